@@ -1,0 +1,102 @@
+"""Running arrays, keeping them, and seeing what that will take."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ndfold.array import Array, expression, method
+from ndfold.errors import MemoryLimitError
+from ndfold.plan.explain import Explanation
+from ndfold.runtime import collection
+from ndfold.runtime.execute import Computation
+from ndfold.runtime.scheduler import current
+from ndfold.settings import Settings
+
+
+def compute(*arrays: Any, scheduler: Any = None, num_workers: int | None = None) -> tuple[Any, ...]:
+    """Compute arrays under one plan, so that they share their reads.
+
+    Parameters
+    ----------
+    *arrays
+        Lazy arrays, or lists, tuples and dicts that hold them. Anything else is passed through.
+    scheduler : optional
+        A Dask scheduler's name, or a client. By default, the active client or else threads.
+    num_workers : int, optional
+        How many threads to use, where there is no client.
+
+    Returns
+    -------
+    tuple
+        NumPy arrays, or NumPy scalars at rank 0.
+
+    Raises
+    ------
+    MemoryLimitError
+        Before any work, if the plan or its result cannot fit in memory.
+
+    Examples
+    --------
+    >>> x = nf.asarray([3.0, 4.0])
+    >>> nf.compute(x.min(), x.norm2())
+    (np.float64(3.0), np.float64(5.0))
+    """
+    lazy: list[Array] = []
+    _replaced(arrays, lazy.append)
+    if not lazy:
+        return arrays
+    computation = Computation(
+        [expression(x) for x in lazy], [None] * len(lazy), scheduler=scheduler, num_workers=num_workers
+    )
+    results = iter(computation.run())
+    return tuple(_replaced(arrays, lambda _: collection.unboxed(next(results))))
+
+
+def _replaced(held: Any, replace: Any) -> Any:
+    if isinstance(held, Array):
+        return replace(held)
+    if isinstance(held, dict):
+        return {key: _replaced(value, replace) for key, value in held.items()}
+    if isinstance(held, list | tuple):
+        items = [_replaced(item, replace) for item in held]
+        return getattr(held, "_make", type(held))(items)
+    return held
+
+
+def explain(*arrays: Array, scheduler: Any = None) -> Explanation:
+    """The passes, tasks, bytes read, peak memory and backend of computing arrays together.
+
+    It reads nothing. Print the result, or use its attributes.
+
+    Examples
+    --------
+    >>> x = nf.ones((10**6, 10**4))
+    >>> len(nf.explain(x.mean(), x.std()).passes), len((x - x.mean(axis=0)).norm2().explain().passes)
+    (1, 2)
+    """
+    if not arrays:
+        raise TypeError("explain needs at least one array.")
+    return Computation([expression(x) for x in arrays], [None] * len(arrays), scheduler=scheduler).explain()
+
+
+def _compute_method(x: Array, *, scheduler: Any = None, num_workers: int | None = None) -> Any:
+    """The values: a NumPy array, or a NumPy scalar at rank 0. See `ndfold.compute`."""
+    return compute(x, scheduler=scheduler, num_workers=num_workers)[0]
+
+
+def _persist_method(x: Array, *, scheduler: Any = None) -> Array:
+    """Compute the array and keep it: in this process, or in the workers' memory on a cluster."""
+    client = current(Settings.current(), scheduler).client
+    if client is None:
+        return Array(expression(Computation([expression(x)], [None], scheduler=scheduler).run()[0]))
+    made = collection.Collection(expression(x), scheduler=scheduler)
+    if made.refusal:
+        raise MemoryLimitError(made.refusal)
+    keys = made.made.keys()
+    futures = client.get(made.graph, keys, sync=False)
+    return Array(collection.persisted(dict(zip(keys, futures, strict=True)), made.made, x.shape, None))
+
+
+method(_compute_method, "compute")
+method(_persist_method, "persist")
+method(explain)

@@ -1,0 +1,206 @@
+"""Arrays from data in memory, and arrays that are generated where they are used."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ndfold.array import Array, ArrayLike, expression, operand
+from ndfold.expr import dtypes
+from ndfold.expr.dtypes import F32, F64, I64, U64
+from ndfold.expr.functions import equal, log1p, sqrt
+from ndfold.expr.indexing import checked_shape
+from ndfold.expr.node import Expr, apply, broadcast, cast, coerce, scalar, where
+from ndfold.expr.operations import definite, positions, with_grid
+
+Chunks = int | Sequence[int | None] | None
+ShapeLike = int | Sequence[int]
+
+
+def asarray(data: ArrayLike, chunks: Chunks = None, *, dtype: DTypeLike | None = None) -> Array:
+    """Wrap data without copying, hashing or reading it.
+
+    Later changes to a NumPy array show in later computations.
+
+    Parameters
+    ----------
+    data : array_like
+        A NumPy array, a memory map, a list or a number.
+    chunks : int or tuple of int, optional
+        The shape of a block, with -1 for a whole axis. It is rarely worth choosing.
+    dtype : dtype, optional
+        Convert to this, lazily.
+
+    Examples
+    --------
+    >>> nf.asarray([[1, 2], [3, 4]]).sum(axis=0).compute()
+    array([4, 6])
+    """
+    if isinstance(data, Array) and chunks is None and dtype is None:
+        return data
+    if dtype is not None and isinstance(data, list | tuple | int | float) and not _holds_arrays(data):
+        data = np.asarray(data, dtypes.supported(dtype))
+    expr = expression(data)
+    return Array(with_grid(expr if dtype is None else cast(expr, dtypes.supported(dtype)), chunks))
+
+
+def _holds_arrays(data: Any) -> bool:
+    return isinstance(data, list | tuple) and any(isinstance(item, Array) for item in data)
+
+
+def full(
+    shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike | None = None, *, chunks: Chunks = None
+) -> Array:
+    """An array of one value, which takes no memory.
+
+    Examples
+    --------
+    >>> nf.full((2, 3), 1.5).sum().compute()
+    np.float64(9.0)
+    """
+    value = operand(fill_value, "fill_value")
+    value = definite(value) if dtype is None else coerce(value, dtypes.supported(dtype), "scalar")
+    return Array(with_grid(broadcast(value, checked_shape(shape)), chunks))
+
+
+def zeros(shape: ShapeLike, dtype: DTypeLike | None = None, *, chunks: Chunks = None) -> Array:
+    """An array of zeros, float64 by default, which takes no memory.
+
+    Examples
+    --------
+    >>> nf.zeros(2, "int8").compute()
+    array([0, 0], dtype=int8)
+    """
+    return full(shape, 0.0, dtype, chunks=chunks)
+
+
+def ones(shape: ShapeLike, dtype: DTypeLike | None = None, *, chunks: Chunks = None) -> Array:
+    """An array of ones, float64 by default, which takes no memory.
+
+    Examples
+    --------
+    >>> nf.ones((10**6, 10**6))[5, :2].compute()
+    array([1., 1.])
+    """
+    return full(shape, 1.0, dtype, chunks=chunks)
+
+
+def arange(
+    start: float,
+    stop: float | None = None,
+    step: float = 1,
+    dtype: DTypeLike | None = None,
+    *,
+    chunks: Chunks = None,
+) -> Array:
+    """Values from `start`, `step` apart, up to but not including `stop`.
+
+    They are computed in 64 bits and then converted to `dtype`, so float32 values do not drift.
+
+    Examples
+    --------
+    >>> nf.arange(10, 0, -4).compute()
+    array([10,  6,  2])
+    """
+    if stop is None:
+        start, stop = 0, start
+    if not step or not all(math.isfinite(x) for x in (start, stop, step)):
+        raise ValueError(f"arange needs finite bounds and a step other than 0, not {(start, stop, step)}.")
+    if all(isinstance(x, int | np.integer) for x in (start, stop, step)):
+        start, stop, step = int(start), int(stop), int(step)
+        length, wide = -((start - stop) // step), I64
+        scalar(start + max(length - 1, 0) * step, I64)  # raises if the last value does not fit
+    else:
+        start, stop, step = float(start), float(stop), float(step)
+        length, wide = math.ceil((stop - start) / step), F64
+        step = (start + step) - start  # as NumPy does
+    index = cast(positions(checked_shape(max(length, 0), "arange")), wide)
+    values = index * scalar(step, wide) + scalar(start, wide)
+    return Array(with_grid(values if dtype is None else cast(values, dtypes.supported(dtype)), chunks))
+
+
+def linspace(
+    start: complex,
+    stop: complex,
+    num: int = 50,
+    endpoint: bool = True,
+    *,
+    dtype: DTypeLike | None = None,
+    chunks: Chunks = None,
+) -> Array:
+    """`num` evenly spaced values from `start` to `stop`, as `numpy.linspace` gives them.
+
+    Examples
+    --------
+    >>> nf.linspace(0, 1, 3).compute()
+    array([0. , 0.5, 1. ])
+    """
+    index = positions(checked_shape(operator.index(num), "num"))
+    wide = dtypes.floating(dtypes.supported(np.result_type(start, stop, 1.0), "start and stop"))
+    first, last = scalar(start, wide), scalar(stop, wide)
+    values = cast(index, wide) * ((last - first) / scalar(max(num - endpoint, 1), wide)) + first
+    if endpoint and num > 1:
+        values = where(equal(index, scalar(num - 1, I64)), last, values)
+    wanted = wide if dtype is None else dtypes.supported(dtype)
+    return Array(with_grid(cast(apply("floor", values) if wanted.kind in "iu" else values, wanted), chunks))
+
+
+def random(
+    shape: ShapeLike,
+    seed: int | None = None,
+    dtype: DTypeLike = "float64",
+    *,
+    distribution: Literal["uniform", "normal"] = "uniform",
+    chunks: Chunks = None,
+) -> Array:
+    """Random floats, each a function of the seed and its position.
+
+    So a second pass, a retry, a slice and any chunking all see the same numbers. They are for
+    simulation and testing, not for secrets.
+
+    Parameters
+    ----------
+    shape : int or tuple of int
+    seed : int, optional
+        By default, a new one is drawn when the array is made.
+    dtype : dtype
+        A real floating-point type.
+    distribution : {"uniform", "normal"}
+        Uniform on [0, 1), or standard normal.
+
+    Examples
+    --------
+    >>> x = nf.random((1000, 1000), seed=7)
+    >>> bool((x - x).any()), round(float(x.mean()), 2)
+    (False, 0.5)
+    """
+    wanted = dtypes.supported(dtype, "random")
+    if dtypes.kind(wanted) != "f":
+        raise TypeError(f"random gives real floats, not {wanted}. Scale the result and use astype.")
+    index = cast(positions(checked_shape(shape)), U64)
+    keys = [scalar(key, U64) for key in np.random.SeedSequence(seed).generate_state(2, np.uint64)]
+    if distribution == "uniform":
+        values = _uniform(index, keys[0], wanted)
+    elif distribution == "normal":  # Box and Muller (1958)
+        radius = sqrt(-2 * log1p(-_uniform(index, keys[0], F64)))
+        wide = dtypes.floating(wanted)
+        values = cast(radius, wide) * apply("cos", 2 * math.pi * _uniform(index, keys[1], wide))
+    else:
+        raise ValueError(f"distribution must be 'uniform' or 'normal', not {distribution!r}.")
+    return Array(with_grid(cast(values, wanted), chunks))
+
+
+def _uniform(index: Expr, key: Expr, dtype: dtypes.DType) -> Expr:
+    # SplitMix64 (Steele, Lea and Flood, 2014), which can jump to any position.
+    z = index * 0x9E3779B97F4A7C15 + key
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+    # No more bits than the dtype holds, so that nothing rounds up to 1.
+    bits = dtypes.precision(dtype)
+    whole = cast((z ^ (z >> 31)) >> (64 - bits), I64 if dtype == F64 else dtypes.I32)
+    return cast(whole, F64 if dtype == F64 else F32) * 2.0**-bits

@@ -1,0 +1,37 @@
+"""The default CPU backend: sweeps as explicit SIMD loops, compiled by LLVM through llvmlite."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ndfold.backends.llvm import instructions, jit
+from ndfold.backends.llvm.loops import arrange
+from ndfold.backends.protocol import Backend, Launch, Place
+from ndfold.backends.schedule import Sweep
+from ndfold.expr.dtypes import DType
+from ndfold.expr.indexing import Shape
+from ndfold.expr.program import Instruction
+
+
+class LLVMBackend(Backend):
+    name = "llvm"
+    priority = 10
+    block_elements = 2**18
+
+    def obstacle(self) -> str | None:
+        try:
+            jit.compiler()
+        except (ImportError, OSError, RuntimeError) as error:
+            return f"llvmlite failed to start ({error})"
+        return None
+
+    def compiles(self, instruction: Instruction, takes: tuple[DType, ...]) -> bool:
+        return instructions.supports(instruction.op, takes, instruction.dtype)
+
+    def bind(self, sweeps: Sequence[Sweep], shape: Shape, places: dict[int, Place]) -> Launch:
+        compiler = jit.compiler()
+        table: list[int] = []
+        for sweep in sweeps:
+            kernel, arguments = arrange(sweep, shape, places)
+            table += [compiler.address(kernel), len(arguments), *arguments]
+        return compiler.launcher([*table, 0])

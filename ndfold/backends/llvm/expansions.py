@@ -1,0 +1,106 @@
+"""Ops that LLVM has no vector instruction for, written in terms of those that it has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ndfold.backends.llvm import exp_log
+from ndfold.expr.dtypes import BF16, BOOL, F16, F32, U16, U32, DType, unsigned
+from ndfold.expr.functions import equal, isnan, maximum, minimum, not_equal
+from ndfold.expr.node import Expr, bitcast, cast, const, elementwise, where
+
+
+def _shift(op: str, x: Expr, count: Expr) -> Expr:
+    """As in NumPy, a count that is negative or past the width shifts every bit out."""
+    width = 8 * x.dtype.itemsize
+    count = cast(count, unsigned(x.dtype))
+    shifted = elementwise(op, [x, cast(minimum(count, width - 1), x.dtype)], x.dtype)
+    return shifted if op == "shift_down" and x.dtype.kind == "i" else where(count < width, shifted, 0)
+
+
+def _sign(x: Expr) -> Expr:
+    return where(x > 0, 1, where(x < 0, -const(1, x.dtype), abs(x)))
+
+
+def _never(x: Expr) -> Expr:
+    return const(False, BOOL)
+
+
+_RULES: list[tuple[str, str, Callable[..., Expr]]] = [
+    ("positive conjugate", "fiu", lambda x: x),
+    ("floor ceil trunc", "iub", lambda x: x),
+    ("absolute", "ub", lambda x: x),
+    ("absolute", "i", lambda x: maximum(x, -x)),
+    ("square", "fiu", lambda x: x * x),
+    ("reciprocal", "f", lambda x: 1 / x),
+    ("sign", "fiu", _sign),
+    # The inner choice is one instruction on x86, and takes b whenever either is NaN.
+    ("maximum", "f", lambda a, b: where(isnan(a), a, where(a > b, a, b))),
+    ("minimum", "f", lambda a, b: where(isnan(a), a, where(a < b, a, b))),
+    ("fmax", "f", lambda a, b: where(isnan(b), a, where(a > b, a, b))),
+    ("fmin", "f", lambda a, b: where(isnan(b), a, where(a < b, a, b))),
+    ("isinf", "f", lambda x: equal(abs(x), np.inf)),
+    ("isfinite", "f", lambda x: abs(x) < np.inf),
+    ("isnan isinf", "iub", _never),
+    ("isfinite", "iub", lambda x: const(True, BOOL)),
+    ("invert", "b", lambda x: x ^ True),
+    ("invert", "iu", lambda x: x ^ -const(1, x.dtype)),
+    ("logical_not", "fiub", lambda x: ~cast(x, BOOL)),
+    ("logical_and", "fiub", lambda a, b: cast(a, BOOL) & cast(b, BOOL)),
+    ("logical_or", "fiub", lambda a, b: cast(a, BOOL) | cast(b, BOOL)),
+    ("logical_xor", "fiub", lambda a, b: cast(a, BOOL) ^ cast(b, BOOL)),
+    ("left_shift", "iu", lambda x, count: _shift("shift_up", x, count)),
+    ("right_shift", "iu", lambda x, count: _shift("shift_down", x, count)),
+    ("exp", "f", exp_log.exp),
+    ("log", "f", exp_log.log),
+    ("log2", "f", exp_log.log2),
+    ("log1p", "f", exp_log.log1p),
+]
+
+# By op, then by the kind of its arguments.
+EXPANSIONS: dict[str, dict[str, Callable[..., Expr]]] = {}
+for _ops, _kinds, _rule in _RULES:
+    for _op in _ops.split():
+        EXPANSIONS.setdefault(_op, {}).update(dict.fromkeys(_kinds, _rule))
+
+
+def _bits(narrow: Expr) -> Expr:
+    return cast(bitcast(narrow, U16), U32)
+
+
+def _rounded_off(bits: Expr, dropped: int) -> Expr:
+    """`bits` without its lowest ones, rounded to the nearest, with ties to even."""
+    return (bits + (2 ** (dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped
+
+
+def _to_bfloat16(x: Expr) -> Expr:
+    return bitcast(cast(where(isnan(x), 0x7FC0, _rounded_off(bitcast(x, U32), 16)), U16), BF16)
+
+
+_HALF_REBIAS = (127 - 15) << 23  # the difference between the two formats' exponent biases
+
+
+def _from_float16(x: Expr) -> Expr:
+    size = _bits(x) & 0x7FFF
+    normal = (size << 13) + where(size >= 0x7C00, const(2 * _HALF_REBIAS, U32), _HALF_REBIAS)
+    subnormal = bitcast(cast(size, F32) * 2.0**-24, U32)
+    return bitcast(where(size < 0x400, subnormal, normal) | ((_bits(x) & 0x8000) << 16), F32)
+
+
+def _to_float16(x: Expr) -> Expr:
+    normal = minimum(_rounded_off(bitcast(abs(x), U32) - _HALF_REBIAS, 13), 0x7C00)
+    # Floats just above 0.5 are 2**-24 apart, as float16's subnormals are, so adding it rounds.
+    subnormal = bitcast(abs(x) + 0.5, U32) & 0x7FF
+    size = where(not_equal(x, x), 0x7E00, where(abs(x) < 2.0**-14, subnormal, normal))
+    return bitcast(cast(size | ((bitcast(x, U32) >> 16) & 0x8000), U16), F16)
+
+
+# LLVM would call a runtime library for these on some processors, and that may not be loaded.
+PORTABLE_CASTS: dict[tuple[DType, DType], Callable[[Expr], Expr]] = {
+    (BF16, F32): lambda x: bitcast(_bits(x) << 16, F32),
+    (F32, BF16): _to_bfloat16,
+    (F16, F32): _from_float16,
+    (F32, F16): _to_float16,
+}

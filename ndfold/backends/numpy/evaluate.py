@@ -1,0 +1,113 @@
+"""One op or one fold on tiles, by NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ndfold.backends.workspace import ALIGNMENT, WORKSPACE
+from ndfold.expr.dtypes import DType
+from ndfold.expr.folds import FOLDS
+from ndfold.expr.indexing import Axes, Box, Shape, volume
+from ndfold.expr.ops import UFUNCS
+from ndfold.expr.program import Instruction, Program, trace
+
+Tile = NDArray[Any]
+
+
+def number(instruction: Instruction, shape: Shape) -> Any:
+    """The value of a `const`, a `scalar` or a `size`."""
+    return np.int64(volume(shape, instruction.attr)) if instruction.op == "size" else instruction.value
+
+
+def step(instructions: Sequence[Instruction], args: Sequence[Any], outs: Sequence[Tile], box: Box) -> None:
+    first = instructions[0]
+    if first.op == "fold":
+        name, axes, _ = first.attr
+        with WORKSPACE.scope():
+            parts = _fold(name, args, axes, outs[0].shape, box)
+            for instruction, out in zip(instructions, outs, strict=True):
+                out[...] = parts[instruction.attr[2]]
+    elif first.op == "index":
+        _index(*first.attr, outs[0], box)
+    else:
+        _elementwise(first, args, outs[0])
+
+
+def _elementwise(instruction: Instruction, args: Sequence[Any], out: Tile) -> None:
+    match instruction.op:
+        case "cast" | "output" | "keep":
+            np.copyto(out, args[0], casting="unsafe")
+        case "where":
+            np.copyto(out, args[2])
+            np.copyto(out, args[1], where=args[0])
+        case "bitcast":
+            np.copyto(out, args[0].view(out.dtype))
+        case "real" | "imag":
+            np.copyto(out, getattr(args[0], instruction.op))
+        case "complex":
+            out.real, out.imag = args
+        case "require":
+            if not np.all(args[0]):
+                error, message = instruction.attr
+                raise error(message)
+            np.copyto(out, args[1])
+        case op:
+            UFUNCS[op](*args, out=out)
+
+
+def _index(offset: int, steps: Sequence[tuple[int, int]], out: Tile, box: Box) -> None:
+    out[...] = offset
+    for axis, size in steps:
+        along = np.arange(box[axis].start, box[axis].stop)
+        along *= size
+        out += along.reshape(-1, *[1] * (len(box) - axis - 1))
+
+
+def fold_bytes(name: str, takes: tuple[DType, ...], elements: int) -> int:
+    """What `_fold` takes from the workspace."""
+    if FOLDS[name].ufunc:
+        return 8 * elements + ALIGNMENT
+    combine = trace(FOLDS[name].combine, *takes, *takes)
+    return (8 * elements + ALIGNMENT) * (len(takes) + 1 + len(combine.instructions) // 2) + 2**12
+
+
+def _fold(name: str, args: Sequence[Any], axes: Axes, kept: Shape, box: Box) -> Sequence[Any]:
+    fold = FOLDS[name]
+    shape = tuple(len(box[axis]) if axis in axes else n for axis, n in enumerate(kept))
+    parts = [np.broadcast_to(arg, shape) for arg in args]
+    identity = fold.identity(parts[0].dtype)
+    if fold.ufunc:
+        out = WORKSPACE.take(kept, parts[0].dtype)
+        return [UFUNCS[fold.ufunc].reduce(parts[0], tuple(axes), None, out, True, identity[0])]
+    if not all(shape):
+        return identity
+    combine = trace(fold.combine, *[part.dtype for part in parts] * 2)
+    running = [WORKSPACE.take(shape, part.dtype) for part in parts]
+    for tile, part in zip(running, parts, strict=True):
+        tile[...] = part
+    for axis in sorted(axes):  # fold the back half onto the front half, until one is left
+        before = (slice(None),) * axis
+        while (length := running[0].shape[axis]) > 1:
+            half = length // 2
+            front = [tile[(*before, slice(half))] for tile in running]
+            back = [tile[(*before, slice(length - half, None))] for tile in running]
+            with WORKSPACE.scope():
+                for tile, combined in zip(front, _call(combine, front + back), strict=True):
+                    tile[...] = combined
+            running = [tile[(*before, slice(length - half))] for tile in running]
+    return running
+
+
+def _call(program: Program, given: Sequence[Tile]) -> list[Any]:
+    def evaluate(instruction: Instruction, args: list[Any]) -> Any:
+        if instruction.op == "const":
+            return instruction.value
+        out = WORKSPACE.take(given[0].shape, instruction.dtype)
+        _elementwise(instruction, args, out)
+        return out
+
+    return program.call(given, evaluate)

@@ -1,0 +1,203 @@
+"""Cutting a program into steps, and fitting its tiles into as little memory as possible.
+
+A step reads a tile, has NumPy evaluate one op, or is a sweep: one compiled loop over the block,
+which stores and folds any number of values. Whatever crosses from one step to another is a
+tile, a gapless C-order array over the axes along which the value varies.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple
+
+from ndfold.backends.numpy.evaluate import fold_bytes
+from ndfold.backends.protocol import Backend
+from ndfold.backends.workspace import aligned
+from ndfold.expr.indexing import Axes, Shape, volume
+from ndfold.expr.program import Instruction, Program, varying_axes
+
+SCALARS = ("const", "scalar", "size")
+RESULTS = ("output", "keep")
+
+# Costs are in vector instructions. A value dearer than RECOMPUTE_COST is computed in one sweep
+# and stored for the others. The two limits keep compile times short and running values in
+# registers.
+RECOMPUTE_COST = 12
+SWEEP_COST = 240
+SWEEP_FOLDS = 16
+_COSTS = {"exp": 20, "log": 25, "log2": 25, "log1p": 30}
+
+
+class Sweep(NamedTuple):
+    """`body` loads with the op `tile`, and takes arguments by number in `index` and `scalar`."""
+
+    body: tuple[Instruction, ...]
+    stores: tuple[tuple[int, int], ...]  # (position in the body, operand)
+    operands: tuple[tuple[int, Axes], ...]  # the tiles: their positions in the program, and axes
+    indices: tuple[tuple[int, Instruction], ...]
+    scalars: tuple[Instruction, ...]
+    axes: Axes
+    reduced: Axes
+
+
+# A sweep, or the positions of a read, of a NumPy op or of the parts of a NumPy fold.
+Step = Sweep | tuple[int, ...]
+
+
+class Schedule(NamedTuple):
+    program: Program
+    axes: tuple[Axes, ...]
+    steps: tuple[Step, ...]
+    offsets: dict[int, int]  # of each tile in the scratch buffer, by position in the program
+    scratch_bytes: int
+    spare_bytes: int  # what a NumPy fold takes from the workspace beside that
+
+
+@dataclass
+class _Group:
+    """A step while it is being filled."""
+
+    compiled: bool
+    axes: Axes
+    reduced: Axes | None = None
+    members: list[int] = field(default_factory=list)
+    body: set[int] = field(default_factory=set)
+    cost: int = 0
+    folds: int = 0
+
+
+class _Scheduler:
+    """Each anchor is computed once, in one step. Any other value is redone wherever it is used."""
+
+    def __init__(self, program: Program, backend: Backend) -> None:
+        self.code = code = program.instructions
+        self.axes = varying_axes(program)
+        self.compiled = [
+            i.op not in ("read", "state") and backend.compiles(i, tuple([code[a].dtype for a in i.args]))
+            for i in code
+        ]
+        self.anchors = {n for n, i in enumerate(code) if not self.compiled[n] or i.op in ("fold", *RESULTS)}
+        for n, instruction in enumerate(code):
+            for arg in instruction.args:
+                hoisted = code[arg].args and self.axes[arg] != self.space(n)
+                if hoisted or not self.compiled[n]:
+                    self.anchors.add(arg)
+        self.anchors -= {n for n, i in enumerate(code) if i.op in SCALARS}
+        self.cones: list[set[int]] = []  # a value, and all that is redone for it
+        for n, instruction in enumerate(code):
+            cone = {n}.union(*[self.cones[a] for a in instruction.args if a not in self.anchors])
+            self.cones.append(cone)
+            if self.cost(cone) > RECOMPUTE_COST:
+                self.anchors.add(n)
+
+    def space(self, n: int) -> Axes:
+        """The axes of the loop that computes a value."""
+        instruction = self.code[n]
+        return self.axes[n] | instruction.attr[1] if instruction.op == "fold" else self.axes[n]
+
+    def cost(self, values: set[int]) -> int:
+        return sum([_COSTS.get(self.code[n].op, self.code[n].op not in SCALARS) for n in values])
+
+    def needs(self, values: set[int]) -> set[int]:
+        return {a for n in values for a in self.code[n].args if a in self.anchors} - values
+
+    def groups(self) -> list[_Group]:
+        units: dict[object, list[int]] = defaultdict(list)  # the parts of a fold stay together
+        for n in sorted(self.anchors):
+            op, args, _, attr = self.code[n]
+            if op not in ("read", "state"):
+                units[(args, attr[:2]) if op == "fold" else n].append(n)
+        groups: list[_Group] = []
+        placed: dict[int, int] = {}
+        for members in units.values():
+            first = members[0]
+            body = self.cones[first] | set(members)
+            reduced = self.code[first].attr[1] if self.code[first].op == "fold" else None
+            folds = len(members) if reduced is not None else 0
+            earliest = max(
+                (placed[a] + (self.code[a].op == "fold") for a in self.needs(body) if a in placed), default=0
+            )
+            for number in range(earliest, len(groups)) if self.compiled[first] else ():
+                group = groups[number]
+                if (
+                    group.compiled
+                    and group.axes == self.space(first)
+                    and (reduced is None or group.reduced in (None, reduced))
+                    and group.cost + self.cost(body - group.body) <= SWEEP_COST
+                    and group.folds + folds <= SWEEP_FOLDS
+                ):
+                    break
+            else:
+                number, group = len(groups), _Group(self.compiled[first], self.space(first))
+                groups.append(group)
+            group.members += members
+            group.cost += self.cost(body - group.body)
+            group.body |= body
+            group.folds += folds
+            group.reduced = group.reduced if reduced is None else reduced
+            placed.update(dict.fromkeys(members, number))
+        return groups
+
+    def sweep(self, group: _Group, stored: list[int]) -> Sweep:
+        operands = sorted(self.needs(group.body))
+        body = [Instruction("tile", (), self.code[n].dtype, k) for k, n in enumerate(operands)]
+        local = {n: k for k, n in enumerate(operands)}
+        indices: list[tuple[int, Instruction]] = []
+        scalars: list[Instruction] = []
+        for n in sorted(group.body):
+            op, args, dtype, attr = instruction = self.code[n]
+            if op == "index":
+                attr = len(indices)
+                indices.append((n, instruction))
+            elif op in ("scalar", "size"):
+                op, attr = "scalar", len(scalars)
+                scalars.append(instruction)
+            elif op == "fold":
+                attr = attr[0], attr[2]
+            elif op in RESULTS:
+                local[n] = local[args[0]]
+                continue
+            local[n] = len(body)
+            body.append(Instruction(op, tuple([local[a] for a in args]), dtype, attr))
+        stores = tuple((local[n], k) for k, n in enumerate(stored, len(operands)))
+        tiles = tuple((n, self.axes[n]) for n in operands + stored)
+        reduced = group.reduced or frozenset()
+        return Sweep(tuple(body), stores, tiles, tuple(indices), tuple(scalars), group.axes, reduced)
+
+
+@lru_cache(maxsize=256)
+def schedule(program: Program, block: Shape, backend: Backend) -> Schedule:
+    scheduler = _Scheduler(program, backend)
+    code, groups = scheduler.code, scheduler.groups()
+    needs = [scheduler.needs(group.body) for group in groups]
+    last_use = {n: number for number, needed in enumerate(needs) for n in needed}
+
+    steps: list[Step] = []
+    offsets: dict[int, int] = {}
+    free: dict[int, list[int]] = defaultdict(list)
+    end = spare = 0
+
+    def size(n: int) -> int:
+        return aligned(volume(block, scheduler.axes[n]) * code[n].dtype.itemsize)
+
+    for number, (group, needed) in enumerate(zip(groups, needs, strict=True)):
+        reads = [n for n in sorted(needed) if code[n].op == "read" and n not in offsets]
+        stored = [n for n in group.members if n in last_use or code[n].op in RESULTS]
+        for n in reads + stored:
+            if code[n].op != "keep":
+                if not free[size(n)]:
+                    free[size(n)].append(end)
+                    end += size(n)
+                offsets[n] = free[size(n)].pop()
+        steps += [(n,) for n in reads]
+        steps.append(scheduler.sweep(group, stored) if group.compiled else tuple(group.members))
+        if group.folds and not group.compiled:
+            fold = code[group.members[0]]
+            takes = tuple(code[a].dtype for a in fold.args)
+            spare = max(spare, fold_bytes(fold.attr[0], takes, volume(block, group.axes)))
+        for n in sorted(needed):
+            if last_use[n] == number and n in offsets:
+                free[size(n)].append(offsets[n])
+    return Schedule(program, tuple(scheduler.axes), tuple(steps), offsets, end, spare)

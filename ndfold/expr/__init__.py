@@ -1,0 +1,1 @@
+"""The expression language: immutable nodes, elementwise ops, folds and index arithmetic."""

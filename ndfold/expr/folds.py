@@ -1,0 +1,56 @@
+"""The primitive folds, each a commutative monoid written in the expression language.
+
+A backend needs one loop for them all: start from the identity and combine, in any fixed order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+from ndfold.expr.dtypes import DType, bounds
+from ndfold.expr.functions import exponent, maximum, minimum, power_of_two, two_sum
+from ndfold.expr.node import Expr
+
+
+class Fold(NamedTuple):
+    """`combine` takes the running value's parts, then the new value's."""
+
+    identity: Callable[[DType], tuple[Any, ...]]  # given the first part's dtype
+    combine: Callable[..., Sequence[Expr]]
+    ufunc: str | None = None  # the op whose NumPy reduction is this fold, if there is one
+
+
+def normalised(parts: Sequence[Expr]) -> tuple[Expr, ...]:
+    """A real or complex number's parts scaled to lie near 1, then the exponent taken out."""
+    power = exponent(reduce(maximum, map(abs, parts)) if len(parts) > 1 else parts[0])
+    return *(part * power_of_two(-power) for part in parts), power
+
+
+def _add_compensated(high: Expr, low: Expr, new_high: Expr, new_low: Expr) -> tuple[Expr, ...]:
+    # Sum2 of Ogita, Rump and Oishi, "Accurate sum and dot product" (2005).
+    total, error = two_sum(high, new_high)
+    return total, low + (error + new_low)
+
+
+def _multiply_scaled(a: Expr, a_power: Expr, b: Expr, b_power: Expr) -> tuple[Expr, ...]:
+    mantissa, power = normalised([a * b])
+    return mantissa, a_power + b_power + power
+
+
+def _multiply_complex(a: Expr, b: Expr, m: Expr, c: Expr, d: Expr, n: Expr) -> tuple[Expr, ...]:
+    real, imag, power = normalised([a * c - b * d, a * d + b * c])
+    return real, imag, m + n + power
+
+
+FOLDS = {
+    "sum": Fold(lambda _: (0,), lambda a, b: [a + b], "add"),
+    "product": Fold(lambda _: (1,), lambda a, b: [a * b], "multiply"),
+    # The new value goes first: its NaN test is then off the running value's critical path.
+    "max": Fold(lambda dtype: bounds(dtype)[:1], lambda a, b: [maximum(b, a)], "maximum"),
+    "min": Fold(lambda dtype: bounds(dtype)[1:], lambda a, b: [minimum(b, a)], "minimum"),
+    "compensated_sum": Fold(lambda _: (0.0, 0.0), _add_compensated),
+    "scaled_product": Fold(lambda _: (1.0, 0), _multiply_scaled),
+    "complex_product": Fold(lambda _: (1.0, 0.0, 0), _multiply_complex),
+}

@@ -1,0 +1,77 @@
+"""Named functions for writing declarations, and exact scaling by powers of two."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from ndfold.expr.dtypes import F64, I64, floating, is_exact, unsigned
+from ndfold.expr.node import Expr, Operand, apply, bitcast, cast, imag, real
+
+equal = partial(apply, "equal")
+not_equal = partial(apply, "not_equal")
+maximum = partial(apply, "maximum")
+minimum = partial(apply, "minimum")
+isnan = partial(apply, "isnan")
+isinf = partial(apply, "isinf")
+isfinite = partial(apply, "isfinite")
+sqrt = partial(apply, "sqrt")
+exp = partial(apply, "exp")
+log = partial(apply, "log")
+log1p = partial(apply, "log1p")
+
+# The widest range over which both 2**n and 2**-n are normal float64 values.
+EXPONENT_LIMIT = 1022
+
+
+def clip(x: Expr, low: Operand, high: Operand) -> Expr:
+    return minimum(maximum(x, low), high)
+
+
+def widened(x: Expr) -> Expr:
+    """`x` as float32 or wider. Integers become float64."""
+    return cast(x, floating(x.dtype))
+
+
+def magnitude(x: Expr) -> Expr:
+    """``|x|``, which for a signed integer is unsigned, so that the lowest value has one."""
+    if x.dtype.kind == "i":
+        return cast(abs(x), unsigned(x.dtype))
+    return x if is_exact(x.dtype) else abs(widened(x))
+
+
+def separation(x: Expr, y: Expr) -> Expr:
+    """``|x - y|`` for integers of one dtype, unsigned and so never wrapped."""
+    dtype = unsigned(x.dtype)
+    return cast(maximum(x, y), dtype) - cast(minimum(x, y), dtype)
+
+
+def components(x: Expr) -> list[Expr]:
+    """The real part and, if there is one, the imaginary part, in float64."""
+    return [cast(part, F64) for part in ([real(x), imag(x)] if x.dtype.kind == "c" else [x])]
+
+
+def exponent(x: Expr) -> Expr:
+    """``floor(log2(|x|))`` of a float64, held to ``±EXPONENT_LIMIT``, even for 0, inf and NaN."""
+    return clip(((bitcast(x, I64) >> 52) & 0x7FF) - 1023, -EXPONENT_LIMIT, EXPONENT_LIMIT)
+
+
+def power_of_two(n: Expr) -> Expr:
+    """``2.0**n`` for an int64 within ``±EXPONENT_LIMIT``."""
+    return bitcast((n + 1023) << 52, F64)
+
+
+def ldexp(x: Expr, n: Expr) -> Expr:
+    """``x * 2**n`` for any int64 `n`. The largest factor goes last, so only that step rounds."""
+    factors = []
+    for _ in range(3):  # three steps reach from the smallest subnormal to infinity
+        step = clip(n, -EXPONENT_LIMIT, EXPONENT_LIMIT)
+        factors.append(power_of_two(step))
+        n = n - step
+    return x * factors[2] * factors[1] * factors[0]
+
+
+def two_sum(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """The rounded sum and its exact error (Knuth, TAOCP vol. 2, section 4.2.2)."""
+    total = a + b
+    share = total - a
+    return total, (a - (total - share)) + (b - share)

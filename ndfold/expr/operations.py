@@ -1,0 +1,87 @@
+"""Whole-array operations on users' operands, with NumPy's special cases."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ndfold.expr.dtypes import I64, bounds, is_exact, supported
+from ndfold.expr.indexing import Shape, along, dense_strides, point, subscript
+from ndfold.expr.node import Expr, Operand, apply, broadcast, cast, coerce, node, scalar, view
+from ndfold.expr.ops import COMPARISONS, signature
+
+# NumPy's own shortcuts for x ** n, which are also ops that backends compile.
+_POWERS = {2: "square", 0.5: "sqrt", -1: "reciprocal"}
+
+
+def definite(x: Operand) -> Expr:
+    """`x`, with NumPy's default dtype if it is a Python number."""
+    return x if isinstance(x, Expr) else scalar(x, supported(np.asarray(x).dtype, repr(x)))
+
+
+def operate(op: str, *operands: Operand) -> Expr:
+    """An op of the table. Python numbers stay out of the kernel's text, so it is reused."""
+    arrays = [x for x in operands if isinstance(x, Expr)]
+    if not arrays:
+        return operate(op, definite(operands[0]), *operands[1:])
+    if op in COMPARISONS and is_exact(arrays[0].dtype):
+        # An integer outside the dtype is no error here: it compares as an infinity would.
+        low, high = bounds(I64 if arrays[0].dtype.kind == "b" else arrays[0].dtype)
+        operands = tuple(
+            (math.inf if x > 0 else -math.inf) if isinstance(x, int) and not low <= x <= high else x
+            for x in operands
+        )
+    if op == "power" and type(operands[1]) in (int, float) and operands[1] in _POWERS:
+        dtype = signature(op, (arrays[0].dtype, type(operands[1]).__name__))[1]
+        if operands[1] == 2 or not is_exact(dtype):
+            return apply(_POWERS[operands[1]], cast(arrays[0], dtype))  # type: ignore[index]
+    return apply(op, *operands, literal="scalar")
+
+
+def positions(shape: Shape) -> Expr:
+    """Each element's flat index in C order."""
+    return node("index", (), I64, (0, tuple(enumerate(dense_strides(shape)))), shape)
+
+
+def transpose(x: Expr, order: Sequence[int]) -> Expr:
+    picks = tuple(along(order.index(axis), range(n)) for axis, n in enumerate(x.shape))
+    return view(x, picks, tuple(x.shape[axis] for axis in order))
+
+
+def squeeze(x: Expr, axes: Sequence[int]) -> Expr:
+    """`x` without `axes`, which have length 1."""
+    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+    picks = (point(0) if a in axes else along(kept.index(a), range(n)) for a, n in enumerate(x.shape))
+    return view(x, tuple(picks), tuple(x.shape[axis] for axis in kept))
+
+
+def fitted(value: Expr, shape: Shape) -> Expr:
+    """`value` broadcast for assignment, which also drops leading axes of length 1."""
+    extra = range(len(value.shape) - len(shape))
+    if all(value.shape[axis] == 1 for axis in extra):
+        value = squeeze(value, extra)
+    return broadcast(value, shape)
+
+
+def assign(x: Expr, key: Any, value: Operand) -> Expr:
+    """What `x` is after ``x[key] = value``."""
+    region, shape = subscript(key, x.shape)
+    value = fitted(coerce(value, x.dtype, "scalar"), shape)
+    return node("update", (x, value), x.dtype, region, x.shape) if math.prod(shape) else x
+
+
+def with_grid(x: Expr, chunks: Any) -> Expr:
+    """`x`, to be computed in blocks of shape `chunks`. In it, -1 or None is a whole axis."""
+    if chunks is None:
+        return x
+    lengths = chunks if isinstance(chunks, tuple | list) else [chunks] * len(x.shape)
+    valid = all(c is None or (isinstance(c, int | np.integer) and (c > 0 or c == -1)) for c in lengths)
+    if not valid or len(lengths) != len(x.shape):
+        raise ValueError(
+            f"chunks must be a positive integer, or one for each axis of shape {x.shape}, not {chunks!r}."
+        )
+    block = tuple(max(n, 1) if c in (None, -1) else int(c) for c, n in zip(lengths, x.shape, strict=True))
+    return node("grid", (x,), x.dtype, block, x.shape)

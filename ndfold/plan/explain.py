@@ -1,0 +1,85 @@
+"""A plan in figures and in words."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from ndfold.expr.indexing import Shape, axes_of, volume
+from ndfold.expr.node import Expr
+from ndfold.plan.passes import Pass
+from ndfold.plan.planner import Plan
+from ndfold.sizes import size_text
+
+
+@dataclass(frozen=True)
+class PassSummary:
+    """One read of the data. `shape` and `block` are in memory order, without axes of length 1."""
+
+    reductions: tuple[str, ...]
+    shape: Shape
+    block: Shape
+    tasks: int
+    bytes_read: int
+
+    def __str__(self) -> str:
+        return (
+            f"{', '.join(self.reductions) or 'elementwise'} over {self.shape} in blocks of {self.block}: "
+            f"{_counted(self.tasks, 'task')}, reads {size_text(self.bytes_read)}"
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """What a computation will do. Memory is in bytes for one worker, above what it holds when idle.
+
+    `peak_memory` includes `result_memory`. `refusal` is why `compute` would refuse, if it would.
+    """
+
+    backend: str
+    passes: tuple[PassSummary, ...]
+    tasks: int
+    bytes_read: int
+    peak_memory: int
+    result_memory: int
+    memory_limit: int
+    refusal: str | None
+
+    def __repr__(self) -> str:
+        lines = [
+            f"backend      {self.backend}",
+            f"passes       {len(self.passes)}",
+            *(f"  {number}. {summary}" for number, summary in enumerate(self.passes, 1)),
+            f"tasks        {self.tasks:,}",
+            f"bytes read   {size_text(self.bytes_read)}",
+            f"peak memory  {size_text(self.peak_memory)}, of which the result is "
+            f"{size_text(self.result_memory)} (limit {size_text(self.memory_limit)})",
+        ]
+        return "\n".join([*lines, f"refused      {self.refusal}"] if self.refusal else lines)
+
+
+def explain(plan: Plan, tasks: int) -> Explanation:
+    """`tasks` is the size of the plan's graph."""
+    passes = tuple(
+        PassSummary(tuple(work.names), work.routine.shape, work.routine.block, split.tasks, _bytes_read(work))
+        for work, split in plan.passes
+    )
+    read, peak = sum(p.bytes_read for p in passes), plan.working_bytes + plan.result_bytes
+    return Explanation(
+        plan.backend, passes, tasks, read, peak, plan.result_bytes, plan.resources.memory_limit, plan.refusal
+    )
+
+
+def _bytes_read(work: Pass) -> int:
+    """A source is read again for each block along the axes that it is broadcast over."""
+    total, grid = 0, work.routine.grid
+    for number, picks in work.routine.reads:
+        source = work.sources[number]
+        if not isinstance(source, Expr):
+            repeats = volume(grid, set(range(len(grid))) - axes_of(picks))
+            total += math.prod(len(pick.source) for pick in picks) * source.dtype.itemsize * repeats
+    return total
+
+
+def _counted(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'s' * (n != 1)}"

@@ -1,0 +1,170 @@
+"""Jobs: each result and each reduction that needs a pass, lowered and given its own grid."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ndfold.expr.indexing import Axes, Picks, Shape, along, identity, point, slowest_first
+from ndfold.expr.node import Expr, nodes, walk
+from ndfold.expr.program import Instruction, flatten, rebuild
+from ndfold.plan.layout import Layouts
+from ndfold.plan.lowering import Lowering, folded
+from ndfold.reductions.declaration import Traced, traced
+
+
+class Request(NamedTuple):
+    """An array to compute."""
+
+    expr: Expr
+    strides: tuple[int, ...] | None = None  # of the place that it goes to, if that is fixed
+    allocated: bool = True  # it needs memory of its own, as it does unless saved or stored
+    collected: bool = True  # tasks return it in pieces, rather than writing it themselves
+
+
+class Product(NamedTuple):
+    """An array that a job makes: a request, by number, or what later passes need of a reduction."""
+
+    key: int | Expr
+    expr: Expr
+    picks: Picks
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.expr.shape) * self.expr.dtype.itemsize
+
+
+@dataclass(eq=False)
+class Job:
+    """Its axes are longer than 1 and run slowest first, so that alike jobs are equal in shape.
+
+    If blocks cut some reduced axes, those are `merged`, `values` is a state, and `reduction`
+    says what to do with it. Otherwise `values` is the one result.
+    """
+
+    shape: Shape
+    block: Shape
+    picks: Picks  # from the domain into its result
+    values: list[Expr]
+    merged: Axes
+    reduction: Traced | None
+    inputs: list[Any]  # stored arrays, `reduce` nodes and `index` nodes
+    names: list[str]
+    products: list[Product] = field(default_factory=list)
+    level: int = 0  # how many passes must come before it
+
+    @property
+    def needs(self) -> list[Expr]:
+        return [x for x in self.inputs if isinstance(x, Expr) and x.op == "reduce"]
+
+
+def make_jobs(requests: Sequence[Request], block_elements: int) -> list[Job]:
+    """The jobs that `requests` take, each after those that it needs."""
+    layouts = Layouts()
+    wanted = [_job(request.expr, None, request.strides, layouts, block_elements) for request in requests]
+    reductions: dict[Expr, Job] = {}
+
+    def needed(job: Job) -> list[Job]:
+        for expr in job.needs:
+            if expr not in reductions:
+                reductions[expr] = _job(expr.args[0], expr, None, layouts, block_elements)
+        return [reductions[expr] for expr in job.needs]
+
+    jobs = walk(wanted, needed)
+    for number, (job, request) in enumerate(zip(wanted, requests, strict=True)):
+        maker, picks = job, job.picks
+        if _only_rearranges(job):  # then the reduction's own pass can write the result
+            source, seen = job.values[0].attr
+            maker = reductions[source]
+            moved = {pick.axis: maker.picks[k] for k, pick in enumerate(seen) if pick.axis is not None}
+            picks = tuple(point(0) if pick.axis is None else moved[pick.axis] for pick in picks)
+        maker.products.append(Product(number, request.expr, picks))
+    idle = {job for job in wanted if not job.products}
+    jobs = [job for job in jobs if job not in idle]
+    for expr in dict.fromkeys(expr for job in jobs for expr in job.needs):
+        reductions[expr].products.append(Product(expr, expr, reductions[expr].picks))
+    for job in jobs:
+        job.level = max((reductions[expr].level + 1 for expr in job.needs), default=0)
+    return jobs
+
+
+def _only_rearranges(job: Job) -> bool:
+    if job.values[0].op != "load" or not job.needs:
+        return False
+    seen = [pick for pick in job.values[0].attr[1] if pick.axis is not None]
+    return len(seen) == len(job.shape) and all(p == along(p.axis, range(job.shape[p.axis])) for p in seen)
+
+
+def _job(
+    expr: Expr, reduce: Expr | None, strides: Sequence[int] | None, layouts: Layouts, target: int
+) -> Job:
+    """The job that computes `expr` or, given `reduce`, that reduction of expressions like it."""
+    lowering = Lowering(expr.shape, layouts)
+    picks, reduced = identity(expr.shape), frozenset[int]()
+    values = lowering.lower([expr] if reduce is None else reduce.args)
+    domain, lowered = lowering.domain, nodes(*values)
+    if reduce is not None:
+        values, reduced = folded(reduce, values, picks)
+        picks = identity(reduce.shape)
+
+    loads = sorted((x.attr for x in lowered if x.op == "load"), key=lambda load: _weight(*load))
+    accesses = [_access(_strides(source, layouts), seen) for source, seen in loads]
+    order = domain.ordered(dict.fromkeys(accesses))
+    heavy = [a for a, load in zip(accesses, loads, strict=True) if _weight(*load) * 16 >= _weight(*loads[-1])]
+    if strides is not None and not domain.whole:  # with no fold in it, any grid gives the same bits
+        heavy.append(_access(strides, picks))
+        order = order if loads else domain.ordered(heavy)
+    block = domain.block(order, reduced, {access[-1] for access in heavy if len(access) > 1}, target)
+
+    merged = frozenset(order.index(axis) for axis in reduced if block[axis] < domain.shape[axis])
+    if reduce is not None and not merged:
+        values = [traced(reduce).finished(values)]
+    names = [reduce.attr.reduction.name] if reduce is not None else lowering.absorbed[:1]
+    return Job(
+        shape=tuple(domain.shape[axis] for axis in order),
+        block=tuple(block[axis] for axis in order),
+        picks=_renumbered_picks(picks, order),
+        values=_renumbered(values, order),
+        merged=merged,
+        reduction=traced(reduce) if reduce is not None and merged else None,
+        inputs=list(dict.fromkeys([source for source, _ in loads] + [x for x in lowered if x.op == "index"])),
+        names=names,
+    )
+
+
+def _strides(source: Any, layouts: Layouts) -> Sequence[int]:
+    return layouts.of(source).strides if isinstance(source, Expr) else source.strides
+
+
+def _weight(source: Any, picks: Picks) -> int:
+    return int(math.prod(len(pick.source) for pick in picks) * source.dtype.itemsize)
+
+
+def _access(strides: Sequence[int], picks: Picks) -> tuple[int, ...]:
+    """The domain's axes that move through an array, slowest first."""
+    return tuple(axis for k in slowest_first(strides) if strides[k] and (axis := picks[k].axis) is not None)
+
+
+def _renumbered_picks(picks: Picks, order: list[int]) -> Picks:
+    return tuple(p if p.axis is None else p._replace(axis=order.index(p.axis)) for p in picks)
+
+
+def _renumbered(values: list[Expr], order: list[int]) -> list[Expr]:
+    if order == list(range(len(order))):
+        return values
+
+    def step(instruction: Instruction, args: list[Expr]) -> Expr:
+        op, _, _, attr = instruction
+        if op == "load":
+            attr = attr[0], _renumbered_picks(attr[1], order)
+        elif op == "index":
+            attr = attr[0], tuple(sorted((order.index(axis), size) for axis, size in attr[1]))
+        elif op == "size":
+            attr = frozenset(map(order.index, attr))
+        elif op == "fold":
+            attr = attr[0], frozenset(map(order.index, attr[1])), attr[2]
+        return rebuild(instruction._replace(attr=attr), args)
+
+    return flatten(values).evaluate(step)

@@ -1,0 +1,113 @@
+"""The threshold splitter: halving a pass's grid of blocks into tasks, as ND4J's fork/join did.
+
+Every split, here and inside a task, is a cut by `halves`. So a task is always a whole subtree
+of one fixed merge tree, and how the work is shared out changes no bit of the result.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ndfold.expr.indexing import Axes, Box, Shape, volume
+from ndfold.plan.passes import Routine
+from ndfold.storage.pieces import Cuts
+
+# A task costs Dask 1 to 2 ms, and covers at least this many elements where there are so many.
+SMALLEST_TASK = 2**22
+# Tasks stay under a second or so, for progress and retries, until there would be too many.
+LARGEST_TASK = 2**27
+TASKS_PER_THREAD = 4
+USUAL_TASKS = 4096
+MAX_TASKS = 2**20
+MERGE_LEVELS = 3  # of the tree, in one merging task
+
+
+def halves(span: Box, merged: Axes) -> tuple[Box, Box] | None:
+    """A node's children in the merge tree: it is cut along its slowest merged axis."""
+    for axis, blocks in enumerate(span):
+        if len(blocks) > 1 and axis in merged:
+            half, before, after = len(blocks) // 2, span[:axis], span[axis + 1 :]
+            return (*before, blocks[:half], *after), (*before, blocks[half:], *after)
+    return None
+
+
+def default_threshold(routine: Routine, threads: int) -> int:
+    size = math.prod(routine.shape)
+    shared_out = min(max(-(-size // (TASKS_PER_THREAD * threads)), SMALLEST_TASK), LARGEST_TASK)
+    return max(shared_out, 2 * size // USUAL_TASKS)
+
+
+class Split(NamedTuple):
+    """How many times the grid is halved along each axis."""
+
+    routine: Routine
+    depths: tuple[int, ...]
+
+    @classmethod
+    def by_thresholds(cls, routine: Routine, elements: int, tads: int) -> Split:
+        split = cls(routine, (0,) * len(routine.shape))
+        while math.prod(split.extent) > elements:
+            across = volume(split.extent, split.kept) > tads
+            first, second = (split.kept, split.merged) if across else (split.merged, split.kept)
+            finer = split.halved(first) or split.halved(second)
+            if finer is None:
+                break
+            split = finer
+        return split
+
+    @property
+    def merged(self) -> list[int]:
+        return sorted(self.routine.merged)
+
+    @property
+    def kept(self) -> list[int]:
+        """The axes across which output slices (ND4J's TADs) are independent, where blocks cut."""
+        return [a for a, n in enumerate(self.routine.grid) if a not in self.routine.merged and n > 1]
+
+    @property
+    def blocks(self) -> Shape:
+        """The most blocks that a task has along each axis."""
+        return tuple(-(-n // 2**depth) for n, depth in zip(self.routine.grid, self.depths, strict=True))
+
+    @property
+    def extent(self) -> Shape:
+        return tuple(map(min, map(int.__mul__, self.blocks, self.routine.block), self.routine.shape))
+
+    @property
+    def counts(self) -> Shape:
+        """How many tasks there are along each axis."""
+        return tuple(min(n, 1 << depth) for n, depth in zip(self.routine.grid, self.depths, strict=True))
+
+    @property
+    def tasks(self) -> int:
+        return math.prod(self.counts)
+
+    def halved(self, axes: Iterable[int]) -> Split | None:
+        """Halved once more along the slowest of `axes` that can be."""
+        for axis in axes:
+            if self.blocks[axis] > 1:
+                return Split(self.routine, tuple(d + (a == axis) for a, d in enumerate(self.depths)))
+        return None
+
+    def cuts(self) -> Cuts:
+        """Where tasks start along each axis, in blocks."""
+        found = []
+        for n, depth in zip(self.routine.grid, self.depths, strict=True):
+            edges = [0, n]
+            for _ in range(depth):
+                edges = sorted({*edges, *((a + b) // 2 for a, b in itertools.pairwise(edges))})
+            found.append(tuple(edges))
+        return tuple(found)
+
+
+def elements_of(routine: Routine, span: Box) -> Box:
+    """The positions that a box of blocks covers."""
+    return tuple(
+        [
+            range(blocks.start * length, min(blocks.stop * length, n))
+            for blocks, length, n in zip(span, routine.block, routine.shape, strict=True)
+        ]
+    )

@@ -1,0 +1,1 @@
+"""The reductions, each declared once as a fold, a merge and a finish."""

@@ -1,0 +1,166 @@
+"""Reductions of truth values, and ND4J's sixteen conditions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any
+
+from ndfold.expr.dtypes import BOOL, F64, I64, DType, is_exact
+from ndfold.expr.functions import isfinite, isinf, isnan, magnitude, maximum, minimum, separation, widened
+from ndfold.expr.node import Expr, Operand, cast, common_dtype, where
+from ndfold.expr.operations import operate
+from ndfold.reductions.declaration import Reduction, Tile
+from ndfold.reductions.extremes import NOWHERE, found
+
+
+class CountNonzero(Reduction):
+    """How many values are not zero. NaN is not zero.
+
+    >>> nf.count_nonzero([0.0, 2.0, np.nan]).compute()
+    np.int64(2)
+    """
+
+    name = "count_nonzero"
+
+    def fold(self, tile: Tile, x: Expr) -> Expr:
+        return tile.count(cast(x, BOOL))
+
+    def finish(self, state: Expr) -> Expr:
+        return state
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return I64
+
+
+class AnyTrue(CountNonzero):
+    """Whether any value is not zero.
+
+    >>> nf.any([0, 0, 3]).compute()
+    np.True_
+    """
+
+    name = "any"
+
+    def finish(self, state: Expr) -> Expr:
+        return state > 0
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return BOOL
+
+
+class AllTrue(AnyTrue):
+    """Whether no value is zero.
+
+    >>> nf.all([[1, 0], [2, 3]], axis=1).compute()
+    array([False,  True])
+    """
+
+    name = "all"
+
+    def fold(self, tile: Tile, x: Expr) -> Expr:
+        return tile.count(~cast(x, BOOL))
+
+    def finish(self, state: Expr) -> Expr:
+        return state < 1
+
+
+class MatchCondition(CountNonzero):
+    """How many values meet a condition.
+
+    >>> nf.match_condition([1, -5, 7], "abs_gt", 4).compute()
+    np.int64(2)
+    """
+
+    name = "match_condition"
+
+
+class FirstIndex(MatchCondition):
+    """The first position that meets a condition, flat in C order over the reduced axes, or -1.
+
+    >>> nf.first_index([1, 5, 7], "gt", 4).compute()
+    np.int64(1)
+    """
+
+    name = "first_index"
+
+    def fold(self, tile: Tile, x: Expr) -> Expr:
+        return tile.smallest(where(x, tile.position, NOWHERE))
+
+    def merge(self, a: Expr, b: Expr) -> Expr:
+        return minimum(a, b)
+
+    def finish(self, state: Expr) -> Expr:
+        return found(state)
+
+
+class LastIndex(MatchCondition):
+    """The last position that meets a condition, flat in C order over the reduced axes, or -1.
+
+    >>> nf.last_index([1.0, 5.0], "nan").compute()
+    np.int64(-1)
+    """
+
+    name = "last_index"
+
+    def fold(self, tile: Tile, x: Expr) -> Expr:
+        return tile.largest(where(x, tile.position, -1))
+
+    def merge(self, a: Expr, b: Expr) -> Expr:
+        return maximum(a, b)
+
+    def finish(self, state: Expr) -> Expr:
+        return maximum(state, -1)
+
+
+# In the order of ND4J's modes 0 to 15.
+CONDITIONS = (
+    *("eps_eq", "eps_ne", "lt", "gt", "le", "ge", "abs_lt", "abs_gt"),
+    *("inf", "nan", "eq", "ne", "abs_ge", "abs_le", "finite", "not_finite"),
+)
+_TESTS: dict[str, Callable[[Expr], Expr]] = {
+    "inf": isinf,
+    "nan": isnan,
+    "finite": isfinite,
+    "not_finite": lambda x: ~isfinite(x),
+}
+_COMPARISONS = {
+    "lt": "less",
+    "gt": "greater",
+    "le": "less_equal",
+    "ge": "greater_equal",
+    "eq": "equal",
+    "ne": "not_equal",
+}
+
+
+def matches(x: Expr, condition: Any, value: Operand | None, eps: float) -> Expr:
+    """Where `x` meets a condition, given by name or by ND4J's number."""
+    if isinstance(condition, Integral) and 0 <= int(condition) < len(CONDITIONS):
+        condition = CONDITIONS[int(condition)]
+    if not isinstance(condition, str) or condition not in CONDITIONS:
+        raise ValueError(f"Unknown condition {condition!r}. Choose from: {', '.join(CONDITIONS)}.")
+    if condition in _TESTS:
+        return _TESTS[condition](x)
+    if value is None:
+        raise ValueError(f"The condition {condition!r} needs a value to compare with.")
+    family, _, comparison = condition.rpartition("_")
+    if family == "eps":
+        gap = _distance(x, value)
+        if comparison == "ne":
+            return operate("greater", gap, eps)
+        return operate("less_equal", gap, eps) | operate("equal", x, value)  # inf equals inf
+    if family == "abs":
+        x = magnitude(x) if is_exact(x.dtype) else abs(x)
+    elif x.dtype.kind == "c" and comparison not in ("eq", "ne"):
+        raise TypeError(f"The condition {condition!r} is not defined for {x.dtype}.")
+    return operate(_COMPARISONS[comparison], x, value)
+
+
+def _distance(x: Expr, value: Operand) -> Expr:
+    if is_exact(common_dtype(x, value)):
+        try:
+            return separation(operate("maximum", x, value), operate("minimum", x, value))
+        except OverflowError:  # a Python integer outside the dtype
+            x = cast(x, F64)
+    return abs(operate("subtract", widened(x), value))

@@ -1,0 +1,164 @@
+"""What a reduction declares, and how a declaration becomes three programs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any, ClassVar, NamedTuple
+
+from ndfold.expr import dtypes
+from ndfold.expr.dtypes import BOOL, F64, I64, DType
+from ndfold.expr.folds import FOLDS
+from ndfold.expr.indexing import Axes
+from ndfold.expr.node import Expr, cast, const, node, where
+from ndfold.expr.program import Instruction, Program, arguments, flatten, rebuild
+
+
+class State(SimpleNamespace):
+    """Named fields: expressions, nested states, or plain values that every tile shares."""
+
+    def __add__(self, other: Any) -> Any:
+        return type(self)(**{name: f + getattr(other, name) for name, f in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The part of one slice that lies in one block. Its folds skip what `mask` excludes."""
+
+    mask: Expr | None
+    precise: bool  # the result has 64 bits, so float64 alone is not twice its precision
+
+    @property
+    def position(self) -> Expr:
+        """Each element's flat C-order index within the whole slice."""
+        return node("position", (), I64)
+
+    def fold(self, name: str, *parts: Expr) -> list[Expr]:
+        """A primitive fold (see `expr.folds`) of a value given by its parts."""
+        if self.mask is not None:
+            neutral = zip(parts, FOLDS[name].identity(parts[0].dtype), strict=True)
+            parts = tuple(where(self.mask, x, const(value, x.dtype)) for x, value in neutral)
+        return [node("fold", parts, x.dtype, (name, None, i)) for i, x in enumerate(parts)]
+
+    def total(self, x: Expr) -> Expr:
+        return self.fold("sum", x)[0]
+
+    def largest(self, x: Expr) -> Expr:
+        return self.fold("max", x)[0]
+
+    def smallest(self, x: Expr) -> Expr:
+        return self.fold("min", x)[0]
+
+    def count(self, condition: Expr | None = None) -> Expr:
+        """How many elements meet `condition`, or how many there are."""
+        if condition is None and self.mask is None:
+            return node("size", (), I64)
+        return self.total(const(1, I64) if condition is None else cast(condition, I64))
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A reduction. Subclasses are frozen dataclasses whose fields are its parameters.
+
+    The law: ``merge(fold(a), fold(b))`` finishes as ``fold(a and b)`` does, up to rounding, in
+    either order, also when a mask leaves `a` or `b` empty.
+    """
+
+    name: ClassVar[str]
+    takes_complex: ClassVar[bool] = True
+    needs_elements: ClassVar[bool] = False  # an axis of length 0 is an error
+
+    def fold(self, tile: Tile, *inputs: Any, **_: Any) -> Any:
+        """The state of one tile. A fold may use the result of an earlier one."""
+        raise NotImplementedError
+
+    def merge(self, a: Any, b: Any) -> Any:
+        """The state of two tiles together. By default, states add."""
+        return a + b
+
+    def finish(self, state: Any) -> Expr:
+        """The result, which is then cast to `result_dtype`."""
+        raise NotImplementedError
+
+    def result_dtype(self, dtype: DType) -> DType:
+        """Given the first input's dtype. By default, a real float."""
+        return dtypes.real(dtypes.floating(dtype))
+
+
+class Traced(NamedTuple):
+    """A declaration's three programs, for given input dtypes. States are flat lists of fields."""
+
+    fold: Program
+    merge: Program
+    finish: Program
+
+    def folded(self, inputs: Sequence[Expr], axes: Axes, position: Expr) -> list[Expr]:
+        """The fields of the state of lowered `inputs`, folded along `axes`."""
+
+        def place(instruction: Instruction, args: list[Expr]) -> Expr:
+            if instruction.op == "position":
+                return position
+            if instruction.op == "size":
+                instruction = instruction._replace(attr=axes)
+            elif instruction.op == "fold":
+                name, _, part = instruction.attr
+                instruction = instruction._replace(attr=(name, axes, part))
+            return rebuild(instruction, args)
+
+        return self.fold.call(inputs, place)
+
+    def merged(self, a: Sequence[Expr], b: Sequence[Expr]) -> list[Expr]:
+        return self.merge.call([*a, *b], rebuild)
+
+    def finished(self, fields: Sequence[Expr]) -> Expr:
+        return self.finish.call(fields, rebuild)[0]
+
+
+class Applied(NamedTuple):
+    """The `attr` of a `reduce` node. If `masked`, the node's last argument is the mask."""
+
+    reduction: Reduction
+    axes: tuple[int, ...]
+    masked: bool
+
+
+def traced(reduce: Expr) -> Traced:
+    reduction, _, masked = reduce.attr
+    inputs = reduce.args[:-1] if masked else reduce.args
+    return _trace(reduction, tuple(x.dtype for x in inputs), masked)
+
+
+@lru_cache(maxsize=4096)
+def _trace(reduction: Reduction, given: tuple[DType, ...], masked: bool) -> Traced:
+    *inputs, mask = arguments([*given, BOOL])
+    precise = dtypes.real(dtypes.floating(given[0])) == F64
+    state = reduction.fold(Tile(mask if masked else None, precise), *inputs)
+    fields = list(_fields(state))
+    types = [field.dtype for field in fields]
+    a = _refilled(state, iter(arguments(types)))
+    b = _refilled(state, iter(arguments(types, len(types))))
+    merged = [cast(x, t) for x, t in zip(_fields(reduction.merge(a, b)), types, strict=True)]
+    result = cast(reduction.finish(a), reduction.result_dtype(given[0]))
+    return Traced(flatten(fields), flatten(merged), flatten([result]))
+
+
+def _fields(state: Any) -> Iterator[Expr]:
+    if isinstance(state, Expr):
+        yield state
+    elif isinstance(state, State):
+        for name in sorted(vars(state)):
+            yield from _fields(getattr(state, name))
+    elif isinstance(state, list):
+        for part in state:
+            yield from _fields(part)
+
+
+def _refilled(state: Any, fields: Iterator[Expr]) -> Any:
+    """A state like `state`, whose expressions are taken from `fields`."""
+    if isinstance(state, Expr):
+        return next(fields)
+    if isinstance(state, State):
+        return type(state)(**{k: _refilled(getattr(state, k), fields) for k in sorted(vars(state))})
+    return [_refilled(part, fields) for part in state] if isinstance(state, list) else state

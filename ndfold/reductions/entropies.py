@@ -1,0 +1,177 @@
+"""Reductions through exp and log: logsumexp and the entropies."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from ndfold.expr.dtypes import F64
+from ndfold.expr.functions import equal, exp, isfinite, log, log1p, maximum, widened
+from ndfold.expr.node import Expr, cast, where
+from ndfold.reductions.declaration import Reduction, State, Tile
+from ndfold.reductions.totals import bounded_total
+
+
+class _Weights(Reduction):
+    """Weights relative to the largest, so that nothing overflows.
+
+    The mass is ``ties + rest``: how many weights are exactly 1, and the total of the others.
+    Keeping them apart saves a `rest` far below 1 from being rounded away (Blanchard, Higham and
+    Higham, "Accurately computing the log-sum-exp and softmax functions", 2021). `surprise`, if
+    wanted, is ``-Σ weight * log(weight)``.
+    """
+
+    takes_complex = False
+    with_surprise: ClassVar[bool] = False
+
+    def relative(self, x: Expr, peak: Expr) -> tuple[Expr, Expr]:
+        """The weight of `x` beside `peak`, and its logarithm."""
+        return exp(x - peak), x - peak
+
+    def fold(self, tile: Tile, x: Expr) -> State:
+        x = widened(x)
+        peak = tile.largest(x)
+        top = equal(x, peak)
+        weight, logarithm = self.relative(x, peak)
+        weight = where(top, 0.0, weight)
+        rest, surprise = bounded_total(tile, weight).value(), None
+        if self.with_surprise:
+            surprise = -bounded_total(tile, _times(weight, logarithm)).value()
+        return State(peak=peak, ties=tile.count(top), rest=rest, surprise=surprise)
+
+    def merge(self, a: State, b: State) -> State:
+        peak = maximum(a.peak, b.peak)
+        return State(**{"surprise": None, **vars(self._under(peak, a) + self._under(peak, b))}, peak=peak)
+
+    def _under(self, peak: Expr, state: State) -> State:
+        """The sums of `state`, relative to a peak that is at least as high as its own."""
+        same, mass = equal(state.peak, peak), state.ties + state.rest
+        weight, logarithm = self.relative(cast(state.peak, F64), cast(peak, F64))
+        weight = where(equal(mass, 0), 0.0, weight)
+        moved = State(ties=where(same, state.ties, 0), rest=where(same, state.rest, mass * weight))
+        if self.with_surprise:
+            lowered = state.surprise * weight - mass * _times(weight, logarithm)
+            moved.surprise = where(same, state.surprise, lowered)
+        return moved
+
+
+def _times(weight: Expr, logarithm: Expr) -> Expr:
+    """``weight * logarithm`` in float64, where 0 * log 0 is 0."""
+    return cast(weight, F64) * cast(where(equal(weight, 0), 0.0, logarithm), F64)
+
+
+def _log_mass(state: State) -> Expr:
+    return log1p((state.ties - 1) + state.rest)
+
+
+def _entropy(state: State) -> Expr:
+    """``-Σ p log p`` for ``p = weight / mass``. Both terms are positive, so nothing cancels."""
+    entropy = _log_mass(state) + state.surprise / (state.ties + state.rest)
+    return where(isfinite(state.peak), entropy, np.nan)
+
+
+class LogSumExp(_Weights):
+    """log Σ exp(x).
+
+    >>> nf.logsumexp([1000.0, -np.inf]).compute()
+    np.float64(1000.0)
+    """
+
+    name = "logsumexp"
+
+    def finish(self, state: State) -> Expr:
+        return _log_mass(state) + state.peak
+
+
+class Peak(_Weights):
+    """The value that `softmax` subtracts."""
+
+    name = "softmax"
+
+    def finish(self, state: State) -> Expr:
+        peak: Expr = state.peak
+        return peak
+
+
+class InverseMass(Peak):
+    """1 / Σ exp(x - peak), or NaN beside an infinite peak."""
+
+    def finish(self, state: State) -> Expr:
+        return where(isfinite(state.peak), 1 / (state.ties + state.rest), np.nan)
+
+
+class LogMass(Peak):
+    """log Σ exp(x - peak), or NaN beside an infinite peak."""
+
+    def finish(self, state: State) -> Expr:
+        return where(isfinite(state.peak), _log_mass(state), np.nan)
+
+
+class SoftmaxEntropy(_Weights):
+    """The entropy, in nats, of softmax(x). A logit of -inf has probability 0.
+
+    >>> round(float(nf.softmax_entropy([2, 2, -np.inf])), 6)
+    0.693147
+    """
+
+    name, with_surprise = "softmax_entropy", True
+
+    def finish(self, state: State) -> Expr:
+        return _entropy(state)
+
+
+@dataclass(frozen=True)
+class Entropy(_Weights):
+    """-Σ x ln x, where 0 ln 0 is 0. A negative value gives NaN.
+
+    >>> round(float(nf.entropy([5, 5, 0], normalize=True)), 6)
+    0.693147
+    """
+
+    name, with_surprise = "entropy", True
+    normalize: bool = False
+
+    def relative(self, x: Expr, peak: Expr) -> tuple[Expr, Expr]:
+        # Under a far larger peak a negative value would round to -0.0, and pass for a zero.
+        weight = where(x < 0, np.nan, x / peak)
+        return weight, log(weight)
+
+    def fold(self, tile: Tile, x: Expr) -> State:
+        if self.normalize:
+            return super().fold(tile, x)
+        return bounded_total(tile, _times(widened(x), log(widened(x))))
+
+    def merge(self, a: State, b: State) -> State:
+        return super().merge(a, b) if self.normalize else a + b
+
+    def finish(self, state: State) -> Expr:
+        return where(state.peak > 0, _entropy(state), np.nan) if self.normalize else 0 - state.value()
+
+
+class ShannonEntropy(Entropy):
+    """-Σ x log₂ x: the entropy in bits.
+
+    >>> round(float(nf.shannon_entropy([0.25, 0.25, 0.25, 0.25])), 6)
+    2.0
+    """
+
+    name = "shannon_entropy"
+
+    def finish(self, state: State) -> Expr:
+        return super().finish(state) / math.log(2)
+
+
+class LogEntropy(Entropy):
+    """ln(-Σ x ln x).
+
+    >>> round(float(nf.log_entropy([0.1, 0.2, 0.3, 0.4])), 6)
+    0.246746
+    """
+
+    name = "log_entropy"
+
+    def finish(self, state: State) -> Expr:
+        return log(super().finish(state))

@@ -1,0 +1,158 @@
+"""Sums, means, norms and products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ndfold.expr import dtypes
+from ndfold.expr.dtypes import C128, F64, DType
+from ndfold.expr.folds import FOLDS, normalised
+from ndfold.expr.functions import components, ldexp, magnitude
+from ndfold.expr.node import Expr, cast, from_parts
+from ndfold.reductions.declaration import Reduction, State, Tile
+from ndfold.reductions.totals import Total, checked_integer, float_total, total, total_of_squares
+
+
+def wide_magnitude(x: Expr) -> Expr:
+    """``|x|``. That of a complex64 can be too large for float32."""
+    return magnitude(cast(x, C128) if x.dtype.kind == "c" else x)
+
+
+class Sum(Reduction):
+    """Σ x. An integer sum is exact or raises OverflowError.
+
+    >>> nf.sum([1, 1e17, -1e17, 1]).compute()
+    np.float64(2.0)
+    """
+
+    name = "sum"
+
+    def fold(self, tile: Tile, x: Expr) -> Any:
+        return total(tile, x, dtypes.summed(x.dtype))
+
+    def finish(self, state: Total) -> Expr:
+        return state.value()
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return dtypes.summed(dtype)
+
+
+class AbsSum(Sum):
+    """Σ |x|: the entrywise 1-norm.
+
+    >>> nf.abssum([3, -4]).compute()
+    np.int64(7)
+    """
+
+    name = "abssum"
+
+    def fold(self, tile: Tile, x: Expr) -> Any:
+        return total(tile, wide_magnitude(x), dtypes.summed(x.dtype))
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return dtypes.real(dtypes.summed(dtype))
+
+
+class Mean(Reduction):
+    """Σ x / n.
+
+    >>> nf.mean([1e308, 1e308]).compute()
+    np.float64(1e+308)
+    """
+
+    name = "mean"
+
+    def fold(self, tile: Tile, x: Expr) -> State:
+        return State(total=total(tile, x, dtypes.summed(x.dtype)), count=tile.count())
+
+    def finish(self, state: State) -> Expr:
+        mean: Expr = state.total.over(state.count)
+        return mean
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return dtypes.floating(dtype)
+
+
+class AbsMean(Mean):
+    """Σ |x| / n.
+
+    >>> nf.absmean([3, -4]).compute()
+    np.float64(3.5)
+    """
+
+    name = "absmean"
+
+    def fold(self, tile: Tile, x: Expr) -> State:
+        return super().fold(tile, wide_magnitude(x))
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return dtypes.real(dtypes.floating(dtype))
+
+
+class Bias(Reduction):
+    """Σ (x - mean). About the data's own mean that is 0, or NaN where there is no such mean.
+
+    >>> nf.bias([1.0, 2.0, 6.0], mean=2).compute()
+    np.float64(3.0)
+    """
+
+    name = "bias"
+
+    def fold(self, tile: Tile, x: Expr, mean: Expr | None = None) -> Any:
+        return float_total(tile, x) + -float_total(tile, x if mean is None else mean)
+
+    def finish(self, state: Total) -> Expr:
+        return state.value()
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return dtypes.floating(dtype)
+
+
+class Norm2(Reduction):
+    """√Σ |x|²: the entrywise 2-norm, which for a matrix is the Frobenius norm.
+
+    >>> nf.norm2(np.array([300, 400], "float16")).compute()
+    np.float32(500.0)
+    """
+
+    name = "norm2"
+
+    def fold(self, tile: Tile, x: Expr) -> Total:
+        return total_of_squares(tile, x)
+
+    def finish(self, state: Total) -> Expr:
+        return state.root()
+
+
+class Prod(Reduction):
+    """Π x. An integer product is exact or raises OverflowError.
+
+    >>> nf.prod([2.0**900, 2.0**900, 2.0**-900, 2.0**-900]).compute()
+    np.float64(1.0)
+    """
+
+    name = "prod"
+
+    def fold(self, tile: Tile, x: Expr) -> State:
+        fold = "complex_product" if x.dtype.kind == "c" else "scaled_product"
+        wrapped = None
+        if dtypes.is_exact(x.dtype):
+            [wrapped] = tile.fold("product", cast(x, dtypes.summed(x.dtype)))
+        return State(fold=fold, scaled=tile.fold(fold, *normalised(components(x))), wrapped=wrapped)
+
+    def merge(self, a: State, b: State) -> State:
+        scaled = list(FOLDS[a.fold].combine(*a.scaled, *b.scaled))
+        wrapped = None if a.wrapped is None else a.wrapped * b.wrapped
+        return State(fold=a.fold, scaled=scaled, wrapped=wrapped)
+
+    def finish(self, state: State) -> Expr:
+        *parts, power = state.scaled
+        rounded = from_parts(*(ldexp(part, power) for part in parts))
+        if state.wrapped is None:
+            return rounded
+        # A product that wrapped is off by a multiple of 2**64, far more than rounding explains.
+        fits = abs(rounded - cast(state.wrapped, F64)) < 2.0**63
+        return checked_integer(fits, state.wrapped, state.wrapped.dtype, "product")
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return dtypes.summed(dtype)

@@ -1,0 +1,168 @@
+"""Running totals that neither drift nor overflow. Most reductions keep one or more of them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+
+from ndfold.expr.dtypes import F64, I64, U64, DType, is_exact
+from ndfold.expr.folds import FOLDS
+from ndfold.expr.functions import (
+    components,
+    equal,
+    exponent,
+    isfinite,
+    ldexp,
+    maximum,
+    power_of_two,
+    sqrt,
+)
+from ndfold.expr.node import Expr, Operand, cast, const, from_parts, require, where
+from ndfold.reductions.declaration import State, Tile
+
+# Fewer than 2**63 terms of this size cannot overflow. Larger ones are scaled down first.
+_SAFE_TERM = 2.0**959
+
+
+class Total(State):
+    """``(high + low) * 2**power``. For float32 inputs `high` is enough, and the rest are None."""
+
+    high: Expr
+    low: Expr | None
+    power: Expr | None
+
+    def __add__(self, other: Total) -> Total:
+        if self.low is None:
+            return Total(high=self.high + other.high, low=None, power=None)
+        power = None if self.power is None else maximum(self.power, other.power)
+        high, low = FOLDS["compensated_sum"].combine(*self._at(power), *other._at(power))
+        return Total(high=high, low=low, power=power)
+
+    def _at(self, power: Expr | None) -> list[Expr]:
+        parts = [part for part in (self.high, self.low) if part is not None]
+        return parts if power is None or self.power is None else [ldexp(x, self.power - power) for x in parts]
+
+    def __neg__(self) -> Total:
+        return Total(high=-self.high, low=None if self.low is None else -self.low, power=self.power)
+
+    @property
+    def unscaled(self) -> Expr:
+        if self.low is None:
+            return self.high
+        # Beside an infinite total, the error term is NaN.
+        return where(isfinite(self.high), self.high + self.low, self.high)
+
+    def value(self) -> Expr:
+        return self.unscaled if self.power is None else ldexp(self.unscaled, self.power)
+
+    def over(self, divisor: Operand) -> Expr:
+        quotient = self.unscaled / divisor
+        return quotient if self.power is None else ldexp(quotient, self.power)
+
+    def root(self) -> Expr:
+        """The square root of a sum of squares, whose power is even."""
+        root = sqrt(self.unscaled)
+        return root if self.power is None else ldexp(root, self.power >> 1)
+
+
+class ComplexTotal(State):
+    real: Total
+    imag: Total
+
+    def __neg__(self) -> ComplexTotal:
+        return ComplexTotal(real=-self.real, imag=-self.imag)
+
+    def value(self) -> Expr:
+        return from_parts(self.real.value(), self.imag.value())
+
+    def over(self, divisor: Operand) -> Expr:
+        return from_parts(self.real.over(divisor), self.imag.over(divisor))
+
+
+class IntegerTotal(State):
+    """``wrapped + wraps * 2**64``, both int64. Only the result has to fit `dtype`."""
+
+    wrapped: Expr
+    wraps: Expr
+    dtype: DType
+
+    def __add__(self, other: IntegerTotal) -> IntegerTotal:
+        a, b = self.wrapped, other.wrapped
+        wrapped = a + b
+        carry = where(((a ^ wrapped) & (b ^ wrapped)) < 0, (a >> 63) | 1, 0)
+        return IntegerTotal(wrapped=wrapped, wraps=self.wraps + other.wraps + carry, dtype=self.dtype)
+
+    def value(self) -> Expr:
+        fits = equal(self.wraps, cast(self.wrapped < 0, I64) if self.dtype == U64 else 0)
+        return checked_integer(fits, self.wrapped, self.dtype, "sum")
+
+    def over(self, divisor: Operand) -> Expr:
+        return (cast(self.wraps, F64) * 2.0**64 + cast(self.wrapped, F64)) / divisor
+
+
+def checked_integer(fits: Expr, value: Expr, dtype: DType, what: str) -> Expr:
+    message = f"An integer {what} does not fit {dtype}. For a rounded result, use astype('float64') first."
+    return require(fits, cast(value, dtype), OverflowError, message)
+
+
+def integer_total(tile: Tile, x: Expr, dtype: DType) -> IntegerTotal:
+    # A tile has far fewer than 2**31 elements, so sums of 32-bit pieces cannot wrap within it.
+    wrapped = tile.total(cast(x, I64))
+    if x.dtype.itemsize < 8:
+        return IntegerTotal(wrapped=wrapped, wraps=const(0, I64), dtype=dtype)
+    upper = tile.total(cast(x >> 32, I64))
+    upper = upper + ((wrapped - (upper << 32)) >> 32)
+    return IntegerTotal(wrapped=wrapped, wraps=(upper + 2**31) >> 32, dtype=dtype)
+
+
+def bounded_total(tile: Tile, term: Expr, power: Expr | None = None) -> Total:
+    """``Σ term * 2**power``, for terms too small for their sum to overflow."""
+    term = cast(term, F64)
+    if not tile.precise:
+        return Total(high=tile.total(term), low=None, power=None)
+    # Adding -0.0 changes no value, so compilers drop the addition.
+    high, low = tile.fold("compensated_sum", term, const(-0.0, F64))
+    return Total(high=high, low=low, power=power)
+
+
+def total_of_products(tile: Tile, *terms: Sequence[Expr]) -> Total:
+    """The total of every term, each the product of one or two float64 factors."""
+
+    def added(scale: Expr | None) -> Expr:
+        scaled = [[x if scale is None else x * scale for x in factors] for factors in terms]
+        return reduce(operator.add, (reduce(operator.mul, factors) for factors in scaled))
+
+    if not tile.precise:
+        return bounded_total(tile, added(None))
+    degree = len(terms[0])
+    drop = {1: 64, 2: 546}[degree]  # brings the largest possible term under _SAFE_TERM
+    shift = where(tile.largest(abs(added(None))) <= _SAFE_TERM, 0, drop)
+    return bounded_total(tile, added(power_of_two(-shift)), shift * degree)
+
+
+def float_total(tile: Tile, x: Expr) -> Total | ComplexTotal:
+    totals = [total_of_products(tile, [part]) for part in components(x)]
+    return totals[0] if len(totals) == 1 else ComplexTotal(real=totals[0], imag=totals[1])
+
+
+def total(tile: Tile, x: Expr, dtype: DType) -> Total | ComplexTotal | IntegerTotal:
+    """``Σ x``. For integers it is exact, and its value has the given `dtype`."""
+    return integer_total(tile, x, dtype) if is_exact(x.dtype) else float_total(tile, x)
+
+
+def near_one(tile: Tile, parts: Sequence[Expr]) -> tuple[list[Expr], Expr]:
+    """A number's parts, scaled to bring the tile's largest near 1, and the exponent taken out.
+
+    Squares of float32 values are safe in float64, so those are left as they are.
+    """
+    if not tile.precise:
+        return list(parts), const(0, I64)
+    power = exponent(maximum(tile.largest(reduce(maximum, map(abs, parts))), 0.0))
+    return [part * power_of_two(-power) for part in parts], power
+
+
+def total_of_squares(tile: Tile, x: Expr) -> Total:
+    """``Σ |x|²``."""
+    parts, power = near_one(tile, components(x))
+    return bounded_total(tile, reduce(operator.add, (part * part for part in parts)), power * 2)

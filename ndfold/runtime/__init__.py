@@ -1,0 +1,1 @@
+"""Running plans: Dask graphs, what workers do, and writes."""

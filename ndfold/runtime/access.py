@@ -1,0 +1,91 @@
+"""Moving tiles between a pass's domain and stored arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ndfold.expr.indexing import Box, Picks, Shape, as_slice, locate, take
+from ndfold.storage.protocol import Handle, Values
+
+
+class Access:
+    """One array as a domain of some `shape` sees it through `picks`."""
+
+    def __init__(self, handle: Callable[[], Handle], picks: Picks, shape: Shape) -> None:
+        self._handle, self._picks = handle, picks
+        self._windowed = any(p.axis is not None and len(p.window) != shape[p.axis] for p in picks)
+        used = [pick.axis for pick in picks if pick.axis is not None]
+        self._to_stored, self._to_domain = (
+            [sorted(used).index(a) for a in used],
+            [used.index(a) for a in sorted(used)],
+        )
+        directions = [
+            None if p.axis is None else slice(None, None, 1 if p.source.step > 0 else -1) for p in picks
+        ]
+        in_domain = [slice(None) if axis in used else None for axis in range(len(shape))]
+        # The trailing ... keeps a rank-0 result an array.
+        self._add_stored, self._drop_stored = (*directions, ...), (*(d or 0 for d in directions), ...)
+        self._add_domain, self._drop_domain = (*in_domain, ...), (*(d or 0 for d in in_domain), ...)
+
+    def read(self, box: Box, spare: Values) -> Values:
+        """The tile for `box`: the stored values themselves if they are laid out as one."""
+        if not spare.size:
+            return spare
+        part = spare
+        if self._windowed:
+            spare[...] = 0
+            inside: list[Any] = [slice(None)] * len(box)
+            for axis, _, window in self._picks:
+                if axis is not None:
+                    inside[axis] = as_slice(locate(box[axis], window))
+            part = spare[tuple(inside)]
+            if not part.size:
+                return spare
+        handle, stored = self._handle(), footprint(self._picks, box, self._windowed)
+        view = handle.view(stored)
+        if view is None:
+            handle.read(stored, self._as_stored(part))
+            return spare
+        tile = self._as_tile(view)
+        if part is spare and _is_tile(tile):
+            return tile
+        part[...] = tile
+        return spare
+
+    def place(self, box: Box) -> Values | None:
+        """The memory that the tile for `box` belongs in, if that is laid out as a tile."""
+        stored = footprint(self._picks, box)
+        view = self._handle().view(stored) if all(stored) else None
+        return tile if view is not None and _is_tile(tile := self._as_tile(view)) else None
+
+    def write(self, box: Box, tile: Values) -> None:
+        if tile.size:
+            handle, stored = self._handle(), footprint(self._picks, box)
+            view = handle.view(stored)
+            if view is None:
+                handle.write(stored, self._as_stored(tile))
+            else:
+                view[...] = self._as_stored(tile)
+
+    def _as_stored(self, tile: Values) -> Values:
+        return tile[self._drop_domain].transpose(self._to_stored)[self._add_stored]
+
+    def _as_tile(self, stored: Values) -> Values:
+        return stored[self._drop_stored].transpose(self._to_domain)[self._add_domain]
+
+
+def _is_tile(values: Values) -> bool:
+    flags = values.flags
+    return flags.c_contiguous and flags.aligned and values.dtype.isnative
+
+
+def footprint(picks: Picks, box: Box, windowed: bool = False) -> Box:
+    """The part of an array that a box of the domain sees."""
+    spans = []
+    for axis, source, window in picks:
+        if axis is not None:
+            span = box[axis]
+            source = take(source, locate(window, span)) if windowed else source[span.start : span.stop]
+        spans.append(source if source.step > 0 else source[::-1])
+    return tuple(spans)

@@ -1,0 +1,59 @@
+"""One array as Dask's collection protocol wants it: a graph, keys, and ways to rebuild it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dask.task_spec import Task
+
+from ndfold.errors import MemoryLimitError
+from ndfold.expr.indexing import Box, Shape, dense_strides
+from ndfold.expr.node import Expr, node
+from ndfold.plan.jobs import Request
+from ndfold.plan.planner import make_plan
+from ndfold.runtime import tasks
+from ndfold.runtime.graph import Collected, Graph
+from ndfold.runtime.scheduler import current
+from ndfold.runtime.tasks import Output
+from ndfold.settings import Settings
+from ndfold.storage.pieces import Persisted
+from ndfold.storage.protocol import Values
+
+
+def circumstances(**scheduling: Any) -> tuple[Any, ...]:
+    """What a graph depends on beside its expression. Free memory, which wavers, is left out."""
+    settings = Settings.current()
+    scheduler = current(settings, **scheduling)
+    return settings, scheduler.resources.remote, scheduler.client and scheduler.client.id
+
+
+class Collection:
+    def __init__(self, expr: Expr, **scheduling: Any) -> None:
+        settings = Settings.current()
+        plan = make_plan([Request(expr)], settings, current(settings, **scheduling).resources)
+        graph = Graph(plan, {})
+        self.expr, self.made, self.graph, self.refusal = expr, graph.collected[0], graph.tasks, plan.refusal
+        if plan.refusal:  # Dask also asks for a graph just to see if there is one, so do not raise yet
+            self.graph = {key: Task(key, _refuse, plan.refusal) for key in self.made.keys()}
+
+
+def _refuse(refusal: str) -> None:
+    raise MemoryLimitError(refusal)
+
+
+def assembled(pieces: Sequence[Values], output: Output, shape: Shape, boxes: Sequence[Box]) -> Any:
+    return unboxed(tasks.join(output, shape, boxes, *pieces))
+
+
+def unboxed(values: Values) -> Any:
+    """A NumPy scalar at rank 0."""
+    return values if values.ndim else values[()]
+
+
+def persisted(
+    graph: Mapping[Any, Any], made: Collected, shape: Shape, rename: Mapping[str, str] | None
+) -> Expr:
+    dtype, name = made.output.dtype, (rename or {}).get(made.name, made.name)
+    strides = tuple(dtype.itemsize * stride for stride in dense_strides(shape, made.output.order))
+    return node("source", (), dtype, Persisted(name, shape, dtype, strides, made.cuts, graph), shape)

@@ -1,0 +1,92 @@
+"""Planning and running computations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import dask.local
+import dask.threaded
+
+from ndfold.errors import MemoryLimitError
+from ndfold.expr.node import Expr
+from ndfold.plan.explain import Explanation, explain
+from ndfold.plan.jobs import Request
+from ndfold.plan.planner import Plan, make_plan
+from ndfold.runtime.graph import Graph
+from ndfold.runtime.scheduler import Scheduler, current, free_memory
+from ndfold.runtime.tasks import Output
+from ndfold.settings import Settings
+from ndfold.sizes import size_text
+from ndfold.storage.memory import InMemory
+from ndfold.storage.protocol import Stored, Values
+
+
+class Computation:
+    """Expressions with a plan. Each goes to its target or, where that is None, to a new array."""
+
+    def __init__(self, exprs: Sequence[Expr], targets: Sequence[Stored | None], **scheduling: Any) -> None:
+        settings = Settings.current()
+        self._scheduler: Scheduler = current(settings, **scheduling)
+        self._targets = targets
+        remote = self._scheduler.resources.remote
+        # Workers cannot write to this process's memory, so they send back what belongs there.
+        requests = [
+            Request(
+                expr,
+                target and target.strides,
+                target is None,
+                remote and (target is None or isinstance(target, InMemory)),
+            )
+            for expr, target in zip(exprs, targets, strict=True)
+        ]
+        self.plan: Plan = make_plan(requests, settings, self._scheduler.resources)
+        returned = sum(
+            math.prod(r.expr.shape) * r.expr.dtype.itemsize * (1 + r.allocated)
+            for r in requests
+            if r.collected
+        )
+        if returned > 2**24 and returned > free_memory() and not self.plan.refusal:
+            refusal = (
+                f"Gathering the result takes {size_text(returned)}, more than this machine has free. "
+                "Write it to a file with nf.save instead."
+            )
+            self.plan = replace(self.plan, refusal=refusal)
+
+    def explain(self) -> Explanation:
+        written = {n: _NOWHERE for n, request in enumerate(self.plan.requests) if not request.collected}
+        return explain(self.plan, len(Graph(self.plan, written).tasks))
+
+    def run(self) -> list[Values]:
+        """Fill the targets, and give the new arrays."""
+        if self.plan.refusal:
+            raise MemoryLimitError(self.plan.refusal)
+        requests, arrays = self.plan.requests, {}
+        targets = {n: target for n, target in enumerate(self._targets) if target is not None}
+        for work, _ in self.plan.passes:
+            for key, expr, picks in work.direct + work.finished:
+                if isinstance(key, int) and key not in targets:
+                    arrays[key] = Output(picks, expr.dtype, None).allocate(expr.shape)
+                    targets[key] = InMemory(arrays[key])
+        graph = Graph(self.plan, {n: target for n, target in targets.items() if not requests[n].collected})
+        *results, _ = self._get(graph, [*(made.keys() for made in graph.collected.values()), graph.writers])
+        for (number, made), pieces in zip(graph.collected.items(), results, strict=True):
+            for box, piece in zip(made.boxes(), pieces, strict=True):
+                targets[number].open().view(box)[...] = piece  # type: ignore[index]
+        return [arrays[number] for number in sorted(arrays)]
+
+    def _get(self, graph: Graph, keys: list[Any]) -> Any:
+        get = self._scheduler.get
+        try:
+            if get is not dask.threaded.get:
+                return get(graph.tasks, keys)
+            if len(graph.tasks) == 1:
+                return dask.local.get_sync(graph.tasks, keys)
+            return get(graph.tasks, keys, num_workers=self.plan.threads)
+        finally:
+            graph.gate.close()
+
+
+_NOWHERE = Stored()

@@ -1,0 +1,42 @@
+"""NumPy arrays, used where they are."""
+
+from __future__ import annotations
+
+import uuid
+from functools import cached_property
+
+from ndfold.expr.dtypes import supported
+from ndfold.expr.indexing import Box, as_slice, slowest_first
+from ndfold.storage.pieces import Cuts
+from ndfold.storage.protocol import Handle, Stored, Values
+
+PIECE_BYTES = 2**22
+
+
+class InMemory(Stored, Handle):
+    """An array that is neither copied nor hashed."""
+
+    label = "array in memory"
+
+    def __init__(self, values: Values, owner: str = "data") -> None:
+        self.values = values
+        self.shape, self.strides = values.shape, values.strides
+        self.dtype = supported(values.dtype, owner)
+        self.token = uuid.uuid4().hex
+
+    @cached_property
+    def cuts(self) -> Cuts:
+        """The pieces in which the array is sent to workers."""
+        room, cuts = PIECE_BYTES // self.dtype.itemsize, {}
+        for axis in reversed(slowest_first(self.strides)):
+            n = self.shape[axis]
+            length = max(min(n, room), 1)
+            cuts[axis] = (*range(0, max(n, 1), length), n)
+            room //= length
+        return tuple(cuts[axis] for axis in sorted(cuts))
+
+    def open(self) -> Handle:
+        return self
+
+    def view(self, box: Box) -> Values:
+        return self.values[(*map(as_slice, box), ...)]

@@ -1,0 +1,73 @@
+"""Arrays held by a scheduler as a grid of pieces."""
+
+from __future__ import annotations
+
+import itertools
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ndfold.expr.dtypes import DType
+from ndfold.expr.indexing import Box, Shape, as_slice, locate, take
+from ndfold.storage.protocol import Handle, Stored, Values
+
+Cuts = tuple[tuple[int, ...], ...]  # for each axis, where its pieces start, and then its length
+
+
+def cells(cuts: Cuts, within: Box | None = None) -> Iterator[tuple[tuple[int, ...], Box]]:
+    """The index and the box of each piece in C order, or of those that `within` touches."""
+    per_axis = []
+    for axis, edges in enumerate(cuts):
+        chosen: Sequence[int] = range(len(edges) - 1)
+        if within is not None:
+            wanted = within[axis]
+            spanned = (
+                range(bisect_right(edges, wanted[0]) - 1, bisect_right(edges, wanted[-1])) if wanted else ()
+            )
+            chosen = [i for i in spanned if locate(wanted, range(edges[i], edges[i + 1]))]
+        per_axis.append([(i, range(edges[i], edges[i + 1])) for i in chosen])
+    for cell in itertools.product(*per_axis):
+        yield tuple(i for i, _ in cell), tuple(span for _, span in cell)
+
+
+@dataclass(eq=False)
+class Persisted(Stored):
+    """Piece ``(i, j, ...)`` is the value of the key ``(token, i, j, ...)`` in `graph`."""
+
+    token: str
+    shape: Shape
+    dtype: DType
+    strides: tuple[int, ...]
+    cuts: Cuts
+    graph: Mapping[Any, Any]
+    label: str = "persisted array"
+
+
+class Pieces(Handle):
+    """The pieces that one task was given."""
+
+    def __init__(self) -> None:
+        self._pieces: list[tuple[Box, Values]] = []
+
+    def add(self, box: Box, values: Values) -> Pieces:
+        self._pieces.append((box, values))
+        return self
+
+    def view(self, box: Box) -> Values | None:
+        for held, values in self._pieces:
+            if all(r[0] in h and r[-1] in h for r, h in zip(box, held, strict=True)):
+                return values[_relative(box, held)]
+        return None
+
+    def read(self, box: Box, out: Values) -> None:
+        for held, values in self._pieces:
+            shared = tuple(locate(r, h) for r, h in zip(box, held, strict=True))
+            if all(shared):
+                out[tuple(map(as_slice, shared))] = values[_relative(tuple(map(take, box, shared)), held)]
+
+
+def _relative(box: Box, held: Box) -> tuple[Any, ...]:
+    return *(
+        slice(r.start - h.start, r[-1] - h.start + 1, r.step) for r, h in zip(box, held, strict=True)
+    ), ...

@@ -1,0 +1,49 @@
+"""What the engine asks of stored data.
+
+Sources and targets are small descriptions that pickle, and each task opens them for itself.
+A box is one ascending range per axis.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ndfold.expr.dtypes import DType
+from ndfold.expr.indexing import Box, Shape
+
+Values = NDArray[Any]
+
+
+class Handle:
+    """An open source or target, used by one thread."""
+
+    def view(self, box: Box) -> Values | None:
+        """The box itself, if it is in memory. Then `read` and `write` are not called."""
+        return None
+
+    def read(self, box: Box, out: Values) -> None:
+        """Fill `out`, which may have any strides."""
+        raise NotImplementedError
+
+    def write(self, box: Box, values: Values) -> None:
+        """Write a box. Writing it twice is harmless."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Release what is held. Raises if what was read may not be what was opened."""
+
+
+class Stored:
+    """An array that can be read or written."""
+
+    label: str  # for messages
+    shape: Shape
+    dtype: DType  # in native byte order
+    strides: tuple[int, ...]  # in bytes; they tell the planner what lies close together
+    token: Any  # equal only for the same data
+    handle_bytes: int = 0  # what an open handle may allocate
+
+    def open(self) -> Handle:
+        raise NotImplementedError

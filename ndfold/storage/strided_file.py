@@ -1,0 +1,157 @@
+"""An uncompressed array inside a file, read and written by position.
+
+Files are not mapped: mapped pages count toward a worker's memory limit, and a truncated map
+ends the process.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ndfold.errors import SourceChangedError
+from ndfold.expr.dtypes import DType
+from ndfold.expr.indexing import Box, Shape, dense_strides, slowest_first
+from ndfold.sizes import size_text
+from ndfold.storage.protocol import Handle, Stored, Values
+
+STAGING_BYTES = 2**20  # for bytes that need rearranging on their way
+MAX_GAP = 4096  # a page: reading over a smaller gap costs the disk nothing and saves a call
+
+
+class Version(NamedTuple):
+    size: int
+    modified: int
+    inode: int
+
+    @classmethod
+    def of(cls, file: int | str) -> Version:
+        status = os.stat(file)
+        return cls(status.st_size, status.st_mtime_ns, status.st_ino)
+
+
+@dataclass(frozen=True)
+class StridedFile(Stored):
+    """`version` is what a source must still be. A target has none."""
+
+    path: str
+    offset: int
+    shape: Shape
+    stored_dtype: DType
+    strides: tuple[int, ...]
+    version: Version | None
+    label: str
+
+    handle_bytes = STAGING_BYTES
+
+    def __post_init__(self) -> None:
+        native = self.stored_dtype if self.stored_dtype.isnative else self.stored_dtype.newbyteorder("=")
+        token = (self.path, self.offset, self.shape, str(self.stored_dtype), self.strides, self.version)
+        vars(self).update(dtype=native, token=token)
+
+    def open(self) -> Handle:
+        return _OpenFile(self)
+
+
+class _OpenFile(Handle):
+    def __init__(self, file: StridedFile) -> None:
+        self._file = file
+        self._order = slowest_first(file.strides)
+        try:
+            self._fd = os.open(file.path, os.O_WRONLY if file.version is None else os.O_RDONLY)
+        except FileNotFoundError:
+            raise SourceChangedError(
+                f"{file.path} is missing. It was removed, or this worker cannot see it at that path."
+            ) from None
+        if file.version not in (None, Version.of(self._fd)):
+            self.close()
+
+    def close(self) -> None:
+        was, now = self._file.version, Version.of(self._fd)
+        os.close(self._fd)
+        if was is not None and was != now:
+            sizes = f" (size {size_text(was.size)}, now {size_text(now.size)})"
+            raise SourceChangedError(
+                f"{self._file.path} changed after it was opened{sizes * (was.size != now.size)}. Open it again."
+            )
+
+    @cached_property
+    def _staging(self) -> Values:
+        return np.empty(STAGING_BYTES, np.uint8)
+
+    def read(self, box: Box, out: Values) -> None:
+        self._transfer(out.transpose(self._order), *self._place(box), reading=True)
+
+    def write(self, box: Box, values: Values) -> None:
+        self._transfer(values.transpose(self._order), *self._place(box), reading=False)
+
+    def _place(self, box: Box) -> tuple[int, list[int]]:
+        """A box's first byte, and its steps in bytes from the slowest axis to the fastest."""
+        strides = self._file.strides
+        start = self._file.offset + sum([box[axis].start * strides[axis] for axis in self._order])
+        return start, [box[axis].step * strides[axis] for axis in self._order]
+
+    def _transfer(self, values: Values, start: int, steps: list[int], reading: bool) -> None:
+        shape, stored = values.shape, self._file.stored_dtype
+        split, span = _inner_run(shape, steps, values.itemsize, MAX_GAP if reading else 0)
+        runs = _offsets(start, shape[:split], steps)
+        if values.flags.c_contiguous and stored.isnative and _gapless(values, steps, split):
+            self._move(values.reshape(-1).view(np.uint8).data, runs, span, reading)
+        elif span * math.prod(shape[:split]) > STAGING_BYTES:
+            axis = next(axis for axis, n in enumerate(shape) if n > 1)
+            first, second = np.split(values, [shape[axis] // 2], axis)
+            self._transfer(first, start, steps, reading)
+            self._transfer(second, start + first.shape[axis] * steps[axis], steps, reading)
+        else:  # move runs as they lie in the file; NumPy drops gaps, transposes and swaps bytes
+            strides = [span * stride for stride in dense_strides(shape[:split])] + steps[split:]
+            staged = np.ndarray(shape, stored, self._staging, strides=strides)
+            if not reading:
+                staged[...] = values
+            self._move(self._staging.data, runs, span, reading)
+            if reading:
+                values[...] = staged
+
+    def _move(self, packed: memoryview, runs: Iterator[int], span: int, reading: bool) -> None:
+        move = self._read_all if reading else self._write_all
+        for i, offset in enumerate(runs):
+            move(packed[i * span : (i + 1) * span], offset)
+
+    def _read_all(self, buffer: memoryview, offset: int) -> None:
+        while buffer:
+            done = os.preadv(self._fd, [buffer], offset)
+            if not done:
+                raise SourceChangedError(
+                    f"{self._file.path} was cut short after it was opened. Open it again."
+                )
+            buffer, offset = buffer[done:], offset + done
+
+    def _write_all(self, buffer: memoryview, offset: int) -> None:
+        while buffer:
+            done = os.pwrite(self._fd, buffer, offset)
+            buffer, offset = buffer[done:], offset + done
+
+
+def _inner_run(shape: Shape, steps: Sequence[int], itemsize: int, gap: int) -> tuple[int, int]:
+    """The first of the trailing axes that one call can cover, and the bytes that they span."""
+    split, span = len(shape), itemsize
+    while split and (shape[split - 1] == 1 or steps[split - 1] - span <= gap):
+        split -= 1
+        span += (shape[split] - 1) * steps[split]
+    return split, span
+
+
+def _gapless(values: Values, steps: Sequence[int], split: int) -> bool:
+    inner = zip(values.shape[split:], values.strides[split:], steps[split:], strict=True)
+    return all(n == 1 or stride == step for n, stride, step in inner)
+
+
+def _offsets(start: int, lengths: Shape, steps: Sequence[int]) -> Iterator[int]:
+    along = [range(0, n * step, step) for n, step in zip(lengths, steps, strict=False)]
+    return (start + sum(parts) for parts in itertools.product(*along))
