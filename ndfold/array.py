@@ -246,7 +246,7 @@ class Array:
         return self._collection().graph
 
     def __dask_keys__(self) -> list[Any]:
-        return self._collection().made.keys()
+        return self._collection().made.piece_keys()
 
     def __dask_postcompute__(self) -> tuple[Any, ...]:
         made = self._collection().made
@@ -296,16 +296,16 @@ def operand(data: ArrayLike, owner: str = "data") -> Operand:
         return data
     if isinstance(data, np.ma.MaskedArray):
         raise TypeError(
-            f"{owner}: a mask would be lost. Pass x.filled(np.nan) with skipna=True, or x.data with where=~x.mask."
+            f"{owner}: a mask would be lost. Pass x.filled(np.nan) with skipna=True, "
+            "or x.data with where=~x.mask."
         )
     if dask.base.is_dask_collection(data):
         raise TypeError(
-            f"{owner}: a {type(data).__module__} collection would be loaded whole. Compute it first, or open its file."
+            f"{owner}: a {type(data).__module__} collection would be loaded whole. "
+            "Compute it first, or open its file."
         )
     if isinstance(data, list | tuple) and any(isinstance(item, Array) for item in data):
-        raise TypeError(
-            f"{owner}: the lazy arrays in this {type(data).__name__} would be loaded whole. Compute them first."
-        )
+        raise TypeError(f"{owner}: the lazy arrays in it would be loaded whole. Compute them first.")
     values = np.asarray(data)
     if isinstance(data, np.generic):
         return scalar(data, dtypes.supported(values.dtype, owner))

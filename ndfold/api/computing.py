@@ -92,7 +92,7 @@ def _persist_method(x: Array, *, scheduler: Any = None) -> Array:
     made = collection.Collection(expression(x), scheduler=scheduler)
     if made.refusal:
         raise MemoryLimitError(made.refusal)
-    keys = made.made.keys()
+    keys = made.made.piece_keys()
     futures = client.get(made.graph, keys, sync=False)
     return Array(collection.persisted(dict(zip(keys, futures, strict=True)), made.made, x.shape, None))
 

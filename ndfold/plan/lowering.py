@@ -65,7 +65,7 @@ class Lowering:
             case "source":
                 return (), lambda: node("load", (), expr.dtype, (expr.attr, picks))
             case "index":
-                return (), lambda: _index(*expr.attr, picks)
+                return (), lambda: _index(expr.attr[0], expr.attr[1], picks)
             case "view":
                 return [self._shared(expr.args[0], compose(expr.attr, picks))], _same
             case "grid":

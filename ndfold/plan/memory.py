@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -71,7 +72,7 @@ def _fetched(work: Pass, read: int, split: Split) -> int:
         return 0
     size = source.dtype.itemsize
     for pick, edges in zip(picks, source.cuts, strict=True):
-        longest = max(b - a for a, b in zip(edges, edges[1:], strict=False))
+        longest = max(b - a for a, b in itertools.pairwise(edges))
         taken = 1 if pick.axis is None else min(split.extent[pick.axis], len(pick.source))
         spanned = -(-(taken - 1) * abs(pick.source.step) // max(longest, 1)) + 1
         size *= min(min(spanned, taken) * longest, edges[-1])

@@ -83,7 +83,8 @@ class LogSumExp(_Weights):
     name = "logsumexp"
 
     def finish(self, state: State) -> Expr:
-        return _log_mass(state) + state.peak
+        peak: Expr = state.peak
+        return _log_mass(state) + peak
 
 
 class Peak(_Weights):

@@ -99,7 +99,8 @@ class Bias(Reduction):
     name = "bias"
 
     def fold(self, tile: Tile, x: Expr, mean: Expr | None = None) -> Any:
-        return float_total(tile, x) + -float_total(tile, x if mean is None else mean)
+        values: State = float_total(tile, x)
+        return values + -float_total(tile, x if mean is None else mean)
 
     def finish(self, state: Total) -> Expr:
         return state.value()

@@ -35,7 +35,7 @@ class Total(State):
     def __add__(self, other: Total) -> Total:
         if self.low is None:
             return Total(high=self.high + other.high, low=None, power=None)
-        power = None if self.power is None else maximum(self.power, other.power)
+        power = None if self.power is None or other.power is None else maximum(self.power, other.power)
         high, low = FOLDS["compensated_sum"].combine(*self._at(power), *other._at(power))
         return Total(high=high, low=low, power=power)
 

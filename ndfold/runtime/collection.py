@@ -35,7 +35,7 @@ class Collection:
         graph = Graph(plan, {})
         self.expr, self.made, self.graph, self.refusal = expr, graph.collected[0], graph.tasks, plan.refusal
         if plan.refusal:  # Dask also asks for a graph just to see if there is one, so do not raise yet
-            self.graph = {key: Task(key, _refuse, plan.refusal) for key in self.made.keys()}
+            self.graph = {key: Task(key, _refuse, plan.refusal) for key in self.made.piece_keys()}
 
 
 def _refuse(refusal: str) -> None:

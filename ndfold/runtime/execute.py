@@ -36,7 +36,7 @@ class Computation:
         requests = [
             Request(
                 expr,
-                target and target.strides,
+                None if target is None else target.strides,
                 target is None,
                 remote and (target is None or isinstance(target, InMemory)),
             )
@@ -71,7 +71,9 @@ class Computation:
                     arrays[key] = Output(picks, expr.dtype, None).allocate(expr.shape)
                     targets[key] = InMemory(arrays[key])
         graph = Graph(self.plan, {n: target for n, target in targets.items() if not requests[n].collected})
-        *results, _ = self._get(graph, [*(made.keys() for made in graph.collected.values()), graph.writers])
+        *results, _ = self._get(
+            graph, [*(made.piece_keys() for made in graph.collected.values()), graph.writers]
+        )
         for (number, made), pieces in zip(graph.collected.items(), results, strict=True):
             for box, piece in zip(made.boxes(), pieces, strict=True):
                 targets[number].open().view(box)[...] = piece  # type: ignore[index]

@@ -32,7 +32,7 @@ class Collected(NamedTuple):
     cuts: Cuts
     output: Output
 
-    def keys(self) -> list[tuple[Any, ...]]:
+    def piece_keys(self) -> list[tuple[Any, ...]]:
         return [(self.name, *index) for index, _ in cells(self.cuts)]
 
     def boxes(self) -> list[Box]:
@@ -129,7 +129,7 @@ class Graph:
             made.output,
             shape,
             made.boxes(),
-            *map(TaskRef, made.keys()),
+            *map(TaskRef, made.piece_keys()),
         )
         self._held[product.key] = name, tuple((0, n) for n in shape)
 

@@ -39,4 +39,4 @@ class InMemory(Stored, Handle):
         return self
 
     def view(self, box: Box) -> Values:
-        return self.values[(*map(as_slice, box), ...)]
+        return self.values[tuple(map(as_slice, box))] if box else self.values

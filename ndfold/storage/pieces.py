@@ -6,6 +6,7 @@ import itertools
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any
 
 from ndfold.expr.dtypes import DType
@@ -67,7 +68,7 @@ class Pieces(Handle):
                 out[tuple(map(as_slice, shared))] = values[_relative(tuple(map(take, box, shared)), held)]
 
 
-def _relative(box: Box, held: Box) -> tuple[Any, ...]:
+def _relative(box: Box, held: Box) -> tuple[slice | EllipsisType, ...]:
     return *(
         slice(r.start - h.start, r[-1] - h.start + 1, r.step) for r, h in zip(box, held, strict=True)
     ), ...

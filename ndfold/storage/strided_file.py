@@ -77,10 +77,8 @@ class _OpenFile(Handle):
         was, now = self._file.version, Version.of(self._fd)
         os.close(self._fd)
         if was is not None and was != now:
-            sizes = f" (size {size_text(was.size)}, now {size_text(now.size)})"
-            raise SourceChangedError(
-                f"{self._file.path} changed after it was opened{sizes * (was.size != now.size)}. Open it again."
-            )
+            sizes = f" (size {size_text(was.size)}, now {size_text(now.size)})" * (was.size != now.size)
+            raise SourceChangedError(f"{self._file.path} changed after it was opened{sizes}. Open it again.")
 
     @cached_property
     def _staging(self) -> Values:

@@ -72,7 +72,7 @@ def _bits(narrow: Expr) -> Expr:
 
 def _rounded_off(bits: Expr, dropped: int) -> Expr:
     """`bits` without its lowest ones, rounded to the nearest, with ties to even."""
-    return (bits + (2 ** (dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped
+    return (bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)) >> dropped
 
 
 def _to_bfloat16(x: Expr) -> Expr:

@@ -184,7 +184,7 @@ class _Builder(Emitter):
         return self.combined(running, new)
 
     def identities(self) -> Running:
-        running = []
+        running: Running = []
         for name, args in self.folds:
             dtypes = [self.kernel.body[arg].dtype for arg in args]
             running += map(literal, FOLDS[name].identity(dtypes[0]), dtypes)

@@ -32,7 +32,7 @@ def step(instructions: Sequence[Instruction], args: Sequence[Any], outs: Sequenc
             for instruction, out in zip(instructions, outs, strict=True):
                 out[...] = parts[instruction.attr[2]]
     elif first.op == "index":
-        _index(*first.attr, outs[0], box)
+        _index(first.attr[0], first.attr[1], outs[0], box)
     else:
         _elementwise(first, args, outs[0])
 
@@ -82,7 +82,7 @@ def _fold(name: str, args: Sequence[Any], axes: Axes, kept: Shape, box: Box) -> 
     identity = fold.identity(parts[0].dtype)
     if fold.ufunc:
         out = WORKSPACE.take(kept, parts[0].dtype)
-        return [UFUNCS[fold.ufunc].reduce(parts[0], tuple(axes), None, out, True, identity[0])]
+        return [UFUNCS[fold.ufunc].reduce(parts[0], tuple(axes), out=out, keepdims=True, initial=identity[0])]
     if not all(shape):
         return identity
     combine = trace(fold.combine, *[part.dtype for part in parts] * 2)
