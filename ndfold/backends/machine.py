@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,12 +19,11 @@ from ndfold.expr.indexing import Axes, Box, Shape, volume
 
 Tile = NDArray[Any]
 
-# Given an input's number, the block and a spare tile: that tile filled, or the data in place.
-Reader = Callable[[int, Box, Tile], Tile]
+# Given the block and a spare tile, it gives that tile filled, or the data where it lies.
+Reader = Callable[[Box, Tile], Tile]
 
-# The fixed bases. Each read, output and index has one of its own after these.
-_SCRATCH, _KEPT, _INCOMING = 0, 1, 2
-_FIXED_BASES = 4
+# The fixed bases are the scratch buffer and three states. Each read, output and index has one of its own after these.
+_SCRATCH, _STATES, _FIXED_BASES = 0, 1, 4
 
 
 class StateLayout(NamedTuple):
@@ -53,7 +53,8 @@ class Buffer(NamedTuple):
 class _Binding(NamedTuple):
     """What is fixed for all blocks of one shape."""
 
-    tiles: dict[int, Any]
+    own: dict[int, Any]  # the tiles in the scratch buffer, and the scalars
+    tiles: dict[int, Any]  # those in use for the current block
     steps: list[Launch | tuple[int, ...]]
 
 
@@ -64,61 +65,59 @@ class Machine:
         self._schedule, self._backend, self._scratch = schedule, backend, scratch
         self._code = code = schedule.program.instructions
         self._bindings: dict[Shape, _Binding] = {}
-        self._bases = [scratch.address] + [0] * (_FIXED_BASES - 1)
         self._places = {n: Place(_SCRATCH, offset) for n, offset in schedule.offsets.items()}
+        self._indices = dict(i for step in schedule.steps if isinstance(step, Sweep) for i in step.indices)
+        outputs, movable = {}, [~n for n in self._indices]  # an index's base is under the key ~n
         for n, (op, _, _, attr) in enumerate(code):
             if op in ("read", "output"):
-                self._places[n] = Place(len(self._bases), 0)
-                self._bases.append(0)
+                movable.append(n)
+            if op == "output":
+                outputs[attr[0]] = n
             elif op in ("keep", "state"):
-                base = _KEPT if op == "keep" else _INCOMING + attr[0]
-                self._places[n] = Place(base, states.offsets[attr[-2]])
-        # An index is no tile where it is computed, so its base goes under a key of its own.
-        self._indices = dict(i for step in schedule.steps if isinstance(step, Sweep) for i in step.indices)
-        for n in self._indices:
-            self._places[~n] = Place(len(self._bases), 0)
-            self._bases.append(0)
-        self._outputs = sorted(
-            (n for n, i in enumerate(code) if i.op == "output"), key=lambda n: code[n].attr[0]
-        )
+                self._places[n] = Place(_STATES + (op == "state" and 1 + attr[0]), states.offsets[attr[-2]])
+        self._places.update((key, Place(base, 0)) for base, key in enumerate(movable, _FIXED_BASES))
+        self._bases = array.array("q", [scratch.address] * (_FIXED_BASES + len(movable)))
+        self._outputs = [outputs[number] for number in sorted(outputs)]
 
     def run(
         self,
         box: Box,
-        into: Sequence[Tile | None],
-        read: Reader | None,
-        kept: Buffer | None,
-        incoming: Sequence[Buffer] = (),
+        states: Sequence[Buffer],
+        into: Sequence[Tile | None] = (),
+        reads: Sequence[Reader] = (),
     ) -> list[Tile]:
-        """The output tiles for `box`. One is computed straight `into` a tile, where one is given."""
+        """The output tiles for `box`. One is computed straight `into` a tile, where one is given.
+
+        `states` are the outgoing state and then the incoming ones.
+        """
         shape = tuple(map(len, box))
-        binding = self._bindings.get(shape) or self._bind(shape)
-        tiles, bases, places, code = dict(binding.tiles), self._bases, self._places, self._code
-        buffers = [self._scratch, kept or self._scratch, *incoming]
-        bases[: len(buffers)] = [buffer.address for buffer in buffers]
-
-        def settle(n: int, tile: Tile) -> None:
-            own = tile is binding.tiles[n]
-            tiles[n] = tile
-            bases[places[n].base] = bases[_SCRATCH] + self._schedule.offsets[n] if own else tile.ctypes.data
-
+        own, tiles, steps = binding = self._bindings.get(shape) or self._bind(shape)
+        bases, code = self._bases, self._code
+        for base, state in enumerate(states, _STATES):
+            bases[base] = state.address
         for n, tile in zip(self._outputs, into, strict=True):
-            settle(n, tiles[n] if tile is None else tile)
-        for n, (_, _, _, (offset, steps)) in self._indices.items():
-            bases[places[~n].base] = offset + sum([step * box[axis].start for axis, step in steps])
+            self._use(binding, n, own[n] if tile is None else tile)
+        for n, (_, _, _, (offset, sizes)) in self._indices.items():
+            bases[self._places[~n].base] = offset + sum([size * box[axis].start for axis, size in sizes])
 
-        for step in binding.steps:
+        for step in steps:
             if not isinstance(step, tuple):
                 step(bases)
-            elif read is not None and code[step[0]].op == "read":
-                settle(step[0], read(code[step[0]].attr[0], box, tiles[step[0]]))
+            elif code[n := step[0]].op == "read":
+                self._use(binding, n, reads[code[n].attr[0]](box, own[n]))
             else:
-                for n in (*code[step[0]].args, *step):
-                    if n not in tiles:  # a field of a state
-                        tiles[n] = self._tile(n, shape, buffers[places[n].base], places[n].offset)
-                args = [tiles[n] for n in code[step[0]].args]
-                evaluate.step([code[n] for n in step], args, [tiles[n] for n in step], box)
+                for k in (*code[n].args, *step):
+                    if k not in own:
+                        base, offset = self._places[k]
+                        tiles[k] = self._tile(k, shape, states[base - _STATES], offset)
+                args = [tiles[k] for k in code[n].args]
+                evaluate.step([code[k] for k in step], args, [tiles[k] for k in step], box)
         return [tiles[n] for n in self._outputs]
+
+    def _use(self, binding: _Binding, n: int, tile: Tile) -> None:
+        binding.tiles[n] = tile
+        in_scratch = self._scratch.address + self._schedule.offsets[n]
+        self._bases[self._places[n].base] = in_scratch if tile is binding.own[n] else tile.ctypes.data
 
     def _tile(self, n: int, shape: Shape, buffer: Buffer, offset: int) -> Tile:
         axes = self._schedule.axes[n]
@@ -136,5 +135,5 @@ class Machine:
             for n in self._code[step[0]].args if isinstance(step, tuple) else ():
                 if n not in self._places:
                     tiles[n] = evaluate.number(self._code[n], shape)
-        binding = self._bindings[shape] = _Binding(tiles, steps)
+        binding = self._bindings[shape] = _Binding(tiles, dict(tiles), steps)
         return binding

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -20,7 +21,7 @@ class Place(NamedTuple):
     offset: int
 
 
-Launch = Callable[[list[int]], None]  # takes the address of each base
+Launch = Callable[["array.array[int]"], None]  # takes the address of each base
 
 
 class Backend:

@@ -43,6 +43,10 @@ class Pass:
     direct: list[Product]  # the outputs of each block
     finished: list[Product]  # the outputs of the merged states
 
+    @property
+    def label(self) -> str:
+        return "reductions" if len(self.names) > 1 else "".join(self.names) or "elementwise"
+
 
 def fuse(jobs: Sequence[Job], backend: Backend) -> list[Pass]:
     """Passes in an order in which they can run."""

@@ -2,11 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from ndfold.expr.indexing import Box, Picks, Shape, as_slice, locate, take
-from ndfold.storage.protocol import Handle, Values
+from ndfold.plan.memory import MAX_OPEN
+from ndfold.storage.protocol import Handle, Stored, Values
+
+
+class Handles:
+    """A task's sources, opened when first read. Those that are None are `held` as pieces."""
+
+    def __init__(self, sources: Sequence[Stored | None], held: Mapping[int, Handle]) -> None:
+        self._sources, self._held = sources, held
+        self._opened: dict[int, Handle] = {}
+
+    def opener(self, number: int) -> Callable[[], Handle]:
+        return partial(self._get, number)
+
+    def _get(self, number: int) -> Handle:
+        source = self._sources[number]
+        if source is None:
+            return self._held[number]
+        if number not in self._opened:
+            if len(self._opened) == MAX_OPEN:
+                self._opened.popitem()[1].close()
+            self._opened[number] = source.open()
+        return self._opened[number]
+
+    def close(self) -> None:
+        with ExitStack() as closing:
+            for handle in self._opened.values():
+                closing.callback(handle.close)
 
 
 class Access:

@@ -15,7 +15,7 @@ from ndfold.plan.planner import make_plan
 from ndfold.runtime import tasks
 from ndfold.runtime.graph import Collected, Graph
 from ndfold.runtime.scheduler import current
-from ndfold.runtime.tasks import Output
+from ndfold.runtime.work import Output
 from ndfold.settings import Settings
 from ndfold.storage.pieces import Persisted
 from ndfold.storage.protocol import Values

@@ -17,7 +17,7 @@ from ndfold.plan.jobs import Request
 from ndfold.plan.planner import Plan, make_plan
 from ndfold.runtime.graph import Graph
 from ndfold.runtime.scheduler import Scheduler, current, free_memory
-from ndfold.runtime.tasks import Output
+from ndfold.runtime.work import Output
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.storage.memory import InMemory

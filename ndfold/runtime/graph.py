@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import uuid
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from dask.task_spec import DataNode, Task, TaskRef
@@ -18,7 +18,7 @@ from ndfold.plan.splitter import MERGE_LEVELS, Split, elements_of, halves
 from ndfold.runtime import tasks
 from ndfold.runtime.access import footprint
 from ndfold.runtime.gate import Gate
-from ndfold.runtime.tasks import Output, Work
+from ndfold.runtime.work import Output, Work
 from ndfold.storage.mapped import as_file
 from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import Cuts, Persisted, cells
@@ -46,124 +46,123 @@ class Graph:
     expression was last computed.
     """
 
-    def __init__(self, plan: Plan, targets: Mapping[int, Stored]) -> None:
+    def __init__(self, plan: Plan, targets: Mapping[Any, Stored]) -> None:
         self.tasks: dict[Any, Any] = {}
         self.collected: dict[int, Collected] = {}
         self.writers: list[Any] = []  # the keys that must be computed for `targets` to be filled
-        self.gate = Gate()
-        self._plan, self._targets = plan, targets
+        self.gate, self.targets = Gate(), targets
+        self._remote = plan.resources.remote
         self._held: dict[Any, tuple[str, Cuts]] = {}  # the sources that come in pieces
-        for work, split in plan.passes:
-            self._add_pass(work, split)
+        for fused, split in plan.passes:
+            _PassTasks(self, fused, split).add()
 
-    def _add(self, key: Any, function: Any, *args: Any) -> Any:
+    def add(self, key: Any, function: Any, *args: Any) -> Any:
         self.tasks[key] = Task(key, function, *args)
         return key
 
-    def _add_pass(self, fused: Pass, split: Split) -> None:
-        routine, products, token = fused.routine, fused.direct + fused.finished, uuid.uuid4().hex
-        label = (
-            "elementwise" if not fused.names else fused.names[0] if len(fused.names) == 1 else "reductions"
-        )
-        outputs = [Output(p.picks, p.expr.dtype, self._targets.get(p.key)) for p in products]  # type: ignore[arg-type]
-        sources = tuple(map(self._opened_by_tasks, fused.sources))
-        direct = len(fused.direct)
-        work = Work(routine, sources, tuple(outputs[:direct]), tuple(outputs[direct:]), self.gate)
-        cuts = split.cuts()
-        leaves = {span: index for index, span in cells(cuts)}
-        collected = {
-            number: Collected(f"{label}-result-{number}{token}", _cuts_of(output.picks, split, cuts), output)
-            for number, output in enumerate(outputs)
-            if output.target is None
-        }
-        merges = itertools.count()
-
-        def publish(key: Any, span: Box, numbers: range) -> None:
-            """Give keys of their own to the pieces that a task returns."""
-            for number in numbers:
-                if number in collected:
-                    index = [
-                        0 if p.axis is None else cuts[p.axis].index(span[p.axis].start)
-                        for p in outputs[number].picks
-                    ]
-                    self._add((collected[number].name, *index), tasks.piece_of, TaskRef(key), number)
-
-        def subtree(span: Box) -> Any:
-            if span in leaves:
-                key = (f"{label}-{'fold' if fused.names else 'map'}-{token}", *leaves[span])
-                needed = self._pieces(fused, sources, elements_of(routine, span))
-                self._add(key, tasks.fold_blocks, work, span, list(needed.values()), *map(TaskRef, needed))
-                publish(key, span, range(direct))
-                return key
-            parts = [span]
-            for _ in range(MERGE_LEVELS):
-                parts = [
-                    half for p in parts for half in (p not in leaves and halves(p, routine.merged)) or [p]
-                ]
-            below = [subtree(part) for part in parts]
-            key = (f"{label}-merge-{token}", next(merges))
-            if any(number < direct for number in collected):  # spare a merge the pieces beside the states
-                below = [
-                    self._add((f"{label}-state-{token}", next(merges)), tasks.without_pieces, TaskRef(k))
-                    for k in below
-                ]
-            return self._add(key, tasks.merge_states, work, span, parts, *map(TaskRef, below))
-
-        whole = [(0, n) if axis in routine.merged else cuts[axis] for axis, n in enumerate(routine.grid)]
-        for _, span in cells(tuple(whole)):
-            key = subtree(span)
-            publish(key, span, range(direct, len(outputs)))
-            if len(collected) < len(outputs):
-                self.writers.append(key)
-        for number, made in collected.items():
-            self._register(products[number], made, f"{label}-join-{number}{token}")
-
-    def _register(self, product: Product, made: Collected, name: str) -> None:
+    def register(self, product: Product, made: Collected) -> None:
+        """Note where a result is, or join the pieces of a reduction that later passes read."""
         if isinstance(product.key, int):
             self.collected[product.key] = made
             return
-        shape = product.expr.shape
-        self._add(
-            (name, *[0] * len(shape)),
-            tasks.join,
-            made.output,
-            shape,
-            made.boxes(),
-            *map(TaskRef, made.piece_keys()),
-        )
+        name, shape = made.name.replace("-result-", "-join-"), product.expr.shape
+        pieces = map(TaskRef, made.piece_keys())
+        self.add((name, *[0] * len(shape)), tasks.join, made.output, shape, made.boxes(), *pieces)
         self._held[product.key] = name, tuple((0, n) for n in shape)
 
-    def _opened_by_tasks(self, source: Stored | Expr) -> Stored | None:
+    def opened_by_tasks(self, source: Stored | Expr) -> Stored | None:
         """What tasks open for a source, or None if it reaches them through the graph."""
-        if isinstance(source, InMemory) and self._plan.resources.remote:
-            file = as_file(source.values)
-            if file is not None:
-                return file
-            self._held.setdefault(source, (f"array-{uuid.uuid4().hex}", source.cuts))
-        elif isinstance(source, Persisted):
+        if source in self._held or isinstance(source, Expr):
+            return None
+        if isinstance(source, Persisted):
             self._held[source] = source.token, source.cuts
-        elif not isinstance(source, Expr):
+            self.tasks.update(source.graph)
+            return None
+        if not self._remote or not isinstance(source, InMemory):
             return source
-        return None
+        file = as_file(source.values)
+        if file is None:
+            self._held[source] = f"array-{uuid.uuid4().hex}", source.cuts
+        return file
 
-    def _pieces(self, fused: Pass, opened: Sequence[Stored | None], box: Box) -> dict[Any, tuple[int, Box]]:
-        """The keys that a task over `box` depends on, each with its source and its place there."""
-        needed = {}
+    def pieces(self, source: Stored | Expr, box: Box) -> Iterator[tuple[Any, Box]]:
+        """The key and the place of each piece of a held source that `box` touches."""
+        name, cuts = self._held[source]
+        for index, place in cells(cuts, box):
+            key = (name, *index)
+            if isinstance(source, InMemory) and key not in self.tasks:
+                self.tasks[key] = DataNode(key, source.view(place))
+            yield key, place
+
+
+class _PassTasks:
+    """Adds one pass to a graph: for each piece of its result, a tree of tasks."""
+
+    def __init__(self, graph: Graph, fused: Pass, split: Split) -> None:
+        self.graph, self.fused, self.cuts = graph, fused, split.cuts()
+        self.leaves = {span: index for index, span in cells(self.cuts)}
+        self.products = fused.direct + fused.finished
+        outputs = tuple(Output(p.picks, p.expr.dtype, graph.targets.get(p.key)) for p in self.products)
+        sources, direct = tuple(map(graph.opened_by_tasks, fused.sources)), len(fused.direct)
+        self.work = Work(fused.routine, sources, outputs[:direct], outputs[direct:], graph.gate)
+        self.token = uuid.uuid4().hex
+        self.collected = {
+            number: Collected(
+                f"{self.name('result')}-{number}", _cuts_of(output.picks, split, self.cuts), output
+            )
+            for number, output in enumerate(outputs)
+            if output.target is None
+        }
+
+    def name(self, role: str) -> str:
+        """Dask's dashboard shows what stands before the token."""
+        return f"{self.fused.label}-{role}-{self.token}"
+
+    def add(self) -> None:
+        routine = self.fused.routine
+        roots = [(0, n) if axis in routine.merged else self.cuts[axis] for axis, n in enumerate(routine.grid)]
+        for _, span in cells(tuple(roots)):
+            key = self.subtree(span)
+            self.publish(key, span, range(len(self.work.direct), len(self.products)))
+            if len(self.collected) < len(self.products):
+                self.graph.writers.append(key)
+        for number, made in self.collected.items():
+            self.graph.register(self.products[number], made)
+
+    def subtree(self, span: Box) -> Any:
+        if span in self.leaves:
+            return self.leaf(span)
+        parts, merged = [span], self.fused.routine.merged
+        for _ in range(MERGE_LEVELS):
+            parts = [half for p in parts for half in (p not in self.leaves and halves(p, merged)) or [p]]
+        below = [TaskRef(self.subtree(part)) for part in parts]
+        key = self.name("merge"), len(self.graph.tasks)
+        return self.graph.add(key, tasks.merge_states, self.work, span, parts, *below)
+
+    def leaf(self, span: Box) -> Any:
+        fused, box, needed = self.fused, elements_of(self.fused.routine, span), {}
         for number, picks in fused.routine.reads:
-            if opened[number] is not None:
-                continue
-            source = fused.sources[number]
-            name, cuts = self._held[source]
-            for index, place in cells(cuts, footprint(picks, box, windowed=True)):
-                key = (name, *index)
-                needed[key] = number, place
-                if key not in self.tasks:
-                    self.tasks[key] = (
-                        source.graph[key]
-                        if isinstance(source, Persisted)
-                        else DataNode(key, source.view(place))
-                    )
-        return needed
+            if self.work.sources[number] is None:
+                for key, place in self.graph.pieces(
+                    fused.sources[number], footprint(picks, box, windowed=True)
+                ):
+                    needed[key] = number, place
+        key = self.name("fold" if fused.names else "map"), *self.leaves[span]
+        self.graph.add(key, tasks.fold_blocks, self.work, span, list(needed.values()), *map(TaskRef, needed))
+        partial = any(len(span[axis]) < fused.routine.grid[axis] for axis in fused.routine.merged)
+        if self.publish(key, span, range(len(self.work.direct))) and partial:
+            # A merge on another worker should not have to fetch the pieces too.
+            return self.graph.add((self.name("state"), *key[1:]), tasks.without_pieces, TaskRef(key))
+        return key
+
+    def publish(self, key: Any, span: Box, numbers: range) -> bool:
+        """Give keys of their own to the pieces that a task returns, if there are any."""
+        returned = [number for number in numbers if number in self.collected]
+        for number in returned:
+            name, _, output = self.collected[number]
+            index = (0 if a is None else bisect_left(self.cuts[a], span[a].start) for a, _, _ in output.picks)
+            self.graph.add((name, *index), tasks.piece_of, TaskRef(key), number)
+        return bool(returned)
 
 
 def _cuts_of(picks: Picks, split: Split, cuts: Cuts) -> Cuts:

@@ -9,9 +9,9 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -47,7 +47,7 @@ class StridedFile(Stored):
     stored_dtype: DType
     strides: tuple[int, ...]
     version: Version | None
-    label: str
+    label: str = field(compare=False)
 
     handle_bytes = STAGING_BYTES
 
@@ -64,6 +64,7 @@ class _OpenFile(Handle):
     def __init__(self, file: StridedFile) -> None:
         self._file = file
         self._order = slowest_first(file.strides)
+        self._strides = [(axis, file.strides[axis]) for axis in self._order]
         try:
             self._fd = os.open(file.path, os.O_WRONLY if file.version is None else os.O_RDONLY)
         except FileNotFoundError:
@@ -90,17 +91,16 @@ class _OpenFile(Handle):
     def write(self, box: Box, values: Values) -> None:
         self._transfer(values.transpose(self._order), *self._place(box), reading=False)
 
-    def _place(self, box: Box) -> tuple[int, list[int]]:
+    def _place(self, box: Box) -> tuple[int, Shape]:
         """A box's first byte, and its steps in bytes from the slowest axis to the fastest."""
-        strides = self._file.strides
-        start = self._file.offset + sum([box[axis].start * strides[axis] for axis in self._order])
-        return start, [box[axis].step * strides[axis] for axis in self._order]
+        start = self._file.offset + sum([box[axis].start * stride for axis, stride in self._strides])
+        return start, tuple([box[axis].step * stride for axis, stride in self._strides])
 
-    def _transfer(self, values: Values, start: int, steps: list[int], reading: bool) -> None:
+    def _transfer(self, values: Values, start: int, steps: Shape, reading: bool) -> None:
         shape, stored = values.shape, self._file.stored_dtype
-        split, span = _inner_run(shape, steps, values.itemsize, MAX_GAP if reading else 0)
-        runs = _offsets(start, shape[:split], steps)
-        if values.flags.c_contiguous and stored.isnative and _gapless(values, steps, split):
+        split, span, gapless = _inner_run(shape, steps, values.itemsize, MAX_GAP if reading else 0)
+        runs = _offsets(start, shape[:split], steps) if split else (start,)
+        if gapless and values.flags.c_contiguous and stored.isnative:
             self._move(values.reshape(-1).view(np.uint8).data, runs, span, reading)
         elif span * math.prod(shape[:split]) > STAGING_BYTES:
             axis = next(axis for axis, n in enumerate(shape) if n > 1)
@@ -108,7 +108,7 @@ class _OpenFile(Handle):
             self._transfer(first, start, steps, reading)
             self._transfer(second, start + first.shape[axis] * steps[axis], steps, reading)
         else:  # move runs as they lie in the file; NumPy drops gaps, transposes and swaps bytes
-            strides = [span * stride for stride in dense_strides(shape[:split])] + steps[split:]
+            strides = (*(span * stride for stride in dense_strides(shape[:split])), *steps[split:])
             staged = np.ndarray(shape, stored, self._staging, strides=strides)
             if not reading:
                 staged[...] = values
@@ -116,7 +116,7 @@ class _OpenFile(Handle):
             if reading:
                 values[...] = staged
 
-    def _move(self, packed: memoryview, runs: Iterator[int], span: int, reading: bool) -> None:
+    def _move(self, packed: memoryview, runs: Iterable[int], span: int, reading: bool) -> None:
         move = self._read_all if reading else self._write_all
         for i, offset in enumerate(runs):
             move(packed[i * span : (i + 1) * span], offset)
@@ -136,18 +136,15 @@ class _OpenFile(Handle):
             buffer, offset = buffer[done:], offset + done
 
 
-def _inner_run(shape: Shape, steps: Sequence[int], itemsize: int, gap: int) -> tuple[int, int]:
-    """The first of the trailing axes that one call can cover, and the bytes that they span."""
+@lru_cache(maxsize=256)
+def _inner_run(shape: Shape, steps: Shape, itemsize: int, gap: int) -> tuple[int, int, bool]:
+    """The first of the trailing axes that one call can cover, their span, and whether they fill it."""
     split, span = len(shape), itemsize
     while split and (shape[split - 1] == 1 or steps[split - 1] - span <= gap):
         split -= 1
         span += (shape[split] - 1) * steps[split]
-    return split, span
-
-
-def _gapless(values: Values, steps: Sequence[int], split: int) -> bool:
-    inner = zip(values.shape[split:], values.strides[split:], steps[split:], strict=True)
-    return all(n == 1 or stride == step for n, stride, step in inner)
+    inner = zip(shape[split:], steps[split:], dense_strides(shape[split:]), strict=True)
+    return split, span, all(n == 1 or step == stride * itemsize for n, step, stride in inner)
 
 
 def _offsets(start: int, lengths: Shape, steps: Sequence[int]) -> Iterator[int]:

@@ -9,14 +9,16 @@ from ndfold.backends.llvm.loops import arrange
 from ndfold.backends.protocol import Backend, Launch, Place
 from ndfold.backends.schedule import Sweep
 from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Shape
+from ndfold.expr.indexing import Shape, volume
 from ndfold.expr.program import Instruction
+
+_BRIEF = 2**16  # element operations: some microseconds
 
 
 class LLVMBackend(Backend):
     name = "llvm"
     priority = 10
-    block_elements = 2**18
+    block_elements = 2**19  # 2 MiB of float32: Python's share is small, and later sweeps still hit the cache
 
     def obstacle(self) -> str | None:
         try:
@@ -34,4 +36,5 @@ class LLVMBackend(Backend):
         for sweep in sweeps:
             kernel, arguments = arrange(sweep, shape, places)
             table += [compiler.address(kernel), len(arguments), *arguments]
-        return compiler.launcher([*table, 0])
+        work = sum(volume(shape, sweep.axes) * len(sweep.body) for sweep in sweeps)
+        return compiler.launcher([*table, 0], brief=work < _BRIEF)

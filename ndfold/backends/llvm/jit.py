@@ -54,8 +54,9 @@ class Compiler:
         self._engine = llvm.create_mcjit_compiler(self._parse(""), machine)
         self._addresses: dict[Kernel, int] = {}
         self._lock = threading.Lock()
-        signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
-        self._drive = signature(self._compile(_DRIVER, "drive"))
+        driver = self._compile(_DRIVER, "drive")
+        self._drive = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(driver)
+        self._drive_briefly = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(driver)
 
     def _compile(self, source: str, name: str) -> int:
         module = self._parse(source)
@@ -71,12 +72,12 @@ class Compiler:
                 self._addresses[kernel] = self._compile(kernel_source(kernel, name, self._has_half), name)
             return self._addresses[kernel]
 
-    def launcher(self, rows: Sequence[int]) -> Launch:
-        table = array.array("q", rows)
+    def launcher(self, rows: Sequence[int], brief: bool) -> Launch:
+        """`brief` work keeps the GIL, since getting it back can take longer than the work."""
+        table, drive = array.array("q", rows), self._drive_briefly if brief else self._drive
 
-        def launch(bases: list[int]) -> None:
-            addresses = array.array("q", bases)
-            self._drive(table.buffer_info()[0], addresses.buffer_info()[0])
+        def launch(bases: array.array[int], owner: Compiler = self) -> None:  # its code must outlive this
+            drive(table.buffer_info()[0], bases.buffer_info()[0])
 
         return launch
 
