@@ -1,0 +1,77 @@
+"""The ``ndfold`` command: dispatch, exit statuses and error lines."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import NoReturn
+
+import ndfold as nf
+from ndfold.cli import describe, reduce
+from ndfold.cli.arguments import Parser
+from ndfold.cli.terminal import printable
+
+COMMANDS = (describe, reduce)
+
+_SIGNALLED = 128  # shells report a process ended by signal n as 128 + n
+
+# The library's advice, as it applies on the command line.
+_IN_FLAGS = {
+    "pass overwrite=True": "pass --overwrite",
+    "so a name is needed": "so --name is needed",
+    "needs a value": "needs --value",
+    "with nf.save": "with -o",
+    "memory_limit is": "--memory-limit is",
+    "memory_limit must": "--memory-limit must",
+    ", or nf.save those reductions and open them again": "",
+    ", or use smaller chunks=": "",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and give its exit status."""
+    previous = signal.signal(signal.SIGTERM, _unwind)
+    try:
+        args = _parser().parse_args(argv)
+        with nf.options(backend=args.backend, memory_limit=args.memory_limit):
+            args.run(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _SIGNALLED + signal.SIGINT
+    except BrokenPipeError:
+        # Python flushes stdout again as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _SIGNALLED + signal.SIGPIPE
+    except (OSError, ValueError, TypeError, OverflowError, MemoryError, nf.BackendError) as error:
+        print(f"ndfold: {printable(_message(error))}", file=sys.stderr)
+        return 1
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="ndfold", description="Statistics and reductions of array files of any size.")
+    parser.add_argument("--version", action="version", version=f"ndfold {nf.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in COMMANDS:
+        name = command.__name__.rpartition(".")[2]
+        command.configure(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
+    return parser
+
+
+def _unwind(number: int, frame: FrameType | None) -> NoReturn:
+    """Exit through an exception, so that a file being written is removed."""
+    sys.exit(_SIGNALLED + number)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}."
+    message = str(error) or type(error).__name__
+    for python, flags in _IN_FLAGS.items():
+        message = message.replace(python, flags)
+    return message

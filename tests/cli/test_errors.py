@@ -1,0 +1,64 @@
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def bad_files(x):
+    Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-8])
+    Path("notes\x1b[2J.txt").write_text("hello")
+    np.save("objects.npy", np.array([{}]))
+    np.save("words.npy", np.array(["a"]))
+    np.save("complex.npy", np.array([1j]))
+    np.save("large.npy", np.full(4, 2**62))
+    np.lib.format.open_memmap("wide.npy", "w+", "float32", (4096, 4096))
+
+
+@pytest.mark.parametrize(
+    ("line", "pattern"),
+    [
+        ("", "COMMAND"),
+        ("describe missing.npy", "missing.npy: No such file"),
+        ("describe cut.npy", "cut.npy is truncated"),
+        ("describe objects.npy", "objects.npy.*pickled"),
+        ("describe words.npy", "words.npy"),
+        ("describe .", "folder"),
+        ("describe notes\x1b[2J.txt", r"notes\\x1b\[2J.txt.*unknown format"),
+        ("describe two\nlines.npy", r"two\\nlines.npy"),
+        ("describe x.npy --\x1b[2J", r"unrecognized arguments: --\\x1b"),
+        ("describe model.safetensors --name wte", "model.safetensors.*'wte'"),
+        ("describe x.npy --backend abacus", "--backend.*abacus"),
+        ("describe x.npy --memory-limit plenty", "--memory-limit.*plenty"),
+        ("reduce total x.npy", "NAME.*total"),
+        ("reduce sum model.safetensors", "model.safetensors.*--name .*'weight'"),
+        ("reduce sum x.npy --axis 3", "x.npy: --axis 3"),
+        ("reduce sum x.npy --axis 2,-1", "--axis.*twice"),
+        ("reduce sum x.npy --axis last", "--axis.*last"),
+        ("reduce sum x.npy --ddof 1", "--ddof"),
+        ("reduce sum x.npy -o y.npy", "y.npy exists.*--overwrite"),
+        ("reduce sum x.npy -o out.csv", "out.csv"),
+        ("reduce sum x.npy -o nowhere/out.npy", "nowhere/out.npy: No such file"),
+        ("reduce sum large.npy -o out.npy", "large.npy: "),
+        ("reduce sum wide.npy --memory-limit 1kB -o out.npy", "--memory-limit"),
+        ("reduce softmax wide.npy --memory-limit 32MiB", "with -o"),
+        ("reduce logsumexp complex.npy", "complex.npy.*complex128"),
+        ("reduce min model.safetensors --name empty", "model.safetensors.*empty axis"),
+        ("reduce match_condition x.npy", "--condition"),
+        ("reduce match_condition x.npy --condition 16", "--condition.*16"),
+        ("reduce match_condition x.npy --condition gt", "--value"),
+        ("reduce vecdot x.npy", "FILE2"),
+        ("reduce vecdot x.npy large.npy", "x.npy and large.npy.*broadcast"),
+        ("reduce vecdot x.npy model.safetensors", "model.safetensors.*--name2"),
+    ],
+)
+def test_bad_input_gives_one_line_and_no_file(ndfold, line, pattern):
+    before = set(os.listdir())
+    status, out, err = ndfold(line)
+    assert status != 0 and out == ""
+    assert err.startswith("ndfold: ") and err.removesuffix("\n").isprintable()
+    assert re.search(pattern, err)
+    assert not re.search(r"nf\.|\w=|memory_limit", err), "speaks of Python rather than flags"
+    assert set(os.listdir()) == before

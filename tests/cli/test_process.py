@@ -1,0 +1,98 @@
+"""The command as a real process: its entry points, signals, pipes and terminal."""
+
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+import sysconfig
+import termios
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ndfold as nf
+
+MODULE = [sys.executable, "-m", "ndfold"]
+PATIENCE = 120  # seconds, after which the command has hung
+
+
+@contextmanager
+def started(line, command=MODULE, stderr=subprocess.PIPE):
+    with subprocess.Popen(
+        [*command, *line.split()],
+        stdout=subprocess.PIPE,
+        stderr=stderr,
+        # A shell ignores SIGINT for its background jobs, and children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def finished(process):
+    out, err = process.communicate(timeout=PATIENCE)
+    return process.returncode, out, err
+
+
+@pytest.fixture
+def long_work():
+    """A command that reads 64 GiB of zeros, from a sparse file that takes no space."""
+    np.lib.format.open_memmap("zeros.npy", "w+", "float32", (2**18, 2**16))
+    yield "reduce logsumexp zeros.npy --axis -1 -o y.npy --overwrite"
+    os.unlink("zeros.npy")
+
+
+def test_the_installed_script():
+    with started("--version", [Path(sysconfig.get_path("scripts"), "ndfold")]) as process:
+        assert finished(process) == (0, f"ndfold {nf.__version__}\n".encode(), b"")
+
+
+def test_an_error_sets_the_status():
+    with started("describe missing.npy") as process:
+        assert finished(process) == (1, b"", b"ndfold: missing.npy: No such file or directory.\n")
+
+
+def test_a_closed_pipe_is_quiet():
+    with started("describe x.npy") as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+        assert process.wait(PATIENCE) == 128 + signal.SIGPIPE
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+def test_a_signal_leaves_the_old_file_and_no_other(long_work, number):
+    before, deadline = set(os.listdir()), time.monotonic() + PATIENCE
+    with started(long_work) as process:
+        while not any(map(os.path.getsize, set(os.listdir()) - before)):
+            assert process.poll() is None and time.monotonic() < deadline
+            time.sleep(0.05)
+        process.send_signal(number)
+        assert finished(process) == (128 + number, b"", b"")
+    assert set(os.listdir()) == before
+    np.testing.assert_array_equal(np.load("y.npy"), np.arange(5.0))
+
+
+def test_long_work_shows_a_bar_on_a_terminal(long_work):
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    with open(screen, "rb", buffering=0) as reader, started(long_work, stderr=terminal) as process:
+        os.close(terminal)
+        shown = b""
+        while b"task" not in shown:
+            assert select.select([reader], [], [], PATIENCE)[0]
+            shown += reader.read(1024)
+        process.terminate()
+        assert finished(process) == (128 + signal.SIGTERM, b"", None)
+    assert shown.startswith(b"\rlogsumexp:") and b"%|" in shown
+
+
+def test_no_bar_where_stderr_is_not_a_terminal(ndfold, monkeypatch):
+    monkeypatch.setattr("ndfold.cli.terminal.PROGRESS_DELAY", 0)
+    assert ndfold("reduce sum y.npy") == (0, "10.0\n", "")

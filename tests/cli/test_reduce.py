@@ -1,0 +1,74 @@
+import inspect
+import io
+
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import ndfold as nf
+from ndfold.api.reductions import REDUCTIONS
+
+
+@pytest.mark.parametrize("name", [*REDUCTIONS, "softmax", "log_softmax"])
+def test_every_operation_saves_what_the_library_computes(ndfold, x, name):
+    function, extra, arguments = getattr(nf, name), "", ()
+    if "y" in inspect.signature(function).parameters:
+        extra, arguments = "y.npy", (np.load("y.npy"),)
+    if "condition" in inspect.signature(function).parameters:
+        extra, arguments = "--condition gt --value 0.5", ("gt", 0.5)
+    assert ndfold(f"reduce {name} x.npy {extra} --axis -1 -o out.npy") == (0, "", "")
+    expected = function(nf.open("x.npy"), *arguments, axis=-1).compute()
+    np.testing.assert_array_equal(np.load("out.npy"), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "reference"),
+    [
+        ("sum x.npy", np.sum),
+        ("sum x.npy --axis 0 --axis -1", lambda x: x.sum((0, -1))),
+        ("sum --axis -1,0 x.npy", lambda x: x.sum((0, -1))),
+        ("var x.npy --axis 1 --ddof 1 --backend numpy", lambda x: x.var(1, ddof=1)),
+        ("entropy x.npy --axis 0 --normalize", stats.entropy),
+        ("softmax x.npy", lambda x: special.softmax(x, -1).reshape(12, 5)),
+        ("bias x.npy --mean -1e-1", lambda x: (x + 0.1).sum()),
+        ("match_condition x.npy --condition 3 --value -inf", np.size),
+        ("match_condition x.npy --condition eps_eq --value 1 --eps 0.5", lambda x: (x > 0.5).sum()),
+        ("vecdot x.npy y.npy", lambda x: x @ np.arange(5)),
+    ],
+)
+def test_printed_values(ndfold, x, line, reference):
+    status, out, err = ndfold(f"reduce {line}")
+    assert (status, err) == (0, "")
+    np.testing.assert_allclose(np.loadtxt(io.StringIO(out)), reference(x), rtol=1e-13)
+
+
+@pytest.mark.parametrize(
+    ("line", "printed"),
+    [
+        ("min model.safetensors --name weight", "nan\n"),
+        ("min model.safetensors --name weight --skipna", "3.0\n"),
+        ("first_index model.safetensors --name ids --condition lt --value 9007199254740993", "1\n"),
+        ("sum model.safetensors --name empty --axis 1", ""),
+        ("manhattan_distance model.safetensors model.safetensors --name half", "0.0\n"),
+        ("hamming_distance model.safetensors model.safetensors --name half --name2 ids", "1.0\n"),
+    ],
+)
+def test_tensors_of_a_checkpoint(ndfold, line, printed):
+    assert ndfold(f"reduce {line}") == (0, printed, "")
+
+
+def test_a_long_result_is_printed_whole(ndfold):
+    np.save("long.npy", np.arange(2000)[:, None])
+    assert ndfold("reduce max long.npy --axis 1").out.split() == [str(n) for n in range(2000)]
+
+
+def test_bfloat16_is_saved_as_float32(ndfold):
+    assert ndfold("reduce max model.safetensors --name half --axis 1 --keepdims -o out.npy").status == 0
+    np.testing.assert_array_equal(np.load("out.npy"), np.float32([[1.5], [8]]), strict=True)
+
+
+def test_replacing_a_file_needs_overwrite(ndfold, x):
+    assert ndfold("reduce max x.npy --axis 0 -o x.npy").status == 1
+    np.testing.assert_array_equal(np.load("x.npy"), x)
+    assert ndfold("reduce max x.npy --axis 0 -o x.npy --overwrite").status == 0
+    np.testing.assert_array_equal(np.load("x.npy"), x.max(0))
