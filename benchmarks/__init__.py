@@ -1,0 +1,1 @@
+"""Benchmarks, a file per topic. Run them with ``python -m benchmarks``."""

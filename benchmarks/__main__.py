@@ -1,0 +1,58 @@
+"""Measure ndfold against its targets. The exit status is 1 if any is missed."""
+
+import argparse
+import platform
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+from dask.system import CPU_COUNT
+from llvmlite.binding import get_host_cpu_name
+
+from benchmarks import graphs, memory, reductions
+from benchmarks.data import Data
+
+# Each takes the data, prints what it measures, and returns its targets.
+TOPICS = {"reductions": reductions.run, "memory": memory.run, "graphs": graphs.run}
+
+
+def arguments():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("topics", nargs="*", metavar="TOPIC", help=f"{', '.join(TOPICS)}; default: all")
+    parser.add_argument("--data", type=Path, metavar="DIR", help="keep and reuse the 5 GiB of data here")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies each size, for a quick trial")
+    args = parser.parse_args()
+    if unknown := set(args.topics) - set(TOPICS):
+        parser.error(f"unknown topic {min(unknown)!r}. Choose from: {', '.join(TOPICS)}")
+    if not args.scale > 0:
+        parser.error("--scale must be above 0")
+    return args
+
+
+def print_machine():
+    print(
+        f"{platform.machine()} ({get_host_cpu_name()}), {CPU_COUNT} cores, "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()} {platform.release()}"
+    )
+    packages = (f"{name} {version(name)}" for name in ("ndfold", "dask", "numpy", "llvmlite"))
+    print(f"Python {platform.python_version()}", *packages, sep=", ")
+
+
+def main():
+    args = arguments()
+    print_machine()
+    targets = []
+    with tempfile.TemporaryDirectory(prefix="ndfold-bench-") as temporary:
+        data = Data(args.data or Path(temporary), args.scale)
+        for topic in args.topics or TOPICS:
+            print(f"\n== {topic}", flush=True)
+            targets += TOPICS[topic](data)
+    print("\n== targets" + (f" (set for scale 1, measured at {args.scale:g})" if args.scale != 1 else ""))
+    print(*targets, sep="\n")
+    return 0 if all(target.met for target in targets) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,49 @@
+"""Taking a measurement, and holding it to a target."""
+
+import multiprocessing
+import operator
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+
+RUNS = 5
+
+_RELATIONS = {"under": operator.lt, "at least": operator.ge}
+
+
+@dataclass(frozen=True)
+class Target:
+    what: str
+    measured: float
+    relation: str
+    bound: float
+    unit: str = ""
+
+    @property
+    def met(self):
+        return _RELATIONS[self.relation](self.measured, self.bound)
+
+    def __str__(self):
+        return (
+            f"{'met' if self.met else 'MISSED':<7}{self.what}: {round(self.measured, 2):,}{self.unit} "
+            f"(target: {self.relation} {self.bound:,}{self.unit})"
+        )
+
+
+def timed(function, *args):
+    """Seconds, and the result."""
+    start = time.perf_counter()
+    result = function(*args)
+    return time.perf_counter() - start, result
+
+
+def best(function, *args):
+    """The fastest of several runs, after one that warms the page cache and compiles."""
+    function(*args)
+    return min((timed(function, *args) for _ in range(RUNS)), key=operator.itemgetter(0))
+
+
+def in_fresh_process(function, *args):
+    """Call `function` in a new interpreter, which has imported its module and compiled nothing."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
