@@ -33,6 +33,8 @@ _IN_FLAGS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and give its exit status."""
+    # Names and formulas may hold characters that the terminal's encoding lacks.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     previous = signal.signal(signal.SIGTERM, _unwind)
     try:
         args = _parser().parse_args(argv)

@@ -1,3 +1,4 @@
+import io
 import json
 
 import numpy as np
@@ -68,3 +69,11 @@ def test_names_stay_text(ndfold):
     assert ndfold("describe names.safetensors").out.splitlines()[1].startswith(r"é\x1b[2J\n\x9b\u202e ")
     out = ndfold("describe names.safetensors --json").out
     assert list(strict(out)) == [name] and out.replace("\n", "").isprintable()
+
+
+def test_a_name_beyond_the_encoding_is_escaped(ndfold, monkeypatch):
+    save_file({"Σ": np.ones(2)}, "names.safetensors")
+    written = io.BytesIO()
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(written, "ascii"))
+    assert ndfold("describe names.safetensors").status == 0
+    assert rb"\u03a3" in written.getvalue()
