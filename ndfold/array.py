@@ -11,25 +11,11 @@ import dask.threaded
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ndfold.expr import dtypes, operations
+from ndfold.expr import dtypes, listing, operations
 from ndfold.expr.dtypes import BOOL, DType
-from ndfold.expr.indexing import Shape, checked_axes, checked_shape, subscript
-from ndfold.expr.node import (
-    Expr,
-    Operand,
-    broadcast,
-    cast,
-    coerce,
-    common_dtype,
-    imag,
-    node,
-    nodes,
-    real,
-    scalar,
-    view,
-    where,
-)
-from ndfold.expr.operations import definite, operate
+from ndfold.expr.indexing import Shape, checked_axes, checked_axis, checked_shape, subscript
+from ndfold.expr.node import Expr, Operand, broadcast, cast, imag, real, scalar, view
+from ndfold.expr.operations import definite, narrowed, operate
 from ndfold.expr.ops import UFUNCS
 from ndfold.runtime import collection, writes
 from ndfold.runtime.collection import Collection
@@ -45,7 +31,12 @@ def _unary(op: str) -> Callable[[Array], Array]:
 
 
 def _binary(op: str) -> Callable[[Array, ArrayLike], Array]:
-    return lambda x, y: Array(operate(op, x._expr, operand(y)))
+    def forward(x: Array, y: ArrayLike) -> Any:
+        if getattr(type(y), "__array_ufunc__", True) is None:  # NumPy's way to ask for the reflection
+            return NotImplemented
+        return Array(operate(op, x._expr, operand(y)))
+
+    return forward
 
 
 def _arithmetic(op: str) -> tuple[Callable[[Array, ArrayLike], Array], ...]:
@@ -118,6 +109,9 @@ class Array:
     def __iter__(self) -> Iterator[Array]:
         return (self[i] for i in range(len(self)))
 
+    def __contains__(self, value: ArrayLike) -> bool:
+        return bool((self == value).any())
+
     # Views
 
     @property
@@ -146,7 +140,7 @@ class Array:
 
     def swapaxes(self, axis1: int, axis2: int) -> Array:
         """The array with two axes exchanged."""
-        [a], [b] = checked_axes(axis1, self.ndim), checked_axes(axis2, self.ndim)
+        a, b = checked_axis(axis1, self.ndim), checked_axis(axis2, self.ndim)
         return self.transpose([{a: b, b: a}.get(axis, axis) for axis in range(self.ndim)])
 
     def astype(self, dtype: DTypeLike) -> Array:
@@ -161,14 +155,10 @@ class Array:
         return Array(view(self._expr, *subscript(key, self.shape)))
 
     def __setitem__(self, key: Any, value: ArrayLike) -> None:
-        new = operand(value)
         if isinstance(key, Array | np.ndarray) and key.dtype == BOOL and key.shape == self.shape:
-            new = coerce(new, self.dtype, "scalar")
-            if new.shape:
-                raise ValueError("Only a single value can be assigned through a mask. Use nf.where.")
-            self._expr = where(expression(key), new, self._expr)
+            self._expr = operations.assign_where(self._expr, expression(key), operand(value))
         else:
-            self._expr = operations.assign(self._expr, key, new)
+            self._expr = operations.assign(self._expr, key, operand(value))
 
     # Operators
 
@@ -190,6 +180,12 @@ class Array:
     __neg__, __pos__ = _unary("negative"), _unary("positive")
     __abs__, __invert__ = _unary("absolute"), _unary("invert")
     __hash__ = None  # type: ignore[assignment]
+
+    def __divmod__(self, other: ArrayLike) -> tuple[Array, Array]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: ArrayLike) -> tuple[Array, Array]:
+        return other // self, other % self
 
     def __array_ufunc__(
         self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **more: Any
@@ -226,7 +222,7 @@ class Array:
         return complex(self.item())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (_listed(self._expr),)
+        return _unpickled, (listing.listed(self._expr),)
 
     def __deepcopy__(self, memo: Any) -> Array:
         return self.copy()
@@ -256,12 +252,7 @@ class Array:
         return _rebuilt, (self._collection().made, self.shape)
 
     def __dask_tokenize__(self) -> str:
-        return dask.base.tokenize(
-            [
-                (op, args, str(t), repr(getattr(attr, "token", attr)), shape)
-                for op, args, t, attr, shape in _listed(self._expr)
-            ]
-        )
+        return dask.base.tokenize(listing.fingerprint(self._expr))
 
 
 def _rebuilt(graph: Mapping[Any, Any], *described: Any, rename: Mapping[str, str] | None = None) -> Array:
@@ -269,17 +260,8 @@ def _rebuilt(graph: Mapping[Any, Any], *described: Any, rename: Mapping[str, str
     return Array(collection.persisted(graph, made, shape, rename))
 
 
-def _listed(root: Expr) -> list[tuple[Any, ...]]:
-    """An expression without nesting, which pickle would follow by recursion."""
-    position = {expr: i for i, expr in enumerate(nodes(root))}
-    return [(e.op, [position[arg] for arg in e.args], e.dtype, e.attr, e.shape) for e in position]
-
-
-def _unpickled(listed: list[tuple[Any, ...]]) -> Array:
-    built: list[Expr] = []
-    for op, args, *rest in listed:
-        built.append(node(op, tuple(built[i] for i in args), *rest))
-    return Array(built[-1])
+def _unpickled(listed: listing.Listing) -> Array:
+    return Array(listing.restored(listed))
 
 
 def method(function: F, name: str | None = None) -> F:
@@ -304,7 +286,7 @@ def operand(data: ArrayLike, owner: str = "data") -> Operand:
             f"{owner}: a {type(data).__module__} collection would be loaded whole. "
             "Compute it first, or open its file."
         )
-    if isinstance(data, list | tuple) and any(isinstance(item, Array) for item in data):
+    if holds_arrays(data):
         raise TypeError(f"{owner}: the lazy arrays in it would be loaded whole. Compute them first.")
     values = np.asarray(data)
     if isinstance(data, np.generic):
@@ -313,36 +295,33 @@ def operand(data: ArrayLike, owner: str = "data") -> Operand:
     return writes.source(InMemory(values, owner))
 
 
+def holds_arrays(data: Any) -> bool:
+    """Whether `data` is a list or a tuple with a lazy array in it, at any depth."""
+    pending, seen = [data] * isinstance(data, list | tuple), set()
+    while pending:
+        items = pending.pop()
+        kinds = set(map(type, items))
+        if any(issubclass(kind, Array) for kind in kinds):
+            return True
+        if id(items) not in seen and any(issubclass(kind, list | tuple) for kind in kinds):
+            seen.add(id(items))
+            pending += [item for item in items if isinstance(item, list | tuple)]
+    return False
+
+
 def expression(data: ArrayLike, owner: str = "data") -> Expr:
     return definite(operand(data, owner))
 
 
-def narrowed(expr: Expr, dtype: DType, what: str) -> Expr:
-    """`expr` cast for an existing array, by NumPy's rule for ``out=``."""
-    if not np.can_cast(expr.dtype, dtype, "same_kind"):
-        raise TypeError(
-            f"{what}: cannot put {expr.dtype} values in an array of {dtype}. Convert them with astype."
-        )
-    return cast(expr, dtype)
-
-
 def write_into(value: Operand, target: Any, owner: str, **scheduling: Any) -> None:
-    if not isinstance(target, np.ndarray) or isinstance(target, np.ma.MaskedArray):
-        hint = " To change a lazy array, assign to it: x[...] = y." * isinstance(target, Array)
-        raise TypeError(f"{owner} must be a NumPy array, not {type(target).__name__}.{hint}")
-    if not target.flags.writeable:
-        raise ValueError(f"{owner} is read-only.")
-    dtype = dtypes.supported(target.dtype, owner)
-    if not isinstance(value, Expr):
-        value = coerce(value, common_dtype(scalar(0, dtype), value), "scalar")
-    writes.store(
-        operations.fitted(narrowed(value, dtype, owner), target.shape), np.asarray(target), **scheduling
-    )
+    if isinstance(target, Array):
+        raise TypeError(f"{owner} must be a NumPy array. To change a lazy array, assign to it: x[...] = y.")
+    writes.store(value, target, owner, **scheduling)
 
 
-def delivered(expr: Expr, out: Any) -> Any:
+def delivered(value: Operand, out: Any) -> Any:
     """The lazy result or, given ``out=``, that array with the result stored in it."""
     if out is None:
-        return Array(expr)
-    write_into(expr, out, "out")
+        return Array(definite(value))
+    write_into(value, out, "out")
     return out

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ndfold.array import Array, ArrayLike, expression, operand
+from ndfold.array import Array, ArrayLike, expression, holds_arrays, operand
 from ndfold.expr import dtypes
 from ndfold.expr.dtypes import F32, F64, I64, U64
 from ndfold.expr.functions import equal, log1p, sqrt
-from ndfold.expr.indexing import checked_shape
+from ndfold.expr.indexing import MAX_SIZE, checked_shape
 from ndfold.expr.node import Expr, apply, broadcast, cast, coerce, scalar, where
 from ndfold.expr.operations import definite, positions, with_grid
 
@@ -43,14 +42,10 @@ def asarray(data: ArrayLike, chunks: Chunks = None, *, dtype: DTypeLike | None =
     """
     if isinstance(data, Array) and chunks is None and dtype is None:
         return data
-    if dtype is not None and isinstance(data, list | tuple | int | float) and not _holds_arrays(data):
+    if dtype is not None and isinstance(data, list | tuple | int | float) and not holds_arrays(data):
         data = np.asarray(data, dtypes.supported(dtype))
     expr = expression(data)
     return Array(with_grid(expr if dtype is None else cast(expr, dtypes.supported(dtype)), chunks))
-
-
-def _holds_arrays(data: Any) -> bool:
-    return isinstance(data, list | tuple) and any(isinstance(item, Array) for item in data)
 
 
 def full(
@@ -101,6 +96,7 @@ def arange(
     """Values from `start`, `step` apart, up to but not including `stop`.
 
     They are computed in 64 bits and then converted to `dtype`, so float32 values do not drift.
+    Integers that `dtype` cannot hold raise `OverflowError`.
 
     Examples
     --------
@@ -111,17 +107,33 @@ def arange(
         start, stop = 0, start
     if not step or not all(math.isfinite(x) for x in (start, stop, step)):
         raise ValueError(f"arange needs finite bounds and a step other than 0, not {(start, stop, step)}.")
+    wanted = None if dtype is None else dtypes.supported(dtype)
     if all(isinstance(x, int | np.integer) for x in (start, stop, step)):
-        start, stop, step = int(start), int(stop), int(step)
-        length, wide = -((start - stop) // step), I64
-        scalar(start + max(length - 1, 0) * step, I64)  # raises if the last value does not fit
+        values = _integers(int(start), int(stop), int(step), wanted)
     else:
-        start, stop, step = float(start), float(stop), float(step)
-        length, wide = math.ceil((stop - start) / step), F64
-        step = (start + step) - start  # as NumPy does
-    index = cast(positions(checked_shape(max(length, 0), "arange")), wide)
-    values = index * scalar(step, wide) + scalar(start, wide)
-    return Array(with_grid(values if dtype is None else cast(values, dtypes.supported(dtype)), chunks))
+        values = _floats(float(start), float(stop), float(step))
+    return Array(with_grid(values if wanted is None else cast(values, wanted), chunks))
+
+
+def _integers(start: int, stop: int, step: int, wanted: dtypes.DType | None) -> Expr:
+    length = max(-((start - stop) // step), 0)
+    index = positions(checked_shape(length, "arange"))
+    dtype = wanted if wanted is not None and wanted.kind in "iu" else I64
+    low, high = dtypes.bounds(dtype)
+    for end in (start, start + (length - 1) * step) if length else ():
+        if not low <= end <= high:
+            raise OverflowError(f"arange: {end} is out of bounds for {dtype}.")
+    # Every value fits, so arithmetic that wraps at 64 bits ends at the right one.
+    return cast(cast(index, U64) * scalar(step % 2**64, U64) + scalar(start % 2**64, U64), dtype)
+
+
+def _floats(start: float, stop: float, step: float) -> Expr:
+    steps = (stop - start) / step
+    if steps > MAX_SIZE:
+        raise ValueError(f"arange: {steps:.3g} values is more than the limit of {MAX_SIZE:,}.")
+    length = max(math.ceil(steps), 1) if (stop > start if step > 0 else stop < start) else 0
+    rounded = (start + step) - start if length > 1 else 0  # as NumPy does
+    return cast(positions((length,)), F64) * scalar(rounded, F64) + scalar(start, F64)
 
 
 def linspace(
@@ -140,10 +152,17 @@ def linspace(
     >>> nf.linspace(0, 1, 3).compute()
     array([0. , 0.5, 1. ])
     """
-    index = positions(checked_shape(operator.index(num), "num"))
+    if any(isinstance(end, Array) or np.ndim(end) for end in (start, stop)):
+        raise TypeError("linspace: start and stop must be numbers, not arrays.")
+    [num] = checked_shape([num], "num")
+    index = positions((num,))
     wide = dtypes.floating(dtypes.supported(np.result_type(start, stop, 1.0), "start and stop"))
     first, last = scalar(start, wide), scalar(stop, wide)
-    values = cast(index, wide) * ((last - first) / scalar(max(num - endpoint, 1), wide)) + first
+    turns, span, parts = cast(index, wide), last - first, max(num - bool(endpoint), 1)
+    with np.errstate(all="ignore"):
+        step_underflows = np.subtract(stop, start, dtype=wide) / parts == 0
+    count = scalar(parts, wide)
+    values = (turns / count * span if step_underflows else turns * (span / count)) + first
     if endpoint and num > 1:
         values = where(equal(index, scalar(num - 1, I64)), last, values)
     wanted = wide if dtype is None else dtypes.supported(dtype)
@@ -182,6 +201,8 @@ def random(
     wanted = dtypes.supported(dtype, "random")
     if dtypes.kind(wanted) != "f":
         raise TypeError(f"random gives real floats, not {wanted}. Scale the result and use astype.")
+    if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
+        raise ValueError(f"seed must be None or an integer of at least 0, not {seed!r}.")
     index = cast(positions(checked_shape(shape)), U64)
     keys = [scalar(key, U64) for key in np.random.SeedSequence(seed).generate_state(2, np.uint64)]
     if distribution == "uniform":

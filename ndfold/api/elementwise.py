@@ -153,7 +153,7 @@ def copy(x: ArrayLike, /, out: Out = None) -> Any:
     >>> nf.copy(z[:-1], out=z[1:])
     array([0, 1, 2])
     """
-    return delivered(expression(x), out)
+    return delivered(operand(x), out)
 
 
 def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, out: Out = None) -> Any:

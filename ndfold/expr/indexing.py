@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -124,8 +123,14 @@ def subscript(key: Any, shape: Shape) -> tuple[Picks, Shape]:
     return tuple(picks), checked_shape(result)
 
 
+def _is_integer(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return not value.shape and value.dtype.kind in "iu"
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
 def _position(part: Any, axis: int, length: int) -> int:
-    if isinstance(part, bool) or not isinstance(part, int | np.integer):
+    if not _is_integer(part):
         raise IndexError(
             f"Cannot index with {type(part).__name__}: use integers, slices, None and '...'. "
             "To select by a mask, use nf.where or a reduction's where= argument."
@@ -147,17 +152,18 @@ def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
     return checked_shape(result)
 
 
-def checked_shape(shape: int | Sequence[int], owner: str = "shape") -> Shape:
-    try:
-        lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
-    except TypeError:
-        raise TypeError(f"{owner}: {shape!r} is not an integer or a tuple of integers.") from None
+def checked_shape(shape: Any, owner: str = "shape", itemsize: int = 1) -> Shape:
+    """`shape` as a tuple. Given an `itemsize`, positions in bytes must fit as well."""
+    given = list(shape) if isinstance(shape, Iterable) and not _is_integer(shape) else [shape]
+    if not all(map(_is_integer, given)):
+        raise TypeError(f"{owner}: {shape!r} is not an integer or a tuple of integers.")
+    lengths = tuple(map(int, given))
     if len(lengths) > MAX_RANK:
         raise ValueError(f"{owner}: {len(lengths)} axes is more than the limit of {MAX_RANK}.")
     if any(n < 0 for n in lengths):
         raise ValueError(f"{owner}: {lengths} has a negative length.")
-    if math.prod(n for n in lengths if n) > MAX_SIZE:
-        raise ValueError(f"{owner}: {lengths} has more than the limit of 2**63 - 1 elements.")
+    if math.prod(n for n in lengths if n) > MAX_SIZE // itemsize:
+        raise ValueError(f"{owner}: {lengths} has more than the limit of {MAX_SIZE // itemsize:,} elements.")
     return lengths
 
 
@@ -166,12 +172,18 @@ def checked_axes(axis: Any, rank: int) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(rank))
     listed = axis if isinstance(axis, tuple | list) else [axis]
-    if any(isinstance(a, bool) or not isinstance(a, int | np.integer) for a in listed):
+    if not all(map(_is_integer, listed)):
         raise TypeError(f"axis must be None, an integer or a tuple of integers, not {axis!r}.")
     for a in listed:
         if not -rank <= a < rank:
             raise np.exceptions.AxisError(int(a), rank)
     return normalize_axis_tuple(listed, rank, "axis")
+
+
+def checked_axis(axis: Any, rank: int) -> int:
+    if not _is_integer(axis):
+        raise TypeError(f"axis must be an integer, not {axis!r}.")
+    return checked_axes(axis, rank)[0]
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> tuple[int, ...]:

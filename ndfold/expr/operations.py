@@ -8,9 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.expr.dtypes import I64, bounds, is_exact, supported
+from ndfold.expr.dtypes import I64, DType, bounds, is_exact, supported
 from ndfold.expr.indexing import Shape, along, dense_strides, point, subscript
-from ndfold.expr.node import Expr, Operand, apply, broadcast, cast, coerce, node, scalar, view
+from ndfold.expr.node import (
+    Expr,
+    Operand,
+    apply,
+    broadcast,
+    cast,
+    coerce,
+    common_dtype,
+    node,
+    scalar,
+    view,
+    where,
+)
 from ndfold.expr.ops import COMPARISONS, signature
 
 # NumPy's own shortcuts for x ** n, which are also ops that backends compile.
@@ -26,7 +38,9 @@ def operate(op: str, *operands: Operand) -> Expr:
     """An op of the table. Python numbers stay out of the kernel's text, so it is reused."""
     arrays = [x for x in operands if isinstance(x, Expr)]
     if not arrays:
-        return operate(op, definite(operands[0]), *operands[1:])
+        # The widest kind of number sets the dtype. Of two integers, the smaller is sure to have one.
+        lead = max(operands, key=_precedence)
+        return operate(op, *(definite(x) if x is lead else x for x in operands))
     if op in COMPARISONS and is_exact(arrays[0].dtype):
         # An integer outside the dtype is no error here: it compares as an infinity would.
         low, high = bounds(I64 if arrays[0].dtype.kind == "b" else arrays[0].dtype)
@@ -39,6 +53,22 @@ def operate(op: str, *operands: Operand) -> Expr:
         if operands[1] == 2 or not is_exact(dtype):
             return apply(_POWERS[operands[1]], cast(arrays[0], dtype))  # type: ignore[index]
     return apply(op, *operands, literal="scalar")
+
+
+def _precedence(number: Any) -> tuple[int, int]:
+    rank = [isinstance(number, kind) for kind in (bool, int, float, complex)].index(True)
+    return rank, -abs(number) if isinstance(number, int) else 0
+
+
+def narrowed(value: Operand, dtype: DType, owner: str) -> Expr:
+    """`value` cast for an existing array, by NumPy's rule for ``out=``."""
+    if not isinstance(value, Expr):
+        value = scalar(value, common_dtype(scalar(0, dtype), value))
+    if not np.can_cast(value.dtype, dtype, "same_kind"):
+        raise TypeError(
+            f"{owner}: cannot put {value.dtype} values in an array of {dtype}. Convert them with astype."
+        )
+    return cast(value, dtype)
 
 
 def positions(shape: Shape) -> Expr:
@@ -71,6 +101,14 @@ def assign(x: Expr, key: Any, value: Operand) -> Expr:
     region, shape = subscript(key, x.shape)
     value = fitted(coerce(value, x.dtype, "scalar"), shape)
     return node("update", (x, value), x.dtype, region, x.shape) if math.prod(shape) else x
+
+
+def assign_where(x: Expr, mask: Expr, value: Operand) -> Expr:
+    """What `x` is after ``x[mask] = value``."""
+    value = coerce(value, x.dtype, "scalar")
+    if value.shape:
+        raise ValueError("Only a single value can be assigned through a mask. Use nf.where.")
+    return where(mask, value, x)
 
 
 def with_grid(x: Expr, chunks: Any) -> Expr:

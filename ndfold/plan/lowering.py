@@ -30,7 +30,7 @@ from ndfold.expr.indexing import (
     take,
 )
 from ndfold.expr.node import Expr, node, scalar, view, walk, where
-from ndfold.plan.grid import Domain
+from ndfold.plan.domain import Domain
 from ndfold.plan.layout import Layouts
 from ndfold.reductions.declaration import traced
 
@@ -77,6 +77,8 @@ class Lowering:
                 return self._update(expr, picks)
             case "reduce":
                 return self._reduce(expr, picks)
+            case "power" if expr.dtype.kind == "i":
+                return self._integer_power(expr, picks)
         return [(arg, picks) for arg in expr.args], lambda *args: node(expr.op, args, expr.dtype, expr.attr)
 
     def _shared(self, expr: Expr, picks: Picks) -> Seen:
@@ -103,6 +105,17 @@ class Lowering:
         self._assigned[base].append(picks)
         mask = reduce(operator.and_, inside)
         return [(base, picks), (value, tuple(inner))], lambda old, new: where(mask, new, old)
+
+    def _integer_power(self, expr: Expr, picks: Picks) -> Rule:
+        """Outside an assignment's window values mean nothing, and a negative exponent would raise."""
+
+        def build(base: Expr, exponent: Expr) -> Expr:
+            for axis, _, window in picks:
+                if axis is not None and len(window) != self.domain.shape[axis]:
+                    exponent = where(_within(axis, window), exponent, 0)
+            return node("power", (base, exponent), expr.dtype)
+
+        return [(arg, picks) for arg in expr.args], build
 
     def _reduce(self, expr: Expr, picks: Picks) -> Rule:
         axes, shape = expr.attr.axes, expr.args[0].shape

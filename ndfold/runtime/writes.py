@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import os
 import tempfile
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
-from ndfold.expr.dtypes import unsigned
-from ndfold.expr.node import Expr, bitcast, node, nodes
+from ndfold.expr.dtypes import supported, unsigned
+from ndfold.expr.node import Expr, Operand, bitcast, node, nodes
+from ndfold.expr.operations import fitted, narrowed
 from ndfold.plan.layout import Layouts
 from ndfold.runtime.execute import Computation
 from ndfold.storage import formats, npy
-from ndfold.storage.mapped import mapping
+from ndfold.storage.mapped import Mapping, mapping
 from ndfold.storage.memory import InMemory
+from ndfold.storage.pieces import cells
 from ndfold.storage.protocol import Stored, Values
 from ndfold.storage.strided_file import StridedFile
 
@@ -33,44 +36,52 @@ def save(expr: Expr, path: str, overwrite: bool, **scheduling: Any) -> None:
         Computation([expr], [target], **scheduling).run()
 
 
-def store(expr: Expr, values: Values, **scheduling: Any) -> None:
-    """Write `expr`, which has the shape and the dtype of `values`, into them."""
-    target = InMemory(values, "target")
-    if not any(x.op == "source" and _overlaps(x.attr, values) for x in nodes(expr)):
-        Computation([expr], [target], **scheduling).run()
+def store(value: Operand, buffer: Any, owner: str, **scheduling: Any) -> None:
+    """Write `value`, broadcast and cast, into a NumPy array that errors call `owner`."""
+    if not isinstance(buffer, np.ndarray) or isinstance(buffer, np.ma.MaskedArray):
+        raise TypeError(f"{owner} must be a NumPy array, not {type(buffer).__name__}.")
+    if not buffer.flags.writeable:
+        raise ValueError(f"{owner} is read-only.")
+    values = np.asarray(buffer)
+    expr = fitted(narrowed(value, supported(values.dtype, owner), owner), values.shape)
+    mapped = mapping(values)
+    if not any(x.op == "source" and _overlaps(x.attr, values, mapped) for x in nodes(expr)):
+        Computation([expr], [InMemory(values)], **scheduling).run()
         return
     staging = Computation([expr], [None], **scheduling)
-    if not staging.plan.refusal:
+    if staging.plan.refusal:
+        # Beside a mapped target there is a disk, whereas the temporary folder may be in memory.
+        _store_through_file(expr, values, mapped and os.path.dirname(mapped.path), **scheduling)
+    else:
         [values[...]] = staging.run()
-        return
+
+
+def _store_through_file(expr: Expr, values: Values, parent: str | None, **scheduling: Any) -> None:
     if expr.dtype.kind == "V":  # .npy cannot name bfloat16
-        expr, target = bitcast(expr, unsigned(expr.dtype)), InMemory(values.view(unsigned(expr.dtype)))
-    # Beside a mapped target there is a disk, whereas the temporary folder may be in memory.
-    mapped = mapping(values)
-    with tempfile.TemporaryDirectory(
-        prefix=".ndfold-", dir=mapped and os.path.dirname(mapped.path)
-    ) as folder:
+        expr, values = bitcast(expr, unsigned(expr.dtype)), values.view(unsigned(expr.dtype))
+    target = InMemory(values)
+    with tempfile.TemporaryDirectory(prefix=".ndfold-", dir=parent) as folder:
         path = os.path.join(folder, "staged.npy")
         save(expr, path, False, **scheduling)
         [staged] = formats.members(path).values()
-        Computation([source(staged)], [target], scheduler="threads").run()
+        # A plain copy, because a second plan could be refused with all the work already done.
+        with closing(staged.open()) as handle:
+            for _, box in cells(target.cuts):
+                piece = np.empty_like(target.view(box), expr.dtype)
+                handle.read(box, piece)
+                target.view(box)[...] = piece
 
 
-def _overlaps(stored: Stored, values: Values) -> bool:
-    if isinstance(stored, InMemory) and np.may_share_memory(stored.values, values):
-        return True
-    written = mapping(values)
-    read = (
-        mapping(stored.values)
-        if isinstance(stored, InMemory)
-        else stored
-        if isinstance(stored, StridedFile)
-        else None
-    )
+def _overlaps(stored: Stored, values: Values, written: Mapping | None) -> bool:
+    if isinstance(stored, InMemory):
+        if np.may_share_memory(stored.values, values):
+            return True
+        read: Mapping | StridedFile | None = written and mapping(stored.values)
+    else:
+        read = stored if isinstance(stored, StridedFile) else None
     if written is None or read is None:
         return False
-    return (
-        os.path.exists(read.path)
-        and os.path.exists(written.path)
-        and os.path.samefile(read.path, written.path)
-    )
+    try:
+        return os.path.samefile(read.path, written.path)
+    except FileNotFoundError:  # renamed or unlinked since it was mapped, so it cannot be ruled out
+        return True

@@ -1,4 +1,4 @@
-"""Telling which file lies behind a NumPy memory map."""
+"""Telling which file lies behind a memory map."""
 
 from __future__ import annotations
 
@@ -21,27 +21,29 @@ class Mapping(NamedTuple):
 
 def mapping(values: Values) -> Mapping | None:
     root: Any = values
-    while isinstance(root.base, np.ndarray):
+    while hasattr(getattr(root, "base", None), "__array_interface__"):  # as_strided's base is no ndarray
         root = root.base
-    if not isinstance(root, np.memmap) or root.filename is None:
+    address = values.ctypes.data
+    if isinstance(root, np.memmap) and root.filename is not None:
+        # The file may have been replaced since it was mapped. Only Linux can tell us that it was not.
+        path, start = os.path.realpath(root.filename), root.ctypes.data
+        shared = root.mode != "c" and (now := _mapped_at(start)) is not None and now.path == path
+        return Mapping(path, root.offset + address - start, shared)
+    if isinstance(root, np.ndarray) and root.flags.owndata:
         return None
-    path, start = os.path.realpath(root.filename), root.ctypes.data
-    return Mapping(
-        path, root.offset + values.ctypes.data - start, root.mode != "c" and _still_maps(start, path)
-    )
+    return _mapped_at(address)  # another library's memory, such as an `mmap.mmap`
 
 
-def _still_maps(address: int, path: str) -> bool:
-    """The file may have been replaced since it was mapped. Only Linux can tell us that it was not."""
+def _mapped_at(address: int) -> Mapping | None:
     if not os.path.exists(_MAPS):
-        return False
+        return None
     with open(_MAPS, "rb") as maps:
         for line in maps:
-            span, *_, name = line.rstrip(b"\n").split(maxsplit=5)
+            span, _, offset, *_, name = line.rstrip(b"\n").split(maxsplit=5)
             low, high = (int(end, 16) for end in span.split(b"-"))
-            if low <= address < high:
-                return name == os.fsencode(path)
-    return False
+            if low <= address < high and name.startswith(b"/") and os.path.isfile(name):
+                return Mapping(os.fsdecode(name), int(offset, 16) + address - low, False)
+    return None
 
 
 def as_file(values: Values) -> StridedFile | None:
