@@ -7,7 +7,6 @@ import io
 import math
 import os
 import shutil
-import tokenize
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
@@ -29,15 +28,16 @@ def members(file: BinaryIO, path: str, label: str) -> dict[str, StridedFile]:
     version = Version.of(file.fileno())
     head = io.BytesIO(file.read(MAX_HEADER))
     try:
-        major, _ = npy_format.read_magic(head)
-        if major not in (1, 2, 3):
-            raise ValueError(f"format version {major} is unknown")
+        major, minor = npy_format.read_magic(head)
+        if major not in (1, 2, 3) or minor:
+            raise ValueError(f"format version {major}.{minor} is unknown")
         # Version 3 differs from 2 only in the encoding of field names, which numbers lack.
         read = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
         shape, fortran, dtype = read(head)
-        shape = checked_shape(shape)
-    except (ValueError, TypeError, IndexError, SyntaxError, RecursionError, tokenize.TokenError) as error:
-        raise FormatError(f"{label}: the .npy header is damaged or truncated ({str(error)[:200]}).") from None
+        shape = checked_shape(shape, itemsize=max(dtype.itemsize, 1))
+    except Exception as error:  # Python's parser refuses text with many errors, even MemoryError
+        cause = str(error)[:200] or "it cannot be parsed"
+        raise FormatError(f"{label}: the .npy header is damaged or truncated ({cause}).") from None
     if dtype.hasobject:
         raise FormatError(f"{label} holds pickled Python objects, which ndfold never loads.")
     if dtype.kind == "V" and dtype.itemsize == 2 and not dtype.names:

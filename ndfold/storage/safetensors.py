@@ -10,7 +10,7 @@ import numpy as np
 
 from ndfold.errors import FormatError
 from ndfold.expr.dtypes import BF16, BOOL, C64, DType
-from ndfold.expr.indexing import checked_shape, dense_strides
+from ndfold.expr.indexing import MAX_SIZE, checked_shape, dense_strides
 from ndfold.storage.strided_file import StridedFile, Version
 
 MAX_HEADER = 100_000_000  # the reference implementation's limit
@@ -75,9 +75,11 @@ def _parse(entry: Any, owner: str) -> tuple[DType, tuple[int, ...], int, int]:
             if code not in DTYPES:
                 raise FormatError(f"{owner} has the dtype {code!r}. ndfold reads {', '.join(DTYPES)}.")
             try:
-                shape = checked_shape(lengths, owner)
+                shape = checked_shape(lengths, owner, DTYPES[code].itemsize)
             except (TypeError, ValueError) as error:
                 raise FormatError(str(error)[:500]) from None
+            if not 0 <= begin <= end <= MAX_SIZE:
+                raise FormatError(f"{owner} has data_offsets that are reversed or outside any file.")
             if end - begin != math.prod(shape) * DTYPES[code].itemsize:
                 raise FormatError(
                     f"{owner} has {end - begin:,} bytes, which is wrong for shape {shape} of {code}."
