@@ -94,6 +94,9 @@ def _persist_method(x: Array, *, scheduler: Any = None) -> Array:
         raise MemoryLimitError(made.refusal)
     keys = made.made.piece_keys()
     futures = client.get(made.graph, keys, sync=False)
+    for future in futures:  # wait, so that the sources are free to change once this returns
+        if (error := future.exception()) is not None:
+            raise error
     return Array(collection.persisted(dict(zip(keys, futures, strict=True)), made.made, x.shape, None))
 
 

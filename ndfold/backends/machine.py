@@ -22,7 +22,7 @@ Tile = NDArray[Any]
 # Given the block and a spare tile, it gives that tile filled, or the data where it lies.
 Reader = Callable[[Box, Tile], Tile]
 
-# The fixed bases are the scratch buffer and three states. Each read, output and index has one of its own after these.
+# The fixed bases are the scratch buffer and three states. Reads, outputs and indices follow.
 _SCRATCH, _STATES, _FIXED_BASES = 0, 1, 4
 
 

@@ -22,11 +22,12 @@ SCALARS = ("const", "scalar", "size")
 RESULTS = ("output", "keep")
 
 # Costs are in vector instructions. A value dearer than RECOMPUTE_COST is computed in one sweep
-# and stored for the others. The two limits keep compile times short and running values in
+# and stored for the others. The limits keep compile times short and running values in
 # registers.
 RECOMPUTE_COST = 12
 SWEEP_COST = 240
 SWEEP_FOLDS = 16
+SWEEP_TILES = 16  # full-size inputs, each of which needs a buffer at once
 _COSTS = {"exp": 20, "log": 25, "log2": 25, "log1p": 30}
 
 
@@ -127,6 +128,7 @@ class _Scheduler:
                     and (reduced is None or group.reduced in (None, reduced))
                     and group.cost + self.cost(body - group.body) <= SWEEP_COST
                     and group.folds + folds <= SWEEP_FOLDS
+                    and sum(self.axes[a] == group.axes for a in self.needs(group.body | body)) <= SWEEP_TILES
                 ):
                     break
             else:

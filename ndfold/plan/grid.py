@@ -1,115 +1,151 @@
-"""The space that a pass runs over, and the shape of its blocks.
+"""Laying a grid of blocks over a domain, to suit the arrays that are read and written.
 
-Nothing here may depend on workers, thresholds or memory: the grid fixes a result's bits.
+Nothing here may depend on workers or thresholds: the grid fixes a result's bits.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ndfold.expr.indexing import MAX_RANK, Axes, Picks, Shape, axes_of, volume
-from ndfold.plan.layout import Layout
+from ndfold.expr.indexing import Axes, Picks, Shape, locate, take, volume
+from ndfold.plan.domain import JOINT_BLOCK, LARGE_BLOCK, Domain
 
-# The most that a block grows to, in elements, to hold whole slices. Vocabularies are smaller.
-LARGE_BLOCK = 2**20
-# The most that `chunks=` can ask for. Integer sums rely on tiles of far under 2**31 elements.
-LARGEST_BLOCK = 2**24
-# Reading a file in runs shorter than this, in elements, costs more than reading it twice.
-GOOD_RUN = 4096
-# A result longer than this is not worth holding: it is recomputed, even from short runs.
-LARGE_RESULT = 2**22
+# The most that `chunks=` or one stored chunk can ask for. Integer sums need tiles under 2**31.
+LARGEST_BLOCK = 2**28
 # Merging costs about as much as folding a few rows, so a block has at least this many.
 MIN_DEPTH = 64
+# Blocks take the shape of a target's chunks only if they still read runs of this many elements.
+SHORT_RUN = 1024
 
 
-@dataclass
-class Domain:
-    """The axes of a result, then those added by reductions that are computed inside a block."""
+class Traffic(NamedTuple):
+    """How a pass moves through one array."""
 
-    shape: list[int]
-    spaces: list[Axes]  # every tile's axes lie within one of these
-    whole: set[int] = field(default_factory=set)  # axes that blocks must not cut
-    chunks: dict[int, int] = field(default_factory=dict)
+    weight: int  # in bytes
+    axes: tuple[int, ...]  # the domain's, slowest first
+    grain: Shape | None
+    picks: Picks
+
+
+class Grain(NamedTuple):
+    """Along one axis, cuts at ``k * length - phase`` divide no stored chunk."""
+
+    length: int = 1
+    phase: int = 0
 
     @classmethod
-    def of(cls, shape: Shape) -> Domain:
-        return cls(list(shape), [frozenset(axis for axis, n in enumerate(shape) if n != 1)])
+    def seen(cls, chunk: int, source: range) -> Grain:
+        length, within = chunk // math.gcd(chunk, source.step), source.start % chunk
+        first = -((within - chunk) // source.step) if source.step > 0 else within // -source.step + 1
+        return cls(length, -first % length)
 
-    def absorb(
-        self, shape: Shape, reduced: Sequence[int], kept: Picks, layout: Layout
-    ) -> dict[int, int] | None:
-        """Make room for a reduction within each block, if that pays and fits.
+    def joined(self, other: Grain) -> Grain | None:
+        """Cuts that suit both, if there are any."""
+        length = math.lcm(self.length, other.length)
+        own, theirs = range(self.phase, length, self.length), range(other.phase, length, other.length)
+        shared = take(own, locate(own, theirs))
+        return Grain(length, shared[0]) if shared else None
 
-        `shape` and `layout` are its input's, and `kept` is how the domain sees its result. Gives
-        the domain's axis for each reduced axis longer than 1.
-        """
-        reduced = [k for k in reduced if shape[k] != 1]
-        if any((layout.chunks[k] or shape[k]) < shape[k] for k in reduced):
-            return None
-        lengths, used = list(self.shape), axes_of(kept)
-        placed: dict[int, int] = {}
-        for k in reduced:
-            unused = (
-                a
-                for a, n in enumerate(lengths)
-                if n == shape[k] and a not in used and a not in placed.values()
-            )
-            placed[k] = next(unused, len(lengths))
-            lengths += [shape[k]] * (placed[k] == len(lengths))
-        # Cutting an axis that the result is broadcast along would repeat the work in each block.
-        whole = self.whole | set(placed.values()) | (self.spaces[0] - used)
-        space = used | set(placed.values())
-        slowest = max((layout.strides[k] for k in reduced), default=0)
-        faster = {
-            p.axis for k, p in enumerate(kept) if p.axis is not None and 0 < layout.strides[k] < slowest
-        }
-        run = min(volume(lengths, faster - whole), GOOD_RUN if volume(lengths, used) <= LARGE_RESULT else 1)
-        sizes = [math.prod(max(lengths[a], 1) for a in whole & axes) for axes in (*self.spaces, space)]
-        if max(sizes) * run > LARGE_BLOCK or sum(n != 1 for n in lengths) > MAX_RANK:
-            return None
-        self.shape, self.whole = lengths, whole
-        self.spaces += [space] * (space not in self.spaces)
-        return placed
 
-    def ordered(self, accesses: Iterable[Sequence[int]]) -> list[int]:
-        """The axes longer than 1, slowest first, given each input's, the weightiest input last."""
-        order = [axis for axis, n in enumerate(self.shape) if n != 1]
-        for access in accesses:
-            places = sorted(order.index(axis) for axis in access)
-            for place, axis in zip(places, access, strict=True):
-                order[place] = axis
-        return order
+def choose_grid(
+    domain: Domain, inputs: Sequence[Traffic], output: Traffic | None, reduced: Axes, elements: int
+) -> tuple[list[int], list[int], list[int]]:
+    """The domain's axes longer than 1, slowest first; and each axis's block length and phase."""
+    inputs = sorted(inputs, key=lambda traffic: -traffic.weight)
+    heavy = [traffic for traffic in inputs if traffic.weight * 16 >= inputs[0].weight]
+    if output is not None and not domain.whole:  # with no fold in it, any grid gives the same bits
+        heavy.append(output)
+    order = [axis for axis, n in enumerate(domain.shape) if n != 1]
+    for axes in dict.fromkeys(traffic.axes for traffic in reversed(inputs or heavy)):
+        for place, axis in zip(sorted(map(order.index, axes)), axes, strict=True):
+            order[place] = axis
+    fastest = {traffic.axes[-1] for traffic in heavy if len(traffic.axes) > 1 and not traffic.grain}
 
-    def block(self, order: Sequence[int], reduced: Axes, fastest: Iterable[int], target: int) -> list[int]:
-        """A block of about `target` elements. `fastest` holds each large access's fastest axis."""
-        shape = [max(n, 1) for n in self.shape]
-        block = [n if axis in self.whole else 1 for axis, n in enumerate(shape)]
+    grains = _grains(domain, inputs)
+    block = _block(domain, order, reduced, fastest, grains, elements)
+    if output is not None and output.grain:
+        joint = _grains(domain, [*inputs, output])
+        aligned = _block(domain, order, reduced, fastest, joint, elements)
+        if not inputs or _run(domain, order, aligned) >= min(_run(domain, order, block), SHORT_RUN):
+            grains, block = joint, aligned
+    cut = [
+        length < n and axis not in domain.chunks
+        for axis, (length, n) in enumerate(zip(block, domain.shape, strict=True))
+    ]
+    return order, block, [grain.phase if is_cut else 0 for grain, is_cut in zip(grains, cut, strict=True)]
 
-        def grow(axis: int, budget: int, limit: int | None = None) -> None:
-            others = max(volume(block, space - {axis}) for space in self.spaces if axis in space)
-            length = min(budget // others, limit or shape[axis])
-            if length < shape[axis] and not limit and length >= 32:  # even the blocks out, in whole vectors
-                length = -(-shape[axis] // -(-shape[axis] // (length // 16 * 16)) // 16) * 16
-            block[axis] = min(max(block[axis], length), shape[axis])
 
-        free = [axis for axis in reversed(order) if axis not in self.whole]
-        for axis in free:
-            if axis in self.chunks:
-                grow(axis, LARGEST_BLOCK, self.chunks[axis])
-        free = [axis for axis in free if axis not in self.chunks]
+def _run(domain: Domain, order: Sequence[int], block: Sequence[int]) -> int:
+    """How many of a block's elements lie together."""
+    last_cut = max((i for i, axis in enumerate(order) if block[axis] < domain.shape[axis]), default=0)
+    return volume(block, order[last_cut:])
 
-        # Axes that need length before the fastest one takes it all: the fastest of a transposed
-        # operand, and reduced axes that are slower than the kept ones.
-        crossing = [axis for axis in free if axis in fastest and axis != order[-1]]
-        for axis in crossing:
-            grow(axis, LARGE_BLOCK, round(LARGE_BLOCK ** (1 / (len(crossing) + 1))))
-        for axis in free:
-            if axis in reduced and volume(block, reduced) < MIN_DEPTH:
-                grow(axis, LARGE_BLOCK, -(-MIN_DEPTH // volume(block, reduced - {axis})))
-        for axis in free:
-            # Contiguous data comes first, up to a large block, wherever slower axes have grown.
-            slower = order[: order.index(axis)]
-            grow(axis, max(target, LARGE_BLOCK if volume(block, slower) > 1 else 0))
-        return block
+
+def _grains(domain: Domain, arrays: Iterable[Traffic]) -> list[Grain]:
+    """Cuts that suit as many chunked arrays as a block can, given the weightiest first."""
+    found = [Grain()] * len(domain.shape)
+    limit = LARGEST_BLOCK
+    for _, _, chunk, picks in arrays:
+        if chunk is None:
+            continue
+        trial = list(found)
+        for length, (axis, source, window) in zip(chunk, picks, strict=True):
+            if axis is not None and len(window) == domain.shape[axis] > 0:
+                trial[axis] = trial[axis].joined(Grain.seen(length, source)) or trial[axis]
+        size = _largest_tile(domain, _least_block(domain, trial))
+        if size <= limit:
+            found, limit = trial, max(size, JOINT_BLOCK)
+    return found
+
+
+def _least_block(domain: Domain, grains: Sequence[Grain]) -> list[int]:
+    return [max(n if a in domain.whole else min(grains[a].length, n), 1) for a, n in enumerate(domain.shape)]
+
+
+def _largest_tile(domain: Domain, block: Sequence[int]) -> int:
+    return max(volume(block, space) for space in domain.spaces)
+
+
+def _block(
+    domain: Domain,
+    order: Sequence[int],
+    reduced: Axes,
+    fastest: Iterable[int],
+    grains: Sequence[Grain],
+    target: int,
+) -> list[int]:
+    """A block of about `target` elements. `fastest` holds each large access's fastest axis."""
+    shape, large = [max(n, 1) for n in domain.shape], max(target, LARGE_BLOCK)
+    grains = [Grain() if axis in domain.chunks else grain for axis, grain in enumerate(grains)]
+    block = _least_block(domain, grains)
+
+    def grow(axis: int, budget: int, limit: int | None = None) -> None:
+        others = max(volume(block, space - {axis}) for space in domain.spaces if axis in space)
+        length, n, unit = min(budget // others, limit or shape[axis]), shape[axis], grains[axis].length
+        if unit == 1 and not limit and length >= 32:
+            unit = 16  # whole vectors
+        if unit <= length < n and unit > 1:  # even the blocks out
+            length = -(-n // -(-n // (length // unit * unit)) // unit) * unit
+        block[axis] = min(max(block[axis], length), n)
+
+    free = [axis for axis in reversed(order) if axis not in domain.whole]
+    for axis in free:
+        if axis in domain.chunks:
+            grow(axis, LARGEST_BLOCK, domain.chunks[axis])
+    free = [axis for axis in free if axis not in domain.chunks]
+
+    # Axes that need length before the fastest one takes it all: the fastest of a transposed
+    # operand, and reduced axes that are slower than the kept ones.
+    crossing = [axis for axis in free if axis in fastest and axis != order[-1]]
+    for axis in crossing:
+        grow(axis, large, round(large ** (1 / (len(crossing) + 1))))
+    for axis in free:
+        if axis in reduced and volume(block, reduced) < MIN_DEPTH:
+            deep = JOINT_BLOCK // 2 if any(grain.length > 1 for grain in grains) else large
+            grow(axis, deep, -(-MIN_DEPTH // volume(block, reduced - {axis})))
+    for axis in free:
+        # Contiguous data comes first, up to a large block, wherever slower axes have grown.
+        grow(axis, large if volume(block, order[: order.index(axis)]) > 1 else target)
+    return block

@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 from ndfold.expr.indexing import Axes, Picks, Shape, along, identity, point, slowest_first
 from ndfold.expr.node import Expr, nodes, walk
 from ndfold.expr.program import Instruction, flatten, rebuild
+from ndfold.plan.grid import Traffic, choose_grid
 from ndfold.plan.layout import Layouts
 from ndfold.plan.lowering import Lowering, folded
 from ndfold.reductions.declaration import Traced, traced
+from ndfold.storage.protocol import Stored
 
 
 class Request(NamedTuple):
     """An array to compute."""
 
     expr: Expr
-    strides: tuple[int, ...] | None = None  # of the place that it goes to, if that is fixed
-    allocated: bool = True  # it needs memory of its own, as it does unless saved or stored
+    target: Stored | None = None  # where it goes, unless to memory of its own
     collected: bool = True  # tasks return it in pieces, rather than writing it themselves
 
 
@@ -46,6 +47,7 @@ class Job:
 
     shape: Shape
     block: Shape
+    phase: Shape  # how much the first block along each axis falls short
     picks: Picks  # from the domain into its result
     values: list[Expr]
     merged: Axes
@@ -63,7 +65,7 @@ class Job:
 def make_jobs(requests: Sequence[Request], block_elements: int) -> list[Job]:
     """The jobs that `requests` take, each after those that it needs."""
     layouts = Layouts()
-    wanted = [_job(request.expr, None, request.strides, layouts, block_elements) for request in requests]
+    wanted = [_job(request.expr, None, request.target, layouts, block_elements) for request in requests]
     reductions: dict[Expr, Job] = {}
 
     def needed(job: Job) -> list[Job]:
@@ -97,9 +99,7 @@ def _only_rearranges(job: Job) -> bool:
     return len(seen) == len(job.shape) and all(p == along(p.axis, range(job.shape[p.axis])) for p in seen)
 
 
-def _job(
-    expr: Expr, reduce: Expr | None, strides: Sequence[int] | None, layouts: Layouts, target: int
-) -> Job:
+def _job(expr: Expr, reduce: Expr | None, target: Stored | None, layouts: Layouts, elements: int) -> Job:
     """The job that computes `expr` or, given `reduce`, that reduction of expressions like it."""
     lowering = Lowering(expr.shape, layouts)
     picks, reduced = identity(expr.shape), frozenset[int]()
@@ -108,15 +108,12 @@ def _job(
     if reduce is not None:
         values, reduced = folded(reduce, values, picks)
         picks = identity(reduce.shape)
-
-    loads = sorted((x.attr for x in lowered if x.op == "load"), key=lambda load: _weight(*load))
-    accesses = [_access(_strides(source, layouts), seen) for source, seen in loads]
-    order = domain.ordered(dict.fromkeys(accesses))
-    heavy = [a for a, load in zip(accesses, loads, strict=True) if _weight(*load) * 16 >= _weight(*loads[-1])]
-    if strides is not None and not domain.whole:  # with no fold in it, any grid gives the same bits
-        heavy.append(_access(strides, picks))
-        order = order if loads else domain.ordered(heavy)
-    block = domain.block(order, reduced, {access[-1] for access in heavy if len(access) > 1}, target)
+    loads = [x.attr for x in lowered if x.op == "load"]
+    inputs = [_traffic(source, seen, layouts) for source, seen in loads]
+    output = None if target is None else _traffic(target, picks, layouts)
+    if target is not None and not domain.whole:  # with no fold in it, any grid gives the same bits
+        elements = max(elements, target.write_elements)
+    order, block, phase = choose_grid(domain, inputs, output, reduced, elements)
 
     merged = frozenset(order.index(axis) for axis in reduced if block[axis] < domain.shape[axis])
     if reduce is not None and not merged:
@@ -125,6 +122,7 @@ def _job(
     return Job(
         shape=tuple(domain.shape[axis] for axis in order),
         block=tuple(block[axis] for axis in order),
+        phase=tuple(phase[axis] for axis in order),
         picks=_renumbered_picks(picks, order),
         values=_renumbered(values, order),
         merged=merged,
@@ -134,17 +132,13 @@ def _job(
     )
 
 
-def _strides(source: Any, layouts: Layouts) -> Sequence[int]:
-    return layouts.of(source).strides if isinstance(source, Expr) else source.strides
-
-
-def _weight(source: Any, picks: Picks) -> int:
-    return int(math.prod(len(pick.source) for pick in picks) * source.dtype.itemsize)
-
-
-def _access(strides: Sequence[int], picks: Picks) -> tuple[int, ...]:
-    """The domain's axes that move through an array, slowest first."""
-    return tuple(axis for k in slowest_first(strides) if strides[k] and (axis := picks[k].axis) is not None)
+def _traffic(array: Stored | Expr, picks: Picks, layouts: Layouts) -> Traffic:
+    strides, grain = (
+        (layouts.of(array).strides, None) if isinstance(array, Expr) else (array.strides, array.grain)
+    )
+    moving = (picks[k].axis for k in slowest_first(strides) if strides[k])
+    weight = math.prod(len(pick.source) for pick in picks) * array.dtype.itemsize
+    return Traffic(weight, tuple(axis for axis in moving if axis is not None), grain, picks)
 
 
 def _renumbered_picks(picks: Picks, order: list[int]) -> Picks:

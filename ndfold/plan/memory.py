@@ -7,14 +7,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ndfold.expr.indexing import axes_of, volume
-from ndfold.expr.node import Expr
-from ndfold.plan.jobs import Product, Request
+from ndfold.expr.dtypes import DType
+from ndfold.expr.indexing import Picks, Shape, axes_of, volume
+from ndfold.plan.jobs import Request
 from ndfold.plan.passes import Pass, Routine
-from ndfold.plan.splitter import MERGE_LEVELS, Split
+from ndfold.plan.splitter import Split
 from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import Persisted
-from ndfold.storage.strided_file import STAGING_BYTES
+from ndfold.storage.protocol import Stored
 
 MAX_OPEN = 16  # files that one task keeps open, so that many sources do not use up descriptors
 # Python's own objects, and NumPy's casting buffers and index vectors, for one thread.
@@ -28,40 +28,46 @@ class Resources(NamedTuple):
     remote: bool  # tasks run in other processes
 
 
-def state_buffers(routine: Routine) -> int:
-    """One for each level of the merge tree, one being folded and one being merged into."""
-    return sum((routine.grid[axis] - 1).bit_length() for axis in routine.merged) + 2
+def state_buffers(routine: Routine, blocks: Shape) -> int:
+    """One for each level of a task's merge tree, one being folded and one being merged into."""
+    return sum((blocks[axis] - 1).bit_length() for axis in routine.merged) + 2
 
 
-def workspace_bytes(routine: Routine) -> int:
+def workspace_bytes(routine: Routine, blocks: Shape) -> int:
     schedules = routine.each_block, routine.merge, routine.finish
     scratch = sum(s.scratch_bytes for s in schedules) + max(s.spare_bytes for s in schedules)
-    return scratch + state_buffers(routine) * routine.states.nbytes
-
-
-def is_collected(product: Product, requests: Sequence[Request]) -> bool:
-    return isinstance(product.key, Expr) or requests[product.key].collected
+    return scratch + state_buffers(routine, blocks) * routine.states.nbytes
 
 
 def peak_bytes(work: Pass, split: Split, requests: Sequence[Request], remote: bool, threads: int) -> int:
     """What `threads` tasks hold at once, with the states that wait for them to be merged."""
-    routine, extent = work.routine, split.extent
-    handles = sorted((s.handle_bytes for s in work.sources if not isinstance(s, Expr)), reverse=True)
-    task = THREAD_OVERHEAD + workspace_bytes(routine) + sum(handles[:MAX_OPEN])
-    for product in work.direct + work.finished:
-        if not is_collected(product, requests):
-            task += STAGING_BYTES
+    routine, handles = work.routine, {}
+    for number, picks in routine.reads:
+        if isinstance(source := work.sources[number], Stored):
+            handles[number] = source.handle_bytes(_tile_bytes(routine.block, picks, source.dtype))
+    task = (
+        THREAD_OVERHEAD + workspace_bytes(routine, split.blocks) + sum(sorted(handles.values())[-MAX_OPEN:])
+    )
+    for key, expr, picks in work.direct + work.finished:
+        if isinstance(key, int) and not requests[key].collected:
+            target = requests[key].target
+            task += (
+                0 if target is None else target.handle_bytes(_tile_bytes(routine.block, picks, expr.dtype))
+            )
         elif remote:  # else it is counted once, as a result
-            task += volume(extent, axes_of(product.picks)) * product.expr.dtype.itemsize
+            task += _tile_bytes(split.extent, picks, expr.dtype)
     if remote:
         task += sum(_fetched(work, number, split) for number in range(len(routine.reads)))
 
-    leaves = volume(split.counts, routine.merged)
-    state = volume(split.blocks, split.kept) * routine.states.nbytes if leaves > 1 else 0
     # Dask finishes subtrees first, which leaves some states waiting at each level of merging.
-    levels = math.ceil(math.log2(leaves) / MERGE_LEVELS)
-    waiting = min(split.tasks, 2**MERGE_LEVELS * (levels + threads))
+    fan_in, state = 2**split.merge_levels, split.state_bytes
+    levels = math.ceil(math.log(volume(split.counts, routine.merged), fan_in))
+    waiting = min(split.tasks, (fan_in - 1) * levels + fan_in * threads)
     return min(threads, split.tasks) * (task + state) + waiting * state
+
+
+def _tile_bytes(lengths: Shape, picks: Picks, dtype: DType) -> int:
+    return volume(lengths, axes_of(picks)) * dtype.itemsize
 
 
 def _fetched(work: Pass, read: int, split: Split) -> int:

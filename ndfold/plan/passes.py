@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ndfold.backends.machine import StateLayout
 from ndfold.backends.protocol import Backend
 from ndfold.backends.schedule import Schedule, schedule
-from ndfold.expr.indexing import Axes, Picks, Shape, axes_of
+from ndfold.expr.indexing import Axes, Box, Picks, Shape, axes_of
 from ndfold.expr.node import Expr, node
 from ndfold.expr.program import Instruction, Program, flatten
 from ndfold.plan.jobs import Job, Product
@@ -22,6 +22,7 @@ class Routine(NamedTuple):
     backend: str
     shape: Shape
     block: Shape
+    phase: Shape  # how much the first block along each axis falls short
     merged: Axes
     reads: tuple[tuple[int, Picks], ...]  # by number: which source, and the picks into it
     states: StateLayout
@@ -32,7 +33,16 @@ class Routine(NamedTuple):
     @property
     def grid(self) -> Shape:
         """How many blocks there are along each axis. An empty axis has one."""
-        return tuple(max(-(-n // length), 1) for n, length in zip(self.shape, self.block, strict=True))
+        axes = zip(self.shape, self.block, self.phase, strict=True)
+        return tuple(max(-(-(n + phase) // length), 1) for n, length, phase in axes)
+
+    def edge(self, axis: int, blocks: int) -> int:
+        """Where so many blocks end along an axis."""
+        return min(max(blocks * self.block[axis] - self.phase[axis], 0), self.shape[axis])
+
+    def elements(self, span: Box) -> Box:
+        """The positions that a box of blocks covers."""
+        return tuple([range(self.edge(a, r.start), self.edge(a, r.stop)) for a, r in enumerate(span)])
 
 
 @dataclass(eq=False)
@@ -74,7 +84,9 @@ def _sharing_inputs(jobs: Sequence[Job]) -> list[list[Job]]:
 
     for job in jobs:
         for source in job.inputs or [None]:
-            parents[root(job)] = root(users.setdefault((job.level, job.shape, job.block, source), job))
+            parents[root(job)] = root(
+                users.setdefault((job.level, job.shape, job.block, job.phase, source), job)
+            )
     groups: dict[Job, list[Job]] = defaultdict(list)
     for job in sorted(jobs, key=lambda job: job.level):
         groups[root(job)].append(job)
@@ -107,7 +119,8 @@ def _pass(jobs: list[Job], merged: Axes, backend: Backend) -> Pass:
             continue
         for owner in (None, job):  # equal fields are shared if they also merge in the same way
             known = len(numbers)
-            fields = [_Field(value, axes_of(job.picks), owner) for value in job.values]
+            # A count that no mask affects is one number for all slices.
+            fields = [_Field(x, axes_of(() if x.op == "size" else job.picks), owner) for x in job.values]
             rules = job.reduction.merged(incoming(0, fields), incoming(1, fields))
             if all(merges.get(f, rule) is rule for f, rule in zip(fields, rules, strict=True)):
                 break
@@ -130,7 +143,14 @@ def _pass(jobs: list[Job], merged: Axes, backend: Backend) -> Pass:
     states = StateLayout.of([(f.value.dtype, f.axes) for f in numbers], block)
     programs = each_block, flatten(kept(merges)), flatten(outputs(finished))
     routine = Routine(
-        backend.name, shape, block, merged, reads, states, *(schedule(p, block, backend) for p in programs)
+        backend.name,
+        shape,
+        block,
+        jobs[0].phase,
+        merged,
+        reads,
+        states,
+        *(schedule(p, block, backend) for p in programs),
     )
     names = list(dict.fromkeys(name for job in jobs for name in job.names))
     return Pass(names, routine, sources, [p for p, _ in direct], [p for p, _ in finished])

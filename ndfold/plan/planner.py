@@ -38,7 +38,9 @@ def make_plan(requests: Sequence[Request], settings: Settings, resources: Resour
     held = 2 * sum(
         p.nbytes for work in passes for p in work.direct + work.finished if isinstance(p.key, Expr)
     )
-    sizes = [math.prod(r.expr.shape) * r.expr.dtype.itemsize for r in requests if r.allocated or r.collected]
+    sizes = [
+        math.prod(r.expr.shape) * r.expr.dtype.itemsize for r in requests if r.target is None or r.collected
+    ]
     results = -(-sum(sizes) // resources.workers)
     room = limit - held - (results if results < limit else 0)
 

@@ -22,7 +22,7 @@ LARGEST_TASK = 2**27
 TASKS_PER_THREAD = 4
 USUAL_TASKS = 4096
 MAX_TASKS = 2**20
-MERGE_LEVELS = 3  # of the tree, in one merging task
+LARGE_STATE = 2**20  # in bytes
 
 
 def halves(span: Box, merged: Axes) -> tuple[Box, Box] | None:
@@ -85,6 +85,17 @@ class Split(NamedTuple):
     def tasks(self) -> int:
         return math.prod(self.counts)
 
+    @property
+    def state_bytes(self) -> int:
+        """What a task hands on to be merged."""
+        partial = volume(self.counts, self.merged) > 1
+        return volume(self.blocks, self.kept) * self.routine.states.nbytes if partial else 0
+
+    @property
+    def merge_levels(self) -> int:
+        """How many levels of the tree one merging task covers. Large states should not wait."""
+        return 1 if self.state_bytes > LARGE_STATE else 3
+
     def halved(self, axes: Iterable[int]) -> Split | None:
         """Halved once more along the slowest of `axes` that can be."""
         for axis in axes:
@@ -101,13 +112,3 @@ class Split(NamedTuple):
                 edges = sorted({*edges, *((a + b) // 2 for a, b in itertools.pairwise(edges))})
             found.append(tuple(edges))
         return tuple(found)
-
-
-def elements_of(routine: Routine, span: Box) -> Box:
-    """The positions that a box of blocks covers."""
-    return tuple(
-        [
-            range(blocks.start * length, min(blocks.stop * length, n))
-            for blocks, length, n in zip(span, routine.block, routine.shape, strict=True)
-        ]
-    )

@@ -34,17 +34,12 @@ class Computation:
         remote = self._scheduler.resources.remote
         # Workers cannot write to this process's memory, so they send back what belongs there.
         requests = [
-            Request(
-                expr,
-                None if target is None else target.strides,
-                target is None,
-                remote and (target is None or isinstance(target, InMemory)),
-            )
+            Request(expr, target, remote and (target is None or isinstance(target, InMemory)))
             for expr, target in zip(exprs, targets, strict=True)
         ]
         self.plan: Plan = make_plan(requests, settings, self._scheduler.resources)
         returned = sum(
-            math.prod(r.expr.shape) * r.expr.dtype.itemsize * (1 + r.allocated)
+            math.prod(r.expr.shape) * r.expr.dtype.itemsize * (1 + (r.target is None))
             for r in requests
             if r.collected
         )

@@ -14,7 +14,7 @@ from ndfold.expr.node import Expr
 from ndfold.plan.jobs import Product
 from ndfold.plan.passes import Pass
 from ndfold.plan.planner import Plan
-from ndfold.plan.splitter import MERGE_LEVELS, Split, elements_of, halves
+from ndfold.plan.splitter import Split, halves
 from ndfold.runtime import tasks
 from ndfold.runtime.access import footprint
 from ndfold.runtime.gate import Gate
@@ -100,6 +100,7 @@ class _PassTasks:
 
     def __init__(self, graph: Graph, fused: Pass, split: Split) -> None:
         self.graph, self.fused, self.cuts = graph, fused, split.cuts()
+        self.merge_levels = split.merge_levels
         self.leaves = {span: index for index, span in cells(self.cuts)}
         self.products = fused.direct + fused.finished
         outputs = tuple(Output(p.picks, p.expr.dtype, graph.targets.get(p.key)) for p in self.products)
@@ -133,14 +134,14 @@ class _PassTasks:
         if span in self.leaves:
             return self.leaf(span)
         parts, merged = [span], self.fused.routine.merged
-        for _ in range(MERGE_LEVELS):
+        for _ in range(self.merge_levels):
             parts = [half for p in parts for half in (p not in self.leaves and halves(p, merged)) or [p]]
         below = [TaskRef(self.subtree(part)) for part in parts]
         key = self.name("merge"), len(self.graph.tasks)
         return self.graph.add(key, tasks.merge_states, self.work, span, parts, *below)
 
     def leaf(self, span: Box) -> Any:
-        fused, box, needed = self.fused, elements_of(self.fused.routine, span), {}
+        fused, box, needed = self.fused, self.fused.routine.elements(span), {}
         for number, picks in fused.routine.reads:
             if self.work.sources[number] is None:
                 for key, place in self.graph.pieces(
@@ -167,8 +168,7 @@ class _PassTasks:
 
 def _cuts_of(picks: Picks, split: Split, cuts: Cuts) -> Cuts:
     """Where tasks cut a product, in elements."""
-    block, shape = split.routine.block, split.routine.shape
     return tuple(
-        (0, 1) if axis is None else tuple(min(edge * block[axis], shape[axis]) for edge in cuts[axis])
+        (0, 1) if axis is None else tuple(split.routine.edge(axis, edge) for edge in cuts[axis])
         for axis, _, _ in picks
     )

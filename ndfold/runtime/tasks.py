@@ -15,7 +15,7 @@ from ndfold.backends.schedule import Schedule
 from ndfold.backends.workspace import WORKSPACE
 from ndfold.expr.indexing import Box, Shape, as_slice
 from ndfold.plan.memory import state_buffers, workspace_bytes
-from ndfold.plan.splitter import elements_of, halves
+from ndfold.plan.splitter import halves
 from ndfold.runtime.access import Access, Handles, footprint
 from ndfold.runtime.work import Output, Work
 from ndfold.storage.pieces import Pieces
@@ -31,13 +31,13 @@ def fold_blocks(work: Work, span: Box, given: Sequence[tuple[int, Box]], *pieces
     held: dict[int, Pieces] = {}
     for (number, box), piece in zip(given, pieces, strict=True):
         held.setdefault(number, Pieces()).add(box, piece)
-    with _running(work) as cleanup:
+    with _running(work, span) as cleanup:
         return _Folding(work, span, cleanup, Handles(work.sources, held)).run()
 
 
 def merge_states(work: Work, span: Box, parts: Sequence[Box], *below: Yield) -> Yield:
     """Merge the states of the subtrees `parts`, which together make up `span`."""
-    with _running(work) as cleanup:
+    with _running(work, span) as cleanup:
         return _Merging(work, span, cleanup, parts, below).run()
 
 
@@ -60,10 +60,10 @@ def piece_of(result: Yield, number: int) -> Values | None:
 
 
 @contextmanager
-def _running(work: Work) -> Iterator[ExitStack]:
+def _running(work: Work, span: Box) -> Iterator[ExitStack]:
     with (
         work.gate.passage(),
-        WORKSPACE.scope(workspace_bytes(work.routine)),
+        WORKSPACE.scope(workspace_bytes(work.routine, tuple(map(len, span)))),
         np.errstate(all="ignore"),  # kernels give no floating-point warnings, so NumPy's ops do not either
         ExitStack() as cleanup,
     ):
@@ -77,7 +77,10 @@ class _Task:
         self.work, self.routine, self.span, self.cleanup = work, work.routine, span, cleanup
         self.pieces: list[Values | None] = []
         size = self.routine.states.nbytes
-        self.free = [Buffer.of(WORKSPACE.take((size,))) for _ in range(state_buffers(self.routine))]
+        self.free = [
+            Buffer.of(WORKSPACE.take((size,)))
+            for _ in range(state_buffers(self.routine, tuple(map(len, span))))
+        ]
         self.merge = self.machine(self.routine.merge)
 
     def machine(self, schedule: Schedule) -> Machine:
@@ -87,7 +90,7 @@ class _Task:
     def opened(self, output: Output) -> Access:
         piece = None
         if output.target is None:
-            box = footprint(output.picks, elements_of(self.routine, self.span))
+            box = footprint(output.picks, self.routine.elements(self.span))
             piece = output.allocate(tuple(map(len, box)))
             handle: Handle = Pieces().add(box, piece)
         else:
@@ -108,7 +111,7 @@ class _Task:
         else:
             outputs = [self.opened(output) for output in self.work.finished]
         for row, blocks in enumerate(itertools.product(*choices)):
-            box = elements_of(routine, blocks)
+            box = routine.elements(blocks)
             state = self.state_of(blocks, row, box)
             if rows is not None:
                 rows[row] = state.memory
@@ -146,7 +149,7 @@ class _Folding(_Task):
             return self.merged(children, row, box)
         self.work.gate.check()
         state = self.free.pop()
-        _produce(self.each_block, elements_of(self.routine, blocks), (state,), self.outputs, self.reads)
+        _produce(self.each_block, self.routine.elements(blocks), (state,), self.outputs, self.reads)
         return state
 
 

@@ -43,7 +43,12 @@ class Stored:
     dtype: DType  # in native byte order
     strides: tuple[int, ...]  # in bytes; they tell the planner what lies close together
     token: Any  # equal only for the same data
-    handle_bytes: int = 0  # what an open handle may allocate
+    grain: Shape | None = None  # the shape of the chunks in which it is decoded or encoded, if any
+    write_elements: int = 0  # it is slow to write in boxes smaller than this
+
+    def handle_bytes(self, box_bytes: int) -> int:
+        """What an open handle may allocate while it moves a box of that size."""
+        return 0
 
     def open(self) -> Handle:
         raise NotImplementedError

@@ -49,12 +49,13 @@ class StridedFile(Stored):
     version: Version | None
     label: str = field(compare=False)
 
-    handle_bytes = STAGING_BYTES
-
     def __post_init__(self) -> None:
         native = self.stored_dtype if self.stored_dtype.isnative else self.stored_dtype.newbyteorder("=")
         token = (self.path, self.offset, self.shape, str(self.stored_dtype), self.strides, self.version)
         vars(self).update(dtype=native, token=token)
+
+    def handle_bytes(self, box_bytes: int) -> int:
+        return STAGING_BYTES
 
     def open(self) -> Handle:
         return _OpenFile(self)

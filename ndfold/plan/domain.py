@@ -1,0 +1,80 @@
+"""The space that a pass runs over, and which reductions fit inside its blocks.
+
+Nothing here may depend on workers, thresholds or memory: these choices fix a result's bits.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ndfold.expr.indexing import MAX_RANK, Axes, Picks, Shape, axes_of, volume
+from ndfold.plan.layout import Layout
+
+# The most that a block grows to, in elements, to hold whole slices. Vocabularies are smaller.
+LARGE_BLOCK = 2**20
+# The most that it grows to for the sake of several stored chunks at once.
+JOINT_BLOCK = 2**23
+
+
+def _shortest_run(result: int) -> int:
+    """The shortest contiguous reads, in elements, that beat holding a result of this length."""
+    return 4096 if result <= 2**22 else 1024 if result <= 2**26 else 1
+
+
+@dataclass
+class Domain:
+    """The axes of a result, then those added by reductions that are computed inside a block."""
+
+    shape: list[int]
+    spaces: list[Axes]  # every tile's axes lie within one of these
+    whole: set[int] = field(default_factory=set)  # axes that blocks must not cut
+    chunks: dict[int, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, shape: Shape) -> Domain:
+        return cls(list(shape), [frozenset(axis for axis, n in enumerate(shape) if n != 1)])
+
+    def absorb(
+        self, shape: Shape, reduced: Sequence[int], kept: Picks, layout: Layout
+    ) -> dict[int, int] | None:
+        """Make room for a reduction within each block, if that pays and fits.
+
+        `shape` and `layout` are its input's, and `kept` is how the domain sees its result. Gives
+        the domain's axis for each reduced axis longer than 1.
+        """
+        reduced = [k for k in reduced if shape[k] != 1]
+        if any((layout.chunks[k] or shape[k]) < shape[k] for k in reduced):
+            return None
+        lengths, used = list(self.shape), axes_of(kept)
+        placed: dict[int, int] = {}
+        for k in reduced:
+            unused = (
+                a
+                for a, n in enumerate(lengths)
+                if n == shape[k] and a not in used and a not in placed.values()
+            )
+            placed[k] = next(unused, len(lengths))
+            lengths += [shape[k]] * (placed[k] == len(lengths))
+        # Cutting an axis that the result is broadcast along would repeat the work in each block.
+        whole = self.whole | set(placed.values()) | (self.spaces[0] - used)
+        space = used | set(placed.values())
+        slowest = max((layout.strides[k] for k in reduced), default=0)
+        faster = {
+            p.axis for k, p in enumerate(kept) if p.axis is not None and 0 < layout.strides[k] < slowest
+        }
+        run = min(volume(lengths, faster - whole), _shortest_run(volume(lengths, used)))
+        sizes = [math.prod(max(lengths[a], 1) for a in whole & axes) for axes in (*self.spaces, space)]
+        # Stored chunks are read whole, so a block must also span one along the other axes.
+        grain = [min(length, n) for length, n in zip(layout.grain, shape, strict=True)]
+        spanned = volume(grain, [k for k, p in enumerate(kept) if p.axis is not None and p.axis not in whole])
+        if math.prod(grain) > 1:
+            fits = max(sizes) * spanned <= max(JOINT_BLOCK, math.prod(grain))
+        else:
+            fits = max(sizes) * run <= LARGE_BLOCK
+        if not fits or sum(n != 1 for n in lengths) > MAX_RANK:
+            return None
+        self.shape, self.whole = lengths, whole
+        self.spaces += [space] * (space not in self.spaces)
+        return placed
