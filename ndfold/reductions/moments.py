@@ -8,14 +8,11 @@ from functools import reduce
 
 import numpy as np
 
-from ndfold.expr.dtypes import F64, is_exact
-from ndfold.expr.functions import components, ldexp, maximum, sqrt
+from ndfold.expr.dtypes import F64, U64, is_exact
+from ndfold.expr.functions import components, ldexp, maximum, minimum, separation, sqrt
 from ndfold.expr.node import Expr, cast, where
 from ndfold.reductions.declaration import Reduction, State, Tile
 from ndfold.reductions.totals import bounded_total, near_one
-
-# An int64 without these low bits converts to float64 exactly.
-_LOW_BITS = 0x7FF
 
 
 @dataclass(frozen=True)
@@ -28,35 +25,38 @@ class Var(Reduction):
 
     # The corrected two-pass algorithm of Chan, Golub and LeVeque (1983). Each real component
     # keeps a centre near its mean, the bias Σ(x - centre) and the squares Σ(x - centre)², in
-    # units of 2**power. The bias holds what rounding the centre lost.
+    # units of 2**power. The bias holds what rounding the centre lost. A 64-bit integer does not
+    # fit a float64, so those are measured from an `origin`, the smallest of them.
     name = "var"
     ddof: float = 0
 
     def fold(self, tile: Tile, x: Expr) -> State:
-        count, fine = tile.count(), None
-        if is_exact(x.dtype):  # integers need no scaling, but 64 bits do not fit a float64
-            parts, power = components(x), None
-            if x.dtype.itemsize == 8:
-                parts, fine = components(x - (x & _LOW_BITS)), cast(x & _LOW_BITS, F64)
-        else:
+        count, origin, power = tile.count(), None, None
+        if not is_exact(x.dtype):
             parts, power = near_one(tile, components(x))
+        elif x.dtype.itemsize == 8:
+            origin = tile.smallest(x)
+            parts = components(cast(x - origin, U64))
+        else:
+            parts = components(x)
         moments = []
         for part in parts:
-            centre = tile.total(part if fine is None else part + fine) / maximum(count, 1)
-            gap = part - centre if fine is None else part - centre + fine
+            centre = tile.total(part) / maximum(count, 1)
+            gap = part - centre
             squares = bounded_total(tile, gap * gap).value()
             moments.append(State(centre=centre, bias=tile.total(gap), squares=squares))
-        return State(count=count, power=power if tile.precise else None, moments=moments)
+        return State(count=count, origin=origin, power=power if tile.precise else None, moments=moments)
 
     def merge(self, a: State, b: State) -> State:
         count = a.count + b.count
         power = None if a.power is None else maximum(a.power, b.power)
+        origin = None if a.origin is None else minimum(a.origin, b.origin)
         moments = []
-        for p, q in zip(_in_units(a, power), _in_units(b, power), strict=True):
+        for p, q in zip(_in_frame(a, origin, power), _in_frame(b, origin, power), strict=True):
             centre = p.centre + (q.centre - p.centre) * (b.count / maximum(count, 1))
             moved = _about(centre, p, a.count) + _about(centre, q, b.count)
             moments.append(State(centre=centre, **vars(moved)))
-        return State(count=count, power=power, moments=moments)
+        return State(count=count, origin=origin, power=power, moments=moments)
 
     def _unscaled(self, state: State) -> Expr:
         spreads = (m.squares - m.bias * (m.bias / state.count) for m in state.moments)
@@ -82,7 +82,11 @@ class Std(Var):
         return deviation if state.power is None else ldexp(deviation, state.power)
 
 
-def _in_units(state: State, power: Expr | None) -> list[State]:
+def _in_frame(state: State, origin: Expr | None, power: Expr | None) -> list[State]:
+    """The moments of `state`, measured from another origin or in other units."""
+    if origin is not None:
+        offset = where(state.count > 0, cast(separation(state.origin, origin), F64), 0.0)
+        return [State(centre=m.centre + offset, bias=m.bias, squares=m.squares) for m in state.moments]
     if power is None:
         return list(state.moments)
     shift = state.power - power
