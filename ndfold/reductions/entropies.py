@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from ndfold.expr.dtypes import F64
-from ndfold.expr.functions import equal, exp, isfinite, log, log1p, maximum, widened
+from ndfold.expr.functions import equal, exp, isfinite, log, log1p, maximum, two_sum, widened
 from ndfold.expr.node import Expr, cast, where
 from ndfold.reductions.declaration import Reduction, State, Tile
 from ndfold.reductions.totals import bounded_total
@@ -119,6 +119,13 @@ class SoftmaxEntropy(_Weights):
     """
 
     name, with_surprise = "softmax_entropy", True
+
+    def relative(self, x: Expr, peak: Expr) -> tuple[Expr, Expr]:
+        # Far below the peak, rounding the gap moves a weight by many last places, and such
+        # weights are all that the entropy of a confident slice consists of.
+        gap, lost = two_sum(x, -peak)
+        weight = exp(gap)
+        return weight + weight * where(abs(lost) < 1, lost, 0.0), gap
 
     def finish(self, state: State) -> Expr:
         return _entropy(state)
