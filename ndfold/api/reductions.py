@@ -9,7 +9,7 @@ from typing import Any
 
 from ndfold.api.elementwise import Out
 from ndfold.array import ArrayLike, delivered, expression, method, operand
-from ndfold.expr.dtypes import C128, F64
+from ndfold.expr.dtypes import C128, F64, is_exact
 from ndfold.expr.node import Expr, Operand, broadcast, cast, coerce, common_dtype
 from ndfold.reductions import conditions, entropies, extremes, moments, pairs, sums
 from ndfold.reductions.apply import included, reduced
@@ -172,7 +172,9 @@ def bias(
         centre, is_complex = expression(mean, "mean"), inputs[0].dtype.kind == "c"
         if centre.dtype.kind == "c" and not is_complex:
             raise TypeError(f"bias: the mean of {inputs[0].dtype} values cannot be complex.")
-        inputs.append(broadcast(cast(centre, C128 if is_complex else F64), inputs[0].shape))
+        if is_complex or not is_exact(centre.dtype):
+            centre = cast(centre, C128 if is_complex else F64)
+        inputs.append(broadcast(centre, inputs[0].shape))
     return _apply(sums.Bias(), inputs, axis, keepdims, where, skipna, out)
 
 

@@ -7,11 +7,11 @@ from typing import ClassVar
 import numpy as np
 
 from ndfold.expr import dtypes
-from ndfold.expr.dtypes import I64, DType
+from ndfold.expr.dtypes import C128, F64, I64, DType
 from ndfold.expr.folds import FOLDS
-from ndfold.expr.functions import equal, isnan, magnitude, maximum, minimum, widened
+from ndfold.expr.functions import components, equal, isnan, magnitude, maximum, minimum, widened
 from ndfold.expr.indexing import MAX_SIZE
-from ndfold.expr.node import Expr, require, where
+from ndfold.expr.node import Expr, bitcast, cast, const, from_parts, require, where
 from ndfold.reductions.declaration import Reduction, State, Tile
 
 NOWHERE = MAX_SIZE  # later than every position
@@ -110,6 +110,9 @@ class ArgMax(_Extreme):
 
     name, best = "argmax", "max"
 
+    def key(self, x: Expr) -> Expr:
+        return _rank_of_magnitude(x) if x.dtype.kind == "c" else super().key(x)
+
     def fold(self, tile: Tile, x: Expr) -> State:
         key = self.key(x)
         [value] = tile.fold(self.best, key)
@@ -155,6 +158,16 @@ class ArgAbsMin(ArgMin):
     """
 
     name, absolute, takes_complex = "argabsmin", True, True
+
+
+def _rank_of_magnitude(x: Expr) -> Expr:
+    """A float64 that is ordered as the complex ``|x|`` is, even where that overflows."""
+    size = abs(cast(x, C128))
+    if x.dtype != C128:
+        return size
+    # Halving would merge subnormals, so sizes under 1 go, bit for bit, to the negative floats.
+    below_one = -bitcast(bitcast(const(1, F64), I64) - bitcast(size, I64), F64)
+    return where(size < 1, below_one, abs(from_parts(*(part / 2 for part in components(x)))))
 
 
 def _if_best(key: Expr, best: Expr, position: Expr) -> Expr:

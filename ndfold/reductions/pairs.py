@@ -15,6 +15,7 @@ from ndfold.expr.functions import (
     isnan,
     ldexp,
     maximum,
+    minimum,
     not_equal,
     separation,
     sqrt,
@@ -157,8 +158,12 @@ class JaccardDistance(Reduction):
 
     def fold(self, tile: Tile, x: Expr, y: Expr) -> State:
         # Σ|x - y| / Σ max is the same quantity, and does not cancel when x is close to y.
-        apart, union = abs(cast(_difference(x, y), F64)), cast(maximum(x, y), F64)
-        return State(apart=total_of_products(tile, [apart]), union=total_of_products(tile, [union]))
+        upper = cast(maximum(x, y), F64)
+        if x.dtype == F64:  # the difference can overflow, so it is taken after any scaling
+            apart = total_of_products(tile, [upper], [-minimum(x, y)])
+        else:
+            apart = total_of_products(tile, [abs(cast(_difference(x, y), F64))])
+        return State(apart=apart, union=total_of_products(tile, [upper]))
 
     def finish(self, state: State) -> Expr:
         ratio: Expr = state.apart.unscaled / state.union.unscaled

@@ -5,17 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from ndfold.expr import dtypes
-from ndfold.expr.dtypes import C128, F64, DType
+from ndfold.expr.dtypes import F64, DType
 from ndfold.expr.folds import FOLDS, normalised
-from ndfold.expr.functions import components, ldexp, magnitude
+from ndfold.expr.functions import components, ldexp
 from ndfold.expr.node import Expr, cast, from_parts
 from ndfold.reductions.declaration import Reduction, State, Tile
-from ndfold.reductions.totals import Total, checked_integer, float_total, total, total_of_squares
-
-
-def wide_magnitude(x: Expr) -> Expr:
-    """``|x|``. That of a complex64 can be too large for float32."""
-    return magnitude(cast(x, C128) if x.dtype.kind == "c" else x)
+from ndfold.reductions.totals import (
+    Total,
+    checked_integer,
+    float_total,
+    total,
+    total_of_magnitudes,
+    total_of_squares,
+)
 
 
 class Sum(Reduction):
@@ -47,7 +49,7 @@ class AbsSum(Sum):
     name = "abssum"
 
     def fold(self, tile: Tile, x: Expr) -> Any:
-        return total(tile, wide_magnitude(x), dtypes.summed(x.dtype))
+        return total_of_magnitudes(tile, x, dtypes.summed(x.dtype))
 
     def result_dtype(self, dtype: DType) -> DType:
         return dtypes.real(dtypes.summed(dtype))
@@ -83,7 +85,7 @@ class AbsMean(Mean):
     name = "absmean"
 
     def fold(self, tile: Tile, x: Expr) -> State:
-        return super().fold(tile, wide_magnitude(x))
+        return State(total=total_of_magnitudes(tile, x, dtypes.summed(x.dtype)), count=tile.count())
 
     def result_dtype(self, dtype: DType) -> DType:
         return dtypes.real(dtypes.floating(dtype))

@@ -14,6 +14,7 @@ from ndfold.expr.functions import (
     exponent,
     isfinite,
     ldexp,
+    magnitude,
     maximum,
     power_of_two,
     sqrt,
@@ -142,6 +143,9 @@ def total_of_products(tile: Tile, *terms: Sequence[Expr]) -> Total:
 
 
 def float_total(tile: Tile, x: Expr) -> Total | ComplexTotal:
+    if x.dtype in (I64, U64):
+        upper, lower = (total_of_products(tile, components(part)) for part in (x >> 32 << 32, x & 0xFFFFFFFF))
+        return upper + lower  # each half converts to float64 exactly
     totals = [total_of_products(tile, [part]) for part in components(x)]
     return totals[0] if len(totals) == 1 else ComplexTotal(real=totals[0], imag=totals[1])
 
@@ -162,7 +166,21 @@ def near_one(tile: Tile, parts: Sequence[Expr]) -> tuple[list[Expr], Expr]:
     return [part * power_of_two(-power) for part in parts], power
 
 
+def _squared(tile: Tile, x: Expr) -> tuple[Expr, Expr]:
+    """``|x / 2**power|²`` and `power`."""
+    parts, power = near_one(tile, components(x))
+    return reduce(operator.add, (part * part for part in parts)), power
+
+
 def total_of_squares(tile: Tile, x: Expr) -> Total:
     """``Σ |x|²``."""
-    parts, power = near_one(tile, components(x))
-    return bounded_total(tile, reduce(operator.add, (part * part for part in parts)), power * 2)
+    square, power = _squared(tile, x)
+    return bounded_total(tile, square, power * 2)
+
+
+def total_of_magnitudes(tile: Tile, x: Expr, dtype: DType) -> Total | ComplexTotal | IntegerTotal:
+    """``Σ |x|``, even where a complex number's magnitude is too large for a float."""
+    if x.dtype.kind != "c":
+        return total(tile, magnitude(x), dtype)
+    square, power = _squared(tile, x)
+    return bounded_total(tile, sqrt(square), power)
