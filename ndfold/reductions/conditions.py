@@ -6,7 +6,7 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
-from ndfold.expr.dtypes import BOOL, F64, I64, DType, is_exact
+from ndfold.expr.dtypes import BOOL, F64, I64, DType, bounds, is_exact
 from ndfold.expr.functions import isfinite, isinf, isnan, magnitude, maximum, minimum, separation, widened
 from ndfold.expr.node import Expr, Operand, cast, common_dtype, where
 from ndfold.expr.operations import operate
@@ -136,7 +136,8 @@ _COMPARISONS = {
 
 def matches(x: Expr, condition: Any, value: Operand | None, eps: float) -> Expr:
     """Where `x` meets a condition, given by name or by ND4J's number."""
-    if isinstance(condition, Integral) and 0 <= int(condition) < len(CONDITIONS):
+    is_mode = isinstance(condition, Integral) and not isinstance(condition, bool)
+    if is_mode and 0 <= int(condition) < len(CONDITIONS):
         condition = CONDITIONS[int(condition)]
     if not isinstance(condition, str) or condition not in CONDITIONS:
         raise ValueError(f"Unknown condition {condition!r}. Choose from: {', '.join(CONDITIONS)}.")
@@ -149,7 +150,9 @@ def matches(x: Expr, condition: Any, value: Operand | None, eps: float) -> Expr:
         gap = _distance(x, value)
         if comparison == "ne":
             return operate("greater", gap, eps)
-        return operate("less_equal", gap, eps) | operate("equal", x, value)  # inf equals inf
+        # Equal infinities have no gap. They are compared in the precision that the gap is.
+        same = operate("equal", x if is_exact(x.dtype) else widened(x), value)
+        return operate("less_equal", gap, eps) | same
     if family == "abs":
         x = magnitude(x) if is_exact(x.dtype) else abs(x)
     elif x.dtype.kind == "c" and comparison not in ("eq", "ne"):
@@ -158,9 +161,11 @@ def matches(x: Expr, condition: Any, value: Operand | None, eps: float) -> Expr:
 
 
 def _distance(x: Expr, value: Operand) -> Expr:
-    if is_exact(common_dtype(x, value)):
-        try:
-            return separation(operate("maximum", x, value), operate("minimum", x, value))
-        except OverflowError:  # a Python integer outside the dtype
-            x = cast(x, F64)
-    return abs(operate("subtract", widened(x), value))
+    dtype = common_dtype(x, value)
+    if not is_exact(dtype):
+        return abs(operate("subtract", widened(x), value))
+    low, high = map(int, bounds(dtype))
+    if isinstance(value, int) and not low <= value <= high:
+        edge = low if value < low else high
+        return operate("add", cast(_distance(x, edge), F64), float(abs(value - edge)))
+    return separation(operate("maximum", x, value), operate("minimum", x, value))
