@@ -1,0 +1,45 @@
+import pytest
+
+import ndfold as nf
+from ndfold.backends.discovery import BACKENDS, choose
+from ndfold.backends.llvm import jit
+from ndfold.errors import BackendError
+
+
+@pytest.fixture
+def without_llvm(monkeypatch):
+    def missing():
+        raise ImportError("No module named 'llvmlite'")
+
+    monkeypatch.setattr(jit, "compiler", missing)
+
+
+def test_the_highest_priority_is_the_default():
+    assert [(name, each.priority) for name, each in BACKENDS.items()] == [("llvm", 10), ("numpy", 0)]
+    assert choose(None).name == "llvm"
+
+
+def test_a_named_backend_is_the_one_planned(backend):
+    assert choose(backend).name == backend
+    assert backend in str(nf.ones(3).sum().explain())
+
+
+def test_a_backend_that_cannot_run_is_passed_over(without_llvm):
+    assert choose(None).name == "numpy"
+    assert nf.arange(5).sum().compute() == 10
+
+
+def test_naming_one_that_cannot_run_gives_the_reason(without_llvm):
+    with nf.options(backend="llvm"), pytest.raises(BackendError, match=r"llvm backend.*No module named"):
+        nf.arange(5).sum().compute()
+
+
+def test_when_none_can_run_every_reason_is_given(without_llvm, monkeypatch):
+    monkeypatch.setattr(type(BACKENDS["numpy"]), "obstacle", lambda _: "it is switched off")
+    with pytest.raises(BackendError, match=r"No module named.*switched off"):
+        choose(None)
+
+
+def test_an_unknown_name_lists_the_choices():
+    with pytest.raises(ValueError, match=r"'fortran'.*llvm, numpy"):
+        choose("fortran")
