@@ -79,6 +79,15 @@ def test_reductions_inside_blocks_and_in_their_own_pass(backend):
         assert_array_equal(y.compute(), data - data.max(axis=1, keepdims=True))
 
 
+@pytest.mark.parametrize("chunks", [None, 2])
+def test_an_empty_slice_of_a_kept_axis(backend, chunks):
+    data = np.arange(20).reshape(4, 5)
+    nothing = nf.asarray(data, chunks).max(axis=0, keepdims=True)[1:]
+    assert nothing.compute().shape == (0, 5)
+    assert_array_equal((nothing.sum(axis=0) + data).compute(), data)
+    assert nothing.T.sum(axis=1).compute().tolist() == [0] * 5
+
+
 def test_rank_32(backend):
     mirror = np.arange(2**8).reshape((2, 1, 1, 1) * 8)
     x = nf.asarray(mirror.copy())

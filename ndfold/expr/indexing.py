@@ -72,7 +72,8 @@ def locate(positions: range, wanted: range) -> range:
         return range(0)
     period = abs(wanted.step) // divisor
     solution = (low - positions.start) // divisor * pow(positions.step // divisor, -1, period)
-    return range(first + (solution - first) % period, last + 1, period)
+    # An empty range could stop below 0, which as a slice would count from the end.
+    return range(first + (solution - first) % period, last + 1, period) or range(0)
 
 
 def indices_in(positions: range, members: range) -> range:

@@ -29,7 +29,7 @@ from ndfold.expr.indexing import (
     point,
     take,
 )
-from ndfold.expr.node import Expr, node, scalar, view, walk, where
+from ndfold.expr.node import Expr, const, node, scalar, view, walk, where
 from ndfold.plan.domain import Domain
 from ndfold.plan.layout import Layouts
 from ndfold.reductions.declaration import traced
@@ -118,6 +118,8 @@ class Lowering:
         return [(arg, picks) for arg in expr.args], build
 
     def _reduce(self, expr: Expr, picks: Picks) -> Rule:
+        if not all(pick.source for pick in picks):  # none of the result is seen
+            return (), lambda: const(0, expr.dtype)
         axes, shape = expr.attr.axes, expr.args[0].shape
         placed = None
         if all(p.axis is None or len(p.window) == self.domain.shape[p.axis] for p in picks):

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from ndfold.expr.indexing import broadcast_shapes, compose, indices_in, locate, subscript, take
+from ndfold.expr.indexing import as_slice, broadcast_shapes, compose, indices_in, locate, subscript, take
 
 RANGES = [
     range(start, start + step * length, step)
@@ -21,7 +21,7 @@ def test_locate_take_and_indices_in():
         hits = locate(positions, wanted)
         assert list(hits) == [i for i, p in enumerate(positions) if p in wanted]
         members = take(positions, hits)
-        assert list(members) == [positions[i] for i in hits]
+        assert list(members) == list(positions)[as_slice(hits)] == [positions[i] for i in hits]
         if members:
             assert list(indices_in(wanted, members)) == [wanted.index(m) for m in members]
 
