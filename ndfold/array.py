@@ -17,7 +17,7 @@ from ndfold.expr.indexing import Shape, checked_axes, checked_axis, checked_shap
 from ndfold.expr.node import Expr, Operand, broadcast, cast, imag, real, scalar, view
 from ndfold.expr.operations import definite, narrowed, operate
 from ndfold.expr.ops import UFUNCS
-from ndfold.runtime import collection, writes
+from ndfold.runtime import buffers, collection
 from ndfold.runtime.collection import Collection
 from ndfold.runtime.execute import Computation
 from ndfold.storage.memory import InMemory
@@ -292,7 +292,7 @@ def operand(data: ArrayLike, owner: str = "data") -> Operand:
     if isinstance(data, np.generic):
         return scalar(data, dtypes.supported(values.dtype, owner))
     checked_shape(values.shape, owner)
-    return writes.source(InMemory(values, owner))
+    return operations.source(InMemory(values, owner))
 
 
 def holds_arrays(data: Any) -> bool:
@@ -313,10 +313,10 @@ def expression(data: ArrayLike, owner: str = "data") -> Expr:
     return definite(operand(data, owner))
 
 
-def write_into(value: Operand, target: Any, owner: str, **scheduling: Any) -> None:
+def write_into(value: Operand, target: Any, owner: str, region: Any = None, **scheduling: Any) -> None:
     if isinstance(target, Array):
         raise TypeError(f"{owner} must be a NumPy array. To change a lazy array, assign to it: x[...] = y.")
-    writes.store(value, target, owner, **scheduling)
+    buffers.store(value, target, owner, region, **scheduling)
 
 
 def delivered(value: Operand, out: Any) -> Any:

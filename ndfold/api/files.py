@@ -3,43 +3,60 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from ndfold.api.creation import Chunks
+from ndfold.api.creation import Chunks, ShapeLike
 from ndfold.array import Array, ArrayLike, expression, method, operand, write_into
-from ndfold.expr.operations import with_grid
-from ndfold.runtime import writes
-from ndfold.storage import formats
+from ndfold.errors import FormatError
+from ndfold.expr.operations import source, with_grid
+from ndfold.runtime import saving
+from ndfold.storage.formats import Asked, dispatch, raw
+from ndfold.storage.joined import Joined
+from ndfold.storage.location import Location, PathLike, matching
+from ndfold.storage.protocol import Stored
 
-PathLike = str | os.PathLike[str]
-
-_LISTED_NAMES = 20
-
-
-def open_all(path: PathLike) -> dict[str, Array]:
-    """Every array in a file, by name. Only the header is read.
-
-    The one array of a .npy file is named after the file.
-
-    Examples
-    --------
-    >>> nf.save(nf.ones(3), "weights.npy")
-    >>> nf.open_all("weights.npy")
-    {'weights': ndfold.Array(shape=(3,), dtype=float64)}
-    """
-    return {name: Array(writes.source(stored)) for name, stored in formats.members(os.fspath(path)).items()}
+Paths = PathLike | Sequence[PathLike]
+Options = Mapping[str, Any] | None
 
 
-def open(path: PathLike, name: str | None = None, *, chunks: Chunks = None) -> Array:
-    """An array in a .npy or .safetensors file. Only the header is read.
+def open(
+    path: Paths,
+    name: str | None = None,
+    *,
+    axis: int = 0,
+    stack: bool = False,
+    decode: bool = True,
+    dtype: DTypeLike | None = None,
+    shape: ShapeLike | None = None,
+    offset: int | None = None,
+    order: Literal["C", "F"] = "C",
+    storage_options: Options = None,
+    chunks: Chunks = None,
+) -> Array:
+    """An array in a .npy, .npz, safetensors, Zarr, HDF5, NetCDF, ND4J or raw file.
+
+    Only headers are read.
 
     Parameters
     ----------
-    path : str or Path
+    path : str, Path, or a list of them
+        A path or an fsspec URL. A glob is taken in natural order, and a list in its own.
     name : str, optional
         Which array, if the file holds several.
+    axis : int
+        The axis along which several files are joined.
+    stack : bool
+        Join them along a new axis instead.
+    decode : bool
+        Apply ``scale_factor``, ``add_offset``, ``_FillValue`` and ``missing_value``, as xarray does.
+    dtype, shape, offset, order : optional
+        A `dtype` reads the file as raw binary. One length of `shape` may be -1. Without an
+        `offset`, in bytes, the array must fill the file.
+    storage_options : dict, optional
+        For fsspec: credentials, an endpoint and so on.
     chunks : int or tuple of int, optional
         The shape of a block. It is rarely worth choosing.
 
@@ -51,36 +68,88 @@ def open(path: PathLike, name: str | None = None, *, chunks: Chunks = None) -> A
 
     Examples
     --------
-    >>> np.save("logits.npy", np.zeros((2, 1), "float32"))
-    >>> nf.open("logits.npy").logsumexp(axis=-1).compute()
-    array([0., 0.], dtype=float32)
+    >>> np.save("part10.npy", [3, 4]); np.save("part2.npy", [1, 2])
+    >>> nf.open("part*.npy").compute()
+    array([1, 2, 3, 4])
     """
-    members = formats.members(os.fspath(path))
-    if name is None and len(members) == 1:
-        [name] = members
-    if name is None or name not in members:
-        names = [repr(each) for each in list(members)[:_LISTED_NAMES]]
-        names += [f"and {len(members) - len(names):,} more"] * (len(members) > len(names))
-        problem = (
-            f"holds {len(members):,} arrays, so a name is needed"
-            if name is None
-            else f"has no array named {name!r}"
-        )
-        raise ValueError(f"{path} {problem}. It has: {', '.join(names) or 'nothing'}.")
-    return Array(with_grid(writes.source(members[name]), chunks))
+    if dtype is None and (shape is not None or offset is not None):
+        raise ValueError("shape and offset describe raw binary, which also needs a dtype.")
+    parts = [
+        dispatch.member(Asked(each, name, decode))
+        if dtype is None
+        else raw.array(each, dtype, shape, offset, order)
+        for each in _locations(path, storage_options)
+    ]
+    return Array(with_grid(source(_joined(parts, axis, stack)), chunks))
+
+
+def open_all(path: PathLike, *, decode: bool = True, storage_options: Options = None) -> dict[str, Array]:
+    """Every numeric array in a file, by name. Only headers are read.
+
+    The array of a format that holds just one is named after the file. The parameters are `open`'s.
+
+    Examples
+    --------
+    >>> np.savez("layer.npz", w=np.ones((2, 3)), b=np.zeros(3))
+    >>> nf.open_all("layer.npz")
+    {'w': ndfold.Array(shape=(2, 3), dtype=float64), 'b': ndfold.Array(shape=(3,), dtype=float64)}
+    """
+    arrays, refused = opened_and_refused(path, decode, storage_options)
+    if refused and not arrays:
+        raise refused[0]
+    return arrays
+
+
+def opened_and_refused(
+    path: PathLike, decode: bool, options: Options
+) -> tuple[dict[str, Array], list[FormatError]]:
+    """A file's arrays, and why each of its other members is none."""
+    found = dispatch.members(Asked(Location.of(path, options), None, decode))
+    arrays = {name: Array(source(member)) for name, member in found.items() if isinstance(member, Stored)}
+    return arrays, [member for member in found.values() if isinstance(member, FormatError)]
+
+
+def _locations(path: Paths, options: Options) -> list[Location]:
+    given = [path] if isinstance(path, str | bytes | os.PathLike) else list(path)
+    if not given:
+        raise ValueError("The list of paths is empty.")
+    return [
+        location for each in given for location in matching(each, options) or [Location.of(each, options)]
+    ]
+
+
+def _joined(parts: list[Stored], axis: int, stack: bool) -> Stored:
+    return parts[0] if len(parts) == 1 and not stack else Joined(parts, axis, stack)
 
 
 @method
-def save(x: ArrayLike, path: PathLike, overwrite: bool = False, *, scheduler: Any = None) -> None:
-    """Compute an array of any size into a new .npy file, which appears whole or not at all.
+def save(
+    x: ArrayLike | Mapping[str, ArrayLike],
+    path: PathLike,
+    overwrite: bool = False,
+    *,
+    name: str | None = None,
+    chunks: Chunks = None,
+    storage_options: Options = None,
+    scheduler: Any = None,
+) -> None:
+    """Compute an array of any size into a file, where it appears whole or not at all.
 
     Parameters
     ----------
-    x : array_like
+    x : array_like, or a dict of them by name
+        Those of a dict are computed under one plan.
     path : str or Path
-        It may be one of the sources of `x`. On a cluster, workers must see it at this path.
+        It ends in .npy, .zarr, .h5, .hdf5 or .safetensors, and may be one of the sources of `x`.
+        On a cluster, workers must see it at this path.
     overwrite : bool
-        Whether an existing file may be replaced.
+        Whether an existing array may be replaced. A container's other members are always kept.
+    name : str, optional
+        The array's name in a container.
+    chunks : int or tuple of int, optional
+        The shape of Zarr's chunks, with -1 for a whole axis.
+    storage_options : dict, optional
+        For fsspec, if `path` is a URL.
     scheduler : optional
         As for `compute`.
 
@@ -92,15 +161,45 @@ def save(x: ArrayLike, path: PathLike, overwrite: bool = False, *, scheduler: An
     """
     if isinstance(x, str | os.PathLike):
         raise TypeError("save takes the array first and then the path: nf.save(x, path).")
-    writes.save(expression(x), os.fspath(path), overwrite, scheduler=scheduler)
+    arrays: Mapping[Any, ArrayLike] = x if isinstance(x, Mapping) else {name: x}
+    if isinstance(x, Mapping) and (name is not None or not x or None in x):
+        raise ValueError(
+            "To save a dict, give it at least one array, each under a name, and leave out name=."
+        )
+    if not all(each is None or (isinstance(each, str) and each) for each in arrays):
+        raise TypeError(
+            f"An array's name must be text that is not empty, unlike one of {list(arrays)!r:.200}."
+        )
+    exprs = {each: expression(array) for each, array in arrays.items()}
+    saving.save(exprs, Location.of(path, storage_options), overwrite, chunks, scheduler)
 
 
 @method
-def store(x: ArrayLike, target: NDArray[Any], *, scheduler: Any = None) -> None:
-    """Compute into a NumPy array or a view of one, with any offset and steps.
+def store(
+    x: ArrayLike,
+    target: NDArray[Any] | PathLike,
+    region: Any = None,
+    *,
+    name: str | None = None,
+    scheduler: Any = None,
+) -> None:
+    """Compute into an existing NumPy array, .npy file or Zarr array, with any offsets and steps.
 
-    `x` is broadcast and cast as for a ufunc's ``out=``. If it reads the target, the new values are
-    all computed before any is written, which gives NumPy's result.
+    `x` is broadcast to the region. If it reads the target, the new values are all computed
+    before any is written, which gives NumPy's result. A store into a file that is interrupted is
+    finished when the file is next opened.
+
+    Parameters
+    ----------
+    x : array_like
+        Into memory it is cast as for a ufunc's ``out=``. Into a file, only where nothing is lost.
+    target : numpy.ndarray, str or Path
+    region : index, optional
+        Integers and slices, such as ``np.s_[10:20, ::2]``. By default, all of the target.
+    name : str, optional
+        Which array of a Zarr group.
+    scheduler : optional
+        As for `compute`.
 
     Examples
     --------
@@ -110,4 +209,7 @@ def store(x: ArrayLike, target: NDArray[Any], *, scheduler: Any = None) -> None:
     >>> z
     array([0, 3, 2, 6, 4, 9])
     """
-    write_into(operand(x), target, "target", scheduler=scheduler)
+    if isinstance(target, str | os.PathLike):
+        saving.store(operand(x), Location.of(target), name, region, scheduler)
+    else:
+        write_into(operand(x), target, "target", region, scheduler=scheduler)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -60,15 +60,21 @@ def _precedence(number: Any) -> tuple[int, int]:
     return rank, -abs(number) if isinstance(number, int) else 0
 
 
-def narrowed(value: Operand, dtype: DType, owner: str) -> Expr:
-    """`value` cast for an existing array, by NumPy's rule for ``out=``."""
+def narrowed(
+    value: Operand, dtype: DType, owner: str, casting: Literal["same_kind", "safe"] = "same_kind"
+) -> Expr:
+    """`value` cast for an existing array, by default by NumPy's rule for ``out=``."""
     if not isinstance(value, Expr):
         value = scalar(value, common_dtype(scalar(0, dtype), value))
-    if not np.can_cast(value.dtype, dtype, "same_kind"):
+    if not np.can_cast(value.dtype, dtype, casting):
         raise TypeError(
             f"{owner}: cannot put {value.dtype} values in an array of {dtype}. Convert them with astype."
         )
     return cast(value, dtype)
+
+
+def source(stored: Any) -> Expr:
+    return node("source", (), stored.dtype, stored, stored.shape)
 
 
 def positions(shape: Shape) -> Expr:
@@ -111,15 +117,17 @@ def assign_where(x: Expr, mask: Expr, value: Operand) -> Expr:
     return where(mask, value, x)
 
 
-def with_grid(x: Expr, chunks: Any) -> Expr:
-    """`x`, to be computed in blocks of shape `chunks`. In it, -1 or None is a whole axis."""
-    if chunks is None:
-        return x
-    lengths = chunks if isinstance(chunks, tuple | list) else [chunks] * len(x.shape)
+def checked_chunks(chunks: Any, shape: Shape) -> Shape:
+    """One length for each axis. In `chunks`, -1 or None is a whole axis."""
+    lengths = chunks if isinstance(chunks, tuple | list) else [chunks] * len(shape)
     valid = all(c is None or (isinstance(c, int | np.integer) and (c > 0 or c == -1)) for c in lengths)
-    if not valid or len(lengths) != len(x.shape):
+    if not valid or len(lengths) != len(shape):
         raise ValueError(
-            f"chunks must be a positive integer, or one for each axis of shape {x.shape}, not {chunks!r}."
+            f"chunks must be a positive integer, or one for each axis of shape {shape}, not {chunks!r}."
         )
-    block = tuple(max(n, 1) if c in (None, -1) else int(c) for c, n in zip(lengths, x.shape, strict=True))
-    return node("grid", (x,), x.dtype, block, x.shape)
+    return tuple(max(n, 1) if c in (None, -1) else int(c) for c, n in zip(lengths, shape, strict=True))
+
+
+def with_grid(x: Expr, chunks: Any) -> Expr:
+    """`x`, to be computed in blocks of shape `chunks`."""
+    return x if chunks is None else node("grid", (x,), x.dtype, checked_chunks(chunks, x.shape), x.shape)

@@ -86,7 +86,7 @@ def _run(domain: Domain, order: Sequence[int], block: Sequence[int]) -> int:
 def _grains(domain: Domain, arrays: Iterable[Traffic]) -> list[Grain]:
     """Cuts that suit as many chunked arrays as a block can, given the weightiest first."""
     found = [Grain()] * len(domain.shape)
-    limit = LARGEST_BLOCK
+    limit = 0
     for _, _, chunk, picks in arrays:
         if chunk is None:
             continue
@@ -95,8 +95,8 @@ def _grains(domain: Domain, arrays: Iterable[Traffic]) -> list[Grain]:
             if axis is not None and len(window) == domain.shape[axis] > 0:
                 trial[axis] = trial[axis].joined(Grain.seen(length, source)) or trial[axis]
         size = _largest_tile(domain, _least_block(domain, trial))
-        if size <= limit:
-            found, limit = trial, max(size, JOINT_BLOCK)
+        if size <= max(limit, JOINT_BLOCK, min(math.prod(chunk), LARGEST_BLOCK)):
+            found, limit = trial, size
     return found
 
 

@@ -13,6 +13,7 @@ from ndfold.expr.functions import (
     equal,
     exponent,
     isfinite,
+    isnan,
     ldexp,
     magnitude,
     maximum,
@@ -138,8 +139,14 @@ def total_of_products(tile: Tile, *terms: Sequence[Expr]) -> Total:
         return bounded_total(tile, added(None))
     degree = len(terms[0])
     drop = {1: 64, 2: 546}[degree]  # brings the largest possible term under _SAFE_TERM
-    shift = where(tile.largest(abs(added(None))) <= _SAFE_TERM, 0, drop)
-    return bounded_total(tile, added(power_of_two(-shift)), shift * degree)
+    plain = added(None)
+    peak = tile.largest(abs(plain)) if degree == 1 else maximum(tile.largest(plain), -tile.smallest(plain))
+    shift = where(peak <= _SAFE_TERM, 0, drop)
+    total = bounded_total(tile, added(power_of_two(-shift)), shift * degree)
+    if degree == 2:  # scaling can turn inf * tiny into inf * 0, and then the extremes tell the truth
+        extremes = tile.largest(plain) + tile.smallest(plain)
+        total.high = where(isnan(total.high), extremes, total.high)
+    return total
 
 
 def float_total(tile: Tile, x: Expr) -> Total | ComplexTotal:

@@ -9,7 +9,8 @@ from dask.task_spec import Task
 
 from ndfold.errors import MemoryLimitError
 from ndfold.expr.indexing import Box, Shape, dense_strides
-from ndfold.expr.node import Expr, node
+from ndfold.expr.node import Expr
+from ndfold.expr.operations import source
 from ndfold.plan.jobs import Request
 from ndfold.plan.planner import make_plan
 from ndfold.runtime import tasks
@@ -56,4 +57,4 @@ def persisted(
 ) -> Expr:
     dtype, name = made.output.dtype, (rename or {}).get(made.name, made.name)
     strides = tuple(dtype.itemsize * stride for stride in dense_strides(shape, made.output.order))
-    return node("source", (), dtype, Persisted(name, shape, dtype, strides, made.cuts, graph), shape)
+    return source(Persisted(name, shape, dtype, strides, made.cuts, graph))

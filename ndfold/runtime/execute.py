@@ -7,9 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import dask.local
-import dask.threaded
-
 from ndfold.errors import MemoryLimitError
 from ndfold.expr.node import Expr
 from ndfold.plan.explain import Explanation, explain
@@ -66,24 +63,29 @@ class Computation:
                     arrays[key] = Output(picks, expr.dtype, None).allocate(expr.shape)
                     targets[key] = InMemory(arrays[key])
         graph = Graph(self.plan, {n: target for n, target in targets.items() if not requests[n].collected})
-        *results, _ = self._get(
-            graph, [*(made.piece_keys() for made in graph.collected.values()), graph.writers]
-        )
+        keys = [*(made.piece_keys() for made in graph.collected.values()), graph.writers]
+        *results, _ = self._scheduler.run(graph.tasks, keys, graph.gate, self.plan.threads)
         for (number, made), pieces in zip(graph.collected.items(), results, strict=True):
             for box, piece in zip(made.boxes(), pieces, strict=True):
-                targets[number].open().view(box)[...] = piece  # type: ignore[index]
+                targets[number].open().write(box, piece)
         return [arrays[number] for number in sorted(arrays)]
 
-    def _get(self, graph: Graph, keys: list[Any]) -> Any:
-        get = self._scheduler.get
-        try:
-            if get is not dask.threaded.get:
-                return get(graph.tasks, keys)
-            if len(graph.tasks) == 1:
-                return dask.local.get_sync(graph.tasks, keys)
-            return get(graph.tasks, keys, num_workers=self.plan.threads)
-        finally:
-            graph.gate.close()
+    def unsuited(self) -> list[int]:
+        """The targets that tasks must not write themselves, because blocks would share a chunk."""
+        found = []
+        for work, _ in self.plan.passes:
+            routine = work.routine
+            for key, _, picks in work.direct + work.finished:
+                target = self._targets[key] if isinstance(key, int) else None
+                if isinstance(key, int) and target is not None and target.grain:
+                    cut = [
+                        (a, n)
+                        for (a, _, _), n in zip(picks, target.grain, strict=True)
+                        if a is not None and routine.grid[a] > 1
+                    ]
+                    if self.plan.refusal or any(routine.block[a] % n or routine.phase[a] % n for a, n in cut):
+                        found.append(key)
+        return found
 
 
 _NOWHERE = Stored()

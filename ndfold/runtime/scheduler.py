@@ -15,6 +15,7 @@ import psutil
 from dask.system import CPU_COUNT
 
 from ndfold.plan.memory import Resources
+from ndfold.runtime.gate import Gate
 from ndfold.settings import Settings
 
 LOCAL_SHARE = 0.75  # of the memory that is free
@@ -28,6 +29,17 @@ class Scheduler(NamedTuple):
     get: Callable[..., Any]
     client: Any  # a distributed.Client, or None
     resources: Resources
+
+    def run(self, tasks: dict[Any, Any], keys: list[Any], gate: Gate, threads: int) -> Any:
+        """`threads` limits a local run. No local task is still at work when this returns."""
+        try:
+            if self.get is not dask.threaded.get:
+                return self.get(tasks, keys)
+            if len(tasks) == 1:
+                return dask.local.get_sync(tasks, keys)
+            return self.get(tasks, keys, num_workers=threads)
+        finally:
+            gate.close()
 
 
 def free_memory() -> int:

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ndfold.storage.blobs import blob_at
+from ndfold.storage.location import Location
 from ndfold.storage.protocol import Values
-from ndfold.storage.strided_file import StridedFile, Version
+from ndfold.storage.strided import Strided, nests
 
 _MAPS = "/proc/self/maps"
 
@@ -46,22 +48,10 @@ def _mapped_at(address: int) -> Mapping | None:
     return None
 
 
-def as_file(values: Values) -> StridedFile | None:
+def as_file(values: Values) -> Strided | None:
     """The same values as a source that workers open by path, if there is one."""
     found = mapping(values)
-    if found is None or not found.shared or not _nested(values):
+    if found is None or not found.shared or not nests(values.shape, values.strides, values.itemsize):
         return None
-    version = Version.of(found.path)
-    return StridedFile(
-        found.path, found.offset, values.shape, values.dtype, values.strides, version, found.path
-    )
-
-
-def _nested(values: Values) -> bool:
-    """Whether each axis steps forward over all of the faster ones, as a file's do."""
-    span = values.itemsize
-    for stride, n in sorted(zip(values.strides, values.shape, strict=True)):
-        if (stride < span and n > 1) or stride <= 0:
-            return False
-        span += stride * (n - 1)
-    return True
+    blob = blob_at(Location.of(found.path))
+    return Strided(blob, found.offset, values.shape, values.dtype, values.strides, found.path)

@@ -9,6 +9,7 @@ from ndfold.expr.dtypes import supported
 from ndfold.expr.indexing import Box, as_slice, slowest_first
 from ndfold.storage.pieces import Cuts
 from ndfold.storage.protocol import Handle, Stored, Values
+from ndfold.storage.staging import tile_shape
 
 PIECE_BYTES = 2**22
 
@@ -27,16 +28,14 @@ class InMemory(Stored, Handle):
     @cached_property
     def cuts(self) -> Cuts:
         """The pieces in which the array is sent to workers."""
-        room, cuts = PIECE_BYTES // self.dtype.itemsize, {}
-        for axis in reversed(slowest_first(self.strides)):
-            n = self.shape[axis]
-            length = max(min(n, room), 1)
-            cuts[axis] = (*range(0, max(n, 1), length), n)
-            room //= length
-        return tuple(cuts[axis] for axis in sorted(cuts))
+        tile = tile_shape(self.shape, None, slowest_first(self.strides), PIECE_BYTES // self.dtype.itemsize)
+        return tuple((*range(0, max(n, 1), length), n) for n, length in zip(self.shape, tile, strict=True))
 
     def open(self) -> Handle:
         return self
+
+    def write(self, box: Box, values: Values) -> None:
+        self.view(box)[...] = values
 
     def view(self, box: Box) -> Values:
         return self.values[tuple(map(as_slice, box))] if box else self.values

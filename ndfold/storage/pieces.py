@@ -32,6 +32,15 @@ def cells(cuts: Cuts, within: Box | None = None) -> Iterator[tuple[tuple[int, ..
         yield tuple(i for i, _ in cell), tuple(span for _, span in cell)
 
 
+def overlaps(cuts: Cuts, box: Box) -> Iterator[tuple[tuple[int, ...], Box, Any]]:
+    """For each piece that `box` touches: its index, the shared part within it, and that within `box`."""
+    for index, piece in cells(cuts, box):
+        shared = tuple(map(locate, box, piece))
+        spans = zip(map(take, box, shared), piece, strict=True)
+        within = tuple(range(r.start - p.start, r.stop - p.start, r.step) for r, p in spans)
+        yield index, within, (*map(as_slice, shared), ...)
+
+
 @dataclass(eq=False)
 class Persisted(Stored):
     """Piece ``(i, j, ...)`` is the value of the key ``(token, i, j, ...)`` in `graph`."""

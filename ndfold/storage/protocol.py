@@ -6,7 +6,8 @@ A box is one ascending range per axis.
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Any, NamedTuple, Self
 
 from numpy.typing import NDArray
 
@@ -16,7 +17,18 @@ from ndfold.expr.indexing import Box, Shape
 Values = NDArray[Any]
 
 
-class Handle:
+class Closing:
+    def close(self) -> None:
+        """Release what is held. Raises `SourceChangedError` if what was read is not what was opened."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Handle(Closing):
     """An open source or target, used by one thread."""
 
     def view(self, box: Box) -> Values | None:
@@ -31,9 +43,6 @@ class Handle:
         """Write a box. Writing it twice is harmless."""
         raise NotImplementedError
 
-    def close(self) -> None:
-        """Release what is held. Raises if what was read may not be what was opened."""
-
 
 class Stored:
     """An array that can be read or written."""
@@ -46,9 +55,27 @@ class Stored:
     grain: Shape | None = None  # the shape of the chunks in which it is decoded or encoded, if any
     write_elements: int = 0  # it is slow to write in boxes smaller than this
 
+    @property
+    def files(self) -> tuple[str, ...]:
+        """The local files that hold its values as they are, and that a memory map could change."""
+        return ()
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def handle_bytes(self, box_bytes: int) -> int:
         """What an open handle may allocate while it moves a box of that size."""
         return 0
 
     def open(self) -> Handle:
         raise NotImplementedError
+
+
+class Wanted(NamedTuple):
+    """An array that is about to be saved."""
+
+    shape: Shape
+    dtype: DType
+    fortran: bool  # its values come in Fortran order, which a format may keep
+    chunks: Shape  # for a format that has them

@@ -4,45 +4,89 @@ from __future__ import annotations
 
 import errno
 import os
+import shutil
 import stat
-import uuid
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+
+import dask.config
+
+from ndfold.errors import SourceChangedError
+from ndfold.sizes import size_text
+from ndfold.storage.blobs import Blob, LocalFile, blob_at
+from ndfold.storage.drafts import flush, locked, workbench
+from ndfold.storage.location import Location
+
+
+def scratch_for(location: Location) -> AbstractContextManager[str]:
+    """A folder for work in progress: beside a local target, or else in Dask's temporary one."""
+    if location.is_local:
+        return workbench(location.path, location.label)
+    return tempfile.TemporaryDirectory(prefix="ndfold-", dir=dask.config.get("temporary-directory", None))
+
+
+def existing(location: Location) -> Blob | None:
+    if location.is_local and os.path.isdir(location.path):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), location.label)
+    try:
+        return blob_at(location)
+    except FileNotFoundError:
+        return None
+
+
+def already_exists(label: str) -> FileExistsError:
+    return FileExistsError(f"{label} exists. To replace it, pass overwrite=True.")
+
+
+def sized(path: str, size: int, label: str) -> LocalFile:
+    """Make or extend a file to `size` bytes, to be filled by position."""
+    with open(path, "ab") as file:
+        needed, free = size - file.tell(), shutil.disk_usage(path).free
+        if needed > free:
+            raise OSError(
+                errno.ENOSPC, f"Needs {size_text(needed)}, and the disk has {size_text(free)} free", label
+            )
+        file.truncate(size)
+    return LocalFile.for_writing(path, label)
 
 
 @contextmanager
-def published(label: str, overwrite: bool) -> Iterator[str]:
-    """The path of an empty draft beside the target, which replaces it when the block succeeds."""
-    target = os.path.realpath(os.path.expanduser(label))
-    folder, name = os.path.split(target)
-    _check_target(target, label, overwrite)
-    draft = os.path.join(folder, f".{name[:48]}.{uuid.uuid4().hex[:12]}.partial")
-    replaced = stat.S_IMODE(os.stat(target).st_mode) if os.path.exists(target) else None
-    try:
-        # A draft is never readable by more people than the file that it replaces.
-        mode = 0o666 if replaced is None else replaced | 0o600
-        os.close(os.open(draft, os.O_CREAT | os.O_EXCL, mode))
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, label) from None
-    try:
+def published(location: Location, overwrite: bool, based_on: Blob | None = None) -> Iterator[str]:
+    """The path at which to make a draft, which replaces the target when the block succeeds.
+
+    If the draft carries over part of the old file, `based_on` is that file, which must not change.
+    """
+    _check(location, overwrite, based_on)
+    with scratch_for(location) as folder:
+        draft = os.path.join(folder, "draft")
         yield draft
-        _flush(draft)
-        if replaced is not None:
-            os.chmod(draft, replaced)
-        if overwrite or not _linked(draft, target):
-            _check_target(target, label, overwrite)
-            os.replace(draft, target)
-        _flush(folder)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(draft)
+        if not location.is_local:  # an object store shows an upload only once it is complete
+            _check(location, overwrite, based_on)
+            filesystem, path = location.filesystem()
+            filesystem.put_file(draft, path)
+            return
+        flush(draft)
+        if overwrite or not _linked(draft, location.path):
+            with ExitStack() as held:
+                if os.path.isfile(location.path):
+                    os.chmod(draft, stat.S_IMODE(os.stat(location.path).st_mode))
+                    held.enter_context(
+                        locked(location.path) if os.access(location.path, os.W_OK) else nullcontext()
+                    )
+                _check(location, overwrite, based_on)
+                os.replace(draft, location.path)
+        flush(os.path.dirname(location.path))
 
 
-def _check_target(target: str, label: str, overwrite: bool) -> None:
-    if os.path.isdir(target):
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), label)
-    if not overwrite and os.path.exists(target):
-        raise FileExistsError(f"{label} exists. To replace it, pass overwrite=True.")
+def _check(location: Location, overwrite: bool, based_on: Blob | None) -> None:
+    now = existing(location)
+    if now is not None and not overwrite:
+        raise already_exists(location.label)
+    if based_on is not None and now != based_on:
+        raise SourceChangedError(
+            f"{location.label} changed during the save, and was left as it now is. Save again."
+        )
 
 
 def _linked(draft: str, target: str) -> bool:
@@ -52,11 +96,3 @@ def _linked(draft: str, target: str) -> bool:
     except OSError:
         return False
     return True
-
-
-def _flush(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

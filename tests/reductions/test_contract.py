@@ -202,3 +202,9 @@ def test_bits_do_not_depend_on_thresholds_or_threads(backend):
         with nf.options(element_threshold=elements, tad_threshold=slices):
             seen.add(b"".join(result.tobytes() for result in nf.compute(*results, num_workers=workers)))
     assert len(seen) == 1
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_infinity_times_a_tiny_value_stays_infinite(backend, sign):
+    assert nf.vecdot([sign * np.inf, 2.0], [1e-300, 3.0]).compute() == sign * np.inf
+    assert np.isnan(nf.vecdot([np.inf, -np.inf], [1e-300, 1e-300]).compute())

@@ -85,7 +85,7 @@ def test_strided_reads(tmp_path, order, dtype):
 
 @pytest.fixture
 def reads(monkeypatch):
-    """The length of each read of an array's data."""
+    """The length of each read of a file."""
     lengths, preadv = [], os.preadv
 
     def counted(*args):
@@ -101,7 +101,8 @@ def test_only_what_is_needed_is_read(tmp_path, reads, key):
     data = sample("f8", (200, 2000))
     np.save(tmp_path / "x.npy", data)
     x = nf.open(tmp_path / "x.npy")
-    assert not reads
+    assert sum(reads) <= 2**14  # the header
+    reads.clear()
     assert_array_equal((x * 2 + x)[key].compute(), 3 * data[key])
     assert sum(reads) == data[key].nbytes
 
@@ -110,6 +111,7 @@ def test_slices_reach_through_reductions_and_assignments(tmp_path, reads):
     data = sample("f8", (200, 2000))
     np.save(tmp_path / "x.npy", data)
     x = nf.open(tmp_path / "x.npy")
+    reads.clear()
     assert_array_equal(x.sum(axis=1)[3:5].compute(), data[3:5].sum(axis=1))
     assert sum(reads) == data[3:5].nbytes
     reads.clear()

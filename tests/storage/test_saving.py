@@ -116,12 +116,12 @@ def test_a_killed_writer_leaves_the_old_file_or_none(path, existing):
         np.save(path, [1, 2])
     before = contents(path.parent)
     assert subprocess.run([sys.executable, "-c", KILLED_WRITER, path]).returncode == -signal.SIGKILL
-    [draft] = path.parent.glob(".*.partial")
+    [draft] = path.parent.glob(".*.partial/*/draft")
     with pytest.raises(nf.FormatError):
         nf.open(draft)
-    assert contents(path.parent) == before | {draft.name: draft.read_bytes()}
+    assert {file.name: file.read_bytes() for file in path.parent.glob("*.npy")} == before
     nf.save([3], path, overwrite=existing)
-    assert np.load(path) == [3]
+    assert np.load(path) == [3] and os.listdir(path.parent) == ["x.npy"]
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,10 @@ import numpy as np
 
 from ndfold.errors import FormatError
 from ndfold.expr.dtypes import BF16, BOOL, C64, DType
-from ndfold.expr.indexing import MAX_SIZE, checked_shape, dense_strides
-from ndfold.storage.strided_file import StridedFile, Version
+from ndfold.expr.indexing import MAX_SIZE, checked_shape
+from ndfold.storage.blobs import Blob
+from ndfold.storage.formats import Asked, Members
+from ndfold.storage.strided import Strided
 
 MAX_HEADER = 100_000_000  # the reference implementation's limit
 
@@ -24,14 +26,19 @@ DTYPES: dict[str, DType] = {
 }
 
 
-def members(file: BinaryIO, path: str, label: str) -> dict[str, StridedFile]:
-    version = Version.of(file.fileno())
+def members(blob: Blob, asked: Asked) -> Members:
+    with blob.stream() as file:
+        return _tensors(file, blob)
+
+
+def _tensors(file: BinaryIO, blob: Blob) -> Members:
+    label = blob.label
     length = int.from_bytes(file.read(8), "little")
     start = 8 + length
-    if length > MAX_HEADER or start > version.size:
+    if length > MAX_HEADER or start > blob.size:
         raise FormatError(
             f"{label} is truncated, or is not a safetensors file: it claims a header of {length:,} "
-            f"bytes (the limit is {MAX_HEADER:,}), and holds {version.size:,} bytes in all."
+            f"bytes (the limit is {MAX_HEADER:,}), and holds {blob.size:,} bytes in all."
         )
     try:
         header = json.loads(file.read(length).decode(), object_pairs_hook=_without_repeats)
@@ -41,23 +48,23 @@ def members(file: BinaryIO, path: str, label: str) -> dict[str, StridedFile]:
         raise FormatError(f"{label}: the safetensors header is damaged ({error}).") from None
     header.pop("__metadata__", None)
 
-    tensors, spans = {}, []
+    tensors: Members = {}
+    spans = []
     for name, entry in header.items():
         owner = f"{label}: tensor {name!r}"
         dtype, shape, begin, end = _parse(entry, owner)
-        strides = tuple(dtype.itemsize * stride for stride in dense_strides(shape))
-        tensors[name] = StridedFile(path, start + begin, shape, dtype, strides, version, f"{label}[{name!r}]")
+        tensors[name] = Strided.dense(blob, start + begin, shape, dtype, f"{label}[{name!r}]")
         spans.append((begin, end, owner))
     filled = 0
     for begin, end, owner in sorted(spans):
         if begin != filled:
             raise FormatError(f"{owner} starts at byte {begin:,}, but the one before ends at {filled:,}.")
         filled = end
-    if start + filled != version.size:
-        cause = "is truncated" if start + filled > version.size else "has data past its end"
+    if start + filled != blob.size:
+        cause = "is truncated" if start + filled > blob.size else "has data past its end"
         raise FormatError(
             f"{label} {cause}, or its header is wrong: the tensors take {filled:,} bytes, "
-            f"and the file holds {version.size - start:,}."
+            f"and the file holds {blob.size - start:,}."
         )
     return tensors
 

@@ -1,0 +1,66 @@
+"""Storing into NumPy arrays, so that a write never reads its own output."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from typing import Any
+
+import numpy as np
+
+from ndfold.expr.dtypes import supported
+from ndfold.expr.indexing import slowest_first, subscript
+from ndfold.expr.node import Expr, Operand, nodes
+from ndfold.expr.operations import fitted, narrowed
+from ndfold.runtime.execute import Computation
+from ndfold.storage.mapped import Mapping, mapping
+from ndfold.storage.memory import InMemory
+from ndfold.storage.protocol import Stored, Values
+from ndfold.storage.publish import sized
+from ndfold.storage.staging import Staged
+
+
+def store(value: Operand, buffer: Any, owner: str, region: Any = None, **scheduling: Any) -> None:
+    """Write `value`, broadcast and cast, into a NumPy array that errors call `owner`."""
+    if not isinstance(buffer, np.ndarray) or isinstance(buffer, np.ma.MaskedArray):
+        raise TypeError(f"{owner} must be a NumPy array, not {type(buffer).__name__}.")
+    if not buffer.flags.writeable:
+        raise ValueError(f"{owner} is read-only.")
+    values = np.asarray(buffer)
+    if region is not None:
+        subscript(region, values.shape)  # any other kind of index would give a copy
+        parts = region if isinstance(region, tuple) else (region,)
+        values = values[parts if ... in parts else (*parts, ...)]
+    expr = fitted(narrowed(value, supported(values.dtype, owner), owner), values.shape)
+    mapped = mapping(values)
+    if not any(x.op == "source" and _overlaps(x.attr, values, mapped) for x in nodes(expr)):
+        Computation([expr], [InMemory(values)], **scheduling).run()
+        return
+    staging = Computation([expr], [None], **scheduling)
+    if staging.plan.refusal:
+        # Beside a mapped target there is a disk, whereas the temporary folder may be in memory.
+        _store_through_file(expr, values, mapped and os.path.dirname(mapped.path), **scheduling)
+    else:
+        [values[...]] = staging.run()
+
+
+def _store_through_file(expr: Expr, values: Values, parent: str | None, **scheduling: Any) -> None:
+    target = InMemory(values)
+    with tempfile.TemporaryDirectory(prefix=".ndfold-", dir=parent) as folder:
+        blob = sized(os.path.join(folder, "staged"), target.nbytes, folder)
+        order = tuple(slowest_first(values.strides))
+        staged = Staged(blob, tuple(map(range, values.shape)), target.cuts, expr.dtype, order)
+        Computation([expr], [staged], **scheduling).run()
+        staged.copy_into(target, range(staged.tiles))
+
+
+def _overlaps(stored: Stored, values: Values, written: Mapping | None) -> bool:
+    if isinstance(stored, InMemory) and np.may_share_memory(stored.values, values):
+        return True
+    if written is None:
+        return False
+    read = mapping(stored.values) if isinstance(stored, InMemory) else None
+    try:
+        return any(os.path.samefile(file, written.path) for file in ([read.path] if read else stored.files))
+    except FileNotFoundError:  # renamed or unlinked since it was mapped, so it cannot be ruled out
+        return True

@@ -1,0 +1,137 @@
+"""Saving to new files, and storing into existing ones."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from dask.task_spec import Task
+
+from ndfold.errors import MemoryLimitError
+from ndfold.expr.indexing import Box, Shape, along, slowest_first, subscript
+from ndfold.expr.node import Expr, Operand, view
+from ndfold.expr.operations import checked_chunks, fitted, narrowed
+from ndfold.plan.layout import Layouts
+from ndfold.plan.splitter import TASKS_PER_THREAD, USUAL_TASKS
+from ndfold.runtime import scheduler as schedulers
+from ndfold.runtime.execute import Computation
+from ndfold.runtime.gate import Gate
+from ndfold.settings import Settings
+from ndfold.sizes import size_text
+from ndfold.storage import journal
+from ndfold.storage.drafts import workbench
+from ndfold.storage.formats import dispatch
+from ndfold.storage.location import Location
+from ndfold.storage.protocol import Stored, Wanted
+from ndfold.storage.publish import scratch_for, sized
+from ndfold.storage.staging import Staged, cuts_within, tile_shape
+
+CHUNK_BYTES = 2**22  # large enough to hide the cost of a file or a request, and quick to decode
+KEPT_CHUNK_BYTES = range(2**18, 2**26)  # a source's chunks of such a size are kept
+TILE_BYTES = 2**24
+
+
+def save(
+    exprs: Mapping[str | None, Expr], location: Location, overwrite: bool, chunks: Any, scheduler: Any
+) -> None:
+    if chunks is not None and dispatch.written_as(location) != "zarr":
+        raise ValueError(f"{location.label}: only Zarr is saved in chunks, so leave out chunks=.")
+    layouts = Layouts()
+    wanted = {name: _wanted(expr, chunks, layouts) for name, expr in exprs.items()}
+    with dispatch.create(location, wanted, overwrite) as made, ExitStack() as cleanup:
+        values, targets = list(exprs.values()), [made[name] for name in exprs]
+        computation = Computation(values, targets, scheduler=scheduler)
+        staged = {}
+        if unsuited := computation.unsuited():
+            folder = cleanup.enter_context(scratch_for(location))
+            for n in unsuited:
+                region = tuple(map(range, targets[n].shape))
+                staged[n] = _staged(os.path.join(folder, str(n)), targets[n], region, scheduler)
+            computation = Computation(
+                values, [staged.get(n, t) for n, t in enumerate(targets)], scheduler=scheduler
+            )
+        computation.run()
+        for n, tiles in staged.items():
+            _copy(tiles, targets[n], scheduler)
+
+
+def _wanted(expr: Expr, chunks: Any, layouts: Layouts) -> Wanted:
+    layout, shape = layouts.of(expr), expr.shape
+    # As numpy.save does, keep Fortran order rather than transposing it.
+    strides = [stride for stride, n in zip(layout.strides, shape, strict=True) if n > 1]
+    fortran = len(strides) > 1 and 0 not in strides and strides == sorted(set(strides))
+    block = _clipped(layout.grain if chunks is None else checked_chunks(chunks, shape), shape)
+    if chunks is None and math.prod(block) * expr.dtype.itemsize not in KEPT_CHUNK_BYTES:
+        small = math.prod(block) * expr.dtype.itemsize < CHUNK_BYTES
+        order = slowest_first(layout.strides) if 0 not in strides else list(range(len(shape)))
+        block = tile_shape(shape, block if small else None, order, CHUNK_BYTES // expr.dtype.itemsize)
+    return Wanted(shape, expr.dtype, fortran, block)
+
+
+def _clipped(block: Shape, shape: Shape) -> Shape:
+    return tuple(max(min(length, n), 1) for length, n in zip(block, shape, strict=True))
+
+
+def store(value: Operand, location: Location, name: str | None, region: Any, scheduler: Any) -> None:
+    destination = dispatch.destination(location, name)
+    target = destination.target()
+    picks, shape = subscript(... if region is None else region, target.shape)
+    expr = fitted(narrowed(value, target.dtype, target.label, "safe"), shape)
+    if not math.prod(shape):
+        return
+    # Give the values the target's rank and direction.
+    box = tuple(span if span.step > 0 else span[::-1] for _, span, _ in picks)
+    inverse = [along(0, range(1))] * len(shape)
+    for k, (axis, span, _) in enumerate(picks):
+        if axis is not None:
+            inverse[axis] = along(k, range(len(span))[:: 1 if span.step > 0 else -1])
+    expr = view(expr, tuple(inverse), tuple(map(len, box)))
+    with workbench(destination.journal, target.label) as folder:
+        staged = _staged(os.path.join(folder, journal.VALUES), target, box, scheduler)
+        Computation([expr], [staged], scheduler=scheduler).run()
+        journal.commit(destination, folder, staged, partial(_copy, scheduler=scheduler), target)
+
+
+def _staged(path: str, target: Stored, region: Box, scheduler: Any) -> Staged:
+    resources = schedulers.current(Settings.current(), scheduler).resources
+    # A block that fills a tile may need several buffers of its size.
+    nbytes = min(TILE_BYTES, resources.memory_limit // resources.threads // 16)
+    order = slowest_first(target.strides)
+    cuts = cuts_within(region, tile_shape(target.shape, target.grain, order, nbytes // target.dtype.itemsize))
+    blob = sized(path, math.prod(map(len, region)) * target.dtype.itemsize, target.label)
+    staged = Staged(blob, region, cuts, target.dtype, tuple(order))
+    needed = _copy_bytes(staged, target) * (resources.threads if resources.remote else 1)
+    if needed > resources.memory_limit:
+        raise MemoryLimitError(
+            f"Writing the chunks of {target.label} needs {size_text(needed)}, and memory_limit is "
+            f"{size_text(resources.memory_limit)}. Raise the limit, or use smaller chunks=."
+        )
+    return staged
+
+
+def _copy_bytes(staged: Staged, target: Stored) -> int:
+    tile = staged.write_elements * staged.dtype.itemsize
+    return tile + target.handle_bytes(tile) + 1
+
+
+def _copy(staged: Staged, target: Stored, scheduler: Any) -> None:
+    chosen, gate = schedulers.current(Settings.current(), scheduler), Gate()
+    workers, threads, limit, _ = chosen.resources
+    count = min(staged.tiles, max(TASKS_PER_THREAD * workers * threads, min(staged.tiles // 16, USUAL_TASKS)))
+    name = f"store-tiles-{os.urandom(16).hex()}"
+    tasks = {
+        (name, i): Task((name, i), _copy_tiles, staged, target, range(i, staged.tiles, count), gate)
+        for i in range(count)
+    }
+    chosen.run(tasks, list(tasks), gate, min(threads, max(limit // _copy_bytes(staged, target), 1)))
+
+
+def _copy_tiles(staged: Staged, target: Stored, numbers: range, gate: Gate) -> None:
+    with gate.passage():
+        for number in numbers:
+            gate.check()
+            staged.copy_into(target, range(number, number + 1))

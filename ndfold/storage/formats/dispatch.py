@@ -1,0 +1,138 @@
+"""Telling which format a file is in, and finding an array in it."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ndfold.errors import FormatError
+from ndfold.storage.blobs import blob_at
+from ndfold.storage.formats import Asked, Members
+from ndfold.storage.journal import Destination
+from ndfold.storage.location import Location
+from ndfold.storage.protocol import Stored, Wanted
+
+_HEAD_BYTES = 2056  # HDF5's signature may follow a user block
+_SIGNATURES = {
+    rb"\x93NUMPY|\x93NDFLD": "npy",
+    rb".{4}\0{4}\{": "safetensors",  # the header's length may begin with any bytes
+    rb"(|.{512}|.{1024}|.{2048})\x89HDF\r\n\x1a\n": "hdf5",
+    rb"CDF[\x01\x02\x05]": "netcdf3",
+    rb"PK(\x03\x04|\x05\x06)": "npz",
+    rb"\0.(JAVACPP|HEAP|DIRECT|LONG_SHAPE|MIXED_DATA_TYPES)": "nd4j",
+}
+# What people most often have in place of an array file.
+_MISTAKEN = {
+    rb"version https://git-lfs": "a Git LFS pointer: fetch the real file with 'git lfs pull'",
+    rb"\x80[\x02-\x05]": "a pickle, which ndfold never loads",
+    rb"\x1f\x8b": "compressed with gzip: unpack it first",
+    rb"\Z": "empty",
+}
+_READ_BY_SUFFIX = {".safetensors": "safetensors", ".json": "checkpoint"}
+_WRITTEN = {".npy": "npy", ".zarr": "zarr", ".h5": "hdf5", ".hdf5": "hdf5", ".safetensors": "safetensors"}
+_READABLE = (
+    "ndfold reads .npy, .npz, safetensors, Zarr, HDF5, NetCDF and ND4J files, "
+    "and raw binary given its dtype and shape."
+)
+_LISTED_NAMES = 20
+
+
+def _format(name: str) -> Any:
+    return importlib.import_module(f"ndfold.storage.formats.{name}")
+
+
+def _in_zarr(location: Location) -> bool:
+    return re.search(r"\.zarr(/|$)", location.label, re.IGNORECASE) is not None
+
+
+def _is_folder(location: Location) -> bool:
+    if not location.is_local:
+        filesystem, path = location.filesystem()
+        # A web server answers for a folder as it does for a file.
+        return _in_zarr(location) or bool(not filesystem.isfile(path) and filesystem.isdir(path))
+    if not os.path.exists(location.path):
+        return _in_zarr(location)  # an interrupted save may have left it under another name
+    if not os.path.isfile(location.path) and not os.path.isdir(location.path):
+        raise FormatError(f"{location.label} is a pipe or a device. {_READABLE}")
+    return os.path.isdir(location.path)
+
+
+def members(asked: Asked) -> Members:
+    """The arrays in a file or a folder, by name. Only headers are read."""
+    location = asked.location
+    if _is_folder(location):
+        in_folder: Members = _format("zarr").members(asked)
+        return in_folder
+    blob = blob_at(location)
+    with blob.stream() as file:
+        head = file.read(_HEAD_BYTES)
+    name = next((name for start, name in _SIGNATURES.items() if re.match(start, head, re.DOTALL)), None)
+    mistake = next((what for start, what in _MISTAKEN.items() if re.match(start, head)), None)
+    if name is None and (mistake or location.suffix not in _READ_BY_SUFFIX):
+        raise FormatError(f"{location.label} is {mistake or 'in an unknown format'}. {_READABLE}")
+    found: Members = _format(name or _READ_BY_SUFFIX[location.suffix]).members(blob, asked)
+    return found
+
+
+def member(asked: Asked) -> Stored:
+    found = members(asked)
+    stored = found[chosen(found, asked.name, asked.location.label)]
+    if isinstance(stored, FormatError):
+        raise stored
+    return stored
+
+
+def chosen(found: Mapping[str, object], name: str | None, label: str) -> str:
+    """The name of the member that is meant: `name`, or else that of the only array."""
+    usable = [each for each, member in found.items() if not isinstance(member, FormatError)] or list(found)
+    if name is None and len(usable) == 1:
+        return usable[0]
+    if (
+        name is not None
+        and (match := next((n for n in (name, name.strip("/")) if n in found), None)) is not None
+    ):
+        return match
+    names = [repr(each) for each in usable[:_LISTED_NAMES]]
+    names += [f"and {len(usable) - len(names):,} more"] * (len(usable) > len(names))
+    problem = f"holds {len(usable):,} arrays, so a name is needed" if usable else "holds no arrays"
+    if name is not None:
+        problem = f"has no array named {name!r}"
+    raise ValueError(f"{label} {problem}." + f" It has: {', '.join(names)}." * bool(names))
+
+
+def written_as(location: Location) -> str:
+    """The format that a name asks for."""
+    name = _WRITTEN.get(location.suffix) or ("zarr" if _in_zarr(location) else None)
+    if name is None:
+        raise ValueError(
+            f"{location.label}: to say which format to save, end the name in {', '.join(_WRITTEN)}."
+        )
+    return name
+
+
+def create(
+    location: Location, arrays: Mapping[str | None, Wanted], overwrite: bool
+) -> AbstractContextManager[dict[str | None, Stored]]:
+    made: AbstractContextManager[Any] = _format(written_as(location)).create(location, arrays, overwrite)
+    return made
+
+
+def destination(location: Location, name: str | None) -> Destination:
+    if not location.is_local:
+        raise ValueError(
+            f"{location.label}: store needs a file system with locks. Use save for a remote store."
+        )
+    member(Asked(location, name, decode=False))  # reports what is wrong, and finishes an earlier store
+    if os.path.isdir(location.path):
+        kind = "zarr"
+    else:
+        with open(location.path, "rb") as file:
+            kind = "npy" if file.read(1) == b"\x93" and location.suffix != ".safetensors" else ""
+    if not kind:
+        raise ValueError(f"{location.label}: store writes into .npy files and Zarr arrays. Use save.")
+    found: Destination = _format(kind).destination(location, name)
+    return found

@@ -1,0 +1,121 @@
+"""NumPy's .npy format."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from numpy.lib import format as npy_format
+
+from ndfold.errors import FormatError
+from ndfold.expr.dtypes import supported
+from ndfold.expr.indexing import checked_shape
+from ndfold.storage import journal
+from ndfold.storage.blobs import Blob, LocalFile, blob_at
+from ndfold.storage.drafts import flush, hidden_beside
+from ndfold.storage.formats import Asked, Members
+from ndfold.storage.location import Location
+from ndfold.storage.protocol import Stored, Wanted
+from ndfold.storage.publish import published, sized
+from ndfold.storage.strided import Strided
+
+MAGIC = b"\x93NUMPY"
+CHANGING = b"\x93NDFLD"  # stands in its place during a store, so that no reader takes the file as whole
+MAX_HEADER = 10_000  # NumPy's own limit. A numeric array of rank 32 needs under 1,000 bytes.
+
+
+def members(blob: Blob, asked: Asked) -> Members:
+    location = asked.location
+    if location.is_local:
+        journal.recover(destination(location, None))
+        blob = blob_at(location)
+    return {os.path.splitext(location.name)[0]: array(blob, location.label)}
+
+
+def array(blob: Blob, label: str, magic: tuple[bytes, ...] = (MAGIC,)) -> Strided:
+    """The array that fills `blob`."""
+    with blob.stream() as file:
+        start = file.read(MAX_HEADER)
+    if start.startswith(CHANGING) and CHANGING not in magic:
+        raise FormatError(f"{label} is partly written: a store into it was under way.")
+    head = io.BytesIO(MAGIC + start[len(MAGIC) :] if start.startswith(magic) else start)
+    try:
+        major, minor = npy_format.read_magic(head)
+        if major not in (1, 2, 3) or minor:
+            raise ValueError(f"format version {major}.{minor} is unknown")
+        # Version 3 differs from 2 only in the encoding of field names, which numbers lack.
+        read = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
+        shape, fortran, dtype = read(head)
+        shape = checked_shape(shape, itemsize=max(dtype.itemsize, 1))
+    except Exception as error:  # Python's parser refuses text with many errors, even MemoryError
+        cause = str(error)[:200] or "it cannot be parsed"
+        raise FormatError(f"{label}: the .npy header is damaged or truncated ({cause}).") from None
+    if dtype.hasobject:
+        raise FormatError(f"{label} holds pickled Python objects, which ndfold never loads.")
+    if dtype.kind == "V" and dtype.itemsize == 2 and not dtype.names:
+        raise FormatError(
+            f"{label} holds 2-byte values of no recorded type, which is how NumPy saves bfloat16. "
+            "Save them as float32, or in a .safetensors file."
+        )
+    try:
+        supported(dtype, label)
+    except TypeError as error:
+        raise FormatError(str(error)) from None
+    declared, held = math.prod(shape) * dtype.itemsize, blob.size - head.tell()
+    if held != declared:
+        cause = "is truncated" if held < declared else "has data past its end"
+        raise FormatError(
+            f"{label} {cause}, or its header is wrong: shape {shape} of {dtype} takes "
+            f"{declared:,} bytes, and the file holds {held:,}."
+        )
+    return Strided.dense(blob, head.tell(), shape, dtype, label, fortran)
+
+
+@contextmanager
+def create(
+    location: Location, arrays: Mapping[str | None, Wanted], overwrite: bool
+) -> Iterator[dict[str | None, Stored]]:
+    label = location.label
+    if list(arrays) != [None]:
+        raise ValueError(
+            f"{label}: a .npy file holds one array, with no name. Use .zarr, .h5 or .safetensors."
+        )
+    shape, dtype, fortran, _ = arrays[None]
+    if dtype.isbuiltin != 1:
+        raise TypeError(f"{label}: .npy cannot record the dtype {dtype}. Save x.astype('float32').")
+    header = io.BytesIO()
+    fields = {"descr": npy_format.dtype_to_descr(dtype), "fortran_order": fortran, "shape": shape}
+    npy_format.write_array_header_1_0(header, fields)
+    with published(location, overwrite) as draft:
+        blob = sized(draft, header.tell() + math.prod(shape) * dtype.itemsize, label)
+        yield {None: Strided.dense(blob, header.tell(), shape, dtype, label, fortran)}
+        # The header goes last, so the draft that a killed process leaves does not open.
+        with open(draft, "r+b") as file:
+            file.write(header.getvalue())
+
+
+@dataclass(frozen=True)
+class _InPlace(journal.Destination):
+    """The file is its own lock."""
+
+    def target(self) -> Stored:
+        blob = LocalFile.for_writing(self.lock, self.label)
+        return replace(array(blob, self.label, (MAGIC, CHANGING)), owns_gaps=True)
+
+    def is_marked(self) -> bool:
+        with open(self.lock, "rb") as file:
+            return file.read(len(CHANGING)) == CHANGING
+
+    def mark(self, changing: bool) -> None:
+        flush(self.lock)
+        with open(self.lock, "r+b") as file:
+            file.write(CHANGING if changing else MAGIC)
+        flush(self.lock)
+
+
+def destination(location: Location, name: str | None) -> journal.Destination:
+    return _InPlace(location.label, location.path, hidden_beside(location.path, "journal"))

@@ -1,0 +1,126 @@
+"""Changing part of an existing array so that an interruption can always be finished.
+
+The new values are staged in full first. Under the array's lock they then become its journal,
+are copied to their places, and are removed. Whoever opens an array with a journal copies again.
+
+A journal is a folder of two files: `values`, the tiles of `staging.Staged`, and `plan.json`.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ndfold.errors import FormatError
+from ndfold.storage.blobs import blob_at
+from ndfold.storage.drafts import flush, locked
+from ndfold.storage.location import Location
+from ndfold.storage.protocol import Stored
+from ndfold.storage.staging import Staged
+
+VERSION = 1
+VALUES, PLAN = "values", "plan.json"
+
+
+@dataclass(frozen=True)
+class Destination:
+    """An existing array that can be changed in place."""
+
+    label: str
+    lock: str  # an existing file
+    journal: str  # a folder
+
+    def target(self) -> Stored:
+        """The array as it is now, for writing."""
+        raise NotImplementedError
+
+    def is_marked(self) -> bool:
+        """Whether it is partly changed. By default, the journal is the only sign."""
+        return os.path.exists(os.path.join(self.journal, PLAN))
+
+    def mark(self, changing: bool) -> None:
+        """Set or clear a sign in the array itself, if the format has room for one."""
+
+
+def commit(
+    destination: Destination,
+    folder: str,
+    staged: Staged,
+    copy: Callable[[Staged, Stored], None],
+    target: Stored,
+) -> None:
+    """Apply `staged`, which is the file `VALUES` in `folder` and was cut to suit `target`."""
+    plan = {
+        "version": VERSION,
+        "target": _described(target),
+        "region": [[span.start, span.stop, span.step] for span in staged.region],
+        "cuts": staged.cuts,
+        "order": staged.order,
+    }
+    with open(os.path.join(folder, PLAN), "x", encoding="ascii") as file:
+        json.dump(plan, file)
+    for name in (PLAN, VALUES):
+        flush(os.path.join(folder, name))
+    with locked(destination.lock):
+        _finish(destination)
+        if _described(destination.target()) != _described(target):
+            raise FormatError(f"{destination.label} was replaced by a different array. Nothing was stored.")
+        os.rename(folder, destination.journal)
+        flush(os.path.dirname(destination.journal))
+        destination.mark(True)
+        _finish(destination, copy)
+
+
+def recover(destination: Destination) -> None:
+    """Wait for a store that is under way, or finish one that was interrupted."""
+    if not destination.is_marked() and not os.path.exists(destination.journal):
+        return
+    try:
+        with locked(destination.lock):
+            _finish(destination)
+    except OSError as error:
+        if not destination.is_marked():  # only a journal that is no longer needed
+            return
+        raise FormatError(
+            f"{destination.label} is partly written: a store into it was interrupted, and cannot be finished "
+            f"now ({error.strerror or error}). Open it where it can be written, with {destination.journal}."
+        ) from None
+
+
+def _finish(destination: Destination, copy: Callable[[Staged, Stored], None] | None = None) -> None:
+    if destination.is_marked():
+        target = destination.target()
+        staged = _journalled(destination, target)
+        if copy is None:
+            staged.copy_into(target, range(staged.tiles))
+        else:
+            copy(staged, target)
+        destination.mark(False)
+        os.unlink(os.path.join(destination.journal, PLAN))
+    shutil.rmtree(destination.journal, ignore_errors=True)
+
+
+def _described(target: Stored) -> list[object]:
+    return [list(target.shape), str(target.dtype), list(target.grain or target.strides)]
+
+
+def _journalled(destination: Destination, target: Stored) -> Staged:
+    try:
+        with open(os.path.join(destination.journal, PLAN), encoding="ascii") as file:
+            plan = json.load(file)
+        if plan["version"] != VERSION or plan["target"] != _described(target):
+            raise ValueError("it is for another array, or from a later release")
+        region, cuts = tuple(range(*span) for span in plan["region"]), tuple(map(tuple, plan["cuts"]))
+        blob = blob_at(Location.of(os.path.join(destination.journal, VALUES)))
+        staged = Staged(blob, region, cuts, target.dtype, tuple(plan["order"]))
+        if blob.size != staged.nbytes:
+            raise ValueError("its values are truncated")
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise FormatError(
+            f"{destination.label} is partly written: a store into it was interrupted, and the journal "
+            f"{destination.journal} that would finish it is missing or damaged ({error})."
+        ) from None
+    return staged

@@ -1,0 +1,112 @@
+"""Values on their way into a target, held in a scratch file as one tile for each writer.
+
+Computing into tiles and then copying them serves three ends. The copy can be repeated, so a
+target may be its own source. Each stored chunk gets one writer, whatever the blocks are. And
+both steps move long runs, even when the chunks lie across the blocks.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ndfold.expr.dtypes import DType
+from ndfold.expr.indexing import Box, Shape, dense_strides, take
+from ndfold.storage.blobs import Blob
+from ndfold.storage.pieces import Cuts, overlaps
+from ndfold.storage.protocol import Handle, Stored, Values
+from ndfold.storage.strided import OpenStrided, Strided
+
+
+def tile_shape(shape: Shape, grain: Shape | None, order: Sequence[int], elements: int) -> Shape:
+    """About so many elements, in whole chunks that lie together when axes run in `order`."""
+    tile = [max(min(length, n), 1) for length, n in zip(grain or (1,) * len(shape), shape, strict=True)]
+    for axis in reversed(order):
+        tile[axis] = max(min(tile[axis] * max(elements // math.prod(tile), 1), shape[axis]), 1)
+        if tile[axis] < shape[axis]:
+            break
+    return tuple(tile)
+
+
+def cuts_within(region: Box, tile: Shape) -> Cuts:
+    """Where tiles of the target cut a region of it, in the region's own positions."""
+    cuts = []
+    for span, length in zip(region, tile, strict=True):
+        edges = [0]
+        while edges[-1] < len(span):
+            boundary = (span[edges[-1]] // length + 1) * length
+            edges.append(min(-((span.start - boundary) // span.step), len(span)))
+        cuts.append(tuple(edges))
+    return tuple(cuts)
+
+
+@dataclass(frozen=True)
+class Staged(Stored):
+    """The new values of a `region`, in tiles that lie one after another, each in `order`."""
+
+    blob: Blob
+    region: Box
+    cuts: Cuts
+    dtype: DType
+    order: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        shape = tuple(map(len, self.region))
+        strides = tuple(self.dtype.itemsize * stride for stride in dense_strides(shape, self.order))
+        largest = math.prod(
+            max((b - a for a, b in itertools.pairwise(edges)), default=0) for edges in self.cuts
+        )
+        # Blocks about as large as a tile meet few tiles each.
+        vars(self).update(
+            shape=shape, strides=strides, label=self.blob.label, token=self.blob, write_elements=largest
+        )
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(len(edges) - 1 for edges in self.cuts)
+
+    def handle_bytes(self, box_bytes: int) -> int:
+        return self.blob.staging_bytes
+
+    def open(self) -> Handle:
+        return _OpenStaged(self)
+
+    def tile(self, index: Sequence[int]) -> Strided:
+        lengths = tuple(edges[i + 1] - edges[i] for edges, i in zip(self.cuts, index, strict=True))
+        before = sum(
+            math.prod(lengths[:k]) * self.cuts[k][i] * math.prod(self.shape[k + 1 :])
+            for k, i in enumerate(index)
+        )
+        size = self.dtype.itemsize
+        strides = tuple(size * stride for stride in dense_strides(lengths, self.order))
+        return Strided(self.blob, size * before, lengths, self.dtype, strides, self.label)
+
+    def copy_into(self, target: Stored, numbers: range) -> None:
+        """Write some of the tiles to their places. Doing it again is harmless."""
+        counts = [len(edges) - 1 for edges in self.cuts]
+        with self.blob.open() as channel, target.open() as handle:
+            for number in numbers:
+                index = [int(i) for i in np.unravel_index(number, counts)]
+                tile = self.tile(index)
+                values = np.ndarray(
+                    tile.shape, tile.dtype, np.empty(math.prod(tile.shape), tile.dtype), strides=tile.strides
+                )
+                OpenStrided(tile, channel).read(tuple(map(range, tile.shape)), values)
+                spans = (range(edges[i], edges[i + 1]) for edges, i in zip(self.cuts, index, strict=True))
+                handle.write(tuple(map(take, self.region, spans)), values)
+
+
+class _OpenStaged(Handle):
+    def __init__(self, staged: Staged) -> None:
+        self._staged, self._channel = staged, staged.blob.open()
+
+    def write(self, box: Box, values: Values) -> None:
+        for index, within, place in overlaps(self._staged.cuts, box):
+            OpenStrided(self._staged.tile(index), self._channel).write(within, values[place])
+
+    def close(self) -> None:
+        self._channel.close()

@@ -1,0 +1,129 @@
+"""An uncompressed array inside a blob."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from ndfold.expr.dtypes import DType
+from ndfold.expr.indexing import Box, Shape, dense_strides, slowest_first
+from ndfold.storage.blobs import Blob, Channel, LocalFile
+from ndfold.storage.protocol import Handle, Stored, Values
+
+
+@dataclass(frozen=True)
+class Strided(Stored):
+    """Its axes must nest: each stride steps over everything along the faster ones."""
+
+    blob: Blob
+    offset: int
+    shape: Shape
+    stored_dtype: DType
+    strides: tuple[int, ...]
+    label: str = field(compare=False)
+    # A write may read and write back small gaps, because no one else is writing them.
+    owns_gaps: bool = False
+
+    @classmethod
+    def dense(
+        cls, blob: Blob, offset: int, shape: Shape, dtype: DType, label: str, fortran: bool = False
+    ) -> Strided:
+        strides = dense_strides(shape, range(len(shape))[:: -1 if fortran else 1])
+        return cls(blob, offset, shape, dtype, tuple(dtype.itemsize * stride for stride in strides), label)
+
+    def __post_init__(self) -> None:
+        stored = self.stored_dtype
+        token = (self.blob, self.offset, self.shape, str(stored), self.strides)
+        vars(self).update(dtype=stored if stored.isnative else stored.newbyteorder("="), token=token)
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return (self.blob.location.path,) if isinstance(self.blob, LocalFile) else ()
+
+    def handle_bytes(self, box_bytes: int) -> int:
+        return self.blob.staging_bytes + self.blob.channel_bytes(max(box_bytes, self.blob.staging_bytes))
+
+    def open(self) -> Handle:
+        return OpenStrided(self, self.blob.open())
+
+
+class OpenStrided(Handle):
+    def __init__(self, array: Strided, channel: Channel) -> None:
+        self._array, self._channel = array, channel
+        self._order = slowest_first(array.strides)
+        self._strides = [(axis, array.strides[axis]) for axis in self._order]
+
+    def close(self) -> None:
+        self._channel.close()
+
+    @cached_property
+    def _staging(self) -> Values:
+        return np.empty(self._array.blob.staging_bytes, np.uint8)
+
+    def read(self, box: Box, out: Values) -> None:
+        self._transfer(out.transpose(self._order), *self._place(box), reading=True)
+
+    def write(self, box: Box, values: Values) -> None:
+        self._transfer(values.transpose(self._order), *self._place(box), reading=False)
+
+    def _place(self, box: Box) -> tuple[int, Shape]:
+        """A box's first byte, and its steps in bytes from the slowest axis to the fastest."""
+        start = self._array.offset + sum([box[axis].start * stride for axis, stride in self._strides])
+        return start, tuple([box[axis].step * stride for axis, stride in self._strides])
+
+    def _transfer(self, values: Values, start: int, steps: Shape, reading: bool) -> None:
+        array, shape, channel = self._array, values.shape, self._channel
+        gap = array.blob.max_gap if reading or array.owns_gaps else 0
+        split, span, gapless = _inner_run(shape, steps, values.itemsize, gap)
+        if gapless and values.flags.c_contiguous and array.stored_dtype.isnative:
+            move = channel.read if reading else channel.write
+            move(values.reshape(-1).view(np.uint8).data, _offsets(start, shape[:split], steps), span)
+        elif span * math.prod(shape[:split]) > array.blob.staging_bytes:
+            axis = next(axis for axis, n in enumerate(shape) if n > 1)
+            first, second = np.split(values, [shape[axis] // 2], axis)
+            self._transfer(first, start, steps, reading)
+            self._transfer(second, start + first.shape[axis] * steps[axis], steps, reading)
+        else:  # move runs as they lie in the blob; NumPy skips gaps, transposes and swaps bytes
+            strides = (*(span * stride for stride in dense_strides(shape[:split])), *steps[split:])
+            staged = np.ndarray(shape, array.stored_dtype, self._staging, strides=strides)
+            if reading or not gapless:
+                channel.read(self._staging.data, _offsets(start, shape[:split], steps), span)
+            if reading:
+                values[...] = staged
+            else:
+                staged[...] = values
+                channel.write(self._staging.data, _offsets(start, shape[:split], steps), span)
+
+
+@lru_cache(maxsize=256)
+def _inner_run(shape: Shape, steps: Shape, itemsize: int, gap: int) -> tuple[int, int, bool]:
+    """The first of the trailing axes that one call can cover, their span, and whether they fill it."""
+    split, span = len(shape), itemsize
+    while split and (shape[split - 1] == 1 or steps[split - 1] - span <= gap):
+        split -= 1
+        span += (shape[split] - 1) * steps[split]
+    inner = zip(shape[split:], steps[split:], dense_strides(shape[split:]), strict=True)
+    return split, span, all(n == 1 or step == stride * itemsize for n, step, stride in inner)
+
+
+def _offsets(start: int, lengths: Shape, steps: Sequence[int]) -> Iterable[int]:
+    if not lengths:
+        return (start,)
+    along = [range(0, n * step, step) if n > 1 else (0,) for n, step in zip(lengths, steps, strict=False)]
+    return (start + sum(parts) for parts in itertools.product(*along))
+
+
+def nests(shape: Shape, strides: Sequence[int], itemsize: int) -> bool:
+    """Whether each axis steps forward over everything along the faster ones."""
+    span = itemsize
+    for stride, n in sorted(zip(strides, shape, strict=True)):
+        if n > 1:
+            if stride < span:
+                return False
+            span += stride * (n - 1)
+    return True
