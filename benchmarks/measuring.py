@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
-RUNS = 5
+RUNS = 7
 
 _RELATIONS = {"under": operator.lt, "at least": operator.ge}
 
@@ -37,10 +37,14 @@ def timed(function, *args):
     return time.perf_counter() - start, result
 
 
-def best(function, *args):
-    """The fastest of several runs, after one that warms the page cache and compiles."""
-    function(*args)
-    return min((timed(function, *args) for _ in range(RUNS)), key=operator.itemgetter(0))
+def best(*calls):
+    """For each call, the seconds and the result of its fastest run.
+
+    A first round warms the page cache and compiles. The calls take turns, so that a machine
+    whose speed drifts treats them alike.
+    """
+    rounds = [[timed(call) for call in calls] for _ in range(RUNS + 1)]
+    return [min(runs, key=operator.itemgetter(0)) for runs in zip(*rounds[1:], strict=True)]
 
 
 def in_fresh_process(function, *args):

@@ -1,5 +1,6 @@
 """Six jobs on a 1 GiB float32 file, against tuned dask.array. Both times include opening and planning."""
 
+from functools import partial
 from statistics import geometric_mean
 
 import dask
@@ -44,10 +45,9 @@ def run(data):
     print(f"{'':<16}{'ndfold':>8}", *(f"{f'dask {n} MiB':>13}" for n in peer.CHUNK_MIB), f"{'ratio':>8}")
     ratios = []
     for name, (ours, theirs) in JOBS.items():
-        seconds, result = best(with_ndfold, ours, path)
-        peer_seconds, peer_results = zip(
-            *(best(with_peer, theirs, path, n) for n in peer.CHUNK_MIB), strict=True
-        )
+        peers = (partial(with_peer, theirs, path, n) for n in peer.CHUNK_MIB)
+        (seconds, result), *others = best(partial(with_ndfold, ours, path), *peers)
+        peer_seconds, peer_results = zip(*others, strict=True)
         for expected in peer_results:
             np.testing.assert_allclose(result, expected, rtol=PEER_TOLERANCE, equal_nan=False, err_msg=name)
         ratios.append(min(peer_seconds) / seconds)

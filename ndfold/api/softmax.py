@@ -10,7 +10,7 @@ from ndfold.api.elementwise import Out
 from ndfold.api.reductions import Axis, mask_of
 from ndfold.array import ArrayLike, delivered, expression, method
 from ndfold.expr import node
-from ndfold.expr.functions import exp, widened
+from ndfold.expr.functions import exp_nonpositive, widened
 from ndfold.expr.node import Expr
 from ndfold.reductions.apply import reduced
 from ndfold.reductions.entropies import InverseMass, LogMass, Peak
@@ -39,7 +39,7 @@ def softmax(
     array([0.5, 0.5, 0. ])
     """
     shifted, scale = _shifted(expression(x), InverseMass(), axis, where, skipna)
-    return delivered(_or_else(exp(shifted) * scale, where, 0.0), out)
+    return delivered(_or_else(exp_nonpositive(shifted) * scale, where, 0.0), out)
 
 
 @method

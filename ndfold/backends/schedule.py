@@ -28,7 +28,7 @@ RECOMPUTE_COST = 12
 SWEEP_COST = 240
 SWEEP_FOLDS = 16
 SWEEP_TILES = 16  # full-size inputs, each of which needs a buffer at once
-_COSTS = {"exp": 20, "log": 25, "log2": 25, "log1p": 30}
+_COSTS = {"exp": 20, "exp_nonpositive": 15, "log": 25, "log_positive": 20, "log2": 25, "log1p": 30}
 
 
 class Sweep(NamedTuple):

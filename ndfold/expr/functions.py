@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from ndfold.expr.dtypes import F64, I64, floating, is_exact, unsigned
-from ndfold.expr.node import Expr, Operand, apply, bitcast, cast, imag, real
+from ndfold.expr.node import Expr, Operand, apply, bitcast, cast, elementwise, imag, real
 
 equal = partial(apply, "equal")
 not_equal = partial(apply, "not_equal")
@@ -21,6 +21,16 @@ log1p = partial(apply, "log1p")
 
 # The widest range over which both 2**n and 2**-n are normal float64 values.
 EXPONENT_LIMIT = 1022
+
+
+def exp_nonpositive(x: Expr) -> Expr:
+    """exp in half the instructions, for a float that is NaN or at most 0. Above 0 it is anything."""
+    return elementwise("exp_nonpositive", [x], x.dtype)
+
+
+def log_positive(x: Expr) -> Expr:
+    """log without its edge cases. At 0 it is finite, at infinity positive, and below 0 anything."""
+    return elementwise("log_positive", [x], x.dtype)
 
 
 def clip(x: Expr, low: Operand, high: Operand) -> Expr:

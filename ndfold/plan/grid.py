@@ -124,8 +124,8 @@ def _block(
     def grow(axis: int, budget: int, limit: int | None = None) -> None:
         others = max(volume(block, space - {axis}) for space in domain.spaces if axis in space)
         length, n, unit = min(budget // others, limit or shape[axis]), shape[axis], grains[axis].length
-        if unit == 1 and not limit and length >= 32:
-            unit = 16  # whole vectors
+        if unit == 1 and not limit and length >= 64:
+            unit = 32  # whole vectors
         if unit <= length < n and unit > 1:  # even the blocks out
             length = -(-n // -(-n // (length // unit * unit)) // unit) * unit
         block[axis] = min(max(block[axis], length), n)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 from ndfold.expr import dtypes
-from ndfold.expr.dtypes import BOOL, F64, I64, DType
+from ndfold.expr.dtypes import BOOL, F64, I32, I64, DType
 from ndfold.expr.folds import FOLDS
 from ndfold.expr.indexing import Axes
 from ndfold.expr.node import Expr, cast, const, node, where
@@ -55,7 +55,8 @@ class Tile:
         """How many elements meet `condition`, or how many there are."""
         if condition is None and self.mask is None:
             return node("size", (), I64)
-        return self.total(const(1, I64) if condition is None else cast(condition, I64))
+        # A tile has fewer than 2**31 elements, and narrower lanes count faster.
+        return cast(self.total(const(1, I32) if condition is None else cast(condition, I32)), I64)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,17 @@ from typing import ClassVar
 import numpy as np
 
 from ndfold.expr.dtypes import F64
-from ndfold.expr.functions import equal, exp, isfinite, log, log1p, maximum, two_sum, widened
+from ndfold.expr.functions import (
+    equal,
+    exp_nonpositive,
+    isfinite,
+    log,
+    log1p,
+    log_positive,
+    maximum,
+    two_sum,
+    widened,
+)
 from ndfold.expr.node import Expr, cast, where
 from ndfold.reductions.declaration import Reduction, State, Tile
 from ndfold.reductions.totals import bounded_total
@@ -29,7 +39,7 @@ class _Weights(Reduction):
 
     def relative(self, x: Expr, peak: Expr) -> tuple[Expr, Expr]:
         """The weight of `x` beside `peak`, and its logarithm."""
-        return exp(x - peak), x - peak
+        return exp_nonpositive(x - peak), x - peak
 
     def fold(self, tile: Tile, x: Expr) -> State:
         x = widened(x)
@@ -124,7 +134,7 @@ class SoftmaxEntropy(_Weights):
         # Far below the peak, rounding the gap moves a weight by many last places, and such
         # weights are all that the entropy of a confident slice consists of.
         gap, lost = two_sum(x, -peak)
-        weight = exp(gap)
+        weight = exp_nonpositive(gap)
         return weight + weight * where(abs(lost) < 1, lost, 0.0), gap
 
     def finish(self, state: State) -> Expr:
@@ -150,7 +160,8 @@ class Entropy(_Weights):
     def fold(self, tile: Tile, x: Expr) -> State:
         if self.normalize:
             return super().fold(tile, x)
-        return bounded_total(tile, _times(widened(x), log(widened(x))))
+        x = widened(x)
+        return bounded_total(tile, cast(x, F64) * cast(where(x < 0, np.nan, log_positive(x)), F64))
 
     def merge(self, a: State, b: State) -> State:
         return super().merge(a, b) if self.normalize else a + b

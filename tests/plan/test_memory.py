@@ -21,9 +21,9 @@ JOBS = {
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("memory")
-    for rows in (1100, 11_000):
+    for rows in (1024, 10_240):
         nf.save(nf.random((rows, 1000), 0, "f4"), folder / f"{rows}.npy")
-    return [nf.open(folder / f"{rows}.npy") for rows in (1100, 11_000)]
+    return [nf.open(folder / f"{rows}.npy") for rows in (1024, 10_240)]
 
 
 def measured_peak(array):

@@ -18,7 +18,7 @@ _BRIEF = 2**16  # element operations: some microseconds
 class LLVMBackend(Backend):
     name = "llvm"
     priority = 10
-    block_elements = 2**19  # 2 MiB of float32: Python's share is small, and later sweeps still hit the cache
+    block_elements = 2**20  # 4 MiB of float32: Python's share is small, and later sweeps still hit the cache
 
     def obstacle(self) -> str | None:
         try:

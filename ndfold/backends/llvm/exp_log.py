@@ -1,7 +1,7 @@
 """exp and log as branch-free polynomials. LLVM's own become a library call for each lane.
 
 Both reduce the argument as in Cody and Waite, "Software Manual for the Elementary Functions"
-(1980), and then sum a Taylor series until the next term is below a tenth of the last place.
+(1980), and then sum a Taylor series that Chebyshev economisation has shortened.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ from ndfold.expr.functions import equal
 from ndfold.expr.node import Expr, Operand, bitcast, cast, coerce, elementwise, where
 
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436")
+_HALF_LN2 = 0.3466
+_LARGEST_S = 0.1716  # (√2 - 1) / (√2 + 1)
 
 
 class _Format(NamedTuple):
@@ -35,7 +37,19 @@ class _Format(NamedTuple):
         return float(high), float(_LN2 - high)
 
 
-_FORMATS = {F32: _Format(I32, 23, 127, 8, 4), F64: _Format(I64, 52, 1023, 14, 10)}
+_FORMATS = {F32: _Format(I32, 23, 127, 7, 3), F64: _Format(I64, 52, 1023, 12, 7)}
+
+
+def _economised(series: Sequence[Fraction], low: float, high: float, terms: int) -> list[float]:
+    """The first `terms` of a power series, adjusted to stand in for the rest on an interval."""
+    slope, middle = 2 / (Fraction(high) - Fraction(low)), (Fraction(high) + Fraction(low)) / 2
+    chebyshev = [np.array([Fraction(1)]), np.array([-slope * middle, slope])]
+    while len(chebyshev) < len(series):
+        chebyshev.append(2 * np.convolve(chebyshev[1], chebyshev[-1]) - np.append(chebyshev[-2], [0, 0]))
+    left = np.array(series)
+    for top in reversed(chebyshev[terms:]):
+        left = (left - top * (left[-1] / top[-1]))[:-1]
+    return [float(coefficient) for coefficient in left]
 
 
 def _multiply_add(a: Expr, b: Operand, c: Operand) -> Expr:
@@ -50,21 +64,40 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return value
 
 
+def _reduced(x: Expr, bias: int, scale: float) -> tuple[Expr, Expr]:
+    """``scale * exp(r)``, and bits whose lowest are ``n + bias``, where ``x = n ln 2 + r``."""
+    form = _FORMATS[x.dtype]
+    # Adding this leaves the nearest integer to x / ln 2 in the lowest bits.
+    rounder = coerce(1.5 * 2.0**form.fraction_bits + bias, x.dtype)
+    shifted = _multiply_add(x, 1 / math.log(2), rounder)
+    n = shifted - rounder
+    rest = _multiply_add(n, -form.ln2[1], _multiply_add(n, -form.ln2[0], x))
+    taylor = [Fraction(scale) / math.factorial(k) for k in range(form.exp_terms + 3)]
+    value = _polynomial(rest, _economised(taylor, -_HALF_LN2, _HALF_LN2, form.exp_terms))
+    return value, bitcast(shifted, form.integer)
+
+
+def _vanishes(x: Expr) -> Expr:
+    """Where exp gives 0. Those lanes compute exp(0) instead: underflow is slow on many processors."""
+    form = _FORMATS[x.dtype]
+    return x < -(form.bias + form.fraction_bits + 1) * math.log(2)
+
+
 def exp(x: Expr) -> Expr:
     form = _FORMATS[x.dtype]
-    vanishes = x < -(form.bias + form.fraction_bits + 1) * math.log(2)
     overflows = (form.bias + 2) * math.log(2)
-    # A lane that gives 0 computes exp(0) instead: underflow is slow on many processors.
-    x = where(vanishes, 0.0, where(x > overflows, overflows, x))
-    # Adding this leaves the nearest integer to x / ln 2 in the lowest bits.
-    rounder = coerce(1.5 * 2.0**form.fraction_bits, x.dtype)
-    shifted = _multiply_add(x, 1 / math.log(2), rounder)
-    n, power = shifted - rounder, bitcast(shifted, form.integer) - bitcast(rounder, form.integer)
-    rest = _multiply_add(n, -form.ln2[1], _multiply_add(n, -form.ln2[0], x))
-    value = _polynomial(rest, [1 / math.factorial(k) for k in range(form.exp_terms)])
-    for part in (power >> 1, power - (power >> 1)):  # 2**power itself may not be a normal float
+    value, bits = _reduced(where(_vanishes(x), 0.0, where(x > overflows, overflows, x)), 0, 1.0)
+    # 2**n itself may not be a normal float, so it is applied in two halves.
+    for part in (bits >> 1, bits - (bits >> 1)):
         value = value * bitcast((part + form.bias) << form.fraction_bits, x.dtype)
-    return where(vanishes, 0.0, value)
+    return where(_vanishes(x), 0.0, value)
+
+
+def exp_nonpositive(x: Expr) -> Expr:
+    """One factor is enough here: ``2**(n + 64)`` is always normal, and the series takes the rest."""
+    form = _FORMATS[x.dtype]
+    value, bits = _reduced(where(_vanishes(x), 0.0, x), form.bias + 64, 2.0**-64)
+    return where(_vanishes(x), 0.0, value * bitcast(bits << form.fraction_bits, x.dtype))
 
 
 def _split_log(x: Expr) -> tuple[Expr, Expr]:
@@ -77,7 +110,8 @@ def _split_log(x: Expr) -> tuple[Expr, Expr]:
     n = cast(cast(power, I32), x.dtype)
     # log(1 + f) = 2 atanh(s) = 2s + 2s³/3 + ..., and 2s = f - s f keeps the first term exact.
     s = f / (f + 2)
-    series = _polynomial(s * s, [2 / (2 * k + 3) for k in range(form.log_terms)])
+    taylor = [Fraction(2, 2 * k + 3) for k in range(form.log_terms + 4)]
+    series = _polynomial(s * s, _economised(taylor, 0, _LARGEST_S**2, form.log_terms))
     return where(subnormal, n - lift, n), _multiply_add(s, _multiply_add(s * s, series, -f), f)
 
 
@@ -89,6 +123,11 @@ def _with_edges(x: Expr, logarithm: Expr) -> Expr:
 def log(x: Expr) -> Expr:
     (n, small), (high, low) = _split_log(x), _FORMATS[x.dtype].ln2
     return _with_edges(x, _multiply_add(n, high, _multiply_add(n, low, small)))
+
+
+def log_positive(x: Expr) -> Expr:
+    n, small = _split_log(x)
+    return _multiply_add(n, math.log(2), small)
 
 
 def log2(x: Expr) -> Expr:

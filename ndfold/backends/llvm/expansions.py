@@ -54,6 +54,8 @@ _RULES: list[tuple[str, str, Callable[..., Expr]]] = [
     ("left_shift", "iu", lambda x, count: _shift("shift_up", x, count)),
     ("right_shift", "iu", lambda x, count: _shift("shift_down", x, count)),
     ("exp", "f", exp_log.exp),
+    ("exp_nonpositive", "f", exp_log.exp_nonpositive),
+    ("log_positive", "f", exp_log.log_positive),
     ("log", "f", exp_log.log),
     ("log2", "f", exp_log.log2),
     ("log1p", "f", exp_log.log1p),

@@ -242,8 +242,9 @@ class _Builder(Emitter):
             text = self.splat(self.emit(f"load {element_type(stored)}, ptr {pointer}, align 1"), stored).text
         elif spacing == ADJACENT and mask is None:
             text = self.emit(f"load {vector}, ptr {pointer}, align 1")
-            if self.folds and not self.kernel.lanes_reduced:
-                ahead = self.emit(f"getelementptr i8, ptr {pointer}, i64 {_PREFETCH}")
+            down_columns = self.folds and not self.kernel.lanes_reduced
+            for line in range(0, LANES * dtype.itemsize, 64) if down_columns else ():
+                ahead = self.emit(f"getelementptr i8, ptr {pointer}, i64 {_PREFETCH + line}")
                 self.intrinsic(
                     "prefetch.p0", "void", [("ptr", ahead), ("i32", "0"), ("i32", "2"), ("i32", "1")]
                 )

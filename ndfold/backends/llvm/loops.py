@@ -15,7 +15,9 @@ from ndfold.backends.schedule import Sweep
 from ndfold.expr.indexing import Shape, dense_strides
 from ndfold.expr.program import Instruction
 
-LANES = 16  # LLVM splits these vectors to suit the host. Eight lanes were slower on AVX2.
+# LLVM splits these vectors to suit the host, which gives it independent chains to overlap.
+# Sixteen lanes were a fifth slower with AVX-512, and about as fast with AVX2.
+LANES = 32
 
 # In units of the work on one vector: moving its lanes one by one, and folding them together.
 _GATHER_COST = 2

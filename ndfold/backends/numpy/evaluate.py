@@ -50,6 +50,10 @@ def _elementwise(instruction: Instruction, args: Sequence[Any], out: Tile) -> No
             np.copyto(out, getattr(args[0], instruction.op))
         case "complex":
             out.real, out.imag = args
+        case "exp_nonpositive":
+            np.exp(args[0], out=out)
+        case "log_positive":
+            np.log(np.maximum(args[0], np.finfo(out.dtype).smallest_subnormal, out=out), out=out)
         case "require":
             if not np.all(args[0]):
                 error, message = instruction.attr
@@ -82,7 +86,11 @@ def _fold(name: str, args: Sequence[Any], axes: Axes, kept: Shape, box: Box) -> 
     identity = fold.identity(parts[0].dtype)
     if fold.ufunc:
         out = WORKSPACE.take(kept, parts[0].dtype)
-        return [UFUNCS[fold.ufunc].reduce(parts[0], tuple(axes), out=out, keepdims=True, initial=identity[0])]
+        return [
+            UFUNCS[fold.ufunc].reduce(
+                parts[0], tuple(axes), out.dtype, out=out, keepdims=True, initial=identity[0]
+            )
+        ]
     if not all(shape):
         return identity
     combine = trace(fold.combine, *[part.dtype for part in parts] * 2)

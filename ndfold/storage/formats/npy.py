@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from numpy.lib import format as npy_format
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import supported
+from ndfold.expr.dtypes import F16, NARROW, supported
 from ndfold.expr.indexing import checked_shape
 from ndfold.storage import journal
 from ndfold.storage.blobs import Blob, LocalFile, blob_at
@@ -85,7 +85,7 @@ def create(
             f"{label}: a .npy file holds one array, with no name. Use .zarr, .h5 or .safetensors."
         )
     shape, dtype, fortran, _ = arrays[None]
-    if dtype.isbuiltin != 1:
+    if dtype in NARROW - {F16}:
         raise TypeError(f"{label}: .npy cannot record the dtype {dtype}. Save x.astype('float32').")
     header = io.BytesIO()
     fields = {"descr": npy_format.dtype_to_descr(dtype), "fortran_order": fortran, "shape": shape}
