@@ -139,10 +139,11 @@ from ndfold.api.views import broadcast_to as broadcast_to, swapaxes as swapaxes,
 from ndfold.array import Array as Array
 from ndfold.errors import (
     BackendError as BackendError,
+    ClusterError as ClusterError,
     FormatError as FormatError,
+    ImplicitComputeError as ImplicitComputeError,
     MemoryLimitError as MemoryLimitError,
     SourceChangedError as SourceChangedError,
 )
 from ndfold.settings import options as options
-
-__version__ = "0.1.0"
+from ndfold.version import __version__ as __version__

@@ -11,6 +11,7 @@ import dask.threaded
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ndfold.errors import ImplicitComputeError
 from ndfold.expr import dtypes, listing, operations
 from ndfold.expr.dtypes import BOOL, DType
 from ndfold.expr.indexing import Shape, checked_axes, checked_axis, checked_shape, subscript
@@ -20,6 +21,7 @@ from ndfold.expr.ops import UFUNCS
 from ndfold.runtime import buffers, collection
 from ndfold.runtime.collection import Collection
 from ndfold.runtime.execute import Computation
+from ndfold.settings import Settings
 from ndfold.storage.memory import InMemory
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -199,6 +201,11 @@ class Array:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("A lazy array cannot become a NumPy array without a copy.")
+        if Settings.current().prevent_unpack:
+            raise ImplicitComputeError(
+                f"{self!r} would be computed implicitly, which prevent_unpack (NDFOLD_PREVENT_UNPACK) "
+                "forbids. Call .compute() on it."
+            )
         return np.asarray(Computation([self._expr], [None]).run()[0], dtype)
 
     def item(self) -> Any:

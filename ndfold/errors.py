@@ -13,5 +13,13 @@ class MemoryLimitError(MemoryError):
     """A plan cannot run within the memory limit. Raised before any work starts."""
 
 
+class ClusterError(RuntimeError):
+    """A cluster cannot be started, or one of its processes cannot run this ndfold."""
+
+
+class ImplicitComputeError(RuntimeError):
+    """Something tried to compute a lazy array unasked, while `prevent_unpack` is set."""
+
+
 class BackendError(RuntimeError):
     """The chosen backend cannot run here."""

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
 import dask.config
 from dask.utils import parse_bytes
+
+from ndfold.environment import from_environment
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,40 @@ class Settings:
     memory_limit: int | None = None
     element_threshold: int | None = None
     tad_threshold: int = 8  # ND4J's TAD_THRESHOLD
+    threads: int | None = None
+    workspace_spill: str = "grow"
+    workspace_mode: str | None = None
+    fallback: bool = False
+    prevent_unpack: bool = False
+    progress: bool = True
+    verbose: bool = False
+    debug: bool = False
+    # What the actions of other packages enter around each task, and with which value.
+    around_task: tuple[tuple[Callable[[Any], Any], Any], ...] = ()
 
     @classmethod
     def current(cls) -> Settings:
-        chosen = {f.name: dask.config.get(f"ndfold.{f.name}", None) for f in fields(cls)}
-        return cls(**_parsed(chosen))
+        from_variables = from_environment()
+        values = {name: value for name, (value, _) in from_variables.items() if name in OPTIONS}
+        hooks = tuple((a.around_task, value) for value, a in from_variables.values() if a.around_task)
+        return cls(**values | _configured(), around_task=hooks)
+
+
+OPTIONS = tuple(field.name for field in fields(Settings) if field.name != "around_task")
+
+_CHOICES = {"workspace_spill": ("grow", "outside", "fail"), "workspace_mode": ("bypass", "spill", "poison")}
+
+
+def origins() -> dict[str, tuple[Any, str]]:
+    """Each setting's value, and where it came from."""
+    found: dict[str, tuple[Any, str]] = {name: (getattr(Settings, name), "default") for name in OPTIONS}
+    found |= {name: (value, action.variable) for name, (value, action) in from_environment().items()}
+    return found | {name: (value, f"Dask config ndfold.{name}") for name, value in _configured().items()}
+
+
+def _configured() -> dict[str, Any]:
+    section = {key.replace("-", "_"): value for key, value in dask.config.get("ndfold", {}).items()}
+    return _parsed({name: section.get(name) for name in OPTIONS})
 
 
 def _parsed(chosen: dict[str, Any]) -> dict[str, Any]:
@@ -30,20 +62,34 @@ def _parsed(chosen: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parse(name: str, value: Any) -> Any:
+    parsed: Any
     if name == "backend":
-        if not isinstance(value, str):
-            raise ValueError(f"backend must be a name such as 'llvm' or 'numpy', not {value!r}.")
-        return value
-    number = value
-    if name == "memory_limit" and isinstance(value, str):
-        try:
-            number = parse_bytes(value) if any(map(str.isdigit, value)) else None
-        except ValueError:
-            number = None
-    if isinstance(number, bool) or not isinstance(number, Real) or not 1 <= float(number) < 2**80:
-        wanted = "a size such as '256MiB'" if name == "memory_limit" else "a number of at least 1"
+        parsed, wanted = value if isinstance(value, str) else None, "a name such as 'llvm' or 'numpy'"
+    elif name in _CHOICES:
+        parsed, wanted = value if value in _CHOICES[name] else None, f"one of {', '.join(_CHOICES[name])}"
+    elif isinstance(getattr(Settings, name), bool):
+        parsed, wanted = bool(value) if value in (True, False) else None, "True or False"
+    elif name == "memory_limit":
+        parsed, wanted = _size(value), "a size such as '256MiB'"
+    else:
+        parsed, wanted = _count(value), "a number of at least 1"
+    if parsed is None:
         raise ValueError(f"{name} must be {wanted}, not {value!r}.")
-    return int(float(number))
+    return parsed
+
+
+def _count(value: Any) -> int | None:
+    valid = isinstance(value, Real) and not isinstance(value, bool) and 1 <= float(value) < 2**80
+    return int(value) if valid else None
+
+
+def _size(value: Any) -> int | None:
+    try:
+        return _count(
+            parse_bytes(value) if isinstance(value, str) and any(map(str.isdigit, value)) else value
+        )
+    except ValueError:
+        return None
 
 
 def options(
@@ -52,8 +98,16 @@ def options(
     memory_limit: int | str | None = None,
     element_threshold: int | None = None,
     tad_threshold: int | None = None,
+    threads: int | None = None,
+    workspace_spill: str | None = None,
+    workspace_mode: str | None = None,
+    fallback: bool | None = None,
+    prevent_unpack: bool | None = None,
+    progress: bool | None = None,
+    verbose: bool | None = None,
+    debug: bool | None = None,
 ) -> dask.config.set:
-    """Set options, for a ``with`` block or, without one, from now on.
+    """Set options, for a ``with`` block or, without one, from now on. They win over variables.
 
     Parameters
     ----------
@@ -66,6 +120,22 @@ def options(
     tad_threshold : int, optional
         A piece with more output slices than this is halved across them, and any other along
         the reduced axes.
+    threads : int, optional
+        The most tasks that run at once in one process.
+    workspace_spill : {"grow", "outside", "fail"}
+        What a workspace does with a request that does not fit.
+    workspace_mode : {"bypass", "spill", "poison"}, optional
+        A debug mode for workspaces.
+    fallback : bool
+        Run no generated code.
+    prevent_unpack : bool
+        Make each implicit compute, such as ``np.asarray(x)`` or ``bool(x)``, an error.
+    progress : bool
+        Show a bar for long computations, if stderr is a terminal. On by default.
+    verbose : bool
+        Print each plan, and each task's timings, to stderr.
+    debug : bool
+        Print each task's steps to stderr, and poison workspaces.
 
     Examples
     --------
@@ -73,10 +143,4 @@ def options(
     ...     nf.arange(5).sum().compute()
     np.int64(10)
     """
-    chosen = {
-        "backend": backend,
-        "memory_limit": memory_limit,
-        "element_threshold": element_threshold,
-        "tad_threshold": tad_threshold,
-    }
-    return dask.config.set({f"ndfold.{name}": value for name, value in _parsed(chosen).items()})
+    return dask.config.set({f"ndfold.{name}": value for name, value in _parsed(locals()).items()})

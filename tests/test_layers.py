@@ -7,7 +7,9 @@ import ndfold
 
 PACKAGE = Path(ndfold.__file__).parent
 LAYERS = [
+    "version",
     "errors",
+    "environment",
     "sizes",
     "settings",
     "expr",

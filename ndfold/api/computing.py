@@ -5,12 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ndfold.array import Array, expression, method
-from ndfold.errors import MemoryLimitError
 from ndfold.plan.explain import Explanation
 from ndfold.runtime import collection
 from ndfold.runtime.execute import Computation
-from ndfold.runtime.scheduler import current
-from ndfold.settings import Settings
 
 
 def compute(*arrays: Any, scheduler: Any = None, num_workers: int | None = None) -> tuple[Any, ...]:
@@ -86,18 +83,7 @@ def _compute_method(x: Array, *, scheduler: Any = None, num_workers: int | None 
 
 def _persist_method(x: Array, *, scheduler: Any = None) -> Array:
     """Compute the array and keep it: in this process, or in the workers' memory on a cluster."""
-    client = current(Settings.current(), scheduler).client
-    if client is None:
-        return Array(expression(Computation([expression(x)], [None], scheduler=scheduler).run()[0]))
-    made = collection.Collection(expression(x), scheduler=scheduler)
-    if made.refusal:
-        raise MemoryLimitError(made.refusal)
-    keys = made.made.piece_keys()
-    futures = client.get(made.graph, keys, sync=False)
-    for future in futures:  # wait, so that the sources are free to change once this returns
-        if (error := future.exception()) is not None:
-            raise error
-    return Array(collection.persisted(dict(zip(keys, futures, strict=True)), made.made, x.shape, None))
+    return Array(Computation([expression(x)], [None], scheduler=scheduler).persist())
 
 
 method(_compute_method, "compute")

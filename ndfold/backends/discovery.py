@@ -12,7 +12,14 @@ BACKENDS: dict[str, Backend] = {
 }
 
 
-def choose(name: str | None) -> Backend:
+def choose(name: str | None, fallback: bool = False) -> Backend:
+    """With `fallback`, the one that generates no code."""
+    if fallback:
+        if name not in (None, NumPyBackend.name):
+            raise BackendError(
+                f"The {name} backend was asked for, but fallback (NDFOLD_FALLBACK) forbids generated code."
+            )
+        name = NumPyBackend.name
     if name is not None and name not in BACKENDS:
         raise ValueError(f"Unknown backend {name!r}. Choose from: {', '.join(BACKENDS)}.")
     reasons = []

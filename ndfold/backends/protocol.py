@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import platform
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -34,6 +35,10 @@ class Backend:
     def obstacle(self) -> str | None:
         """Why it cannot run here, if it cannot."""
         return None
+
+    def device(self) -> str:
+        """What it computes on."""
+        return f"CPU ({platform.machine()})"
 
     def compiles(self, instruction: Instruction, takes: tuple[DType, ...]) -> bool:
         return False

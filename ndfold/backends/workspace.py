@@ -6,6 +6,7 @@ import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Shape
 
 ALIGNMENT = 64  # a cache line, and the widest vector
+KEPT_BYTES = 2**26  # a larger arena is given back after each cycle, rather than held while idle
 BYTE: DType = np.dtype(np.uint8)
 
 
@@ -28,48 +30,95 @@ def allocate(nbytes: int) -> NDArray[np.uint8]:
     return raw[skip : skip + nbytes]
 
 
-class Workspace(threading.local):
-    """One buffer, cut by advancing an offset and rewound when a scope ends.
+@dataclass
+class Statistics:
+    """Of one thread's workspace. Sizes are in bytes."""
 
-    A request that does not fit is allocated outside, and the next outermost scope starts with
-    a buffer that would have held it.
+    capacity: int = 0
+    peak: int = 0  # the most that was in use at once
+    cycles: int = 0  # outermost scopes
+    allocations: int = 0  # of the arena
+    spills: int = 0
+    spilled: int = 0
+    poisoned: int = 0
+
+
+class Workspace(threading.local):
+    """One arena for each thread, cut by advancing an offset and rewound when a scope ends.
+
+    The outermost scope sets the size, or else the first cycle is learned from. `spill` says what
+    happens to a request that does not fit: it is allocated "outside"; it is, and the arena will
+    "grow" for the next cycle; or it will "fail". The debug modes "bypass" the arena and its
+    statistics, "spill" everything, or "poison" what a scope took as it ends, so that anything
+    that still points there reads NaN or -1.
     """
 
     def __init__(self) -> None:
-        self._buffer = allocate(0)
-        self._used = self._demand = self._depth = 0
-        self.spills = 0
-
-    @property
-    def capacity(self) -> int:
-        return len(self._buffer)
+        self._arena = allocate(0)
+        self._used = self._demand = self._learned = self._depth = 0
+        self._spill, self._mode = "grow", ""
+        self._outside: list[NDArray[np.uint8]] = []  # the spills that are to be poisoned
+        self.statistics = Statistics()
 
     @contextmanager
-    def scope(self, reserve: int = 0) -> Iterator[None]:
-        """What is taken inside is valid until the end. `reserve` is the need, if it is known."""
+    def scope(self, reserve: int = 0, spill: str = "grow", mode: str | None = None) -> Iterator[None]:
+        """What is taken inside is valid until the end. An inner scope's arguments are ignored."""
         if not self._depth:
-            wanted = reserve or self._demand
-            # Shrink as well as grow, so that one large job does not weigh on all later ones.
-            if not wanted <= self.capacity <= 2 * wanted + 2**20:
-                self._buffer = allocate(0)
-                self._buffer = allocate(wanted)
-            self._demand = 0
-        mark = self._used
+            self._begin_cycle(reserve, spill, mode or "")
+        mark, outside = self._used, len(self._outside)
         self._depth += 1
         try:
             yield
         finally:
+            if self._mode == "poison":
+                for memory in (self._arena[mark : self._used], *self._outside[outside:]):
+                    memory.fill(0xFF)
+                    self.statistics.poisoned += len(memory)
+                del self._outside[outside:]
             self._used = mark
             self._depth -= 1
+            if not self._depth:
+                if self._spill == "grow" or not self._learned:
+                    self._learned = self._demand
+                if len(self._arena) > KEPT_BYTES:
+                    self.release()
+
+    def _begin_cycle(self, reserve: int, spill: str, mode: str) -> None:
+        self._spill, self._mode, self._demand = spill, mode, 0
+        wanted = 0 if mode in ("bypass", "spill") else reserve or self._learned
+        # Shrink as well as grow, so that one large job does not weigh on all later ones.
+        if not wanted <= len(self._arena) <= (2 * wanted + 2**20 if wanted else 0):
+            self.release()
+            self._arena = allocate(wanted)
+            self.statistics.capacity = wanted
+            self.statistics.allocations += 1
+        self.statistics.cycles += mode != "bypass"
+
+    def release(self) -> None:
+        """Give the arena back. The next cycle makes a new one."""
+        self._arena, self.statistics.capacity = allocate(0), 0
 
     def take(self, shape: Shape, dtype: DType = BYTE) -> NDArray[Any]:
-        nbytes, start = math.prod(shape) * dtype.itemsize, self._used
-        self._used += aligned(nbytes)
-        self._demand = max(self._demand, self._used)
-        if self._used <= self.capacity:
-            return np.ndarray(shape, dtype, self._buffer, start)
-        self.spills += 1
-        return np.ndarray(shape, dtype, allocate(nbytes))
+        nbytes, start, statistics = math.prod(shape) * dtype.itemsize, self._used, self.statistics
+        if not self._depth:
+            raise RuntimeError("A workspace gives memory only inside a scope.")
+        if self._mode == "bypass":
+            return np.ndarray(shape, dtype, allocate(nbytes))
+        end = start + aligned(nbytes)
+        fits = end <= len(self._arena)
+        if not fits and self._spill == "fail" and self._mode != "spill":
+            raise MemoryError(
+                f"A workspace of {len(self._arena):,} bytes was asked for {end:,}, "
+                "and workspace_spill is 'fail'."
+            )
+        self._used, self._demand, statistics.peak = end, max(self._demand, end), max(statistics.peak, end)
+        if fits:
+            return np.ndarray(shape, dtype, self._arena, start)
+        statistics.spills += 1
+        statistics.spilled += nbytes
+        memory = allocate(nbytes)
+        self._outside += [memory] * (self._mode == "poison")
+        return np.ndarray(shape, dtype, memory)
 
 
 WORKSPACE = Workspace()

@@ -61,7 +61,7 @@ class Explanation:
 def explain(plan: Plan, tasks: int) -> Explanation:
     """`tasks` is the size of the plan's graph."""
     passes = tuple(
-        PassSummary(tuple(work.names), work.routine.shape, work.routine.block, split.tasks, _bytes_read(work))
+        PassSummary(tuple(work.names), work.routine.shape, work.routine.block, split.tasks, bytes_read(work))
         for work, split in plan.passes
     )
     read, peak = sum(p.bytes_read for p in passes), plan.working_bytes + plan.result_bytes
@@ -70,7 +70,7 @@ def explain(plan: Plan, tasks: int) -> Explanation:
     )
 
 
-def _bytes_read(work: Pass) -> int:
+def bytes_read(work: Pass) -> int:
     """A source is read again for each block along the axes that it is broadcast over."""
     total, grid = 0, work.routine.grid
     for number, picks in work.routine.reads:

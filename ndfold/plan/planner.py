@@ -21,6 +21,7 @@ class Plan:
     """Sizes are for one worker. If `refusal` is set, the plan must not run."""
 
     requests: Sequence[Request]
+    settings: Settings
     backend: str
     passes: list[tuple[Pass, Split]]
     resources: Resources
@@ -31,7 +32,7 @@ class Plan:
 
 
 def make_plan(requests: Sequence[Request], settings: Settings, resources: Resources) -> Plan:
-    backend = choose(settings.backend)
+    backend = choose(settings.backend, settings.fallback)
     passes = fuse(make_jobs(requests, backend.block_elements), backend)
     limit, remote = resources.memory_limit, resources.remote
     # What later passes need exists twice while its pieces are joined.
@@ -68,7 +69,7 @@ def make_plan(requests: Sequence[Request], settings: Settings, resources: Resour
             peak_bytes(w, s, requests, remote, 1) for w, (s, _) in zip(passes, splits, strict=True)
         )
         tasks = max(sum(alone[-threads:]), *(peak for _, peak in splits))
-        if tasks <= room or threads == 1 or remote:
+        if tasks <= room or threads == 1:
             break
         threads //= 2
 
@@ -90,4 +91,4 @@ def make_plan(requests: Sequence[Request], settings: Settings, resources: Resour
             )
         )
     chosen = [(work, split) for work, (split, _) in zip(passes, splits, strict=True)]
-    return Plan(requests, backend.name, chosen, resources, threads, held + tasks, results, refusal)
+    return Plan(requests, settings, backend.name, chosen, resources, threads, held + tasks, results, refusal)

@@ -13,7 +13,7 @@ from ndfold.expr.node import Expr
 from ndfold.expr.operations import source
 from ndfold.plan.jobs import Request
 from ndfold.plan.planner import make_plan
-from ndfold.runtime import tasks
+from ndfold.runtime import clients, tasks
 from ndfold.runtime.graph import Collected, Graph
 from ndfold.runtime.scheduler import current
 from ndfold.runtime.work import Output
@@ -22,19 +22,21 @@ from ndfold.storage.pieces import Persisted
 from ndfold.storage.protocol import Values
 
 
-def circumstances(**scheduling: Any) -> tuple[Any, ...]:
+def circumstances() -> tuple[Any, ...]:
     """What a graph depends on beside its expression. Free memory, which wavers, is left out."""
     settings = Settings.current()
-    scheduler = current(settings, **scheduling)
+    scheduler = current(settings)
+    if scheduler.client is not None:
+        clients.check(scheduler.client)
     return settings, scheduler.resources.remote, scheduler.client and scheduler.client.id
 
 
 class Collection:
-    def __init__(self, expr: Expr, **scheduling: Any) -> None:
+    def __init__(self, expr: Expr) -> None:
         settings = Settings.current()
-        plan = make_plan([Request(expr)], settings, current(settings, **scheduling).resources)
+        plan = make_plan([Request(expr)], settings, current(settings).resources)
         graph = Graph(plan, {})
-        self.expr, self.made, self.graph, self.refusal = expr, graph.collected[0], graph.tasks, plan.refusal
+        self.made, self.graph = graph.collected[0], graph.tasks
         if plan.refusal:  # Dask also asks for a graph just to see if there is one, so do not raise yet
             self.graph = {key: Task(key, _refuse, plan.refusal) for key in self.made.piece_keys()}
 

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from ndfold.errors import MemoryLimitError
 from ndfold.expr.node import Expr
+from ndfold.expr.operations import source
 from ndfold.plan.explain import Explanation, explain
 from ndfold.plan.jobs import Request
 from ndfold.plan.planner import Plan, make_plan
+from ndfold.runtime import clients
+from ndfold.runtime.collection import persisted
 from ndfold.runtime.graph import Graph
 from ndfold.runtime.scheduler import Scheduler, current, free_memory
+from ndfold.runtime.summary import Summary
 from ndfold.runtime.work import Output
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
@@ -35,6 +40,7 @@ class Computation:
             for expr, target in zip(exprs, targets, strict=True)
         ]
         self.plan: Plan = make_plan(requests, settings, self._scheduler.resources)
+        self._planner_refusal = self.plan.refusal
         returned = sum(
             math.prod(r.expr.shape) * r.expr.dtype.itemsize * (1 + (r.target is None))
             for r in requests
@@ -64,11 +70,38 @@ class Computation:
                     targets[key] = InMemory(arrays[key])
         graph = Graph(self.plan, {n: target for n, target in targets.items() if not requests[n].collected})
         keys = [*(made.piece_keys() for made in graph.collected.values()), graph.writers]
-        *results, _ = self._scheduler.run(graph.tasks, keys, graph.gate, self.plan.threads)
+        *results, _ = self._scheduler.run(
+            graph.tasks, keys, graph.gate, self.plan.threads, self._summary(graph)
+        )
         for (number, made), pieces in zip(graph.collected.items(), results, strict=True):
             for box, piece in zip(made.boxes(), pieces, strict=True):
                 targets[number].open().write(box, piece)
         return [arrays[number] for number in sorted(arrays)]
+
+    def persist(self) -> Expr:
+        """Compute the one expression into the workers' memory, and give it as a source."""
+        request = self.plan.requests[0]
+        if self._scheduler.client is None:
+            return source(InMemory(self.run()[0]))
+        if self._planner_refusal:
+            raise MemoryLimitError(self._planner_refusal)
+        graph = Graph(self.plan, {})
+        made, summary = graph.collected[0], self._summary(graph)
+        keys, progress = made.piece_keys(), self.plan.settings.progress
+        futures = clients.run(
+            self._scheduler.client, graph.tasks, keys, graph.gate, summary, progress, keep=True
+        )
+        return persisted(dict(zip(keys, futures, strict=True)), made, request.expr.shape, None)
+
+    def _summary(self, graph: Graph) -> Summary:
+        if self.plan.settings.verbose:
+            print(explain(self.plan, len(graph.tasks)), file=sys.stderr)
+        passes = [work for work, _ in self.plan.passes]
+        names = dict.fromkeys(name for work in passes for name in work.names)
+        sources = dict.fromkeys(s.label for work in passes for s in work.sources if isinstance(s, Stored))
+        targets = dict.fromkeys(target.label for target in self._targets if target is not None)
+        title = ", ".join(names) or "elementwise"
+        return Summary(title, self.plan.backend, tuple(sources), tuple(targets), tuple(graph.stages))
 
     def unsuited(self) -> list[int]:
         """The targets that tasks must not write themselves, because blocks would share a chunk."""

@@ -11,6 +11,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from ndfold.expr.indexing import Box, Picks
 from ndfold.expr.node import Expr
+from ndfold.plan.explain import bytes_read
 from ndfold.plan.jobs import Product
 from ndfold.plan.passes import Pass
 from ndfold.plan.planner import Plan
@@ -18,6 +19,7 @@ from ndfold.plan.splitter import Split, halves
 from ndfold.runtime import tasks
 from ndfold.runtime.access import footprint
 from ndfold.runtime.gate import Gate
+from ndfold.runtime.summary import Stage
 from ndfold.runtime.work import Output, Work
 from ndfold.storage.mapped import as_file
 from ndfold.storage.memory import InMemory
@@ -50,8 +52,8 @@ class Graph:
         self.tasks: dict[Any, Any] = {}
         self.collected: dict[int, Collected] = {}
         self.writers: list[Any] = []  # the keys that must be computed for `targets` to be filled
-        self.gate, self.targets = Gate(), targets
-        self._remote = plan.resources.remote
+        self.plan, self.gate, self.targets = plan, Gate(plan.threads), targets
+        self.stages: list[Stage] = []
         self._held: dict[Any, tuple[str, Cuts]] = {}  # the sources that come in pieces
         for fused, split in plan.passes:
             _PassTasks(self, fused, split).add()
@@ -78,7 +80,7 @@ class Graph:
             self._held[source] = source.token, source.cuts
             self.tasks.update(source.graph)
             return None
-        if not self._remote or not isinstance(source, InMemory):
+        if not self.plan.resources.remote or not isinstance(source, InMemory):
             return source
         file = as_file(source.values)
         if file is None:
@@ -105,8 +107,15 @@ class _PassTasks:
         self.products = fused.direct + fused.finished
         outputs = tuple(Output(p.picks, p.expr.dtype, graph.targets.get(p.key)) for p in self.products)
         sources, direct = tuple(map(graph.opened_by_tasks, fused.sources)), len(fused.direct)
-        self.work = Work(fused.routine, sources, outputs[:direct], outputs[direct:], graph.gate)
+        shared = (
+            graph.gate,
+            graph.plan.settings,
+            fused.label,
+            graph.plan.threads < graph.plan.resources.threads,
+        )
+        self.work = Work(fused.routine, sources, outputs[:direct], outputs[direct:], *shared)
         self.token = uuid.uuid4().hex
+        self.leaf_name = self.name("fold" if fused.names else "map")
         self.collected = {
             number: Collected(
                 f"{self.name('result')}-{number}", _cuts_of(output.picks, split, self.cuts), output
@@ -121,6 +130,8 @@ class _PassTasks:
 
     def add(self) -> None:
         routine = self.fused.routine
+        title = ", ".join(self.fused.names) or self.fused.label
+        self.graph.stages.append(Stage(title, self.leaf_name, len(self.leaves), bytes_read(self.fused)))
         roots = [(0, n) if axis in routine.merged else self.cuts[axis] for axis, n in enumerate(routine.grid)]
         for _, span in cells(tuple(roots)):
             key = self.subtree(span)
@@ -148,7 +159,7 @@ class _PassTasks:
                     fused.sources[number], footprint(picks, box, windowed=True)
                 ):
                     needed[key] = number, place
-        key = self.name("fold" if fused.names else "map"), *self.leaves[span]
+        key = self.leaf_name, *self.leaves[span]
         self.graph.add(key, tasks.fold_blocks, self.work, span, list(needed.values()), *map(TaskRef, needed))
         partial = any(len(span[axis]) < fused.routine.grid[axis] for axis in fused.routine.merged)
         if self.publish(key, span, range(len(self.work.direct))) and partial:

@@ -15,12 +15,15 @@ import psutil
 from dask.system import CPU_COUNT
 
 from ndfold.plan.memory import Resources
+from ndfold.runtime import clients
 from ndfold.runtime.gate import Gate
+from ndfold.runtime.progress import progress_bar
+from ndfold.runtime.summary import Summary
 from ndfold.settings import Settings
 
 LOCAL_SHARE = 0.75  # of the memory that is free
-# Of a worker's limit. It spills at 0.7, and the interpreter and its libraries count toward that.
-WORKER_SHARE = 0.5
+SPILL_FRACTION = 0.7  # of its limit, at which a worker's process starts to spill
+IDLE_WORKER = 180 * 2**20  # measured, with Dask, LLVM and the storage libraries loaded
 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
@@ -29,15 +32,22 @@ class Scheduler(NamedTuple):
     get: Callable[..., Any]
     client: Any  # a distributed.Client, or None
     resources: Resources
+    settings: Settings
 
-    def run(self, tasks: dict[Any, Any], keys: list[Any], gate: Gate, threads: int) -> Any:
-        """`threads` limits a local run. No local task is still at work when this returns."""
+    def run(
+        self, tasks: dict[Any, Any], keys: list[Any], gate: Gate, threads: int, summary: Summary | None = None
+    ) -> Any:
+        """Run at most `threads` tasks at once in a process. When this returns, none is at work."""
+        gate.limit, summary = threads, summary or Summary.of(tasks)
+        if self.client is not None:
+            return clients.run(self.client, tasks, keys, gate, summary, self.settings.progress)
         try:
-            if self.get is not dask.threaded.get:
-                return self.get(tasks, keys)
-            if len(tasks) == 1:
-                return dask.local.get_sync(tasks, keys)
-            return self.get(tasks, keys, num_workers=threads)
+            with progress_bar(summary.title, lambda: gate.passed / summary.tasks, self.settings.progress):
+                if self.get is not dask.threaded.get:
+                    return self.get(tasks, keys)
+                if len(tasks) == 1:
+                    return dask.local.get_sync(tasks, keys)
+                return self.get(tasks, keys, num_workers=threads)
         finally:
             gate.close()
 
@@ -52,18 +62,29 @@ def free_memory() -> int:
     return int(LOCAL_SHARE * min([psutil.virtual_memory().available, *limits]))
 
 
+def worker_budget(limit: int) -> int:
+    """What plans may use of a worker's limit without making it spill."""
+    return max(int(SPILL_FRACTION * limit) - IDLE_WORKER, limit // 10)
+
+
 def current(settings: Settings, scheduler: Any = None, num_workers: int | None = None) -> Scheduler:
     """An explicit `scheduler`, or else the active client, or else threads."""
     get = dask.base.get_scheduler(scheduler=scheduler) or dask.threaded.get
     client, distributed = getattr(get, "__self__", None), sys.modules.get("distributed")
     if distributed is not None and isinstance(client, distributed.Client):
-        workers = list(client.scheduler_info(n_workers=-1).get("workers", {}).values())
+        workers = clients.workers(client).values()
         threads = max((worker["nthreads"] for worker in workers), default=1)
-        limits = [int(WORKER_SHARE * worker["memory_limit"]) for worker in workers if worker["memory_limit"]]
+        limits = [worker_budget(worker["memory_limit"]) for worker in workers if worker["memory_limit"]]
         limit = settings.memory_limit or min(limits, default=0) or free_memory()
-        return Scheduler(get, client, Resources(max(len(workers), 1), threads, limit, remote=True))
+        resources = Resources(
+            max(len(workers), 1), min(threads, settings.threads or threads), limit, remote=True
+        )
+        return Scheduler(get, client, resources, settings)
     threads = (
-        1 if get is dask.local.get_sync else num_workers or dask.config.get("num_workers", None) or CPU_COUNT
+        num_workers or dask.config.get("num_workers", None) or min(settings.threads or CPU_COUNT, CPU_COUNT)
     )
     remote = get not in (dask.threaded.get, dask.local.get_sync)
-    return Scheduler(get, None, Resources(1, threads, settings.memory_limit or free_memory(), remote))
+    resources = Resources(
+        1, 1 if get is dask.local.get_sync else threads, settings.memory_limit or free_memory(), remote
+    )
+    return Scheduler(get, None, resources, settings)

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from time import perf_counter
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from ndfold.expr.indexing import Box, Shape, as_slice
 from ndfold.plan.memory import state_buffers, workspace_bytes
 from ndfold.plan.splitter import halves
 from ndfold.runtime.access import Access, Handles, footprint
+from ndfold.runtime.meter import TALLY, metered
 from ndfold.runtime.work import Output, Work
 from ndfold.storage.pieces import Pieces
 from ndfold.storage.protocol import Handle, Values
@@ -61,12 +63,16 @@ def piece_of(result: Yield, number: int) -> Values | None:
 
 @contextmanager
 def _running(work: Work, span: Box) -> Iterator[ExitStack]:
-    with (
-        work.gate.passage(),
-        WORKSPACE.scope(workspace_bytes(work.routine, tuple(map(len, span)))),
-        np.errstate(all="ignore"),  # kernels give no floating-point warnings, so NumPy's ops do not either
-        ExitStack() as cleanup,
-    ):
+    settings, reserve = work.settings, workspace_bytes(work.routine, tuple(map(len, span)))
+    mode = settings.workspace_mode or ("poison" if settings.debug else None)
+    with work.gate.passage(), metered(work, span), ExitStack() as cleanup:
+        if work.frugal:
+            cleanup.callback(WORKSPACE.release)
+        cleanup.enter_context(WORKSPACE.scope(reserve, settings.workspace_spill, mode))
+        # Kernels give no floating-point warnings, so NumPy's ops do not either.
+        cleanup.enter_context(np.errstate(all="ignore"))
+        for hook, value in settings.around_task:
+            cleanup.enter_context(hook(value))
         yield cleanup
 
 
@@ -138,9 +144,8 @@ class _Folding(_Task):
         super().__init__(work, span, cleanup)
         cleanup.callback(handles.close)
         shape = self.routine.shape
-        self.reads = [
-            Access(handles.opener(number), picks, shape).read for number, picks in self.routine.reads
-        ]
+        accesses = (Access(handles.opener(number), picks, shape) for number, picks in self.routine.reads)
+        self.reads = [TALLY.counts.reading(access.read) for access in accesses]
         self.outputs = [self.opened(output) for output in work.direct]
         self.each_block = self.machine(self.routine.each_block)
 
@@ -185,6 +190,12 @@ def _produce(
     reads: Sequence[Reader] = (),
 ) -> None:
     places = [output.place(box) for output in outputs]
-    for output, place, tile in zip(outputs, places, machine.run(box, states, places, reads), strict=True):
+    counts, start = TALLY.counts, perf_counter()
+    already_read = counts.read_seconds
+    tiles = machine.run(box, states, places, reads)
+    computed = perf_counter()
+    counts.kernel_seconds += computed - start - (counts.read_seconds - already_read)
+    for output, place, tile in zip(outputs, places, tiles, strict=True):
         if place is None:
             output.write(box, tile)
+    counts.write_seconds += perf_counter() - computed

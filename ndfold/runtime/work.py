@@ -11,6 +11,7 @@ from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Picks, Shape
 from ndfold.plan.passes import Routine
 from ndfold.runtime.gate import Gate
+from ndfold.settings import Settings
 from ndfold.storage.protocol import Stored, Values
 
 
@@ -42,3 +43,6 @@ class Work:
     direct: tuple[Output, ...]
     finished: tuple[Output, ...]
     gate: Gate
+    settings: Settings
+    name: str  # of the pass
+    frugal: bool  # not all threads fit in memory, so none keeps its workspace between tasks

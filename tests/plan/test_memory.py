@@ -28,8 +28,7 @@ def files(tmp_path_factory):
 
 def measured_peak(array):
     array.compute(scheduler="sync")  # compile first
-    with WORKSPACE.scope(1):  # let go of the arena, so that it is counted
-        pass
+    WORKSPACE.release()  # so that the arena is counted
     tracemalloc.start()
     try:
         array.compute(scheduler="sync")
@@ -50,10 +49,10 @@ def test_memory_is_flat_when_the_data_grows_tenfold(files):
 
 
 def test_tasks_take_all_their_scratch_from_the_workspace(files, backend):
-    before = WORKSPACE.spills
+    before = WORKSPACE.statistics.spills
     for job in JOBS.values():
         job(files[0]).compute(scheduler="sync")
-    assert WORKSPACE.spills == before
+    assert WORKSPACE.statistics.spills == before
 
 
 def test_a_result_is_freed_without_the_garbage_collector(files):

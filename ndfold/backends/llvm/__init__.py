@@ -27,6 +27,9 @@ class LLVMBackend(Backend):
             return f"llvmlite failed to start ({error})"
         return None
 
+    def device(self) -> str:
+        return f"CPU ({jit.compiler().cpu})"
+
     def compiles(self, instruction: Instruction, takes: tuple[DType, ...]) -> bool:
         return instructions.supports(instruction.op, takes, instruction.dtype)
 

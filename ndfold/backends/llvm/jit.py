@@ -46,8 +46,9 @@ class Compiler:
         llvm.initialize_native_asmprinter()
         features = llvm.get_host_cpu_features().flatten() if features is None else features
         triple = llvm.get_process_triple()
+        self.cpu = cpu or llvm.get_host_cpu_name()
         machine = llvm.Target.from_triple(triple).create_target_machine(
-            cpu=cpu or llvm.get_host_cpu_name(), features=features, opt=2, jit=True
+            cpu=self.cpu, features=features, opt=2, jit=True
         )
         self._has_half = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
         self._parse = llvm.parse_assembly

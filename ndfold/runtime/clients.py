@@ -1,0 +1,97 @@
+"""Running on a `distributed.Client`, however it was made."""
+
+from __future__ import annotations
+
+import asyncio
+import pkgutil
+import threading
+import weakref
+from contextlib import suppress
+from typing import Any
+
+from ndfold.errors import ClusterError
+from ndfold.runtime.gate import Gate, shared
+from ndfold.runtime.progress import progress_bar
+from ndfold.runtime.summary import Summary
+from ndfold.version import __version__
+
+STOP_SECONDS = 5  # how long an interrupted computation waits for workers, which may be unreachable
+
+_seen: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+_checked: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+_SCHEDULER = "the scheduler"
+
+
+def workers(client: Any) -> dict[str, Any]:
+    found: dict[str, Any] = client.scheduler_info(n_workers=-1).get("workers", {})
+    _seen[client] = set(found)
+    return found
+
+
+def check(client: Any) -> None:
+    """Refuse, by name, each process that was last seen and cannot run this release of ndfold."""
+    checked = _checked.setdefault(client, set())
+    # The question must not need ndfold at the other end.
+    ask, versions = (pkgutil.resolve_name, "ndfold:__version__"), {}
+    if unchecked := sorted(_seen.get(client, set()) - checked):
+        versions = client.run(*ask, workers=unchecked, on_error="return")
+    if _SCHEDULER not in checked:
+        try:
+            versions[_SCHEDULER] = client.run_on_scheduler(*ask)
+        except (ImportError, AttributeError) as error:
+            versions[_SCHEDULER] = error
+    # A worker that cannot be reached has probably just died, and Dask will deal with that.
+    problems = [
+        f"{where if where == _SCHEDULER else f'the worker {where}'} "
+        + (f"has ndfold {found}" if isinstance(found, str) else f"cannot import ndfold ({found})")
+        for where, found in versions.items()
+        if found != __version__ and not isinstance(found, OSError)
+    ]
+    if problems:
+        more = f" and {len(problems) - 5:,} more" * (len(problems) > 5)
+        raise ClusterError(
+            f"This is ndfold {__version__}, but {', '.join(problems[:5])}{more}. "
+            "Install the same release there."
+        )
+    checked.update(versions)
+
+
+def run(
+    client: Any,
+    tasks: dict[Any, Any],
+    keys: list[Any],
+    gate: Gate,
+    summary: Summary,
+    progress: bool,
+    keep: bool = False,
+) -> Any:
+    """The values of `keys` or, to `keep` them on the workers, their finished futures."""
+    from ndfold.runtime import dashboard  # only now, as it needs distributed
+
+    check(client)
+    try:
+        with dashboard.watching(client, summary) as fraction, progress_bar(summary.title, fraction, progress):
+            if not keep:
+                return client.get(tasks, keys)
+            futures = client.get(tasks, keys, sync=False)
+            for future in futures:  # wait, so that the sources are free to change afterwards
+                if (error := future.exception()) is not None:
+                    raise error
+            return futures
+    except BaseException as error:
+        stopping = threading.Thread(target=_stop, args=(client, gate.name), daemon=True)
+        stopping.start()
+        stopping.join(STOP_SECONDS)
+        if isinstance(error, Exception) and not stopping.is_alive() and client.status == "running":
+            workers(client)
+            check(client)  # a worker that joined meanwhile may be the cause
+        raise
+
+
+def _stop(client: Any, name: str) -> None:
+    with suppress(Exception):
+        client.run(_close_gate, name, on_error="ignore")
+
+
+async def _close_gate(name: str) -> None:
+    await asyncio.to_thread(shared(name).close)

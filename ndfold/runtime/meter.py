@@ -1,0 +1,102 @@
+"""Counting what the tasks of this process do, for the dashboard and for verbose output."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from time import perf_counter
+from typing import Any
+
+from ndfold.backends.discovery import BACKENDS
+from ndfold.backends.machine import Reader, Tile
+from ndfold.backends.schedule import Schedule, Sweep
+from ndfold.backends.workspace import WORKSPACE, Statistics
+from ndfold.expr.indexing import Box
+from ndfold.runtime.work import Work
+from ndfold.sizes import size_text
+
+_TOTALS = ("tasks", "bytes_read", "read_seconds", "kernel_seconds", "write_seconds")
+
+
+@dataclass
+class Counts:
+    """Of one thread, which alone writes them."""
+
+    tasks: int = 0
+    bytes_read: int = 0
+    read_seconds: float = 0.0
+    kernel_seconds: float = 0.0
+    write_seconds: float = 0.0
+    backend: str = ""
+    workspace: Statistics = field(default_factory=lambda: WORKSPACE.statistics)
+
+    def reading(self, read: Reader) -> Reader:
+        def counted(box: Box, spare: Tile) -> Tile:
+            start = perf_counter()
+            tile = read(box, spare)
+            self.read_seconds += perf_counter() - start
+            self.bytes_read += tile.nbytes
+            return tile
+
+        return counted
+
+
+_threads: dict[int, Counts] = {}
+
+
+class _Tally(threading.local):
+    def __init__(self) -> None:
+        # A thread's identity is reused after it ends, and then its counts carry on.
+        self.counts = _threads.setdefault(threading.get_ident(), Counts())
+        self.counts.workspace = WORKSPACE.statistics
+
+
+TALLY = _Tally()
+
+
+def snapshot() -> dict[str, Any]:
+    """The totals of this process since it started, as plain values."""
+    threads = list(_threads.values())
+    backends = sorted({counts.backend for counts in threads} - {""})
+    return {
+        "backend": ", ".join(backends),
+        "device": ", ".join(dict.fromkeys(BACKENDS[name].device() for name in backends)),
+        **{name: sum(getattr(counts, name) for counts in threads) for name in _TOTALS},
+        "workspace_bytes": sum(counts.workspace.capacity for counts in threads),
+        "workspace_peak_bytes": sum(counts.workspace.peak for counts in threads),
+        "workspace_allocations": sum(counts.workspace.allocations for counts in threads),
+        "workspace_poisoned_bytes": sum(counts.workspace.poisoned for counts in threads),
+        "workspace_spills": sum(counts.workspace.spills for counts in threads),
+    }
+
+
+@contextmanager
+def metered(work: Work, span: Box) -> Iterator[None]:
+    counts = TALLY.counts
+    counts.backend, before = work.routine.backend, replace(counts)
+    if work.settings.debug:
+        _report(work, span, _steps(work.routine.each_block))
+    yield
+    counts.tasks += 1
+    if work.settings.verbose:
+        _, read, *seconds = (getattr(counts, name) - getattr(before, name) for name in _TOTALS)
+        times = "read {:.3f} s, kernels {:.3f} s, write {:.3f} s".format(*seconds)
+        _report(work, span, f"{size_text(read)} on {counts.backend}; {times}")
+
+
+def _report(work: Work, span: Box, text: str) -> None:
+    place = ", ".join(f"{r.start}:{r.stop}" for r in work.routine.elements(span))
+    sys.stderr.write(f"ndfold: {work.name} [{place}]: {text}\n")
+
+
+def _steps(schedule: Schedule) -> str:
+    code = schedule.program.instructions
+    return "; ".join(
+        f"sweep({' '.join(i.op for i in step.body if i.args)})"
+        if isinstance(step, Sweep)
+        else code[step[0]].op
+        for step in schedule.steps
+    )

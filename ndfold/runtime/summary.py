@@ -1,0 +1,39 @@
+"""A computation as people who watch it see it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from dask.utils import key_split
+
+
+class Stage(NamedTuple):
+    """One pass. The keys of the tasks that do its reading start with `name`."""
+
+    title: str
+    name: str
+    tasks: int
+    bytes_read: int
+
+
+class Summary(NamedTuple):
+    """`sources` and `targets` are users' own text."""
+
+    title: str
+    backend: str
+    sources: tuple[str, ...]
+    targets: tuple[str, ...]
+    stages: tuple[Stage, ...]
+
+    @classmethod
+    def of(cls, keys: Iterable[Any]) -> Summary:
+        """For tasks that have no plan."""
+        counts = Counter(key[0] for key in keys)
+        stages = tuple(Stage(key_split(name), name, tasks, 0) for name, tasks in counts.items())
+        return cls(", ".join(stage.title for stage in stages), "", (), (), stages)
+
+    @property
+    def tasks(self) -> int:
+        return max(sum(stage.tasks for stage in self.stages), 1)
