@@ -17,13 +17,23 @@ U32: DType = np.dtype(np.uint32)
 U64: DType = np.dtype(np.uint64)
 F16: DType = np.dtype(np.float16)
 BF16: DType = np.dtype(ml_dtypes.bfloat16)
+E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+E5M2: DType = np.dtype(ml_dtypes.float8_e5m2)
+E4M3FNUZ: DType = np.dtype(ml_dtypes.float8_e4m3fnuz)
+E5M2FNUZ: DType = np.dtype(ml_dtypes.float8_e5m2fnuz)
+E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
 F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
 C64: DType = np.dtype(np.complex64)
 C128: DType = np.dtype(np.complex128)
 
+# Dask sends an array of kind 'f' with its dtype spelled as here, which NumPy could not read back.
+np.sctypeDict.setdefault(E5M2.str, E5M2.type)
+
+# Those that safetensors has. Only E5M2 has infinities, and E8M0 has neither a sign nor a zero.
+FLOAT8 = frozenset({E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, E8M0})
 # Storage formats: arithmetic on them is done in float32.
-NARROW = frozenset({F16, BF16})
+NARROW = frozenset({F16, BF16, *FLOAT8})
 
 _INTEGERS = [np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8)]
 _SUPPORTED = {dtype: dtype for dtype in (BOOL, *_INTEGERS, *NARROW, F32, F64, C64, C128)}
@@ -36,13 +46,14 @@ def supported(dtype: Any, owner: str = "dtype") -> DType:
     if native not in _SUPPORTED:
         raise TypeError(
             f"{owner}: cannot compute on dtype {given}. The numeric dtypes are bool, integers, "
-            "float16, bfloat16, float32, float64, complex64 and complex128."
+            "float16, bfloat16, float32, float64, complex64, complex128 and "
+            f"{', '.join(sorted(map(str, FLOAT8)))}."
         )
     return _SUPPORTED[native]
 
 
 def kind(dtype: DType) -> str:
-    """NumPy's kind letter, except that bfloat16, which NumPy calls 'V', is 'f'."""
+    """NumPy's kind letter, except that the narrow floats, most of which NumPy calls 'V', are 'f'."""
     return "f" if dtype in NARROW else dtype.kind
 
 

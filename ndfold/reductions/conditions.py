@@ -6,7 +6,7 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
-from ndfold.expr.dtypes import BOOL, F64, I64, DType, bounds, is_exact
+from ndfold.expr.dtypes import BOOL, F64, FLOAT8, I64, DType, bounds, is_exact
 from ndfold.expr.functions import isfinite, isinf, isnan, magnitude, maximum, minimum, separation, widened
 from ndfold.expr.node import Expr, Operand, cast, common_dtype, where
 from ndfold.expr.operations import operate
@@ -145,6 +145,8 @@ def matches(x: Expr, condition: Any, value: Operand | None, eps: float) -> Expr:
         return _TESTS[condition](x)
     if value is None:
         raise ValueError(f"The condition {condition!r} needs a value to compare with.")
+    if x.dtype in FLOAT8:  # rounded to one, the value could become NaN
+        x = widened(x)
     family, _, comparison = condition.rpartition("_")
     if family == "eps":
         gap = _distance(x, value)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import ml_dtypes
 import numpy as np
 
 from ndfold.backends.llvm import exp_log
-from ndfold.expr.dtypes import BF16, BOOL, F16, F32, U16, U32, DType, unsigned
+from ndfold.expr.dtypes import BF16, BOOL, E5M2, E8M0, F16, F32, FLOAT8, U16, U32, DType, unsigned
 from ndfold.expr.functions import equal, isnan, maximum, minimum, not_equal
 from ndfold.expr.node import Expr, bitcast, cast, const, elementwise, where
 
@@ -69,7 +70,7 @@ for _ops, _kinds, _rule in _RULES:
 
 
 def _bits(narrow: Expr) -> Expr:
-    return cast(bitcast(narrow, U16), U32)
+    return cast(bitcast(narrow, unsigned(narrow.dtype)), U32)
 
 
 def _rounded_off(bits: Expr, dropped: int) -> Expr:
@@ -99,10 +100,34 @@ def _to_float16(x: Expr) -> Expr:
     return bitcast(cast(size | ((bitcast(x, U32) >> 16) & 0x8000), U16), F16)
 
 
+def _from_float8(x: Expr) -> Expr:
+    """For the formats that have a sign and no infinity."""
+    info, size = ml_dtypes.finfo(x.dtype), _bits(x) & 0x7F
+    normal = (size << (23 - info.nmant)) + ((126 + info.minexp) << 23)
+    subnormal = bitcast(cast(size, F32) * float(info.smallest_subnormal), U32)
+    value = bitcast(where(size < (1 << info.nmant), subnormal, normal) | ((_bits(x) & 0x80) << 24), F32)
+    # NaN takes the place of either the largest magnitude or the negative zero.
+    nan = np.array(np.nan, x.dtype).view(np.uint8).item()
+    return where(equal(size if nan & 0x7F else _bits(x), nan), np.nan, value)
+
+
+def _from_e5m2(x: Expr) -> Expr:
+    """It is the upper half of a float16."""
+    return cast(bitcast(cast(_bits(x) << 8, U16), F16), F32)
+
+
+def _from_e8m0(x: Expr) -> Expr:
+    """It is a float32's exponent, except that 0 is 2**-127 and 255 is NaN."""
+    return where(equal(_bits(x), 0xFF), np.nan, bitcast(maximum(_bits(x) << 23, 1 << 22), F32))
+
+
 # LLVM would call a runtime library for these on some processors, and that may not be loaded.
 PORTABLE_CASTS: dict[tuple[DType, DType], Callable[[Expr], Expr]] = {
     (BF16, F32): lambda x: bitcast(_bits(x) << 16, F32),
     (F32, BF16): _to_bfloat16,
     (F16, F32): _from_float16,
     (F32, F16): _to_float16,
+    **{(dtype, F32): _from_float8 for dtype in FLOAT8 - {E5M2, E8M0}},
+    (E5M2, F32): _from_e5m2,
+    (E8M0, F32): _from_e8m0,
 }

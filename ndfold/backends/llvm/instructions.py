@@ -10,7 +10,7 @@ import numpy as np
 
 from ndfold.backends.llvm.expansions import EXPANSIONS, PORTABLE_CASTS
 from ndfold.backends.llvm.loops import LANES
-from ndfold.expr.dtypes import BOOL, F16, F32, I32, I64, NARROW, U64, DType, kind
+from ndfold.expr.dtypes import BOOL, F16, F32, FLOAT8, I32, I64, NARROW, U64, DType, kind
 from ndfold.expr.program import Instruction, trace
 
 
@@ -60,8 +60,10 @@ def supports(op: str, takes: tuple[DType, ...], gives: DType) -> bool:
         return op == "fold"
     if op == "cast":
         # Left to NumPy: going by way of float32 would round twice, and what a negative number
-        # becomes as a uint64 is its own choice.
-        return not (gives in NARROW and takes[0] != F32) and not (gives == U64 and takes[0].kind == "f")
+        # becomes as a uint64 is its own choice, as is what overflows an 8-bit float.
+        if gives in NARROW:
+            return takes[0] == F32 and gives not in FLOAT8
+        return not (gives == U64 and takes[0].kind == "f")
     if op in _STRUCTURAL:
         return True
     if len(set(takes)) > 1 or takes[0] in NARROW:
