@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import json
 import math
-from typing import Any, BinaryIO
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import BF16, BOOL, C64, DType
-from ndfold.expr.indexing import MAX_SIZE, checked_shape
+from ndfold.expr.dtypes import BF16, BOOL, C64, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, DType
+from ndfold.expr.indexing import MAX_SIZE, Shape, checked_shape
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats import Asked, Members
+from ndfold.storage.formats import Asked, Members, dispatch
+from ndfold.storage.location import Location
+from ndfold.storage.protocol import Stored, Wanted
+from ndfold.storage.publish import already_exists, existing, published, sized
 from ndfold.storage.strided import Strided
 
 MAX_HEADER = 100_000_000  # the reference implementation's limit
+_METADATA = "__metadata__"
+_LFS_POINTER = b"version "
 
 DTYPES: dict[str, DType] = {
     "BOOL": BOOL,
@@ -23,73 +30,162 @@ DTYPES: dict[str, DType] = {
     "C64": C64,
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
     **{f"{sign}{8 * size}": np.dtype(f"<{sign.lower()}{size}") for sign in "IU" for size in (1, 2, 4, 8)},
+    "F8_E4M3": E4M3,
+    "F8_E5M2": E5M2,
+    "F8_E4M3FNUZ": E4M3FNUZ,
+    "F8_E5M2FNUZ": E5M2FNUZ,
+    "F8_E8M0": E8M0,
 }
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+class _Tensor(NamedTuple):
+    code: str
+    shape: Shape
+    nbytes: int
+    start: int = 0  # in the file
 
 
 def members(blob: Blob, asked: Asked) -> Members:
-    with blob.stream() as file:
-        return _tensors(file, blob)
+    found: Members = {}
+    for name, (code, shape, _, start) in _header(blob)[0].items():
+        label = f"{blob.label}[{name!r}]"
+        if code in DTYPES:
+            found[name] = Strided.dense(blob, start, shape, DTYPES[code], label)
+        else:
+            found[name] = FormatError(
+                f"{label} has the dtype {code[:40]!r}. ndfold reads {', '.join(DTYPES)}."
+            )
+    return found
 
 
-def _tensors(file: BinaryIO, blob: Blob) -> Members:
+def _header(blob: Blob) -> tuple[dict[str, _Tensor], Any]:
+    """The tensors, and the metadata or None."""
     label = blob.label
-    length = int.from_bytes(file.read(8), "little")
-    start = 8 + length
-    if length > MAX_HEADER or start > blob.size:
-        raise FormatError(
-            f"{label} is truncated, or is not a safetensors file: it claims a header of {length:,} "
-            f"bytes (the limit is {MAX_HEADER:,}), and holds {blob.size:,} bytes in all."
-        )
+    with blob.stream() as file:
+        lead = file.read(8)
+        length = int.from_bytes(lead, "little")
+        start = 8 + length
+        if lead == _LFS_POINTER:
+            raise FormatError(f"{label} is a Git LFS pointer: fetch the real file with 'git lfs pull'.")
+        if length > MAX_HEADER or start > blob.size:
+            raise FormatError(
+                f"{label} is truncated, or is not a safetensors file: it claims a header of {length:,} "
+                f"bytes (the limit is {MAX_HEADER:,}), and holds {blob.size:,} bytes in all."
+            )
+        text = file.read(length)
     try:
-        header = json.loads(file.read(length).decode(), object_pairs_hook=_without_repeats)
+        header = json.loads(text.decode(), object_pairs_hook=without_repeats)
         if not isinstance(header, dict):
             raise ValueError("it is not a JSON object")
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{label}: the safetensors header is damaged ({error}).") from None
-    header.pop("__metadata__", None)
+    metadata = header.pop(_METADATA, None)
 
-    tensors: Members = {}
-    spans = []
-    for name, entry in header.items():
-        owner = f"{label}: tensor {name!r}"
-        dtype, shape, begin, end = _parse(entry, owner)
-        tensors[name] = Strided.dense(blob, start + begin, shape, dtype, f"{label}[{name!r}]")
-        spans.append((begin, end, owner))
-    filled = 0
-    for begin, end, owner in sorted(spans):
+    tensors = {name: _parse(entry, start, f"{label}: tensor {name!r}") for name, entry in header.items()}
+    filled = start
+    for begin, nbytes, name in sorted((t.start, t.nbytes, name) for name, t in tensors.items()):
         if begin != filled:
-            raise FormatError(f"{owner} starts at byte {begin:,}, but the one before ends at {filled:,}.")
-        filled = end
-    if start + filled != blob.size:
-        cause = "is truncated" if start + filled > blob.size else "has data past its end"
+            raise FormatError(
+                f"{label}: tensor {name!r} starts at byte {begin:,}, but the one before ends at {filled:,}."
+            )
+        filled += nbytes
+    if filled != blob.size:
+        cause = "is truncated" if filled > blob.size else "has data past its end"
         raise FormatError(
-            f"{label} {cause}, or its header is wrong: the tensors take {filled:,} bytes, "
+            f"{label} {cause}, or its header is wrong: the tensors take {filled - start:,} bytes, "
             f"and the file holds {blob.size - start:,}."
         )
-    return tensors
+    return tensors, metadata
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
         raise ValueError("a name appears twice")
     return found
 
 
-def _parse(entry: Any, owner: str) -> tuple[DType, tuple[int, ...], int, int]:
+def _parse(entry: Any, start: int, owner: str) -> _Tensor:
     match entry:
         case {"dtype": str(code), "shape": list(lengths), "data_offsets": [int(begin), int(end)]}:
-            if code not in DTYPES:
-                raise FormatError(f"{owner} has the dtype {code!r}. ndfold reads {', '.join(DTYPES)}.")
+            itemsize = DTYPES[code].itemsize if code in DTYPES else None
             try:
-                shape = checked_shape(lengths, owner, DTYPES[code].itemsize)
+                shape = checked_shape(lengths, owner, itemsize or 1)
             except (TypeError, ValueError) as error:
                 raise FormatError(str(error)[:500]) from None
             if not 0 <= begin <= end <= MAX_SIZE:
                 raise FormatError(f"{owner} has data_offsets that are reversed or outside any file.")
-            if end - begin != math.prod(shape) * DTYPES[code].itemsize:
+            if itemsize and end - begin != math.prod(shape) * itemsize:
                 raise FormatError(
                     f"{owner} has {end - begin:,} bytes, which is wrong for shape {shape} of {code}."
                 )
-            return DTYPES[code], shape, begin, end
+            return _Tensor(code, shape, end - begin, start + begin)
     raise FormatError(f"{owner} lacks a valid dtype, shape or data_offsets.")
+
+
+@contextmanager
+def create(
+    location: Location, arrays: Mapping[str | None, Wanted], overwrite: bool
+) -> Iterator[dict[str | None, Stored]]:
+    """The file is written anew, with a copy of whatever else the old one holds."""
+    label, old = location.label, existing(location)
+    if old is not None and not old.size and not overwrite:
+        raise already_exists(label)
+    held, metadata = _header(old) if old is not None and old.size else ({}, None)
+    names = {key: key or (dispatch.chosen(held, None, label) if held else "data") for key in arrays}
+    new = {names[key]: _wanted(names[key], wanted, label) for key, wanted in arrays.items()}
+    if not overwrite and (taken := new.keys() & held.keys()):
+        raise already_exists(f"{label}[{min(taken)!r}]")
+    header, placed = _laid_out(held | new, metadata, label)
+    with published(location, old is not None, based_on=old) as draft:
+        blob = sized(draft, len(header) + sum(tensor.nbytes for tensor in placed.values()), label)
+        yield {
+            key: Strided.dense(
+                blob, placed[name].start, arrays[key].shape, arrays[key].dtype, f"{label}[{name!r}]"
+            )
+            for key, name in names.items()
+        }
+        if old is not None:
+            _copy(old, blob, [(held[name], placed[name].start) for name in held if name not in new])
+        # The header goes last, so the draft that a killed process leaves does not open.
+        with blob.open() as file:
+            file.write(memoryview(header), [0], len(header))
+
+
+def _wanted(name: str, array: Wanted, label: str) -> _Tensor:
+    if name == _METADATA:
+        raise ValueError(f"{label}: safetensors reserves the name {_METADATA!r}. Choose another.")
+    if array.dtype not in _CODES:
+        raise TypeError(f"{label}: safetensors cannot hold the dtype {array.dtype}. Use astype, or .npy.")
+    return _Tensor(_CODES[array.dtype], array.shape, math.prod(array.shape) * array.dtype.itemsize)
+
+
+def _laid_out(tensors: dict[str, _Tensor], metadata: Any, label: str) -> tuple[bytes, dict[str, _Tensor]]:
+    """The header, and the tensors in their places. The widest go first, which aligns them all."""
+    entries, offsets, filled = {} if metadata is None else {_METADATA: metadata}, {}, 0
+    for name in sorted(tensors, key=lambda name: (-_alignment(tensors[name]), name)):
+        code, shape, nbytes, _ = tensors[name]
+        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [filled, filled + nbytes]}
+        offsets[name], filled = filled, filled + nbytes
+    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER:
+        raise ValueError(f"{label}: the header would be over the limit of {MAX_HEADER:,} bytes.")
+    header = len(text).to_bytes(8, "little") + text
+    return header, {name: tensors[name]._replace(start=len(header) + at) for name, at in offsets.items()}
+
+
+def _alignment(tensor: _Tensor) -> int:
+    """For an unknown dtype, the most that leaves the next tensor as well aligned."""
+    return DTYPES[tensor.code].itemsize if tensor.code in DTYPES else math.gcd(tensor.nbytes, 8)
+
+
+def _copy(old: Blob, new: Blob, moves: list[tuple[_Tensor, int]]) -> None:
+    buffer = memoryview(bytearray(old.staging_bytes))
+    with old.open() as source, new.open() as target:
+        for tensor, start in moves:
+            for done in range(0, tensor.nbytes, len(buffer)):
+                count = min(len(buffer), tensor.nbytes - done)
+                source.read(buffer, [tensor.start + done], count)
+                target.write(buffer, [start + done], count)

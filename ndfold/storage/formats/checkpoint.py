@@ -1,0 +1,63 @@
+"""A checkpoint in several safetensors files, opened by the JSON index that says which holds what."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+
+from ndfold.errors import FormatError
+from ndfold.storage.blobs import Blob, blob_at
+from ndfold.storage.formats import Asked, Members, dispatch, safetensors
+from ndfold.storage.location import Location
+
+MAX_INDEX = safetensors.MAX_HEADER  # it names the tensors that a header would
+# What leads elsewhere in a path or a URL: a root, a home, a parent, a protocol, an escape or a query.
+_LEAVES = re.compile(r"^[/~]|(^|/)\.\.(/|$)|[\\:%?#]")
+
+
+def members(blob: Blob, asked: Asked) -> Members:
+    homes = _weight_map(blob)
+    names = list(homes) if asked.name is None else [dispatch.chosen(homes, asked.name, blob.label)]
+    shards = {home: _shard(asked.location, home) for home in dict.fromkeys(homes[name] for name in names)}
+    for name in names:
+        if name not in shards[homes[name]]:
+            raise FormatError(
+                f"{blob.label} says that {name!r} is in {homes[name]}, which has no such tensor."
+            )
+    return {name: shards[homes[name]][name] for name in names}
+
+
+def _weight_map(blob: Blob) -> dict[str, str]:
+    refusal = f"{blob.label} is not the index of a checkpoint, such as model.safetensors.index.json"
+    if blob.size > MAX_INDEX:
+        raise FormatError(f"{refusal}: it is larger than the limit of {MAX_INDEX:,} bytes.")
+    with blob.stream() as file:
+        text = file.read(blob.size)
+    try:
+        index = json.loads(text, object_pairs_hook=safetensors.without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{refusal}: its JSON is damaged ({error}).") from None
+    match index:
+        case {"weight_map": dict(homes)} if all(isinstance(home, str) for home in homes.values()):
+            return homes
+    raise FormatError(f'{refusal}: it has no "weight_map" from names of tensors to names of files.')
+
+
+def _shard(index: Location, name: str) -> Members:
+    owner = f"{index.label}: the shard {name[:200]!r}"
+    if _LEAVES.search(name) or not name.isprintable():
+        raise FormatError(f"{owner} is not a plain name within the index's folder.")
+    location = index.sibling(name)
+    if location.suffix in (".bin", ".pt", ".pth"):
+        raise FormatError(
+            f"{owner} is a PyTorch pickle, which ndfold never loads. Use the safetensors files."
+        )
+    missing = FormatError(f"{owner} is missing. Fetch it into the index's folder.")
+    if location.is_local and not os.path.isfile(location.path):
+        raise missing
+    try:
+        blob = blob_at(location)
+    except (FileNotFoundError, IsADirectoryError):
+        raise missing from None
+    return safetensors.members(blob, Asked(location))
