@@ -40,7 +40,7 @@ GOOD = {"npy": written(np.save, DATA), "safetensors": safetensors.numpy.save({"a
 BAD = {
     "empty": (b"", "empty"),
     "text": (b"1,2,3\n4,5,6\n", "unknown format"),
-    "npz": (written(np.savez, DATA), "zip archive"),
+    "npz": (written(np.savez, DATA)[:-1], "zip archive is damaged"),
     "pointer": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "npy claims more": (npy(shape="(3000000000, 4)"), "truncated"),
     "npy claims less": (npy(shape="(2, 4)"), "past its end"),
@@ -90,8 +90,8 @@ def test_the_error_names_the_file_and_the_cause(tmp_path_factory, monkeypatch, c
 
 def test_what_is_not_a_file(tmp_path):
     os.mkfifo(tmp_path / "pipe.npy")
-    for path in tmp_path, tmp_path / "pipe.npy":
-        with pytest.raises(nf.FormatError, match="folder, pipe or device"):
+    for path, what in (tmp_path, "folder"), (tmp_path / "pipe.npy", "pipe or a device"):
+        with pytest.raises(nf.FormatError, match=what):
             nf.open(path)
     with pytest.raises(FileNotFoundError, match=r"missing\.npy"):
         nf.open(tmp_path / "missing.npy")
@@ -140,6 +140,10 @@ def test_a_mutated_header_is_refused_or_read_as_its_own_library_reads_it(tmp_pat
             [got] = nf.compute(nf.open_all(path))
         except nf.FormatError as error:
             assert path.name in str(error)
+            continue
+        if suffix == "safetensors" and len(got) < 2:  # one has a dtype that is unknown
+            with pytest.raises(safetensors.SafetensorError, match="unknown variant"):
+                safetensors.numpy.load(bytes(content))
             continue
         want = {"x": np.load(path)} if suffix == "npy" else safetensors.numpy.load(bytes(content))
         assert got.keys() == want.keys()

@@ -1,0 +1,90 @@
+"""NumPy's .npz format: a zip archive of .npy files."""
+
+from __future__ import annotations
+
+import re
+import struct
+import zipfile
+from typing import BinaryIO
+
+from ndfold.errors import FormatError
+from ndfold.storage.blobs import Blob
+from ndfold.storage.formats import Asked, Members, npy
+from ndfold.storage.formats.zipped import Member
+from ndfold.storage.protocol import Stored
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of the name and the extras
+_ENCRYPTED, _UTF8 = 0x1, 0x800
+_MAX_RATIO = 1032  # deflate's best: 258 bytes from 2 bits
+# Other archives, by a file that they hold.
+_OTHERS = {
+    r"(.*/)?data\.pkl": "a PyTorch checkpoint, a pickle that ndfold never loads. Save it as safetensors",
+    r"(.*/)?(\.zarray|\.zgroup|zarr\.json)": "a zipped Zarr store. Unzip it first",
+}
+
+
+def members(blob: Blob, asked: Asked) -> Members:
+    with blob.stream() as file:
+        entries = _directory(file, blob)
+        if asked.name in entries:
+            entries = {asked.name: entries[asked.name]}
+        else:
+            _refuse_others([entry.filename for entry in entries.values()], blob.label)
+        found = {name: _member(file, blob, name, entry) for name, entry in entries.items()}
+    return {name: _array(each) if isinstance(each, Member) else each for name, each in found.items()}
+
+
+def _directory(file: BinaryIO, blob: Blob) -> dict[str, zipfile.ZipInfo]:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            listed = archive.infolist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
+        raise FormatError(f"{blob.label}: the zip archive is damaged or truncated ({error}).") from None
+    # Of two entries with one name, the later one holds, as it does for NumPy.
+    return {
+        entry.filename.removesuffix(".npy"): entry for entry in listed if not entry.filename.endswith("/")
+    }
+
+
+def _refuse_others(names: list[str], label: str) -> None:
+    for pattern, what in _OTHERS.items():
+        if any(re.fullmatch(pattern, name) for name in names):
+            raise FormatError(f"{label} is {what}.")
+    arrays = {name.removesuffix(".npy") for name in names if name.endswith(".npy")}
+    if names and not arrays:
+        raise FormatError(f"{label} is a zip archive with no .npy files in it. Unzip it first.")
+    if arrays >= {"format", "shape", "data"} and arrays & {"indices", "row", "coords", "offsets"}:
+        raise FormatError(f"{label} is a SciPy sparse matrix. Read it with scipy.sparse.load_npz.")
+
+
+def _member(file: BinaryIO, blob: Blob, name: str, entry: zipfile.ZipInfo) -> Member | FormatError:
+    owner = f"{blob.label}[{name!r}]"
+    damaged = FormatError(f"{owner} is damaged (the zip directory does not match it).")
+    if not 0 <= entry.header_offset <= blob.size - _LOCAL_HEADER.size:
+        raise damaged
+    file.seek(entry.header_offset)
+    signature, named, extra = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+    own_name = file.read(named).decode("utf-8" if entry.flag_bits & _UTF8 else "cp437", "replace")
+    start, packed, size = file.tell() + extra, entry.compress_size, entry.file_size
+    if signature != b"PK\3\4" or own_name != entry.orig_filename or start + packed > blob.size:
+        raise damaged
+    if not entry.filename.endswith(".npy"):
+        return FormatError(f"{owner} is not a .npy file.")
+    deflated = entry.compress_type == zipfile.ZIP_DEFLATED
+    if entry.flag_bits & _ENCRYPTED or not (deflated or entry.compress_type == zipfile.ZIP_STORED):
+        raise FormatError(
+            f"{owner} is encrypted, or compressed in a way that NumPy never writes. Unzip it first."
+        )
+    if size > _MAX_RATIO * packed if deflated else size != packed:
+        raise damaged
+    return Member(blob, name, start, packed, size, entry.CRC, deflated)
+
+
+def _array(member: Member) -> Stored | FormatError:
+    try:
+        return npy.array(member, member.label)
+    except FormatError as error:
+        # To pass over a damaged array would make the others look like all that was saved.
+        if re.search("is (damaged|truncated)|past its end", str(error).removeprefix(member.label)):
+            raise
+        return error

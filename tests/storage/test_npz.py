@@ -1,0 +1,229 @@
+import io
+import os
+import random
+import shutil
+import zipfile
+from collections import OrderedDict
+
+import dask
+import fsspec
+import numpy as np
+import pytest
+import scipy.sparse
+from numpy.testing import assert_array_equal
+
+import ndfold as nf
+from ndfold.storage.formats import zipped
+
+MUTATIONS = 4 * int(os.environ.get("NDFOLD_SEEDS", 100))
+DATA = np.arange(512 * 512, dtype="i4").reshape(512, 512) % 1009
+SMALL = {"a": np.arange(12, dtype="f4").reshape(3, 4), "b": np.arange(5) - 2}
+either = pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "x.npz"
+
+
+@pytest.fixture
+def inflated(monkeypatch):
+    """The length of everything inflated, with the limits scaled down to suit a small member."""
+    lengths, inflate = [], zipped._Inflating._inflate
+
+    def counting(self, most):
+        lengths.append(len(data := inflate(self, most)))
+        return data
+
+    monkeypatch.setattr(zipped._Inflating, "_inflate", counting)
+    monkeypatch.setattr(zipped, "MIN_SPACING", 2**14)
+    monkeypatch.setattr(zipped, "_known", OrderedDict())
+    return lengths
+
+
+def archive(path, files, method=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(path, "w", method) as file:
+        for name, content in files.items():
+            file.writestr(name, content)
+
+
+def npy(values):
+    np.save(buffer := io.BytesIO(), values)
+    return buffer.getvalue()
+
+
+@either
+def test_what_numpy_writes(path, savez):
+    arrays = {
+        "c": DATA,
+        "fortran": DATA.T,
+        "big/é": DATA[:9].astype(">f8"),
+        "scalar": np.array(2.5),
+        "empty": np.zeros((0, 3), "f2"),
+        "zeros": np.zeros(3 * 2**20, bool),
+    }
+    savez(path, **arrays)
+    [got] = nf.compute(nf.open_all(path))
+    assert list(got) == list(arrays)
+    for name, values in arrays.items():
+        assert_array_equal(got[name], values.astype(values.dtype.newbyteorder("=")), strict=True)
+    for name in "c", "fortran":
+        assert_array_equal(nf.open(path, name)[::-7, 5::3].compute(), arrays[name][::-7, 5::3])
+
+
+@either
+def test_zip64(path, savez, monkeypatch):
+    with monkeypatch.context() as lowered:
+        lowered.setattr(zipfile, "ZIP64_LIMIT", 10)
+        savez(path, **SMALL)
+    assert b"PK\6\6" in path.read_bytes()
+    assert_array_equal(nf.open(path, "b").compute(), SMALL["b"])
+
+
+def test_opening_inflates_only_the_header(path, inflated, no_compute):
+    np.savez_compressed(path, DATA)
+    assert nf.open(path).shape == DATA.shape
+    assert sum(inflated) < 2**15
+
+
+def test_tasks_and_passes_resume_from_snapshots(path, inflated):
+    np.savez_compressed(path, DATA)
+    x = nf.open(path, chunks=(16, -1))
+    with nf.options(element_threshold=2**13), dask.config.set(num_workers=4):
+        assert (x - x.max())[::-1].sum().compute() == (DATA - DATA.max()).sum()
+    assert sum(inflated) < 5 * DATA.nbytes
+    assert not any(progress.unpacked for progress in zipped._known.values())
+
+
+@pytest.mark.parametrize("snapshots", [0, 512])
+def test_reading_across_the_stored_order_stays_linear(path, inflated, monkeypatch, snapshots):
+    monkeypatch.setattr(zipped, "MAX_SNAPSHOTS", snapshots)
+    values = DATA.reshape(16, -1)
+    np.savez_compressed(path, values)
+    assert_array_equal(nf.open(path, chunks=(-1, 128)).sum(axis=0).compute(), values.sum(axis=0))
+    assert sum(inflated) < 7 * DATA.nbytes
+
+
+def test_no_room_to_unpack(path, inflated, monkeypatch):
+    np.savez_compressed(path, DATA.reshape(16, -1))
+    usage = shutil.disk_usage(path)._replace(free=100)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(OSError, match=r"x\.npz.*temporary-directory"):
+        nf.open(path, chunks=(-1, 128)).sum(axis=0).compute()
+
+
+def test_snapshots_are_bounded(path, inflated, monkeypatch):
+    monkeypatch.setattr(zipped, "MAX_SNAPSHOTS", 100)
+    np.savez_compressed(path, DATA, DATA, DATA)
+    assert nf.compute(*(x.sum() for x in nf.open_all(path).values())) == (DATA.sum(),) * 3
+    assert 0 < sum(len(progress.snapshots) for progress in zipped._known.values()) <= 100
+
+
+@either
+def test_on_a_cluster(path, savez, client):
+    savez(path, DATA)
+    with nf.options(element_threshold=2**15):
+        assert_array_equal(nf.open(path, chunks=(64, -1)).sum(axis=0).compute(), DATA.sum(axis=0))
+
+
+@either
+def test_remote(path, savez, s3):
+    url, options = s3
+    savez(path, a=DATA, b=SMALL["b"])
+    fsspec.filesystem("s3", **options).put_file(str(path), f"{url}/x.npz")
+    assert_array_equal(nf.open(f"{url}/x.npz", "a", storage_options=options)[9::2].compute(), DATA[9::2])
+
+
+def test_other_members_do_not_spoil_the_arrays(path, tmp_path):
+    class Tripwire:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "marker"),)
+
+    files = {"a.npy": npy(SMALL["a"]), "objects.npy": npy(np.array([Tripwire()])), "words.npy": npy(["a"])}
+    archive(path, {**files, "notes.txt": "hello", "folder/": ""})
+    assert list(nf.open_all(path)) == ["a"]
+    assert_array_equal(nf.open(path).compute(), SMALL["a"])
+    for name, cause in ("objects", "never loads"), ("words", "dtype <U1"), ("notes.txt", "not a .npy"):
+        with pytest.raises(nf.FormatError, match=f"{name}.*{cause}"):
+            nf.open(path, name)
+    assert not (tmp_path / "marker").exists()
+
+
+@pytest.mark.parametrize("content", [npy(DATA)[:-1], npy(DATA) + b"\0", b"junk"], ids=len)
+def test_a_damaged_member_is_not_passed_over(path, content):
+    archive(path, {"a.npy": npy(SMALL["a"]), "b.npy": content})
+    with pytest.raises(nf.FormatError, match=r"x\.npz\['b'\]"):
+        nf.open_all(path)
+    assert_array_equal(nf.open(path, "a").compute(), SMALL["a"])
+
+
+@pytest.mark.parametrize(
+    ("name", "what"),
+    [("archive/data.pkl", "PyTorch"), ("a/.zarray", "Zarr"), ("zarr.json", "Zarr"), ("a.csv", "no .npy")],
+)
+def test_other_archives_are_named(path, name, what):
+    archive(path, {name: "{}"})
+    with pytest.raises(nf.FormatError, match=what):
+        nf.open(path)
+
+
+@pytest.mark.parametrize("layout", ["csr", "coo", "dia", "bsr"])
+def test_a_sparse_matrix_is_named(path, layout):
+    scipy.sparse.save_npz(path, scipy.sparse.eye_array(3, format=layout))
+    with pytest.raises(nf.FormatError, match="SciPy sparse"):
+        nf.open(path)
+    assert nf.open(path, "data").sum().compute() == 3
+
+
+def test_another_compression(path):
+    archive(path, {"a.npy": npy(DATA[0])}, zipfile.ZIP_BZIP2)
+    with pytest.raises(nf.FormatError, match="Unzip it"):
+        nf.open(path)
+
+
+@either
+def test_damage_deep_in_a_member(path, savez):
+    savez(path, np.random.default_rng(0).integers(0, 99, 2**16))
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    x = nf.open(path)
+    with pytest.raises(nf.FormatError, match=r"arr_0.*damaged"):
+        x.sum().compute()
+
+
+@either
+@pytest.mark.parametrize("change", ["replaced", "truncated"])
+def test_a_changed_source(path, savez, change):
+    savez(path, DATA)
+    x = nf.open(path)
+    assert x.sum().compute() == DATA.sum()
+    if change == "truncated":
+        os.truncate(path, 1000)
+    else:
+        savez(path.with_name("new.npz"), DATA + 1)
+        path.with_name("new.npz").replace(path)
+        assert nf.open(path).sum().compute() == (DATA + 1).sum()
+    with pytest.raises(nf.SourceChangedError):
+        x.sum().compute()
+
+
+@either
+def test_mutations_give_the_right_data_or_an_error(path, savez):
+    savez(path, **SMALL)
+    good, rng, opened = path.read_bytes(), random.Random(0), 0
+    for _ in range(MUTATIONS):
+        content = bytearray(good[: rng.choice([None] * 9 + [rng.randrange(len(good))])])
+        for _ in range(rng.choice([1, 1, 3]) * bool(content)):
+            content[rng.randrange(len(content))] = rng.choice([0, 255, rng.randrange(256)])
+        path.write_bytes(content)
+        try:
+            [got] = nf.compute(nf.open_all(path))
+        except nf.FormatError as error:
+            assert path.name in str(error)
+            continue
+        assert list(got) == list(SMALL)
+        for name, values in SMALL.items():
+            assert_array_equal(got[name], values, strict=True)
+        opened += 1
+    assert 0 < opened < MUTATIONS
