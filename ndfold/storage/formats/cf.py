@@ -24,7 +24,7 @@ def decoded(stored: Stored, attrs: Mapping[str, Any]) -> Stored:
     fills, missing = (_marks(attrs.get(key)) for key in ("_FillValue", "missing_value"))
     if seen_as != stored.dtype:  # _FillValue names a bit pattern, and missing_value a number
         missing = [mark for mark in missing if mark not in fills]
-        fills = [mark.astype(seen_as) if mark.dtype.kind in "iu" else mark for mark in fills]
+        fills = [mark.astype(seen_as).item() if mark.dtype.kind in "iu" else mark for mark in fills]
     marks = fills + missing
 
     packed = scale is not None or offset is not None
@@ -38,7 +38,7 @@ def decoded(stored: Stored, attrs: Mapping[str, Any]) -> Stored:
         dtype = seen_as
     if dtype == stored.dtype and not marks and not packed:
         return stored
-    numbers = tuple(dict.fromkeys(mark for mark in marks if isinstance(mark, np.number)))
+    numbers = tuple(dict.fromkeys(mark for mark in marks if isinstance(mark, np.number | int)))
     return _Decoded(stored, seen_as, dtype, numbers, scale, offset)
 
 
