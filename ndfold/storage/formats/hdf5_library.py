@@ -1,0 +1,137 @@
+"""Opening a blob with h5py, and the datasets whose values only the library can read.
+
+The library sees a file only as a stream. So it takes no lock on it, shares nothing with the
+user's own h5py objects, and reads only the version that was opened.
+"""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import h5py
+
+from ndfold.errors import FormatError
+from ndfold.expr.dtypes import DType
+from ndfold.expr.indexing import Box, Shape, as_slice, dense_strides
+from ndfold.storage.blobs import Blob, LocalFile
+from ndfold.storage.protocol import Handle, Stored, Values
+
+_METADATA_CACHE = 2**19  # counted as on disk
+_OPEN_BYTES = 2**23  # an open file, with that cache as it is in memory
+_SELECTION_BYTES = 2**13  # the library's record of each chunk that one read touches
+_CHUNK_COPIES = 4  # the cached one, the compressed one, and the filters' input and output
+
+_WAITING_ON_NETWORK = threading.RLock()
+
+
+@contextmanager
+def translated(label: str) -> Iterator[None]:
+    """The library reports damage through many of Python's errors."""
+    try:
+        yield
+    except (OSError, KeyError, RuntimeError, TypeError, ValueError, OverflowError) as error:
+        from_stream = isinstance(error, OSError) and (error.errno or type(error) is not OSError)
+        if from_stream or isinstance(error, FormatError):
+            raise
+        raise FormatError(f"{label} is damaged or truncated. HDF5 says: {str(error)[:300]}") from None
+
+
+@contextmanager
+def _calling(blob: Blob) -> Iterator[None]:
+    """h5py holds its lock while fsspec's thread fetches bytes. Were that thread to collect
+    garbage that includes an h5py object, it would wait for the lock for ever."""
+    with ExitStack() as held:
+        if not isinstance(blob, LocalFile):
+            held.enter_context(_WAITING_ON_NETWORK)
+            if gc.isenabled():
+                gc.disable()
+                held.callback(gc.enable)
+        yield
+
+
+@contextmanager
+def _file(blob: Blob, cached: int) -> Iterator[h5py.File]:
+    with blob.stream() as stream:
+        with translated(blob.label):
+            file = h5py.File(stream, "r", rdcc_nbytes=cached)
+        with file:
+            cache = file.id.get_mdc_config()
+            cache.set_initial_size = True
+            cache.min_size = cache.initial_size = cache.max_size = _METADATA_CACHE
+            file.id.set_mdc_config(cache)
+            yield file
+
+
+@contextmanager
+def opened(blob: Blob) -> Iterator[h5py.File]:
+    """For a look at a file's structure."""
+    with _calling(blob), _file(blob, 0) as file, translated(blob.label):
+        yield file
+
+
+def check_filters(dataset: h5py.Dataset, label: str) -> None:
+    properties = dataset.id.get_create_plist()
+    for code, _, _, name in map(properties.get_filter, range(properties.get_nfilters())):
+        if not h5py.h5z.filter_avail(code):
+            with suppress(ImportError):
+                importlib.import_module("hdf5plugin")  # which registers its filters
+        if not h5py.h5z.filter_avail(code):
+            known_as = f" ({name.decode(errors='replace')[:60]})" * bool(name)
+            raise FormatError(
+                f"{label} needs HDF5 filter {code}{known_as}, which is not installed. "
+                "The hdf5plugin package has the usual ones: install it here and on any workers."
+            )
+
+
+class ThroughLibrary(Stored):
+    """A dataset that is chunked, compact, unallocated or of a type that needs converting.
+
+    Where `shape` goes past the dataset's own, the values are `fill`.
+    """
+
+    def __init__(
+        self, blob: Blob, path: bytes, shape: Shape, dtype: DType, grain: Shape | None, fill: Any, label: str
+    ) -> None:
+        self.blob, self.path, self.shape, self.dtype = blob, path, shape, dtype
+        self.grain, self.fill, self.label = grain, fill, label
+        self.strides = tuple(dtype.itemsize * stride for stride in dense_strides(shape))
+        self.token = (blob, path)
+        self.chunk_bytes = math.prod(grain) * dtype.itemsize if grain else 0
+
+    def handle_bytes(self, box_bytes: int) -> int:
+        chunk = self.chunk_bytes
+        selections = _SELECTION_BYTES * (box_bytes // chunk + 1) if chunk else 0
+        fetched = self.blob.channel_bytes(chunk or box_bytes)
+        return _OPEN_BYTES + _CHUNK_COPIES * chunk + selections + fetched + box_bytes
+
+    def open(self) -> Handle:
+        return _OpenDataset(self)
+
+
+class _OpenDataset(Handle):
+    def __init__(self, array: ThroughLibrary) -> None:
+        self._array = array
+        with _calling(array.blob), ExitStack() as held, translated(array.label):
+            self._dataset = held.enter_context(_file(array.blob, array.chunk_bytes))[array.path]
+            check_filters(self._dataset, array.label)
+            self._extent = self._dataset.shape
+            self._held = held.pop_all()
+
+    def close(self) -> None:
+        self._held.close()
+
+    def read(self, box: Box, out: Values) -> None:
+        array = self._array
+        held = [range(r.start, min(r.stop, n), r.step) for r, n in zip(box, self._extent, strict=True)]
+        if tuple(held) != box:
+            out[...] = array.fill
+        if all(held):
+            place: Any = (*(slice(len(r)) for r in held), ...)
+            with _calling(array.blob), translated(array.label):
+                out[place] = self._dataset[tuple(map(as_slice, held))]

@@ -1,0 +1,182 @@
+"""Finding the arrays in HDF5, and in NetCDF-4, which is a convention on top of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import h5py
+import numpy as np
+
+from ndfold.errors import FormatError
+from ndfold.expr.dtypes import DType, supported
+from ndfold.expr.indexing import Shape, checked_shape
+from ndfold.storage.blobs import Blob
+from ndfold.storage.formats import Asked, Members, cf
+from ndfold.storage.formats.hdf5_library import ThroughLibrary, check_filters, opened, translated
+from ndfold.storage.protocol import Stored
+from ndfold.storage.strided import Strided
+
+_ONLY_A_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
+_RENAMED = "_nc4_non_coord_"  # netCDF's prefix for a variable whose name a dimension has taken
+_FLOAT_FILL = 9.969209968386869e36  # netCDF's default
+
+Lengths = dict[Any, int]  # of netCDF's unlimited dimensions
+
+
+def members(blob: Blob, asked: Asked) -> Members:
+    with opened(blob) as file:
+        # The length of an unlimited dimension takes a look at every variable. Otherwise one will do.
+        with suppress(FormatError), translated(blob.label):
+            path = (asked.name or "").strip("/").encode()
+            item = _item(file, path, blob.label) if path and b"\0" not in path else None
+            if _is_variable(item) and not _unlimited(item):
+                return {_name(path): _member(blob, path, item, {}, asked.decode)}
+
+        lengths: Lengths = {}
+        found: Members = {}
+        growing = []
+        for path, item in _walk(file, blob):
+            if isinstance(item, FormatError):
+                found[_name(path)] = item
+            elif _is_variable(item):
+                found[_name(path)] = _member(blob, path, item, {}, asked.decode)
+                for axis, dimension in _unlimited(item).items():
+                    lengths[dimension] = max(lengths.get(dimension, 0), item.shape[axis])
+                    growing.append(path)
+        for path in dict.fromkeys(growing):
+            found[_name(path)] = _member(blob, path, file[path], lengths, asked.decode)
+        return found
+
+
+def _name(path: bytes) -> str:
+    folder, slash, name = path.decode(errors="backslashreplace").rpartition("/")
+    return folder + slash + name.removeprefix(_RENAMED)
+
+
+def _walk(file: h5py.File, blob: Blob) -> Iterator[tuple[bytes, Any]]:
+    """Everything but groups. A group with several names is listed under one, a hard link's if it can be."""
+    pending, seen = [b""], set()
+    linked: list[bytes] = []
+    while pending or linked:
+        prefix = (pending or linked).pop(0)
+        group = file[prefix or b"/"]
+        if (address := h5py.h5o.get_info(group.id).addr) in seen:
+            continue
+        seen.add(address)
+        for name in list(group.id):
+            path = prefix + name
+            try:
+                item = _item(group, name, f"{blob.label}[{_name(path)!r}]")
+            except FormatError as error:
+                item = error
+            if not isinstance(item, h5py.Group):
+                yield path, item
+            else:
+                is_hard = group.id.links.get_info(name).type == h5py.h5l.TYPE_HARD
+                (pending if is_hard else linked).append(path + b"/")
+
+
+def _item(group: h5py.Group, path: bytes, label: str) -> Any:
+    with translated(label):
+        kind = group.id.links.get_info(path).type
+        if kind == h5py.h5l.TYPE_EXTERNAL:
+            file, name = (text.decode(errors="replace") for text in group.id.links.get_val(path))
+            raise FormatError(f"{label} is a link to {name!r} in another file, {file}. Open that one.")
+        item = group.get(path) if kind == h5py.h5l.TYPE_SOFT else group[path]
+        if item is None or item.id.fileno != group.id.fileno:
+            raise FormatError(f"{label} is a link to something that is not in this file.")
+        return item
+
+
+def _is_variable(item: Any) -> bool:
+    if not isinstance(item, h5py.Dataset):
+        return False
+    name = item.attrs.get("NAME")
+    return not (isinstance(name, bytes) and name.startswith(_ONLY_A_DIMENSION))
+
+
+def _unlimited(dataset: h5py.Dataset) -> dict[int, Any]:
+    """For each axis along which a netCDF variable can grow, what identifies its dimension."""
+    axes = [axis for axis, limit in enumerate(dataset.maxshape or ()) if limit is None]
+    if not axes:
+        return {}
+    attrs, file = dataset.attrs, dataset.file
+    if "_Netcdf4Coordinates" in attrs:
+        return dict(pair for pair in enumerate(attrs["_Netcdf4Coordinates"]) if pair[0] in axes)
+    # Older writers record only the dimension scales that are attached.
+    attached = attrs.get("DIMENSION_LIST", ())
+    scales = {axis: file[each[0]] for axis, each in enumerate(attached) if axis in axes and len(each)}
+    if dataset.is_scale and 0 in axes:
+        scales[0] = dataset
+    return {
+        axis: int(scale.attrs["_Netcdf4Dimid"])
+        if "_Netcdf4Dimid" in scale.attrs
+        else ("at", h5py.h5o.get_info(scale.id).addr)
+        for axis, scale in scales.items()
+        if "_Netcdf4Dimid" in scale.attrs or "_NCProperties" in file.attrs or not _is_variable(scale)
+    }
+
+
+def _member(
+    blob: Blob, path: bytes, dataset: h5py.Dataset, lengths: Lengths, decode: bool
+) -> Stored | FormatError:
+    label = f"{blob.label}[{_name(path)!r}]"
+    try:
+        with translated(label):
+            stored = _array(blob, path, dataset, lengths, label)
+            attrs = {key: dataset.attrs[key] for key in cf.ATTRIBUTES if decode and key in dataset.attrs}
+            return cf.decoded(stored, attrs)
+    except FormatError as error:
+        return FormatError(str(error))  # its traceback would keep the library's objects alive
+
+
+def _array(blob: Blob, path: bytes, dataset: h5py.Dataset, lengths: Lengths, label: str) -> Stored:
+    if dataset.shape is None:
+        raise FormatError(f"{label} has no shape and no values.")
+    if dataset.is_virtual or dataset.external:
+        kind = "a virtual dataset" if dataset.is_virtual else "in external storage"
+        raise FormatError(
+            f"{label} is {kind}, whose values lie elsewhere. Open the files that hold them, "
+            "or copy it into an ordinary dataset."
+        )
+    grown = {axis: lengths[key] for axis, key in _unlimited(dataset).items()} if lengths else {}
+    try:
+        dtype = supported(dataset.dtype, label)
+        shape = checked_shape([grown.get(a, n) for a, n in enumerate(dataset.shape)], label, dtype.itemsize)
+    except (TypeError, ValueError) as error:
+        cause = str(error)
+        raise FormatError(cause if cause.startswith(label) else f"{label}: {cause}") from None
+    check_filters(dataset, label)
+    if (offset := _offset(dataset, shape)) is None:
+        fill = _fill(dataset, dtype) if shape != dataset.shape else None
+        return ThroughLibrary(blob, path, shape, dtype, dataset.chunks, fill, label)
+    stored = Strided.dense(blob, offset, shape, np.dtype(dataset.dtype.str), label)
+    if offset + stored.nbytes > blob.size:
+        raise FormatError(f"{label} is damaged or truncated: its values run past the end of the file.")
+    return stored
+
+
+def _offset(dataset: h5py.Dataset, shape: Shape) -> int | None:
+    """Where its values start, if they lie in the file just as NumPy would hold them."""
+    plain = (
+        dataset.id.get_create_plist().get_layout() == h5py.h5d.CONTIGUOUS
+        and shape == dataset.shape
+        and 0 < dataset.id.get_storage_size() == dataset.nbytes
+        and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
+    )
+    return dataset.id.get_offset() if plain else None
+
+
+def _fill(dataset: h5py.Dataset, dtype: DType) -> Any:
+    """What netCDF gives for the records that a variable lacks."""
+    if "_FillValue" in dataset.attrs:
+        return np.ravel(dataset.attrs["_FillValue"])[0]
+    properties = dataset.id.get_create_plist()
+    if properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED or dtype.kind not in "iuf":
+        return dataset.fillvalue
+    if dtype.kind == "f":
+        return _FLOAT_FILL
+    wide = dtype.itemsize == 8
+    return np.iinfo(dtype).max - wide if dtype.kind == "u" else np.iinfo(dtype).min + 1 + wide
