@@ -1,0 +1,256 @@
+"""Reading and writing the chunks of one array."""
+
+from __future__ import annotations
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from threading import Lock
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndfold.errors import FormatError, SourceChangedError
+from ndfold.expr.indexing import Box, Shape, as_slice, dense_strides
+from ndfold.storage.drafts import flush
+from ndfold.storage.formats.zarr.coding import Coder, Layout, layout_of
+from ndfold.storage.formats.zarr.files import Files, Stamp, files_at
+from ndfold.storage.formats.zarr.nodes import COMPLETE, ancestors
+from ndfold.storage.location import Location
+from ndfold.storage.pieces import overlaps
+from ndfold.storage.protocol import Handle, Stored, Values
+
+KEPT_BYTES = 2**23  # of decoded chunks that a task keeps, in case its next blocks need them too
+KEPT_CHUNKS = 1024
+KEPT_INDEXES = 8
+REQUESTS = 8  # that a task has under way at once, if remote chunks are small
+_NO_CHUNK = 2**64 - 1  # in a shard's index
+
+Index = tuple[int, ...]
+
+
+class Snapshot(NamedTuple):
+    """An array as it was opened. A listing of its chunks could take minutes, so a time stands for it."""
+
+    file: str  # that holds its metadata
+    metadata: Stamp
+    folder: Stamp | None
+    time: int
+
+
+@dataclass(frozen=True)
+class _Array(Stored):
+    location: Location
+    metadata: str
+    complete: bool  # no chunk was left out for holding only the fill value
+
+    def __post_init__(self) -> None:
+        layout = self.layout
+        strides = tuple(layout.dtype.itemsize * n for n in dense_strides(layout.shape, layout.chunk.order))
+        vars(self).update(label=self.location.label, shape=layout.shape, dtype=layout.dtype, strides=strides)
+        vars(self).update(grain=self.coder.shape, token=self._token())
+
+    @property
+    def layout(self) -> Layout:
+        return layout_of(self.metadata)
+
+    @property
+    def coder(self) -> Coder:
+        raise NotImplementedError
+
+    def _token(self) -> Any:
+        return self.location, self.metadata
+
+    def decoded(self, coder: Coder, key: str, data: bytes) -> Values:
+        try:
+            return coder.decode(data)
+        except MemoryError:
+            raise
+        except Exception as error:  # each codec has errors of its own
+            raise FormatError(f"{self.label}: the chunk {key} is damaged ({error}).") from None
+
+    def filler(self, key: str) -> Values:
+        """What stands for a chunk that is not stored."""
+        if self.complete:
+            raise FormatError(
+                f"{self.label}: the chunk {key} is missing, though ndfold wrote every chunk. If another "
+                f"program dropped it for holding only the fill value, delete the attribute {COMPLETE!r}."
+            )
+        return np.broadcast_to(np.array(self.layout.fill, self.dtype), self.coder.shape)
+
+    def pieces(self, box: Box) -> list[tuple[Index, Any, Any, bool]]:
+        """For each chunk in a box: its index, the shared part within each, and whether it is whole."""
+        grain = self.coder.shape
+        cuts: Any = [range(0, n + length, length) for n, length in zip(self.shape, grain, strict=True)]
+        return [
+            (index, (*map(as_slice, within), ...), place, tuple(map(len, within)) == self._extent(index))
+            for index, within, place in overlaps(cuts, box)
+        ]
+
+    def _extent(self, index: Index) -> Shape:
+        axes = zip(index, self.coder.shape, self.shape, strict=True)
+        return tuple(min(length, n - i * length) for i, length, n in axes)
+
+
+@dataclass(frozen=True)
+class Source(_Array):
+    snapshot: Snapshot
+
+    @property
+    def coder(self) -> Coder:
+        return self.layout.chunk
+
+    def _token(self) -> Any:
+        return self.location, self.snapshot
+
+    @property
+    def kept(self) -> int:
+        return max(min(KEPT_BYTES // self.coder.nbytes, KEPT_CHUNKS, self.layout.chunks), 1)
+
+    @property
+    def requests(self) -> int:
+        return 1 if self.location.is_local else min(self.kept, REQUESTS)
+
+    def handle_bytes(self, box_bytes: int) -> int:
+        coder, index = self.coder, self.layout.index
+        working = coder.working_bytes + (0 if self.location.is_local else coder.nbytes)
+        indexes = KEPT_INDEXES * index.nbytes + index.working_bytes if index else 0
+        return self.kept * coder.nbytes + self.requests * working + indexes
+
+    def open(self) -> Handle:
+        return _Reader(self)
+
+
+class _Reader(Handle):
+    def __init__(self, source: Source) -> None:
+        self._source, self._layout, self._files = source, source.layout, files_at(source.location)
+        self._kept: dict[Index, Values] = {}
+        self._indexes: dict[str, Values | None] = {}
+        self._keeping, self._indexing = Lock(), Lock()
+        self._is_small = source.layout.chunks <= source.kept
+
+    def close(self) -> None:
+        snapshot = self._source.snapshot
+        now = self._files.stamp(snapshot.file)
+        if now is None or now.identity != snapshot.metadata.identity:
+            what = "changed after it was opened. Open it again"
+            raise SourceChangedError(
+                f"{self._source.label} {what if now else 'was removed, or this worker cannot see it'}."
+            )
+
+    def read(self, box: Box, out: Values) -> None:
+        def move(piece: tuple[Index, Any, Any, bool]) -> None:
+            index, within, place, whole = piece
+            out[place] = self._chunk(index, keep=self._is_small or not whole)[within]
+
+        pieces = self._source.pieces(box)
+        try:
+            if len(pieces) > 1 and self._source.requests > 1:
+                with ThreadPoolExecutor(self._source.requests) as pool:
+                    list(pool.map(move, pieces))
+            else:
+                for piece in pieces:
+                    move(piece)
+        except FormatError:
+            self.close()  # the chunks of an array that replaced this one only seem damaged
+            raise
+
+    def _chunk(self, index: Index, keep: bool) -> Values:
+        if (values := self._kept.get(index)) is not None:
+            return values
+        key, data = self._encoded(index)
+        source = self._source
+        values = source.filler(key) if data is None else source.decoded(self._layout.chunk, key, data)
+        if keep:
+            with self._keeping:
+                _remember(self._kept, index, values, source.kept)
+        return values
+
+    def _encoded(self, index: Index) -> tuple[str, bytes | None]:
+        layout = self._layout
+        if layout.index is None:
+            return (key := layout.key(index)), self._fetch(key)
+        places = list(map(divmod, index, layout.per_shard))
+        key = layout.key(tuple(shard for shard, _ in places))
+        with self._indexing:
+            if key not in self._indexes:
+                data = self._fetch(key, layout.index_start, layout.index_length)
+                table = None if data is None else self._source.decoded(layout.index, key, data)
+                _remember(self._indexes, key, table, KEPT_INDEXES)
+            table = self._indexes[key]
+        if table is None:
+            return key, None
+        start, length = map(int, table[tuple(within for _, within in places)])
+        return key, None if start == _NO_CHUNK else self._fetch(key, start, length)
+
+    def _fetch(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
+        """Bytes as they were at the open. The stamp is taken last, so it shows a change made meanwhile."""
+        data, label = self._files.read(key, start, length), self._source.label
+        if data is None and start <= 0 and not self._may_have_held(key):
+            return None
+        now = None if data is None else self._files.stamp(key)
+        if data is None or now is None or now.changed > self._source.snapshot.time:
+            raise SourceChangedError(
+                f"{label} changed after it was opened (at the chunk {key}). Open it again."
+            )
+        if length is not None and len(data) > length:
+            raise OSError(f"{label}: to read shards, the server must support ranged reads.")
+        return data
+
+    def _may_have_held(self, key: str) -> bool:
+        """Whether the folder of an absent chunk has changed. An object store keeps no such record."""
+        snapshot = self._source.snapshot
+        if snapshot.folder is None:
+            return False
+        for folder in reversed(ancestors(key)[1:]):
+            if (now := self._files.stamp(folder)) is not None:
+                return now.changed > snapshot.time
+        now = self._files.stamp("")
+        return now is None or now.identity[:2] != snapshot.folder.identity[:2]
+
+
+def _remember(known: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
+    if len(known) >= limit:
+        del known[next(iter(known))]
+    known[key] = value
+
+
+@dataclass(frozen=True)
+class Target(_Array):
+    scratch: str  # as for `files_at`
+
+    @property
+    def coder(self) -> Coder:
+        return self.layout.file
+
+    def handle_bytes(self, box_bytes: int) -> int:
+        return self.coder.nbytes + self.coder.working_bytes + self.coder.nbytes // 64
+
+    def open(self) -> Handle:
+        return _Writer(self, files_at(self.location, self.scratch))
+
+
+class _Writer(Handle):
+    def __init__(self, target: Target, files: Files) -> None:
+        self._target, self._files = target, files
+        self._folders: set[str] = set()
+
+    def write(self, box: Box, values: Values) -> None:
+        target, coder = self._target, self._target.coder
+        for index, within, place, whole in target.pieces(box):
+            key, chunk = target.layout.key(index), values[place]
+            if chunk.shape != coder.shape:
+                chunk = np.full(coder.shape, target.layout.fill, target.dtype) if whole else self._old(key)
+                chunk[within] = values[place]
+            self._files.write(key, coder.encode(chunk))
+            self._folders.update(ancestors(key))
+
+    def _old(self, key: str) -> Values:
+        target, data = self._target, self._files.read(key)
+        old = target.filler(key) if data is None else target.decoded(target.coder, key, data)
+        return old.astype(target.dtype)
+
+    def close(self) -> None:
+        if self._target.location.is_local:
+            for folder in self._folders:
+                flush(os.path.join(self._target.location.path, folder))

@@ -1,0 +1,132 @@
+"""How an array is cut into files and chunks, and how a chunk turns into bytes and back."""
+
+from __future__ import annotations
+
+import json
+import math
+from functools import lru_cache
+from typing import Any
+
+import numcodecs  # type: ignore[import-untyped]
+import numpy as np
+import zarr
+from zarr.buffer.cpu import Buffer
+from zarr.storage import MemoryStore
+
+from ndfold.expr.dtypes import DType, supported
+from ndfold.expr.indexing import Shape, checked_shape
+from ndfold.storage.formats.zarr.nodes import V2_ARRAY, V3, Document
+from ndfold.storage.protocol import Values
+
+_DIRECT = ("zstd", "blosc", "gzip")  # v3 codecs whose bytes are those of the numcodecs codec of that name
+
+
+def _in_memory(document: Document, held: dict[str, Any]) -> Any:
+    """The library's array for some metadata, whose files are the items of `held`."""
+    version = document["zarr_format"]
+    held[V3 if version == 3 else V2_ARRAY] = Buffer.from_bytes(json.dumps(document).encode())
+    array = zarr.open_array(MemoryStore(held), mode="r+", zarr_format=version)
+    return array.with_config({"write_empty_chunks": True})
+
+
+def _one_chunk(document: Document, shape: Shape, **changes: Any) -> Document:
+    grid = {"name": "regular", "configuration": {"chunk_shape": shape}}
+    cut = {"chunk_grid": grid, "dimension_names": None} if document["zarr_format"] == 3 else {"chunks": shape}
+    return {**document, "shape": shape, **cut, **changes}
+
+
+class Coder:
+    """Codes whole chunks, given the metadata of an array that is one chunk.
+
+    Values that are only compressed skip the library's pipeline, which copies them once more on an
+    event loop that all threads share.
+    """
+
+    def __init__(self, document: Document) -> None:
+        self._document, array = document, _in_memory(document, {})
+        self.shape: Shape = array.shape
+        self.order = list(range(len(self.shape)))  # of the axes in the bytes, slowest first
+        self.nbytes = math.prod(self.shape) * array.dtype.itemsize
+        self._key = array.metadata.encode_chunk_key((0,) * len(self.shape))
+        self._dtype, self._compressor = array.dtype, None
+        if document["zarr_format"] == 2:
+            self.order = self.order[:: -1 if document["order"] == "F" else 1]
+            self._direct = not document.get("filters")
+            self._compressor = document.get("compressor") and numcodecs.get_codec(document["compressor"])
+        else:
+            codecs = [(codec["name"], codec.get("configuration", {})) for codec in _codecs(array)]
+            if codecs[0][0] == "transpose":
+                self.order = list(codecs.pop(0)[1]["order"])
+            (first, layout), *rest = codecs
+            self._direct = first == "bytes" and len(rest) <= 1 and all(name in _DIRECT for name, _ in rest)
+            self._dtype = array.dtype.newbyteorder(">" if layout.get("endian") == "big" else "<")
+            if self._direct and rest:
+                name, settings = rest[0]
+                self._compressor = numcodecs.get_codec({"id": name, **(settings if name == "zstd" else {})})
+        self._name = self._compressor.codec_id if self._compressor else None
+        # A chunk's bytes and its values, and in the pipeline a stage's result and the assembled one.
+        self.working_bytes = self.nbytes * (
+            2 if self._direct and self._name in (None, "zstd", "blosc") else 5
+        )
+
+    def decode(self, data: bytes) -> Values:
+        # Blosc trusts its header, and would read past the end of a truncated chunk.
+        if self._name == "blosc" and not 16 <= int.from_bytes(data[12:16], "little") <= len(data):
+            raise ValueError("it is truncated")
+        if not self._direct:
+            return np.asarray(_in_memory(self._document, {self._key: Buffer.from_bytes(data)})[...])
+        flat = np.frombuffer(self._compressor.decode(data) if self._compressor else data, np.uint8)
+        if flat.size != self.nbytes:
+            raise ValueError(f"it holds {flat.size:,} bytes, not {self.nbytes:,}")
+        lengths = [self.shape[axis] for axis in self.order]
+        return flat.view(self._dtype).reshape(lengths).transpose(np.argsort(self.order))
+
+    def encode(self, values: Values) -> bytes:
+        if self._direct and self._compressor and self._name == "zstd":
+            flat = np.ascontiguousarray(values.transpose(self.order), self._dtype).reshape(-1)
+            return bytes(self._compressor.encode(flat.view(np.uint8)))
+        held: dict[str, Any] = {}
+        _in_memory(self._document, held)[...] = values
+        return bytes(held[self._key].to_bytes())
+
+
+def _codecs(array: Any) -> list[Document]:
+    return [codec.to_dict() for codec in array.metadata.codecs]
+
+
+class Layout:
+    """A `file` is one `chunk`, or else a shard: several chunks, and an `index` of where they lie."""
+
+    def __init__(self, document: Document) -> None:
+        stages = [document.get("compressor") or {}, *(document.get("filters") or ())]
+        if any(stage.get("id") == "pickle" for stage in stages):
+            raise ValueError("its chunks are pickled, and ndfold never loads pickles")
+        array = _in_memory(document, {})
+        self.dtype: DType = supported(array.dtype, "its values")
+        self.shape = checked_shape(array.shape, itemsize=self.dtype.itemsize)
+        self.fill = 0 if array.fill_value is None else array.fill_value
+        self.key = array.metadata.encode_chunk_key
+        lengths = checked_shape(array.shards or array.chunks, "chunks", self.dtype.itemsize)
+        if 0 in lengths and 0 not in self.shape:
+            raise ValueError(f"its chunks have the shape {lengths}")
+        self.file = self.chunk = Coder(_one_chunk(document, tuple(max(n, 1) for n in lengths)))
+        self.index: Coder | None = None
+        if array.shards and len(codecs := _codecs(array)) == 1:
+            shard = codecs[0]["configuration"]
+            self.chunk = Coder(_one_chunk(document, shard["chunk_shape"], codecs=shard["codecs"]))
+            self.per_shard = tuple(a // b for a, b in zip(self.file.shape, self.chunk.shape, strict=True))
+            kind = {"data_type": "uint64", "fill_value": 0, "codecs": shard["index_codecs"]}
+            self.index = Coder(_one_chunk(document, (*self.per_shard, 2), **kind))
+            self.index_length = len(self.index.encode(np.zeros(self.index.shape, np.uint64)))
+            self.index_start = 0 if shard["index_location"] == "start" else -self.index_length
+        self.chunks = math.prod(-(-n // k) for n, k in zip(self.shape, self.chunk.shape, strict=True))
+
+
+@lru_cache(maxsize=256)
+def layout_of(metadata: str) -> Layout:
+    return Layout(json.loads(metadata))
+
+
+def described(document: Document) -> str:
+    """An array's metadata as `layout_of` takes it: without attributes, which may be large."""
+    return json.dumps({key: value for key, value in document.items() if key != "attributes"})

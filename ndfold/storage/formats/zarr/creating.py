@@ -1,0 +1,117 @@
+"""New arrays: where they may go, and the metadata that they get."""
+
+from __future__ import annotations
+
+import json
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.storage import MemoryStore
+
+from ndfold.expr.dtypes import F16, NARROW
+from ndfold.storage.formats.zarr import publishing
+from ndfold.storage.formats.zarr.arrays import Target
+from ndfold.storage.formats.zarr.coding import described
+from ndfold.storage.formats.zarr.files import Files, files_at, join
+from ndfold.storage.formats.zarr.nodes import (
+    COMPLETE,
+    OWN,
+    V2_ARRAY,
+    V2_DIMENSIONS,
+    V3,
+    Document,
+    Node,
+    ancestors,
+    is_name,
+    label_of,
+    node_at,
+    rooted,
+)
+from ndfold.storage.location import Location
+from ndfold.storage.protocol import Stored, Wanted
+from ndfold.storage.publish import already_exists
+
+
+@contextmanager
+def create(
+    location: Location, arrays: Mapping[str | None, Wanted], overwrite: bool
+) -> Iterator[dict[str | None, Stored]]:
+    root, inner = rooted(location)
+    names = {given: join(inner, (given or "").strip("/")) for given in arrays}
+    for given, name in names.items():
+        others = [other for each, other in names.items() if each != given]
+        if (name or given) and not is_name(name):
+            raise ValueError(f"{location.label}: {given or name!r} cannot be the name of a Zarr array.")
+        if name in others or set(ancestors(name)).intersection(others):
+            raise ValueError(f"{location.label}: {name!r} would lie in or on another of the arrays.")
+        if (dtype := arrays[given].dtype) in NARROW - {F16}:
+            raise TypeError(
+                f"{location.label}: Zarr cannot record the dtype {dtype}. "
+                "Save x.astype('float32'), or use a .safetensors file."
+            )
+    publishing.recover(root)
+    files = files_at(root)
+    check = partial(_replaced, files, list(names.values()), overwrite)
+    old, group = check(), node_at(files, "")
+    version = group.version if group is not None and not group.is_array else 3
+    plan = {name: _documents(arrays[given], name, version, old[name]) for given, name in names.items()}
+    with publishing.drafted(root, plan, check) as (drafts, scratch):
+        yield {
+            given: Target(
+                drafts[name], described(plan[name][V3 if version == 3 else V2_ARRAY]), False, scratch
+            )
+            for given, name in names.items()
+        }
+
+
+def _replaced(files: Files, names: list[str], overwrite: bool) -> dict[str, Node | None]:
+    """The array that each new one replaces, if any. Nothing else may be in the way."""
+    for group in sorted({group for name in names for group in ancestors(name)}):
+        if (node := _node_or_nothing(files, group)) is not None and node.is_array:
+            raise FileExistsError(f"{label_of(files, group)} is an array, so it cannot hold named arrays.")
+    old = {name: _node_or_nothing(files, name) for name in names}
+    for name, node in old.items():
+        if node is not None and not node.is_array:
+            raise FileExistsError(
+                f"{label_of(files, name)} is a group. Say which array in it to save, by name=."
+            )
+        if node is not None and not overwrite:
+            raise already_exists(label_of(files, name))
+    return old
+
+
+def _node_or_nothing(files: Files, name: str) -> Node | None:
+    if (node := node_at(files, name)) is not None:
+        return node
+    if files.read(name, 0, 1) is not None or any(not each.startswith(OWN) for each in files.names(name)):
+        raise FileExistsError(
+            f"{label_of(files, name)} exists and is no Zarr array, so ndfold will not replace it. "
+            "Remove it, or choose another name."
+        )
+    return None
+
+
+def _documents(wanted: Wanted, name: str, version: int, old: Node | None) -> dict[str, Document]:
+    """An array's metadata by file name, with the file that makes it an array last."""
+    shape, dtype, _, chunks = wanted
+    # The id tells two saves apart in a store that knows a file only by its content.
+    attrs: Document = {COMPLETE: list(shape), "ndfold_id": uuid.uuid4().hex}
+    # xarray refuses a whole group if one member's axes have no names.
+    dimensions = [f"{name.rpartition('/')[2]}_dim_{k}" for k in range(len(shape))] if name else None
+    if old is not None and old.dimensions and old.document.get("shape") == list(shape):
+        dimensions = old.dimensions
+    settings: dict[str, Any] = {"fill_value": np.nan if dtype.kind == "f" else None, "attributes": attrs}
+    if version == 3:
+        codec = {"name": "zstd", "configuration": {"level": 0, "checksum": True}}
+        settings |= {"zarr_format": 3, "compressors": codec, "dimension_names": dimensions}
+    else:
+        attrs[V2_DIMENSIONS] = dimensions
+        settings |= {"zarr_format": 2, "compressors": {"id": "zstd", "level": 0}, "order": "C"}
+    held: dict[str, Any] = {}
+    zarr.create_array(MemoryStore(held), shape=shape, dtype=dtype, chunks=chunks, **settings)
+    return {file: json.loads(held[file].to_bytes()) for file in sorted(held, key=V2_ARRAY.__eq__)}

@@ -1,0 +1,152 @@
+"""The metadata of arrays and groups."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ndfold.errors import FormatError
+from ndfold.storage.formats.zarr.files import Files, below, files_at, join
+from ndfold.storage.location import Location
+
+Document = dict[str, Any]
+
+V3, V2_ARRAY, V2_GROUP, V2_ATTRS, V2_CONSOLIDATED = "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"
+OWN = ".ndfold"  # begins the name of whatever ndfold keeps inside a store
+COMPLETE = "ndfold_complete"  # an attribute: the shape within which every chunk was written
+V2_DIMENSIONS = "_ARRAY_DIMENSIONS"
+
+
+class Node(NamedTuple):
+    file: str
+    document: Document
+    attrs: Document
+
+    @property
+    def version(self) -> int:
+        return 3 if self.file == V3 else 2
+
+    @property
+    def is_array(self) -> bool:
+        return self.file == V2_ARRAY or self.document.get("node_type") == "array"
+
+    @property
+    def dimensions(self) -> Any:
+        """The names that xarray gives the axes, or None."""
+        return self.document.get("dimension_names") if self.file == V3 else self.attrs.get(V2_DIMENSIONS)
+
+
+def document_at(files: Files, key: str) -> Document | None:
+    data = files.read(key)
+    if data is None:
+        return None
+    try:
+        document = json.loads(data)
+        if isinstance(document, dict) and isinstance(document.get("attributes") or {}, dict):
+            return document
+        raise ValueError("it is not a JSON object of the expected kind")
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{files.location.child(key).label} is damaged ({error}).") from None
+
+
+def write_document(files: Files, key: str, document: Document) -> None:
+    files.write(key, json.dumps(document, indent=2).encode())
+
+
+def node_at(files: Files, name: str) -> Node | None:
+    for file in (V3, V2_ARRAY, V2_GROUP):
+        if (document := document_at(files, join(name, file))) is not None:
+            attrs = document.get("attributes") if file == V3 else document_at(files, join(name, V2_ATTRS))
+            return Node(file, document, attrs or {})
+    return None
+
+
+def is_name(name: str) -> bool:
+    """Whether it stays inside a group, and clear of the files that describe one."""
+    reserved = ("", ".", "..", V3, V2_ARRAY, V2_GROUP, V2_ATTRS, V2_CONSOLIDATED)
+    return not any(part in reserved or part.startswith(OWN) for part in re.split(r"[/\\]", name))
+
+
+def ancestors(name: str) -> list[str]:
+    """The groups that hold a member, outermost first."""
+    parts = name.split("/") if name else []
+    return ["/".join(parts[:n]) for n in range(len(parts))]
+
+
+def array_names(files: Files, group: str = "") -> Iterator[str]:
+    """Below a group, whatever is an array or has damaged metadata."""
+    if files.location.is_web and (known := _consolidated(files)):
+        yield from filter(is_name, known)  # a web server need not list its folders
+        return
+    for name in (join(group, each) for each in files.names(group) if is_name(each)):
+        try:
+            node = node_at(files, name)
+        except FormatError:
+            yield name
+        else:
+            if node is not None:
+                yield from [name] if node.is_array else array_names(files, name)
+
+
+def _consolidated(files: Files) -> list[str]:
+    if (group := document_at(files, V3)) is not None:
+        entries = (group.get("consolidated_metadata") or {}).get("metadata", {})
+        return [name for name, entry in entries.items() if entry.get("node_type") == "array"]
+    entries = (document_at(files, V2_CONSOLIDATED) or {}).get("metadata", {})
+    return [key.removesuffix(f"/{V2_ARRAY}") for key in entries if key.endswith(f"/{V2_ARRAY}")]
+
+
+def rooted(location: Location) -> tuple[Location, str]:
+    """The store that a path such as ``run.zarr/a/b`` lies in, and its name there."""
+    if location.is_web:  # where nothing is saved, so an array's surroundings do not matter
+        return location, ""
+    ends = [match.end() for match in re.finditer(r"\.zarr(?=/|$)", location.path, re.IGNORECASE)]
+    for end in ends:
+        name = location.path[end + 1 :]
+        label = location.label.rstrip("/").removesuffix(f"/{name}") if name else location.label
+        root = Location(location.path[:end], label, location.options)
+        if end == ends[-1] or node_at(files_at(root), "") is not None:
+            return root, name
+    return location, ""
+
+
+def register(files: Files, name: str, version: int, documents: dict[str, Document]) -> None:
+    """Make the groups above an array, and set or drop its entry in their consolidated metadata."""
+    groups = ancestors(name)
+    for group in groups:
+        if node_at(files, group) is None:
+            empty = {"node_type": "group", "attributes": {}} if version == 3 else {}
+            write_document(
+                files, join(group, V3 if version == 3 else V2_GROUP), {"zarr_format": version, **empty}
+            )
+    for group in groups:
+        _consolidate(files, group, name.removeprefix(group).lstrip("/"), version, documents)
+
+
+def _consolidate(files: Files, group: str, name: str, version: int, documents: dict[str, Document]) -> None:
+    key = join(group, V3 if version == 3 else V2_CONSOLIDATED)
+    whole = document_at(files, key) or {}
+    holder = whole.get("consolidated_metadata") if version == 3 else whole
+    if not holder:
+        return
+
+    def entry(member: str, file: str) -> str:
+        return member if version == 3 else join(member, file)
+
+    entries = holder["metadata"]
+    for file in (V2_ARRAY, V2_ATTRS):
+        entries.pop(entry(name, file), None)
+    entries.update({entry(name, file): document for file, document in documents.items()})
+    for between in ancestors(name)[1:]:
+        if (node := node_at(files, join(group, between))) is not None:
+            inline = {"consolidated_metadata": {**holder, "metadata": {}}} if version == 3 else {}
+            entries.setdefault(entry(between, node.file), node.document | inline)
+    # The library expects the members of one group to be listed together.
+    holder["metadata"] = {each: entries[each] for each in sorted(entries, key=lambda k: (k.count("/"), k))}
+    write_document(files, key, whole)
+
+
+def label_of(files: Files, name: str) -> str:
+    return below(files.location, name).label

@@ -1,0 +1,244 @@
+"""Putting finished drafts in the place of old arrays.
+
+A save is decided at one step: when its plan, the new arrays' metadata by name, appears where
+readers look for it. Until then the store is untouched. From then on every step can be repeated,
+and whoever finds the plan carries it out.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
+
+from ndfold.errors import FormatError
+from ndfold.storage.drafts import flush, hidden_beside, locked, workbench
+from ndfold.storage.formats.zarr.coding import described, layout_of
+from ndfold.storage.formats.zarr.files import Files, LocalFiles, RemoteFiles, below, join
+from ndfold.storage.formats.zarr.nodes import (
+    OWN,
+    V2_ARRAY,
+    V3,
+    Document,
+    ancestors,
+    document_at,
+    is_name,
+    register,
+    write_document,
+)
+from ndfold.storage.location import Location
+
+Plan = dict[str, dict[str, Document]]
+Drafts = tuple[dict[str, Location], str]  # where to write each array's chunks, and a scratch folder
+
+PLAN = "plan.json"
+REMOTE_PLAN = join(OWN, PLAN)
+REQUESTS = 16
+
+
+def drafted(root: Location, plan: Plan, check: Callable[[], object]) -> AbstractContextManager[Drafts]:
+    """Drafts that are published if the block ends well, and `check` still raises nothing."""
+    return (_local_drafts if root.is_local else _remote_drafts)(root, plan, check)
+
+
+def is_pending(root: Location) -> bool:
+    if root.is_local:
+        return any(os.path.lexists(hidden_beside(anchor, "commit")) for anchor in _anchors(root))
+    return _remote_record(RemoteFiles(root)) is not None
+
+
+def recover(root: Location) -> None:
+    """Wait for a save that is being published, or finish one that was interrupted."""
+    try:
+        if root.is_local:
+            for anchor in _anchors(root):
+                _recover_local(root, anchor)
+        elif (record := _remote_record(files := RemoteFiles(root))) is not None:
+            _copy_in(files, record)
+    except OSError as error:
+        raise FormatError(
+            f"{root.label}: a save was interrupted, and cannot be finished now ({error.strerror or error}). "
+            "Open it where it can be written."
+        ) from None
+
+
+@contextmanager
+def _unlisted(files: Files, name: str, documents: dict[str, Document]) -> Iterator[None]:
+    """While an array is replaced, no consolidated metadata describes it."""
+    if name and not is_name(name):
+        raise FormatError(f"{files.location.label}: the plan of an interrupted save is damaged.")
+    version = 3 if V3 in documents else 2
+    register(files, name, version, {})
+    yield
+    register(files, name, version, documents)
+
+
+def _anchors(root: Location) -> tuple[str, str]:
+    """Work lies beside one of these: the root, or a name inside it if it is a folder that stays."""
+    return root.path, os.path.join(root.path, OWN.lstrip("."))
+
+
+@contextmanager
+def _local_drafts(root: Location, plan: Plan, check: Callable[[], object]) -> Iterator[Drafts]:
+    anchor = _anchors(root)["" not in plan and os.path.isdir(root.path)]
+    pending = hidden_beside(anchor, "commit")
+    for name in plan:
+        _check_movable(root, name)
+    with workbench(anchor, root.label) as folder:
+        drafts = {name: Location(f"{folder}/new{n}", below(root, name).label) for n, name in enumerate(plan)}
+        for draft in drafts.values():
+            os.mkdir(draft.path)
+        yield drafts, folder
+        for name, documents in plan.items():
+            for file, document in documents.items():
+                write_document(LocalFiles(drafts[name], folder), file, document)
+            flush(drafts[name].path)
+        while not _renamed(folder, pending):  # its lock goes with it, and keeps other writers out
+            recover(root)
+        files = LocalFiles(Location(pending, root.label), pending)
+        try:
+            check()
+            write_document(files, PLAN, plan)
+        except BaseException:
+            os.rename(pending, folder)
+            raise
+        flush(pending)
+        flush(os.path.dirname(pending))
+        _move_in(root, pending)
+        os.rename(pending, folder)
+
+
+def _check_movable(root: Location, name: str) -> None:
+    """A save must not be decided if its renames are sure to fail."""
+    for place in (below(root, each) for each in (*ancestors(name), name)):
+        if os.path.exists(place.path) and not os.access(place.path, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), place.label)
+    if os.path.ismount((place := below(root, name)).path):
+        raise OSError(f"{place.label} is a mount point, which cannot be replaced. Save inside it, by name=.")
+
+
+def _renamed(folder: str, target: str) -> bool:
+    try:
+        os.rename(folder, target)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        return False
+    return True
+
+
+def _recover_local(root: Location, anchor: str) -> None:
+    pending = hidden_beside(anchor, "commit")
+    if not os.path.lexists(pending):
+        return
+    with ExitStack() as held:
+        try:
+            held.enter_context(locked(os.path.join(pending, "lock")))
+        except FileNotFoundError:  # its writer has just finished, unless the file system has no locks
+            if not os.path.lexists(pending) or os.path.exists(os.path.join(pending, "lock")):
+                return
+        _move_in(root, pending)
+        os.rename(pending, os.path.join(held.enter_context(workbench(anchor, root.label)), "done"))
+
+
+def _move_in(root: Location, pending: str) -> None:
+    files = LocalFiles(root, pending)
+    plan = document_at(LocalFiles(Location(pending, pending), pending), PLAN) or {}
+    for n, (name, documents) in enumerate(plan.items()):
+        new, path = f"{pending}/new{n}", below(root, name).path
+        with _unlisted(files, name, documents), ExitStack() as held:
+            if os.path.exists(new):
+                if os.path.lexists(path):
+                    for file in (V3, V2_ARRAY):  # wait for a store into the old array
+                        with suppress(OSError):
+                            held.enter_context(locked(os.path.join(path, file)))
+                    os.chmod(new, stat.S_IMODE(os.stat(path).st_mode) | stat.S_IRWXU)
+                    os.rename(path, f"{pending}/old{uuid.uuid4().hex}")
+                os.rename(new, path)
+        for group in ancestors(name):
+            flush(below(root, group).path)
+    flush(os.path.dirname(root.path))
+
+
+@contextmanager
+def _remote_drafts(root: Location, plan: Plan, check: Callable[[], object]) -> Iterator[Drafts]:
+    # Drafts of the same arrays share a prefix, so that a save clears those of killed ones.
+    files, shared = RemoteFiles(root), uuid.uuid5(uuid.NAMESPACE_URL, repr(sorted(plan))).hex
+    draft = join(shared, uuid.uuid4().hex)
+    record = {"draft": draft, "arrays": plan}
+    try:
+        places = {name: root.child(join(OWN, draft, str(n))).path for n, name in enumerate(plan)}
+        yield (
+            {name: Location(path, below(root, name).label, root.options) for name, path in places.items()},
+            "",
+        )
+        recover(root)
+        check()
+        for n, (name, documents) in enumerate(plan.items()):
+            layout = layout_of(described(documents.get(V3) or documents[V2_ARRAY]))
+            if len(files.keys(join(OWN, draft, str(n)))) != layout.chunks:
+                raise OSError(
+                    f"{below(root, name).label} was left as it is, because new chunks went missing. "
+                    "Another save may have replaced it meanwhile, or a worker sees a different store."
+                )
+    except BaseException:
+        with suppress(OSError):
+            _remove(files, join(OWN, draft), files.keys(join(OWN, draft)))
+        raise
+    write_document(files, REMOTE_PLAN, record)
+    _copy_in(files, record)
+    _remove(files, join(OWN, shared), files.keys(join(OWN, shared)))
+
+
+def _remote_record(files: RemoteFiles) -> Document | None:
+    if files.location.is_web:
+        return None  # nothing is saved to a web server
+    with suppress(PermissionError):  # S3's answer for an absent key, to those who may not list
+        return document_at(files, REMOTE_PLAN)
+    return None
+
+
+def _copy_in(files: RemoteFiles, record: Document) -> None:
+    """An object store has no locks, so the writer and any number of readers may be doing this at once.
+
+    They all copy the same bytes, and none removes a chunk that the new array has.
+    """
+    draft = join(OWN, record["draft"])
+    for n, (name, documents) in enumerate(record["arrays"].items()):
+        with _unlisted(files, name, documents):
+            if any(document_at(files, join(name, file)) != new for file, new in documents.items()):
+                _replace(files, join(draft, str(n)), name, documents, record)
+    if _remote_record(files) == record:
+        files.remove(REMOTE_PLAN)
+    _remove(files, draft, files.keys(draft))
+
+
+def _replace(
+    files: RemoteFiles, draft: str, name: str, documents: dict[str, Document], record: Document
+) -> None:
+    chunks, old = files.keys(draft), {key for key in files.keys(name) if not key.startswith(OWN)}
+    if _remote_record(files) != record:  # another has finished, and the draft may be going
+        return
+    try:
+        _remove(files, name, old & {V3, V2_ARRAY})  # without these, no reader sees an array
+        _remove(files, name, old - chunks - {V3, V2_ARRAY, *documents})
+        _for_each(lambda key: files.copy(join(draft, key), join(name, key)), chunks)
+    except FileNotFoundError:
+        if _remote_record(files) == record:
+            raise
+    for file, document in documents.items():
+        write_document(files, join(name, file), document)
+
+
+def _remove(files: RemoteFiles, prefix: str, keys: Iterable[str]) -> None:
+    _for_each(files.remove, map(partial(join, prefix), keys))
+
+
+def _for_each(action: Callable[[str], None], keys: Iterable[str]) -> None:
+    with ThreadPoolExecutor(REQUESTS) as pool:
+        list(pool.map(action, keys))

@@ -1,0 +1,140 @@
+import errno
+import itertools
+import os
+import shutil
+
+import numpy as np
+import pytest
+import zarr
+from numpy.testing import assert_array_equal
+from storage.zarr import zarr_faults as faults
+
+import ndfold as nf
+from ndfold.storage.formats.zarr.coding import Coder
+
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
+
+OLD = [1, 2, 3, 4]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "x.zarr"
+
+
+def contents(path):
+    try:
+        return {name: x.compute().tolist() for name, x in nf.open_all(path).items()}
+    except FileNotFoundError:
+        return None
+
+
+def outcomes(path, prepare, action, *args):
+    """What the store holds after a kill at each step, less repeats."""
+    seen = []
+    for step in itertools.count():
+        shutil.rmtree(path, ignore_errors=True)
+        prepare()
+        killed = faults.killed_at(step, action, str(path), *args)
+        seen.append(contents(path))
+        shutil.rmtree(path.with_name(f".{path.name}.partial"), ignore_errors=True)
+        if not killed:
+            return [state for state, _ in itertools.groupby(seen)]
+
+
+def test_a_killed_save_over_its_source(path):
+    seen = outcomes(path, lambda: nf.save(OLD, path, chunks=1), faults.doubled)
+    assert seen == [{"x": OLD}, {"x": [2, 4, 6, 8]}]
+
+
+@pytest.mark.parametrize("name", [None, "a/b"])
+def test_a_killed_first_save(path, name):
+    assert outcomes(path, lambda: None, faults.fresh, name) == [None, {name or "x": [0, 1, 2, 3]}]
+
+
+def test_a_killed_save_changes_all_of_its_members_or_none(path):
+    def prepare():
+        nf.save({"a": [1], "b": [2, 3], "c": [4]}, path)
+        zarr.consolidate_metadata(path)
+
+    seen = outcomes(path, prepare, faults.swapped)
+    assert seen == [{"a": [1], "b": [2, 3], "c": [4]}, {"a": [2, 3], "b": [1], "c": [4]}]
+
+
+def test_a_killed_store_onto_its_source(path):
+    seen = outcomes(path, lambda: nf.save(OLD, path, chunks=1), faults.reversed_in_place)
+    assert seen == [{"x": OLD}, {"x": OLD[::-1]}]
+
+
+def test_a_save_finishes_one_that_was_killed_between_its_renames(path):
+    nf.save(OLD, path)
+    for step in itertools.count():
+        assert faults.killed_at(step, faults.doubled, str(path))
+        if not path.exists():
+            break
+        nf.save(OLD, path, overwrite=True)
+    with pytest.raises(FileExistsError):
+        nf.save([0], path)
+    assert zarr.open_array(path)[...].tolist() == [2, 4, 6, 8]
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_a_lack_of_space(path):
+    values = np.random.default_rng(0).random(4000)
+    nf.save(values, path, chunks=2000)
+    assert faults.errno_within(8000, faults.doubled, str(path), None, None, 2000) == errno.EFBIG
+    assert faults.errno_within(8000, faults.reversed_in_place, str(path)) == errno.EFBIG
+    assert_array_equal(nf.open(path).compute(), values)
+    assert os.listdir(path.parent) == [path.name]
+
+    # The journal fits, and the chunks do not.
+    assert faults.errno_within(8000, faults.stored, str(path), 5.0, slice(1990, 2010)) == errno.EFBIG
+    values[1990:2010] = 5
+    assert_array_equal(nf.open(path).compute(), values)
+
+
+def modify(path, chunk):
+    zarr.open_array(path)[-1] = 9
+
+
+def move_in_an_older_array(path, chunk):
+    shutil.rmtree(path)
+    path.with_name("older.zarr").rename(path)
+
+
+CHANGES = {
+    "modified": modify,
+    "truncated": lambda path, chunk: os.truncate(path / chunk, 5),
+    "deleted": lambda path, chunk: os.unlink(path / chunk),
+    "older chunk": lambda path, chunk: shutil.copy2(path.with_name("older.zarr") / chunk, path / chunk),
+    "older array": move_in_an_older_array,
+    "removed": lambda path, chunk: shutil.rmtree(path),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(("version", "chunk"), [(2, "3"), (3, "c/3")])
+def test_a_change_during_a_computation(path, monkeypatch, change, version, chunk):
+    for place, dtype in (path.with_name("older.zarr"), "i2"), (path, "i8"):
+        zarr.create_array(place, data=np.array(OLD, dtype), chunks=(1,), zarr_format=version)
+    x, decode = nf.open(path), Coder.decode
+    assert x.sum().compute() == 10
+
+    def interrupted(coder, data):
+        monkeypatch.undo()
+        CHANGES[change](path, chunk)
+        return decode(coder, data)
+
+    monkeypatch.setattr(Coder, "decode", interrupted)
+    with pytest.raises(nf.SourceChangedError, match=r"x\.zarr"):
+        x.sum().compute()
+
+
+def test_changes_right_before_and_after_an_open_are_told_apart(path):
+    array = zarr.create_array(path, data=np.array(OLD))
+    for value in range(1, 20):
+        x = nf.open(path)
+        array[0] = value
+        assert nf.open(path)[0].persist().compute() == value
+        with pytest.raises(nf.SourceChangedError):
+            x.compute()
