@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import fcntl
 import itertools
 import math
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import h5py
 
 from ndfold.errors import FormatError
 from ndfold.expr.dtypes import DType
 from ndfold.storage.blobs import Blob, LocalFile
-from ndfold.storage.drafts import locked
 from ndfold.storage.formats import Asked, dispatch
 from ndfold.storage.formats.hdf5_library import opened
 from ndfold.storage.formats.hdf5_members import members as members
@@ -67,11 +67,11 @@ def create(
 def _check_closed(location: Location) -> None:
     """HDF5 locks a file while it is open. Publishing would wait for that, perhaps on its own process."""
     if location.is_local:
-        with suppress(FileNotFoundError, PermissionError):
-            try:
-                with locked(location.path, wait=False):
-                    pass
-            except BlockingIOError as error:
+        try:
+            with open(location.path, "r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if isinstance(error, BlockingIOError):  # otherwise there is no file, or no lock to wait for
                 cause = "The file is open in this program or another. Close it, and save again"
                 raise BlockingIOError(error.errno, cause, location.label) from None
 
