@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from dask.utils import key_split
+
+MOST_NAMES = 8  # that a view lists
 
 
 class Stage(NamedTuple):
@@ -37,3 +39,9 @@ class Summary(NamedTuple):
     @property
     def tasks(self) -> int:
         return max(sum(stage.tasks for stage in self.stages), 1)
+
+
+def short_list(names: Sequence[str]) -> list[str]:
+    """Users' names as a short list of valid Unicode, which a file's name need not be."""
+    shown = [name.encode(errors="backslashreplace").decode() for name in names[:MOST_NAMES]]
+    return shown + [f"and {len(names) - MOST_NAMES:,} more"] * (len(names) > MOST_NAMES)
