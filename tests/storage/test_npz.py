@@ -175,6 +175,16 @@ def test_a_sparse_matrix_is_named(path, layout):
     assert nf.open(path, "data").sum().compute() == 3
 
 
+@pytest.mark.parametrize(("place", "byte"), [(32, 200), (46, ord("b"))], ids=["comment length", "name"])
+def test_a_damaged_directory_hides_no_member(path, place, byte):
+    np.savez(path, **SMALL)
+    content = bytearray(path.read_bytes())
+    content[content.index(b"PK\1\2") + place] = byte
+    path.write_bytes(content)
+    with pytest.raises(nf.FormatError, match="damaged"):
+        nf.open(path)
+
+
 def test_another_compression(path):
     archive(path, {"a.npy": npy(DATA[0])}, zipfile.ZIP_BZIP2)
     with pytest.raises(nf.FormatError, match="Unzip it"):

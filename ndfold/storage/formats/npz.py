@@ -14,6 +14,8 @@ from ndfold.storage.formats.zipped import Member
 from ndfold.storage.protocol import Stored
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of the name and the extras
+_END = struct.Struct("<10xH10x")  # the count of entries, in the record that only a comment may follow
+_MAX_COMMENT = _SEE_ZIP64 = 0xFFFF
 _ENCRYPTED, _UTF8 = 0x1, 0x800
 _MAX_RATIO = 1032  # deflate's best: 258 bytes from 2 bits
 # Other archives, by a file that they hold.
@@ -26,24 +28,31 @@ _OTHERS = {
 def members(blob: Blob, asked: Asked) -> Members:
     with blob.stream() as file:
         entries = _directory(file, blob)
-        if asked.name in entries:
-            entries = {asked.name: entries[asked.name]}
-        else:
-            _refuse_others([entry.filename for entry in entries.values()], blob.label)
-        found = {name: _member(file, blob, name, entry) for name, entry in entries.items()}
+        named = [entry for entry in entries if _name(entry) == asked.name]
+        if not named:
+            _refuse_others([entry.filename for entry in entries], blob.label)
+        # Of two entries with one name, the later one holds, as it does for NumPy.
+        found = {_name(entry): _member(file, blob, entry) for entry in named or entries}
     return {name: _array(each) if isinstance(each, Member) else each for name, each in found.items()}
 
 
-def _directory(file: BinaryIO, blob: Blob) -> dict[str, zipfile.ZipInfo]:
+def _name(entry: zipfile.ZipInfo) -> str:
+    return entry.filename.removesuffix(".npy")
+
+
+def _directory(file: BinaryIO, blob: Blob) -> list[zipfile.ZipInfo]:
     try:
         with zipfile.ZipFile(file) as archive:
-            listed = archive.infolist()
+            entries = archive.infolist()
+        # zipfile ignores the count, so a damaged length could hide entries from it.
+        file.seek(max(blob.size - _END.size - _MAX_COMMENT, 0))
+        tail = file.read(_END.size + _MAX_COMMENT)
+        [count] = _END.unpack_from(tail, tail.rindex(b"PK\5\6", 0, len(tail) - _END.size + 4))
+        if count not in (len(entries) % 2**16, _SEE_ZIP64):
+            raise ValueError(f"it lists {len(entries):,} of its {count:,} files")
     except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
         raise FormatError(f"{blob.label}: the zip archive is damaged or truncated ({error}).") from None
-    # Of two entries with one name, the later one holds, as it does for NumPy.
-    return {
-        entry.filename.removesuffix(".npy"): entry for entry in listed if not entry.filename.endswith("/")
-    }
+    return entries
 
 
 def _refuse_others(names: list[str], label: str) -> None:
@@ -57,7 +66,8 @@ def _refuse_others(names: list[str], label: str) -> None:
         raise FormatError(f"{label} is a SciPy sparse matrix. Read it with scipy.sparse.load_npz.")
 
 
-def _member(file: BinaryIO, blob: Blob, name: str, entry: zipfile.ZipInfo) -> Member | FormatError:
+def _member(file: BinaryIO, blob: Blob, entry: zipfile.ZipInfo) -> Member | FormatError:
+    name = _name(entry)
     owner = f"{blob.label}[{name!r}]"
     damaged = FormatError(f"{owner} is damaged (the zip directory does not match it).")
     if not 0 <= entry.header_offset <= blob.size - _LOCAL_HEADER.size:

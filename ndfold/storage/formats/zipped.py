@@ -134,7 +134,8 @@ _knowing = threading.Lock()
 
 def _progress(member: Member) -> _Progress:
     with _knowing:
-        progress = _known[member] = _known.pop(member, None) or _Progress(member.size)
+        progress = _known.setdefault(member, _Progress(member.size))
+        _known.move_to_end(member)
         if len(_known) > MAX_MEMBERS:
             _known.popitem(last=False)
     return progress
