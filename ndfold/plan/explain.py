@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from html import escape
 
 from ndfold.expr.indexing import Shape, axes_of, volume
 from ndfold.expr.node import Expr
@@ -46,16 +48,36 @@ class Explanation:
     refusal: str | None
 
     def __repr__(self) -> str:
-        lines = [
-            f"backend      {self.backend}",
-            f"passes       {len(self.passes)}",
-            *(f"  {number}. {summary}" for number, summary in enumerate(self.passes, 1)),
-            f"tasks        {self.tasks:,}",
-            f"bytes read   {size_text(self.bytes_read)}",
-            f"peak memory  {size_text(self.peak_memory)}, of which the result is "
-            f"{size_text(self.result_memory)} (limit {size_text(self.memory_limit)})",
+        return "\n".join(f"{name:13}{text}" if name else f"  {text}" for name, text in self._rows())
+
+    def _repr_html_(self) -> str:
+        return html_table("ndfold plan", self._rows())
+
+    def _rows(self) -> list[tuple[str, str]]:
+        result, limit = size_text(self.result_memory), size_text(self.memory_limit)
+        rows = [
+            ("backend", self.backend),
+            ("passes", str(len(self.passes))),
+            *(("", f"{number}. {summary}") for number, summary in enumerate(self.passes, 1)),
+            ("tasks", f"{self.tasks:,}"),
+            ("bytes read", size_text(self.bytes_read)),
+            (
+                "peak memory",
+                f"{size_text(self.peak_memory)}, of which the result is {result} (limit {limit})",
+            ),
         ]
-        return "\n".join([*lines, f"refused      {self.refusal}"] if self.refusal else lines)
+        return [*rows, ("refused", self.refusal)] if self.refusal else rows
+
+
+def html_table(title: str, rows: Iterable[tuple[str, str]]) -> str:
+    """Named lines of plain text, for a notebook, whose theme gives the colours."""
+    left = 'style="text-align: left"'
+    body = "".join(
+        f"<tr><th {left}>{escape(name)}</th><td {left}>{escape(text)}</td></tr>" for name, text in rows
+    )
+    head = f'<tr><th colspan="2" {left}>{escape(title)}</th></tr>'
+    # The classes keep Jupyter from typesetting what stands between two dollar signs in a name.
+    return f'<table class="tex2jax_ignore mathjax_ignore"><thead>{head}</thead><tbody>{body}</tbody></table>'
 
 
 def explain(plan: Plan, tasks: int) -> Explanation:
