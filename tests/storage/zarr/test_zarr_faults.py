@@ -120,10 +120,10 @@ def test_a_change_during_a_computation(path, monkeypatch, change, version, chunk
     x, decode = nf.open(path), Coder.decode
     assert x.sum().compute() == 10
 
-    def interrupted(coder, data):
+    def interrupted(*args):
         monkeypatch.undo()
         CHANGES[change](path, chunk)
-        return decode(coder, data)
+        return decode(*args)
 
     monkeypatch.setattr(Coder, "decode", interrupted)
     with pytest.raises(nf.SourceChangedError, match=r"x\.zarr"):

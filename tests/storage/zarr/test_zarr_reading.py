@@ -16,7 +16,7 @@ from ndfold.storage.formats import Asked, dispatch
 from ndfold.storage.formats.zarr.files import LocalFiles
 from ndfold.storage.location import Location
 
-pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:Combining a `sharding")
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:.*stored chunk shape")
 
 VALUES = np.arange(7 * 9 * 5, dtype="f4").reshape(7, 9, 5)
 KINDS = {
@@ -131,6 +131,16 @@ def test_a_truncated_chunk_is_named(path, kind):
     chunk = path / "c/1/0/0"
     chunk.write_bytes(chunk.read_bytes()[:-9])
     with pytest.raises(nf.FormatError, match="c/1/0/0 is damaged"):
+        nf.open(path).sum().compute()
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_large_chunks_are_decoded_in_place_only_if_they_fill_it(path, order):
+    values = np.arange(3 * 2**20, dtype="f4").reshape(3072, 1024)
+    zarr.create_array(path, data=values, chunks=(1024, 1024), zarr_format=2, order=order)
+    assert_array_equal((nf.open(path) + 0).compute(), values)
+    (path / "1.0").write_bytes(numcodecs.Zstd().encode(values[:512]))
+    with pytest.raises(nf.FormatError, match=r"1\.0 is damaged"):
         nf.open(path).sum().compute()
 
 

@@ -12,7 +12,7 @@ from ndfold.storage.formats.zarr.files import RemoteFiles
 
 # A fork of a fresh interpreter, which has done the slow imports once.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["ndfold", "ndfold.storage.formats.zarr", "s3fs", "pytest"])
+CONTEXT.set_forkserver_preload(["ndfold", "ndfold.storage.formats.zarr", "distributed", "s3fs", "pytest"])
 
 
 def doubled(path, name=None, options=None, chunks=2):

@@ -61,9 +61,9 @@ class _Array(Stored):
     def _token(self) -> Any:
         return self.location, self.metadata
 
-    def decoded(self, coder: Coder, key: str, data: bytes) -> Values:
+    def decoded(self, coder: Coder, key: str, data: bytes, out: Values | None = None) -> Values:
         try:
-            return coder.decode(data)
+            return coder.decode(data, out)
         except MemoryError:
             raise
         except Exception as error:  # each codec has errors of its own
@@ -141,7 +141,10 @@ class _Reader(Handle):
     def read(self, box: Box, out: Values) -> None:
         def move(piece: tuple[Index, Any, Any, bool]) -> None:
             index, within, place, whole = piece
-            out[place] = self._chunk(index, keep=self._is_small or not whole)[within]
+            part = out[place]
+            values = self._chunk(index, part if whole and not self._is_small else None)
+            if values is not part:
+                part[...] = values[within]
 
         pieces = self._source.pieces(box)
         try:
@@ -155,13 +158,14 @@ class _Reader(Handle):
             self.close()  # the chunks of an array that replaced this one only seem damaged
             raise
 
-    def _chunk(self, index: Index, keep: bool) -> Values:
+    def _chunk(self, index: Index, out: Values | None) -> Values:
+        """A chunk's values. They are kept, unless `out` is about to take them all."""
         if (values := self._kept.get(index)) is not None:
             return values
         key, data = self._encoded(index)
         source = self._source
-        values = source.filler(key) if data is None else source.decoded(self._layout.chunk, key, data)
-        if keep:
+        values = source.filler(key) if data is None else source.decoded(self._layout.chunk, key, data, out)
+        if out is None:
             with self._keeping:
                 _remember(self._kept, index, values, source.kept)
         return values

@@ -18,6 +18,7 @@ from ndfold.expr.indexing import Shape, checked_shape
 from ndfold.storage.formats.zarr.nodes import V2_ARRAY, V3, Document
 from ndfold.storage.protocol import Values
 
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _DIRECT = ("zstd", "blosc", "gzip")  # v3 codecs whose bytes are those of the numcodecs codec of that name
 
 
@@ -46,7 +47,7 @@ class Coder:
         self._document, array = document, _in_memory(document, {})
         self.shape: Shape = array.shape
         self.order = list(range(len(self.shape)))  # of the axes in the bytes, slowest first
-        self.nbytes = math.prod(self.shape) * array.dtype.itemsize
+        self.nbytes: int = math.prod(self.shape) * array.dtype.itemsize
         self._key = array.metadata.encode_chunk_key((0,) * len(self.shape))
         self._dtype, self._compressor = array.dtype, None
         if document["zarr_format"] == 2:
@@ -65,11 +66,15 @@ class Coder:
                 self._compressor = numcodecs.get_codec({"id": name, **(settings if name == "zstd" else {})})
         self._name = self._compressor.codec_id if self._compressor else None
         # A chunk's bytes and its values, and in the pipeline a stage's result and the assembled one.
-        self.working_bytes = self.nbytes * (
+        self.working_bytes: int = self.nbytes * (
             2 if self._direct and self._name in (None, "zstd", "blosc") else 5
         )
 
-    def decode(self, data: bytes) -> Values:
+    def decode(self, data: bytes, out: Values | None = None) -> Values:
+        """The values, which are `out` itself if the codec could put them there."""
+        if out is not None and self._compressor and self._fits(data, out):
+            self._compressor.decode(data, out.transpose(self.order).reshape(-1).view(np.uint8))
+            return out
         # Blosc trusts its header, and would read past the end of a truncated chunk.
         if self._name == "blosc" and not 16 <= int.from_bytes(data[12:16], "little") <= len(data):
             raise ValueError("it is truncated")
@@ -79,7 +84,15 @@ class Coder:
         if flat.size != self.nbytes:
             raise ValueError(f"it holds {flat.size:,} bytes, not {self.nbytes:,}")
         lengths = [self.shape[axis] for axis in self.order]
-        return flat.view(self._dtype).reshape(lengths).transpose(np.argsort(self.order))
+        values: Values = flat.view(self._dtype).reshape(lengths).transpose(np.argsort(self.order))
+        return values
+
+    def _fits(self, data: bytes, out: Values) -> bool:
+        alike = (out.shape, out.dtype) == (self.shape, self._dtype) and out.transpose(
+            self.order
+        ).flags.c_contiguous
+        # The codec does not say how much of `out` it filled, so the frame must.
+        return self._direct and self._name == "zstd" and alike and _zstd_size(data) == self.nbytes
 
     def encode(self, values: Values) -> bytes:
         if self._direct and self._compressor and self._name == "zstd":
@@ -88,6 +101,14 @@ class Coder:
         held: dict[str, Any] = {}
         _in_memory(self._document, held)[...] = values
         return bytes(held[self._key].to_bytes())
+
+
+def _zstd_size(data: bytes) -> int | None:
+    """The size that a frame declares, if it has no dictionary and uses four bytes, as from 65 KiB up."""
+    if len(data) < 10 or not data.startswith(_ZSTD_MAGIC) or data[4] & 0b1100_0011 != 0b1000_0000:
+        return None
+    start = 5 if data[4] & 0b0010_0000 else 6  # a single segment has no window byte
+    return int.from_bytes(data[start : start + 4], "little")
 
 
 def _codecs(array: Any) -> list[Document]:
@@ -107,8 +128,8 @@ class Layout:
         self.fill = 0 if array.fill_value is None else array.fill_value
         self.key = array.metadata.encode_chunk_key
         lengths = checked_shape(array.shards or array.chunks, "chunks", self.dtype.itemsize)
-        if 0 in lengths and 0 not in self.shape:
-            raise ValueError(f"its chunks have the shape {lengths}")
+        if 0 in document.get("chunks", lengths) and 0 not in self.shape:
+            raise ValueError("its chunks have a length of 0")
         self.file = self.chunk = Coder(_one_chunk(document, tuple(max(n, 1) for n in lengths)))
         self.index: Coder | None = None
         if array.shards and len(codecs := _codecs(array)) == 1:
