@@ -1,5 +1,6 @@
 """Fused, compiled reductions and buffer ops on arrays larger than memory, on Dask."""
 
+from ndfold.api.clusters import cluster as cluster
 from ndfold.api.computing import compute as compute, explain as explain
 from ndfold.api.creation import (
     arange as arange,

@@ -1,0 +1,43 @@
+"""What runs at the far end of SSH. It reads one line of JSON, and serves until its input closes."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import sys
+from typing import Any
+
+from dask.system import CPU_COUNT
+from distributed import Nanny, Scheduler
+from distributed.system import MEMORY_LIMIT
+
+READY = "ndfold-ready "
+
+
+def _servers(role: str, scheduler: str, name: str, count: int | None, keywords: dict[str, Any]) -> list[Any]:
+    if role == "scheduler":
+        # The address by which the client came in is one that it can reach.
+        host = None if keywords["interface"] else os.environ["SSH_CONNECTION"].split()[2]
+        return [Scheduler(host=host, dashboard=True, **keywords)]
+    if role == "gpus":
+        from dask_cuda import CUDAWorker
+
+        return [CUDAWorker(scheduler, name=name, dashboard=False, **keywords)]
+    count = count or max(CPU_COUNT // keywords["nthreads"], 1)
+    keywords = {"memory_limit": MEMORY_LIMIT // count, **keywords}
+    return [Nanny(scheduler, name=f"{name}-{n}", **keywords) for n in range(count)]
+
+
+async def _serve(request: dict[str, Any]) -> None:
+    servers = _servers(**{"name": None, **request})
+    await asyncio.gather(*servers)
+    first = servers[0]
+    where = [first.address, first.http_server.port] if isinstance(first, Scheduler) else None
+    print(f"\n{READY}{json.dumps(where)}", flush=True)
+    await asyncio.to_thread(sys.stdin.read)
+    await asyncio.gather(*(server.close() for server in servers))
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve(json.loads(sys.stdin.readline())))

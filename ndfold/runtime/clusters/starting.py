@@ -1,0 +1,76 @@
+"""From a config to an active client."""
+
+from __future__ import annotations
+
+import atexit
+from contextlib import ExitStack
+from typing import Any
+
+from distributed import Client
+
+from ndfold.errors import ClusterError
+from ndfold.runtime import clients, dashboard
+from ndfold.runtime.clusters import local, managed
+from ndfold.runtime.clusters.configs import Config
+from ndfold.runtime.clusters.options import credentials
+
+
+class ClusterClient(Client):
+    """Closes the cluster that was started for it."""
+
+    def close(self, *args: Any, **kwargs: Any) -> None:
+        atexit.unregister(self.close)
+        try:
+            super().close(*args, **kwargs)
+        finally:
+            if self.cluster is not None:
+                self.cluster.close()
+
+
+def _ssh(config: Config) -> Any:
+    from ndfold.runtime.clusters import ssh  # only now, as it needs asyncssh
+
+    return ssh.start(config)
+
+
+_STARTERS = {
+    "local": local.processors,
+    "gpu": local.gpus,
+    "ssh": _ssh,
+    "ssh-gpu": _ssh,
+    "slurm": managed.slurm,
+    "kubernetes": managed.kubernetes,
+}
+
+
+def start(config: Config) -> Client:
+    with ExitStack() as unless_started:
+        try:
+            client = _connected(config, unless_started)
+        except Exception as error:
+            cause: BaseException = error
+            while type(cause) is RuntimeError and cause.__cause__:  # Dask's "failed to start"
+                cause = cause.__cause__
+            action = "start" if config.kind else "connect to"
+            raise ClusterError(f"Cannot {action} {config.label}: {str(cause) or repr(cause)}") from error
+        clients.workers(client)
+        clients.check(client)
+        dashboard.install(client)
+        unless_started.pop_all()
+    atexit.register(client.close)
+    return client
+
+
+def _connected(config: Config, cleanup: ExitStack) -> Client:
+    if config.kind is None:
+        security = credentials(config.options.get("security"))
+        client = ClusterClient(config.label, timeout=config.start_timeout, security=security)
+        cleanup.callback(client.close)
+        return client
+    cluster = _STARTERS[config.kind](config)
+    cleanup.callback(cluster.close)
+    client = ClusterClient(cluster)
+    cleanup.callback(client.close)
+    if config.options.get("n_workers") != 0:  # plans take their budget from the workers
+        client.wait_for_workers(1, config.start_timeout)
+    return client
