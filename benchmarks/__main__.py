@@ -11,7 +11,7 @@ import psutil
 from dask.system import CPU_COUNT
 from llvmlite.binding import get_host_cpu_name
 
-from benchmarks import conversion, graphs, memory, reductions, zarr_variance
+from benchmarks import cluster, conversion, graphs, memory, reductions, zarr_variance
 from benchmarks.data import Data
 
 # Each takes the data, prints what it measures, and returns its targets.
@@ -19,6 +19,7 @@ TOPICS = {
     "reductions": reductions.run,
     "zarr": zarr_variance.run,
     "memory": memory.run,
+    "cluster": cluster.run,
     "graphs": graphs.run,
     "conversion": conversion.run,
 }
