@@ -30,7 +30,7 @@ class Monitor(SchedulerPlugin):
     def begin(self, span: str, client: str, summary: dict[str, Any]) -> bool:
         if client in self.scheduler.clients:  # else it has left already, and nothing would end the record
             stages = tuple(Stage(*stage) for stage in summary["stages"])
-            self.ledger.begin(span, client, Summary(**summary | {"stages": stages}))
+            self.ledger.begin(span, client, Summary(**summary)._replace(stages=stages))
         return True
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:

@@ -77,7 +77,7 @@ function workerRow({ name, address, meter }) {
     element("td", meter.device || "–"),
     number(count(meter.tasks)),
     number(size(meter.bytes_read)),
-    element("td", bar({ read, kernel, write }), element("small", times.map(duration).join(" · "))),
+    element("td.wide", bar({ read, kernel, write }), element("small", times.map(duration).join(" · "))),
     number(size(meter.workspace_bytes)),
     number(size(meter.workspace_peak_bytes)),
     number(count(meter.workspace_spills)),
