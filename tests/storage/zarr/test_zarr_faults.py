@@ -93,6 +93,17 @@ def test_a_lack_of_space(path):
     assert_array_equal(nf.open(path).compute(), values)
 
 
+def test_a_store_into_a_damaged_chunk_waits_for_its_repair(path):
+    nf.save(OLD, path, chunks=2)
+    intact = (chunk := path / "c/0").read_bytes()
+    chunk.write_bytes(intact[:-1])
+    for action in lambda: nf.store(9, path, slice(1, 3)), lambda: nf.open(path):
+        with pytest.raises(nf.FormatError, match=r"c/0 is damaged.*Restore the chunk"):
+            action()
+    chunk.write_bytes(intact)
+    assert contents(path) == {"x": [1, 9, 9, 4]}
+
+
 def modify(path, chunk):
     zarr.open_array(path)[-1] = 9
 

@@ -251,7 +251,13 @@ class _Writer(Handle):
 
     def _old(self, key: str) -> Values:
         target, data = self._target, self._files.read(key)
-        old = target.filler(key) if data is None else target.decoded(target.coder, key, data)
+        try:
+            old = target.filler(key) if data is None else target.decoded(target.coder, key, data)
+        except FormatError as error:
+            raise FormatError(
+                f"{error} A store into part of that chunk cannot finish. Restore the chunk, or delete "
+                f"{target.scratch} to leave the store partly done."
+            ) from None
         return old.astype(target.dtype)
 
     def close(self) -> None:
