@@ -83,10 +83,11 @@ def open(
     return Array(with_grid(source(_joined(parts, axis, stack)), chunks))
 
 
-def open_all(path: PathLike, *, decode: bool = True, storage_options: Options = None) -> dict[str, Array]:
+def open_all(path: Paths, *, decode: bool = True, storage_options: Options = None) -> dict[str, Array]:
     """Every numeric array in a file, by name. Only headers are read.
 
-    The array of a format that holds just one is named after the file. The parameters are `open`'s.
+    The array of a format that holds just one is named after the file. Of several files, those
+    with the same name are joined along their first axis. The parameters are `open`'s.
 
     Examples
     --------
@@ -101,12 +102,29 @@ def open_all(path: PathLike, *, decode: bool = True, storage_options: Options = 
 
 
 def opened_and_refused(
-    path: PathLike, decode: bool, options: Options
+    path: Paths, decode: bool, options: Options, axis: int = 0, stack: bool = False
 ) -> tuple[dict[str, Array], list[FormatError]]:
-    """A file's arrays, and why each of its other members is none."""
-    found = dispatch.members(Asked(Location.of(path, options), None, decode))
-    arrays = {name: Array(source(member)) for name, member in found.items() if isinstance(member, Stored)}
-    return arrays, [member for member in found.values() if isinstance(member, FormatError)]
+    """The arrays of a file or of several joined, and why each of the first's other members is none."""
+    locations = _locations(path, options)
+    files = [dispatch.members(Asked(location, None, decode)) for location in locations]
+    names = [name for name, member in files[0].items() if isinstance(member, Stored)]
+    # Files that hold one array each need not agree on its name.
+    lone = all(sum(isinstance(member, Stored) for member in found.values()) == 1 for found in files)
+    for found, location in zip(files, locations, strict=True):
+        extra = {name for name, member in found.items() if isinstance(member, Stored)}.difference(names)
+        if extra and not lone:
+            raise ValueError(
+                f"{location.label} has {min(extra)!r} and {locations[0].label} does not, "
+                "so they cannot be joined."
+            )
+    arrays = {}
+    for name in names:
+        parts = [
+            dispatch.picked(found, None if lone else name, location.label)
+            for found, location in zip(files, locations, strict=True)
+        ]
+        arrays[name] = Array(source(_joined(parts, axis, stack)))
+    return arrays, [member for member in files[0].values() if isinstance(member, FormatError)]
 
 
 def _locations(path: Paths, options: Options) -> list[Location]:
@@ -129,7 +147,7 @@ def save(
     overwrite: bool = False,
     *,
     name: str | None = None,
-    chunks: Chunks = None,
+    chunks: Chunks | Mapping[str, Chunks] = None,
     storage_options: Options = None,
     scheduler: Any = None,
 ) -> None:
@@ -147,7 +165,7 @@ def save(
     name : str, optional
         The array's name in a container.
     chunks : int or tuple of int, optional
-        The shape of Zarr's chunks, with -1 for a whole axis.
+        The shape of Zarr's chunks, with -1 for a whole axis. With a dict of arrays, it may be a dict.
     storage_options : dict, optional
         For fsspec, if `path` is a URL.
     scheduler : optional
@@ -192,7 +210,7 @@ def store(
     Parameters
     ----------
     x : array_like
-        Into memory it is cast as for a ufunc's ``out=``. Into a file, only where nothing is lost.
+        Into memory it is cast as for a ufunc's ``out=``. Into a file, by NumPy's "safe" rule.
     target : numpy.ndarray, str or Path
     region : index, optional
         Integers and slices, such as ``np.s_[10:20, ::2]``. By default, all of the target.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -28,11 +28,11 @@ from ndfold.storage.formats import dispatch
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored, Wanted
 from ndfold.storage.publish import scratch_for, sized
-from ndfold.storage.staging import Staged, cuts_within, tile_shape
+from ndfold.storage.staging import TILE_BYTES, Staged, cuts_within, run_length, tile_shape
 
 CHUNK_BYTES = 2**22  # large enough to hide the cost of a file or a request, and quick to decode
 KEPT_CHUNK_BYTES = range(2**18, 2**26)  # a source's chunks of such a size are kept
-TILE_BYTES = 2**24
+SHORT_WRITE_BYTES = 2**10  # a call for each of these takes longer than staging and copying
 
 
 def save(
@@ -41,22 +41,53 @@ def save(
     if chunks is not None and dispatch.written_as(location) != "zarr":
         raise ValueError(f"{location.label}: only Zarr is saved in chunks, so leave out chunks=.")
     layouts = Layouts()
-    wanted = {name: _wanted(expr, chunks, layouts) for name, expr in exprs.items()}
+    by_name = chunks if isinstance(chunks, Mapping) else dict.fromkeys(exprs, chunks)
+    if unknown := [name for name in by_name if name not in exprs]:
+        raise ValueError(f"chunks names {unknown[0]!r}, which is not among the arrays to save.")
+    wanted = {name: _wanted(expr, by_name.get(name), layouts) for name, expr in exprs.items()}
     with dispatch.create(location, wanted, overwrite) as made, ExitStack() as cleanup:
         values, targets = list(exprs.values()), [made[name] for name in exprs]
         computation = Computation(values, targets, scheduler=scheduler)
-        staged = {}
-        if unsuited := computation.unsuited():
+        scattered = [n for n, block in _blocks(computation).items() if _scatters(block, targets[n])]
+        unsuited, filled = sorted({*computation.unsuited(), *scattered}), list(targets)
+        if unsuited:
             folder = cleanup.enter_context(scratch_for(location))
             for n in unsuited:
                 region = tuple(map(range, targets[n].shape))
-                staged[n] = _staged(os.path.join(folder, str(n)), targets[n], region, scheduler)
-            computation = Computation(
-                values, [staged.get(n, t) for n, t in enumerate(targets)], scheduler=scheduler
-            )
-        computation.run()
-        for n, tiles in staged.items():
-            _copy(tiles, targets[n], scheduler)
+                filled[n] = _staged(os.path.join(folder, str(n)), targets[n], region, scheduler)
+            for n, tiles in _fill(values, filled, scheduler).items():
+                _copy(tiles, targets[n], scheduler)
+        else:
+            computation.run()
+
+
+def _blocks(computation: Computation) -> dict[int, Shape]:
+    """The shape in which each target is written."""
+    return {
+        key: tuple(1 if axis is None else work.routine.block[axis] for axis, _, _ in picks)
+        for work, _ in computation.plan.passes
+        for key, _, picks in work.direct + work.finished
+        if isinstance(key, int)
+    }
+
+
+def _scatters(block: Shape, target: Stored) -> bool:
+    """Whether such blocks would fill a large array a few bytes at a time, as columns do a file of rows."""
+    run = run_length(block, target.shape, slowest_first(target.strides)) * target.dtype.itemsize
+    return target.grain is None and target.nbytes > CHUNK_BYTES and run < SHORT_WRITE_BYTES
+
+
+def _fill(exprs: Sequence[Expr], targets: Sequence[Stored], scheduler: Any) -> dict[int, Staged]:
+    """Compute into the targets, and give the staged ones as they were laid out."""
+    computation = Computation(exprs, targets, scheduler=scheduler)
+    blocks = _blocks(computation)
+    staged = {n: t.suited_to(blocks.get(n, t.shape)) for n, t in enumerate(targets) if isinstance(t, Staged)}
+    if any(tiles is not targets[n] for n, tiles in staged.items()):
+        computation = Computation(
+            exprs, [staged.get(n, t) for n, t in enumerate(targets)], scheduler=scheduler
+        )
+    computation.run()
+    return staged
 
 
 def _wanted(expr: Expr, chunks: Any, layouts: Layouts) -> Wanted:
@@ -92,7 +123,7 @@ def store(value: Operand, location: Location, name: str | None, region: Any, sch
     expr = view(expr, tuple(inverse), tuple(map(len, box)))
     with workbench(destination.journal, target.label) as folder:
         staged = _staged(os.path.join(folder, journal.VALUES), target, box, scheduler)
-        Computation([expr], [staged], scheduler=scheduler).run()
+        staged = _fill([expr], [staged], scheduler)[0]
         journal.commit(destination, folder, staged, partial(_copy, scheduler=scheduler), target)
 
 
@@ -114,7 +145,7 @@ def _staged(path: str, target: Stored, region: Box, scheduler: Any) -> Staged:
 
 
 def _copy_bytes(staged: Staged, target: Stored) -> int:
-    tile = staged.write_elements * staged.dtype.itemsize
+    tile = math.prod(staged.largest_tile) * staged.dtype.itemsize
     return tile + target.handle_bytes(tile) + 1
 
 

@@ -72,7 +72,10 @@ class Blob:
 def blob_at(location: Location) -> Blob:
     """The file or object as it is now."""
     if not location.is_local:
-        return RemoteFile(location, _remote_version(location))
+        file = RemoteFile(location, _remote_version(location))
+        if location.is_web:
+            _check_ranges(file)
+        return file
     try:
         return LocalFile(location, Version.of(location.path))
     except OSError as error:
@@ -164,23 +167,41 @@ class _OpenRemote(Channel):
 
     def read(self, packed: memoryview, offsets: Iterable[int], span: int) -> None:
         starts = list(offsets)
-        ranges = self._filesystem.cat_ranges([self._path] * len(starts), starts, [s + span for s in starts])
-        for i, data in enumerate(ranges):
-            if isinstance(data, BaseException):
-                raise data
-            if len(data) != span:
-                raise OSError(
-                    f"{self._file.label}: asked for {span:,} bytes and got {len(data):,}. "
-                    "The server must support ranged reads."
-                )
-            packed[i * span : (i + 1) * span] = data
+        ends = [start + span for start in starts]
+        try:
+            with self._file.location.reporting():
+                for i, data in enumerate(
+                    self._filesystem.cat_ranges([self._path] * len(starts), starts, ends)
+                ):
+                    if isinstance(data, BaseException):
+                        raise data
+                    if len(data) != span:
+                        raise OSError(f"asked for {span:,} bytes and got {len(data):,}.")
+                    packed[i * span : (i + 1) * span] = data
+        except OSError:
+            self._check()  # a change is the likeliest cause
+            raise
 
     def close(self) -> None:
+        self._check()
+
+    def _check(self) -> None:
         try:
             now = _remote_version(self._file.location)
         except FileNotFoundError:
             raise SourceChangedError(f"{self._file.label} was removed after it was opened.") from None
         self._file.version.check(now, self._file.label)
+
+
+def _check_ranges(file: RemoteFile) -> None:
+    """A server that ignores ranges would answer each read with the whole file."""
+    filesystem, path = file.location.filesystem()
+    with file.location.reporting(), filesystem.open(path, size=file.size, cache_type="none") as probe:
+        try:
+            probe.seek(1)  # from anywhere but the start, fsspec refuses such an answer unread
+            probe.read(1)
+        except ValueError:
+            raise OSError("the server does not support ranged reads. Download the file first.") from None
 
 
 # What fsspec's file systems call the things that tell one content from another.
@@ -200,10 +221,8 @@ _STAMPS = (
 
 def _remote_version(location: Location) -> Version:
     filesystem, path = location.filesystem()
-    try:
+    with location.reporting():
         info = {key.lower(): value for key, value in filesystem.info(path).items()}
-    except FileNotFoundError:
-        raise FileNotFoundError(f"{location.label} does not exist, or cannot be reached.") from None
     if info.get("type") == "directory":
         raise IsADirectoryError(f"{location.label} is a folder.")
     if info.get("size") is None:

@@ -8,6 +8,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import BinaryIO
 
 _LOCK = "lock"
 
@@ -18,11 +19,11 @@ def hidden_beside(path: str, role: str) -> str:
 
 
 @contextmanager
-def locked(path: str, wait: bool = True) -> Iterator[None]:
+def locked(path: str) -> Iterator[None]:
     """Hold a file's lock. The system releases it however the process ends."""
     while True:
         with open(path, "r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            fcntl.flock(file, fcntl.LOCK_EX)
             if os.path.samestat(os.stat(file.fileno()), os.stat(path)):  # else its holder replaced it
                 yield
                 return
@@ -35,25 +36,46 @@ def workbench(target: str, label: str) -> Iterator[str]:
     Those that killed processes left for the same target are removed first.
     """
     shared = hidden_beside(target, "partial")
-    own = os.path.join(shared, uuid.uuid4().hex[:16])
+    lock = None
     try:
-        _make(shared, own)
+        while lock is None:  # until it is locked, another writer may take it for abandoned
+            own = os.path.join(shared, uuid.uuid4().hex[:16])
+            _make(shared, own)
+            lock = _claimed(own, lockless=True)
     except OSError as error:
         raise OSError(error.errno, error.strerror, label) from None
     try:
-        for other in os.listdir(shared):
-            with suppress(OSError), locked(os.path.join(shared, other, _LOCK), wait=False):
-                shutil.rmtree(os.path.join(shared, other))
-        with open(os.path.join(own, "unlocked"), "xb") as lock:
-            # It takes the name that others look for only once it is held.
-            with suppress(OSError):  # a file system without locks keeps what is abandoned
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                os.rename(lock.name, os.path.join(own, _LOCK))
+        with lock:
+            for other in set(os.listdir(shared)) - {os.path.basename(own)}:
+                with suppress(OSError):
+                    if (abandoned := _claimed(os.path.join(shared, other), lockless=False)) is not None:
+                        with abandoned:
+                            shutil.rmtree(os.path.join(shared, other))
             yield own
     finally:
         shutil.rmtree(own, ignore_errors=True)
         with suppress(OSError):
             os.rmdir(shared)
+
+
+def _claimed(folder: str, lockless: bool) -> BinaryIO | None:
+    """The folder's lock, held, unless it is another's. `lockless` accepts a file system that has none."""
+    path = os.path.join(folder, _LOCK)
+    try:
+        lock = open(path, "ab")  # noqa: SIM115
+    except FileNotFoundError:
+        return None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        held = os.path.samestat(os.stat(lock.fileno()), os.stat(path))
+    except (BlockingIOError, FileNotFoundError):
+        held = False
+    except OSError:
+        held = lockless
+    if held:
+        return lock
+    lock.close()
+    return None
 
 
 def _make(shared: str, own: str) -> None:

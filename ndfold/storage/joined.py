@@ -3,42 +3,90 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import math
+import pickle
+import zlib
+from array import array
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from functools import reduce
+from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
 
-from ndfold.expr.indexing import Box, checked_axes, checked_shape
+from ndfold.expr.dtypes import F32, FLOAT8, DType
+from ndfold.expr.indexing import Box, Shape, checked_axes, checked_shape, slowest_first
 from ndfold.storage.pieces import overlaps
 from ndfold.storage.protocol import Handle, Stored, Values
+from ndfold.storage.staging import tile_shape
 
 _OPEN_PARTS = 2  # that one task keeps open
+_BUNDLE = 64  # parts that are pickled together
+_VISIT = 2**15  # elements that take about as long to read as a part takes to open
+_MAX_DEPTH = 2**10  # leaves a block as long along the joined axis as it is deep
+
+
+class _Parts:
+    """Each task on a cluster is sent every part, so they travel packed and it unpacks those it reads."""
+
+    def __init__(self, parts: Sequence[Stored]) -> None:
+        self._count = len(parts)
+        self._bundles = {n: parts[n : n + _BUNDLE] for n in range(0, len(parts), _BUNDLE)}
+
+    @cached_property
+    def _packed(self) -> list[bytes]:
+        return [zlib.compress(pickle.dumps(bundle)) for bundle in self._bundles.values()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_count": self._count, "_bundles": {}, "_packed": self._packed}
+
+    def __getitem__(self, number: int) -> Stored:
+        first = number - number % _BUNDLE
+        if first not in self._bundles:
+            self._bundles[first] = pickle.loads(zlib.decompress(self._packed[number // _BUNDLE]))
+        return self._bundles[first][number - first]
+
+    def __iter__(self) -> Iterator[Stored]:
+        return map(self.__getitem__, range(self._count))
 
 
 class Joined(Stored):
     def __init__(self, parts: Sequence[Stored], axis: int, stack: bool) -> None:
-        first = parts[0]
-        [self.axis] = checked_axes(axis, len(first.shape) + stack)
-        self.parts, self.stack = tuple(parts), stack
+        first, self.stack = parts[0], stack
         self.label = f"{first.label} and {len(parts) - 1:,} more"
-        self.token = (tuple(part.token for part in parts), self.axis, stack)
+        if not first.shape and not stack:
+            raise ValueError(
+                f"{first.label} holds a scalar, which has no axis to join along. Pass stack=True."
+            )
+        [self.axis] = checked_axes(axis, len(first.shape) + stack)
+        self.parts = _Parts(tuple(parts))
         self._check_shapes()
-        try:
-            self.dtype = reduce(np.promote_types, (part.dtype for part in parts))
-        except TypeError:
-            raise TypeError(f"{self.label} have dtypes with no common type.") from None
-
-        self.edges = tuple(
-            itertools.accumulate((1 if stack else p.shape[self.axis] for p in parts), initial=0)
+        self.dtype = _common_dtype(parts)
+        self.edges = array(
+            "q", itertools.accumulate((1 if stack else p.shape[self.axis] for p in parts), initial=0)
         )
         self.shape = checked_shape(self._with(first.shape, self.edges[-1]), self.label)
-        self.strides = (
-            self._with(first.strides, sum(first.strides) * max(first.shape, default=1) + 1)
-            if stack
-            else first.strides
-        )
-        self.grain = self._with(first.grain, 1) if stack and first.grain else first.grain
+
+        model = max(parts, key=lambda part: part.nbytes)
+        if stack:
+            self.strides = self._with(model.strides, sum(model.strides) * max(model.shape, default=1) + 1)
+            self.grain = model.grain and self._with(model.grain, 1)
+        else:
+            self.strides = model.strides
+            self.grain = model.grain or (self._depth(len(parts)) if len(parts) > _OPEN_PARTS else None)
+
+    @property
+    def token(self) -> Any:
+        return tuple(part.token for part in self.parts), self.axis, self.stack
+
+    def _depth(self, count: int) -> Shape | None:
+        """Along an inner axis, blocks of whole rows would visit every part for a few values of each."""
+        order = slowest_first(self.strides)
+        outer = order[: order.index(self.axis)]
+        lengths = tuple(n if axis in outer else 1 for axis, n in enumerate(self.shape))
+        run = math.prod(n for axis, n in enumerate(self.shape) if axis not in outer) // count
+        grain = tile_shape(lengths, None, order, min(_VISIT // max(run, 1), _MAX_DEPTH))
+        return grain if math.prod(grain) > 1 else None
 
     def _with(self, values: Sequence[int], joined: int) -> tuple[int, ...]:
         return (*values[: self.axis], joined, *values[self.axis + (not self.stack) :])
@@ -65,10 +113,17 @@ class Joined(Stored):
         return _OpenJoined(self)
 
 
+def _common_dtype(parts: Sequence[Stored]) -> DType:
+    dtypes = dict.fromkeys(part.dtype for part in parts)
+    if len(dtypes) > 1:  # NumPy would put int8 in an 8-bit float, which rounds it
+        dtypes = dict.fromkeys(F32 if dtype in FLOAT8 else dtype for dtype in dtypes)
+    return reduce(np.promote_types, dtypes)
+
+
 class _OpenJoined(Handle):
     def __init__(self, joined: Joined) -> None:
         self._joined = joined
-        self._cuts = tuple(
+        self._cuts: Any = tuple(
             joined.edges if axis == joined.axis else (0, n) for axis, n in enumerate(joined.shape)
         )
         self._opened: dict[int, Handle] = {}

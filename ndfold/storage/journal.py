@@ -71,7 +71,11 @@ def commit(
         os.rename(folder, destination.journal)
         flush(os.path.dirname(destination.journal))
         destination.mark(True)
-        _finish(destination, copy)
+        try:
+            _finish(destination, copy)
+        except OSError as error:
+            advice = "The store is incomplete, and will be finished when the array is next opened"
+            raise OSError(error.errno, f"{error.strerror or error}. {advice}", destination.label) from None
 
 
 def recover(destination: Destination) -> None:

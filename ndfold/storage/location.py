@@ -5,11 +5,21 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
+
+from ndfold.errors import FormatError, SourceChangedError
 
 PathLike = str | os.PathLike[str]
+
+_USER = re.compile(r"(?<=://)[^/\s]*@")
+# A question mark with no equals sign after it is a wildcard, except on the web.
+_QUERY = re.compile(r"\?[^/\s]*=\S*")
+_PUBLIC_OPTION = re.compile("endpoint|region|host")
+_PACKAGES = {"s3": "ndfold[s3]", "gs": "gcsfs", "gcs": "gcsfs", "http": "aiohttp", "https": "aiohttp"}
 
 
 @dataclass(frozen=True)
@@ -25,12 +35,16 @@ class Location:
         text = os.fsdecode(given).removeprefix("file://")
         if not _is_url(text):
             return cls(os.path.realpath(os.path.expanduser(text)), text)
-        label = re.sub(r"(?<=://)[^/]*@", "", text)
-        return cls(text.rstrip("/"), label.partition("?")[0] if _is_web(text) else label, dict(options or {}))
+        address, query = _split(text)
+        return cls(address.rstrip("/") + query, _USER.sub("", address), dict(options or {}))
 
     @property
     def is_local(self) -> bool:
         return not _is_url(self.path)
+
+    @property
+    def is_web(self) -> bool:
+        return _is_web(self.path)
 
     @property
     def name(self) -> str:
@@ -42,19 +56,73 @@ class Location:
         return os.path.splitext(self.name)[1].lower()
 
     def child(self, name: str) -> Location:
-        return Location(f"{self.path}/{name}", f"{self.label.rstrip('/')}/{name}", self.options)
+        address, query = _split(self.path)
+        return Location(f"{address}/{name}{query}", f"{self.label.rstrip('/')}/{name}", self.options)
 
     def sibling(self, name: str) -> Location:
         """Beside the name that was given. A model cache links each name to a blob elsewhere."""
-        return Location.of(
-            os.path.join(os.path.dirname(self.label if self.is_local else self.path), name), self.options
-        )
+        address, query = (self.label, "") if self.is_local else _split(self.path)
+        return Location.of(os.path.join(os.path.dirname(address), name) + query, self.options)
 
     def filesystem(self) -> tuple[Any, str]:
         """Its fsspec file system, which remembers no listings, and its path there."""
         import fsspec  # only now: it is slow to import, and local files do without it
 
-        return fsspec.url_to_fs(self.path, **{"use_listings_cache": False, **self.options})  # type: ignore[no-any-return]
+        try:
+            with self.reporting():
+                return fsspec.url_to_fs(self.path, **{"use_listings_cache": False, **self.options})  # type: ignore[no-any-return]
+        except ImportError as error:
+            package = _PACKAGES.get(self.path.partition("://")[0])
+            advice = f"Run: pip install '{package}'" if package else str(error)
+            raise ImportError(f"{self.label} needs a package that is not installed. {advice}") from None
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Turns a remote store's errors into `OSError`s that name it, pickle, and hold no credentials."""
+        try:
+            yield
+        except (ImportError, MemoryError, FormatError, SourceChangedError):
+            raise
+        except Exception as error:
+            if self.is_local:
+                raise
+            reported = self._reported(error)
+            try:
+                raise reported from None
+            finally:
+                reported.__context__ = None  # a worker would send it along, if it could be pickled
+
+    def _reported(self, error: Exception) -> OSError:
+        # fsspec reports every failure of a web server as a missing file, with the reason as its cause.
+        cause = error.__cause__ if self.is_web and error.__cause__ is not None else error
+        status = getattr(cause, "status", None)
+        if status == 404 or isinstance(cause, FileNotFoundError):
+            return FileNotFoundError(f"{self.label} does not exist.")
+        text = f"HTTP status {status}" if status else " ".join(str(cause).split()) or type(cause).__name__
+        for secret in sorted(self._secrets(), key=len, reverse=True):
+            text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", text)
+        text = _QUERY.sub("", _USER.sub("", text))
+        kind = PermissionError if status in (401, 403) or isinstance(cause, PermissionError) else OSError
+        return kind(text if text.startswith(self.label) else f"{self.label}: {text}")
+
+    def _secrets(self) -> set[str]:
+        found = {part for user in _USER.findall(self.path) for part in user[:-1].split(":")}
+        pending = list(self.options.items())
+        while pending:
+            key, value = pending.pop()
+            if isinstance(value, Mapping):
+                pending += value.items()
+            elif isinstance(value, str) and not _PUBLIC_OPTION.search(str(key)):
+                found.add(value)
+        return {form for secret in found if secret for form in (secret, unquote(secret))}
+
+
+def _split(path: str) -> tuple[str, str]:
+    """A URL's address, and its query, which may be a signature."""
+    if not _is_url(path) or not (_QUERY.search(path) or _is_web(path)):
+        return path, ""
+    address, mark, query = path.partition("?")
+    return address, mark + query
 
 
 def _is_url(text: str) -> bool:
@@ -73,17 +141,23 @@ def matching(given: PathLike, options: Mapping[str, Any] | None) -> list[Locatio
     if pattern.is_local:
         if os.path.exists(pattern.path):
             return None
-        names = glob.glob(os.path.expanduser(pattern.label), recursive=True)
+        text = os.path.expanduser(pattern.label)
+        # Brackets that match nothing as a set of characters may be part of a folder's name.
+        names = glob.glob(text, recursive=True) or glob.glob(text.replace("[", "[[]"), recursive=True)
     else:
         filesystem, path = pattern.filesystem()
-        if filesystem.exists(path):
-            return None
-        names = [filesystem.unstrip_protocol(name) for name in filesystem.glob(path)]
+        with pattern.reporting():
+            if filesystem.exists(path):
+                return None
+            found = filesystem.glob(path)
+        # What fsspec took off the front may hold a host and a user.
+        front = pattern.path.removesuffix(path)
+        names = [filesystem.unstrip_protocol(n) if front == pattern.path else front + n for n in found]
     if not names:
         raise FileNotFoundError(f"No file matches {pattern.label}.")
-    return [Location.of(name, options) for name in sorted(names, key=_natural)]
+    return [Location.of(name, options) for name in sorted(names, key=natural)]
 
 
-def _natural(name: str) -> tuple[list[Any], str]:
+def natural(name: str) -> tuple[list[Any], str]:
     """Sorts part2 before part10."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))], name

@@ -7,15 +7,16 @@ import os
 import shutil
 import stat
 import tempfile
+import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
 import dask.config
 
 from ndfold.errors import SourceChangedError
 from ndfold.sizes import size_text
 from ndfold.storage.blobs import Blob, LocalFile, blob_at
-from ndfold.storage.drafts import flush, locked, workbench
+from ndfold.storage.drafts import flush, hidden_beside, locked, workbench
 from ndfold.storage.location import Location
 
 
@@ -47,7 +48,10 @@ def sized(path: str, size: int, label: str) -> LocalFile:
             raise OSError(
                 errno.ENOSPC, f"Needs {size_text(needed)}, and the disk has {size_text(free)} free", label
             )
-        file.truncate(size)
+        try:
+            file.truncate(size)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, label) from None
     return LocalFile.for_writing(path, label)
 
 
@@ -57,14 +61,17 @@ def published(location: Location, overwrite: bool, based_on: Blob | None = None)
 
     If the draft carries over part of the old file, `based_on` is that file, which must not change.
     """
+    if location.is_web:
+        raise ValueError(
+            f"{location.label}: a web server can only be read. Save to a path or an object store."
+        )
     _check(location, overwrite, based_on)
     with scratch_for(location) as folder:
         draft = os.path.join(folder, "draft")
         yield draft
-        if not location.is_local:  # an object store shows an upload only once it is complete
+        if not location.is_local:
             _check(location, overwrite, based_on)
-            filesystem, path = location.filesystem()
-            filesystem.put_file(draft, path)
+            _upload(draft, location)
             return
         flush(draft)
         if overwrite or not _linked(draft, location.path):
@@ -77,6 +84,22 @@ def published(location: Location, overwrite: bool, based_on: Blob | None = None)
                 _check(location, overwrite, based_on)
                 os.replace(draft, location.path)
         flush(os.path.dirname(location.path))
+
+
+def _upload(draft: str, location: Location) -> None:
+    filesystem, path = location.filesystem()
+    with location.reporting():
+        if filesystem.async_impl:  # the object stores, which show an upload only once it is complete
+            filesystem.put_file(draft, path)
+            return
+        partial = hidden_beside(path, f"{uuid.uuid4().hex[:16]}.partial")
+        try:
+            filesystem.put_file(draft, partial)
+            filesystem.mv(partial, path)
+        except BaseException:
+            with suppress(Exception):
+                filesystem.rm_file(partial)
+            raise
 
 
 def _check(location: Location, overwrite: bool, based_on: Blob | None) -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,6 +20,19 @@ from ndfold.storage.blobs import Blob
 from ndfold.storage.pieces import Cuts, overlaps
 from ndfold.storage.protocol import Handle, Stored, Values
 from ndfold.storage.strided import OpenStrided, Strided
+
+TILE_BYTES = 2**24  # unless one chunk is larger
+LONG_RUN = 2**11  # elements that take about as long to write as the call takes to make
+
+
+def run_length(block: Shape, shape: Shape, order: Sequence[int]) -> int:
+    """How many of a block's elements lie together in an array whose axes run in `order`."""
+    run = 1
+    for axis in reversed(order):
+        run *= min(block[axis], shape[axis])
+        if block[axis] < shape[axis]:
+            break
+    return run
 
 
 def tile_shape(shape: Shape, grain: Shape | None, order: Sequence[int], elements: int) -> Shape:
@@ -57,13 +70,30 @@ class Staged(Stored):
     def __post_init__(self) -> None:
         shape = tuple(map(len, self.region))
         strides = tuple(self.dtype.itemsize * stride for stride in dense_strides(shape, self.order))
-        largest = math.prod(
-            max((b - a for a, b in itertools.pairwise(edges)), default=0) for edges in self.cuts
-        )
-        # Blocks about as large as a tile meet few tiles each.
+        tile = self.largest_tile
+        # Blocks about as large as a tile meet few tiles each. Where tiles lie across the blocks, the
+        # grain trades the length of reads for that of writes, which would shrink as the array grows.
         vars(self).update(
-            shape=shape, strides=strides, label=self.blob.label, token=self.blob, write_elements=largest
+            shape=shape,
+            strides=strides,
+            label=self.blob.label,
+            token=self.blob,
+            write_elements=min(math.prod(tile), TILE_BYTES // self.dtype.itemsize),
+            grain=tile_shape(tile, None, self.order, LONG_RUN),
         )
+
+    @property
+    def largest_tile(self) -> Shape:
+        return tuple(max((b - a for a, b in itertools.pairwise(edges)), default=0) for edges in self.cuts)
+
+    def suited_to(self, block: Shape) -> Staged:
+        """With its tiles laid out so that blocks of this shape fill them in long runs."""
+        tile = self.largest_tile
+        order = tuple(
+            sorted(self.order, key=lambda axis: block[axis] if block[axis] < tile[axis] else math.inf)
+        )
+        run = run_length(block, tile, self.order)
+        return replace(self, order=order) if run < min(LONG_RUN, run_length(block, tile, order)) else self
 
     @property
     def tiles(self) -> int:

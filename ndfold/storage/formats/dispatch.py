@@ -12,13 +12,14 @@ from typing import Any
 from ndfold.errors import FormatError
 from ndfold.storage.blobs import blob_at
 from ndfold.storage.formats import Asked, Members
-from ndfold.storage.journal import Destination
+from ndfold.storage.journal import Destination, recover
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored, Wanted
 
 _HEAD_BYTES = 2056  # HDF5's signature may follow a user block
+_NPY = rb"\x93NUMPY|\x93NDFLD"
 _SIGNATURES = {
-    rb"\x93NUMPY|\x93NDFLD": "npy",
+    _NPY: "npy",
     rb".{4}\0{4}\{": "safetensors",  # the header's length may begin with any bytes
     rb"(|.{512}|.{1024}|.{2048})\x89HDF\r\n\x1a\n": "hdf5",
     rb"CDF[\x01\x02\x05]": "netcdf3",
@@ -51,9 +52,14 @@ def _in_zarr(location: Location) -> bool:
 
 def _is_folder(location: Location) -> bool:
     if not location.is_local:
+        if _in_zarr(location):  # a web server answers for a folder as it does for a file
+            return True
         filesystem, path = location.filesystem()
-        # A web server answers for a folder as it does for a file.
-        return _in_zarr(location) or bool(not filesystem.isfile(path) and filesystem.isdir(path))
+        try:
+            with location.reporting():
+                return bool(filesystem.info(path)["type"] == "directory")
+        except FileNotFoundError:
+            return False
     if not os.path.exists(location.path):
         return _in_zarr(location)  # an interrupted save may have left it under another name
     if not os.path.isfile(location.path) and not os.path.isdir(location.path):
@@ -79,8 +85,11 @@ def members(asked: Asked) -> Members:
 
 
 def member(asked: Asked) -> Stored:
-    found = members(asked)
-    stored = found[chosen(found, asked.name, asked.location.label)]
+    return picked(members(asked), asked.name, asked.location.label)
+
+
+def picked(found: Members, name: str | None, label: str) -> Stored:
+    stored = found[chosen(found, name, label)]
     if isinstance(stored, FormatError):
         raise stored
     return stored
@@ -126,13 +135,20 @@ def destination(location: Location, name: str | None) -> Destination:
         raise ValueError(
             f"{location.label}: store needs a file system with locks. Use save for a remote store."
         )
+    if _is_npy(location):  # `member` would refuse it while another process is storing into it
+        chosen({os.path.splitext(location.name)[0]: None}, name, location.label)
+        in_file: Destination = _format("npy").destination(location, name)
+        recover(in_file)
+        return in_file
     member(Asked(location, name, decode=False))  # reports what is wrong, and finishes an earlier store
-    if os.path.isdir(location.path):
-        kind = "zarr"
-    else:
-        with open(location.path, "rb") as file:
-            kind = "npy" if file.read(1) == b"\x93" and location.suffix != ".safetensors" else ""
-    if not kind:
+    if not os.path.isdir(location.path):
         raise ValueError(f"{location.label}: store writes into .npy files and Zarr arrays. Use save.")
-    found: Destination = _format(kind).destination(location, name)
-    return found
+    in_folder: Destination = _format("zarr").destination(location, name)
+    return in_folder
+
+
+def _is_npy(location: Location) -> bool:
+    if not os.path.isfile(location.path):
+        return False
+    with open(location.path, "rb") as file:
+        return re.match(_NPY, file.read(_HEAD_BYTES)) is not None

@@ -1,0 +1,173 @@
+import os
+import pickle
+import resource
+
+import ml_dtypes
+import numpy as np
+import pytest
+from dask.base import tokenize
+from numpy.testing import assert_array_equal
+from safetensors.numpy import save_file
+
+import ndfold as nf
+from ndfold.storage.blobs import LocalFile
+
+
+@pytest.fixture(autouse=True)
+def in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def saved(parts):
+    for n, part in enumerate(parts):
+        np.save(f"part{n}.npy", part)
+    return "part*.npy"
+
+
+def test_a_glob_is_in_natural_order_and_a_list_in_its_own(tmp_path):
+    saved([n] for n in range(12))
+    assert nf.open(tmp_path / "part*.npy").compute().tolist() == list(range(12))
+    assert nf.open([tmp_path / "part3.npy", "part1*.npy", "part3.npy"]).compute().tolist() == [
+        3,
+        1,
+        10,
+        11,
+        3,
+    ]
+    assert tokenize(nf.open("part*.npy")) == tokenize(nf.open("part*.npy")) != tokenize(nf.open("part?.npy"))
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2, -1])
+@pytest.mark.parametrize("stack", [False, True])
+@pytest.mark.parametrize("chunks", [None, 3])
+def test_mixed_dtypes_and_orders_with_empty_parts(axis, stack, chunks):
+    rng, parts = np.random.default_rng(0), []
+    for length, dtype, order in zip([0, 3, 1, 0, 5], ["u1", ">i2", "f4", "i1", "<i4"], "CFCFF", strict=True):
+        shape = [4, 5, 6]
+        shape[axis] = 2 if stack else length
+        parts.append(rng.integers(100, size=shape).astype(dtype, order=order))
+    x = nf.open(saved(parts), axis=axis, stack=stack, chunks=chunks)
+    expected = (np.stack if stack else np.concatenate)(parts, axis)
+    assert_array_equal(x.compute(), expected, strict=True)
+    assert_array_equal(x[::-2, 1:, ::3].compute(), expected[::-2, 1:, ::3])
+    assert_array_equal(x.sum(axis=1).compute(), expected.sum(axis=1))
+
+
+def test_scalars_empty_parts_and_one_part():
+    assert nf.open(saved([1, 2]), stack=True).compute().tolist() == [1, 2]
+    with pytest.raises(ValueError, match=r"part0\.npy.*stack=True"):
+        nf.open("part*.npy")
+    assert nf.open(saved([np.ones((2, 0))] * 3), axis=1).compute().shape == (2, 0)
+    assert nf.open(["part0.npy"], stack=True).compute().shape == (1, 2, 0)
+
+
+@pytest.mark.parametrize(
+    ("path", "keywords", "error", "message"),
+    [
+        ("part*.npy", {}, ValueError, r"part1\.npy has shape \(2, 4\) and part0\.npy has \(2, 3\)"),
+        ("part[01].npy", {"axis": 1, "stack": True}, ValueError, r"part1\.npy.*stacked"),
+        ("part*.npy", {"axis": 1}, ValueError, r"part2\.npy has shape \(2,\)"),
+        ("part*.npy", {"axis": 2}, ValueError, "axis 2"),
+        ("other*.npy", {}, FileNotFoundError, r"other\*\.npy"),
+        (["part0.npy", "gone.npy"], {}, FileNotFoundError, r"gone\.npy"),
+        ([], {}, ValueError, "empty"),
+    ],
+)
+def test_mismatches_name_the_files(path, keywords, error, message):
+    saved([np.ones((2, 3)), np.ones((2, 4)), np.ones(2)])
+    with pytest.raises(error, match=message):
+        nf.open(path, **keywords)
+
+
+def test_joining_with_8_bit_floats_rounds_nothing():
+    save_file({"w": np.array([0.5], ml_dtypes.float8_e4m3fn)}, "a.safetensors")
+    np.save("b.npy", np.int8([101]))
+    assert nf.open(["a.safetensors", "b.npy"]).compute().tolist() == [0.5, 101]
+
+
+def test_containers_are_joined_by_name():
+    for n in range(2):
+        save_file({"a": np.array([n]), "b": np.array([n + 5])}, f"{n}.safetensors")
+    joined = nf.open_all("*.safetensors")
+    assert {name: x.compute().tolist() for name, x in joined.items()} == {"a": [0, 1], "b": [5, 6]}
+    save_file({"a": np.ones(1), "c": np.ones(1)}, "2.safetensors")
+    with pytest.raises(ValueError, match=r"2\.safetensors has 'c'"):
+        nf.open_all("*.safetensors")
+
+
+def test_brackets_in_names():
+    os.mkdir("run [1]")
+    for name, value in {"x[1].npy": 1, "x1.npy": 2, "run [1]/a.npy": 3, "run [1]/b.npy": 4}.items():
+        np.save(name, [value])
+    assert nf.open("x[1].npy").compute().tolist() == [1]
+    assert nf.open("run [1]/*.npy").compute().tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("name", ["my data.npy", "données é.npy", "UPPER.NPY", "50% #1?.npy"])
+def test_awkward_names(tmp_path, name):
+    nf.save([1, 2], tmp_path / name)
+    nf.store(5, tmp_path / name, 0)
+    assert os.listdir() == [name] and nf.open(name).compute().tolist() == np.load(name).tolist() == [5, 2]
+
+
+def test_more_files_than_descriptors():
+    data = np.arange(1200).reshape(400, 3)
+    pattern, limits = saved(data), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 30, limits[1]))
+    try:
+        x = nf.open(pattern, stack=True)
+        result = (x - x.max(axis=0)).compute()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert_array_equal(result, data - data.max(axis=0))
+
+
+@pytest.mark.parametrize("stack", [False, True])
+def test_an_inner_axis_opens_each_file_a_few_times(monkeypatch, stack):
+    part = np.arange(8000, dtype="f4").reshape(2000, 4)
+    x = nf.open(saved([part] * 600), axis=1, stack=stack)
+    opened, open_file = [], LocalFile.open
+    monkeypatch.setattr(LocalFile, "open", lambda file: opened.append(file) or open_file(file))
+    assert x.max().compute() == 7999 and len(opened) <= 3 * 600
+
+
+def test_many_files_on_a_cluster_make_small_tasks(client):
+    x = nf.open(saved([n] for n in range(2000)), chunks=100)
+    with nf.options(element_threshold=100):
+        total = x.sum()
+        task = next(task for key, task in total.__dask_graph__().items() if "fold" in key[0])
+        assert len(pickle.dumps(task)) < 60 * 2000
+        assert total.compute() == sum(range(2000))
+    os.truncate("part1234.npy", 10)
+    with pytest.raises(nf.SourceChangedError, match=r"part1234\.npy"):
+        x.sum().compute()
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("dtype", ["u1", ">f4", "c16", "bfloat16"])
+def test_raw_binary(order, dtype):
+    data = np.arange(24).reshape(2, 3, 4).astype(dtype)
+    with open("x.bin", "wb") as file:
+        file.write(b"abc" + data.tobytes(order))
+    x = nf.open("x.bin", dtype=dtype, shape=(2, -1, 4), offset=3, order=order)
+    assert_array_equal(x.compute(), data.astype(x.dtype), strict=True)
+    assert_array_equal(nf.open(["x.bin"] * 2, dtype=dtype, offset=3)[24:].compute(), data.ravel(order))
+    assert nf.open("x.bin", dtype="u1", shape=2, offset=0).compute().tobytes() == b"ab"
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"dtype": "f8"}, "takes 8 bytes, and the file holds 12"),
+        ({"dtype": "f4", "shape": 4}, "takes 16 bytes"),
+        ({"dtype": "f4", "shape": 2}, "offset=0"),
+        ({"dtype": "f4", "offset": 20}, "from offset 20"),
+        ({"dtype": "f4", "offset": -1}, "negative"),
+        ({"dtype": "f4", "shape": (-1, -1)}, "-1"),
+        ({"shape": 3}, "needs a dtype"),
+    ],
+)
+def test_raw_binary_that_does_not_fit(keywords, message):
+    np.ones(3, "f4").tofile("x.bin")
+    with pytest.raises(ValueError, match=message):
+        nf.open("x.bin", **keywords)
