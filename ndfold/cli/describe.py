@@ -4,36 +4,72 @@ from __future__ import annotations
 
 import json
 import math
+import os
 from argparse import Namespace
 from typing import Any
 
 import ndfold as nf
 from ndfold.api.describe import statistics
+from ndfold.cli import files
 from ndfold.cli.arguments import Parser, add_settings
-from ndfold.cli.terminal import progress, table
+from ndfold.cli.terminal import note, table
+from ndfold.storage.location import natural
 
 _COLUMNS = ("count", "nan", "inf", "zeros", "min", "max", "mean", "std", "norm2")
+_ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 
 
 def configure(parser: Parser) -> None:
     parser.epilog = "min, max, mean, std and norm2 are of the finite values."
-    parser.add_argument("file", metavar="FILE", help="a .npy or .safetensors file")
+    parser.add_argument(
+        "inputs", metavar="FILE", nargs="+", help=f"{files.INPUT}; several are joined; or a folder of files"
+    )
     parser.add_argument("--name", metavar="TENSOR", help="describe this tensor only")
     parser.add_argument("--json", action="store_true", help="print JSON, with null for what has no value")
+    files.add_opening(parser)
     add_settings(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: Namespace) -> None:
-    tensors = nf.open_all(args.file) if args.name is None else {args.name: nf.open(args.file, args.name)}
-    with progress("describe"):
-        [computed] = nf.compute({name: statistics(x) for name, x in tensors.items()})
+    [first, *others] = args.inputs
+    if not others and args.name is None and _is_plain_folder(first):
+        tensors = _in_folder(args, first)
+    else:
+        tensors = files.chosen_arrays(args, args.inputs)
+    [computed] = nf.compute({name: statistics(x) for name, x in tensors.items()})
     records = {
         name: {"shape": x.shape, "dtype": x.dtype.name}
         | {key: value.item() for key, value in computed[name].items()}
         for name, x in tensors.items()
     }
     print(_as_json(records) if args.json else _as_table(records))
+
+
+def _is_plain_folder(path: str) -> bool:
+    return os.path.isdir(path) and not any(os.path.exists(os.path.join(path, mark)) for mark in _ZARR_MARKS)
+
+
+def _in_folder(args: Namespace, folder: str) -> dict[str, nf.Array]:
+    """The arrays of each file or Zarr store directly in a folder, named after it."""
+    tensors: dict[str, nf.Array] = {}
+    for entry in sorted(os.listdir(folder), key=natural):
+        path = os.path.join(folder, entry)
+        # A checkpoint's index would repeat the tensors of its shards.
+        if entry.startswith(".") or entry.endswith(".index.json") or _is_plain_folder(path):
+            continue
+        try:
+            arrays, refused = files.members(args, [path])
+        except (ValueError, OSError) as error:
+            note(f"left out: {error}")
+            continue
+        for reason in refused:
+            note(f"left out: {reason}")
+        lone = list(arrays) == [os.path.splitext(entry)[0]]
+        tensors |= {entry if lone else f"{entry}/{name}": x for name, x in arrays.items()}
+    if not tensors:
+        raise ValueError(f"{folder} is a folder with no array files directly in it.")
+    return tensors
 
 
 def _as_json(records: dict[str, dict[str, Any]]) -> str:

@@ -10,13 +10,15 @@ from types import FrameType
 from typing import NoReturn
 
 import ndfold as nf
-from ndfold.cli import describe, reduce
+from ndfold.cli import convert, describe, reduce
 from ndfold.cli.arguments import Parser
-from ndfold.cli.terminal import printable
+from ndfold.cli.terminal import note
 
-COMMANDS = (describe, reduce)
+COMMANDS = (describe, reduce, convert)
 
 _SIGNALLED = 128  # shells report a process ended by signal n as 128 + n
+
+_EXPECTED = (OSError, ValueError, TypeError, OverflowError, MemoryError, ImportError, nf.BackendError)
 
 # The library's advice, as it applies on the command line.
 _IN_FLAGS = {
@@ -27,7 +29,13 @@ _IN_FLAGS = {
     "memory_limit is": "--memory-limit is",
     "memory_limit must": "--memory-limit must",
     ", or nf.save those reductions and open them again": "",
-    ", or use smaller chunks=": "",
+    "chunks=": "--chunks",
+    "chunks must": "--chunks must",
+    "stack=True": "--stack",
+    "offset=0": "--offset 0",
+    "decode=False": "--no-decode",
+    "name=": "--out-name",
+    "Save x.astype('float32')": "Pass --dtype float32",
 }
 
 
@@ -47,8 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes stdout again as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _SIGNALLED + signal.SIGPIPE
-    except (OSError, ValueError, TypeError, OverflowError, MemoryError, nf.BackendError) as error:
-        print(f"ndfold: {printable(_message(error))}", file=sys.stderr)
+    except Exception as error:  # codecs and remote stores each have errors of their own
+        note(_message(error))
         return 1
     finally:
         signal.signal(signal.SIGTERM, previous)
@@ -56,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> Parser:
-    parser = Parser(prog="ndfold", description="Statistics and reductions of array files of any size.")
+    parser = Parser(prog="ndfold", description="Describe, reduce and convert array files of any size.")
     parser.add_argument("--version", action="version", version=f"ndfold {nf.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in COMMANDS:
@@ -73,7 +81,9 @@ def _unwind(number: int, frame: FrameType | None) -> NoReturn:
 def _message(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}."
-    message = str(error) or type(error).__name__
+    message = str(error)
+    if not message or not isinstance(error, _EXPECTED):
+        message = f"{type(error).__name__}: {message}".removesuffix(": ")
     for python, flags in _IN_FLAGS.items():
         message = message.replace(python, flags)
     return message

@@ -13,9 +13,12 @@ import numpy as np
 
 import ndfold as nf
 from ndfold.api.reductions import REDUCTIONS
+from ndfold.cli import files
 from ndfold.cli.arguments import Parser, add_settings
-from ndfold.cli.terminal import progress
+from ndfold.expr.dtypes import F16, NARROW
 from ndfold.reductions.conditions import CONDITIONS
+from ndfold.storage.formats.dispatch import written_as
+from ndfold.storage.location import Location
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **REDUCTIONS,
@@ -70,7 +73,10 @@ def configure(parser: Parser) -> None:
 
 def _add_arguments(parser: Parser, signature: inspect.Signature) -> None:
     parameters = signature.parameters
-    parser.add_argument("file", metavar="FILE", help="a .npy or .safetensors file")
+    if "y" in parameters:
+        parser.add_argument("inputs", metavar="FILE", nargs=1, help=files.INPUT)
+    else:
+        parser.add_argument("inputs", metavar="FILE", nargs="+", help=f"{files.INPUT}; several are joined")
     parser.add_argument("--name", metavar="TENSOR", help="which tensor, if the file holds several")
     if "y" in parameters:
         parser.add_argument("file2", metavar="FILE2", help="the second input, broadcast with the first")
@@ -85,13 +91,17 @@ def _add_arguments(parser: Parser, signature: inspect.Signature) -> None:
     for name, flag in _FLAGS.items():
         if name in parameters:
             parser.add_argument(f"--{name}", default=parameters[name].default, **flag)
-    parser.add_argument("-o", "--output", metavar="OUT", help="save to this .npy file instead of printing")
-    parser.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+    parser.add_argument("-o", "--output", metavar="OUT", help=f"save instead of printing, to {files.OUTPUT}")
+    files.add_opening(parser)
+    files.add_saving(parser)
     add_settings(parser)
 
 
 def run(args: Namespace) -> None:
-    inputs = [nf.open(args.file, args.name)]
+    kind = None if args.output is None else written_as(Location.of(args.output))
+    if kind is None and (args.out_name or args.chunks):
+        raise ValueError("--out-name and --chunks describe a saved result, so -o is needed.")
+    inputs = [files.one_array(args, args.inputs, args.name)]
     if "file2" in args:
         inputs.append(_second_input(args))
     keywords = {name: getattr(args, name) for name in _FLAGS if name in args}
@@ -100,22 +110,23 @@ def run(args: Namespace) -> None:
     with _naming_files(args, ValueError, TypeError, OverflowError):
         _check_axes(args.axis or [], max(x.ndim for x in inputs))
         result = OPERATIONS[args.operation](*inputs, **keywords)
-    if result.dtype.kind == "V":  # .npy cannot name bfloat16, and float32 holds it exactly
+    # Only safetensors can name bfloat16 and the 8-bit floats, and float32 holds them exactly.
+    if result.dtype in NARROW - {F16} and kind != "safetensors":
         result = result.astype(np.float32)
-    with _naming_files(args, OverflowError), progress(args.operation):
+    with _naming_files(args, OverflowError):
         if args.output is None:
             _print(result.compute())
         else:
-            nf.save(result, args.output, args.overwrite)
+            files.save(args, result, args.out_name)
 
 
 def _second_input(args: Namespace) -> nf.Array:
     if args.name2 is not None:
-        return nf.open(args.file2, args.name2)
-    several = len(nf.open_all(args.file2)) > 1
+        return files.one_array(args, [args.file2], args.name2)
+    several = len(files.members(args, [args.file2])[0]) > 1
     if several and args.name is None:
-        raise ValueError(f"{args.file2} holds several arrays, so --name2 is needed.")
-    return nf.open(args.file2, args.name if several else None)
+        raise ValueError(f"{files.label([args.file2])} holds several arrays, so --name2 is needed.")
+    return files.one_array(args, [args.file2], args.name if several else None)
 
 
 def _check_axes(chosen: list[int], rank: int) -> None:
@@ -132,8 +143,8 @@ def _naming_files(args: Namespace, *kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        files = f"{args.file} and {args.file2}" if "file2" in args else args.file
-        raise ValueError(f"{files}: {error}") from error
+        second = f" and {files.label([args.file2])}" if "file2" in args else ""
+        raise ValueError(f"{files.label(args.inputs)}{second}: {error}") from error
 
 
 def _print(values: Any) -> None:

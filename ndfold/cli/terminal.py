@@ -1,19 +1,20 @@
-"""Showing text and progress on a terminal."""
+"""Showing text on a terminal."""
 
 from __future__ import annotations
 
+import sys
 import unicodedata
 from collections.abc import Sequence
-
-from tqdm import tqdm
-from tqdm.dask import TqdmCallback
-
-PROGRESS_DELAY = 1.0  # seconds; shorter work shows no bar
 
 
 def printable(text: str) -> str:
     """`text` with control and formatting characters spelled out, so that a terminal cannot obey them."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def note(text: str) -> None:
+    """One line on stderr."""
+    print(f"ndfold: {printable(text)}", file=sys.stderr)
 
 
 def table(rows: Sequence[Sequence[str]], left: int) -> str:
@@ -30,10 +31,3 @@ def table(rows: Sequence[Sequence[str]], left: int) -> str:
 
 def _width(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else not unicodedata.combining(c) for c in text)
-
-
-def progress(title: str) -> TqdmCallback:
-    """A context in which long computations show a bar on stderr, if that is a terminal."""
-    return TqdmCallback(
-        tqdm_class=tqdm, desc=title, unit="task", delay=PROGRESS_DELAY, leave=False, disable=None
-    )

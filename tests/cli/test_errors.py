@@ -10,6 +10,7 @@ import pytest
 def bad_files(x):
     Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-8])
     Path("notes\x1b[2J.txt").write_text("hello")
+    os.mkdir("hollow")
     np.save("objects.npy", np.array([{}]))
     np.save("words.npy", np.array(["a"]))
     np.save("complex.npy", np.array([1j]))
@@ -25,7 +26,26 @@ def bad_files(x):
         ("describe cut.npy", "cut.npy is truncated"),
         ("describe objects.npy", "objects.npy.*pickled"),
         ("describe words.npy", "words.npy"),
-        ("describe .", "folder"),
+        ("describe hollow", "hollow.*folder"),
+        ("describe none*.npy", "No file matches none"),
+        ("describe x.npy y.npy", "y.npy has shape.*x.npy"),
+        ("describe x.npy --shape 3", "--raw"),
+        ("describe x.npy --raw wide", "--raw.*wide"),
+        ("describe x.npy --raw f8 --shape 3", "--offset 0"),
+        ("describe x.npy --storage-option hunter2", r"KEY=VALUE \(see"),
+        ("describe nonsense://bucket/x.npy", "nonsense://bucket/x.npy.*not known"),
+        ("convert x.npy", "OUT"),
+        ("convert x.npy out.csv", "out.csv.*zarr"),
+        ("convert x.npy y.npy", "y.npy exists.*--overwrite"),
+        ("convert x.npy out.npy --chunks 2", "Zarr.*--chunks"),
+        ("convert x.npy out.zarr --chunks 2,2", r"--chunks must.*\(3, 4, 5\)"),
+        ("convert x.npy out.zarr --dtype U3", "U3"),
+        ("convert model.safetensors out.zarr --chunks 2,2,2", "--chunks has 3"),
+        ("convert model.safetensors out.npy", "--name is needed.*'weight'"),
+        ("convert model.safetensors out.h5 --out-name w", "--out-name.*--name"),
+        ("convert model.safetensors out.h5 --dtype complex64", "--dtype complex64"),
+        ("convert model.safetensors out.npy --name half", "--dtype float32"),
+        ("reduce sum x.npy --out-name total", "-o is needed"),
         ("describe notes\x1b[2J.txt", r"notes\\x1b\[2J.txt.*unknown format"),
         ("describe two\nlines.npy", r"two\\nlines.npy"),
         ("describe x.npy --\x1b[2J", r"unrecognized arguments: --\\x1b"),
@@ -60,5 +80,5 @@ def test_bad_input_gives_one_line_and_no_file(ndfold, line, pattern):
     assert status != 0 and out == ""
     assert err.startswith("ndfold: ") and err.removesuffix("\n").isprintable()
     assert re.search(pattern, err)
-    assert not re.search(r"nf\.|\w=|memory_limit", err), "speaks of Python rather than flags"
+    assert not re.search(r"nf\.|[a-z]=|memory_limit", err), "speaks of Python rather than flags"
     assert set(os.listdir()) == before

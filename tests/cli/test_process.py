@@ -85,14 +85,14 @@ def test_long_work_shows_a_bar_on_a_terminal(long_work):
     with open(screen, "rb", buffering=0) as reader, started(long_work, stderr=terminal) as process:
         os.close(terminal)
         shown = b""
-        while b"task" not in shown:
+        while b"%|" not in shown:
             assert select.select([reader], [], [], PATIENCE)[0]
             shown += reader.read(1024)
         process.terminate()
         assert finished(process) == (128 + signal.SIGTERM, b"", None)
-    assert shown.startswith(b"\rlogsumexp:") and b"%|" in shown
+    assert shown.startswith(b"\rlogsumexp:")
 
 
 def test_no_bar_where_stderr_is_not_a_terminal(ndfold, monkeypatch):
-    monkeypatch.setattr("ndfold.cli.terminal.PROGRESS_DELAY", 0)
+    monkeypatch.setattr("ndfold.runtime.progress.DELAY", 0)
     assert ndfold("reduce sum y.npy") == (0, "10.0\n", "")

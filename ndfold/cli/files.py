@@ -1,0 +1,147 @@
+"""The flags that say how to open a command's input and where to save its output."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import ndfold as nf
+from ndfold.api.files import opened_and_refused
+from ndfold.cli.arguments import Parser
+from ndfold.cli.terminal import note
+from ndfold.storage.location import Location, natural
+
+INPUT = "a .npy, .npz, safetensors, Zarr, HDF5, NetCDF or ND4J file, a URL, or a quoted glob"
+OUTPUT = "a path or URL that ends in .npy, .zarr, .h5, .hdf5 or .safetensors"
+
+_ALWAYS_TEXT = re.compile("key|secret|token|pass|user|name|account")
+
+
+# argparse quotes the names of these in its errors.
+def dtype(text: str) -> np.dtype[Any]:
+    return np.dtype(text)
+
+
+def lengths(text: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.split("[,x]", text))
+
+
+def _option(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise ArgumentTypeError("write it as KEY=VALUE")  # and do not repeat what may be a secret
+    if _ALWAYS_TEXT.search(key):
+        return key, value
+    try:
+        return key, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return key, value
+
+
+def add_opening(parser: Parser) -> None:
+    group = parser.add_argument_group("how to open")
+    group.add_argument("--join-axis", metavar="N", type=int, default=0, help="of several files; default: 0")
+    group.add_argument("--stack", action="store_true", help="join several files along a new axis")
+    group.add_argument(
+        "--no-decode",
+        dest="decode",
+        action="store_false",
+        help="ignore scale_factor, add_offset and fill values",
+    )
+    group.add_argument(
+        "--raw", metavar="DTYPE", type=dtype, help="read bare values, such as float32 or '>i2'"
+    )
+    group.add_argument(
+        "--shape", metavar="N,N", type=lengths, help="with --raw; one may be -1; default: flat"
+    )
+    group.add_argument("--offset", metavar="BYTES", type=int, help="with --raw; where the values start")
+    group.add_argument("--order", choices=["C", "F"], help="with --raw; default: C")
+    group.add_argument(
+        "--storage-option",
+        metavar="KEY=VALUE",
+        type=_option,
+        action="append",
+        default=[],
+        help="for a URL, such as anon=true; VALUE is JSON or text; repeat it for several",
+    )
+
+
+def add_saving(parser: Parser) -> None:
+    group = parser.add_argument_group("how to save")
+    group.add_argument("--out-name", metavar="NAME", help="the array's name in OUT")
+    group.add_argument(
+        "--chunks", metavar="N,N", type=lengths, help="of a Zarr OUT, with -1 for a whole axis"
+    )
+    group.add_argument("--overwrite", action="store_true", help="replace an array that exists")
+    group.add_argument(
+        "--out-storage-option",
+        metavar="KEY=VALUE",
+        type=_option,
+        action="append",
+        help="for OUT; default: as --storage-option",
+    )
+
+
+def label(paths: Sequence[str]) -> str:
+    """What a message calls the input, with no credentials."""
+    return Location.of(paths[0]).label + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
+
+
+def one_array(args: Namespace, paths: Sequence[str], name: str | None) -> nf.Array:
+    _check(args, paths)
+    return nf.open(
+        paths,
+        name,
+        axis=args.join_axis,
+        stack=args.stack,
+        decode=args.decode,
+        dtype=args.raw,
+        shape=args.shape,
+        offset=args.offset,
+        order=args.order or "C",
+        storage_options=dict(args.storage_option),
+    )
+
+
+def members(args: Namespace, paths: Sequence[str]) -> tuple[dict[str, nf.Array], list[nf.FormatError]]:
+    """Every numeric array by name, and why each other member is none."""
+    if args.raw is not None:
+        return {os.path.splitext(Location.of(paths[0]).name)[0]: one_array(args, paths, None)}, []
+    _check(args, paths)
+    return opened_and_refused(paths, args.decode, dict(args.storage_option), args.join_axis, args.stack)
+
+
+def chosen_arrays(args: Namespace, paths: Sequence[str]) -> dict[str, nf.Array]:
+    """The array that --name asks for, or else all. Says on stderr what is left out."""
+    if args.name is not None:
+        return {args.name: one_array(args, paths, args.name)}
+    arrays, refused = members(args, paths)
+    if not arrays:
+        raise refused[0] if refused else ValueError(f"{label(paths)} holds no arrays.")
+    for error in refused:
+        note(f"left out: {error}")
+    return arrays
+
+
+def _check(args: Namespace, paths: Sequence[str]) -> None:
+    if args.raw is None and (args.shape, args.offset, args.order) != (None, None, None):
+        raise ValueError("--shape, --offset and --order describe raw binary, which also needs --raw DTYPE.")
+    if list(paths) == sorted(paths) != sorted(paths, key=natural):
+        note("files are joined in the order given. To have 2 come before 10, put the glob in quotes.")
+
+
+def save(args: Namespace, arrays: nf.Array | dict[str, nf.Array], name: str | None) -> None:
+    """Of several arrays, --chunks applies to those with as many axes. One length is for every axis."""
+    chunks: Any = args.chunks[0] if args.chunks and len(args.chunks) == 1 else args.chunks
+    if isinstance(chunks, tuple) and isinstance(arrays, dict):
+        chunks = {each: chunks for each, x in arrays.items() if x.ndim == len(chunks)}
+        if not chunks:
+            raise ValueError(f"--chunks has {len(args.chunks)} lengths, and no array has as many axes.")
+    options = dict(args.out_storage_option or args.storage_option)
+    nf.save(arrays, args.output, args.overwrite, name=name, chunks=chunks, storage_options=options)

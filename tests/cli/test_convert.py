@@ -1,0 +1,83 @@
+import os
+
+import h5py
+import ml_dtypes
+import numpy as np
+import pytest
+import zarr
+from numpy.testing import assert_array_equal
+from safetensors.numpy import load_file
+
+QUIET = (0, "", "")
+
+
+def in_hdf5(path):
+    with h5py.File(path) as file:
+        return {name: file[name][()] for name in file}
+
+
+def in_zarr(path):
+    return {name: array[...] for name, array in zarr.open_group(path, mode="r").arrays()}
+
+
+CONTAINERS = {"out.h5": in_hdf5, "out.zarr": in_zarr, "out.safetensors": load_file}
+
+
+@pytest.mark.parametrize("middle", ["m.npy", "m.zarr", "m.h5", "m.safetensors", "M.HDF5"])
+def test_there_and_back(ndfold, x, middle):
+    assert ndfold(f"convert x.npy {middle}") == ndfold(f"convert {middle} back.npy") == QUIET
+    assert_array_equal(np.load("back.npy"), x, strict=True)
+
+
+@pytest.mark.parametrize("out", CONTAINERS)
+def test_every_numeric_member_is_copied(ndfold, x, out):
+    np.savez("all.npz", x=x, ids=np.arange(3), words=np.array(["a"]))
+    status, printed, err = ndfold(f"convert all.npz {out}")
+    [line] = err.splitlines()
+    assert (status, printed) == (0, "") and line.startswith("ndfold: left out: ") and "words" in line
+    np.testing.assert_equal(CONTAINERS[out](out), {"x": x, "ids": np.arange(3)})
+
+
+@pytest.mark.parametrize("out", CONTAINERS)
+def test_names_add_to_a_container(ndfold, x, out):
+    assert ndfold(f"convert model.safetensors {out} --name ids --out-name a") == QUIET
+    assert ndfold(f"reduce max x.npy --axis 0 -o {out} --out-name b") == QUIET
+    assert "--overwrite" in ndfold(f"convert y.npy {out} --out-name a").err
+    assert ndfold(f"convert y.npy {out} --out-name a --overwrite") == QUIET
+    np.testing.assert_equal(CONTAINERS[out](out), {"a": np.arange(5.0), "b": x.max(axis=0)})
+
+
+def test_rechunking_in_place(ndfold, x):
+    for chunks, expected in {"2": (2, 2, 2), "-1,-1,1": (3, 4, 1), "1,-1,-1": (1, 4, 5)}.items():
+        source = "x.zarr" if os.path.exists("x.zarr") else "x.npy"
+        assert ndfold(f"convert {source} x.zarr --chunks {chunks} --overwrite") == QUIET
+        stored = zarr.open_array("x.zarr", mode="r")
+        assert stored.chunks == expected
+        assert_array_equal(stored[...], x)
+
+
+def test_chunks_apply_to_members_of_their_rank(ndfold, x):
+    np.savez("all.npz", x=x, ids=np.arange(3))
+    assert ndfold("convert all.npz out.zarr --chunks 1,2,-1") == QUIET
+    group = zarr.open_group("out.zarr", mode="r")
+    assert (group["x"].chunks, group["ids"].chunks) == ((1, 2, 5), (3,))
+
+
+def test_dtype(ndfold):
+    assert ndfold("convert y.npy out.npy --dtype int8") == QUIET
+    assert_array_equal(np.load("out.npy"), np.arange(5, dtype="i1"), strict=True)
+    assert ndfold("convert model.safetensors out.safetensors --dtype bfloat16") == QUIET
+    saved = load_file("out.safetensors")
+    assert saved["weight"].dtype == ml_dtypes.bfloat16 and saved["ids"].tolist() == [2**53 + 1, 2**53]
+
+
+def test_a_reduction_keeps_bfloat16_where_the_format_can(ndfold):
+    assert ndfold("reduce max model.safetensors --name half -o out.safetensors --out-name top") == QUIET
+    assert_array_equal(load_file("out.safetensors")["top"], np.array(8, ml_dtypes.bfloat16), strict=True)
+
+
+def test_an_array_larger_than_the_memory_limit(ndfold):
+    data = np.arange(2**23, dtype="i4").reshape(2048, -1)
+    np.save("big.npy", data)
+    assert ndfold("convert big.npy big.zarr --chunks -1,64 --memory-limit 24MiB") == QUIET
+    assert_array_equal(zarr.open_array("big.zarr", mode="r")[...], data)
