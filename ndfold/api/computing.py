@@ -67,7 +67,7 @@ def explain(*arrays: Array, scheduler: Any = None) -> Explanation:
 
     Examples
     --------
-    >>> x = nf.ones((10**6, 10**4))
+    >>> x = nf.random((10**6, 10**4))
     >>> len(nf.explain(x.mean(), x.std()).passes), len((x - x.mean(axis=0)).norm2().explain().passes)
     (1, 2)
     """

@@ -38,3 +38,6 @@ def add_settings(parser: Parser) -> None:
     group = parser.add_argument_group("how to run")
     group.add_argument("--backend", choices=list(BACKENDS), help="default: the first of these that can run")
     group.add_argument("--memory-limit", metavar="SIZE", help="such as 256MiB; default: most of what is free")
+    group.add_argument(
+        "--cluster", metavar="CONFIG", help="a config's name, a YAML file or a scheduler's address"
+    )

@@ -6,19 +6,29 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from types import FrameType
 from typing import NoReturn
 
 import ndfold as nf
-from ndfold.cli import convert, describe, reduce
+from ndfold.cli import cluster, convert, describe, info, reduce
 from ndfold.cli.arguments import Parser
 from ndfold.cli.terminal import note
 
-COMMANDS = (describe, reduce, convert)
+COMMANDS = (describe, reduce, convert, cluster, info)
 
 _SIGNALLED = 128  # shells report a process ended by signal n as 128 + n
 
-_EXPECTED = (OSError, ValueError, TypeError, OverflowError, MemoryError, ImportError, nf.BackendError)
+_EXPECTED = (
+    OSError,
+    ValueError,
+    TypeError,
+    OverflowError,
+    MemoryError,
+    ImportError,
+    nf.BackendError,
+    nf.ClusterError,
+)
 
 # The library's advice, as it applies on the command line.
 _IN_FLAGS = {
@@ -46,7 +56,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, _unwind)
     try:
         args = _parser().parse_args(argv)
-        with nf.options(backend=args.backend, memory_limit=args.memory_limit):
+        with (
+            nf.options(backend=args.backend, memory_limit=args.memory_limit),
+            nullcontext() if args.cluster is None else nf.cluster(args.cluster),
+        ):
             args.run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
@@ -66,6 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> Parser:
     parser = Parser(prog="ndfold", description="Describe, reduce and convert array files of any size.")
     parser.add_argument("--version", action="version", version=f"ndfold {nf.__version__}")
+    parser.set_defaults(backend=None, memory_limit=None, cluster=None)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in COMMANDS:
         name = command.__name__.rpartition(".")[2]

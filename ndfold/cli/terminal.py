@@ -26,7 +26,7 @@ def table(rows: Sequence[Sequence[str]], left: int) -> str:
         padding = " " * (widths[column] - _width(cell))
         return cell + padding if column < left else padding + cell
 
-    return "\n".join("  ".join(padded(n, cell) for n, cell in enumerate(row)) for row in cells)
+    return "\n".join("  ".join(padded(n, cell) for n, cell in enumerate(row)).rstrip() for row in cells)
 
 
 def _width(text: str) -> int:
