@@ -1,5 +1,6 @@
 """On two worker processes: five jobs on a 4 GiB file in 400 MiB each, and speed against tuned dask.array."""
 
+import math
 import os
 import re
 import tempfile
@@ -8,11 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import dask
 import numpy as np
 
 import ndfold as nf
 from benchmarks import reductions
 from benchmarks.measuring import Target, timed
+from ndfold.backends.workspace import WORKSPACE
 from ndfold.runtime.execute import Computation
 
 SMALL_WORKERS = {"n_workers": 2, "memory_limit": "400MiB"}
@@ -21,9 +24,15 @@ MIB = 2**20
 
 
 def symmetric_sum(x, folder):
-    side = min(x.shape)
-    s = x[:side, :side]
-    return (s + s.T).sum().compute()
+    return (x + x.T).sum().compute()
+
+
+def opened(path, job):
+    """A square slice of a tall matrix would be little of it, so that job takes the same bytes as a square."""
+    if job is not symmetric_sum:
+        return nf.open(path)
+    values = np.load(path, mmap_mode="r")
+    return nf.open(path, dtype=values.dtype, shape=(math.isqrt(values.size),) * 2, offset=values.offset)
 
 
 JOBS = {
@@ -58,28 +67,23 @@ def _spills(client):
 
 
 def _release():
-    from ndfold.backends.workspace import WORKSPACE
-
     WORKSPACE.release()
 
 
 def warm(client):
     """Have each worker load the libraries that the jobs use."""
-    workers = list(client.nthreads())
-    for worker in workers:
+    for worker in client.nthreads():
         client.submit(_on_little_data, workers=[worker], pure=False).result()
 
 
 def _on_little_data():
-    import dask
-
     with tempfile.TemporaryDirectory() as folder, dask.config.set(scheduler="sync"):
         np.save(path := Path(folder, "x.npy"), np.eye(16, dtype=np.float32))
         for job in JOBS.values():
-            job(nf.open(path), Path(folder))
+            job(opened(path, job), Path(folder))
 
 
-def measured(client, job, x, folder):
+def measured(client, job, path, folder):
     """The job's result, and what it took. Needs Linux's /proc, and workers of one thread."""
     pids, spills, predictions, run = client.run(os.getpid), _spills(client), [], Computation.run
     idle = {}
@@ -93,7 +97,7 @@ def measured(client, job, x, folder):
         return run(computation)
 
     with mock.patch.object(Computation, "run", explained):
-        seconds, result = timed(job, x, folder)
+        seconds, result = timed(job, opened(path, job), folder)
     survivors = idle.keys() & client.run(os.getpid).values()
     peak = max((_status(pid, "VmHWM") - idle[pid] for pid in survivors), default=0)
     spills, restarts = max(_spills(client) - spills, 0), len(idle) - len(survivors)
@@ -101,14 +105,15 @@ def measured(client, job, x, folder):
 
 
 def bounded(data):
-    x, usages = nf.open(data.matrix(4)), []
-    print(f"{x} on 2 workers of {SMALL_WORKERS['memory_limit']}; memory in MiB")
+    path, usages = data.matrix(4), []
+    print(f"{nf.open(path)} on 2 workers of {SMALL_WORKERS['memory_limit']}; memory in MiB")
     print(f"{'':<20}", *(f"{field:>9}" for field in Usage._fields))
     with nf.cluster(**SMALL_WORKERS, threads_per_worker=1) as client:
         warm(client)
         for name, job in JOBS.items():
             with tempfile.TemporaryDirectory(dir=data.folder) as folder:
-                usages.append(usage := measured(client, job, x, Path(folder))[1])
+                _, usage = measured(client, job, path, Path(folder))
+            usages.append(usage)
             sizes = (f"{size / MIB:9.1f}" for size in (usage.idle, usage.peak, usage.predicted))
             print(
                 f"{name:<20}{usage.seconds:10.2f}", *sizes, f"{usage.spills:9} {usage.restarts:9}", flush=True

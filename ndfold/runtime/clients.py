@@ -13,27 +13,35 @@ from ndfold.errors import ClusterError
 from ndfold.runtime.gate import Gate, shared
 from ndfold.runtime.progress import progress_bar
 from ndfold.runtime.summary import Summary
+from ndfold.sizes import size_text
 from ndfold.version import __version__
 
 STOP_SECONDS = 5  # how long an interrupted computation waits for workers, which may be unreachable
+SMALLEST_WORKER = 240 * 2**20  # Dask pauses a worker at 80% of its limit, and an idle one holds 180 MiB
 
-_seen: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+_seen: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
 _checked: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 _SCHEDULER = "the scheduler"
 
 
 def workers(client: Any) -> dict[str, Any]:
     found: dict[str, Any] = client.scheduler_info(n_workers=-1).get("workers", {})
-    _seen[client] = set(found)
+    _seen[client] = {address: worker["memory_limit"] for address, worker in found.items()}
     return found
 
 
 def check(client: Any) -> None:
     """Refuse, by name, each process that was last seen and cannot run this release of ndfold."""
-    checked = _checked.setdefault(client, set())
+    checked, limits = _checked.setdefault(client, set()), _seen.get(client, {})
+    for address, limit in limits.items():
+        if limit and limit < SMALLEST_WORKER:
+            raise ClusterError(
+                f"The worker {address} has a memory_limit of {size_text(limit)}, at which Dask would pause it "
+                f"for good. Give each worker at least {size_text(SMALLEST_WORKER)}."
+            )
     # The question must not need ndfold at the other end.
     ask, versions = (pkgutil.resolve_name, "ndfold:__version__"), {}
-    if unchecked := sorted(_seen.get(client, set()) - checked):
+    if unchecked := sorted(limits.keys() - checked):
         versions = client.run(*ask, workers=unchecked, on_error="return")
     if _SCHEDULER not in checked:
         try:

@@ -63,7 +63,7 @@ def names() -> list[str]:
     return sorted(path.stem for path in NAMED.glob("*.yaml"))
 
 
-def load(source: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Config:
+def load(source: str | os.PathLike[str], overrides: dict[str, Any]) -> Config:
     label = os.fspath(source)
     if isinstance(source, str) and _ADDRESS.fullmatch(source):
         name, kind, given = None, _RUNNING, dict(overrides)

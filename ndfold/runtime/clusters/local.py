@@ -71,8 +71,9 @@ def processors(config: Config) -> LocalCluster:
         options["worker_class"] = ScriptNanny
         if workers is None:
             workers = max(CPU_COUNT // threads, 1) if threads else nprocesses_nthreads()[0]
-    elif workers is None:
-        workers = 1
+    else:
+        # Dask would hold the whole of this process to one worker's limit, and pause the work for good.
+        options["memory_limit"], workers = None, 1 if workers is None else workers
     threads = capped(threads or max(CPU_COUNT // max(workers, 1), 1))
     return LocalCluster(**options | {"n_workers": workers, "threads_per_worker": threads})
 

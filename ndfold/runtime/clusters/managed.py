@@ -14,7 +14,7 @@ from ndfold.runtime.clusters.options import PRIVATE_PORT, capped, credentials, d
 
 def slurm(config: Config) -> Any:
     """The scheduler runs in this process, and each job is some workers."""
-    from dask_jobqueue import SLURMCluster
+    from dask_jobqueue.slurm import SLURMCluster
 
     if shutil.which("sbatch") is None:
         raise FileNotFoundError("sbatch is not on PATH. Run this on a login node")

@@ -15,11 +15,13 @@ from distributed.system import MEMORY_LIMIT
 READY = "ndfold-ready "
 
 
-def _servers(role: str, scheduler: str, name: str, count: int | None, keywords: dict[str, Any]) -> list[Any]:
+def _servers(
+    role: str, scheduler: str, count: int | None, keywords: dict[str, Any], name: str = ""
+) -> list[Any]:
+    if not keywords["interface"]:  # listen only on the address by which the client came in
+        keywords["host"] = os.environ["SSH_CONNECTION"].split()[2]
     if role == "scheduler":
-        # The address by which the client came in is one that it can reach.
-        host = None if keywords["interface"] else os.environ["SSH_CONNECTION"].split()[2]
-        return [Scheduler(host=host, dashboard=True, **keywords)]
+        return [Scheduler(dashboard=True, **keywords)]
     if role == "gpus":
         from dask_cuda import CUDAWorker
 
@@ -30,10 +32,10 @@ def _servers(role: str, scheduler: str, name: str, count: int | None, keywords: 
 
 
 async def _serve(request: dict[str, Any]) -> None:
-    servers = _servers(**{"name": None, **request})
+    servers = _servers(**request)
     await asyncio.gather(*servers)
     first = servers[0]
-    where = [first.address, first.http_server.port] if isinstance(first, Scheduler) else None
+    where = [first.address, first.http_server.port] if request["role"] == "scheduler" else None
     print(f"\n{READY}{json.dumps(where)}", flush=True)
     await asyncio.to_thread(sys.stdin.read)
     await asyncio.gather(*(server.close() for server in servers))

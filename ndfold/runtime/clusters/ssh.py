@@ -75,6 +75,8 @@ class Process(ProcessInterface):
 
 
 class Cluster(SpecCluster):
+    scheduler: Process
+
     @property
     def dashboard_link(self) -> str:
         return f"http://{LOOPBACK}:{self.scheduler.dashboard_port}/status"

@@ -1,0 +1,58 @@
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.special
+import zarr
+
+import ndfold as nf
+from benchmarks.cluster import JOBS, MIB, SMALL_WORKERS, measured, warm
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
+
+SIDE = 2048
+NOISE = 2 * MIB  # what Dask's own logs, messages and threads may add to a worker meanwhile
+
+
+@pytest.fixture(scope="module")
+def workers():
+    with nf.cluster(**SMALL_WORKERS, threads_per_worker=1) as client:
+        warm(client)
+        yield client
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    paths = [tmp_path_factory.mktemp("data") / "x.npy" for _ in range(2)]
+    for path, rows in zip(paths, (SIDE, 10 * SIDE), strict=True):
+        nf.save(nf.random((rows, SIDE), seed=0, dtype="float32"), path, scheduler="sync")
+    yield paths
+    for path in paths:
+        path.unlink()
+
+
+EXPECTED = {
+    "column variance": lambda x: x.var(axis=0),
+    "centred squares": lambda x: ((x - x.mean(0)) ** 2).sum(),
+    "standardise to Zarr": lambda x: (x - x.mean(0)) / x.std(0),
+    "row softmax to .npy": lambda x: scipy.special.softmax(x, axis=-1),
+    "(s + s.T).sum()": lambda x: 2 * x.sum(),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_job_stays_within_its_plan_however_large_the_data(name, workers, files, tmp_path):
+    result, small = measured(workers, JOBS[name], files[0], tmp_path)
+    for saved in tmp_path.iterdir():
+        result = np.load(saved) if saved.is_file() else zarr.open_array(saved, mode="r")[...]
+    expected = EXPECTED[name](np.load(files[0]).astype(np.float64))
+    np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-6 * abs(expected).max())
+
+    with tempfile.TemporaryDirectory(dir=tmp_path) as folder:
+        _, large = measured(workers, JOBS[name], files[1], Path(folder))
+    for usage in (small, large):
+        assert (usage.spills, usage.restarts) == (0, 0)
+        assert usage.peak < usage.predicted + NOISE
+    assert large.peak < small.peak + NOISE
