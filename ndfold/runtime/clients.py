@@ -36,8 +36,8 @@ def check(client: Any) -> None:
     for address, limit in limits.items():
         if limit and limit < SMALLEST_WORKER:
             raise ClusterError(
-                f"The worker {address} has a memory_limit of {size_text(limit)}, at which Dask would pause it "
-                f"for good. Give each worker at least {size_text(SMALLEST_WORKER)}."
+                f"The worker {address} has a memory_limit of {size_text(limit)}, at which Dask would "
+                f"pause it for good. Give each worker at least {size_text(SMALLEST_WORKER)}."
             )
     # The question must not need ndfold at the other end.
     ask, versions = (pkgutil.resolve_name, "ndfold:__version__"), {}

@@ -76,9 +76,10 @@ def test_task_counts_follow_the_clusters_size():
 
 UNGUARDED = """
 import os, signal
-import ndfold as nf
+import dask, ndfold as nf
 
 print("top level", flush=True)
+dask.config.set({"distributed.deploy.lost-worker-timeout": "1ms"})  # as if the restart were slow
 client = nf.cluster(n_workers=1)
 [first] = client.run(os.getpid).values()
 os.kill(first, signal.SIGKILL)

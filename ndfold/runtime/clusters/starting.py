@@ -6,6 +6,7 @@ import atexit
 from contextlib import ExitStack
 from typing import Any
 
+import dask.config
 from distributed import Client
 
 from ndfold.errors import ClusterError
@@ -18,13 +19,16 @@ from ndfold.runtime.clusters.options import credentials
 class ClusterClient(Client):
     """Closes the cluster that was started for it."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.owned = ExitStack()
+        super().__init__(*args, **kwargs)
+
     def close(self, *args: Any, **kwargs: Any) -> None:
         atexit.unregister(self.close)
         try:
             super().close(*args, **kwargs)
         finally:
-            if self.cluster is not None:
-                self.cluster.close()
+            self.owned.close()
 
 
 def _ssh(config: Config) -> Any:
@@ -67,9 +71,13 @@ def _connected(config: Config, cleanup: ExitStack) -> Client:
         client = ClusterClient(config.label, timeout=config.start_timeout, security=security)
         cleanup.callback(client.close)
         return client
+    if config.kind in ("local", "gpu"):
+        # Else Dask closes, for good, a worker that its nanny is restarting 15 s after one of its deaths.
+        cleanup.enter_context(dask.config.set({"distributed.deploy.lost-worker-timeout": "365 days"}))
     cluster = _STARTERS[config.kind](config)
     cleanup.callback(cluster.close)
     client = ClusterClient(cluster)
+    client.owned = cleanup.pop_all()
     cleanup.callback(client.close)
     if config.options.get("n_workers") != 0:  # plans take their budget from the workers
         client.wait_for_workers(1, config.start_timeout)
