@@ -5,7 +5,7 @@ from __future__ import annotations
 import uuid
 from functools import cached_property
 
-from ndfold.expr.dtypes import supported
+from ndfold.expr.dtypes import F16, NARROW, supported
 from ndfold.expr.indexing import Box, as_slice, slowest_first
 from ndfold.storage.pieces import Cuts
 from ndfold.storage.protocol import Handle, Stored, Values
@@ -23,6 +23,11 @@ class InMemory(Stored, Handle):
         self.values = values
         self.shape, self.strides = values.shape, values.strides
         self.dtype = supported(values.dtype, owner)
+        if self.dtype in NARROW - {F16} and not values.dtype.isnative:  # see `Strided`
+            raise TypeError(
+                f"{owner}: {self.dtype} in memory must be in native byte order. "
+                "Swap its bytes, or give the file and its dtype to nf.open."
+            )
         self.token = uuid.uuid4().hex
 
     @cached_property

@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from ndfold.expr.dtypes import DType
+from ndfold.expr.dtypes import NARROW, DType, supported, unsigned
 from ndfold.expr.indexing import Box, Shape, dense_strides, slowest_first
 from ndfold.storage.blobs import Blob, Channel, LocalFile
 from ndfold.storage.protocol import Handle, Stored, Values
@@ -38,8 +38,13 @@ class Strided(Stored):
 
     def __post_init__(self) -> None:
         stored = self.stored_dtype
-        token = (self.blob, self.offset, self.shape, str(stored), self.strides)
-        vars(self).update(dtype=stored if stored.isnative else stored.newbyteorder("="), token=token)
+        dtype = stored if stored.isnative else supported(stored)
+        if dtype in NARROW and not stored.isnative:
+            # Swapped as integers. ml_dtypes' casts ignore byte order, and to unpickle one of its
+            # dtypes in the other order changes the order of that dtype for the whole process.
+            stored = unsigned(dtype).newbyteorder("S")
+        token = (self.blob, self.offset, self.shape, str(stored), str(dtype), self.strides)
+        vars(self).update(stored_dtype=stored, dtype=dtype, token=token)
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -78,6 +83,8 @@ class OpenStrided(Handle):
 
     def _transfer(self, values: Values, start: int, steps: Shape, reading: bool) -> None:
         array, shape, channel = self._array, values.shape, self._channel
+        if array.stored_dtype.kind != array.dtype.kind:
+            values = values.view(unsigned(array.dtype))
         gap = array.blob.max_gap if reading or array.owns_gaps else 0
         split, span, gapless = _inner_run(shape, steps, values.itemsize, gap)
         if gapless and values.flags.c_contiguous and array.stored_dtype.isnative:

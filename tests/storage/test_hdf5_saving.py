@@ -184,3 +184,11 @@ def test_a_remote_save_keeps_other_members(s3):
     nf.save(nf.open(url, "a", storage_options=options) * 2, url, True, name="a", storage_options=options)
     arrays = nf.open_all(url, storage_options=options)
     assert {name: x.compute().tolist() for name, x in arrays.items()} == {"a": [2, 4], "b": [3]}
+
+
+def test_packed_values_are_not_saved_back_without_their_scale(path):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("x", data=[2, 4], dtype=">i2").attrs["scale_factor"] = 0.5
+    with pytest.raises(ValueError, match="packed as int16 with scale_factor"):
+        nf.save(nf.open(path, decode=False), path, overwrite=True)
+    assert_array_equal(nf.open(path).compute(), [1, 2])

@@ -171,3 +171,17 @@ def test_raw_binary_that_does_not_fit(keywords, message):
     np.ones(3, "f4").tofile("x.bin")
     with pytest.raises(ValueError, match=message):
         nf.open("x.bin", **keywords)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16", "float8_e5m2", "float8_e4m3fn"])
+def test_narrow_floats_in_the_other_byte_order(name):
+    data = np.arange(12).reshape(3, 4).astype(name)
+    data.view(f"u{data.itemsize}").byteswap().tofile("x.bin")
+    swapped = data.dtype.newbyteorder("S")
+    sent = pickle.loads(pickle.dumps(nf.open("x.bin", dtype=swapped, shape=(3, 4))))
+    assert np.dtype(name).isnative
+    assert_array_equal(sent.compute(), data, strict=True)
+    assert_array_equal(sent.T[::2].compute(), data.T[::2], strict=True)
+    if name != "float16":
+        with pytest.raises(TypeError, match="native byte order"):
+            nf.asarray(np.fromfile("x.bin", swapped))

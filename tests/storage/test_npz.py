@@ -237,3 +237,8 @@ def test_mutations_give_the_right_data_or_an_error(path, savez):
             assert_array_equal(got[name], values, strict=True)
         opened += 1
     assert 0 < opened < MUTATIONS
+
+
+def test_a_member_is_not_taken_for_damaged_by_the_words_in_its_dtype(path):
+    np.savez(path, a=SMALL["a"], table=np.zeros(2, [("is damaged", "?")]))
+    assert list(nf.open_all(path)) == ["a"]

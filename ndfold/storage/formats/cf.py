@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,16 @@ def decoded(stored: Stored, attrs: Mapping[str, Any]) -> Stored:
         return stored
     numbers = tuple(dict.fromkeys(mark for mark in marks if isinstance(mark, np.number | int)))
     return _Decoded(stored, seen_as, dtype, numbers, scale, offset)
+
+
+def check_replacement(label: str, attrs: Container[str], stored: DType, new: DType) -> None:
+    """Values read with decode=False and saved back would lose what gives them their meaning."""
+    packing = [each for each in ("scale_factor", "add_offset") if each in attrs]
+    if packing and new.kind in "iu" and (new.kind, new.itemsize) == (stored.kind, stored.itemsize):
+        raise ValueError(
+            f"{label} is packed as {new} with {' and '.join(packing)}, which a save does not keep, so new "
+            f"{new} values could not be unpacked. Save the decoded values, or choose another name."
+        )
 
 
 def _number(value: Any, key: str, label: str) -> Any:

@@ -40,6 +40,7 @@ _READABLE = (
     "and raw binary given its dtype and shape."
 )
 _LISTED_NAMES = 20
+_ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 
 
 def _format(name: str) -> Any:
@@ -48,6 +49,15 @@ def _format(name: str) -> Any:
 
 def _in_zarr(location: Location) -> bool:
     return re.search(r"\.zarr(/|$)", location.label, re.IGNORECASE) is not None
+
+
+def _is_zarr_root(location: Location) -> bool:
+    """Whether a whole store is there. Replacing a member alone would leave its group's metadata stale."""
+
+    def is_node(folder: str) -> bool:
+        return any(os.path.isfile(os.path.join(folder, file)) for file in _ZARR_METADATA)
+
+    return location.is_local and is_node(location.path) and not is_node(os.path.dirname(location.path))
 
 
 def _is_folder(location: Location) -> bool:
@@ -74,6 +84,8 @@ def members(asked: Asked) -> Members:
         in_folder: Members = _format("zarr").members(asked)
         return in_folder
     blob = blob_at(location)
+    if location.name in _ZARR_METADATA:
+        raise FormatError(f"{location.label} is the metadata of a Zarr store. Open the folder that holds it.")
     with blob.stream() as file:
         head = file.read(_HEAD_BYTES)
     name = next((name for start, name in _SIGNATURES.items() if re.match(start, head, re.DOTALL)), None)
@@ -115,7 +127,8 @@ def chosen(found: Mapping[str, object], name: str | None, label: str) -> str:
 
 def written_as(location: Location) -> str:
     """The format that a name asks for."""
-    name = _WRITTEN.get(location.suffix) or ("zarr" if _in_zarr(location) else None)
+    is_zarr = _in_zarr(location) or _is_zarr_root(location)
+    name = _WRITTEN.get(location.suffix) or ("zarr" if is_zarr else None)
     if name is None:
         raise ValueError(
             f"{location.label}: to say which format to save, end the name in {', '.join(_WRITTEN)}."

@@ -15,7 +15,7 @@ import h5py
 from ndfold.errors import FormatError
 from ndfold.expr.dtypes import DType
 from ndfold.storage.blobs import Blob, LocalFile
-from ndfold.storage.formats import Asked, dispatch
+from ndfold.storage.formats import Asked, cf, dispatch
 from ndfold.storage.formats.hdf5_library import opened
 from ndfold.storage.formats.hdf5_members import members as members
 from ndfold.storage.location import Location
@@ -41,7 +41,8 @@ def create(
         raise already_exists(label)
     try:
         paths = _paths(arrays, kept, location)
-        replaced = _replaced(kept, list(paths.values()), overwrite) if kept else []
+        placed = {paths[name]: wanted for name, wanted in arrays.items()}
+        replaced = _replaced(kept, placed, overwrite) if kept else []
     except FormatError as error:
         raise FormatError(f"{error} Its members cannot be kept: remove it, or save elsewhere.") from None
 
@@ -50,7 +51,7 @@ def create(
         added = sum(math.prod(wanted.shape) * wanted.dtype.itemsize for wanted in arrays.values())
         sized(draft, (kept.size if kept else 0) + added, label)
         try:
-            start, offsets = _lay_out(draft, kept, replaced, {paths[n]: arrays[n] for n in arrays})
+            start, offsets = _lay_out(draft, kept, replaced, placed)
         except OSError as error:
             raise (OSError(error.errno, os.strerror(error.errno), label) if error.errno else error) from None
         # The signature goes last, so the draft that a killed process leaves does not open.
@@ -101,16 +102,19 @@ def _only_array(kept: Blob | None, location: Location) -> str:
     return dispatch.chosen(arrays, None, location.label) if arrays else UNNAMED
 
 
-def _replaced(kept: Blob, paths: list[str], overwrite: bool) -> list[str]:
+def _replaced(kept: Blob, arrays: Mapping[str, Wanted], overwrite: bool) -> list[str]:
     """Those that exist, once it is known that nothing else would be lost with them."""
     with opened(kept) as file:
-        obstacles = {path: _obstacle(file, path) for path in paths}
-        taken = [path for path in paths if not obstacles[path] and path in file]
+        obstacles = {path: _obstacle(file, path) for path in arrays}
+        taken = [path for path in arrays if not obstacles[path] and path in file]
+        old = {path: (set(file[path].attrs), file[path].dtype) for path in taken}
     for path, obstacle in obstacles.items():
         if obstacle:
             raise ValueError(f"{kept.label}: cannot save as {path!r}, because {obstacle}. Use another name.")
     if taken and not overwrite:
         raise already_exists(f"{kept.label}[{taken[0]!r}]")
+    for path, (attrs, stored) in old.items():
+        cf.check_replacement(f"{kept.label}[{path!r}]", attrs, stored, arrays[path].dtype)
     return taken
 
 

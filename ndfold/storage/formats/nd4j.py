@@ -8,17 +8,15 @@ from __future__ import annotations
 import io
 import math
 import os
-from dataclasses import dataclass
 
 import numpy as np
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import BF16, U16, DType
-from ndfold.expr.indexing import MAX_RANK, Box, checked_shape
+from ndfold.expr.dtypes import BF16, DType
+from ndfold.expr.indexing import MAX_RANK, checked_shape
 from ndfold.storage.blobs import Blob
 from ndfold.storage.formats import Asked, Members
-from ndfold.storage.protocol import Handle, Values
-from ndfold.storage.strided import OpenStrided, Strided, nests
+from ndfold.storage.strided import Strided, nests
 
 MAX_HEADER = 1024  # an array of the highest rank needs 614 bytes
 
@@ -30,23 +28,6 @@ _CODES = {
     **{"UINT64": "u8", "UINT32": "u4", "UINT16": "u2", "UBYTE": "u1"},
 }
 DTYPES: dict[str, DType] = {name: np.dtype(f">{code}") for name, code in _CODES.items()}
-
-
-@dataclass(frozen=True)
-class _Bfloat16(Strided):
-    """Read as integers, because ml_dtypes' casts ignore byte order."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        vars(self).update(dtype=BF16, token=(self.token, "bfloat16"))
-
-    def open(self) -> Handle:
-        return _OpenBfloat16(self, self.blob.open())
-
-
-class _OpenBfloat16(OpenStrided):
-    def read(self, box: Box, out: Values) -> None:
-        super().read(box, out.view(U16))
 
 
 def members(blob: Blob, asked: Asked) -> Members:
@@ -70,14 +51,14 @@ def _array(head: io.BytesIO, blob: Blob) -> Strided:
     if len(axes) not in ((2 * rank,) if rank else (0, 2)) or order not in tuple(b"cf"):
         raise ValueError("its shape info is damaged.")
     _, count, name = _buffer(head)
-    dtype, kind = DTYPES[name], _Bfloat16 if name == "BFLOAT16" else Strided
+    dtype = BF16.newbyteorder(">") if name == "BFLOAT16" else DTYPES[name]
     declared, held = count * dtype.itemsize, blob.size - head.tell()
     if held != declared:
         cause = "is truncated" if held < declared else "has data past its end"
         raise ValueError(f"it {cause}. Its values take {declared:,} bytes, and the file holds {held:,}.")
     shape = checked_shape(axes[:rank] if rank or count else [0], "its shape", dtype.itemsize)
     if not math.prod(shape):
-        return kind.dense(blob, head.tell(), shape, dtype, blob.label)
+        return Strided.dense(blob, head.tell(), shape, dtype, blob.label)
 
     # The order letter can be wrong, as it is for a permuted array. An axis of length 1 has any stride.
     strides = [stride if n > 1 else count for stride, n in zip(axes[rank : 2 * rank], shape, strict=True)]
@@ -89,7 +70,9 @@ def _array(head: io.BytesIO, blob: Blob) -> Strided:
             f"overlaps itself, or does not fit its {count:,} values."
         )
     size = dtype.itemsize
-    return kind(blob, head.tell() + first * size, shape, dtype, tuple(s * size for s in strides), blob.label)
+    return Strided(
+        blob, head.tell() + first * size, shape, dtype, tuple(s * size for s in strides), blob.label
+    )
 
 
 def _buffer(head: io.BytesIO) -> tuple[str, int, str]:

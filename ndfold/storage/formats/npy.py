@@ -28,6 +28,10 @@ CHANGING = b"\x93NDFLD"  # stands in its place during a store, so that no reader
 MAX_HEADER = 10_000  # NumPy's own limit. A numeric array of rank 32 needs under 1,000 bytes.
 
 
+class NotNumericError(FormatError):
+    """The file is sound, but holds values that ndfold does not compute on."""
+
+
 def members(blob: Blob, asked: Asked) -> Members:
     location = asked.location
     if location.is_local:
@@ -55,16 +59,16 @@ def array(blob: Blob, label: str, magic: tuple[bytes, ...] = (MAGIC,)) -> Stride
         cause = str(error)[:200] or "it cannot be parsed"
         raise FormatError(f"{label}: the .npy header is damaged or truncated ({cause}).") from None
     if dtype.hasobject:
-        raise FormatError(f"{label} holds pickled Python objects, which ndfold never loads.")
+        raise NotNumericError(f"{label} holds pickled Python objects, which ndfold never loads.")
     if dtype.kind == "V" and dtype.itemsize == 2 and not dtype.names:
-        raise FormatError(
+        raise NotNumericError(
             f"{label} holds 2-byte values of no recorded type, which is how NumPy saves bfloat16. "
             "Save them as float32, or in a .safetensors file."
         )
     try:
         supported(dtype, label)
     except TypeError as error:
-        raise FormatError(str(error)) from None
+        raise NotNumericError(str(error)) from None
     declared, held = math.prod(shape) * dtype.itemsize, blob.size - head.tell()
     if held != declared:
         cause = "is truncated" if held < declared else "has data past its end"

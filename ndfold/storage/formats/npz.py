@@ -93,8 +93,6 @@ def _member(file: BinaryIO, blob: Blob, entry: zipfile.ZipInfo) -> Member | Form
 def _array(member: Member) -> Stored | FormatError:
     try:
         return npy.array(member, member.label)
-    except FormatError as error:
-        # To pass over a damaged array would make the others look like all that was saved.
-        if re.search("is (damaged|truncated)|past its end", str(error).removeprefix(member.label)):
-            raise
+    except npy.NotNumericError as error:
+        # Only these: to pass over a damaged array would make the others look like all that was saved.
         return error

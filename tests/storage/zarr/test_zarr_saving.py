@@ -116,3 +116,42 @@ def test_a_cluster_saves_and_stores_over_the_source(path, client):
     zarr.open_array(path)[0, 0] = -1
     with pytest.raises(nf.SourceChangedError):
         x.sum().compute()
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_packed_values_are_not_saved_back_without_their_scale(path, version):
+    packing = {"t": {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}}
+    xr.Dataset({"t": (("y", "x"), VALUES)}).to_zarr(path, zarr_format=version, encoding=packing)
+    with pytest.raises(ValueError, match="packed as int16 with scale_factor"):
+        nf.save(nf.open(path, decode=False), path, overwrite=True, name="t")
+    nf.save(nf.open(path), path, overwrite=True, name="t")
+    assert_array_equal(nf.open(path).compute(), VALUES)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_other_files_in_an_array_are_not_lost_with_it(path, version):
+    zarr.create_array(path, data=VALUES, chunks=(2, 2), zarr_format=version)
+    (path / ".DS_Store").touch()
+    (path / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match=r"holds 'notes\.txt'"):
+        nf.save(VALUES + 1, path, overwrite=True)
+    (path / "notes.txt").unlink()
+    nf.save(VALUES + 1, path, overwrite=True)
+    assert_array_equal(nf.open(path).compute(), VALUES + 1)
+
+
+def test_a_store_needs_no_extension_to_be_saved_over(tmp_path):
+    array, group = tmp_path / "array", tmp_path / "group"
+    zarr.create_array(array, data=VALUES)
+    zarr.create_group(group).create_array("x", data=VALUES)
+    for path, name in (array, None), (group, "x"):
+        nf.save(nf.open(path) * 2, path, overwrite=True, name=name, chunks=2)
+        assert_array_equal(zarr.open_array(path, path=name or "")[:], VALUES * 2)
+    with pytest.raises(ValueError, match="which format"):
+        nf.save(VALUES, group / "x", overwrite=True)
+
+
+def test_opening_the_metadata_points_to_the_folder(path):
+    nf.save(VALUES, path)
+    with pytest.raises(nf.FormatError, match="Open the folder"):
+        nf.open(path / "zarr.json")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -13,10 +14,11 @@ import numpy as np
 import zarr
 from zarr.storage import MemoryStore
 
-from ndfold.expr.dtypes import F16, NARROW
+from ndfold.expr.dtypes import F16, NARROW, DType
+from ndfold.storage.formats import cf
 from ndfold.storage.formats.zarr import publishing
 from ndfold.storage.formats.zarr.arrays import Target
-from ndfold.storage.formats.zarr.coding import described
+from ndfold.storage.formats.zarr.coding import described, layout_of
 from ndfold.storage.formats.zarr.files import Files, files_at, join
 from ndfold.storage.formats.zarr.nodes import (
     COMPLETE,
@@ -35,6 +37,9 @@ from ndfold.storage.formats.zarr.nodes import (
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored, Wanted
 from ndfold.storage.publish import already_exists
+
+# Hidden files, metadata, chunks in either key encoding, and the library's unfinished writes.
+_OF_AN_ARRAY = re.compile(r"\..*|zarr\.json|(c|\d+)(\.\d+)*|.*\.partial")
 
 
 @contextmanager
@@ -58,6 +63,9 @@ def create(
     files = files_at(root)
     check = partial(_replaced, files, list(names.values()), overwrite)
     old, group = check(), node_at(files, "")
+    for given, name in names.items():
+        if (node := old[name]) is not None and (stored := _dtype_of(node)) is not None:
+            cf.check_replacement(label_of(files, name), node.attrs, stored, arrays[given].dtype)
     version = group.version if group is not None and not group.is_array else 3
     plan = {name: _documents(arrays[given], name, version, old[name]) for given, name in names.items()}
     with publishing.drafted(root, plan, check) as (drafts, scratch):
@@ -82,7 +90,22 @@ def _replaced(files: Files, names: list[str], overwrite: bool) -> dict[str, Node
             )
         if node is not None and not overwrite:
             raise already_exists(label_of(files, name))
+        if node is not None and (stranger := _stranger(files, name)):
+            raise FileExistsError(
+                f"{label_of(files, name)} holds {stranger!r}, which is no part of the array and would be "
+                "lost with it. Move that out, or choose another name."
+            )
     return old
+
+
+def _dtype_of(node: Node) -> DType | None:
+    with suppress(Exception):  # an array that cannot be read may still be replaced
+        return layout_of(described(node.document)).dtype
+    return None
+
+
+def _stranger(files: Files, name: str) -> str | None:
+    return next((each for each in files.names(name) if not _OF_AN_ARRAY.fullmatch(each)), None)
 
 
 def _node_or_nothing(files: Files, name: str) -> Node | None:
