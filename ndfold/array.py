@@ -11,6 +11,7 @@ import dask.threaded
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ndfold.devices import on_device
 from ndfold.errors import ImplicitComputeError
 from ndfold.expr import dtypes, listing, operations
 from ndfold.expr.dtypes import BOOL, DType
@@ -295,7 +296,11 @@ def operand(data: ArrayLike, owner: str = "data") -> Operand:
         )
     if holds_arrays(data):
         raise TypeError(f"{owner}: the lazy arrays in it would be loaded whole. Compute them first.")
-    values = np.asarray(data)
+    if on_device(data) and data.device.id != 0:
+        raise ValueError(
+            f"{owner} is on GPU {data.device.id}, and a process computes on its first visible GPU."
+        )
+    values = data if on_device(data) else np.asarray(data)
     if isinstance(data, np.generic):
         return scalar(data, dtypes.supported(values.dtype, owner))
     checked_shape(values.shape, owner)

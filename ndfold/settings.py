@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
@@ -22,6 +22,8 @@ class Settings:
     element_threshold: int | None = None
     tad_threshold: int = 8  # ND4J's TAD_THRESHOLD
     threads: int | None = None
+    device_memory_limit: int | None = None
+    backend_priority: tuple[tuple[str, int], ...] = ()
     workspace_spill: str = "grow"
     workspace_mode: str | None = None
     fallback: bool = False
@@ -69,7 +71,14 @@ def _parse(name: str, value: Any) -> Any:
         parsed, wanted = value if value in _CHOICES[name] else None, f"one of {', '.join(_CHOICES[name])}"
     elif isinstance(getattr(Settings, name), bool):
         parsed, wanted = bool(value) if value in (True, False) else None, "True or False"
-    elif name == "memory_limit":
+    elif name == "backend_priority":
+        pairs = dict(value).items() if isinstance(value, Mapping | tuple) else [(None, None)]
+        valid = all(isinstance(key, str) and type(priority) is int for key, priority in pairs)
+        parsed, wanted = (
+            tuple(pairs) if valid else None,
+            "a dict of names and integers, such as {'llvm': 200}",
+        )
+    elif name.endswith("memory_limit"):
         parsed, wanted = _size(value), "a size such as '256MiB'"
     else:
         parsed, wanted = _count(value), "a number of at least 1"
@@ -99,6 +108,8 @@ def options(
     element_threshold: int | None = None,
     tad_threshold: int | None = None,
     threads: int | None = None,
+    device_memory_limit: int | str | None = None,
+    backend_priority: Mapping[str, int] | None = None,
     workspace_spill: str | None = None,
     workspace_mode: str | None = None,
     fallback: bool | None = None,
@@ -111,7 +122,7 @@ def options(
 
     Parameters
     ----------
-    backend : {"llvm", "numpy"}, optional
+    backend : {"cuda", "llvm", "cupy", "numpy"}, optional
         By default, the backend of highest priority that can run.
     memory_limit : int or str, optional
         What a plan may use on one worker, in bytes or as text such as ``"256MiB"``.
@@ -122,6 +133,10 @@ def options(
         the reduced axes.
     threads : int, optional
         The most tasks that run at once in one process.
+    device_memory_limit : int or str, optional
+        What a plan may use of a worker's GPU. By default, most of what is free.
+    backend_priority : dict, optional
+        New priorities for some backends, such as ``{"llvm": 200}``.
     workspace_spill : {"grow", "outside", "fail"}
         What a workspace does with a request that does not fit.
     workspace_mode : {"bypass", "spill", "poison"}, optional

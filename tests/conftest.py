@@ -3,10 +3,10 @@ import pytest
 from distributed import Client, LocalCluster
 
 import ndfold as nf
-from ndfold.backends.discovery import BACKENDS
+from ndfold.backends.discovery import backends
 
 
-@pytest.fixture(params=list(BACKENDS))
+@pytest.fixture(params=[name for name, each in backends().items() if each.obstacle() is None])
 def backend(request):
     with nf.options(backend=request.param):
         yield request.param

@@ -11,6 +11,7 @@ LAYERS = [
     "errors",
     "environment",
     "sizes",
+    "devices",
     "settings",
     "expr",
     "reductions",

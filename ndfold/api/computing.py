@@ -60,10 +60,22 @@ def _replaced(held: Any, replace: Any) -> Any:
     return held
 
 
-def explain(*arrays: Array, scheduler: Any = None) -> Explanation:
+def explain(
+    *arrays: Array, backend: str | None = None, source: bool = False, scheduler: Any = None
+) -> Explanation:
     """The passes, tasks, bytes read, peak memory and backend of computing arrays together.
 
     It reads nothing. Print the result, or use its attributes.
+
+    Parameters
+    ----------
+    *arrays : Array
+    backend : str, optional
+        Plan for this backend, even if it cannot run here.
+    source : bool
+        Include the generated kernels.
+    scheduler : optional
+        As for `compute`.
 
     Examples
     --------
@@ -73,7 +85,8 @@ def explain(*arrays: Array, scheduler: Any = None) -> Explanation:
     """
     if not arrays:
         raise TypeError("explain needs at least one array.")
-    return Computation([expression(x) for x in arrays], [None] * len(arrays), scheduler=scheduler).explain()
+    exprs = [expression(x) for x in arrays]
+    return Computation(exprs, [None] * len(exprs), supposing=backend, scheduler=scheduler).explain(source)
 
 
 def _compute_method(x: Array, *, scheduler: Any = None, num_workers: int | None = None) -> Any:
@@ -82,8 +95,8 @@ def _compute_method(x: Array, *, scheduler: Any = None, num_workers: int | None 
 
 
 def _persist_method(x: Array, *, scheduler: Any = None) -> Array:
-    """Compute the array and keep it: in this process, or in the workers' memory on a cluster."""
-    return Array(Computation([expression(x)], [None], scheduler=scheduler).persist())
+    """Compute the array and keep it: on the GPU if one computes it, in this process, or in the workers' memory on a cluster."""
+    return Array(Computation([expression(x)], [None], resident=True, scheduler=scheduler).persist())
 
 
 method(_compute_method, "compute")

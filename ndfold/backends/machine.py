@@ -7,13 +7,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ndfold.backends.numpy import evaluate
 from ndfold.backends.protocol import Backend, Launch, Place
 from ndfold.backends.schedule import Schedule, Sweep
-from ndfold.backends.workspace import aligned
+from ndfold.backends.workspace import aligned, shaped
 from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Axes, Box, Shape, volume
 
@@ -44,10 +43,6 @@ class Buffer(NamedTuple):
 
     memory: Tile
     address: int
-
-    @classmethod
-    def of(cls, memory: Tile) -> Buffer:
-        return cls(memory, memory.ctypes.data)
 
 
 class _Binding(NamedTuple):
@@ -111,18 +106,22 @@ class Machine:
                         base, offset = self._places[k]
                         tiles[k] = self._tile(k, shape, states[base - _STATES], offset)
                 args = [tiles[k] for k in code[n].args]
-                evaluate.step([code[k] for k in step], args, [tiles[k] for k in step], box)
+                evaluate.step(
+                    [code[k] for k in step], args, [tiles[k] for k in step], box, self._backend.site
+                )
         return [tiles[n] for n in self._outputs]
 
     def _use(self, binding: _Binding, n: int, tile: Tile) -> None:
         binding.tiles[n] = tile
         in_scratch = self._scratch.address + self._schedule.offsets[n]
-        self._bases[self._places[n].base] = in_scratch if tile is binding.own[n] else tile.ctypes.data
+        self._bases[self._places[n].base] = (
+            in_scratch if tile is binding.own[n] else self._backend.site.address(tile)
+        )
 
     def _tile(self, n: int, shape: Shape, buffer: Buffer, offset: int) -> Tile:
         axes = self._schedule.axes[n]
         lengths = [length if axis in axes else 1 for axis, length in enumerate(shape)]
-        return np.ndarray(lengths, self._code[n].dtype, buffer.memory, offset)
+        return shaped(buffer.memory, offset, lengths, self._code[n].dtype)
 
     def _bind(self, shape: Shape) -> _Binding:
         schedule = self._schedule

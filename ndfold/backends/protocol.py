@@ -7,6 +7,7 @@ import platform
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from ndfold.backends.site import HOST, Site
 from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Shape
 from ndfold.expr.program import Instruction
@@ -26,15 +27,30 @@ Launch = Callable[["array.array[int]"], None]  # takes the address of each base
 
 
 class Backend:
-    """The base class compiles nothing, which leaves every op to NumPy."""
+    """The base class compiles nothing, which leaves every op to the site's array library.
+
+    A package adds a backend by publishing a subclass under the entry point group
+    ``ndfold.backends``. Making an instance must be quick: slow checks belong in `obstacle`.
+    """
 
     name: str
     priority: int
     block_elements: int  # the size of block that suits it
+    resident_block_elements = 0  # if larger, the size for data that is on its device already
+    generates_code = False
+    site: Site = HOST
 
     def obstacle(self) -> str | None:
         """Why it cannot run here, if it cannot."""
         return None
+
+    def device_memory(self) -> int:
+        """The bytes that plans may use on its device, if it has one."""
+        return 0
+
+    def holds(self, dtype: DType) -> bool:
+        """Whether its site has arrays of this dtype."""
+        return True
 
     def device(self) -> str:
         """What it computes on."""
@@ -42,6 +58,14 @@ class Backend:
 
     def compiles(self, instruction: Instruction, takes: tuple[DType, ...]) -> bool:
         return False
+
+    def spare_bytes(self, sweep: Sweep, block: Shape) -> int:
+        """What a sweep takes from the workspace while it runs."""
+        return 0
+
+    def sources(self, sweep: Sweep, shape: Shape) -> list[str]:
+        """The code that it generates for a sweep. This works even where the backend cannot run."""
+        return []
 
     def bind(self, sweeps: Sequence[Sweep], shape: Shape, places: dict[int, Place]) -> Launch:
         """A function that runs `sweeps`, in order, on blocks of this shape."""

@@ -53,7 +53,7 @@ class Schedule(NamedTuple):
     steps: tuple[Step, ...]
     offsets: dict[int, int]  # of each tile in the scratch buffer, by position in the program
     scratch_bytes: int
-    spare_bytes: int  # what a NumPy fold takes from the workspace beside that
+    spare_bytes: int  # what a fold takes from the workspace beside that
 
 
 @dataclass
@@ -194,11 +194,13 @@ def schedule(program: Program, block: Shape, backend: Backend) -> Schedule:
                     end += size(n)
                 offsets[n] = free[size(n)].pop()
         steps += [(n,) for n in reads]
-        steps.append(scheduler.sweep(group, stored) if group.compiled else tuple(group.members))
-        if group.folds and not group.compiled:
+        steps.append(step := scheduler.sweep(group, stored) if group.compiled else tuple(group.members))
+        if isinstance(step, Sweep):
+            spare = max(spare, backend.spare_bytes(step, block))
+        elif group.folds:
             fold = code[group.members[0]]
             takes = tuple(code[a].dtype for a in fold.args)
-            spare = max(spare, fold_bytes(fold.attr[0], takes, volume(block, group.axes)))
+            spare = max(spare, fold_bytes(fold.attr[0], takes, volume(block, group.axes), backend.site))
         for n in sorted(needed):
             if last_use[n] == number and n in offsets:
                 free[size(n)].append(offsets[n])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +30,17 @@ def allocate(nbytes: int) -> NDArray[np.uint8]:
     return raw[skip : skip + nbytes]
 
 
+def shaped(memory: Any, offset: int, shape: Sequence[int], dtype: DType) -> NDArray[Any]:
+    """Some of a NumPy or CuPy array's bytes, as an array."""
+    tile: NDArray[Any] = (
+        memory[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
+    )
+    return tile
+
+
+_NOTHING = allocate(0)
+
+
 @dataclass
 class Statistics:
     """Of one thread's workspace. Sizes are in bytes."""
@@ -53,8 +64,9 @@ class Workspace(threading.local):
     that still points there reads NaN or -1.
     """
 
-    def __init__(self) -> None:
-        self._arena = allocate(0)
+    def __init__(self, allocate: Callable[[int], Any] = allocate, kept: int = KEPT_BYTES) -> None:
+        self._allocate, self._kept = allocate, kept
+        self._arena: Any = _NOTHING
         self._used = self._demand = self._learned = self._depth = 0
         self._spill, self._mode = "grow", ""
         self._outside: list[NDArray[np.uint8]] = []  # the spills that are to be poisoned
@@ -80,7 +92,7 @@ class Workspace(threading.local):
             if not self._depth:
                 if self._spill == "grow" or not self._learned:
                     self._learned = self._demand
-                if len(self._arena) > KEPT_BYTES:
+                if len(self._arena) > self._kept:
                     self.release()
 
     def _begin_cycle(self, reserve: int, spill: str, mode: str) -> None:
@@ -89,21 +101,21 @@ class Workspace(threading.local):
         # Shrink as well as grow, so that one large job does not weigh on all later ones.
         if not wanted <= len(self._arena) <= (2 * wanted + 2**20 if wanted else 0):
             self.release()
-            self._arena = allocate(wanted)
+            self._arena = self._allocate(wanted)
             self.statistics.capacity = wanted
             self.statistics.allocations += 1
         self.statistics.cycles += mode != "bypass"
 
     def release(self) -> None:
         """Give the arena back. The next cycle makes a new one."""
-        self._arena, self.statistics.capacity = allocate(0), 0
+        self._arena, self.statistics.capacity = _NOTHING, 0
 
     def take(self, shape: Shape, dtype: DType = BYTE) -> NDArray[Any]:
         nbytes, start, statistics = math.prod(shape) * dtype.itemsize, self._used, self.statistics
         if not self._depth:
             raise RuntimeError("A workspace gives memory only inside a scope.")
         if self._mode == "bypass":
-            return np.ndarray(shape, dtype, allocate(nbytes))
+            return shaped(self._allocate(nbytes), 0, shape, dtype)
         end = start + aligned(nbytes)
         fits = end <= len(self._arena)
         if not fits and self._spill == "fail" and self._mode != "spill":
@@ -113,12 +125,12 @@ class Workspace(threading.local):
             )
         self._used, self._demand, statistics.peak = end, max(self._demand, end), max(statistics.peak, end)
         if fits:
-            return np.ndarray(shape, dtype, self._arena, start)
+            return shaped(self._arena if nbytes else self._allocate(0), start * bool(nbytes), shape, dtype)
         statistics.spills += 1
         statistics.spilled += nbytes
-        memory = allocate(nbytes)
+        memory = self._allocate(nbytes)
         self._outside += [memory] * (self._mode == "poison")
-        return np.ndarray(shape, dtype, memory)
+        return shaped(memory, 0, shape, dtype)
 
 
 WORKSPACE = Workspace()

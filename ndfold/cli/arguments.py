@@ -6,7 +6,7 @@ import argparse
 import re
 from typing import Any, NoReturn
 
-from ndfold.backends.discovery import BACKENDS
+from ndfold.backends.discovery import backends
 from ndfold.cli.terminal import printable
 
 
@@ -24,5 +24,5 @@ class Parser(argparse.ArgumentParser):
 
 def add_settings(parser: Parser) -> None:
     group = parser.add_argument_group("how to run")
-    group.add_argument("--backend", choices=list(BACKENDS), help="default: the first of these that can run")
+    group.add_argument("--backend", choices=list(backends()), help="default: the first of these that can run")
     group.add_argument("--memory-limit", metavar="SIZE", help="such as 256MiB; default: most of what is free")

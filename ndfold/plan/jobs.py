@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ndfold.backends.protocol import Backend
 from ndfold.expr.indexing import Axes, Picks, Shape, along, identity, point, slowest_first
 from ndfold.expr.node import Expr, nodes, walk
 from ndfold.expr.program import Instruction, flatten, rebuild
@@ -23,6 +24,7 @@ class Request(NamedTuple):
     expr: Expr
     target: Stored | None = None  # where it goes, unless to memory of its own
     collected: bool = True  # tasks return it in pieces, rather than writing it themselves
+    resident: bool = False  # it is to stay on the backend's device, if it has one with room
 
 
 class Product(NamedTuple):
@@ -62,16 +64,16 @@ class Job:
         return [x for x in self.inputs if isinstance(x, Expr) and x.op == "reduce"]
 
 
-def make_jobs(requests: Sequence[Request], block_elements: int) -> list[Job]:
+def make_jobs(requests: Sequence[Request], backend: Backend) -> list[Job]:
     """The jobs that `requests` take, each after those that it needs."""
     layouts = Layouts()
-    wanted = [_job(request.expr, None, request.target, layouts, block_elements) for request in requests]
+    wanted = [_job(request.expr, None, request.target, layouts, backend) for request in requests]
     reductions: dict[Expr, Job] = {}
 
     def needed(job: Job) -> list[Job]:
         for expr in job.needs:
             if expr not in reductions:
-                reductions[expr] = _job(expr.args[0], expr, None, layouts, block_elements)
+                reductions[expr] = _job(expr.args[0], expr, None, layouts, backend)
         return [reductions[expr] for expr in job.needs]
 
     jobs = walk(wanted, needed)
@@ -99,7 +101,7 @@ def _only_rearranges(job: Job) -> bool:
     return len(seen) == len(job.shape) and all(p == along(p.axis, range(job.shape[p.axis])) for p in seen)
 
 
-def _job(expr: Expr, reduce: Expr | None, target: Stored | None, layouts: Layouts, elements: int) -> Job:
+def _job(expr: Expr, reduce: Expr | None, target: Stored | None, layouts: Layouts, backend: Backend) -> Job:
     """The job that computes `expr` or, given `reduce`, that reduction of expressions like it."""
     lowering = Lowering(expr.shape, layouts)
     picks, reduced = identity(expr.shape), frozenset[int]()
@@ -111,6 +113,9 @@ def _job(expr: Expr, reduce: Expr | None, target: Stored | None, layouts: Layout
     loads = [x.attr for x in lowered if x.op == "load"]
     inputs = [_traffic(source, seen, layouts) for source, seen in loads]
     output = None if target is None else _traffic(target, picks, layouts)
+    elements = backend.block_elements
+    if all(isinstance(source, Expr) or source.on_device for source, _ in loads):
+        elements = max(elements, backend.resident_block_elements)
     if target is not None and not domain.whole:  # with no fold in it, any grid gives the same bits
         elements = max(elements, target.write_elements)
     order, block, phase = choose_grid(domain, inputs, output, reduced, elements)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ndfold.backends.discovery import backends
 from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Picks, Shape, axes_of, volume
 from ndfold.plan.jobs import Request
@@ -45,8 +46,11 @@ def peak_bytes(work: Pass, split: Split, requests: Sequence[Request], remote: bo
     for number, picks in routine.reads:
         if isinstance(source := work.sources[number], Stored):
             handles[number] = source.handle_bytes(_tile_bytes(routine.block, picks, source.dtype))
-    task = (
-        THREAD_OVERHEAD + workspace_bytes(routine, split.blocks) + sum(sorted(handles.values())[-MAX_OPEN:])
+    task = THREAD_OVERHEAD + sum(sorted(handles.values())[-MAX_OPEN:])
+    task += (
+        _transfer_bytes(work)
+        if backends()[routine.backend].site.on_device
+        else workspace_bytes(routine, split.blocks)
     )
     for key, expr, picks in work.direct + work.finished:
         if isinstance(key, int) and not requests[key].collected:
@@ -64,6 +68,28 @@ def peak_bytes(work: Pass, split: Split, requests: Sequence[Request], remote: bo
     levels = math.ceil(math.log(volume(split.counts, routine.merged), fan_in))
     waiting = min(split.tasks, (fan_in - 1) * levels + fan_in * threads)
     return min(threads, split.tasks) * (task + state) + waiting * state
+
+
+def device_bytes(work: Pass, split: Split, remote: bool) -> int:
+    """What one task holds on a device."""
+    reads = enumerate(work.routine.reads)
+    fetched = (
+        read for read, (number, _) in reads if remote and getattr(work.sources[number], "on_device", False)
+    )
+    return workspace_bytes(work.routine, split.blocks) + sum(_fetched(work, read, split) for read in fetched)
+
+
+def _transfer_bytes(work: Pass) -> int:
+    """The host's buffers for a device: two that take turns on the way in, and one on the way out."""
+    routine = work.routine
+    hosted = (
+        (work.sources[n], picks)
+        for n, picks in routine.reads
+        if not getattr(work.sources[n], "on_device", False)
+    )
+    inward = max((_tile_bytes(routine.block, picks, source.dtype) for source, picks in hosted), default=0)
+    outward = max(_tile_bytes(routine.block, p.picks, p.expr.dtype) for p in work.direct + work.finished)
+    return 2 * inward + outward + routine.states.nbytes
 
 
 def _tile_bytes(lengths: Shape, picks: Picks, dtype: DType) -> int:

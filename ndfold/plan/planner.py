@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ndfold.backends.discovery import choose
+from ndfold.backends.protocol import Backend
 from ndfold.expr.node import Expr
 from ndfold.plan.jobs import Request, make_jobs
-from ndfold.plan.memory import Resources, peak_bytes
+from ndfold.plan.memory import Resources, device_bytes, peak_bytes
 from ndfold.plan.passes import Pass, fuse
 from ndfold.plan.splitter import MAX_TASKS, Split, default_threshold
 from ndfold.settings import Settings
@@ -28,26 +28,42 @@ class Plan:
     threads: int  # how many of a worker's threads fit in its memory
     working_bytes: int  # at the peak, beside the results
     result_bytes: int
+    device_bytes: int
+    resident: frozenset[object]  # the requests that stay on the device
     refusal: str | None
 
 
-def make_plan(requests: Sequence[Request], settings: Settings, resources: Resources) -> Plan:
-    backend = choose(settings.backend, settings.fallback)
-    passes = fuse(make_jobs(requests, backend.block_elements), backend)
+def make_plan(
+    requests: Sequence[Request],
+    settings: Settings,
+    resources: Resources,
+    backend: Backend,
+    device_limit: int = 0,
+) -> Plan:
+    """`device_limit` is what a worker may use of the backend's device, if it has one."""
+    passes, on_device = fuse(make_jobs(requests, backend), backend), backend.site.on_device
     limit, remote = resources.memory_limit, resources.remote
     # What later passes need exists twice while its pieces are joined.
     held = 2 * sum(
         p.nbytes for work in passes for p in work.direct + work.finished if isinstance(p.key, Expr)
     )
-    sizes = [
-        math.prod(r.expr.shape) * r.expr.dtype.itemsize for r in requests if r.target is None or r.collected
-    ]
-    results = -(-sum(sizes) // resources.workers)
+    sizes = {
+        n: math.prod(r.expr.shape) * r.expr.dtype.itemsize
+        for n, r in enumerate(requests)
+        if r.target is None or r.collected
+    }
+    kept = -(-sum(size for n, size in sizes.items() if requests[n].resident) // resources.workers)
+    # What would crowd the device is kept in host memory instead.
+    resident = frozenset(
+        n for n in sizes if requests[n].resident and on_device and 4 * kept <= 3 * device_limit
+    )
+    results = -(-sum(size for n, size in sizes.items() if n not in resident) // resources.workers)
+    device_room = device_limit - kept * bool(resident)
     room = limit - held - (results if results < limit else 0)
 
     def fitted(work: Pass, threads: int) -> tuple[Split, int]:
         elements = settings.element_threshold or default_threshold(
-            work.routine, resources.workers * resources.threads
+            work.routine, resources.workers * resources.threads, on_device
         )
         split = Split.by_thresholds(work.routine, elements, settings.tad_threshold)
         if split.tasks > MAX_TASKS:
@@ -69,14 +85,16 @@ def make_plan(requests: Sequence[Request], settings: Settings, resources: Resour
             peak_bytes(w, s, requests, remote, 1) for w, (s, _) in zip(passes, splits, strict=True)
         )
         tasks = max(sum(alone[-threads:]), *(peak for _, peak in splits))
-        if tasks <= room or threads == 1:
+        each = (device_bytes(w, s, remote) for w, (s, _) in zip(passes, splits, strict=True) if on_device)
+        device = max(each, default=0) * min(threads, sum(split.tasks for split, _ in splits))
+        if (tasks <= room and device <= device_room) or threads == 1:
             break
         threads //= 2
 
     refusal = None
     if results and (results >= limit or held + tasks <= limit < held + tasks + results):
         refusal = (
-            f"The result takes {size_text(sum(sizes))}, which does not fit in the memory limit of "
+            f"The result takes {size_text(sum(sizes.values()))}, which does not fit in the memory limit of "
             f"{size_text(limit)}{' a worker' * remote}. Write it to a file with nf.save instead."
         )
     elif held + tasks > limit:
@@ -90,5 +108,22 @@ def make_plan(requests: Sequence[Request], settings: Settings, resources: Resour
                 else ", or use smaller chunks=."
             )
         )
+    elif device > device_room:
+        refusal = (
+            f"This computation needs {size_text(device)} on the device, which has {size_text(device_room)} "
+            "to spare. Free some, use smaller chunks=, or choose backend='llvm'."
+        )
     chosen = [(work, split) for work, (split, _) in zip(passes, splits, strict=True)]
-    return Plan(requests, settings, backend.name, chosen, resources, threads, held + tasks, results, refusal)
+    return Plan(
+        requests,
+        settings,
+        backend.name,
+        chosen,
+        resources,
+        threads,
+        held + tasks,
+        results,
+        device + device_limit - device_room,
+        resident,
+        refusal,
+    )

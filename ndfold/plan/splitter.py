@@ -34,10 +34,11 @@ def halves(span: Box, merged: Axes) -> tuple[Box, Box] | None:
     return None
 
 
-def default_threshold(routine: Routine, threads: int) -> int:
-    size = math.prod(routine.shape)
-    shared_out = min(max(-(-size // (TASKS_PER_THREAD * threads)), SMALLEST_TASK), LARGEST_TASK)
-    return max(shared_out, 2 * size // USUAL_TASKS)
+def default_threshold(routine: Routine, threads: int, on_device: bool) -> int:
+    """A device is so much faster, and its blocks so much larger, that its tasks scale with them."""
+    size, scale = math.prod(routine.shape), max(math.prod(routine.block) // 2**20, 1) if on_device else 1
+    shared_out = -(-size // (TASKS_PER_THREAD * threads))
+    return max(min(max(shared_out, SMALLEST_TASK * scale), LARGEST_TASK * scale), 2 * size // USUAL_TASKS)
 
 
 class Split(NamedTuple):

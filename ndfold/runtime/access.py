@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from ndfold.backends.site import Site
+from ndfold.devices import assign, on_device
 from ndfold.expr.indexing import Box, Picks, Shape, as_slice, locate, take
 from ndfold.plan.memory import MAX_OPEN
 from ndfold.storage.protocol import Handle, Stored, Values
@@ -25,7 +27,7 @@ class Handles:
     def _get(self, number: int) -> Handle:
         source = self._sources[number]
         if source is None:
-            return self._held[number]
+            return self._held.get(number) or Handle()  # no block of this task touches it
         if number not in self._opened:
             if len(self._opened) == MAX_OPEN:
                 self._opened.popitem()[1].close()
@@ -41,8 +43,8 @@ class Handles:
 class Access:
     """One array as a domain of some `shape` sees it through `picks`."""
 
-    def __init__(self, handle: Callable[[], Handle], picks: Picks, shape: Shape) -> None:
-        self._handle, self._picks = handle, picks
+    def __init__(self, handle: Callable[[], Handle], picks: Picks, shape: Shape, site: Site) -> None:
+        self._handle, self._picks, self._site = handle, picks, site
         self._windowed = any(p.axis is not None and len(p.window) != shape[p.axis] for p in picks)
         used = [pick.axis for pick in picks if pick.axis is not None]
         self._to_stored, self._to_domain = (
@@ -61,6 +63,12 @@ class Access:
         """The tile for `box`: the stored values themselves if they are laid out as one."""
         if not spare.size:
             return spare
+        if self._site.on_device and not self._handle().on_device:
+            tile: Values = self._site.upload(spare, partial(self._read, box))
+            return tile
+        return self._read(box, spare)
+
+    def _read(self, box: Box, spare: Values) -> Values:
         part = spare
         if self._windowed:
             spare[...] = 0
@@ -77,25 +85,28 @@ class Access:
             handle.read(stored, self._as_stored(part))
             return spare
         tile = self._as_tile(view)
-        if part is spare and _is_tile(tile):
+        if part is spare and _is_tile(tile, on_device(spare)):
             return tile
-        part[...] = tile
+        assign(part, tile)
         return spare
 
     def place(self, box: Box) -> Values | None:
         """The memory that the tile for `box` belongs in, if that is laid out as a tile."""
         stored = footprint(self._picks, box)
         view = self._handle().view(stored) if all(stored) else None
-        return tile if view is not None and _is_tile(tile := self._as_tile(view)) else None
+        return (
+            tile if view is not None and _is_tile(tile := self._as_tile(view), self._site.on_device) else None
+        )
 
     def write(self, box: Box, tile: Values) -> None:
         if tile.size:
             handle, stored = self._handle(), footprint(self._picks, box)
             view = handle.view(stored)
+            tile = tile if handle.on_device else self._site.download(tile)
             if view is None:
                 handle.write(stored, self._as_stored(tile))
             else:
-                view[...] = self._as_stored(tile)
+                assign(view, self._as_stored(tile))
 
     def _as_stored(self, tile: Values) -> Values:
         return tile[self._drop_domain].transpose(self._to_stored)[self._add_stored]
@@ -104,9 +115,10 @@ class Access:
         return stored[self._drop_stored].transpose(self._to_domain)[self._add_domain]
 
 
-def _is_tile(values: Values) -> bool:
-    flags = values.flags
-    return flags.c_contiguous and flags.aligned and values.dtype.isnative
+def _is_tile(values: Values, device: bool) -> bool:
+    if on_device(values) != device:
+        return False
+    return values.flags.c_contiguous and (device or (values.flags.aligned and values.dtype.isnative))
 
 
 def footprint(picks: Picks, box: Box, windowed: bool = False) -> Box:

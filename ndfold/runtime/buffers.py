@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ndfold.devices import assign, on_device, settle
 from ndfold.expr.dtypes import supported
 from ndfold.expr.indexing import slowest_first, subscript
 from ndfold.expr.node import Expr, Operand, nodes
@@ -22,26 +23,28 @@ from ndfold.storage.staging import Staged
 
 def store(value: Operand, buffer: Any, owner: str, region: Any = None, **scheduling: Any) -> None:
     """Write `value`, broadcast and cast, into a NumPy array that errors call `owner`."""
-    if not isinstance(buffer, np.ndarray) or isinstance(buffer, np.ma.MaskedArray):
-        raise TypeError(f"{owner} must be a NumPy array, not {type(buffer).__name__}.")
-    if not buffer.flags.writeable:
+    device = on_device(buffer)
+    if not device and (not isinstance(buffer, np.ndarray) or isinstance(buffer, np.ma.MaskedArray)):
+        raise TypeError(f"{owner} must be a NumPy array or a CuPy array, not {type(buffer).__name__}.")
+    if not device and not buffer.flags.writeable:
         raise ValueError(f"{owner} is read-only.")
-    values = np.asarray(buffer)
+    values = buffer if device else np.asarray(buffer)
     if region is not None:
         subscript(region, values.shape)  # any other kind of index would give a copy
         parts = region if isinstance(region, tuple) else (region,)
         values = values[parts if ... in parts else (*parts, ...)]
     expr = fitted(narrowed(value, supported(values.dtype, owner), owner), values.shape)
-    mapped = mapping(values)
+    mapped = None if device else mapping(values)
     if not any(x.op == "source" and _overlaps(x.attr, values, mapped) for x in nodes(expr)):
         Computation([expr], [InMemory(values)], **scheduling).run()
         return
-    staging = Computation([expr], [None], **scheduling)
+    staging = Computation([expr], [None], resident=device, **scheduling)
     if staging.plan.refusal:
         # Beside a mapped target there is a disk, whereas the temporary folder may be in memory.
         _store_through_file(expr, values, mapped and os.path.dirname(mapped.path), **scheduling)
     else:
-        [values[...]] = staging.run()
+        assign(values, *staging.run())
+        settle(values)
 
 
 def _store_through_file(expr: Expr, values: Values, parent: str | None, **scheduling: Any) -> None:
@@ -55,9 +58,10 @@ def _store_through_file(expr: Expr, values: Values, parent: str | None, **schedu
 
 
 def _overlaps(stored: Stored, values: Values, written: Mapping | None) -> bool:
-    if isinstance(stored, InMemory) and np.may_share_memory(stored.values, values):
+    alike = isinstance(stored, InMemory) and stored.on_device == on_device(values)
+    if alike and isinstance(stored, InMemory) and np.may_share_memory(stored.values, values):
         return True
-    if written is None:
+    if written is None or stored.on_device:
         return False
     read = mapping(stored.values) if isinstance(stored, InMemory) else None
     try:

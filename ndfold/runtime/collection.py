@@ -7,6 +7,7 @@ from typing import Any
 
 from dask.task_spec import Task
 
+from ndfold.devices import settle
 from ndfold.errors import MemoryLimitError
 from ndfold.expr.indexing import Box, Shape, dense_strides
 from ndfold.expr.node import Expr
@@ -16,6 +17,7 @@ from ndfold.plan.planner import make_plan
 from ndfold.runtime import clients, tasks
 from ndfold.runtime.graph import Collected, Graph
 from ndfold.runtime.scheduler import current
+from ndfold.runtime.selection import selected
 from ndfold.runtime.work import Output
 from ndfold.settings import Settings
 from ndfold.storage.pieces import Persisted
@@ -34,8 +36,11 @@ def circumstances() -> tuple[Any, ...]:
 class Collection:
     def __init__(self, expr: Expr) -> None:
         settings = Settings.current()
-        plan = make_plan([Request(expr)], settings, current(settings).resources)
+        scheduler = current(settings)
+        plan = make_plan([Request(expr)], settings, scheduler.resources, *selected(scheduler, [expr]))
         graph = Graph(plan, {})
+        for stored in (source for work, _ in plan.passes for source in work.sources):
+            settle(getattr(stored, "values", None))
         self.made, self.graph = graph.collected[0], graph.tasks
         if plan.refusal:  # Dask also asks for a graph just to see if there is one, so do not raise yet
             self.graph = {key: Task(key, _refuse, plan.refusal) for key in self.made.piece_keys()}
@@ -59,4 +64,4 @@ def persisted(
 ) -> Expr:
     dtype, name = made.output.dtype, (rename or {}).get(made.name, made.name)
     strides = tuple(dtype.itemsize * stride for stride in dense_strides(shape, made.output.order))
-    return source(Persisted(name, shape, dtype, strides, made.cuts, graph))
+    return source(Persisted(name, shape, dtype, strides, made.cuts, graph, made.output.on_device))

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from ndfold.backends.discovery import named
+from ndfold.devices import settle
 from ndfold.errors import MemoryLimitError
 from ndfold.expr.node import Expr
 from ndfold.expr.operations import source
@@ -18,6 +20,7 @@ from ndfold.runtime import clients
 from ndfold.runtime.collection import persisted
 from ndfold.runtime.graph import Graph
 from ndfold.runtime.scheduler import Scheduler, current, free_memory
+from ndfold.runtime.selection import selected, supposed
 from ndfold.runtime.summary import Summary
 from ndfold.runtime.work import Output
 from ndfold.settings import Settings
@@ -29,17 +32,26 @@ from ndfold.storage.protocol import Stored, Values
 class Computation:
     """Expressions with a plan. Each goes to its target or, where that is None, to a new array."""
 
-    def __init__(self, exprs: Sequence[Expr], targets: Sequence[Stored | None], **scheduling: Any) -> None:
+    def __init__(
+        self,
+        exprs: Sequence[Expr],
+        targets: Sequence[Stored | None],
+        resident: bool = False,
+        supposing: str | None = None,
+        **scheduling: Any,
+    ) -> None:
+        """`resident` results stay on a device. `supposing` plans for a backend that need not run."""
         settings = Settings.current()
         self._scheduler: Scheduler = current(settings, **scheduling)
         self._targets = targets
         remote = self._scheduler.resources.remote
         # Workers cannot write to this process's memory, so they send back what belongs there.
         requests = [
-            Request(expr, target, remote and (target is None or isinstance(target, InMemory)))
+            Request(expr, target, remote and (target is None or isinstance(target, InMemory)), resident)
             for expr, target in zip(exprs, targets, strict=True)
         ]
-        self.plan: Plan = make_plan(requests, settings, self._scheduler.resources)
+        backend = selected(self._scheduler, exprs) if supposing is None else supposed(settings, supposing)
+        self.plan: Plan = make_plan(requests, settings, self._scheduler.resources, *backend)
         self._planner_refusal = self.plan.refusal
         returned = sum(
             math.prod(r.expr.shape) * r.expr.dtype.itemsize * (1 + (r.target is None))
@@ -53,9 +65,9 @@ class Computation:
             )
             self.plan = replace(self.plan, refusal=refusal)
 
-    def explain(self) -> Explanation:
+    def explain(self, source: bool = False) -> Explanation:
         written = {n: _NOWHERE for n, request in enumerate(self.plan.requests) if not request.collected}
-        return explain(self.plan, len(Graph(self.plan, written).tasks))
+        return explain(self.plan, len(Graph(self.plan, written).tasks), source)
 
     def run(self) -> list[Values]:
         """Fill the targets, and give the new arrays."""
@@ -66,9 +78,11 @@ class Computation:
         for work, _ in self.plan.passes:
             for key, expr, picks in work.direct + work.finished:
                 if isinstance(key, int) and key not in targets:
-                    arrays[key] = Output(picks, expr.dtype, None).allocate(expr.shape)
+                    output = Output(picks, expr.dtype, None, key in self.plan.resident)
+                    arrays[key] = output.allocate(expr.shape, named(self.plan.backend).site)
                     targets[key] = InMemory(arrays[key])
         graph = Graph(self.plan, {n: target for n, target in targets.items() if not requests[n].collected})
+        self._settle([*targets.values()])
         keys = [*(made.piece_keys() for made in graph.collected.values()), graph.writers]
         *results, _ = self._scheduler.run(
             graph.tasks, keys, graph.gate, self.plan.threads, self._summary(graph)
@@ -76,7 +90,14 @@ class Computation:
         for (number, made), pieces in zip(graph.collected.items(), results, strict=True):
             for box, piece in zip(made.boxes(), pieces, strict=True):
                 targets[number].open().write(box, piece)
+        self._settle([*targets.values()] if results else [])
         return [arrays[number] for number in sorted(arrays)]
+
+    def _settle(self, targets: Sequence[Stored]) -> None:
+        """Tasks use streams of their own, which do not wait for the user's."""
+        for stored in (*targets, *(source for work, _ in self.plan.passes for source in work.sources)):
+            if isinstance(stored, InMemory):
+                settle(stored.values)
 
     def persist(self) -> Expr:
         """Compute the one expression into the workers' memory, and give it as a source."""
@@ -85,6 +106,7 @@ class Computation:
             return source(InMemory(self.run()[0]))
         if self._planner_refusal:
             raise MemoryLimitError(self._planner_refusal)
+        self._settle([])
         graph = Graph(self.plan, {})
         made, summary = graph.collected[0], self._summary(graph)
         keys, progress = made.piece_keys(), self.plan.settings.progress

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from dask.task_spec import DataNode, Task, TaskRef
 
+from ndfold.devices import to_host
 from ndfold.expr.indexing import Box, Picks
 from ndfold.expr.node import Expr
 from ndfold.plan.explain import bytes_read
@@ -82,7 +83,7 @@ class Graph:
             return None
         if not self.plan.resources.remote or not isinstance(source, InMemory):
             return source
-        file = as_file(source.values)
+        file = None if source.on_device else as_file(source.values)
         if file is None:
             self._held[source] = f"array-{uuid.uuid4().hex}", source.cuts
         return file
@@ -93,7 +94,7 @@ class Graph:
         for index, place in cells(cuts, box):
             key = (name, *index)
             if isinstance(source, InMemory) and key not in self.tasks:
-                self.tasks[key] = DataNode(key, source.view(place))
+                self.tasks[key] = DataNode(key, to_host(source.view(place)))
             yield key, place
 
 
@@ -105,7 +106,10 @@ class _PassTasks:
         self.merge_levels = split.merge_levels
         self.leaves = {span: index for index, span in cells(self.cuts)}
         self.products = fused.direct + fused.finished
-        outputs = tuple(Output(p.picks, p.expr.dtype, graph.targets.get(p.key)) for p in self.products)
+        outputs = tuple(
+            Output(p.picks, p.expr.dtype, graph.targets.get(p.key), p.key in graph.plan.resident)
+            for p in self.products
+        )
         sources, direct = tuple(map(graph.opened_by_tasks, fused.sources)), len(fused.direct)
         shared = (
             graph.gate,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
-from ndfold.backends.discovery import BACKENDS
+from ndfold.backends.discovery import named
 from ndfold.backends.machine import Reader, Tile
 from ndfold.backends.schedule import Schedule, Sweep
 from ndfold.backends.workspace import WORKSPACE, Statistics
@@ -63,7 +63,7 @@ def snapshot() -> dict[str, Any]:
     backends = sorted({counts.backend for counts in threads} - {""})
     return {
         "backend": ", ".join(backends),
-        "device": ", ".join(dict.fromkeys(BACKENDS[name].device() for name in backends)),
+        "device": ", ".join(dict.fromkeys(named(name).device() for name in backends)),
         **{name: sum(getattr(counts, name) for counts in threads) for name in _TOTALS},
         "workspace_bytes": sum(counts.workspace.capacity for counts in threads),
         "workspace_peak_bytes": sum(counts.workspace.peak for counts in threads),

@@ -33,6 +33,7 @@ class Scheduler(NamedTuple):
     client: Any  # a distributed.Client, or None
     resources: Resources
     settings: Settings
+    workers: tuple[str, ...] = ()  # their addresses, on a cluster
 
     def run(
         self, tasks: dict[Any, Any], keys: list[Any], gate: Gate, threads: int, summary: Summary | None = None
@@ -72,14 +73,15 @@ def current(settings: Settings, scheduler: Any = None, num_workers: int | None =
     get = dask.base.get_scheduler(scheduler=scheduler) or dask.threaded.get
     client, distributed = getattr(get, "__self__", None), sys.modules.get("distributed")
     if distributed is not None and isinstance(client, distributed.Client):
-        workers = clients.workers(client).values()
+        by_address = clients.workers(client)
+        workers = by_address.values()
         threads = max((worker["nthreads"] for worker in workers), default=1)
         limits = [worker_budget(worker["memory_limit"]) for worker in workers if worker["memory_limit"]]
         limit = settings.memory_limit or min(limits, default=0) or free_memory()
         resources = Resources(
             max(len(workers), 1), min(threads, settings.threads or threads), limit, remote=True
         )
-        return Scheduler(get, client, resources, settings)
+        return Scheduler(get, client, resources, settings, tuple(by_address))
     threads = (
         num_workers or dask.config.get("num_workers", None) or min(settings.threads or CPU_COUNT, CPU_COUNT)
     )

@@ -10,10 +10,10 @@ from time import perf_counter
 
 import numpy as np
 
-from ndfold.backends.discovery import BACKENDS
+from ndfold.backends.discovery import backends
 from ndfold.backends.machine import Buffer, Machine, Reader
 from ndfold.backends.schedule import Schedule
-from ndfold.backends.workspace import WORKSPACE
+from ndfold.devices import assign
 from ndfold.expr.indexing import Box, Shape, as_slice
 from ndfold.plan.memory import state_buffers, workspace_bytes
 from ndfold.plan.splitter import halves
@@ -65,10 +65,11 @@ def piece_of(result: Yield, number: int) -> Values | None:
 def _running(work: Work, span: Box) -> Iterator[ExitStack]:
     settings, reserve = work.settings, workspace_bytes(work.routine, tuple(map(len, span)))
     mode = settings.workspace_mode or ("poison" if settings.debug else None)
-    with work.gate.passage(), metered(work, span), ExitStack() as cleanup:
+    site = backends()[work.routine.backend].site
+    with work.gate.passage(), metered(work, span), site.running(), ExitStack() as cleanup:
         if work.frugal:
-            cleanup.callback(WORKSPACE.release)
-        cleanup.enter_context(WORKSPACE.scope(reserve, settings.workspace_spill, mode))
+            cleanup.callback(site.workspace.release)
+        cleanup.enter_context(site.workspace.scope(reserve, settings.workspace_spill, mode))
         # Kernels give no floating-point warnings, so NumPy's ops do not either.
         cleanup.enter_context(np.errstate(all="ignore"))
         for hook, value in settings.around_task:
@@ -82,28 +83,29 @@ class _Task:
     def __init__(self, work: Work, span: Box, cleanup: ExitStack) -> None:
         self.work, self.routine, self.span, self.cleanup = work, work.routine, span, cleanup
         self.pieces: list[Values | None] = []
-        size = self.routine.states.nbytes
-        self.free = [
-            Buffer.of(WORKSPACE.take((size,)))
-            for _ in range(state_buffers(self.routine, tuple(map(len, span))))
-        ]
+        self.backend = backends()[self.routine.backend]
+        self.site, size = self.backend.site, self.routine.states.nbytes
+        self.free = [self.buffer(size) for _ in range(state_buffers(self.routine, tuple(map(len, span))))]
         self.merge = self.machine(self.routine.merge)
 
+    def buffer(self, nbytes: int) -> Buffer:
+        memory = self.site.workspace.take((nbytes,))
+        return Buffer(memory, self.site.address(memory))
+
     def machine(self, schedule: Schedule) -> Machine:
-        scratch = Buffer.of(WORKSPACE.take((schedule.scratch_bytes,)))
-        return Machine(schedule, BACKENDS[self.routine.backend], self.routine.states, scratch)
+        return Machine(schedule, self.backend, self.routine.states, self.buffer(schedule.scratch_bytes))
 
     def opened(self, output: Output) -> Access:
         piece = None
         if output.target is None:
             box = footprint(output.picks, self.routine.elements(self.span))
-            piece = output.allocate(tuple(map(len, box)))
+            piece = output.allocate(tuple(map(len, box)), self.site)
             handle: Handle = Pieces().add(box, piece)
         else:
             handle = output.target.open()
             self.cleanup.callback(handle.close)
         self.pieces.append(piece)
-        return Access(lambda: handle, output.picks, self.routine.shape)
+        return Access(lambda: handle, output.picks, self.routine.shape, self.site)
 
     def run(self) -> Yield:
         routine, merged = self.routine, self.routine.merged
@@ -120,7 +122,7 @@ class _Task:
             box = routine.elements(blocks)
             state = self.state_of(blocks, row, box)
             if rows is not None:
-                rows[row] = state.memory
+                assign(rows[row], state.memory)
             elif outputs:
                 _produce(finish, box, (state, state), outputs)
             self.free.append(state)
@@ -144,7 +146,9 @@ class _Folding(_Task):
         super().__init__(work, span, cleanup)
         cleanup.callback(handles.close)
         shape = self.routine.shape
-        accesses = (Access(handles.opener(number), picks, shape) for number, picks in self.routine.reads)
+        accesses = (
+            Access(handles.opener(number), picks, shape, self.site) for number, picks in self.routine.reads
+        )
         self.reads = [TALLY.counts.reading(access.read) for access in accesses]
         self.outputs = [self.opened(output) for output in work.direct]
         self.each_block = self.machine(self.routine.each_block)
@@ -178,7 +182,7 @@ class _Merging(_Task):
             assert children is not None
             return self.merged(children, row, box)
         state = self.free.pop()
-        state.memory[:] = rows[row]
+        assign(state.memory, rows[row])
         return state
 
 

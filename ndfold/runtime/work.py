@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ndfold.backends.site import HOST, Site
 from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Picks, Shape
 from ndfold.plan.passes import Routine
@@ -21,17 +22,17 @@ class Output(NamedTuple):
     picks: Picks
     dtype: DType
     target: Stored | None
+    on_device: bool = False  # the piece stays there
 
     @property
     def order(self) -> list[int]:
         """Its axes, slowest first, in the order that the pass walks them."""
         return sorted(range(len(self.picks)), key=lambda k: self.picks[k].axis or 0)
 
-    def allocate(self, shape: Shape) -> Values:
-        order = self.order
-        return np.empty([shape[k] for k in order], self.dtype).transpose(
-            [order.index(k) for k in sorted(order)]
-        )
+    def allocate(self, shape: Shape, site: Site = HOST) -> Values:
+        order, xp = self.order, site.xp if self.on_device else np
+        empty: Values = xp.empty([shape[k] for k in order], self.dtype)
+        return empty.transpose([order.index(k) for k in sorted(order)])
 
 
 @dataclass(frozen=True, repr=False)

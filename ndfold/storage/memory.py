@@ -1,10 +1,11 @@
-"""NumPy arrays, used where they are."""
+"""NumPy and CuPy arrays, used where they are."""
 
 from __future__ import annotations
 
 import uuid
 from functools import cached_property
 
+from ndfold.devices import assign, on_device
 from ndfold.expr.dtypes import supported
 from ndfold.expr.indexing import Box, as_slice, slowest_first
 from ndfold.storage.pieces import Cuts
@@ -23,6 +24,7 @@ class InMemory(Stored, Handle):
         self.values = values
         self.shape, self.strides = values.shape, values.strides
         self.dtype = supported(values.dtype, owner)
+        self.on_device = on_device(values)
         self.token = uuid.uuid4().hex
 
     @cached_property
@@ -35,7 +37,7 @@ class InMemory(Stored, Handle):
         return self
 
     def write(self, box: Box, values: Values) -> None:
-        self.view(box)[...] = values
+        assign(self.view(box), values)
 
     def view(self, box: Box) -> Values:
         return self.values[tuple(map(as_slice, box))] if box else self.values

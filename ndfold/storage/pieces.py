@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any
 
+from ndfold.devices import assign, on_device
 from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Box, Shape, as_slice, locate, take
 from ndfold.storage.protocol import Handle, Stored, Values
@@ -51,6 +52,7 @@ class Persisted(Stored):
     strides: tuple[int, ...]
     cuts: Cuts
     graph: Mapping[Any, Any]
+    on_device: bool = False
     label: str = "persisted array"
 
 
@@ -62,6 +64,7 @@ class Pieces(Handle):
 
     def add(self, box: Box, values: Values) -> Pieces:
         self._pieces.append((box, values))
+        self.on_device = on_device(values)
         return self
 
     def view(self, box: Box) -> Values | None:
@@ -74,7 +77,8 @@ class Pieces(Handle):
         for held, values in self._pieces:
             shared = tuple(locate(r, h) for r, h in zip(box, held, strict=True))
             if all(shared):
-                out[tuple(map(as_slice, shared))] = values[_relative(tuple(map(take, box, shared)), held)]
+                part = values[_relative(tuple(map(take, box, shared)), held)]
+                assign(out[tuple(map(as_slice, shared))], part)
 
 
 def _relative(box: Box, held: Box) -> tuple[slice | EllipsisType, ...]:

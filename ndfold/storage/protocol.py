@@ -31,6 +31,8 @@ class Closing:
 class Handle(Closing):
     """An open source or target, used by one thread."""
 
+    on_device = False
+
     def view(self, box: Box) -> Values | None:
         """The box itself, if it is in memory. Then `read` and `write` are not called."""
         return None
@@ -53,6 +55,7 @@ class Stored:
     strides: tuple[int, ...]  # in bytes; they tell the planner what lies close together
     token: Any  # equal only for the same data
     grain: Shape | None = None  # the shape of the chunks in which it is decoded or encoded, if any
+    on_device = False  # its values are in a GPU's memory
     write_elements: int = 0  # it is slow to write in boxes smaller than this
 
     @property

@@ -8,7 +8,7 @@ from reductions.oracles import DTYPES, PAIRS
 import ndfold as nf
 from ndfold.api.reductions import REDUCTIONS
 from ndfold.array import expression
-from ndfold.backends.discovery import BACKENDS
+from ndfold.backends.discovery import named
 from ndfold.backends.llvm import LLVMBackend, jit
 from ndfold.reductions.declaration import traced
 
@@ -39,7 +39,7 @@ def test_every_op_of_a_real_fold_or_merge_compiles(dtype):
         for code in (programs.fold.instructions, programs.merge.instructions):
             for instruction in (i for i in code if i.args):
                 takes = tuple(code[arg].dtype for arg in instruction.args)
-                assert BACKENDS["llvm"].compiles(instruction, takes), (name, instruction.op, takes)
+                assert named("llvm").compiles(instruction, takes), (name, instruction.op, takes)
 
 
 def test_no_reduction_of_floats_runs_in_numpy(left_to_numpy, sweeps):

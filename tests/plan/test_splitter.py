@@ -2,6 +2,7 @@ import dask
 import pytest
 
 import ndfold as nf
+from ndfold.backends.discovery import named
 from ndfold.plan.jobs import Request
 from ndfold.plan.memory import Resources
 from ndfold.plan.planner import make_plan
@@ -10,7 +11,9 @@ from ndfold.settings import Settings
 
 def counts(array, workers=1, threads=2, **settings):
     resources = Resources(workers, threads, 2**34, remote=False)
-    return make_plan([Request(array._expr)], Settings(**settings), resources).passes[0][1].counts
+    return (
+        make_plan([Request(array._expr)], Settings(**settings), resources, named("llvm")).passes[0][1].counts
+    )
 
 
 def test_the_grid_is_halved_until_a_piece_is_under_the_threshold():

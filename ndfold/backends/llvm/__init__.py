@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from ndfold.backends.llvm import instructions, jit
+from ndfold.backends.llvm.kernel import kernel_source
 from ndfold.backends.llvm.loops import arrange
 from ndfold.backends.protocol import Backend, Launch, Place
 from ndfold.backends.schedule import Sweep
@@ -18,6 +20,7 @@ _BRIEF = 2**16  # element operations: some microseconds
 class LLVMBackend(Backend):
     name = "llvm"
     priority = 10
+    generates_code = True
     block_elements = 2**20  # 4 MiB of float32: Python's share is small, and later sweeps still hit the cache
 
     def obstacle(self) -> str | None:
@@ -32,6 +35,10 @@ class LLVMBackend(Backend):
 
     def compiles(self, instruction: Instruction, takes: tuple[DType, ...]) -> bool:
         return instructions.supports(instruction.op, takes, instruction.dtype)
+
+    def sources(self, sweep: Sweep, shape: Shape) -> list[str]:
+        kernel, _ = arrange(sweep, shape, defaultdict(lambda: Place(0, 0)))
+        return [kernel_source(kernel, "kernel", has_half=True)]
 
     def bind(self, sweeps: Sequence[Sweep], shape: Shape, places: dict[int, Place]) -> Launch:
         compiler = jit.compiler()

@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ndfold.backends.numpy.evaluate import number
+from ndfold.backends.loops import Loop, merged_loops, place_keys, scalar_words
 from ndfold.backends.protocol import Place
 from ndfold.backends.schedule import Sweep
-from ndfold.expr.indexing import Shape, dense_strides
+from ndfold.expr.indexing import Shape
 from ndfold.expr.program import Instruction
 
 # LLVM splits these vectors to suit the host, which gives it independent chains to overlap.
@@ -44,26 +44,20 @@ class Kernel(NamedTuple):
     lanes_reduced: bool
 
 
-class _Loop(NamedTuple):
-    length: int
-    reduced: bool
-    strides: tuple[int, ...]  # of each tile, then of each index
-
-
 def arrange(sweep: Sweep, shape: Shape, places: dict[int, Place]) -> tuple[Kernel, list[int]]:
     """The kernel for a block of this shape, and its arguments."""
-    tiles, loops = len(sweep.operands), _merged_loops(sweep, shape)
+    tiles, loops = len(sweep.operands), merged_loops(sweep, shape)
     folds = any(instruction.op == "fold" for instruction in sweep.body)
     per_slice = math.prod(loop.length for loop in loops if loop.reduced)
 
-    def cost(loop: _Loop) -> float:
+    def cost(loop: Loop) -> float:
         waste = -(-loop.length // LANES) * LANES / max(loop.length, 1)
         gathers = sum(stride > 1 for stride in loop.strides[:tiles])
         return waste * (1 + _GATHER_COST * gathers) + loop.reduced * _LANE_FOLD_COST * LANES / max(
             per_slice, 1
         )
 
-    single = _Loop(1, False, (0,) * (tiles + len(sweep.indices)))
+    single = Loop(1, False, (0,) * (tiles + len(sweep.indices)))
     lane = loops.pop(min(reversed(range(len(loops))), key=lambda i: cost(loops[i]))) if loops else single
     # A loop of one turn in each place lets most shapes share a kernel.
     kept = [loop for loop in loops if not loop.reduced] or [single]
@@ -73,27 +67,7 @@ def arrange(sweep: Sweep, shape: Shape, places: dict[int, Place]) -> tuple[Kerne
     spacing = tuple(min(stride, SCATTERED) for stride in lane.strides[:tiles])
     counts = len(sweep.indices), len(sweep.scalars), len(kept), len(reduced)
     arguments = [loop.length for loop in nest]
-    for k, key in enumerate([n for n, _ in sweep.operands] + [~n for n, _ in sweep.indices]):
+    for k, key in enumerate(place_keys(sweep)):
         arguments += [*places[key], *(loop.strides[k] for loop in nest)]
-    for scalar in sweep.scalars:
-        arguments.append(int.from_bytes(number(scalar, shape).tobytes(), "little", signed=True))
+    arguments += scalar_words(sweep, shape)
     return Kernel(sweep.body, sweep.stores, spacing, *counts, lane.reduced), arguments
-
-
-def _merged_loops(sweep: Sweep, shape: Shape) -> list[_Loop]:
-    """A loop for each axis, except that neighbours which everything steps through evenly join."""
-    steps: list[dict[int, int]] = []
-    for _, axes in sweep.operands:
-        ordered = sorted(axes)
-        steps.append(dict(zip(ordered, dense_strides(tuple(shape[a] for a in ordered)), strict=True)))
-    steps += [dict(index.attr[1]) for _, index in sweep.indices]
-    loops: list[_Loop] = []
-    for axis in sorted(sweep.axes):
-        loop = _Loop(shape[axis], axis in sweep.reduced, tuple(step.get(axis, 0) for step in steps))
-        spans = tuple(stride * loop.length for stride in loop.strides)
-        if loop.length == 1:
-            continue
-        if loops and loops[-1].reduced == loop.reduced and loops[-1].strides == spans:
-            loop = loop._replace(length=loops.pop().length * loop.length)
-        loops.append(loop)
-    return loops

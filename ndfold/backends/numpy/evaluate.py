@@ -1,4 +1,4 @@
-"""One op or one fold on tiles, by NumPy."""
+"""One op or one fold on tiles, by NumPy, whose functions hand CuPy's arrays to CuPy."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ndfold.backends.workspace import ALIGNMENT, WORKSPACE
+from ndfold.backends.site import Site
+from ndfold.backends.workspace import ALIGNMENT
 from ndfold.expr.dtypes import DType
 from ndfold.expr.folds import FOLDS
 from ndfold.expr.indexing import Axes, Box, Shape, volume
@@ -23,16 +24,18 @@ def number(instruction: Instruction, shape: Shape) -> Any:
     return np.int64(volume(shape, instruction.attr)) if instruction.op == "size" else instruction.value
 
 
-def step(instructions: Sequence[Instruction], args: Sequence[Any], outs: Sequence[Tile], box: Box) -> None:
+def step(
+    instructions: Sequence[Instruction], args: Sequence[Any], outs: Sequence[Tile], box: Box, site: Site
+) -> None:
     first = instructions[0]
     if first.op == "fold":
         name, axes, _ = first.attr
-        with WORKSPACE.scope():
-            parts = _fold(name, args, axes, outs[0].shape, box)
+        with site.workspace.scope():
+            parts = _fold(name, args, axes, outs[0].shape, box, site)
             for instruction, out in zip(instructions, outs, strict=True):
                 out[...] = parts[instruction.attr[2]]
     elif first.op == "index":
-        _index(first.attr[0], first.attr[1], outs[0], box)
+        _index(first.attr[0], first.attr[1], outs[0], box, site)
     else:
         _elementwise(first, args, outs[0])
 
@@ -63,39 +66,43 @@ def _elementwise(instruction: Instruction, args: Sequence[Any], out: Tile) -> No
             UFUNCS[op](*args, out=out)
 
 
-def _index(offset: int, steps: Sequence[tuple[int, int]], out: Tile, box: Box) -> None:
+def _index(offset: int, steps: Sequence[tuple[int, int]], out: Tile, box: Box, site: Site) -> None:
     out[...] = offset
     for axis, size in steps:
-        along = np.arange(box[axis].start, box[axis].stop)
+        along = site.xp.arange(box[axis].start, box[axis].stop, dtype=out.dtype)
         along *= size
         out += along.reshape(-1, *[1] * (len(box) - axis - 1))
 
 
-def fold_bytes(name: str, takes: tuple[DType, ...], elements: int) -> int:
+def fold_bytes(name: str, takes: tuple[DType, ...], elements: int, site: Site) -> int:
     """What `_fold` takes from the workspace."""
-    if FOLDS[name].ufunc:
+    if FOLDS[name].ufunc and not site.on_device:
         return 8 * elements + ALIGNMENT
     combine = trace(FOLDS[name].combine, *takes, *takes)
     return (8 * elements + ALIGNMENT) * (len(takes) + 1 + len(combine.instructions) // 2) + 2**12
 
 
-def _fold(name: str, args: Sequence[Any], axes: Axes, kept: Shape, box: Box) -> Sequence[Any]:
+def _fold(name: str, args: Sequence[Any], axes: Axes, kept: Shape, box: Box, site: Site) -> Sequence[Any]:
     fold = FOLDS[name]
     shape = tuple(len(box[axis]) if axis in axes else n for axis, n in enumerate(kept))
-    parts = [np.broadcast_to(arg, shape) for arg in args]
-    identity = fold.identity(parts[0].dtype)
-    if fold.ufunc:
-        out = WORKSPACE.take(kept, parts[0].dtype)
+    identity = fold.identity(args[0].dtype)
+    if fold.ufunc and not site.on_device:  # CuPy's ufuncs do not reduce in a stated order
+        out = site.workspace.take(kept, args[0].dtype)
         return [
             UFUNCS[fold.ufunc].reduce(
-                parts[0], tuple(axes), out.dtype, out=out, keepdims=True, initial=identity[0]
+                np.broadcast_to(args[0], shape),
+                tuple(axes),
+                out.dtype,
+                out=out,
+                keepdims=True,
+                initial=identity[0],
             )
         ]
     if not all(shape):
         return identity
-    combine = trace(fold.combine, *[part.dtype for part in parts] * 2)
-    running = [WORKSPACE.take(shape, part.dtype) for part in parts]
-    for tile, part in zip(running, parts, strict=True):
+    combine = trace(fold.combine, *[part.dtype for part in args] * 2)
+    running = [site.workspace.take(shape, part.dtype) for part in args]
+    for tile, part in zip(running, args, strict=True):
         tile[...] = part
     for axis in sorted(axes):  # fold the back half onto the front half, until one is left
         before = (slice(None),) * axis
@@ -103,18 +110,18 @@ def _fold(name: str, args: Sequence[Any], axes: Axes, kept: Shape, box: Box) -> 
             half = length // 2
             front = [tile[(*before, slice(half))] for tile in running]
             back = [tile[(*before, slice(length - half, None))] for tile in running]
-            with WORKSPACE.scope():
-                for tile, combined in zip(front, _call(combine, front + back), strict=True):
+            with site.workspace.scope():
+                for tile, combined in zip(front, _call(combine, front + back, site), strict=True):
                     tile[...] = combined
             running = [tile[(*before, slice(length - half))] for tile in running]
     return running
 
 
-def _call(program: Program, given: Sequence[Tile]) -> list[Any]:
+def _call(program: Program, given: Sequence[Tile], site: Site) -> list[Any]:
     def evaluate(instruction: Instruction, args: list[Any]) -> Any:
         if instruction.op == "const":
             return instruction.value
-        out = WORKSPACE.take(given[0].shape, instruction.dtype)
+        out = site.workspace.take(given[0].shape, instruction.dtype)
         _elementwise(instruction, args, out)
         return out
 

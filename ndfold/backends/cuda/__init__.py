@@ -1,0 +1,106 @@
+"""The GPU backends. Only `card.py` needs a GPU, and CuPy is imported only once a driver is found."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ndfold.backends.cuda import instructions
+from ndfold.backends.cuda.card import CARD, missing
+from ndfold.backends.cuda.kernel import kernel_source
+from ndfold.backends.cuda.launches import PARTIALS, arrange, partial_bytes
+from ndfold.backends.protocol import Backend, Launch, Place
+from ndfold.backends.schedule import Sweep, schedule
+from ndfold.devices import assign, to_host
+from ndfold.expr.dtypes import F32, F64, DType
+from ndfold.expr.indexing import Shape
+from ndfold.expr.node import cast, node
+from ndfold.expr.program import Instruction, flatten
+
+
+class CuPyBackend(Backend):
+    """The array evaluator on CuPy arrays: what a GPU runs when generated code is forbidden."""
+
+    name = "cupy"
+    priority = 5
+    block_elements = 2**22  # every op makes a tile
+    site = CARD
+
+    def obstacle(self) -> str | None:
+        return missing()
+
+    def holds(self, dtype: DType) -> bool:
+        return dtype.isbuiltin != 2 or (self.generates_code and dtype.itemsize == 2)
+
+    def device(self) -> str:
+        return CARD.name()
+
+    def device_memory(self) -> int:
+        return CARD.spare_memory()
+
+
+class CUDABackend(CuPyBackend):
+    """Sweeps as generated CUDA C."""
+
+    name = "cuda"
+    priority = 100
+    generates_code = True
+    block_elements = 2**23  # 32 MiB of float32: a copy of that size hides the launches after it
+    resident_block_elements = 2**27  # a card reads less than this faster than Python can launch
+
+    def obstacle(self) -> str | None:
+        return missing() or _trial(self)
+
+    def compiles(self, instruction: Instruction, takes: tuple[DType, ...]) -> bool:
+        return instructions.supports(instruction.op, takes, instruction.dtype)
+
+    def spare_bytes(self, sweep: Sweep, block: Shape) -> int:
+        return partial_bytes(sweep, block)
+
+    def sources(self, sweep: Sweep, shape: Shape) -> list[str]:
+        return [
+            kernel_source(call.kernel) for call in arrange(sweep, shape, defaultdict(lambda: Place(0, 0)))[0]
+        ]
+
+    def bind(self, sweeps: Sequence[Sweep], shape: Shape, places: dict[int, Place]) -> Launch:
+        arranged = [arrange(sweep, shape, places) for sweep in sweeps]
+        calls = [call for each, _ in arranged for call in each if call.threads]
+        functions = CARD.functions([call.kernel for call in calls])
+        spare = max(nbytes for _, nbytes in arranged)
+
+        def launch(bases: Any) -> None:
+            with CARD.workspace.scope():
+                partials = CARD.workspace.take((spare,))
+                addresses = {PARTIALS: CARD.address(partials)} | dict(enumerate(bases))
+                for function, call in zip(functions, calls, strict=True):
+                    words = call.words.copy()
+                    for slot, base in call.bases:
+                        words[slot] += addresses[base]
+                    CARD.launch(function, call.threads, words)
+
+        return launch
+
+
+@cache
+def _trial(backend: CUDABackend) -> str | None:
+    """Sum float32 subnormals, which takes the compiler, loads, shuffles, and no flushing to zero."""
+    count, axes = 70_001, frozenset({0})
+    values = np.arange(count, dtype=np.uint32).view(F32)
+    total = node("fold", (cast(node("read", (), F32, (0, axes)), F64),), F64, ("sum", axes, 0))
+    program = flatten([node("output", (total,), F64, (0, frozenset()))])
+    sweep = next(step for step in schedule(program, (count,), backend).steps if isinstance(step, Sweep))
+    try:
+        with CARD.running(), CARD.workspace.scope():
+            tiles = [CARD.workspace.take((count,), F32), CARD.workspace.take((1,), F64)]
+            assign(tiles[0], values)
+            places = {n: Place(base, 0) for base, (n, _) in enumerate(sweep.operands)}
+            backend.bind([sweep], (count,), places)([CARD.address(tile) for tile in tiles])  # type: ignore[arg-type]
+            found = to_host(tiles[1])[0]
+    except Exception as error:  # whatever a broken installation raises
+        return f"its trial kernel failed ({type(error).__name__}: {str(error).strip()[:300]})"
+    expected = values.sum(dtype=F64)
+    return None if found == expected else f"its trial kernel gave {found!r} instead of {expected!r}"

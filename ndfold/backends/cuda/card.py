@@ -1,0 +1,165 @@
+"""All that only a GPU can run: memory, streams, copies, and loading and launching kernels."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ndfold.backends.cuda.kernel import BLOCK_THREADS, Kernel, kernel_name, module_source
+from ndfold.backends.site import Site
+from ndfold.backends.workspace import Workspace, shaped
+
+DRIVER = "libcuda.so.1"
+DEVICE_SHARE = 0.8  # of what is free
+KEPT_BYTES = 2**31  # of a thread's arena between tasks; a larger one goes back to CuPy's pool
+LARGEST_PINNED = 2**27  # a longer download goes to ordinary memory
+
+
+def _cupy() -> Any:
+    return importlib.import_module("cupy")
+
+
+@cache
+def missing() -> str | None:
+    """What is lacking for CuPy to run here. Most machines have no driver, which is quick to see."""
+    try:
+        ctypes.CDLL(DRIVER)
+    except OSError:
+        return "there is no NVIDIA driver"
+    try:
+        count = _cupy().cuda.runtime.getDeviceCount()
+    except ImportError as error:
+        return (
+            f"CuPy cannot be imported ({str(error).strip()[:200]}); install ndfold[cuda12] or ndfold[cuda13]"
+        )
+    except RuntimeError as error:
+        return f"CUDA finds no usable GPU ({error})"
+    return None if count else "CUDA finds no GPU"
+
+
+def cubin(source: str, architecture: str) -> bytes:
+    """Compile for, say, "sm_90". CuPy's own compiler would force subnormals to zero."""
+    nvrtc = importlib.import_module("cupy.cuda.nvrtc")
+    program = nvrtc.createProgram(source, "ndfold.cu", (), ())
+    try:
+        nvrtc.compileProgram(
+            program, [f"--gpu-architecture={architecture}", "--std=c++17", "--ftz=false", "--fmad=false"]
+        )
+        return bytes(nvrtc.getCUBIN(program))
+    except nvrtc.NVRTCError as error:
+        raise RuntimeError(f"NVRTC failed: {nvrtc.getProgramLog(program) or error}") from None
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def _allocate(nbytes: int) -> Any:
+    return _cupy().empty(nbytes, np.uint8)
+
+
+class _Pinned:
+    """A page-locked buffer that grows, and the event after which it may be reused."""
+
+    def __init__(self) -> None:
+        self.memory: Any = np.empty(0, np.uint8)
+        self.free: Any = None
+
+    def like(self, tile: Any) -> Any:
+        if self.free is not None:
+            self.free.synchronize()
+        if len(self.memory) < tile.nbytes:
+            self.memory = importlib.import_module("cupyx").empty_pinned(tile.nbytes, np.uint8)
+        return shaped(self.memory, 0, tile.shape, tile.dtype)
+
+
+class _Lane(threading.local):
+    """Each thread has a stream of its own, so one's copies overlap another's kernels."""
+
+    def __init__(self) -> None:
+        self.stream: Any = None
+        self.inward, self.outward = [_Pinned(), _Pinned()], _Pinned()
+
+
+class Card(Site):
+    """The first visible GPU, which in a dask-cuda worker is that worker's own."""
+
+    on_device = True
+
+    def __init__(self) -> None:
+        self._lane, self._workspace = _Lane(), Workspace(_allocate, KEPT_BYTES)
+        self._functions: dict[Kernel, Any] = {}
+        self._compiling = threading.Lock()
+
+    @property
+    def xp(self) -> Any:
+        return _cupy()
+
+    @property
+    def workspace(self) -> Workspace:
+        return self._workspace
+
+    def name(self) -> str:
+        return str(_cupy().cuda.runtime.getDeviceProperties(0)["name"].decode())
+
+    def spare_memory(self) -> int:
+        with _cupy().cuda.Device(0) as device:
+            return int(DEVICE_SHARE * (device.mem_info[0] + _cupy().get_default_memory_pool().free_bytes()))
+
+    def address(self, tile: Any) -> int:
+        return int(tile.data.ptr)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        lane = self._lane
+        with _cupy().cuda.Device(0):
+            lane.stream = lane.stream or _cupy().cuda.Stream(non_blocking=True)
+            with lane.stream:
+                try:
+                    yield
+                finally:
+                    lane.stream.synchronize()
+
+    def upload(self, tile: Any, fill: Callable[[Any], Any]) -> Any:
+        """Two buffers take turns, so the next block is read while this one is copied and computed."""
+        lane = self._lane
+        lane.inward.reverse()
+        pinned = lane.inward[0].like(tile)
+        values = fill(pinned)
+        if values is not pinned:
+            pinned[...] = values
+        tile.set(pinned, stream=lane.stream)
+        lane.inward[0].free = lane.stream.record()
+        return tile
+
+    def download(self, tile: Any) -> Any:
+        return tile.get(out=self._lane.outward.like(tile) if tile.nbytes <= LARGEST_PINNED else None)
+
+    def functions(self, kernels: Sequence[Kernel]) -> list[Any]:
+        """Those that are new are compiled together."""
+        with self._compiling:
+            if new := [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions]:
+                module = self._load(module_source(new), [kernel_name(kernel) for kernel in new])
+                self._functions.update(zip(new, module, strict=True))
+            return [self._functions[kernel] for kernel in kernels]
+
+    def _load(self, source: str, names: Sequence[str]) -> list[Any]:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(cubin(source, f"sm_{_cupy().cuda.Device(0).compute_capability}"))
+            file.flush()
+            module = _cupy().RawModule(path=file.name)
+            return [module.get_function(name).kernel for name in names]
+
+    def launch(self, function: Any, threads: int, words: Sequence[int]) -> None:
+        # CuPy passes a NumPy array of one element by value.
+        arguments = np.array(words, np.int64).view([("words", np.int64, (len(words),))])
+        function((-(-threads // BLOCK_THREADS),), (BLOCK_THREADS,), (arguments,))
+
+
+CARD = Card()

@@ -1,0 +1,173 @@
+"""Elementwise ops as CUDA C. It includes no header, so NVRTC alone can compile it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndfold.backends.llvm.expansions import EXPANSIONS, PORTABLE_CASTS
+from ndfold.expr.dtypes import BOOL, F32, F64, I32, I64, NARROW, U32, U64, DType
+from ndfold.expr.functions import equal, isnan
+from ndfold.expr.node import Expr, bitcast, cast, where
+from ndfold.expr.program import Instruction, trace
+
+PRELUDE = """\
+template <class To, class From> __device__ __forceinline__ To bits(From from) {
+  union { From from; To to; } both;
+  both.from = from;
+  return both.to;
+}
+template <class T, int N> struct alignas(sizeof(T) * N > 16 ? 16 : sizeof(T) * N) Pack { T at[N]; };
+template <class T, int N> __device__ __forceinline__ void load(Pack<T, N>& pack, const T* from, int count) {
+  if (count == N && (unsigned long long)from % alignof(Pack<T, N>) == 0) {
+    pack = *(const Pack<T, N>*)from;
+  } else {
+    #pragma unroll
+    for (int v = 0; v < N; ++v) pack.at[v] = v < count ? from[v] : T();
+  }
+}
+template <class T, int N> __device__ __forceinline__ void store(const Pack<T, N>& pack, T* to, int count) {
+  if (count == N && (unsigned long long)to % alignof(Pack<T, N>) == 0) {
+    *(Pack<T, N>*)to = pack;
+  } else {
+    #pragma unroll
+    for (int v = 0; v < N; ++v) if (v < count) to[v] = pack.at[v];
+  }
+}
+"""
+
+
+def _by_kind(**templates: str) -> dict[str, str]:
+    return {letter: template for kinds, template in templates.items() for letter in kinds}
+
+
+def _wrapping(sign: str, logical: str | None = None) -> dict[str, str]:
+    """Signed overflow is undefined in C, so integers are computed on as `u`, which is unsigned."""
+    templates = _by_kind(f=f"{{0}} {sign} {{1}}", iu=f"({{u}}){{0}} {sign} ({{u}}){{1}}")
+    return templates | ({"b": f"{{0}} {logical} {{1}}"} if logical else {})
+
+
+_SIGNS = {
+    **{
+        "equal": "==",
+        "not_equal": "!=",
+        "less": "<",
+        "less_equal": "<=",
+        "greater": ">",
+        "greater_equal": ">=",
+    },
+    **{"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"},
+}
+_LIBRARY = "sqrt cbrt floor ceil trunc rint copysign hypot fmod exp2 expm1 log10 sin cos tan sinh cosh tanh"
+_RENAMED = {"absolute": "fabs", "power": "pow", "multiply_add": "fma"} | {
+    f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
+}
+
+# By op, then by the kind of its arguments. A template that starts with @ names a maths function.
+_TEMPLATES = {
+    "add": _wrapping("+", "|"),
+    "subtract": _wrapping("-"),
+    "multiply": _wrapping("*", "&"),
+    "divide": _by_kind(f="{0} / {1}"),
+    "negative": _by_kind(f="-{0}", iu="0 - ({u}){0}"),
+    "isnan": _by_kind(f="{0} != {0}"),
+    "maximum": _by_kind(iub="{0} > {1} ? {0} : {1}"),
+    "minimum": _by_kind(iub="{0} < {1} ? {0} : {1}"),
+    "shift_up": _by_kind(iu="({u}){0} << {1}"),
+    "shift_down": _by_kind(iu="{0} >> {1}"),
+    **{op: _by_kind(fiub=f"{{0}} {sign} {{1}}") for op, sign in _SIGNS.items()},
+    **{
+        op: _by_kind(f=f"@{name}")
+        for op, name in ({name: name for name in _LIBRARY.split()} | _RENAMED).items()
+    },
+}
+_STRUCTURAL = ("const", "scalar", "size", "index", "where", "cast", "bitcast", "output", "keep")
+
+
+def supports(op: str, takes: tuple[DType, ...], gives: DType) -> bool:
+    if op == "fold" or any(dtype.kind == "c" for dtype in (*takes, gives)):
+        return op == "fold"
+    if op in _STRUCTURAL:
+        return True
+    if len(set(takes)) > 1 or takes[0] in NARROW:
+        return False
+    return takes[0].kind in _TEMPLATES.get(op, {}) or takes[0].kind in EXPANSIONS.get(op, {})
+
+
+def c_type(dtype: DType) -> str:
+    """A narrow float is held as its bits."""
+    if dtype in (F32, F64, BOOL):
+        return {F32: "float", F64: "double", BOOL: "bool"}[dtype]
+    name = {1: "char", 2: "short", 4: "int", 8: "long long"}[dtype.itemsize]
+    return f"{'signed' if dtype.kind == 'i' else 'unsigned'} {name}"
+
+
+def from_bits(word: str, dtype: DType) -> str:
+    """A value, given a 64-bit word whose lowest bits are its own."""
+    if dtype in (F32, F64):
+        return f"bits<{c_type(dtype)}>(({c_type(U32 if dtype == F32 else U64)}){word})"
+    return f"({c_type(dtype)}){word}"
+
+
+class Value(NamedTuple):
+    text: str
+    dtype: DType
+
+
+def literal(value: Any, dtype: DType) -> Value:
+    word = int.from_bytes(np.asarray(value, dtype).tobytes(), "little")
+    return Value(from_bits(f"{word:#x}ULL", dtype), dtype)
+
+
+def _rounded_to_odd(x: Expr) -> Expr:
+    """A float64 as a float32 that rounds to a narrower float as the original would."""
+    near = cast(x, F32)
+    exact = equal(cast(near, F64), x) | isnan(x)
+    toward_zero = bitcast(near, U32) - cast(abs(cast(near, F64)) > abs(x), U32)
+    return where(exact, near, bitcast(toward_zero | 1, F32))
+
+
+class Emitter:
+    """Collects statements."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def emit(self, text: str, dtype: DType) -> Value:
+        name, ctype = f"t{len(self.lines)}", c_type(dtype)
+        self.lines.append(f"const {ctype} {name} = ({ctype})({text});")
+        return Value(name, dtype)
+
+    def inline(self, function: Callable[..., Any], args: Sequence[Value]) -> list[Value]:
+        """Emit a function that is written in the expression language."""
+        return trace(function, *(arg.dtype for arg in args)).call(args, self.elementwise)
+
+    def elementwise(self, instruction: Instruction, args: Sequence[Value]) -> Value:
+        op, dtype, texts = instruction.op, instruction.dtype, [arg.text for arg in args]
+        if op == "const":
+            return literal(instruction.value, dtype)
+        if op == "where":
+            return self.emit("{} ? {} : {}".format(*texts), dtype)
+        if op == "bitcast":
+            return self.emit(f"bits<{c_type(dtype)}>({texts[0]})", dtype)
+        if op == "cast":
+            return self._cast(args[0], dtype)
+        given = args[0].dtype
+        template = _TEMPLATES.get(op, {}).get(given.kind)
+        if template is None:
+            return self.inline(EXPANSIONS[op][given.kind], args)[0]
+        if template[0] == "@":
+            return self.emit(f"{template[1:]}{'f' * (given == F32)}({', '.join(texts)})", dtype)
+        return self.emit(template.format(*texts, u=c_type(U64 if given.itemsize == 8 else U32)), dtype)
+
+    def _cast(self, x: Value, dtype: DType) -> Value:
+        if dtype in NARROW and x.dtype != F32:
+            [x] = self.inline(_rounded_to_odd, [self._cast(x, F64)])
+        if (x.dtype, dtype) in PORTABLE_CASTS:
+            return self.inline(PORTABLE_CASTS[x.dtype, dtype], [x])[0]
+        if x.dtype.kind == "f" and dtype.kind in "iu" and dtype != U64:
+            # As C compilers do for NumPy: convert to int32 or int64, then drop the upper bits.
+            x = self.emit(x.text, I32 if np.can_cast(dtype, I32) else I64)
+        return self.emit(x.text, dtype)
