@@ -95,7 +95,7 @@ def _compute_method(x: Array, *, scheduler: Any = None, num_workers: int | None 
 
 
 def _persist_method(x: Array, *, scheduler: Any = None) -> Array:
-    """Compute the array and keep it: on the GPU if one computes it, in this process, or in the workers' memory on a cluster."""
+    """Compute the array and keep it: in this process or in the workers, on GPUs where they fit."""
     return Array(Computation([expression(x)], [None], resident=True, scheduler=scheduler).persist())
 
 

@@ -19,7 +19,9 @@ ENTRY_POINTS = "ndfold.backends"
 @cache
 def backends() -> dict[str, Backend]:
     """The built-in backends and those of other packages, by name."""
-    found = {each.name: each for each in (CUDABackend(), LLVMBackend(), CuPyBackend(), NumPyBackend())}
+    found: dict[str, Backend] = {
+        each.name: each for each in (CUDABackend(), LLVMBackend(), CuPyBackend(), NumPyBackend())
+    }
     for point in entry_points(group=ENTRY_POINTS):
         try:
             backend = point.load()()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from ndfold.backends.discovery import named
+from ndfold.backends.schedule import Sweep
 from ndfold.expr.indexing import Shape, axes_of, volume
 from ndfold.expr.node import Expr
 from ndfold.plan.passes import Pass
@@ -44,6 +46,8 @@ class Explanation:
     result_memory: int
     memory_limit: int
     refusal: str | None
+    device_memory: int = 0
+    source: tuple[str, ...] = ()  # of each generated kernel, if that was asked for
 
     def __repr__(self) -> str:
         lines = [
@@ -55,10 +59,12 @@ class Explanation:
             f"peak memory  {size_text(self.peak_memory)}, of which the result is "
             f"{size_text(self.result_memory)} (limit {size_text(self.memory_limit)})",
         ]
-        return "\n".join([*lines, f"refused      {self.refusal}"] if self.refusal else lines)
+        lines += [f"on device    {size_text(self.device_memory)}"] * bool(self.device_memory)
+        lines += [f"refused      {self.refusal}"] * bool(self.refusal)
+        return "\n\n".join(["\n".join(lines), *self.source])
 
 
-def explain(plan: Plan, tasks: int) -> Explanation:
+def explain(plan: Plan, tasks: int, source: bool = False) -> Explanation:
     """`tasks` is the size of the plan's graph."""
     passes = tuple(
         PassSummary(tuple(work.names), work.routine.shape, work.routine.block, split.tasks, bytes_read(work))
@@ -66,8 +72,26 @@ def explain(plan: Plan, tasks: int) -> Explanation:
     )
     read, peak = sum(p.bytes_read for p in passes), plan.working_bytes + plan.result_bytes
     return Explanation(
-        plan.backend, passes, tasks, read, peak, plan.result_bytes, plan.resources.memory_limit, plan.refusal
+        plan.backend,
+        passes,
+        tasks,
+        read,
+        peak,
+        plan.result_bytes,
+        plan.resources.memory_limit,
+        plan.refusal,
+        plan.device_bytes,
+        _kernels(plan) if source else (),
     )
+
+
+def _kernels(plan: Plan) -> tuple[str, ...]:
+    found: list[str] = []
+    for work, _ in plan.passes:
+        routine = work.routine
+        for step in (*routine.each_block.steps, *routine.merge.steps, *routine.finish.steps):
+            found += named(plan.backend).sources(step, routine.block) if isinstance(step, Sweep) else []
+    return tuple(dict.fromkeys(found))
 
 
 def bytes_read(work: Pass) -> int:

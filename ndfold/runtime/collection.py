@@ -7,7 +7,6 @@ from typing import Any
 
 from dask.task_spec import Task
 
-from ndfold.devices import settle
 from ndfold.errors import MemoryLimitError
 from ndfold.expr.indexing import Box, Shape, dense_strides
 from ndfold.expr.node import Expr
@@ -39,8 +38,6 @@ class Collection:
         scheduler = current(settings)
         plan = make_plan([Request(expr)], settings, scheduler.resources, *selected(scheduler, [expr]))
         graph = Graph(plan, {})
-        for stored in (source for work, _ in plan.passes for source in work.sources):
-            settle(getattr(stored, "values", None))
         self.made, self.graph = graph.collected[0], graph.tasks
         if plan.refusal:  # Dask also asks for a graph just to see if there is one, so do not raise yet
             self.graph = {key: Task(key, _refuse, plan.refusal) for key in self.made.piece_keys()}

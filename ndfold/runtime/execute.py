@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from ndfold.backends.discovery import named
-from ndfold.devices import settle
 from ndfold.errors import MemoryLimitError
 from ndfold.expr.node import Expr
 from ndfold.expr.operations import source
@@ -82,7 +81,6 @@ class Computation:
                     arrays[key] = output.allocate(expr.shape, named(self.plan.backend).site)
                     targets[key] = InMemory(arrays[key])
         graph = Graph(self.plan, {n: target for n, target in targets.items() if not requests[n].collected})
-        self._settle([*targets.values()])
         keys = [*(made.piece_keys() for made in graph.collected.values()), graph.writers]
         *results, _ = self._scheduler.run(
             graph.tasks, keys, graph.gate, self.plan.threads, self._summary(graph)
@@ -90,14 +88,8 @@ class Computation:
         for (number, made), pieces in zip(graph.collected.items(), results, strict=True):
             for box, piece in zip(made.boxes(), pieces, strict=True):
                 targets[number].open().write(box, piece)
-        self._settle([*targets.values()] if results else [])
+            targets[number].settle()
         return [arrays[number] for number in sorted(arrays)]
-
-    def _settle(self, targets: Sequence[Stored]) -> None:
-        """Tasks use streams of their own, which do not wait for the user's."""
-        for stored in (*targets, *(source for work, _ in self.plan.passes for source in work.sources)):
-            if isinstance(stored, InMemory):
-                settle(stored.values)
 
     def persist(self) -> Expr:
         """Compute the one expression into the workers' memory, and give it as a source."""
@@ -106,7 +98,6 @@ class Computation:
             return source(InMemory(self.run()[0]))
         if self._planner_refusal:
             raise MemoryLimitError(self._planner_refusal)
-        self._settle([])
         graph = Graph(self.plan, {})
         made, summary = graph.collected[0], self._summary(graph)
         keys, progress = made.piece_keys(), self.plan.settings.progress

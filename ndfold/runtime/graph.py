@@ -56,6 +56,9 @@ class Graph:
         self.plan, self.gate, self.targets = plan, Gate(plan.threads), targets
         self.stages: list[Stage] = []
         self._held: dict[Any, tuple[str, Cuts]] = {}  # the sources that come in pieces
+        for stored in (*targets.values(), *(each for fused, _ in plan.passes for each in fused.sources)):
+            if isinstance(stored, Stored):
+                stored.settle()
         for fused, split in plan.passes:
             _PassTasks(self, fused, split).add()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import uuid
 from functools import cached_property
 
-from ndfold.devices import assign, on_device
+from ndfold.devices import assign, on_device, settle
 from ndfold.expr.dtypes import supported
 from ndfold.expr.indexing import Box, as_slice, slowest_first
 from ndfold.storage.pieces import Cuts
@@ -32,6 +32,9 @@ class InMemory(Stored, Handle):
         """The pieces in which the array is sent to workers."""
         tile = tile_shape(self.shape, None, slowest_first(self.strides), PIECE_BYTES // self.dtype.itemsize)
         return tuple((*range(0, max(n, 1), length), n) for n, length in zip(self.shape, tile, strict=True))
+
+    def settle(self) -> None:
+        settle(self.values)
 
     def open(self) -> Handle:
         return self

@@ -67,6 +67,9 @@ class Stored:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def settle(self) -> None:
+        """Wait for what any stream of a device is still doing to it. Tasks have streams of their own."""
+
     def handle_bytes(self, box_bytes: int) -> int:
         """What an open handle may allocate while it moves a box of that size."""
         return 0

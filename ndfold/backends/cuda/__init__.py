@@ -16,7 +16,7 @@ from ndfold.backends.cuda.launches import PARTIALS, arrange, partial_bytes
 from ndfold.backends.protocol import Backend, Launch, Place
 from ndfold.backends.schedule import Sweep, schedule
 from ndfold.devices import assign, to_host
-from ndfold.expr.dtypes import F32, F64, DType
+from ndfold.expr.dtypes import BF16, F32, F64, FLOAT8, DType
 from ndfold.expr.indexing import Shape
 from ndfold.expr.node import cast, node
 from ndfold.expr.program import Instruction, flatten
@@ -34,7 +34,7 @@ class CuPyBackend(Backend):
         return missing()
 
     def holds(self, dtype: DType) -> bool:
-        return dtype.isbuiltin != 2 or (self.generates_code and dtype.itemsize == 2)
+        return dtype not in FLOAT8 and (dtype != BF16 or self.generates_code)  # CuPy has few ops on bfloat16
 
     def device(self) -> str:
         return CARD.name()

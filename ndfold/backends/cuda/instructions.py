@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ndfold.backends.llvm.expansions import EXPANSIONS, PORTABLE_CASTS
-from ndfold.expr.dtypes import BOOL, F32, F64, I32, I64, NARROW, U32, U64, DType
+from ndfold.backends.expansions import EXPANSIONS, PORTABLE_CASTS, by_kind, has_rule
+from ndfold.expr.dtypes import BOOL, F32, F64, FLOAT8, I32, I64, NARROW, U32, U64, DType
 from ndfold.expr.functions import equal, isnan
 from ndfold.expr.node import Expr, bitcast, cast, where
 from ndfold.expr.program import Instruction, trace
@@ -39,13 +39,9 @@ template <class T, int N> __device__ __forceinline__ void store(const Pack<T, N>
 """
 
 
-def _by_kind(**templates: str) -> dict[str, str]:
-    return {letter: template for kinds, template in templates.items() for letter in kinds}
-
-
 def _wrapping(sign: str, logical: str | None = None) -> dict[str, str]:
     """Signed overflow is undefined in C, so integers are computed on as `u`, which is unsigned."""
-    templates = _by_kind(f=f"{{0}} {sign} {{1}}", iu=f"({{u}}){{0}} {sign} ({{u}}){{1}}")
+    templates = by_kind(f=f"{{0}} {sign} {{1}}", iu=f"({{u}}){{0}} {sign} ({{u}}){{1}}")
     return templates | ({"b": f"{{0}} {logical} {{1}}"} if logical else {})
 
 
@@ -70,16 +66,16 @@ _TEMPLATES = {
     "add": _wrapping("+", "|"),
     "subtract": _wrapping("-"),
     "multiply": _wrapping("*", "&"),
-    "divide": _by_kind(f="{0} / {1}"),
-    "negative": _by_kind(f="-{0}", iu="0 - ({u}){0}"),
-    "isnan": _by_kind(f="{0} != {0}"),
-    "maximum": _by_kind(iub="{0} > {1} ? {0} : {1}"),
-    "minimum": _by_kind(iub="{0} < {1} ? {0} : {1}"),
-    "shift_up": _by_kind(iu="({u}){0} << {1}"),
-    "shift_down": _by_kind(iu="{0} >> {1}"),
-    **{op: _by_kind(fiub=f"{{0}} {sign} {{1}}") for op, sign in _SIGNS.items()},
+    "divide": by_kind(f="{0} / {1}"),
+    "negative": by_kind(f="-{0}", iu="0 - ({u}){0}"),
+    "isnan": by_kind(f="{0} != {0}"),
+    "maximum": by_kind(iub="{0} > {1} ? {0} : {1}"),
+    "minimum": by_kind(iub="{0} < {1} ? {0} : {1}"),
+    "shift_up": by_kind(iu="({u}){0} << {1}"),
+    "shift_down": by_kind(iu="{0} >> {1}"),
+    **{op: by_kind(fiub=f"{{0}} {sign} {{1}}") for op, sign in _SIGNS.items()},
     **{
-        op: _by_kind(f=f"@{name}")
+        op: by_kind(f=f"@{name}")
         for op, name in ({name: name for name in _LIBRARY.split()} | _RENAMED).items()
     },
 }
@@ -90,10 +86,8 @@ def supports(op: str, takes: tuple[DType, ...], gives: DType) -> bool:
     if op == "fold" or any(dtype.kind == "c" for dtype in (*takes, gives)):
         return op == "fold"
     if op in _STRUCTURAL:
-        return True
-    if len(set(takes)) > 1 or takes[0] in NARROW:
-        return False
-    return takes[0].kind in _TEMPLATES.get(op, {}) or takes[0].kind in EXPANSIONS.get(op, {})
+        return gives not in FLOAT8
+    return has_rule(_TEMPLATES, op, takes)
 
 
 def c_type(dtype: DType) -> str:

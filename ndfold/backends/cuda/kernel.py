@@ -82,9 +82,7 @@ class _Builder(Emitter):
     def build(self) -> list[str]:
         kernel, add = self.kernel, self.lines.append
         add(f"struct KERNEL_words {{ long long at[{self.first_scalar + kernel.scalars}]; }};")
-        add(
-            f'extern "C" __global__ void __launch_bounds__({BLOCK_THREADS}) KERNEL(const KERNEL_words words) {{'
-        )
+        add(f'extern "C" __global__ void __launch_bounds__({BLOCK_THREADS}) KERNEL(KERNEL_words words) {{')
         # A block has far fewer than 2**32 elements, and 32-bit division is much the faster.
         names = [*_COUNTS, *(f"n{loop}" for loop in self.loops)]
         add(f"const unsigned {', '.join(f'{name} = words.at[{i}]' for i, name in enumerate(names))};")

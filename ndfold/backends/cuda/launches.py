@@ -74,7 +74,8 @@ def arrange(sweep: Sweep, shape: Shape, places: Mapping[int, Place]) -> tuple[li
         sweep.body, stores, tuple(folds), loops, len(sweep.operands), located, scalar_words(sweep, shape)
     )
     outputs = math.prod(loop.length for loop in loops if not loop.reduced)
-    calls, used = [], 0
+    calls: list[Call] = []
+    used = 0
     while True:
         width, team, parts = _division(stage)
         if parts == 1:

@@ -8,18 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ndfold.backends.llvm.expansions import EXPANSIONS, PORTABLE_CASTS
+from ndfold.backends.expansions import EXPANSIONS, PORTABLE_CASTS, by_kind, has_rule
 from ndfold.backends.llvm.loops import LANES
 from ndfold.expr.dtypes import BOOL, F16, F32, FLOAT8, I32, I64, NARROW, U64, DType, kind
 from ndfold.expr.program import Instruction, trace
 
 
-def _by_kind(**templates: str) -> dict[str, str]:
-    return {letter: template for kinds, template in templates.items() for letter in kinds}
-
-
 def _infix(**names: str) -> dict[str, str]:
-    return _by_kind(**{kinds: f"{name} {{t}} {{0}}, {{1}}" for kinds, name in names.items()})
+    return by_kind(**{kinds: f"{name} {{t}} {{0}}, {{1}}" for kinds, name in names.items()})
 
 
 def _ordering(name: str) -> dict[str, str]:
@@ -32,7 +28,7 @@ _TEMPLATES = {
     "subtract": _infix(f="fsub", iu="sub"),
     "multiply": _infix(f="fmul", iu="mul", b="and"),
     "divide": _infix(f="fdiv"),
-    "negative": _by_kind(f="fneg {t} {0}", iu="sub {t} zeroinitializer, {0}"),
+    "negative": by_kind(f="fneg {t} {0}", iu="sub {t} zeroinitializer, {0}"),
     "equal": _infix(f="fcmp oeq", iub="icmp eq"),
     "not_equal": _infix(f="fcmp une", iub="icmp ne"),
     "less": _ordering("lt"),
@@ -42,13 +38,13 @@ _TEMPLATES = {
     "bitwise_and": _infix(iub="and"),
     "bitwise_or": _infix(iub="or"),
     "bitwise_xor": _infix(iub="xor"),
-    "isnan": _by_kind(f="fcmp uno {t} {0}, zeroinitializer"),
-    "maximum": _by_kind(i="@smax", ub="@umax"),
-    "minimum": _by_kind(i="@smin", ub="@umin"),
-    "absolute": _by_kind(f="@fabs"),
-    **{op: _by_kind(f=f"@{op}") for op in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
+    "isnan": by_kind(f="fcmp uno {t} {0}, zeroinitializer"),
+    "maximum": by_kind(i="@smax", ub="@umax"),
+    "minimum": by_kind(i="@smin", ub="@umin"),
+    "absolute": by_kind(f="@fabs"),
+    **{op: by_kind(f=f"@{op}") for op in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
     # Only expansions use these. A shift's count must be less than the width.
-    "multiply_add": _by_kind(f="@fmuladd"),
+    "multiply_add": by_kind(f="@fmuladd"),
     "shift_up": _infix(iu="shl"),
     "shift_down": _infix(i="ashr", u="lshr"),
 }
@@ -66,9 +62,7 @@ def supports(op: str, takes: tuple[DType, ...], gives: DType) -> bool:
         return not (gives == U64 and takes[0].kind == "f")
     if op in _STRUCTURAL:
         return True
-    if len(set(takes)) > 1 or takes[0] in NARROW:
-        return False
-    return takes[0].kind in _TEMPLATES.get(op, {}) or takes[0].kind in EXPANSIONS.get(op, {})
+    return has_rule(_TEMPLATES, op, takes)
 
 
 def element_type(dtype: DType) -> str:

@@ -1,16 +1,28 @@
-"""Ops that LLVM has no vector instruction for, written in terms of those that it has."""
+"""Ops that compilers have no instruction for, written in terms of those that they have."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import ml_dtypes
 import numpy as np
 
-from ndfold.backends.llvm import exp_log
-from ndfold.expr.dtypes import BF16, BOOL, E5M2, E8M0, F16, F32, FLOAT8, U16, U32, DType, unsigned
+from ndfold.backends import exp_log
+from ndfold.expr.dtypes import BF16, BOOL, E5M2, E8M0, F16, F32, FLOAT8, NARROW, U16, U32, DType, unsigned
 from ndfold.expr.functions import equal, isnan, maximum, minimum, not_equal
 from ndfold.expr.node import Expr, bitcast, cast, const, elementwise, where
+
+
+def by_kind(**templates: str) -> dict[str, str]:
+    """For a code generator's table: ``by_kind(iu=x)`` is x under the kinds "i" and "u"."""
+    return {letter: template for kinds, template in templates.items() for letter in kinds}
+
+
+def has_rule(templates: Mapping[str, Mapping[str, str]], op: str, takes: tuple[DType, ...]) -> bool:
+    """Whether a generator with these templates, helped by the expansions, can emit an op."""
+    if len(set(takes)) > 1 or takes[0] in NARROW:
+        return False
+    return takes[0].kind in templates.get(op, {}) or takes[0].kind in EXPANSIONS.get(op, {})
 
 
 def _shift(op: str, x: Expr, count: Expr) -> Expr:
@@ -121,7 +133,7 @@ def _from_e8m0(x: Expr) -> Expr:
     return where(equal(_bits(x), 0xFF), np.nan, bitcast(maximum(_bits(x) << 23, 1 << 22), F32))
 
 
-# LLVM would call a runtime library for these on some processors, and that may not be loaded.
+# For these, LLVM may call a runtime library that is not loaded, and NVRTC needs headers.
 PORTABLE_CASTS: dict[tuple[DType, DType], Callable[[Expr], Expr]] = {
     (BF16, F32): lambda x: bitcast(_bits(x) << 16, F32),
     (F32, BF16): _to_bfloat16,
