@@ -22,8 +22,27 @@ def assign(target: Any, values: Any) -> None:
     if not on_device(target):
         values = to_host(values)
     elif isinstance(values, np.ndarray):
-        values = sys.modules["cupy"].asarray(np.asarray(values, target.dtype), blocking=True)
+        cupy, values = sys.modules["cupy"], np.asarray(values, target.dtype)
+        if values.shape == target.shape and target.flags.c_contiguous:  # then it needs no second array
+            target.set(values)
+            cupy.cuda.get_current_stream().synchronize()
+            return
+        values = cupy.asarray(values, blocking=True)
     target[...] = values
+
+
+def may_overlap(a: Any, b: Any) -> bool:
+    """Whether two arrays' bounds meet. CuPy's own test misses memory that was imported twice."""
+    if not (on_device(a) and on_device(b)):
+        return on_device(a) == on_device(b) and np.may_share_memory(a, b)
+    (a_start, a_end), (b_start, b_end) = _bounds(a), _bounds(b)
+    return bool(a.size and b.size) and a_start < b_end and b_start < a_end
+
+
+def _bounds(values: Any) -> tuple[int, int]:
+    spans = [(length - 1) * stride for length, stride in zip(values.shape, values.strides, strict=True)]
+    start = values.data.ptr + sum(span for span in spans if span < 0)
+    return start, start + sum(map(abs, spans)) + values.dtype.itemsize
 
 
 def settle(values: object) -> None:

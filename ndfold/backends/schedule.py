@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from ndfold.backends.numpy.evaluate import fold_bytes
+from ndfold.backends.numpy.evaluate import elementwise_bytes, fold_bytes
 from ndfold.backends.protocol import Backend
 from ndfold.backends.workspace import aligned
 from ndfold.expr.indexing import Axes, Shape, volume
@@ -53,7 +53,7 @@ class Schedule(NamedTuple):
     steps: tuple[Step, ...]
     offsets: dict[int, int]  # of each tile in the scratch buffer, by position in the program
     scratch_bytes: int
-    spare_bytes: int  # what a fold takes from the workspace beside that
+    spare_bytes: int  # what a step takes from the workspace beside that
 
 
 @dataclass
@@ -195,12 +195,14 @@ def schedule(program: Program, block: Shape, backend: Backend) -> Schedule:
                 offsets[n] = free[size(n)].pop()
         steps += [(n,) for n in reads]
         steps.append(step := scheduler.sweep(group, stored) if group.compiled else tuple(group.members))
+        first, elements = code[group.members[0]], volume(block, group.axes)
+        takes = tuple(code[a].dtype for a in first.args)
         if isinstance(step, Sweep):
             spare = max(spare, backend.spare_bytes(step, block))
         elif group.folds:
-            fold = code[group.members[0]]
-            takes = tuple(code[a].dtype for a in fold.args)
-            spare = max(spare, fold_bytes(fold.attr[0], takes, volume(block, group.axes), backend.site))
+            spare = max(spare, fold_bytes(first.attr[0], takes, elements, backend.site))
+        else:
+            spare = max(spare, elementwise_bytes(first, takes, elements, backend.site))
         for n in sorted(needed):
             if last_use[n] == number and n in offsets:
                 free[size(n)].append(offsets[n])

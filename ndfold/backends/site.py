@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from ndfold.backends.workspace import WORKSPACE, Workspace
+from ndfold.expr.dtypes import DType
 
 
 class Site:
@@ -22,6 +23,9 @@ class Site:
     @property
     def workspace(self) -> Workspace:
         return WORKSPACE
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> Any:
+        return np.empty(shape, dtype)
 
     def address(self, tile: Any) -> int:
         return int(tile.ctypes.data)

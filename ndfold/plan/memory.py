@@ -48,7 +48,7 @@ def peak_bytes(work: Pass, split: Split, requests: Sequence[Request], remote: bo
             handles[number] = source.handle_bytes(_tile_bytes(routine.block, picks, source.dtype))
     task = THREAD_OVERHEAD + sum(sorted(handles.values())[-MAX_OPEN:])
     task += (
-        _transfer_bytes(work)
+        _transfer_bytes(work, remote)
         if backends()[routine.backend].site.on_device
         else workspace_bytes(routine, split.blocks)
     )
@@ -74,18 +74,23 @@ def device_bytes(work: Pass, split: Split, remote: bool) -> int:
     """What one task holds on a device."""
     reads = enumerate(work.routine.reads)
     fetched = (
-        read for read, (number, _) in reads if remote and getattr(work.sources[number], "on_device", False)
+        read for read, (number, _) in reads if remote and _arrives_on_device(work.sources[number], remote)
     )
     return workspace_bytes(work.routine, split.blocks) + sum(_fetched(work, read, split) for read in fetched)
 
 
-def _transfer_bytes(work: Pass) -> int:
+def _arrives_on_device(source: object, remote: bool) -> bool:
+    """A client's own device array reaches other processes through host memory."""
+    return getattr(source, "on_device", False) and not (remote and isinstance(source, InMemory))
+
+
+def _transfer_bytes(work: Pass, remote: bool) -> int:
     """The host's buffers for a device: two that take turns on the way in, and one on the way out."""
     routine = work.routine
     hosted = (
         (work.sources[n], picks)
         for n, picks in routine.reads
-        if not getattr(work.sources[n], "on_device", False)
+        if not _arrives_on_device(work.sources[n], remote)
     )
     inward = max((_tile_bytes(routine.block, picks, source.dtype) for source, picks in hosted), default=0)
     outward = max(_tile_bytes(routine.block, p.picks, p.expr.dtype) for p in work.direct + work.finished)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.devices import assign, on_device, settle
+from ndfold.devices import assign, may_overlap, on_device, settle
 from ndfold.expr.dtypes import supported
 from ndfold.expr.indexing import slowest_first, subscript
 from ndfold.expr.node import Expr, Operand, nodes
@@ -58,8 +58,7 @@ def _store_through_file(expr: Expr, values: Values, parent: str | None, **schedu
 
 
 def _overlaps(stored: Stored, values: Values, written: Mapping | None) -> bool:
-    alike = isinstance(stored, InMemory) and stored.on_device == on_device(values)
-    if alike and isinstance(stored, InMemory) and np.may_share_memory(stored.values, values):
+    if isinstance(stored, InMemory) and may_overlap(stored.values, values):
         return True
     if written is None or stored.on_device:
         return False

@@ -88,7 +88,8 @@ class Computation:
         for (number, made), pieces in zip(graph.collected.items(), results, strict=True):
             for box, piece in zip(made.boxes(), pieces, strict=True):
                 targets[number].open().write(box, piece)
-            targets[number].settle()
+        for target in targets.values():
+            target.settle()
         return [arrays[number] for number in sorted(arrays)]
 
     def persist(self) -> Expr:

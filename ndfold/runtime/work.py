@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from ndfold.backends.site import HOST, Site
 from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Picks, Shape
@@ -30,8 +28,8 @@ class Output(NamedTuple):
         return sorted(range(len(self.picks)), key=lambda k: self.picks[k].axis or 0)
 
     def allocate(self, shape: Shape, site: Site = HOST) -> Values:
-        order, xp = self.order, site.xp if self.on_device else np
-        empty: Values = xp.empty([shape[k] for k in order], self.dtype)
+        order, site = self.order, site if self.on_device else HOST
+        empty: Values = site.empty([shape[k] for k in order], self.dtype)
         return empty.transpose([order.index(k) for k in sorted(order)])
 
 

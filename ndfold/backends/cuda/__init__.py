@@ -16,7 +16,7 @@ from ndfold.backends.cuda.launches import PARTIALS, arrange, partial_bytes
 from ndfold.backends.protocol import Backend, Launch, Place
 from ndfold.backends.schedule import Sweep, schedule
 from ndfold.devices import assign, to_host
-from ndfold.expr.dtypes import BF16, F32, F64, FLOAT8, DType
+from ndfold.expr.dtypes import F32, F64, FLOAT8, DType
 from ndfold.expr.indexing import Shape
 from ndfold.expr.node import cast, node
 from ndfold.expr.program import Instruction, flatten
@@ -34,10 +34,10 @@ class CuPyBackend(Backend):
         return missing()
 
     def holds(self, dtype: DType) -> bool:
-        return dtype not in FLOAT8 and (dtype != BF16 or self.generates_code)  # CuPy has few ops on bfloat16
+        return dtype not in FLOAT8
 
     def device(self) -> str:
-        return CARD.name()
+        return CARD.name
 
     def device_memory(self) -> int:
         return CARD.spare_memory()
@@ -99,8 +99,8 @@ def _trial(backend: CUDABackend) -> str | None:
             assign(tiles[0], values)
             places = {n: Place(base, 0) for base, (n, _) in enumerate(sweep.operands)}
             backend.bind([sweep], (count,), places)([CARD.address(tile) for tile in tiles])  # type: ignore[arg-type]
-            found = to_host(tiles[1])[0]
+            found = float(to_host(tiles[1])[0])
     except Exception as error:  # whatever a broken installation raises
         return f"its trial kernel failed ({type(error).__name__}: {str(error).strip()[:300]})"
-    expected = values.sum(dtype=F64)
+    expected = float(values.sum(dtype=F64))
     return None if found == expected else f"its trial kernel gave {found!r} instead of {expected!r}"

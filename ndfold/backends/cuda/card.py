@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import importlib
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
 from ndfold.backends.cuda.kernel import BLOCK_THREADS, Kernel, kernel_name, module_source
 from ndfold.backends.site import Site
-from ndfold.backends.workspace import Workspace, shaped
+from ndfold.backends.workspace import BYTE, Workspace, shaped
+from ndfold.expr.dtypes import DType
 
 DRIVER = "libcuda.so.1"
 DEVICE_SHARE = 0.8  # of what is free
@@ -47,13 +47,14 @@ def missing() -> str | None:
 
 def cubin(source: str, architecture: str) -> bytes:
     """Compile for, say, "sm_90". CuPy's own compiler would force subnormals to zero."""
-    nvrtc = importlib.import_module("cupy.cuda.nvrtc")
+    nvrtc = _cupy().cuda.nvrtc
     program = nvrtc.createProgram(source, "ndfold.cu", (), ())
     try:
         nvrtc.compileProgram(
             program, [f"--gpu-architecture={architecture}", "--std=c++17", "--ftz=false", "--fmad=false"]
         )
-        return bytes(nvrtc.getCUBIN(program))
+        # CuPy drops the image's last byte, a zero, as if it ended a string.
+        return bytes(nvrtc.getCUBIN(program)) + b"\0"
     except nvrtc.NVRTCError as error:
         raise RuntimeError(f"NVRTC failed: {nvrtc.getProgramLog(program) or error}") from None
     finally:
@@ -61,7 +62,7 @@ def cubin(source: str, architecture: str) -> bytes:
 
 
 def _allocate(nbytes: int) -> Any:
-    return _cupy().empty(nbytes, np.uint8)
+    return CARD.empty((nbytes,), BYTE)
 
 
 class _Pinned:
@@ -80,7 +81,11 @@ class _Pinned:
 
 
 class _Lane(threading.local):
-    """Each thread has a stream of its own, so one's copies overlap another's kernels."""
+    """Each thread has a stream of its own, so one's copies overlap another's kernels.
+
+    The streams wait for the default one, on which Dask uploads the pieces that it has moved or
+    spilled. A task ends by waiting for its stream, so what it made may go to any thread.
+    """
 
     def __init__(self) -> None:
         self.stream: Any = None
@@ -105,6 +110,11 @@ class Card(Site):
     def workspace(self) -> Workspace:
         return self._workspace
 
+    def empty(self, shape: Sequence[int], dtype: DType) -> Any:
+        with _cupy().cuda.Device(0):
+            return _cupy().empty(tuple(shape), dtype)
+
+    @cached_property
     def name(self) -> str:
         return str(_cupy().cuda.runtime.getDeviceProperties(0)["name"].decode())
 
@@ -119,7 +129,7 @@ class Card(Site):
     def running(self) -> Iterator[None]:
         lane = self._lane
         with _cupy().cuda.Device(0):
-            lane.stream = lane.stream or _cupy().cuda.Stream(non_blocking=True)
+            lane.stream = lane.stream or _cupy().cuda.Stream()
             with lane.stream:
                 try:
                     yield
@@ -150,11 +160,9 @@ class Card(Site):
             return [self._functions[kernel] for kernel in kernels]
 
     def _load(self, source: str, names: Sequence[str]) -> list[Any]:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(cubin(source, f"sm_{_cupy().cuda.Device(0).compute_capability}"))
-            file.flush()
-            module = _cupy().RawModule(path=file.name)
-            return [module.get_function(name).kernel for name in names]
+        module = _cupy().cuda.Module()
+        module.load(cubin(source, f"sm_{_cupy().cuda.Device(0).compute_capability}"))
+        return [module.get_function(name) for name in names]
 
     def launch(self, function: Any, threads: int, words: Sequence[int]) -> None:
         # CuPy passes a NumPy array of one element by value.

@@ -56,7 +56,9 @@ _SIGNS = {
     },
     **{"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"},
 }
-_LIBRARY = "sqrt cbrt floor ceil trunc rint copysign hypot fmod exp2 expm1 log10 sin cos tan sinh cosh tanh"
+_LIBRARY = """
+    sqrt cbrt floor ceil trunc rint copysign nextafter hypot fmod exp2 expm1 log10 sin cos tan sinh cosh tanh
+"""
 _RENAMED = {"absolute": "fabs", "power": "pow", "multiply_add": "fma"} | {
     f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
 }

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ndfold.backends.numpy import subnormals
 from ndfold.backends.site import Site
 from ndfold.backends.workspace import ALIGNMENT
-from ndfold.expr.dtypes import DType
+from ndfold.expr.dtypes import F32, DType
 from ndfold.expr.folds import FOLDS
 from ndfold.expr.indexing import Axes, Box, Shape, volume
 from ndfold.expr.ops import UFUNCS
@@ -37,10 +39,24 @@ def step(
     elif first.op == "index":
         _index(first.attr[0], first.attr[1], outs[0], box, site)
     else:
-        _elementwise(first, args, outs[0])
+        _elementwise(first, args, outs[0], site)
 
 
-def _elementwise(instruction: Instruction, args: Sequence[Any], out: Tile) -> None:
+def _elementwise(instruction: Instruction, args: Sequence[Any], out: Tile, site: Site) -> None:
+    if site.on_device and subnormals.at_risk(instruction, [arg.dtype for arg in args]):
+        subnormals.in_double(instruction.op, partial(_apply, instruction), args, out, site.workspace)
+    else:
+        _apply(instruction, args, out)
+
+
+def elementwise_bytes(instruction: Instruction, takes: Sequence[DType], elements: int, site: Site) -> int:
+    """What `_elementwise` takes from the workspace."""
+    if site.on_device and subnormals.at_risk(instruction, takes):
+        return subnormals.spare_bytes([*takes, instruction.dtype], elements)
+    return 0
+
+
+def _apply(instruction: Instruction, args: Sequence[Any], out: Tile) -> None:
     match instruction.op:
         case "cast" | "output" | "keep":
             np.copyto(out, args[0], casting="unsafe")
@@ -62,6 +78,8 @@ def _elementwise(instruction: Instruction, args: Sequence[Any], out: Tile) -> No
                 error, message = instruction.attr
                 raise error(message)
             np.copyto(out, args[1])
+        case "power" if out.dtype.kind == "i" and np.any(np.less(args[1], 0)):  # CuPy would not raise
+            raise ValueError("Integers to negative integer powers are not allowed.")
         case op:
             UFUNCS[op](*args, out=out)
 
@@ -79,7 +97,8 @@ def fold_bytes(name: str, takes: tuple[DType, ...], elements: int, site: Site) -
     if FOLDS[name].ufunc and not site.on_device:
         return 8 * elements + ALIGNMENT
     combine = trace(FOLDS[name].combine, *takes, *takes)
-    return (8 * elements + ALIGNMENT) * (len(takes) + 1 + len(combine.instructions) // 2) + 2**12
+    doubles = subnormals.spare_bytes([F32] * 3, elements // 2) if site.on_device and F32 in takes else 0
+    return (8 * elements + ALIGNMENT) * (len(takes) + 1 + len(combine.instructions) // 2) + doubles + 2**12
 
 
 def _fold(name: str, args: Sequence[Any], axes: Axes, kept: Shape, box: Box, site: Site) -> Sequence[Any]:
@@ -122,7 +141,7 @@ def _call(program: Program, given: Sequence[Tile], site: Site) -> list[Any]:
         if instruction.op == "const":
             return instruction.value
         out = site.workspace.take(given[0].shape, instruction.dtype)
-        _elementwise(instruction, args, out)
+        _elementwise(instruction, args, out, site)
         return out
 
     return program.call(given, evaluate)
