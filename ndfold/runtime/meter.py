@@ -13,7 +13,8 @@ from typing import Any
 from ndfold.backends.discovery import named
 from ndfold.backends.machine import Reader, Tile
 from ndfold.backends.schedule import Schedule, Sweep
-from ndfold.backends.workspace import WORKSPACE, Statistics
+from ndfold.backends.site import Site
+from ndfold.backends.workspace import Statistics
 from ndfold.expr.indexing import Box
 from ndfold.runtime.work import Work
 from ndfold.sizes import size_text
@@ -31,7 +32,8 @@ class Counts:
     kernel_seconds: float = 0.0
     write_seconds: float = 0.0
     backend: str = ""
-    workspace: Statistics = field(default_factory=lambda: WORKSPACE.statistics)
+    device: str = ""
+    workspaces: dict[Site, Statistics] = field(default_factory=dict)
 
     def reading(self, read: Reader) -> Reader:
         def counted(box: Box, spare: Tile) -> Tile:
@@ -51,7 +53,6 @@ class _Tally(threading.local):
     def __init__(self) -> None:
         # A thread's identity is reused after it ends, and then its counts carry on.
         self.counts = _threads.setdefault(threading.get_ident(), Counts())
-        self.counts.workspace = WORKSPACE.statistics
 
 
 TALLY = _Tally()
@@ -60,23 +61,24 @@ TALLY = _Tally()
 def snapshot() -> dict[str, Any]:
     """The totals of this process since it started, as plain values."""
     threads = list(_threads.values())
-    backends = sorted({counts.backend for counts in threads} - {""})
+    workspaces = [each for counts in threads for each in list(counts.workspaces.values())]
     return {
-        "backend": ", ".join(backends),
-        "device": ", ".join(dict.fromkeys(named(name).device() for name in backends)),
+        "backend": ", ".join(sorted({counts.backend for counts in threads} - {""})),
+        "device": ", ".join(sorted({counts.device for counts in threads} - {""})),
         **{name: sum(getattr(counts, name) for counts in threads) for name in _TOTALS},
-        "workspace_bytes": sum(counts.workspace.capacity for counts in threads),
-        "workspace_peak_bytes": sum(counts.workspace.peak for counts in threads),
-        "workspace_allocations": sum(counts.workspace.allocations for counts in threads),
-        "workspace_poisoned_bytes": sum(counts.workspace.poisoned for counts in threads),
-        "workspace_spills": sum(counts.workspace.spills for counts in threads),
+        "workspace_bytes": sum(each.capacity for each in workspaces),
+        "workspace_peak_bytes": sum(each.peak for each in workspaces),
+        "workspace_allocations": sum(each.allocations for each in workspaces),
+        "workspace_poisoned_bytes": sum(each.poisoned for each in workspaces),
+        "workspace_spills": sum(each.spills for each in workspaces),
     }
 
 
 @contextmanager
 def metered(work: Work, span: Box) -> Iterator[None]:
-    counts = TALLY.counts
-    counts.backend, before = work.routine.backend, replace(counts)
+    counts, backend = TALLY.counts, named(work.routine.backend)
+    counts.backend, counts.device, before = backend.name, backend.device(), replace(counts)
+    counts.workspaces[backend.site] = backend.site.workspace.statistics
     if work.settings.debug:
         _report(work, span, _steps(work.routine.each_block))
     yield
