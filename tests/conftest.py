@@ -1,4 +1,5 @@
 import dask
+import numpy as np
 import pytest
 from distributed import Client, LocalCluster
 
@@ -6,8 +7,31 @@ import ndfold as nf
 from ndfold.backends.discovery import backends
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run only what uses a GPU, and fail without one")
+
+
+def pytest_configure(config):
+    if config.getoption("gpu") and (obstacle := backends()["cuda"].obstacle()):
+        raise pytest.UsageError(f"--gpu needs the cuda backend, which cannot run: {obstacle}.")
+
+
+def pytest_collection_modifyitems(config, items):
+    def uses_gpu(item):
+        name = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        on_device = name in backends() and backends()[name].site.on_device
+        return (on_device or "cupy" in item.fixturenames) and "emulated" not in item.fixturenames
+
+    if config.getoption("gpu"):
+        config.hook.pytest_deselected(items=[item for item in items if not uses_gpu(item)])
+        items[:] = filter(uses_gpu, items)
+
+
 @pytest.fixture(params=[name for name, each in backends().items() if each.obstacle() is None])
 def backend(request):
+    for value in request.node.callspec.params.values():
+        if isinstance(value, np.dtype) and not backends()[request.param].holds(value):
+            pytest.skip(f"the {request.param} backend has no arrays of {value}")
     with nf.options(backend=request.param):
         yield request.param
 

@@ -8,8 +8,9 @@ from ndfold.settings import Settings
 
 
 @pytest.fixture(autouse=True)
-def without_a_gpu(monkeypatch):
-    monkeypatch.setattr("ndfold.backends.cuda.missing", lambda: "there is no NVIDIA driver")
+def without_a_gpu(request, monkeypatch):
+    if "backend" not in request.fixturenames:
+        monkeypatch.setattr("ndfold.backends.cuda.missing", lambda: "there is no NVIDIA driver")
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ndfold as nf
+from ndfold.backends.discovery import named
 from ndfold.backends.workspace import ALIGNMENT, WORKSPACE, Statistics, Workspace
 
 
@@ -59,10 +60,11 @@ def test_each_thread_has_its_own():
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
 @pytest.mark.parametrize("axis", [None, 0, 1])
 def test_a_task_reserves_all_that_it_takes(backend, dtype, axis):
-    x, before = nf.asarray(np.ones((301, 70), dtype), chunks=(99, 33)), WORKSPACE.statistics.spills
+    statistics = named(backend).site.workspace.statistics
+    x, before = nf.asarray(np.ones((301, 70), dtype), chunks=(99, 33)), statistics.spills
     nf.compute(x.sum(axis), x.prod(axis), x.var(axis), x.argabsmax(axis), scheduler="sync")
-    assert WORKSPACE.statistics.spills == before
-    assert WORKSPACE.statistics.capacity
+    assert statistics.spills == before
+    assert statistics.capacity
 
 
 def cycle(workspace, nbytes, **policy):
@@ -113,6 +115,6 @@ def test_a_steady_stream_of_blocks_allocates_nothing_new(backend):
     def allocations(blocks):
         with nf.options(workspace_spill="fail", element_threshold=6400):
             nf.random((blocks * 10, 40), 0, chunks=(10, 40)).std(axis=0).compute(scheduler="sync")
-        return WORKSPACE.statistics.allocations
+        return named(backend).site.workspace.statistics.allocations
 
     assert allocations(32) == allocations(256)

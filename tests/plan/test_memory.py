@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ndfold as nf
+from ndfold.backends.discovery import named
 from ndfold.backends.workspace import WORKSPACE
 
 JOBS = {
@@ -49,10 +50,11 @@ def test_memory_is_flat_when_the_data_grows_tenfold(files):
 
 
 def test_tasks_take_all_their_scratch_from_the_workspace(files, backend):
-    before = WORKSPACE.statistics.spills
+    statistics = named(backend).site.workspace.statistics
+    before = statistics.spills
     for job in JOBS.values():
         job(files[0]).compute(scheduler="sync")
-    assert WORKSPACE.statistics.spills == before
+    assert statistics.spills == before
 
 
 def test_a_result_is_freed_without_the_garbage_collector(files):
