@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench test-gpu bench-gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,15 @@ lint: .venv/installed-dev
 # For a quick trial of one topic: make bench ARGS="reductions --scale 0.05"
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# These two install nothing. They use GPU_PYTHON, which needs ndfold[dev,cuda12] or ndfold[dev,cuda13].
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+
+test-gpu:
+	$(GPU_PYTHON) -m pytest --gpu -n auto --maxprocesses 12 --dist worksteal $(ARGS)
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
