@@ -6,17 +6,29 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from types import FrameType
 from typing import NoReturn
 
 import ndfold as nf
-from ndfold.cli import describe, reduce
+from ndfold.cli import cluster, convert, describe, info, reduce
 from ndfold.cli.arguments import Parser
-from ndfold.cli.terminal import printable
+from ndfold.cli.terminal import note
 
-COMMANDS = (describe, reduce)
+COMMANDS = (describe, reduce, convert, cluster, info)
 
 _SIGNALLED = 128  # shells report a process ended by signal n as 128 + n
+
+_EXPECTED = (
+    OSError,
+    ValueError,
+    TypeError,
+    OverflowError,
+    MemoryError,
+    ImportError,
+    nf.BackendError,
+    nf.ClusterError,
+)
 
 # The library's advice, as it applies on the command line.
 _IN_FLAGS = {
@@ -27,7 +39,13 @@ _IN_FLAGS = {
     "memory_limit is": "--memory-limit is",
     "memory_limit must": "--memory-limit must",
     ", or nf.save those reductions and open them again": "",
-    ", or use smaller chunks=": "",
+    "chunks=": "--chunks",
+    "chunks must": "--chunks must",
+    "stack=True": "--stack",
+    "offset=0": "--offset 0",
+    "decode=False": "--no-decode",
+    "name=": "--out-name",
+    "Save x.astype('float32')": "Pass --dtype float32",
 }
 
 
@@ -38,7 +56,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, _unwind)
     try:
         args = _parser().parse_args(argv)
-        with nf.options(backend=args.backend, memory_limit=args.memory_limit):
+        with (
+            nf.options(backend=args.backend, memory_limit=args.memory_limit),
+            nullcontext() if args.cluster is None else nf.cluster(args.cluster),
+        ):
             args.run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
@@ -47,8 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes stdout again as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _SIGNALLED + signal.SIGPIPE
-    except (OSError, ValueError, TypeError, OverflowError, MemoryError, nf.BackendError) as error:
-        print(f"ndfold: {printable(_message(error))}", file=sys.stderr)
+    except Exception as error:  # codecs and remote stores each have errors of their own
+        note(_message(error))
         return 1
     finally:
         signal.signal(signal.SIGTERM, previous)
@@ -56,8 +77,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> Parser:
-    parser = Parser(prog="ndfold", description="Statistics and reductions of array files of any size.")
+    parser = Parser(prog="ndfold", description="Describe, reduce and convert array files of any size.")
     parser.add_argument("--version", action="version", version=f"ndfold {nf.__version__}")
+    parser.set_defaults(backend=None, memory_limit=None, cluster=None)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in COMMANDS:
         name = command.__name__.rpartition(".")[2]
@@ -73,7 +95,9 @@ def _unwind(number: int, frame: FrameType | None) -> NoReturn:
 def _message(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}."
-    message = str(error) or type(error).__name__
+    message = str(error)
+    if not message or not isinstance(error, _EXPECTED):
+        message = f"{type(error).__name__}: {message}".removesuffix(": ")
     for python, flags in _IN_FLAGS.items():
         message = message.replace(python, flags)
     return message
