@@ -64,8 +64,8 @@ class Workspace(threading.local):
     that still points there reads NaN or -1.
     """
 
-    def __init__(self, allocate: Callable[[int], Any] = allocate, kept: int = KEPT_BYTES) -> None:
-        self._allocate, self._kept = allocate, kept
+    def __init__(self, allocate: Callable[[int], Any] = allocate) -> None:
+        self._allocate = allocate
         self._arena: Any = _NOTHING
         self._used = self._demand = self._learned = self._depth = 0
         self._spill, self._mode = "grow", ""
@@ -92,7 +92,7 @@ class Workspace(threading.local):
             if not self._depth:
                 if self._spill == "grow" or not self._learned:
                     self._learned = self._demand
-                if len(self._arena) > self._kept:
+                if len(self._arena) > KEPT_BYTES:
                     self.release()
 
     def _begin_cycle(self, reserve: int, spill: str, mode: str) -> None:

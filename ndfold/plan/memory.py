@@ -71,12 +71,13 @@ def peak_bytes(work: Pass, split: Split, requests: Sequence[Request], remote: bo
 
 
 def device_bytes(work: Pass, split: Split, remote: bool) -> int:
-    """What one task holds on a device."""
+    """What one task holds on a device. One that merges may span the whole grid."""
     reads = enumerate(work.routine.reads)
     fetched = (
         read for read, (number, _) in reads if remote and _arrives_on_device(work.sources[number], remote)
     )
-    return workspace_bytes(work.routine, split.blocks) + sum(_fetched(work, read, split) for read in fetched)
+    pieces = sum(_fetched(work, read, split) for read in fetched)
+    return workspace_bytes(work.routine, work.routine.grid) + pieces
 
 
 def _arrives_on_device(source: object, remote: bool) -> bool:

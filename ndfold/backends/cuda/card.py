@@ -19,7 +19,6 @@ from ndfold.expr.dtypes import DType
 
 DRIVER = "libcuda.so.1"
 DEVICE_SHARE = 0.8  # of what is free
-KEPT_BYTES = 2**31  # of a thread's arena between tasks; a larger one goes back to CuPy's pool
 LARGEST_PINNED = 2**27  # a longer download goes to ordinary memory
 
 
@@ -98,7 +97,7 @@ class Card(Site):
     on_device = True
 
     def __init__(self) -> None:
-        self._lane, self._workspace = _Lane(), Workspace(_allocate, KEPT_BYTES)
+        self._lane, self._workspace = _Lane(), Workspace(_allocate)
         self._functions: dict[Kernel, Any] = {}
         self._compiling = threading.Lock()
 
