@@ -131,8 +131,8 @@ def from_the_host(cupy, scale):
     [(seconds, result)] = best(partial(with_ndfold, nf.sum, data))
     np.testing.assert_allclose(result, data.sum(dtype=np.float64), 1e-6)
     print(
-        f"{data.nbytes / 2**20:,.0f} MiB in ordinary host memory: summed at {data.nbytes / seconds / 1e9:,.1f} "
-        f"GB/s; a pinned copy moves {rate / 1e9:,.1f} GB/s"
+        f"{data.nbytes / 2**20:,.0f} MiB in ordinary host memory: "
+        f"summed at {data.nbytes / seconds / 1e9:,.1f} GB/s; a pinned copy moves {rate / 1e9:,.1f} GB/s"
     )
     share = 100 * data.nbytes / seconds / rate
     return [Target("sum from host memory, share of the pinned copy rate", share, "at least", 80, "%")]

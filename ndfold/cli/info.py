@@ -9,10 +9,12 @@ import dask
 import numpy as np
 
 import ndfold as nf
-from ndfold.backends.discovery import BACKENDS
+from ndfold.backends.discovery import by_priority
+from ndfold.backends.protocol import Backend
 from ndfold.cli.arguments import Parser, add_settings
 from ndfold.cli.terminal import table
 from ndfold.runtime import scheduler
+from ndfold.runtime.selection import cluster_obstacle
 from ndfold.settings import Settings, origins
 from ndfold.sizes import size_text
 
@@ -20,6 +22,12 @@ from ndfold.sizes import size_text
 def configure(parser: Parser) -> None:
     add_settings(parser)
     parser.set_defaults(run=run)
+
+
+def _state(chosen: scheduler.Scheduler, backend: Backend) -> str:
+    if chosen.client is None:
+        return backend.obstacle() or f"runs on {backend.device()}"
+    return cluster_obstacle(chosen, backend) or "runs on every worker"
 
 
 def run(args: Namespace) -> None:
@@ -35,10 +43,8 @@ def run(args: Namespace) -> None:
     print(
         f"Work runs in {where}. Threads in each: {threads}. Memory for plans in each: {size_text(limit)}.\n"
     )
-    backends = [
-        [name, str(each.priority), each.obstacle() or f"runs on {each.device()}"]
-        for name, each in BACKENDS.items()
-    ]
+    ranked = by_priority(dict(chosen.settings.backend_priority))
+    backends = [[each.name, str(priority), _state(chosen, each)] for priority, each in ranked]
     print(table([["backend", "priority", "state"], *backends], left=3), end="\n\n")
     flags = {name for name in ("backend", "memory_limit") if getattr(args, name) is not None}
     settings = [

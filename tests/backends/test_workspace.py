@@ -5,7 +5,7 @@ import pytest
 
 import ndfold as nf
 from ndfold.backends.discovery import named
-from ndfold.backends.workspace import ALIGNMENT, WORKSPACE, Statistics, Workspace
+from ndfold.backends.workspace import ALIGNMENT, Statistics, Workspace
 
 
 def test_arrays_are_aligned_and_disjoint():

@@ -1,6 +1,7 @@
 """Finding out whether a GPU can be used, here and on workers."""
 
 import os
+import re
 import subprocess
 import sys
 from importlib.metadata import EntryPoint
@@ -16,6 +17,7 @@ import ndfold as nf
 from ndfold.backends import discovery
 from ndfold.backends.cuda import card
 from ndfold.backends.protocol import Backend
+from ndfold.cli.main import main
 from ndfold.devices import on_device
 from ndfold.errors import BackendError
 from ndfold.expr.dtypes import E4M3
@@ -48,6 +50,15 @@ def test_a_dtype_that_the_device_lacks_goes_to_the_cpu(cupy):
     assert (total.explain().backend, total.compute()) == ("llvm", 3)
     with nf.options(backend="cuda"), pytest.raises(BackendError, match="no arrays of float8_e4m3fn"):
         total.compute()
+
+
+def test_info_names_the_device_or_the_reason(emulated, monkeypatch, capsys):
+    main(["info"])
+    assert re.search(rf"cuda +100 +runs on {NAME}", capsys.readouterr().out)
+    monkeypatch.setattr(emulated.cuda.runtime, "getDeviceCount", lambda: 0)
+    card.missing.cache_clear()
+    main(["info"])
+    assert re.search(r"cuda +100 +CUDA finds no GPU", capsys.readouterr().out)
 
 
 def raising(error):

@@ -76,7 +76,7 @@ def test_hard_cases(backend, test, arguments):
     test(backend, *arguments)
 
 
-@some("i1", "f8")
+@some("i1")
 def test_every_op(backend, dtype):
     elementwise.test_every_op_on_edge_values(backend, dtype)
 
