@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from html import escape
 
+from ndfold.backends.discovery import named
+from ndfold.backends.schedule import Sweep
 from ndfold.expr.indexing import Shape, axes_of, volume
 from ndfold.expr.node import Expr
 from ndfold.plan.passes import Pass
@@ -46,12 +48,16 @@ class Explanation:
     result_memory: int
     memory_limit: int
     refusal: str | None
+    device_memory: int = 0
+    source: tuple[str, ...] = ()  # of each generated kernel, if that was asked for
 
     def __repr__(self) -> str:
-        return "\n".join(f"{name:13}{text}" if name else f"  {text}" for name, text in self._rows())
+        table = "\n".join(f"{name:13}{text}" if name else f"  {text}" for name, text in self._rows())
+        return "\n\n".join([table, *self.source])
 
     def _repr_html_(self) -> str:
-        return html_table("ndfold plan", self._rows())
+        kernels = "".join(f"<pre>{escape(text)}</pre>" for text in self.source)
+        return html_table("ndfold plan", self._rows()) + kernels
 
     def _rows(self) -> list[tuple[str, str]]:
         result, limit = size_text(self.result_memory), size_text(self.memory_limit)
@@ -66,6 +72,7 @@ class Explanation:
                 f"{size_text(self.peak_memory)}, of which the result is {result} (limit {limit})",
             ),
         ]
+        rows += [("on device", size_text(self.device_memory))] * bool(self.device_memory)
         return [*rows, ("refused", self.refusal)] if self.refusal else rows
 
 
@@ -80,7 +87,7 @@ def html_table(title: str, rows: Iterable[tuple[str, str]]) -> str:
     return f'<table class="tex2jax_ignore mathjax_ignore"><thead>{head}</thead><tbody>{body}</tbody></table>'
 
 
-def explain(plan: Plan, tasks: int) -> Explanation:
+def explain(plan: Plan, tasks: int, source: bool = False) -> Explanation:
     """`tasks` is the size of the plan's graph."""
     passes = tuple(
         PassSummary(tuple(work.names), work.routine.shape, work.routine.block, split.tasks, bytes_read(work))
@@ -88,8 +95,26 @@ def explain(plan: Plan, tasks: int) -> Explanation:
     )
     read, peak = sum(p.bytes_read for p in passes), plan.working_bytes + plan.result_bytes
     return Explanation(
-        plan.backend, passes, tasks, read, peak, plan.result_bytes, plan.resources.memory_limit, plan.refusal
+        plan.backend,
+        passes,
+        tasks,
+        read,
+        peak,
+        plan.result_bytes,
+        plan.resources.memory_limit,
+        plan.refusal,
+        plan.device_bytes,
+        _kernels(plan) if source else (),
     )
+
+
+def _kernels(plan: Plan) -> tuple[str, ...]:
+    found: list[str] = []
+    for work, _ in plan.passes:
+        routine = work.routine
+        for step in (*routine.each_block.steps, *routine.merge.steps, *routine.finish.steps):
+            found += named(plan.backend).sources(step, routine.block) if isinstance(step, Sweep) else []
+    return tuple(dict.fromkeys(found))
 
 
 def bytes_read(work: Pass) -> int:

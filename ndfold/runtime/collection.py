@@ -16,6 +16,7 @@ from ndfold.plan.planner import make_plan
 from ndfold.runtime import clients, tasks
 from ndfold.runtime.graph import Collected, Graph
 from ndfold.runtime.scheduler import current
+from ndfold.runtime.selection import selected
 from ndfold.runtime.work import Output
 from ndfold.settings import Settings
 from ndfold.storage.pieces import Persisted
@@ -34,7 +35,8 @@ def circumstances() -> tuple[Any, ...]:
 class Collection:
     def __init__(self, expr: Expr) -> None:
         settings = Settings.current()
-        plan = make_plan([Request(expr)], settings, current(settings).resources)
+        scheduler = current(settings)
+        plan = make_plan([Request(expr)], settings, scheduler.resources, *selected(scheduler, [expr]))
         graph = Graph(plan, {})
         self.made, self.graph = graph.collected[0], graph.tasks
         if plan.refusal:  # Dask also asks for a graph just to see if there is one, so do not raise yet
@@ -59,4 +61,4 @@ def persisted(
 ) -> Expr:
     dtype, name = made.output.dtype, (rename or {}).get(made.name, made.name)
     strides = tuple(dtype.itemsize * stride for stride in dense_strides(shape, made.output.order))
-    return source(Persisted(name, shape, dtype, strides, made.cuts, graph))
+    return source(Persisted(name, shape, dtype, strides, made.cuts, graph, made.output.on_device))

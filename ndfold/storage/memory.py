@@ -1,10 +1,11 @@
-"""NumPy arrays, used where they are."""
+"""NumPy and CuPy arrays, used where they are."""
 
 from __future__ import annotations
 
 import uuid
 from functools import cached_property
 
+from ndfold.devices import assign, on_device, settle
 from ndfold.expr.dtypes import F16, NARROW, supported
 from ndfold.expr.indexing import Box, as_slice, slowest_first
 from ndfold.storage.pieces import Cuts
@@ -28,6 +29,7 @@ class InMemory(Stored, Handle):
                 f"{owner}: {self.dtype} in memory must be in native byte order. "
                 "Swap its bytes, or give the file and its dtype to nf.open."
             )
+        self.on_device = on_device(values)
         self.token = uuid.uuid4().hex
 
     @cached_property
@@ -36,11 +38,14 @@ class InMemory(Stored, Handle):
         tile = tile_shape(self.shape, None, slowest_first(self.strides), PIECE_BYTES // self.dtype.itemsize)
         return tuple((*range(0, max(n, 1), length), n) for n, length in zip(self.shape, tile, strict=True))
 
+    def settle(self) -> None:
+        settle(self.values)
+
     def open(self) -> Handle:
         return self
 
     def write(self, box: Box, values: Values) -> None:
-        self.view(box)[...] = values
+        assign(self.view(box), values)
 
     def view(self, box: Box) -> Values:
         return self.values[tuple(map(as_slice, box))] if box else self.values
