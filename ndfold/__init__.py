@@ -136,6 +136,13 @@ from ndfold.api.reductions import (
     vecdot as vecdot,
 )
 from ndfold.api.softmax import log_softmax as log_softmax, softmax as softmax
+from ndfold.api.sparse import (
+    coo as coo,
+    matmul as matmul,
+    to_scipy as to_scipy,
+    to_sparse as to_sparse,
+    todense as todense,
+)
 from ndfold.api.views import broadcast_to as broadcast_to, swapaxes as swapaxes, transpose as transpose
 from ndfold.array import Array as Array
 from ndfold.errors import (

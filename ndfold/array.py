@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import dask.base
@@ -19,11 +20,15 @@ from ndfold.expr.indexing import Shape, checked_axes, checked_axis, checked_shap
 from ndfold.expr.node import Expr, Operand, broadcast, cast, imag, real, scalar, view
 from ndfold.expr.operations import definite, narrowed, operate
 from ndfold.expr.ops import UFUNCS
+from ndfold.reductions.apply import matrix_product
 from ndfold.runtime import buffers, collection
 from ndfold.runtime.collection import Collection
 from ndfold.runtime.execute import Computation
+from ndfold.runtime.sparse.assigning import assigned
+from ndfold.runtime.sparse.resolver import looks_sparse
 from ndfold.settings import Settings
 from ndfold.storage.memory import InMemory
+from ndfold.storage.sparse.interchange import from_foreign, is_foreign
 
 F = TypeVar("F", bound=Callable[..., Any])
 ArrayLike = Any  # an Array, or what `numpy.asarray` takes
@@ -102,7 +107,7 @@ class Array:
         return self.size * self.dtype.itemsize
 
     def __repr__(self) -> str:
-        return f"ndfold.Array(shape={self.shape}, dtype={self.dtype})"
+        return f"ndfold.Array(shape={self.shape}, dtype={self.dtype}{', sparse' * looks_sparse(self._expr)})"
 
     def __len__(self) -> int:
         if not self.shape:
@@ -161,7 +166,7 @@ class Array:
         if isinstance(key, Array | np.ndarray) and key.dtype == BOOL and key.shape == self.shape:
             self._expr = operations.assign_where(self._expr, expression(key), operand(value))
         else:
-            self._expr = operations.assign(self._expr, key, operand(value))
+            self._expr = assigned(self._expr, key, operand(value))
 
     # Operators
 
@@ -190,9 +195,17 @@ class Array:
     def __rdivmod__(self, other: ArrayLike) -> tuple[Array, Array]:
         return other // self, other % self
 
+    def __matmul__(self, other: ArrayLike) -> Array:
+        return Array(matrix_product(self._expr, expression(other)))
+
+    def __rmatmul__(self, other: ArrayLike) -> Array:
+        return Array(matrix_product(expression(other), self._expr))
+
     def __array_ufunc__(
         self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **more: Any
     ) -> Any:
+        if ufunc is np.matmul and method == "__call__" and not more:
+            return delivered(matrix_product(*map(expression, inputs)), out and out[0])
         if method != "__call__" or more or UFUNCS.get(ufunc.__name__) is not ufunc:
             return NotImplemented
         return delivered(operate(ufunc.__name__, *map(operand, inputs)), out and out[0])
@@ -243,7 +256,10 @@ class Array:
     def _collection(self) -> Collection:
         key = self._expr, collection.circumstances()
         if self._cached is None or self._cached[0] != key:
-            self._cached = key, Collection(self._expr)
+            self._cached = (
+                key,
+                Collection(self._expr, partial(_computed, self.copy()) if self._expr.sparse else None),
+            )
         return self._cached[1]
 
     def __dask_graph__(self) -> Mapping[Any, Any]:
@@ -261,6 +277,10 @@ class Array:
 
     def __dask_tokenize__(self) -> str:
         return dask.base.tokenize(listing.fingerprint(self._expr))
+
+
+def _computed(x: Array) -> NDArray[Any]:
+    return Computation([x._expr], [None], scheduler="sync").run()[0]
 
 
 def _rebuilt(graph: Mapping[Any, Any], *described: Any, rename: Mapping[str, str] | None = None) -> Array:
@@ -288,6 +308,13 @@ def operand(data: ArrayLike, owner: str = "data") -> Operand:
         raise TypeError(
             f"{owner}: a mask would be lost. Pass x.filled(np.nan) with skipna=True, "
             "or x.data with where=~x.mask."
+        )
+    if is_foreign(data):
+        stored, transposed = from_foreign(data)
+        return (
+            operations.transpose(operations.source(stored), (1, 0))
+            if transposed
+            else operations.source(stored)
         )
     if dask.base.is_dask_collection(data):
         raise TypeError(

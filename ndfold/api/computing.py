@@ -5,9 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from ndfold.array import Array, expression, method
+from ndfold.expr import operations
 from ndfold.plan.explain import Explanation
 from ndfold.runtime import collection
-from ndfold.runtime.execute import Computation
+from ndfold.runtime.execute import Computation, gathered, sparse_entries
+from ndfold.runtime.sparse.resolver import looks_sparse
+from ndfold.storage.sparse.sources import Ordered
 
 
 def compute(*arrays: Any, scheduler: Any = None, num_workers: int | None = None) -> tuple[Any, ...]:
@@ -86,7 +89,9 @@ def explain(
     if not arrays:
         raise TypeError("explain needs at least one array.")
     exprs = [expression(x) for x in arrays]
-    return Computation(exprs, [None] * len(exprs), supposing=backend, scheduler=scheduler).explain(source)
+    return Computation(
+        exprs, [None] * len(exprs), supposing=backend, sparse="plan", scheduler=scheduler
+    ).explain(source)
 
 
 def _compute_method(x: Array, *, scheduler: Any = None, num_workers: int | None = None) -> Any:
@@ -96,6 +101,8 @@ def _compute_method(x: Array, *, scheduler: Any = None, num_workers: int | None 
 
 def _persist_method(x: Array, *, scheduler: Any = None) -> Array:
     """Compute the array and keep it: in this process or in the workers, on GPUs where they fit."""
+    if looks_sparse(expression(x)) and (found := sparse_entries(expression(x), scheduler)):
+        return Array(operations.source(Ordered.held(gathered(*found), x.shape, found[0].fill)))
     return Array(Computation([expression(x)], [None], resident=True, scheduler=scheduler).persist())
 
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from ndfold.backends.numpy import evaluate
-from ndfold.backends.protocol import Backend, Launch, Place
+from ndfold.backends.numpy import evaluate, segments
+from ndfold.backends.protocol import OFFSETS, Backend, Launch, Place
 from ndfold.backends.schedule import Schedule, Sweep
 from ndfold.backends.workspace import aligned, shaped
 from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Axes, Box, Shape, volume
+from ndfold.expr.program import ENTRIES, SLICES
 
 Tile = NDArray[Any]
 
@@ -56,7 +57,16 @@ class _Binding(NamedTuple):
 class Machine:
     """Runs one schedule in one thread. A tile that it returns is valid until the next run."""
 
-    def __init__(self, schedule: Schedule, backend: Backend, states: StateLayout, scratch: Buffer) -> None:
+    def __init__(
+        self,
+        schedule: Schedule,
+        backend: Backend,
+        states: StateLayout,
+        scratch: Buffer,
+        offsets: Tile | None = None,
+    ) -> None:
+        """With `offsets`, the one block that it runs on is ragged."""
+        self._offsets = offsets
         self._schedule, self._backend, self._scratch = schedule, backend, scratch
         self._code = code = schedule.program.instructions
         self._bindings: dict[Shape, _Binding] = {}
@@ -72,6 +82,9 @@ class Machine:
                 self._places[n] = Place(_STATES + (op == "state" and 1 + attr[0]), states.offsets[attr[-2]])
         self._places.update((key, Place(base, 0)) for base, key in enumerate(movable, _FIXED_BASES))
         self._bases = array.array("q", [scratch.address] * (_FIXED_BASES + len(movable)))
+        if offsets is not None:
+            self._places[OFFSETS] = Place(len(self._bases), 0)
+            self._bases.append(backend.site.address(offsets))
         self._outputs = [outputs[number] for number in sorted(outputs)]
 
     def run(
@@ -105,11 +118,20 @@ class Machine:
                     if k not in own:
                         base, offset = self._places[k]
                         tiles[k] = self._tile(k, shape, states[base - _STATES], offset)
-                args = [tiles[k] for k in code[n].args]
-                evaluate.step(
-                    [code[k] for k in step], args, [tiles[k] for k in step], box, self._backend.site
-                )
+                self._evaluate(step, tiles, box)
         return [tiles[n] for n in self._outputs]
+
+    def _evaluate(self, step: tuple[int, ...], tiles: dict[int, Any], box: Box) -> None:
+        instructions, outs, site = [self._code[n] for n in step], [tiles[n] for n in step], self._backend.site
+        first, axes, offsets = instructions[0], self._schedule.axes, self._offsets
+        args = [tiles[n] for n in first.args]
+        folds = offsets is not None and first.op == "fold" and bool(first.attr[1])
+        if offsets is not None and (folds or axes[step[0]] == ENTRIES):
+            args = [segments.spread(tiles[n], offsets) if axes[n] == SLICES else tiles[n] for n in first.args]
+        if offsets is not None and folds:
+            segments.fold(instructions, args, outs, offsets, site)
+        else:
+            evaluate.step(instructions, args, outs, box, site)
 
     def _use(self, binding: _Binding, n: int, tile: Tile) -> None:
         binding.tiles[n] = tile

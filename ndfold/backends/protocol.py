@@ -23,6 +23,8 @@ class Place(NamedTuple):
     offset: int
 
 
+OFFSETS = -(2**40)  # among places, the key of a ragged block's offsets
+
 Launch = Callable[["array.array[int]"], None]  # takes the address of each base
 
 

@@ -16,7 +16,7 @@ from ndfold.backends.numpy.evaluate import fold_bytes
 from ndfold.backends.protocol import Backend
 from ndfold.backends.workspace import aligned
 from ndfold.expr.indexing import Axes, Shape, volume
-from ndfold.expr.program import Instruction, Program, varying_axes
+from ndfold.expr.program import ENTRIES, SLICES, Instruction, Program, varying_axes
 
 SCALARS = ("const", "scalar", "size")
 RESULTS = ("output", "keep")
@@ -41,6 +41,7 @@ class Sweep(NamedTuple):
     scalars: tuple[Instruction, ...]
     axes: Axes
     reduced: Axes
+    by_slice: bool = False  # it walks a ragged block one slice at a time
 
 
 # A sweep, or the positions of a read, of a NumPy op or of the parts of a NumPy fold.
@@ -72,9 +73,9 @@ class _Group:
 class _Scheduler:
     """Each anchor is computed once, in one step. Any other value is redone wherever it is used."""
 
-    def __init__(self, program: Program, backend: Backend) -> None:
+    def __init__(self, program: Program, backend: Backend, ragged: bool) -> None:
         self.code = code = program.instructions
-        self.axes = varying_axes(program)
+        self.axes, self.ragged = varying_axes(program, ragged), ragged
         self.compiled = [
             i.op not in ("read", "state") and backend.compiles(i, tuple([code[a].dtype for a in i.args]))
             for i in code
@@ -96,7 +97,9 @@ class _Scheduler:
     def space(self, n: int) -> Axes:
         """The axes of the loop that computes a value."""
         instruction = self.code[n]
-        return self.axes[n] | instruction.attr[1] if instruction.op == "fold" else self.axes[n]
+        if instruction.op != "fold" or not instruction.attr[1]:
+            return self.axes[n]
+        return ENTRIES if self.ragged else self.axes[n] | instruction.attr[1]
 
     def cost(self, values: set[int]) -> int:
         return sum([_COSTS.get(self.code[n].op, self.code[n].op not in SCALARS) for n in values])
@@ -166,12 +169,15 @@ class _Scheduler:
         stores = tuple((local[n], k) for k, n in enumerate(stored, len(operands)))
         tiles = tuple((n, self.axes[n]) for n in operands + stored)
         reduced = group.reduced or frozenset()
-        return Sweep(tuple(body), stores, tiles, tuple(indices), tuple(scalars), group.axes, reduced)
+        by_slice = self.ragged and group.axes == ENTRIES and any(axes == SLICES for _, axes in tiles)
+        return Sweep(
+            tuple(body), stores, tiles, tuple(indices), tuple(scalars), group.axes, reduced, by_slice
+        )
 
 
 @lru_cache(maxsize=256)
-def schedule(program: Program, block: Shape, backend: Backend) -> Schedule:
-    scheduler = _Scheduler(program, backend)
+def schedule(program: Program, block: Shape, backend: Backend, ragged: bool = False) -> Schedule:
+    scheduler = _Scheduler(program, backend, ragged)
     code, groups = scheduler.code, scheduler.groups()
     needs = [scheduler.needs(group.body) for group in groups]
     last_use = {n: number for number, needed in enumerate(needs) for n in needed}

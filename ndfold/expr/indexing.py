@@ -121,7 +121,7 @@ def subscript(key: Any, shape: Shape) -> tuple[Picks, Shape]:
             result.append(len(source))
         else:
             picks.append(point(_position(part, len(picks), shape[len(picks)])))
-    return tuple(picks), checked_shape(result)
+    return tuple(picks), checked_shape(result, itemsize=0)
 
 
 def _is_integer(value: Any) -> bool:
@@ -150,11 +150,11 @@ def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
                 raise ValueError(f"Shapes {' and '.join(map(str, distinct))} do not broadcast.")
             if n != 1:
                 result[axis] = n
-    return checked_shape(result)
+    return checked_shape(result, itemsize=0)
 
 
 def checked_shape(shape: Any, owner: str = "shape", itemsize: int = 1) -> Shape:
-    """`shape` as a tuple. Given an `itemsize`, positions in bytes must fit as well."""
+    """`shape` as a tuple. Positions in units of `itemsize` must fit int64; with 0, only lengths must."""
     given = list(shape) if isinstance(shape, Iterable) and not _is_integer(shape) else [shape]
     if not all(map(_is_integer, given)):
         raise TypeError(f"{owner}: {shape!r} is not an integer or a tuple of integers.")
@@ -163,8 +163,17 @@ def checked_shape(shape: Any, owner: str = "shape", itemsize: int = 1) -> Shape:
         raise ValueError(f"{owner}: {len(lengths)} axes is more than the limit of {MAX_RANK}.")
     if any(n < 0 for n in lengths):
         raise ValueError(f"{owner}: {lengths} has a negative length.")
-    if math.prod(n for n in lengths if n) > MAX_SIZE // itemsize:
+    if any(n > MAX_SIZE for n in lengths):
+        raise ValueError(f"{owner}: {lengths} has a length past the limit of {MAX_SIZE:,}.")
+    if itemsize and math.prod(n for n in lengths if n) > MAX_SIZE // itemsize:
         raise ValueError(f"{owner}: {lengths} has more than the limit of {MAX_SIZE // itemsize:,} elements.")
+    return lengths
+
+
+def sparse_shape(shape: Any, owner: str = "shape") -> Shape:
+    lengths = checked_shape(shape, owner, itemsize=0)
+    if not lengths:
+        raise ValueError(f"{owner}: a sparse array needs at least one axis.")
     return lengths
 
 

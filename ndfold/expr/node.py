@@ -6,6 +6,7 @@ describe two things. What users build has a shape, and these ops beside the elem
     source  stored data               view    picks into its argument
     update  an assignment             reduce  a declared reduction, with its axes kept
     index   an affine function of position    grid    the block shape that the user chose
+    dense   its argument, not to be kept sparse
 
 What the planner lowers that to has no shape: it is the value at one position of a pass's
 domain, and `program.py` lists its ops. In both, a `const` is a literal that kernels contain,
@@ -35,12 +36,13 @@ def _binary(op: str, reflected: bool = False) -> Callable[[Expr, Operand], Expr]
 class Expr:
     """An immutable node. ``==`` is identity: `equal` builds a comparison."""
 
-    __slots__ = ("__weakref__", "args", "attr", "dtype", "op", "shape")
+    __slots__ = ("__weakref__", "args", "attr", "dtype", "op", "shape", "sparse")
     op: str
     args: tuple[Expr, ...]
     dtype: DType
     attr: Any
     shape: Shape
+    sparse: bool  # there is sparse data somewhere beneath it
 
     __add__, __radd__ = _binary("add"), _binary("add", True)
     __sub__, __rsub__ = _binary("subtract"), _binary("subtract", True)
@@ -81,6 +83,7 @@ def node(op: str, args: tuple[Expr, ...], dtype: DType, attr: Any = None, shape:
             found = _interned[key] = Expr()
             found.op, found.args, found.dtype = op, args, dtype
             found.attr, found.shape = attr, shape
+            found.sparse = attr.sparse if op == "source" else any(arg.sparse for arg in args)
     return found
 
 

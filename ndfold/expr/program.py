@@ -25,6 +25,9 @@ from ndfold.expr.node import Expr, node, nodes
 
 V = TypeVar("V")
 
+# The axes of a ragged block, in which each entry belongs to one slice and each fold is over a slice.
+SLICES, ENTRIES = frozenset({0}), frozenset({1})
+
 
 class Instruction(NamedTuple):
     op: str
@@ -78,7 +81,7 @@ def trace(function: Callable[..., Any], *dtypes: DType) -> Program:
     return flatten([results] if isinstance(results, Expr) else results)
 
 
-def varying_axes(program: Program) -> list[Axes]:
+def varying_axes(program: Program, ragged: bool = False) -> list[Axes]:
     """For each instruction of a lowered program, the axes along which its value varies."""
     found: list[Axes] = []
     for op, args, _, attr in program.instructions:
@@ -88,5 +91,7 @@ def varying_axes(program: Program) -> list[Axes]:
             axes = frozenset(axis for axis, _ in attr[1])
         else:
             axes = frozenset().union(*[found[i] for i in args])
-        found.append(axes - attr[1] if op == "fold" else axes)
+        if op == "fold":
+            axes = SLICES if ragged and attr[1] else axes - attr[1]
+        found.append(ENTRIES if ragged and axes > ENTRIES else axes)
     return found

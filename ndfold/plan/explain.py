@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
 
@@ -14,6 +14,7 @@ from ndfold.expr.node import Expr
 from ndfold.plan.passes import Pass
 from ndfold.plan.planner import Plan
 from ndfold.sizes import size_text
+from ndfold.storage.sparse.sources import Sparse
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,34 @@ class PassSummary:
     block: Shape
     tasks: int
     bytes_read: int
+    densifies: bool  # it makes dense blocks of a sparse array
 
     def __str__(self) -> str:
         return (
             f"{', '.join(self.reductions) or 'elementwise'} over {self.shape} in blocks of {self.block}: "
             f"{_counted(self.tasks, 'task')}, reads {size_text(self.bytes_read)}"
+            + "; densifies a sparse array, a block at a time"
+            * self.densifies
+        )
+
+
+@dataclass(frozen=True)
+class SparseSummary:
+    """One read of the stored values of sparse arrays, which comes before the dense passes."""
+
+    reductions: tuple[str, ...]
+    shape: Shape
+    entries: int
+    tasks: int
+    bytes_read: int
+    peak_memory: int
+    sorts: bool
+
+    def __str__(self) -> str:
+        return (
+            f"{', '.join(self.reductions)} over the {_counted(self.entries, 'stored value')} of sparse "
+            f"{self.shape}{', sorted first' * self.sorts}: {_counted(self.tasks, 'task')}, "
+            f"reads {size_text(self.bytes_read)}"
         )
 
 
@@ -41,7 +65,7 @@ class Explanation:
     """
 
     backend: str
-    passes: tuple[PassSummary, ...]
+    passes: tuple[PassSummary | SparseSummary, ...]
     tasks: int
     bytes_read: int
     peak_memory: int
@@ -86,16 +110,29 @@ def html_table(title: str, rows: Iterable[tuple[str, str]]) -> str:
     return f'<table class="tex2jax_ignore mathjax_ignore"><thead>{head}</thead><tbody>{body}</tbody></table>'
 
 
-def explain(plan: Plan, tasks: int, source: bool = False) -> Explanation:
+def explain(
+    plan: Plan, tasks: int, source: bool = False, sparse: Sequence[SparseSummary] = ()
+) -> Explanation:
     """`tasks` is the size of the plan's graph."""
     passes = tuple(
-        PassSummary(tuple(work.names), work.routine.shape, work.routine.block, split.tasks, bytes_read(work))
+        PassSummary(
+            tuple(work.names),
+            work.routine.shape,
+            work.routine.block,
+            split.tasks,
+            bytes_read(work),
+            any(isinstance(s, Sparse) for s in work.sources),
+        )
         for work, split in plan.passes
     )
-    read, peak = sum(p.bytes_read for p in passes), plan.working_bytes + plan.result_bytes
+    read, tasks = (
+        sum(p.bytes_read for p in passes) + sum(p.bytes_read for p in sparse),
+        tasks + sum(p.tasks for p in sparse),
+    )
+    peak = max([plan.working_bytes, *(p.peak_memory for p in sparse)]) + plan.result_bytes
     return Explanation(
         plan.backend,
-        passes,
+        (*sparse, *passes),
         tasks,
         read,
         peak,

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ndfold.backends.protocol import Backend
-from ndfold.expr.indexing import Axes, Picks, Shape, along, identity, point, slowest_first
+from ndfold.errors import MemoryLimitError
+from ndfold.expr.indexing import MAX_SIZE, Axes, Picks, Shape, along, identity, point, slowest_first
 from ndfold.expr.node import Expr, nodes, walk
 from ndfold.expr.program import Instruction, flatten, rebuild
 from ndfold.plan.grid import Traffic, choose_grid
@@ -103,6 +104,10 @@ def _only_rearranges(job: Job) -> bool:
 
 def _job(expr: Expr, reduce: Expr | None, target: Stored | None, layouts: Layouts, backend: Backend) -> Job:
     """The job that computes `expr` or, given `reduce`, that reduction of expressions like it."""
+    if math.prod(expr.shape) > MAX_SIZE:  # only a sparse array can be so large
+        raise MemoryLimitError(
+            f"This would make every element of shape {expr.shape}, which is past the limit of 2**63."
+        )
     lowering = Lowering(expr.shape, layouts)
     picks, reduced = identity(expr.shape), frozenset[int]()
     values = lowering.lower([expr] if reduce is None else reduce.args)

@@ -39,7 +39,8 @@ Rule = tuple[Sequence[Seen], Callable[..., Expr]]  # what to lower first, and wh
 
 
 class Lowering:
-    def __init__(self, shape: Shape, layouts: Layouts) -> None:
+    def __init__(self, shape: Shape, layouts: Layouts, absorbing: bool = True) -> None:
+        self._absorbing = absorbing
         self.domain = Domain.of(shape)
         self.absorbed: list[str] = []  # the names of the reductions that are computed in blocks
         self._layouts = layouts
@@ -72,6 +73,8 @@ class Lowering:
                 for pick, length in zip(picks, expr.attr, strict=True):
                     if pick.axis is not None:
                         self.domain.chunks[pick.axis] = min(length, self.domain.chunks.get(pick.axis, length))
+                return [(expr.args[0], picks)], _same
+            case "dense":
                 return [(expr.args[0], picks)], _same
             case "update":
                 return self._update(expr, picks)
@@ -122,7 +125,9 @@ class Lowering:
             return (), lambda: const(0, expr.dtype)
         axes, shape = expr.attr.axes, expr.args[0].shape
         placed = None
-        if all(p.axis is None or len(p.window) == self.domain.shape[p.axis] for p in picks):
+        if self._absorbing and all(
+            p.axis is None or len(p.window) == self.domain.shape[p.axis] for p in picks
+        ):
             layouts = [self._layouts.of(arg) for arg in expr.args]
             layout = max(layouts, key=lambda each: each.weight)._replace(chunks=self._layouts.of(expr).chunks)
             placed = self.domain.absorb(shape, axes, picks, layout)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ndfold.expr.dtypes import BOOL, F64, FLOAT8, I64, DType, bounds, is_exact
 from ndfold.expr.functions import isfinite, isinf, isnan, magnitude, maximum, minimum, separation, widened
-from ndfold.expr.node import Expr, Operand, cast, common_dtype, where
+from ndfold.expr.node import Expr, Operand, cast, common_dtype, require, where
 from ndfold.expr.operations import operate
 from ndfold.reductions.declaration import Reduction, Tile
 from ndfold.reductions.extremes import NOWHERE, found
@@ -27,7 +27,10 @@ class CountNonzero(Reduction):
         return tile.count(cast(x, BOOL))
 
     def finish(self, state: Expr) -> Expr:
-        return state
+        if state.dtype == I64:
+            return state
+        message = "A count over 2**63 elements or more is exact only up to 2**53, and this one is larger."
+        return require(state <= 2.0**53, state, OverflowError, message)
 
     def result_dtype(self, dtype: DType) -> DType:
         return I64

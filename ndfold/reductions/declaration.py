@@ -29,6 +29,7 @@ class Tile:
 
     mask: Expr | None
     precise: bool  # the result has 64 bits, so float64 alone is not twice its precision
+    vast: bool = False  # a whole slice has 2**63 elements or more, so counts are floats
 
     @property
     def position(self) -> Expr:
@@ -54,9 +55,12 @@ class Tile:
     def count(self, condition: Expr | None = None) -> Expr:
         """How many elements meet `condition`, or how many there are."""
         if condition is None and self.mask is None:
-            return node("size", (), I64)
+            return cast(node("size", (), I64), F64 if self.vast else I64)
         # A tile has fewer than 2**31 elements, and narrower lanes count faster.
-        return cast(self.total(const(1, I32) if condition is None else cast(condition, I32)), I64)
+        return cast(
+            self.total(const(1, I32) if condition is None else cast(condition, I32)),
+            F64 if self.vast else I64,
+        )
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,10 @@ class Traced(NamedTuple):
     merge: Program
     finish: Program
 
+    @property
+    def positional(self) -> bool:
+        return any(instruction.op == "position" for instruction in self.fold.instructions)
+
     def folded(self, inputs: Sequence[Expr], axes: Axes, position: Expr) -> list[Expr]:
         """The fields of the state of lowered `inputs`, folded along `axes`."""
 
@@ -125,17 +133,17 @@ class Applied(NamedTuple):
     masked: bool
 
 
-def traced(reduce: Expr) -> Traced:
+def traced(reduce: Expr, vast: bool = False) -> Traced:
     reduction, _, masked = reduce.attr
     inputs = reduce.args[:-1] if masked else reduce.args
-    return _trace(reduction, tuple(x.dtype for x in inputs), masked)
+    return _trace(reduction, tuple(x.dtype for x in inputs), masked, vast)
 
 
 @lru_cache(maxsize=4096)
-def _trace(reduction: Reduction, given: tuple[DType, ...], masked: bool) -> Traced:
+def _trace(reduction: Reduction, given: tuple[DType, ...], masked: bool, vast: bool) -> Traced:
     *inputs, mask = arguments([*given, BOOL])
     precise = dtypes.real(dtypes.floating(given[0])) == F64
-    state = reduction.fold(Tile(mask if masked else None, precise), *inputs)
+    state = reduction.fold(Tile(mask if masked else None, precise, vast), *inputs)
     fields = list(_fields(state))
     types = [field.dtype for field in fields]
     a = _refilled(state, iter(arguments(types)))

@@ -7,10 +7,11 @@ from typing import Any
 from ndfold.expr import dtypes
 from ndfold.expr.dtypes import F64, DType
 from ndfold.expr.folds import FOLDS, normalised
-from ndfold.expr.functions import components, ldexp
+from ndfold.expr.functions import clip, components, ldexp
 from ndfold.expr.node import Expr, cast, from_parts
 from ndfold.reductions.declaration import Reduction, State, Tile
 from ndfold.reductions.totals import (
+    SATURATED,
     Total,
     checked_integer,
     float_total,
@@ -144,7 +145,8 @@ class Prod(Reduction):
         return State(fold=fold, scaled=tile.fold(fold, *normalised(components(x))), wrapped=wrapped)
 
     def merge(self, a: State, b: State) -> State:
-        scaled = list(FOLDS[a.fold].combine(*a.scaled, *b.scaled))
+        *parts, power = FOLDS[a.fold].combine(*a.scaled, *b.scaled)
+        scaled = [*parts, clip(power, -SATURATED, SATURATED)]
         wrapped = None if a.wrapped is None else a.wrapped * b.wrapped
         return State(fold=a.fold, scaled=scaled, wrapped=wrapped)
 

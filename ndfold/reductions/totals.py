@@ -9,6 +9,7 @@ from functools import reduce
 from ndfold.expr.dtypes import F64, I64, U64, DType, is_exact
 from ndfold.expr.folds import FOLDS
 from ndfold.expr.functions import (
+    clip,
     components,
     equal,
     exponent,
@@ -25,6 +26,8 @@ from ndfold.reductions.declaration import State, Tile
 
 # Fewer than 2**63 terms of this size cannot overflow. Larger ones are scaled down first.
 _SAFE_TERM = 2.0**959
+# Counts of wraps and exponents stop here, so that doubling a state never wraps them in turn.
+SATURATED = 2**61
 
 
 class Total(State):
@@ -93,7 +96,11 @@ class IntegerTotal(State):
         a, b = self.wrapped, other.wrapped
         wrapped = a + b
         carry = where(((a ^ wrapped) & (b ^ wrapped)) < 0, (a >> 63) | 1, 0)
-        return IntegerTotal(wrapped=wrapped, wraps=self.wraps + other.wraps + carry, dtype=self.dtype)
+        return IntegerTotal(
+            wrapped=wrapped,
+            wraps=clip(self.wraps + other.wraps + carry, -SATURATED, SATURATED),
+            dtype=self.dtype,
+        )
 
     def value(self) -> Expr:
         fits = equal(self.wraps, cast(self.wrapped < 0, I64) if self.dtype == U64 else 0)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dask.task_spec import Task
 
 from ndfold.errors import MemoryLimitError
-from ndfold.expr.indexing import Box, Shape, dense_strides
+from ndfold.expr.indexing import Box, Shape, dense_strides, identity
 from ndfold.expr.node import Expr
 from ndfold.expr.operations import source
 from ndfold.plan.jobs import Request
@@ -33,7 +34,13 @@ def circumstances() -> tuple[Any, ...]:
 
 
 class Collection:
-    def __init__(self, expr: Expr) -> None:
+    def __init__(self, expr: Expr, whole: Callable[[], Values] | None = None) -> None:
+        """Sparse work has no graph until part of it has run, so one task calls `whole` for it."""
+        if whole is not None:
+            output = Output(identity(expr.shape), expr.dtype, None)
+            self.made = Collected(f"sparse-{uuid.uuid4().hex}", tuple((0, n) for n in expr.shape), output)
+            self.graph = {key: Task(key, whole) for key in self.made.piece_keys()}
+            return
         settings = Settings.current()
         scheduler = current(settings)
         plan = make_plan([Request(expr)], settings, scheduler.resources, *selected(scheduler, [expr]))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from ndfold.backends.discovery import named
 from ndfold.errors import MemoryLimitError
@@ -20,12 +21,15 @@ from ndfold.runtime.collection import persisted
 from ndfold.runtime.graph import Graph
 from ndfold.runtime.scheduler import Scheduler, current, free_memory
 from ndfold.runtime.selection import selected, supposed
+from ndfold.runtime.sparse.resolver import Resolver
 from ndfold.runtime.summary import Summary
 from ndfold.runtime.work import Output
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.storage.memory import InMemory
 from ndfold.storage.protocol import Stored, Values
+from ndfold.storage.sparse.entries import Entries, concatenated, nothing
+from ndfold.storage.sparse.sources import Sparse
 
 
 class Computation:
@@ -37,12 +41,21 @@ class Computation:
         targets: Sequence[Stored | None],
         resident: bool = False,
         supposing: str | None = None,
+        sparse: Literal["run", "plan", "done"] = "run",
         **scheduling: Any,
     ) -> None:
-        """`resident` results stay on a device. `supposing` plans for a backend that need not run."""
+        """`resident` results stay on a device. `supposing` plans for a backend that need not run.
+
+        Work on `sparse` arrays is run at once, since the rest of the plan depends on what it finds.
+        """
         settings = Settings.current()
         self._scheduler: Scheduler = current(settings, **scheduling)
         self._targets = targets
+        self._resolver = Resolver(
+            self._scheduler, partial(_densely, **scheduling) if sparse == "run" else None
+        )
+        if sparse != "done" and any(expr.sparse for expr in exprs):
+            exprs = self._resolver.resolved(exprs)
         remote = self._scheduler.resources.remote
         # Workers cannot write to this process's memory, so they send back what belongs there.
         requests = [
@@ -66,7 +79,7 @@ class Computation:
 
     def explain(self, source: bool = False) -> Explanation:
         written = {n: _NOWHERE for n, request in enumerate(self.plan.requests) if not request.collected}
-        return explain(self.plan, len(Graph(self.plan, written).tasks), source)
+        return explain(self.plan, len(Graph(self.plan, written).tasks), source, self._resolver.summaries)
 
     def run(self) -> list[Values]:
         """Fill the targets, and give the new arrays."""
@@ -135,3 +148,30 @@ class Computation:
 
 
 _NOWHERE = Stored()
+
+
+def _densely(expr: Expr, **scheduling: Any) -> Values:
+    return Computation([expr], [None], sparse="done", **scheduling).run()[0]
+
+
+def sparse_entries(expr: Expr, scheduler: Any = None) -> tuple[Sparse, Iterator[Entries]] | None:
+    """An array like `expr` and its entries in order, as they are computed, if it has one fill value."""
+    chosen = current(Settings.current(), scheduler)
+    return Resolver(chosen, partial(_densely, scheduler=scheduler)).entries(expr) if expr.sparse else None
+
+
+def gathered(like: Sparse, batches: Iterator[Entries]) -> Entries:
+    """All of them, in this process's memory."""
+    held, nbytes, limit = (
+        [nothing(like.shape, like.dtype)],
+        0,
+        Settings.current().memory_limit or free_memory(),
+    )
+    for batch in batches:
+        held.append(batch)
+        if (nbytes := nbytes + 2 * batch.nbytes) > limit:  # joining them makes a copy
+            raise MemoryLimitError(
+                f"The stored values do not fit in the memory limit of {size_text(limit)}. "
+                "Write them to a .zarr file with nf.save instead."
+            )
+    return concatenated(held)

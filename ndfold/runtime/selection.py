@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -19,12 +20,16 @@ from ndfold.settings import Settings
 _reports: weakref.WeakKeyDictionary[Any, dict[tuple[str, str], str | None]] = weakref.WeakKeyDictionary()
 
 
-def selected(scheduler: Scheduler, exprs: Sequence[Expr]) -> tuple[Backend, int]:
+def selected(scheduler: Scheduler, exprs: Sequence[Expr], on_host: bool = False) -> tuple[Backend, int]:
     """The backend, and the bytes that a plan may use on each worker's device."""
     client, settings = scheduler.client, scheduler.settings
+    if on_host and settings.backend is not None and named(settings.backend).site.on_device:
+        settings = replace(settings, backend=None)
     dtypes = cache(lambda: {expr.dtype for expr in nodes(*exprs)})
 
     def obstacle(backend: Backend) -> str | None:
+        if on_host and backend.site.on_device:
+            return "sparse work runs on the CPU"
         reason = backend.obstacle() if client is None else cluster_obstacle(scheduler, backend)
         if reason is None and backend.site.on_device:
             return next(

@@ -56,6 +56,7 @@ class Stored:
     token: Any  # equal only for the same data
     grain: Shape | None = None  # the shape of the chunks in which it is decoded or encoded, if any
     on_device = False  # its values are in a GPU's memory
+    sparse = False
     write_elements: int = 0  # it is slow to write in boxes smaller than this
 
     @property

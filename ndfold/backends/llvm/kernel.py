@@ -82,6 +82,14 @@ class _Builder(Emitter):
         kept, reduced = range(self.kernel.kept), range(self.kernel.kept, self.lane)
 
         def slice_across_lanes(at: Offsets, _: Running) -> Running:
+            if self.kernel.ragged:
+                first, end = (
+                    self.word(self.starts[-1], i) for i in (at[-1], self.emit(f"add i64 {at[-1]}, 1"))
+                )
+                self.lengths[self.lane], at = (
+                    self.emit(f"sub i64 {end}, {first}"),
+                    self.advanced(at, self.lane, first),
+                )
             running = self.nest(reduced, at, self.identities(), lambda o, r: self.lanes(o, r, self.body))
             self.store_folds(at, self.fold_lanes(running), None)
             return []

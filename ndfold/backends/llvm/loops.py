@@ -10,10 +10,10 @@ import math
 from typing import NamedTuple
 
 from ndfold.backends.loops import Loop, merged_loops, place_keys, scalar_words
-from ndfold.backends.protocol import Place
+from ndfold.backends.protocol import OFFSETS, Place
 from ndfold.backends.schedule import Sweep
 from ndfold.expr.indexing import Shape
-from ndfold.expr.program import Instruction
+from ndfold.expr.program import ENTRIES, SLICES, Instruction
 
 # LLVM splits these vectors to suit the host, which gives it independent chains to overlap.
 # Sixteen lanes were a fifth slower with AVX-512, and about as fast with AVX2.
@@ -42,10 +42,13 @@ class Kernel(NamedTuple):
     kept: int
     reduced: int
     lanes_reduced: bool
+    ragged: bool = False  # the last tile holds offsets, which say where each slice's lanes are
 
 
 def arrange(sweep: Sweep, shape: Shape, places: dict[int, Place]) -> tuple[Kernel, list[int]]:
     """The kernel for a block of this shape, and its arguments."""
+    if sweep.by_slice:
+        return _by_slice(sweep, shape, places)
     tiles, loops = len(sweep.operands), merged_loops(sweep, shape)
     folds = any(instruction.op == "fold" for instruction in sweep.body)
     per_slice = math.prod(loop.length for loop in loops if loop.reduced)
@@ -71,3 +74,15 @@ def arrange(sweep: Sweep, shape: Shape, places: dict[int, Place]) -> tuple[Kerne
         arguments += [*places[key], *(loop.strides[k] for loop in nest)]
     arguments += scalar_words(sweep, shape)
     return Kernel(sweep.body, sweep.stores, spacing, *counts, lane.reduced), arguments
+
+
+def _by_slice(sweep: Sweep, shape: Shape, places: dict[int, Place]) -> tuple[Kernel, list[int]]:
+    tiles = [*((places[n], axes) for n, axes in sweep.operands), (places[OFFSETS], SLICES)]
+    arguments = [shape[0], 0]
+    for place, axes in tiles:
+        arguments += [*place, int(axes == SLICES), int(axes == ENTRIES)]
+    spacing = tuple(ADJACENT if axes == ENTRIES else SAME for _, axes in tiles)
+    kernel = Kernel(
+        sweep.body, sweep.stores, spacing, 0, len(sweep.scalars), 1, 0, lanes_reduced=True, ragged=True
+    )
+    return kernel, arguments + scalar_words(sweep, shape)

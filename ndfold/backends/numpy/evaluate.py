@@ -40,6 +40,14 @@ def step(
         _elementwise(first, args, outs[0])
 
 
+def constant(instruction: Instruction, args: Sequence[Any]) -> Any:
+    """An elementwise op on numbers."""
+    out = np.empty((), instruction.dtype)
+    with np.errstate(all="ignore"):
+        _elementwise(instruction, args, out)
+    return out[()]
+
+
 def _elementwise(instruction: Instruction, args: Sequence[Any], out: Tile) -> None:
     match instruction.op:
         case "cast" | "output" | "keep":
@@ -111,13 +119,13 @@ def _fold(name: str, args: Sequence[Any], axes: Axes, kept: Shape, box: Box, sit
             front = [tile[(*before, slice(half))] for tile in running]
             back = [tile[(*before, slice(length - half, None))] for tile in running]
             with site.workspace.scope():
-                for tile, combined in zip(front, _call(combine, front + back, site), strict=True):
+                for tile, combined in zip(front, call(combine, front + back, site), strict=True):
                     tile[...] = combined
             running = [tile[(*before, slice(length - half))] for tile in running]
     return running
 
 
-def _call(program: Program, given: Sequence[Tile], site: Site) -> list[Any]:
+def call(program: Program, given: Sequence[Tile], site: Site) -> list[Any]:
     def evaluate(instruction: Instruction, args: list[Any]) -> Any:
         if instruction.op == "const":
             return instruction.value

@@ -1,0 +1,76 @@
+"""Running a program on flat columns, some with a value for each entry and some for each slice.
+
+This is how sparse arrays use the backends. A block has two axes, `SLICES` and `ENTRIES`, and is
+ragged: offsets say which entries belong to each slice, and none is empty.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ndfold.backends.machine import Buffer, Machine, StateLayout
+from ndfold.backends.protocol import Backend
+from ndfold.backends.schedule import Schedule, schedule
+from ndfold.expr.dtypes import DType
+from ndfold.expr.indexing import Axes
+from ndfold.expr.node import Expr, node
+from ndfold.expr.program import ENTRIES, Program, flatten
+
+Column = NDArray[Any]
+
+
+def column(name: Hashable, dtype: DType, axes: Axes) -> Expr:
+    """An input, which is asked for by `name` when the program runs."""
+    return node("read", (), dtype, (name, axes))
+
+
+class Columnwise:
+    """Results that each have a value for every slice, or for every entry."""
+
+    def __init__(self, results: Sequence[Expr], axes: Axes) -> None:
+        flat = flatten([node("output", (x,), x.dtype, (i, axes)) for i, x in enumerate(results)])
+        self._names = [i.attr[0] for i in flat.instructions if i.op == "read"]
+        numbers = iter(range(len(self._names)))
+        numbered = (
+            i._replace(attr=(next(numbers), i.attr[1])) if i.op == "read" else i for i in flat.instructions
+        )
+        self._program, self._axes = Program(tuple(numbered), flat.results), axes
+        self.dtypes = [x.dtype for x in results]
+
+    def schedule(self, backend: Backend, slices: int, entries: int) -> Schedule:
+        # Lengths are rounded up, so that blocks of about one size share a schedule.
+        block = tuple(1 << max(n - 1, 0).bit_length() for n in (slices, entries))
+        return schedule(self._program, block, backend, ragged=True)
+
+    def __call__(
+        self, backend: Backend, fetch: Callable[[Any], Column], slices: int, offsets: Column | None = None
+    ) -> list[Column]:
+        """Without `offsets` there are no entries, or else `slices` is their number."""
+        entries = slices * (self._axes == ENTRIES) if offsets is None else int(offsets[-1])
+        planned, workspace = self.schedule(backend, slices, entries), backend.site.workspace
+        reads = [lambda _, spare, name=name: _as_tile(fetch(name), spare) for name in self._names]
+        results = [np.empty(entries if self._axes == ENTRIES else slices, dtype) for dtype in self.dtypes]
+        with workspace.scope():
+            scratch = workspace.take((planned.scratch_bytes,))
+            machine = Machine(
+                planned, backend, StateLayout(), Buffer(scratch, backend.site.address(scratch)), offsets
+            )
+            tiles = (
+                [result.reshape((1, -1) if self._axes == ENTRIES else (-1, 1)) for result in results]
+                if len(results[0])
+                else []
+            )
+            if tiles:
+                machine.run((range(slices), range(entries)), (), tiles, reads)
+        return results
+
+
+def _as_tile(values: Column, spare: Column) -> Column:
+    if values.dtype == spare.dtype and values.flags.c_contiguous and values.size == spare.size:
+        return values.reshape(spare.shape)
+    spare.reshape(-1)[...] = values
+    return spare

@@ -1,0 +1,122 @@
+"""An expression over sparse arrays, split into its pattern and its background."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ndfold.backends.numpy.evaluate import constant
+from ndfold.expr.dtypes import BOOL
+from ndfold.expr.indexing import Axes, Picks, Shape, axes_of
+from ndfold.expr.node import Expr, cast, node, nodes, scalar, view
+from ndfold.expr.operations import source
+from ndfold.expr.program import Instruction
+from ndfold.plan.layout import Layouts
+from ndfold.plan.lowering import Lowering
+from ndfold.storage.sparse.sources import Sparse
+
+Load = tuple[Any, Picks]
+
+# The ops that give 0 for a 0 in these places, whatever the other operand is, or nearly.
+_ANNIHILATED = {
+    "multiply": (0, 1),
+    "logical_and": (0, 1),
+    "bitwise_and": (0, 1),
+    "divide": (0,),
+    "floor_divide": (0,),
+}
+LARGEST_CHECK = 2**36  # elements of a dense operand that are worth reading to keep a product sparse
+
+
+@dataclass
+class Formula:
+    """Lowered `values`, which equal `backgrounds` wherever none of the `operands` has an entry."""
+
+    shape: Shape
+    values: list[Expr]
+    backgrounds: list[Expr]
+    operands: list[Load]
+
+
+def is_constant(x: Expr) -> bool:
+    return x.op in ("const", "scalar")
+
+
+def value_of(x: Expr) -> Any:
+    return np.frombuffer(x.attr, x.dtype)[0]
+
+
+def varying(x: Expr) -> Axes:
+    """The axes along which a lowered expression varies."""
+    found: set[int] = set()
+    for leaf in nodes(x):
+        found |= (
+            axes_of(leaf.attr[1])
+            if leaf.op == "load"
+            else dict(leaf.attr[1]).keys()
+            if leaf.op == "index"
+            else set()
+        )
+    return frozenset(found)
+
+
+def analysed(exprs: Sequence[Expr], any_true: Callable[[Expr], bool]) -> Formula:
+    """`any_true` computes whether a dense expression is true anywhere.
+
+    A zero times an infinity is not zero, so only the data can say that a product stays sparse.
+    """
+    shape = exprs[0].shape
+    values = Lowering(shape, Layouts(), absorbing=False).lower(exprs)
+    axes = frozenset(axis for axis, n in enumerate(shape) if n != 1)
+    operands: list[Load] = []
+    background: dict[Expr, Expr] = {}
+    for x in nodes(*values):
+        # A sparse array that is broadcast has no entries of its own here, and counts as dense.
+        if x.op == "load" and isinstance(x.attr[0], Sparse) and axes and axes_of(x.attr[1]) == axes:
+            operands.append(x.attr)
+            background[x] = scalar(x.attr[0].fill, x.dtype)
+        elif (args := tuple(background[arg] for arg in x.args)) == x.args and not all(
+            map(is_constant, args or [x])
+        ):
+            background[x] = x
+        else:
+            background[x] = _simplified(node(x.op, args, x.dtype, x.attr), shape, any_true)
+    return Formula(shape, values, [background[x] for x in values], operands)
+
+
+def _simplified(x: Expr, shape: Shape, any_true: Callable[[Expr], bool]) -> Expr:
+    known = [value_of(arg) if is_constant(arg) else None for arg in x.args]
+    if not x.args:
+        return x
+    if all(map(is_constant, x.args)):
+        return scalar(constant(Instruction(x.op, (), x.dtype, x.attr), known), x.dtype)
+    if x.op == "where" and known[0] is not None:
+        return x.args[1 if known[0] else 2]
+    if x.op == "where" and (x.args[1] is x.args[2] or (known[1] is not None and known[1] == known[2])):
+        return x.args[1]
+    if any(known[place] is not None and not known[place] for place in _ANNIHILATED.get(x.op, ())):
+        spanned = varying(x)
+        dense = _raised(x, tuple(n if axis in spanned else 1 for axis, n in enumerate(shape)))
+        if dense is not None and math.prod(dense.shape) <= LARGEST_CHECK and not any_true(cast(dense, BOOL)):
+            return scalar(0, x.dtype)
+    return x
+
+
+def _raised(root: Expr, shape: Shape) -> Expr | None:
+    """A lowered expression as an array again. Picks that an assignment cut short have no such form."""
+    raised: dict[Expr, Expr] = {}
+    for x in nodes(root):
+        if x.op == "load":
+            array, picks = x.attr
+            if any(p.axis is not None and len(p.window) != shape[p.axis] for p in picks):
+                return None
+            raised[x] = view(array if isinstance(array, Expr) else source(array), picks, shape)
+        elif is_constant(x):
+            raised[x] = view(x, (), shape)
+        else:
+            raised[x] = node(x.op, tuple(raised[arg] for arg in x.args), x.dtype, x.attr, shape)
+    return raised[root]

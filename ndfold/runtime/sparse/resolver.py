@@ -1,0 +1,211 @@
+"""Finding the work that sparsity makes cheap, and doing it ahead of the dense engine."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from ndfold.backends.columns import Columnwise
+from ndfold.backends.protocol import Backend
+from ndfold.expr.dtypes import I64
+from ndfold.expr.functions import isfinite
+from ndfold.expr.indexing import Shape, subscript
+from ndfold.expr.node import Expr, cast, node, nodes, view, walk
+from ndfold.expr.operations import source, transpose
+from ndfold.expr.program import ENTRIES
+from ndfold.plan.explain import SparseSummary
+from ndfold.reductions.apply import reduced
+from ndfold.reductions.conditions import AnyTrue
+from ndfold.reductions.pairs import MatMul
+from ndfold.runtime.scheduler import Scheduler
+from ndfold.runtime.selection import selected
+from ndfold.runtime.sparse import tasks
+from ndfold.runtime.sparse.formula import Formula, analysed, is_constant, value_of, varying
+from ndfold.runtime.sparse.passes import SparsePass
+from ndfold.runtime.sparse.reducing import Product, Reductions, reduction_order
+from ndfold.storage.memory import InMemory
+from ndfold.storage.protocol import Values
+from ndfold.storage.sparse.entries import Entries, index_dtype
+from ndfold.storage.sparse.sources import PAGE, Sparse
+
+
+def is_sparse_source(x: Expr) -> bool:
+    return x.op == "source" and isinstance(x.attr, Sparse)
+
+
+def looks_sparse(x: Expr) -> bool:
+    """Whether it has a pattern and one fill value, supposing that its dense factors are finite."""
+    if not x.sparse or not any(
+        map(is_sparse_source, walk([x], lambda e: () if e.op in ("reduce", "dense") else e.args))
+    ):
+        return False
+    formula = analysed([x], lambda _: False)
+    return bool(formula.operands) and is_constant(formula.backgrounds[0])
+
+
+def substituted(exprs: Sequence[Expr], new: Mapping[Expr, Expr]) -> list[Expr]:
+    made = dict(new)
+    for x in walk(exprs, lambda e: () if e in new else e.args):
+        if x not in made:
+            made[x] = node(x.op, tuple(made[arg] for arg in x.args), x.dtype, x.attr, x.shape)
+    return [made[x] for x in exprs]
+
+
+class Resolver:
+    """`compute` evaluates an expression with the dense engine. Without it, nothing is read or run."""
+
+    def __init__(self, scheduler: Scheduler, compute: Callable[[Expr], Values] | None) -> None:
+        self._scheduler, self._dense = scheduler, compute
+        self._nonzero: dict[Expr, bool] = {}
+        self.summaries: list[SparseSummary] = []
+
+    @cached_property
+    def backend(self) -> Backend:
+        return selected(self._scheduler, [], on_host=True)[0]
+
+    def resolved(self, exprs: Sequence[Expr]) -> list[Expr]:
+        """Equal expressions, with results in the place of the reductions that sparsity suits."""
+        exprs, left_dense = list(exprs), set[Expr]()
+        if self._dense is not None:
+            memory = self._scheduler.resources.memory_limit
+            unordered = filter(is_sparse_source, nodes(*exprs))
+            exprs = substituted(exprs, {x: source(x.attr.ordered(memory)) for x in unordered})
+        while ready := _ready(exprs, left_dense):
+            results: dict[Expr, Expr] = {}
+            siblings: dict[Any, list[Expr]] = defaultdict(list)
+            for x in ready:
+                if isinstance(x.attr.reduction, MatMul) and (product := self._product(x)) is not None:
+                    results[x] = product
+                elif operands := self._operands(x):
+                    siblings[x.args[0].shape, x.attr.axes, operands].append(x)
+                else:
+                    left_dense.add(x)
+            for group in siblings.values():
+                results.update(zip(group, self._reductions(group), strict=True))
+            exprs = substituted(exprs, results)
+        return exprs
+
+    def entries(self, expr: Expr) -> tuple[Sparse, Iterator[Entries]] | None:
+        """An array like `expr`, and its entries in order, if it has one fill value."""
+        [expr] = self.resolved([expr])
+        formula = self._analysed([expr])
+        if not formula.operands or not is_constant(formula.backgrounds[0]):
+            return None
+        like = Sparse(expr.shape, expr.dtype, value_of(formula.backgrounds[0]), formula.operands[0][0].label)
+        each = self._pass(formula, [axis for axis, n in enumerate(expr.shape) if n != 1])
+        program = Columnwise(each.columns(formula.values, ENTRIES), ENTRIES)
+        work = partial(tasks.evaluated, program, like.fill)
+        parts = each.run("elementwise", work, each.task_bytes([program], PAGE), streaming=True)
+        return like, (_with_all_axes(part, each.order, expr.shape) for part in parts)
+
+    def _compute(self, x: Expr) -> Values:
+        if x.op == "source" and isinstance(x.attr, InMemory) and not x.attr.on_device:
+            return np.asarray(x.attr.values, x.dtype)
+        assert self._dense is not None
+        return self._dense(x)
+
+    def _any_true(self, x: Expr) -> bool:
+        if self._dense is not None and x not in self._nonzero:
+            self._nonzero[x] = bool(self._dense(reduced(AnyTrue(), [x], None, None, False)))
+        return self._nonzero.get(x, False)
+
+    def _analysed(self, exprs: Sequence[Expr]) -> Formula:
+        return analysed(exprs, self._any_true)
+
+    def _pass(self, formula: Formula, order: Sequence[int]) -> SparsePass:
+        return SparsePass(formula, order, self._scheduler, self.backend, self._compute)
+
+    def _operands(self, reduce: Expr) -> frozenset[Any]:
+        """Its sparse operands, or none if its slices' backgrounds are not each one value."""
+        formula = self._analysed(reduce.args)
+        suits = math.prod(formula.shape) and not any(
+            varying(b) & set(reduce.attr.axes) for b in formula.backgrounds
+        )
+        return frozenset(formula.operands if suits else ())
+
+    def _reductions(self, group: list[Expr]) -> list[Expr]:
+        formula = self._analysed([arg for x in group for arg in x.args])
+        order, kept = reduction_order(formula, group)
+        each = self._pass(formula, order)
+        work = Reductions(each, group, kept)
+        self._note(each, work)
+        return [_stand_in(x) for x in group] if self._dense is None else work.run()
+
+    def _product(self, reduce: Expr) -> Expr | None:
+        """Its arguments are a matrix broadcast along the last axis, and one along the first."""
+        if not math.prod(reduce.args[0].shape):
+            return None
+        left, right = (
+            view(x, *subscript(key, x.shape))
+            for x, key in zip(reduce.args, [np.s_[:, :, 0], np.s_[0]], strict=True)
+        )
+        for swapped in (False, True):
+            sparse, dense = (transpose(right, (1, 0)), transpose(left, (1, 0))) if swapped else (left, right)
+            formula = self._analysed([sparse])
+            [background] = formula.backgrounds
+            if (
+                not formula.operands
+                or not is_constant(background)
+                or value_of(background)
+                or sparse.shape[1] == 1
+            ):
+                continue
+            if self._any_true(~isfinite(dense)):  # implicit zeros would then count
+                continue
+            each = self._pass(formula, [0, 1] if sparse.shape[0] != 1 else [1])
+            work = Product(each, dense.shape[1], reduce.dtype)
+            self._note(each, work)
+            if self._dense is None:
+                return _stand_in(reduce)
+            product = work.run(self._compute(dense))
+            product = transpose(product, (1, 0)) if swapped else product
+            return view(product, *subscript(np.s_[:, None], product.shape))
+        return None
+
+    def _note(self, each: SparsePass, work: Reductions | Product) -> None:
+        _, threads, limit, _ = self._scheduler.resources
+        parts = sum(-(-a.most_entries // getattr(a, "page", PAGE)) for a, _ in each.formula.operands)
+        nbytes = sum(
+            a.most_entries * (a.dtype.itemsize + sum(index_dtype(n).itemsize for n in a.shape))
+            for a, _ in each.formula.operands
+        )
+        peak = work.result_bytes + work.task_bytes * max(min(threads, parts, limit // work.task_bytes), 1)
+        peak = max(peak, min(limit, 5 * nbytes) * each.sorts)
+        self.summaries.append(
+            SparseSummary(
+                tuple(work.names), each.formula.shape, each.entries, parts, nbytes, peak, each.sorts
+            )
+        )
+
+
+def _ready(exprs: Sequence[Expr], left_dense: set[Expr]) -> list[Expr]:
+    """The reductions of sparse data that wait for no other."""
+    sparse, waiting, ready = set[Expr](), set[Expr](), []
+    for x in nodes(*exprs):
+        blocked = any(arg in waiting for arg in x.args)
+        if is_sparse_source(x) or (x.op != "reduce" and any(arg in sparse for arg in x.args)):
+            sparse.add(x)
+        elif x.op == "reduce" and x not in left_dense and any(arg in sparse for arg in x.args):
+            ready += [x] * (not blocked)
+            blocked = True
+        if blocked:
+            waiting.add(x)
+    return ready
+
+
+def _stand_in(reduce: Expr) -> Expr:
+    """For a plan that will not run: something of a result's shape, which costs nothing to read."""
+    steps = tuple((axis, 1) for axis in range(len(reduce.shape)))
+    return cast(node("index", (), I64, (0, steps), reduce.shape), reduce.dtype)
+
+
+def _with_all_axes(entries: Entries, order: Sequence[int], shape: Shape) -> Entries:
+    zeros = np.zeros(entries.size, index_dtype(1))
+    return entries._replace(
+        coords=tuple(entries.coords[order.index(a)] if a in order else zeros for a in range(len(shape)))
+    )

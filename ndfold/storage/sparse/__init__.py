@@ -1,0 +1,1 @@
+"""Sparse arrays as sorted lists of coordinates and values."""

@@ -1,0 +1,54 @@
+"""Elements that were set one assignment at a time, gathered into one list of changes."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from ndfold.expr.dtypes import BOOL
+from ndfold.expr.indexing import Shape
+from ndfold.storage.sparse.entries import Entries, canonical, concatenated
+from ndfold.storage.sparse.sources import Ordered, Sparse
+
+
+class Edits(Sparse):
+    """New values, which win over the `earlier` ones. Each assignment costs only its own size."""
+
+    def __init__(self, shape: Shape, entries: Entries, earlier: Edits | None) -> None:
+        super().__init__(shape, entries.values.dtype, entries.values.dtype.type(0), "assigned values")
+        # Later edits only append, so an earlier array still sees its own part of the shared list.
+        extends = earlier is not None and len(earlier._log) == earlier._count
+        self._log: list[Entries] = (
+            [] if earlier is None else earlier._log if extends else earlier._log[: earlier._count]
+        )
+        self._log.append(entries)
+        self._count: int = len(self._log)
+        self._size: int = entries.size + (0 if earlier is None else earlier._size)
+
+    @property
+    def most_entries(self) -> int:
+        return self._size
+
+    @cached_property
+    def entries(self) -> Entries:
+        return canonical(concatenated(self._log[: self._count]), self.shape, keep_last=True)
+
+    def ordered(self, memory: int) -> Ordered:
+        return Ordered.held(self.entries, self.shape, self.fill)
+
+
+class Edited(Sparse):
+    """True where `edits` has a value."""
+
+    def __init__(self, edits: Edits) -> None:
+        super().__init__(edits.shape, BOOL, False, edits.label)
+        self._edits = edits
+
+    @property
+    def most_entries(self) -> int:
+        return self._edits.most_entries
+
+    def ordered(self, memory: int) -> Ordered:
+        coords, values = self._edits.entries
+        return Ordered.held(Entries(coords, np.ones(len(values), BOOL)), self.shape, False)

@@ -1,0 +1,153 @@
+"""Stored values with their coordinates, and the operations on them that need no arithmetic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndfold.expr.dtypes import BOOL, C128, F64, I32, I64, DType, is_exact
+from ndfold.expr.indexing import MAX_SIZE, Picks, Shape, dense_strides
+from ndfold.storage.protocol import Values
+
+Coordinates = tuple[Values, ...]  # an array for each axis
+Key = tuple[int, ...]  # one position; a shorter one stands for the first that begins so
+
+
+class Entries(NamedTuple):
+    coords: Coordinates
+    values: Values
+
+    @property
+    def size(self) -> int:
+        return len(self.values)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in (*self.coords, self.values))
+
+    def select(self, which: Any) -> Entries:
+        return Entries(tuple(column[which] for column in self.coords), self.values[which])
+
+
+def index_dtype(length: int) -> DType:
+    return I32 if length < 2**31 else I64
+
+
+def nothing(shape: Shape, dtype: DType) -> Entries:
+    return Entries(tuple(np.empty(0, index_dtype(n)) for n in shape), np.empty(0, dtype))
+
+
+def concatenated(parts: Sequence[Entries]) -> Entries:
+    if len(parts) == 1:
+        return parts[0]
+    coords = tuple(map(np.concatenate, zip(*(part.coords for part in parts), strict=True)))
+    return Entries(coords, np.concatenate([part.values for part in parts]))
+
+
+def search(coords: Coordinates, key: Key, after: bool = False) -> int:
+    """In sorted `coords`, where `key` would go: before those equal to it, or `after` them."""
+    low, high = 0, len(coords[0])
+    for column, value in zip(coords, key, strict=False):
+        # A Python integer would have NumPy convert the whole column to int64.
+        part, wanted = column[low:high], column.dtype.type(value)
+        low, high = (
+            low + int(part.searchsorted(wanted, "left")),
+            low + int(part.searchsorted(wanted, "right")),
+        )
+    return high if after else low
+
+
+def starts(coords: Coordinates, size: int) -> Values:
+    """Where each run of equal coordinates begins, and then `size`."""
+    differs = np.zeros(size + 1, BOOL)
+    differs[[0, -1]] = True
+    for column in coords:
+        differs[1:-1] |= column[1:] != column[:-1]
+    return np.flatnonzero(differs)
+
+
+def is_canonical(coords: Coordinates) -> bool:
+    """Whether they ascend, with none repeated."""
+    ascends = np.zeros(max(len(coords[0]) - 1, 0), BOOL)
+    for column in reversed(coords):
+        ascends = (column[1:] > column[:-1]) | ((column[1:] == column[:-1]) & ascends)
+    return bool(ascends.all())
+
+
+def flat(coords: Coordinates, shape: Shape, size: int) -> Values:
+    """Positions in C order, in a shape of fewer than 2**63 elements."""
+    positions = np.zeros(size, I64)
+    for column, stride in zip(coords, dense_strides(shape), strict=True):
+        positions += np.multiply(column, stride, dtype=I64)
+    return positions
+
+
+def ordering(coords: Coordinates, shape: Shape) -> Values:
+    """The stable order that sorts `coords`."""
+    size = len(coords[0])
+    spare = size.bit_length()
+    if math.prod(shape) << spare > MAX_SIZE:
+        return np.lexsort(coords[::-1] if math.prod(shape) > MAX_SIZE else [flat(coords, shape, size)])
+    # With each entry's number in the low bits, a plain sort, which is much the faster, is stable.
+    packed = flat(coords, shape, size) << spare | np.arange(size)
+    packed.sort()
+    packed &= 2**spare - 1
+    return packed
+
+
+def canonical(entries: Entries, shape: Shape, keep_last: bool = False) -> Entries:
+    """Sorted, with the values at one position summed, unless the last is to win."""
+    if is_canonical(entries.coords):
+        return entries
+    entries = entries.select(ordering(entries.coords, shape))
+    edges = starts(entries.coords, entries.size)
+    if len(edges) - 1 == entries.size:
+        return entries
+    last = entries.select(edges[1:] - 1)
+    return last if keep_last else last._replace(values=_summed(entries.values, edges[:-1]))
+
+
+def _summed(values: Values, firsts: Values) -> Values:
+    dtype = values.dtype
+    with np.errstate(all="ignore"):
+        wide = np.add.reduceat(values.astype(C128 if dtype.kind == "c" else F64), firsts)
+        if not is_exact(dtype) or dtype == BOOL:
+            return wide.astype(dtype)
+        wrapped: Values = np.add.reduceat(values, firsts, dtype=dtype)
+    if (abs(wide - wrapped) > 2.0 ** (8 * dtype.itemsize - 1)).any():
+        raise OverflowError(f"The values given for one position have a sum that does not fit {dtype}.")
+    return wrapped
+
+
+def seen_through(entries: Entries, picks: Picks, shape: Shape) -> Entries:
+    """The entries that a space of this `shape` sees, at its own coordinates, in the same order."""
+    inside: Any = True
+    for column, (_, source, _) in zip(entries.coords, picks, strict=True):
+        if not source:
+            return nothing(shape, entries.values.dtype)
+        low, high = sorted((source[0], source[-1]))
+        if column.size and (column.min() < low or column.max() > high):
+            inside = inside & (column >= low) & (column <= high)
+        if len(source) > 1 and abs(source.step) > 1:
+            inside = inside & ((column - low) % abs(source.step) == 0)
+    entries = entries if inside is True else entries.select(np.flatnonzero(inside))
+    coords = [np.broadcast_to(I32.type(0), entries.size)] * len(shape)
+    for column, (axis, source, window) in zip(entries.coords, picks, strict=True):
+        if axis is not None:
+            if source != window:
+                step = source.step if len(source) > 1 else 1
+                column = (column.astype(I64) - source.start) // step * (
+                    window.step if len(window) > 1 else 1
+                ) + window.start
+            coords[axis] = column.astype(index_dtype(shape[axis]), copy=False)
+    return Entries(tuple(coords), entries.values)
+
+
+def without(entries: Entries, fill: Any) -> Entries:
+    """Those that differ from the fill value."""
+    values = entries.values
+    differs = values != fill if fill == fill else values == values
+    return entries if differs.all() else entries.select(np.flatnonzero(differs))

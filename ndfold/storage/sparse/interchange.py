@@ -1,0 +1,61 @@
+"""Entries from what users have: lists of indices, and SciPy's and pydata/sparse's arrays."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from ndfold.expr.dtypes import supported
+from ndfold.expr.indexing import Shape, sparse_shape
+from ndfold.storage.sparse.entries import Coordinates, Entries, canonical, index_dtype
+from ndfold.storage.sparse.sources import Ordered
+
+
+def checked_coordinates(coords: Coordinates, shape: Shape, owner: str, first: int = 0) -> Coordinates:
+    """`coords` in the narrowest dtypes. Errors number the entries from `first`."""
+    outside = [
+        (c < 0) | (c >= n)
+        for c, n in zip(coords, shape, strict=True)
+        if c.size and (c.min() < 0 or c.max() >= n)
+    ]
+    if outside:
+        entry = min(int(wrong.argmax()) for wrong in outside)
+        position = tuple(int(column[entry]) for column in coords)
+        raise IndexError(
+            f"{owner}: entry {first + entry}, at {position}, is out of bounds for shape {shape}."
+        )
+    return tuple(np.ascontiguousarray(c, index_dtype(n)) for c, n in zip(coords, shape, strict=True))
+
+
+def from_columns(values: Any, coords: Coordinates, shape: Any, fill: Any, page: int | None = None) -> Ordered:
+    lengths = sparse_shape(shape)
+    values = np.ascontiguousarray(values, supported(values.dtype, "values"))
+    with np.errstate(all="ignore"):
+        held = (
+            np.asarray(fill).astype(values.dtype)
+            if np.ndim(fill) == 0
+            and np.asarray(fill).dtype.kind in "biufV" + "c" * (values.dtype.kind == "c")
+            else None
+        )
+    if held is None or (values.dtype.kind in "biu" and held != fill):
+        raise ValueError(f"fill_value must be one number that {values.dtype} can hold, not {fill!r}.")
+    entries = Entries(checked_coordinates(coords, lengths, "indices"), values)
+    return Ordered.held(canonical(entries, lengths), lengths, held, page)
+
+
+def is_foreign(data: Any) -> bool:
+    """Whether it is a SciPy or pydata/sparse array. Neither library is imported to find out."""
+    scipy, pydata = sys.modules.get("scipy.sparse"), sys.modules.get("sparse")
+    return bool(scipy and scipy.issparse(data)) or isinstance(data, getattr(pydata, "SparseArray", ()))
+
+
+def from_foreign(data: Any, page: int | None = None) -> tuple[Ordered, bool]:
+    """The array, and whether it is the transpose: compressed columns are sorted that way already."""
+    transposed = getattr(data, "format", None) == "csc" and not hasattr(data, "fill_value")
+    data = data.T if transposed else data
+    listed = data.asformat("coo") if hasattr(data, "fill_value") else data.tocoo(copy=False)
+    return from_columns(
+        listed.data, tuple(listed.coords), listed.shape, getattr(listed, "fill_value", 0), page
+    ), transposed
