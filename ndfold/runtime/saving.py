@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 from dask.task_spec import Task
@@ -18,16 +19,19 @@ from ndfold.expr.operations import checked_chunks, fitted, narrowed
 from ndfold.plan.layout import Layouts
 from ndfold.plan.splitter import TASKS_PER_THREAD, USUAL_TASKS
 from ndfold.runtime import scheduler as schedulers
-from ndfold.runtime.execute import Computation
+from ndfold.runtime.execute import Computation, sparse_entries
 from ndfold.runtime.gate import Gate
+from ndfold.runtime.sparse.resolver import looks_sparse
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.storage import journal
 from ndfold.storage.drafts import workbench
-from ndfold.storage.formats import dispatch
+from ndfold.storage.formats import WantedSparse, dispatch
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored, Wanted
 from ndfold.storage.publish import scratch_for, sized
+from ndfold.storage.sparse.entries import Entries
+from ndfold.storage.sparse.sources import PAGE, Sparse
 from ndfold.storage.staging import TILE_BYTES, Staged, cuts_within, run_length, tile_shape
 
 CHUNK_BYTES = 2**22  # large enough to hide the cost of a file or a request, and quick to decode
@@ -44,9 +48,16 @@ def save(
     by_name = chunks if isinstance(chunks, Mapping) else dict.fromkeys(exprs, chunks)
     if unknown := [name for name in by_name if name not in exprs]:
         raise ValueError(f"chunks names {unknown[0]!r}, which is not among the arrays to save.")
-    wanted = {name: _wanted(expr, by_name.get(name), layouts) for name, expr in exprs.items()}
+    wanted = {
+        name: _wanted_sparse(expr, by_name.get(name), location.label, scheduler)
+        if expr.shape and dispatch.written_as(location) == "zarr" and looks_sparse(expr)
+        else _wanted(expr, by_name.get(name), layouts)
+        for name, expr in exprs.items()
+    }
     with dispatch.create(location, wanted, overwrite) as made, ExitStack() as cleanup:
-        values, targets = list(exprs.values()), [made[name] for name in exprs]
+        if not made:
+            return
+        values, targets = [exprs[name] for name in made], list(made.values())
         computation = Computation(values, targets, scheduler=scheduler)
         scattered = [n for n, block in _blocks(computation).items() if _scatters(block, targets[n])]
         unsuited, filled = sorted({*computation.unsuited(), *scattered}), list(targets)
@@ -101,6 +112,26 @@ def _wanted(expr: Expr, chunks: Any, layouts: Layouts) -> Wanted:
         order = slowest_first(layout.strides) if 0 not in strides else list(range(len(shape)))
         block = tile_shape(shape, block if small else None, order, CHUNK_BYTES // expr.dtype.itemsize)
     return Wanted(shape, expr.dtype, fortran, block)
+
+
+def _wanted_sparse(expr: Expr, chunks: Any, label: str, scheduler: Any) -> WantedSparse:
+    if chunks is not None and not (isinstance(chunks, Integral) and int(chunks) > 0):
+        raise ValueError(
+            f"{label}: for a sparse array, chunks is one positive number of stored values, not {chunks!r}. "
+            "To save it densely, save x.todense()."
+        )
+
+    def entries() -> tuple[Sparse, Iterator[Entries]]:
+        # To save it densely unasked could take terabytes.
+        if (found := sparse_entries(expr, scheduler)) is None:
+            raise ValueError(
+                f"{label} was not saved: the array no longer has one fill value, since its zeros meet NaN, "
+                "an infinity or a zero divisor. Avoid those, as with nf.where(total == 0, 1, total), "
+                "or save x.todense()."
+            )
+        return found
+
+    return WantedSparse(expr.shape, expr.dtype, int(chunks or PAGE), entries)
 
 
 def _clipped(block: Shape, shape: Shape) -> Shape:

@@ -6,17 +6,23 @@ A module has whichever of these its format allows:
         Reads headers only. Zarr, which is a folder, takes just `asked`.
     create(location, arrays: {name: Wanted}, overwrite) -> a context of {name: Stored}
         Targets to fill, which are published if the block ends well. A name may be None.
+        Zarr also takes a `WantedSparse`, which it writes itself and gives no target for.
     destination(location, name) -> Destination
         An existing array, to be changed in place.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ndfold.errors import FormatError
+from ndfold.expr.dtypes import DType
+from ndfold.expr.indexing import Shape
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored
+from ndfold.storage.sparse.entries import Entries
+from ndfold.storage.sparse.sources import Sparse
 
 # A member that is no numeric array is the error that asking for it raises.
 Members = dict[str, Stored | FormatError]
@@ -28,3 +34,12 @@ class Asked(NamedTuple):
     location: Location
     name: str | None = None
     decode: bool = True
+
+
+class WantedSparse(NamedTuple):
+    """A sparse array that is about to be saved."""
+
+    shape: Shape
+    dtype: DType
+    page: int
+    entries: Callable[[], tuple[Sparse, Iterator[Entries]]]  # computes an array like it, and them in order

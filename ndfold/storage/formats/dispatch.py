@@ -11,7 +11,7 @@ from typing import Any
 
 from ndfold.errors import FormatError
 from ndfold.storage.blobs import blob_at
-from ndfold.storage.formats import Asked, Members
+from ndfold.storage.formats import Asked, Members, WantedSparse
 from ndfold.storage.journal import Destination, recover
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored, Wanted
@@ -124,7 +124,7 @@ def written_as(location: Location) -> str:
 
 
 def create(
-    location: Location, arrays: Mapping[str | None, Wanted], overwrite: bool
+    location: Location, arrays: Mapping[str | None, Wanted | WantedSparse], overwrite: bool
 ) -> AbstractContextManager[dict[str | None, Stored]]:
     made: AbstractContextManager[Any] = _format(written_as(location)).create(location, arrays, overwrite)
     return made

@@ -14,7 +14,8 @@ import zarr
 from zarr.storage import MemoryStore
 
 from ndfold.expr.dtypes import F16, NARROW
-from ndfold.storage.formats.zarr import publishing
+from ndfold.storage.formats import WantedSparse
+from ndfold.storage.formats.zarr import coo, publishing
 from ndfold.storage.formats.zarr.arrays import Target
 from ndfold.storage.formats.zarr.coding import described
 from ndfold.storage.formats.zarr.files import Files, files_at, join
@@ -39,7 +40,7 @@ from ndfold.storage.publish import already_exists
 
 @contextmanager
 def create(
-    location: Location, arrays: Mapping[str | None, Wanted], overwrite: bool
+    location: Location, arrays: Mapping[str | None, Wanted | WantedSparse], overwrite: bool
 ) -> Iterator[dict[str | None, Stored]]:
     root, inner = rooted(location)
     names = {given: join(inner, (given or "").strip("/")) for given in arrays}
@@ -59,13 +60,21 @@ def create(
     check = partial(_replaced, files, list(names.values()), overwrite)
     old, group = check(), node_at(files, "")
     version = group.version if group is not None and not group.is_array else 3
-    plan = {name: _documents(arrays[given], name, version, old[name]) for given, name in names.items()}
+    plan = {
+        name: _documents(wanted, name, version, old[name]) if isinstance(wanted, Wanted) else {}
+        for name, wanted in zip(names.values(), arrays.values(), strict=True)
+    }
     with publishing.drafted(root, plan, check) as (drafts, scratch):
+        for given, name in names.items():
+            if isinstance(wanted := arrays[given], WantedSparse):  # its metadata waits for its count
+                describe = partial(_documents, version=version, old=None)
+                plan[name] = coo.written(wanted, drafts[name], scratch, describe)
         yield {
             given: Target(
                 drafts[name], described(plan[name][V3 if version == 3 else V2_ARRAY]), False, scratch
             )
             for given, name in names.items()
+            if isinstance(arrays[given], Wanted)
         }
 
 

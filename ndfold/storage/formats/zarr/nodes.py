@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import posixpath
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ Document = dict[str, Any]
 V3, V2_ARRAY, V2_GROUP, V2_ATTRS, V2_CONSOLIDATED = "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"
 OWN = ".ndfold"  # begins the name of whatever ndfold keeps inside a store
 COMPLETE = "ndfold_complete"  # an attribute: the shape within which every chunk was written
+COO = "ndfold_coo"  # an attribute of a group that is one sparse array
 V2_DIMENSIONS = "_ARRAY_DIMENSIONS"
 
 
@@ -30,7 +32,11 @@ class Node(NamedTuple):
 
     @property
     def is_array(self) -> bool:
-        return self.file == V2_ARRAY or self.document.get("node_type") == "array"
+        return self.file == V2_ARRAY or self.document.get("node_type") == "array" or self.is_sparse
+
+    @property
+    def is_sparse(self) -> bool:
+        return COO in self.attrs
 
     @property
     def dimensions(self) -> Any:
@@ -93,9 +99,13 @@ def array_names(files: Files, group: str = "") -> Iterator[str]:
 def _consolidated(files: Files) -> list[str]:
     if (group := document_at(files, V3)) is not None:
         entries = (group.get("consolidated_metadata") or {}).get("metadata", {})
-        return [name for name, entry in entries.items() if entry.get("node_type") == "array"]
-    entries = (document_at(files, V2_CONSOLIDATED) or {}).get("metadata", {})
-    return [key.removesuffix(f"/{V2_ARRAY}") for key in entries if key.endswith(f"/{V2_ARRAY}")]
+        dense = [name for name, entry in entries.items() if entry.get("node_type") == "array"]
+        sparse = {name for name, entry in entries.items() if COO in (entry.get("attributes") or {})}
+    else:
+        entries = (document_at(files, V2_CONSOLIDATED) or {}).get("metadata", {})
+        dense = [key.removesuffix(f"/{V2_ARRAY}") for key in entries if key.endswith(f"/{V2_ARRAY}")]
+        sparse = {posixpath.dirname(key) for key, entry in entries.items() if COO in entry}
+    return [*sparse, *(name for name in dense if posixpath.dirname(name) not in sparse)]
 
 
 def rooted(location: Location) -> tuple[Location, str]:
@@ -133,11 +143,11 @@ def _consolidate(files: Files, group: str, name: str, version: int, documents: d
         return
 
     def entry(member: str, file: str) -> str:
-        return member if version == 3 else join(member, file)
+        return join(member, posixpath.dirname(file)) if version == 3 else join(member, file)
 
     entries = holder["metadata"]
-    for file in (V2_ARRAY, V2_ATTRS):
-        entries.pop(entry(name, file), None)
+    for old in [each for each in entries if f"{each}/".startswith(f"{name}/")]:
+        del entries[old]
     entries.update({entry(name, file): document for file, document in documents.items()})
     for between in ancestors(name)[1:]:
         if (node := node_at(files, join(group, between))) is not None:

@@ -10,10 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ndfold.errors import FormatError
+from ndfold.errors import FormatError, SourceChangedError
 from ndfold.storage import journal
 from ndfold.storage.formats import Asked, Members, cf, dispatch
-from ndfold.storage.formats.zarr import publishing
+from ndfold.storage.formats.zarr import coo, publishing
 from ndfold.storage.formats.zarr.arrays import Snapshot, Source, Target
 from ndfold.storage.formats.zarr.coding import described, layout_of
 from ndfold.storage.formats.zarr.files import Files, below, files_at, moment
@@ -38,7 +38,7 @@ def members(asked: Asked) -> Members:
     while True:
         publishing.recover(root := rooted(location)[0])
         try:
-            found = _as_they_are(asked)
+            found = _as_they_are(_places(files_at(location), asked.name), asked.decode)
         except (FileNotFoundError, FormatError):
             if not publishing.is_pending(root):
                 raise
@@ -47,15 +47,20 @@ def members(asked: Asked) -> Members:
                 return found
 
 
-def _as_they_are(asked: Asked) -> Members | None:
+def _as_they_are(places: dict[str, Location], decode: bool) -> Members | None:
     """None if a writer got in the way."""
-    location, found = asked.location, Members()
+    found = Members()
     nodes: dict[str, tuple[Files, Node]] = {}
-    for name, place in _places(files_at(location), asked.name).items():
+    for name, place in places.items():
         try:
             files = files_at(place)
             if (node := node_at(files, "")) is None:
                 raise FormatError(f"{place.label} is listed in its group, but has no metadata.")
+            if node.is_sparse:
+                if (sparse := _sparse(files, node)) is None:
+                    return None
+                found[name] = sparse
+                continue
             _check(node, place.label)
             if place.is_local:
                 journal.recover(_in_place(place, node.file))
@@ -76,10 +81,23 @@ def _as_they_are(asked: Asked) -> Members | None:
         snapshot = Snapshot(node.file, stamp, files.stamp("") if place.is_local else None, time)
         source = Source(place, described(node.document), _is_complete(node), snapshot)
         try:
-            found[name] = cf.decoded(source, _conventions(node, source)) if asked.decode else source
+            found[name] = cf.decoded(source, _conventions(node, source)) if decode else source
         except FormatError as error:
             found[name] = error
     return dict(sorted(found.items()))
+
+
+def _sparse(files: Files, node: Node) -> Stored | None:
+    """None if a writer got in the way. Each save gives the group a new id."""
+    place = files.location
+    try:
+        found = _as_they_are({name: place.child(name) for name in coo.member_names(node, place.label)}, False)
+        made = None if found is None else coo.opened(node, found, place.label)
+    except (FormatError, SourceChangedError):
+        if repr(node_at(files, "")) == repr(node):
+            raise
+        return None
+    return made if repr(node_at(files, "")) == repr(node) else None
 
 
 def _places(files: Files, name: str | None) -> dict[str, Location]:
@@ -156,6 +174,11 @@ def _in_place(location: Location, file: str) -> _InPlace:
 
 def destination(location: Location, name: str | None) -> journal.Destination:
     source = dispatch.member(Asked(location, name, decode=False))
+    if source.sparse:
+        raise ValueError(
+            f"{source.label} is a sparse array, which store cannot change in place. "
+            "Open it, assign to it, and save it with overwrite=True."
+        )
     assert isinstance(source, Source)
     found = _in_place(source.location, source.snapshot.file)
     if packing := [each for each in _PACKING if each in _conventions(found.node(), source)]:

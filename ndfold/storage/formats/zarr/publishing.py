@@ -23,6 +23,7 @@ from ndfold.storage.formats.zarr.files import Files, LocalFiles, RemoteFiles, be
 from ndfold.storage.formats.zarr.nodes import (
     OWN,
     V2_ARRAY,
+    V2_GROUP,
     V3,
     Document,
     ancestors,
@@ -97,7 +98,8 @@ def _local_drafts(root: Location, plan: Plan, check: Callable[[], object]) -> It
         for name, documents in plan.items():
             for file, document in documents.items():
                 write_document(LocalFiles(drafts[name], folder), file, document)
-            flush(drafts[name].path)
+            for within in {os.path.dirname(file) for file in documents}:
+                flush(join(drafts[name].path, within))
         while not _renamed(folder, pending):  # its lock goes with it, and keeps other writers out
             recover(root)
         files = LocalFiles(Location(pending, root.label), pending)
@@ -180,8 +182,8 @@ def _remote_drafts(root: Location, plan: Plan, check: Callable[[], object]) -> I
         recover(root)
         check()
         for n, (name, documents) in enumerate(plan.items()):
-            layout = layout_of(described(documents.get(V3) or documents[V2_ARRAY]))
-            if len(files.keys(join(OWN, draft, str(n)))) != layout.chunks:
+            chunks = sum(layout_of(described(each)).chunks for each in documents.values() if "shape" in each)
+            if len(files.keys(join(OWN, draft, str(n)))) != chunks:
                 raise OSError(
                     f"{below(root, name).label} was left as it is, because new chunks went missing. "
                     "Another save may have replaced it meanwhile, or a worker sees a different store."
@@ -225,8 +227,8 @@ def _replace(
     if _remote_record(files) != record:  # another has finished, and the draft may be going
         return
     try:
-        _remove(files, name, old & {V3, V2_ARRAY})  # without these, no reader sees an array
-        _remove(files, name, old - chunks - {V3, V2_ARRAY, *documents})
+        _remove(files, name, old & {V3, V2_ARRAY, V2_GROUP})  # without these, no reader sees an array
+        _remove(files, name, old - chunks - {V3, V2_ARRAY, V2_GROUP, *documents})
         _for_each(lambda key: files.copy(join(draft, key), join(name, key)), chunks)
     except FileNotFoundError:
         if _remote_record(files) == record:
