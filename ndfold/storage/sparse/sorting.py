@@ -9,7 +9,8 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import dask.config
 import numpy as np
@@ -33,13 +34,17 @@ from ndfold.storage.sparse.sources import Ordered, Sparse
 from ndfold.storage.strided import Strided
 
 SORTING_COPIES = 5  # of its entries, that a sort holds at its peak
-LARGEST_RUN = 2**30  # bytes
-SAMPLES_PER_RUN = 256
+SORTING_BYTES = 32  # for each entry besides: its key, its place in the order, and its sum
+LARGEST_RUN = 2**26  # entries
+PAGES_PER_RUN = 256
+SMALLEST_PAGE = 16  # entries. A run keeps a fence in memory for each page.
+MERGED_AT_ONCE = 64  # runs. A merge holds a page of each, beyond what it needs.
 
 
 class Unordered(Sparse):
     """Entries in any order, such as a text file's. They are sorted once, when first needed."""
 
+    dense = False  # it lists every element, so users are given a dense array
     _ordered: Ordered | None = None
     _sorting = threading.Lock()
 
@@ -50,26 +55,42 @@ class Unordered(Sparse):
     def ordered(self, memory: int) -> Ordered:
         with self._sorting:
             if self._ordered is None:
-                self._ordered = in_order(self.batches(), self, memory)
+                # Summed first, a position comes only once a batch however often it is repeated, and
+                # unlike runs, batches do not depend on the memory.
+                summed = (canonical(batch, self.shape) for batch in self.batches())
+                self._ordered = in_order(summed, self, memory)
             return self._ordered
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy may outlive this one's temporary files."""
+        return vars(self) | {"_ordered": None}
 
 
 def in_order(batches: Iterable[Entries], like: Sparse, memory: int, page: int | None = None) -> Ordered:
     """An array `like` another, with these entries. Values at one position are summed."""
-    shape, room = like.shape, min(memory // SORTING_COPIES, LARGEST_RUN)
+    shape = like.shape
+    fitting = min(memory // (SORTING_COPIES * like.entry_bytes + SORTING_BYTES), LARGEST_RUN)
+    run_page = max(fitting // PAGES_PER_RUN, SMALLEST_PAGE)
     runs: list[Ordered] = []
-    pending, nbytes = [nothing(shape, like.dtype)], 0
+    pending, count = [nothing(shape, like.dtype)], 0
     for batch in batches:
         coords = tuple(c.astype(index_dtype(n), copy=False) for c, n in zip(batch.coords, shape, strict=True))
         pending.append(Entries(coords, batch.values))
-        if (nbytes := nbytes + pending[-1].nbytes) > room:
-            run = _drained(pending, shape, like.dtype)
-            runs.append(spooled([run], like, 0, max(run.size // SAMPLES_PER_RUN, 1)))
-            nbytes, run = 0, pending[0]
+        if (count := count + batch.size) > run_page * PAGES_PER_RUN:
+            runs.append(spooled([_drained(pending, shape, like.dtype)], like, 0, run_page))
+            count = 0
     if not runs:
         return _labelled(Ordered.held(canonical(concatenated(pending), shape), shape, like.fill, page), like)
-    runs.append(spooled([_drained(pending, shape, like.dtype)], like, 0, runs[0].page))
-    return spooled(_merged(runs, room), like, 0, page)
+    runs.append(spooled([_drained(pending, shape, like.dtype)], like, 0, run_page))
+    while len(runs) > MERGED_AT_ONCE:
+        # Only neighbours are merged, so that values are summed in the order in which they came.
+        groups = [runs[n : n + MERGED_AT_ONCE] for n in range(0, len(runs), MERGED_AT_ONCE)]
+        runs = []
+        while groups:
+            runs.append(
+                spooled(map(_sorted, _slices(groups.pop(0)), itertools.repeat(shape)), like, 0, run_page)
+            )
+    return spooled((canonical(each, shape) for each in _slices(runs)), like, 0, page)
 
 
 def _labelled(made: Ordered, like: Sparse) -> Ordered:
@@ -81,19 +102,21 @@ def _drained(pending: list[Entries], shape: Shape, dtype: DType) -> Entries:
     """What is pending, sorted but not yet summed, since a partial sum might round or overflow."""
     joined = concatenated(pending)
     pending[:] = [nothing(shape, dtype)]
-    return joined.select(ordering(joined.coords, shape))
+    return _sorted(joined, shape)
 
 
-def _merged(runs: list[Ordered], room: int) -> Iterator[Entries]:
-    """Cut all runs at the same keys, which their fences suggest, and sort what lies between."""
-    shape = runs[0].shape
-    fences = concatenated([Entries(run.fences, run.fences[0]) for run in runs])
-    fences = fences.select(ordering(fences.coords, shape))
-    every = max(room // (max(run.page for run in runs) * runs[0].entry_bytes) - len(runs), len(runs) // 4, 1)
+def _sorted(entries: Entries, shape: Shape) -> Entries:
+    return entries.select(ordering(entries.coords, shape))
+
+
+def _slices(runs: list[Ordered]) -> Iterator[Entries]:
+    """Cut all runs at the same keys, which their fences suggest, and give what lies between."""
+    fences = _sorted(concatenated([Entries(run.fences, run.fences[0]) for run in runs]), runs[0].shape)
+    every = PAGES_PER_RUN - len(runs)
     cuts = [tuple(int(c[i]) for c in fences.coords) for i in range(every, fences.size, every)]
     keys: list[Key | None] = [None, *dict.fromkeys(cuts), None]
     for low, high in itertools.pairwise(keys):
-        yield canonical(concatenated([between(run, low, high) for run in runs]), shape)
+        yield concatenated([between(run, low, high) for run in runs])
 
 
 def between(source: Ordered, low: Key | None, high: Key | None) -> Entries:
@@ -119,23 +142,39 @@ def spooled(batches: Iterable[Entries], like: Sparse, memory: int, page: int | N
         return _labelled(Ordered.held(concatenated(held), like.shape, like.fill, page), like)
 
     page, count = page or sources.PAGE, 0
-    folder = tempfile.mkdtemp(prefix="ndfold-sparse-", dir=dask.config.get("temporary-directory", None))
+    with _advising(
+        like.label, parent := dask.config.get("temporary-directory", None) or tempfile.gettempdir()
+    ):
+        os.makedirs(parent, exist_ok=True)
+        folder = os.path.abspath(tempfile.mkdtemp(prefix="ndfold-sparse-", dir=parent))
     dtypes = [*map(index_dtype, like.shape), like.dtype]
     paths, fences = [os.path.join(folder, str(k)) for k in range(len(dtypes))], []
-    with ExitStack() as failing, ExitStack() as closing:
+    with ExitStack() as failing:
         failing.callback(shutil.rmtree, folder, True)
-        files = [closing.enter_context(open(path, "xb")) for path in paths]
         while (batch := held.pop(0) if held else next(rest, None)) is not None:  # type: ignore[assignment]
             fences.append(batch.select(np.arange(-count % page, batch.size, page)))
             count += batch.size
-            for file, column, dtype in zip(files, (*batch.coords, batch.values), dtypes, strict=True):
-                file.write(np.ascontiguousarray(column, dtype).view(np.uint8).data)
-        closing.close()
+            for path, column, dtype in zip(paths, (*batch.coords, batch.values), dtypes, strict=True):
+                with _advising(like.label, parent), open(path, "ab") as file:
+                    file.write(np.ascontiguousarray(column, dtype).view(np.uint8).data)
         failing.pop_all()
     columns = [
         Strided.dense(blob_at(Location.of(p)), 0, (count,), t, like.label)
         for p, t in zip(paths, dtypes, strict=True)
     ]
     made = Ordered(like.shape, like.fill, columns, concatenated(fences).coords, page, like.label)
+    made.private = True
     weakref.finalize(made, shutil.rmtree, folder, True)
     return made
+
+
+@contextmanager
+def _advising(label: str, folder: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"{label} does not fit in memory, and cannot be sorted in {folder} ({error.strerror}). "
+            "Set Dask's temporary-directory to a folder with room.",
+        ) from None
