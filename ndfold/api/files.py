@@ -9,14 +9,18 @@ from typing import Any, Literal
 from numpy.typing import DTypeLike, NDArray
 
 from ndfold.api.creation import Chunks, ShapeLike
+from ndfold.api.sparse import todense
 from ndfold.array import Array, ArrayLike, expression, method, operand, write_into
 from ndfold.errors import FormatError
+from ndfold.expr.node import Expr
 from ndfold.expr.operations import source, with_grid
 from ndfold.runtime import saving
 from ndfold.storage.formats import Asked, dispatch, raw
+from ndfold.storage.formats.sparse_joining import JoinedSparse
 from ndfold.storage.joined import Joined
 from ndfold.storage.location import Location, PathLike, matching
 from ndfold.storage.protocol import Stored
+from ndfold.storage.sparse.sorting import Unordered
 
 Paths = PathLike | Sequence[PathLike]
 Options = Mapping[str, Any] | None
@@ -36,9 +40,12 @@ def open(
     storage_options: Options = None,
     chunks: Chunks = None,
 ) -> Array:
-    """An array in a .npy, .npz, safetensors, Zarr, HDF5, NetCDF, ND4J or raw file.
+    """An array in a .npy, .npz, safetensors, Zarr, HDF5, NetCDF, ND4J, Matrix Market, FROSTT or raw file.
 
-    Only headers are read.
+    Only headers are read, except that a FROSTT .tns file is scanned for its shape. These give a sparse
+    array: .mtx files of coordinates and .tns files, either of which may end in .gz; the .npz files of
+    SciPy and pydata/sparse; and a sparse array that `save` wrote to Zarr. All but the last are sorted
+    when first computed on, in Dask's ``temporary-directory`` if they do not fit in memory.
 
     Parameters
     ----------
@@ -80,7 +87,7 @@ def open(
         else raw.array(each, dtype, shape, offset, order)
         for each in _locations(path, storage_options)
     ]
-    return Array(with_grid(source(_joined(parts, axis, stack)), chunks))
+    return Array(with_grid(_joined(parts, axis, stack), chunks))
 
 
 def open_all(path: Paths, *, decode: bool = True, storage_options: Options = None) -> dict[str, Array]:
@@ -123,7 +130,7 @@ def opened_and_refused(
             dispatch.picked(found, None if lone else name, location.label)
             for found, location in zip(files, locations, strict=True)
         ]
-        arrays[name] = Array(source(_joined(parts, axis, stack)))
+        arrays[name] = Array(_joined(parts, axis, stack))
     return arrays, [member for member in files[0].values() if isinstance(member, FormatError)]
 
 
@@ -136,8 +143,11 @@ def _locations(path: Paths, options: Options) -> list[Location]:
     ]
 
 
-def _joined(parts: list[Stored], axis: int, stack: bool) -> Stored:
-    return parts[0] if len(parts) == 1 and not stack else Joined(parts, axis, stack)
+def _joined(parts: list[Stored], axis: int, stack: bool) -> Expr:
+    join = JoinedSparse if any(part.sparse for part in parts) else Joined
+    stored = parts[0] if len(parts) == 1 and not stack else join(parts, axis, stack)
+    expr = source(stored)
+    return expression(todense(Array(expr))) if isinstance(stored, Unordered) and stored.dense else expr
 
 
 @method
@@ -153,10 +163,13 @@ def save(
 ) -> None:
     """Compute an array of any size into a file, where it appears whole or not at all.
 
+    Zarr keeps a sparse array sparse, as a group of sorted coordinates and values. The other formats,
+    and ``x.todense()``, are written densely.
+
     Parameters
     ----------
     x : array_like, or a dict of them by name
-        Those of a dict are computed under one plan.
+        The dense ones of a dict are computed under one plan.
     path : str or Path
         It ends in .npy, .zarr, .h5, .hdf5 or .safetensors, and may be one of the sources of `x`.
         On a cluster, workers must see it at this path.
@@ -166,6 +179,7 @@ def save(
         The array's name in a container.
     chunks : int or tuple of int, optional
         The shape of Zarr's chunks, with -1 for a whole axis. With a dict of arrays, it may be a dict.
+        For a sparse array, it is the number of stored values in a chunk.
     storage_options : dict, optional
         For fsspec, if `path` is a URL.
     scheduler : optional

@@ -17,7 +17,7 @@ from ndfold.cli.arguments import Parser
 from ndfold.cli.terminal import note
 from ndfold.storage.location import Location, natural
 
-INPUT = "a .npy, .npz, safetensors, Zarr, HDF5, NetCDF or ND4J file, a URL, or a quoted glob"
+INPUT = "a .npy, .npz, safetensors, Zarr, HDF5, NetCDF, ND4J, .mtx or .tns file, a URL, or a quoted glob"
 OUTPUT = "a path or URL that ends in .npy, .zarr, .h5, .hdf5 or .safetensors"
 
 _ALWAYS_TEXT = re.compile("key|secret|token|pass|user|name|account")

@@ -168,10 +168,9 @@ def test_other_archives_are_named(path, name, what):
 
 
 @pytest.mark.parametrize("layout", ["csr", "coo", "dia", "bsr"])
-def test_a_sparse_matrix_is_named(path, layout):
+def test_a_sparse_matrix_still_gives_its_members(path, layout):
     scipy.sparse.save_npz(path, scipy.sparse.eye_array(3, format=layout))
-    with pytest.raises(nf.FormatError, match="SciPy sparse"):
-        nf.open(path)
+    assert nf.open(path).is_sparse
     assert nf.open(path, "data").sum().compute() == 3
 
 

@@ -25,6 +25,7 @@ _SIGNATURES = {
     rb"CDF[\x01\x02\x05]": "netcdf3",
     rb"PK(\x03\x04|\x05\x06)": "npz",
     rb"\0.(JAVACPP|HEAP|DIRECT|LONG_SHAPE|MIXED_DATA_TYPES)": "nd4j",
+    rb"(?i)(\xef\xbb\xbf)?\s*%%?MatrixMarket": "matrix_market",
 }
 # What people most often have in place of an array file.
 _MISTAKEN = {
@@ -33,10 +34,11 @@ _MISTAKEN = {
     rb"\x1f\x8b": "compressed with gzip: unpack it first",
     rb"\Z": "empty",
 }
-_READ_BY_SUFFIX = {".safetensors": "safetensors", ".json": "checkpoint"}
+_TEXT = {".mtx": "matrix_market", ".tns": "frostt"}  # which may be gzipped
+_READ_BY_SUFFIX = {".safetensors": "safetensors", ".json": "checkpoint", **_TEXT}
 _WRITTEN = {".npy": "npy", ".zarr": "zarr", ".h5": "hdf5", ".hdf5": "hdf5", ".safetensors": "safetensors"}
 _READABLE = (
-    "ndfold reads .npy, .npz, safetensors, Zarr, HDF5, NetCDF and ND4J files, "
+    "ndfold reads .npy, .npz, safetensors, Zarr, HDF5, NetCDF, ND4J, Matrix Market and FROSTT .tns files, "
     "and raw binary given its dtype and shape."
 )
 _LISTED_NAMES = 20
@@ -77,6 +79,7 @@ def members(asked: Asked) -> Members:
     with blob.stream() as file:
         head = file.read(_HEAD_BYTES)
     name = next((name for start, name in _SIGNATURES.items() if re.match(start, head, re.DOTALL)), None)
+    name = name or next((_TEXT[end] for end in _TEXT if location.name.endswith(f"{end}.gz")), None)
     mistake = next((what for start, what in _MISTAKEN.items() if re.match(start, head)), None)
     if name is None and (mistake or location.suffix not in _READ_BY_SUFFIX):
         raise FormatError(f"{location.label} is {mistake or 'in an unknown format'}. {_READABLE}")

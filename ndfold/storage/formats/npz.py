@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import struct
 import zipfile
@@ -9,7 +10,7 @@ from typing import BinaryIO
 
 from ndfold.errors import FormatError
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats import Asked, Members, npy
+from ndfold.storage.formats import Asked, Members, npy, npz_sparse
 from ndfold.storage.formats.zipped import Member
 from ndfold.storage.protocol import Stored
 
@@ -33,6 +34,8 @@ def members(blob: Blob, asked: Asked) -> Members:
             _refuse_others([entry.filename for entry in entries], blob.label)
         # Of two entries with one name, the later one holds, as it does for NumPy.
         found = {_name(entry): _member(file, blob, entry) for entry in named or entries}
+    if npz_sparse.is_sparse(set(found)):
+        return {os.path.splitext(asked.location.name)[0]: npz_sparse.SparseArchive(blob, found)}
     return {name: _array(each) if isinstance(each, Member) else each for name, each in found.items()}
 
 
@@ -62,8 +65,6 @@ def _refuse_others(names: list[str], label: str) -> None:
     arrays = {name.removesuffix(".npy") for name in names if name.endswith(".npy")}
     if names and not arrays:
         raise FormatError(f"{label} is a zip archive with no .npy files in it. Unzip it first.")
-    if arrays >= {"format", "shape", "data"} and arrays & {"indices", "row", "coords", "offsets"}:
-        raise FormatError(f"{label} is a SciPy sparse matrix. Read it with scipy.sparse.load_npz.")
 
 
 def _member(file: BinaryIO, blob: Blob, entry: zipfile.ZipInfo) -> Member | FormatError:

@@ -93,7 +93,7 @@ def written(
 
 
 def _in_pages(batches: Iterable[Entries], page: int) -> Iterator[Entries]:
-    held, room = [], page
+    held, room = list[Entries](), page
     for batch in batches:
         while batch.size >= room:
             yield concatenated([*held, batch.select(slice(room))])

@@ -1,0 +1,110 @@
+"""Text files with a row of numbers on each line, read a batch at a time."""
+
+from __future__ import annotations
+
+import bisect
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, TextIO
+
+import numpy as np
+
+from ndfold.errors import FormatError
+from ndfold.expr.dtypes import I64, DType
+from ndfold.storage.blobs import Blob
+from ndfold.storage.location import Location
+from ndfold.storage.protocol import Values
+
+BATCH = 2**19  # characters, and the most that a line may have
+
+
+def stem(location: Location) -> str:
+    return os.path.splitext(location.name.removesuffix(".gz"))[0]
+
+
+@contextmanager
+def text_of(blob: Blob) -> Iterator[TextIO]:
+    with blob.stream() as stream:
+        file = io.BufferedReader(stream, blob.staging_bytes // 4)  # type: ignore[type-var]
+        unpacked = gzip.GzipFile(fileobj=file) if blob.label.endswith(".gz") else file
+        try:
+            yield io.TextIOWrapper(unpacked, "utf-8-sig", "replace")
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise FormatError(f"{blob.label} is damaged or truncated ({error}).") from None
+
+
+def wrong_line(label: str, number: int, line: str, problem: str) -> FormatError:
+    return FormatError(f"{label}, line {number}: {line.strip()[:80]!r} {problem}.")
+
+
+def fields(line: str, comment: str) -> list[str]:
+    return line.partition(comment)[0].split()
+
+
+def first_row(file: TextIO, comment: str, number: int) -> tuple[int, str]:
+    """The next line that is no comment, or "", and its number. The next line of all is `number`."""
+    while (line := file.readline(BATCH)) and not fields(line, comment):
+        number += 1
+    return number, line
+
+
+class Table(NamedTuple):
+    """Each row holds `rank` indices and then `width` numbers."""
+
+    label: str
+    comment: str
+    rank: int
+    width: int
+    dtype: DType
+    expected: str  # a row, in words
+
+    def batches(self, file: TextIO, number: int) -> Iterator[Rows]:
+        """The rest of the file, whose next line is `number`."""
+        while text := file.read(BATCH):
+            rest = file.readline(BATCH)
+            lines = (text + rest).removesuffix("\n").split("\n")
+            if len(rest) == BATCH:
+                raise wrong_line(self.label, number + len(lines) - 1, lines[-1], "is too long")
+            yield self._rows(lines, number)
+            number += len(lines)
+
+    def _rows(self, lines: list[str], number: int) -> Rows:
+        parsed = self._parsed(lines)
+        if parsed is None:
+            bad = bisect.bisect(range(len(lines)), False, key=lambda n: self._parsed(lines[: n + 1]) is None)
+            raise wrong_line(self.label, number + bad, lines[bad], f"is not {self.expected}")
+        return Rows(self, lines, number, parsed["indices"], parsed["numbers"])
+
+    def _parsed(self, lines: list[str]) -> Values | None:
+        row = np.dtype([("indices", I64, (self.rank,)), ("numbers", self.dtype, (self.width,))])
+        lead = "0 " * (self.rank + self.width)  # NumPy warns if it finds no row
+        try:
+            return np.loadtxt([lead, *lines], row, self.comment, ndmin=1)[1:]
+        except ValueError:
+            return None
+
+
+class Rows(NamedTuple):
+    table: Table
+    lines: list[str]
+    number: int  # of the first line
+    indices: Values
+    numbers: Values
+
+    def error(self, row: int, problem: str) -> FormatError:
+        at = [n for n, line in enumerate(self.lines) if fields(line, self.table.comment)][row]
+        return wrong_line(self.table.label, self.number + at, self.lines[at], problem)
+
+    def refuse(self, wrong: Values, problem: str) -> None:
+        """`wrong` has a row for each of these."""
+        if wrong.any():
+            raise self.error(int(np.argwhere(wrong)[0, 0]), problem)
+
+    def coordinates(self) -> tuple[Values, ...]:
+        """Counted from 0."""
+        self.refuse(self.indices < 1, "is out of bounds: indices count from 1")
+        return tuple(column - 1 for column in self.indices.T)
