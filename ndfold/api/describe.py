@@ -12,7 +12,7 @@ from ndfold.api.creation import asarray, full
 from ndfold.api.reductions import Axis
 from ndfold.array import Array, ArrayLike, method
 from ndfold.expr.dtypes import is_exact
-from ndfold.expr.indexing import checked_axes, volume
+from ndfold.expr.indexing import MAX_SIZE, checked_axes, volume
 
 
 def statistics(x: Array, axis: Axis = None) -> dict[str, Array]:
@@ -21,11 +21,16 @@ def statistics(x: Array, axis: Axis = None) -> dict[str, Array]:
     finite = None if is_exact(x.dtype) else elementwise.isfinite(x)
     mean = reductions.mean(x, axis, where=finite)
     ordered = count and x.dtype.kind != "c"
+    if count > MAX_SIZE:  # only a sparse array is so large
+        total = full(mean.shape, float(count))
+        zeros = total - reductions.count_nonzero(x, axis)
+    else:
+        total, zeros = full(mean.shape, count), reductions.match_condition(x, "eq", 0, axis=axis)
     return {
-        "count": full(mean.shape, count),
+        "count": total,
         "nan": reductions.match_condition(x, "nan", axis=axis),
         "inf": reductions.count_nonzero(elementwise.isinf(x) & ~elementwise.isnan(x), axis),
-        "zeros": reductions.match_condition(x, "eq", 0, axis=axis),
+        "zeros": zeros,
         "min": reductions.min(x, axis, where=finite) if ordered else full(mean.shape, np.nan),
         "max": reductions.max(x, axis, where=finite) if ordered else full(mean.shape, np.nan),
         "absmax": reductions.absmax(x, axis, where=finite),
@@ -45,6 +50,7 @@ def describe(x: ArrayLike, axis: Axis = None, *, scheduler: Any = None) -> dict[
         ``count`` is the number of elements, and ``nan``, ``inf`` and ``zeros`` say how many are
         those. ``min``, ``max``, ``absmax``, ``mean``, ``std`` and ``norm2`` are of the finite
         ones, so that a single NaN does not hide the rest. What has no value is NaN.
+        From 2**63 elements on, ``count`` and ``zeros`` are floats.
 
     Examples
     --------

@@ -13,14 +13,18 @@ from ndfold.api.describe import statistics
 from ndfold.cli import files
 from ndfold.cli.arguments import Parser, add_settings
 from ndfold.cli.terminal import note, table
+from ndfold.expr.indexing import MAX_SIZE
 from ndfold.storage.location import natural
 
 _COLUMNS = ("count", "nan", "inf", "zeros", "min", "max", "mean", "std", "norm2")
+_SPARSE_COLUMNS = ("nnz", "density")
 _ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 
 
 def configure(parser: Parser) -> None:
-    parser.epilog = "min, max, mean, std and norm2 are of the finite values."
+    parser.epilog = (
+        "min, max, mean, std and norm2 are of the finite values. nnz counts a sparse array's stored values."
+    )
     parser.add_argument(
         "inputs", metavar="FILE", nargs="+", help=f"{files.INPUT}; several are joined; or a folder of files"
     )
@@ -37,13 +41,23 @@ def run(args: Namespace) -> None:
         tensors = _in_folder(args, first)
     else:
         tensors = files.chosen_arrays(args, args.inputs)
-    [computed] = nf.compute({name: statistics(x) for name, x in tensors.items()})
-    records = {
-        name: {"shape": x.shape, "dtype": x.dtype.name}
-        | {key: value.item() for key, value in computed[name].items()}
-        for name, x in tensors.items()
-    }
+    [computed] = nf.compute({name: _statistics(x) for name, x in tensors.items()})
+    records = {name: _record(x, computed[name]) for name, x in tensors.items()}
     print(_as_json(records) if args.json else _as_table(records))
+
+
+def _statistics(x: nf.Array) -> dict[str, nf.Array]:
+    return statistics(x) | ({"nonzero": nf.count_nonzero(x)} if math.prod(x.shape) > MAX_SIZE else {})
+
+
+def _record(x: Any, computed: dict[str, Any]) -> dict[str, Any]:
+    count, values = math.prod(x.shape), {key: value.item() for key, value in computed.items()}
+    if "nonzero" in values:  # Python's integers are exact where NumPy's end
+        values |= {"count": count, "zeros": count - values.pop("nonzero")}
+    if x.is_sparse:
+        nnz = x.nnz
+        values |= {"nnz": nnz, "density": nnz / count if count else math.nan}
+    return {"shape": x.shape, "dtype": x.dtype.name, **values}
 
 
 def _is_plain_folder(path: str) -> bool:
@@ -65,7 +79,7 @@ def _in_folder(args: Namespace, folder: str) -> dict[str, nf.Array]:
             continue
         for reason in refused:
             note(f"left out: {reason}")
-        lone = list(arrays) == [os.path.splitext(entry)[0]]
+        lone = list(arrays) == [os.path.splitext(entry.removesuffix(".gz"))[0]]
         tensors |= {entry if lone else f"{entry}/{name}": x for name, x in arrays.items()}
     if not tensors:
         raise ValueError(f"{folder} is a folder with no array files directly in it.")
@@ -85,11 +99,13 @@ def _strict(value: Any) -> Any:
 
 
 def _as_table(records: dict[str, dict[str, Any]]) -> str:
+    columns = _SPARSE_COLUMNS * any("nnz" in row for row in records.values()) + _COLUMNS
     rows = [
-        [name, "x".join(map(str, row["shape"])) or "scalar", row["dtype"], *(_cell(row[c]) for c in _COLUMNS)]
+        [name, "x".join(map(str, row["shape"])) or "scalar", row["dtype"]]
+        + [_cell(row.get(column, math.nan)) for column in columns]
         for name, row in records.items()
     ]
-    return table([["name", "shape", "dtype", *_COLUMNS], *rows], left=3)
+    return table([["name", "shape", "dtype", *columns], *rows], left=3)
 
 
 def _cell(value: complex) -> str:
