@@ -11,7 +11,7 @@ import psutil
 from dask.system import CPU_COUNT
 from llvmlite.binding import get_host_cpu_name
 
-from benchmarks import cluster, conversion, graphs, memory, reductions, zarr_variance
+from benchmarks import cluster, conversion, graphs, memory, reductions, sparse, zarr_variance
 from benchmarks.data import Data
 
 # Each takes the data, prints what it measures, and returns its targets.
@@ -22,6 +22,7 @@ TOPICS = {
     "cluster": cluster.run,
     "graphs": graphs.run,
     "conversion": conversion.run,
+    "sparse": sparse.run,
 }
 
 

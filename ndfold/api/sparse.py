@@ -70,9 +70,8 @@ def _entries(x: ArrayLike, what: str, scheduler: Any = None) -> tuple[Sparse, It
     if found is None:
         raise ValueError(
             f"{what} needs a sparse array, and this one is dense, or no longer has one fill value. "
-            "That happens "
-            "when a dense array is added to it, or its zeros meet NaN, an infinity or a zero divisor, which "
-            "nf.where(total == 0, 1, total) avoids."
+            "That happens when a dense array is added to it, or its zeros meet NaN, an infinity or a "
+            "zero divisor, which nf.where(total == 0, 1, total) avoids."
         )
     return found
 

@@ -7,15 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from ndfold.backends.numpy.evaluate import constant
 from ndfold.expr.dtypes import BOOL
 from ndfold.expr.indexing import subscript
-from ndfold.expr.node import Expr, Operand, coerce, where
+from ndfold.expr.node import Expr, Operand, coerce, nodes, where
 from ndfold.expr.operations import assign, source
+from ndfold.expr.program import Instruction
+from ndfold.plan.layout import Layouts
+from ndfold.plan.lowering import Lowering
 from ndfold.runtime.sparse.formula import is_constant, value_of
 from ndfold.runtime.sparse.resolver import is_sparse_source, looks_sparse
 from ndfold.storage.memory import InMemory
 from ndfold.storage.sparse.edits import Edited, Edits
-from ndfold.storage.sparse.entries import Entries, index_dtype
+from ndfold.storage.sparse.entries import Entries, Key, index_dtype
+from ndfold.storage.sparse.sorting import between
+from ndfold.storage.sparse.sources import Ordered
 
 LARGEST_REGION = 2**24  # of positions that are listed; a larger one stays sparse only if its background does
 
@@ -25,7 +31,9 @@ def assigned(x: Expr, key: Any, value: Operand) -> Expr:
     edited = x.op == "where" and is_sparse_source(x.args[1]) and isinstance(x.args[1].attr, Edits)
     updated, (picks, shape) = assign(x, key, value), subscript(key, x.shape)
     size = math.prod(shape)
-    if not x.sparse or not 0 < size <= LARGEST_REGION or (size > 1 and looks_sparse(updated)):
+    if not 0 < size <= LARGEST_REGION or not (edited or looks_sparse(x)):
+        return updated
+    if size > 1 and looks_sparse(updated):
         return updated
     # A region's axes come in the array's own order, so its values are listed in that order too.
     spans = (
@@ -45,7 +53,37 @@ def assigned(x: Expr, key: Any, value: Operand) -> Expr:
 def _known(value: Operand, x: Expr) -> Any:
     """The values, if they are at hand."""
     expr = value if isinstance(value, Expr) else coerce(value, x.dtype, "scalar")
-    if is_constant(expr):
-        return value_of(expr)
-    held = expr.op == "source" and isinstance(expr.attr, InMemory) and not expr.attr.on_device
-    return expr.attr.values if held else None
+    if _in_memory(expr.attr if expr.op == "source" else None):
+        return expr.attr.values
+    return _element(expr) if math.prod(expr.shape) == 1 else None
+
+
+def _in_memory(stored: Any) -> bool:
+    return isinstance(stored, InMemory) and not stored.on_device
+
+
+def _element(expr: Expr) -> Any:
+    """One value made of elements that are in memory, so that a loop of ``x[i] += 1`` builds no chain."""
+    if any(each.op == "reduce" for each in nodes(expr)):
+        return None
+    [lowered], values = Lowering(expr.shape, Layouts(), absorbing=False).lower([expr]), {}
+    for x in nodes(lowered):
+        if x.op == "load":
+            values[x] = _looked_up(x.attr[0], tuple(pick.source[0] for pick in x.attr[1]))
+        elif x.args:
+            values[x] = constant(Instruction(x.op, (), x.dtype, x.attr), [values[arg] for arg in x.args])
+        else:
+            values[x] = value_of(x) if is_constant(x) else None
+        if values[x] is None:
+            return None
+    return values[lowered]
+
+
+def _looked_up(stored: Any, key: Key) -> Any:
+    if _in_memory(stored):
+        return np.asarray(stored.values[key], stored.dtype)[()]
+    held = stored.ordered(0) if isinstance(stored, Edits | Edited) else stored
+    if not isinstance(held, Ordered) or not all(map(_in_memory, held.columns)):
+        return None
+    values = between(held, key, (*key[:-1], key[-1] + 1)).values
+    return values[0] if len(values) else held.fill

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +28,6 @@ _ANNIHILATED = {
     "divide": (0,),
     "floor_divide": (0,),
 }
-LARGEST_CHECK = 2**36  # elements of a dense operand that are worth reading to keep a product sparse
 
 
 @dataclass
@@ -54,18 +52,15 @@ def varying(x: Expr) -> Axes:
     """The axes along which a lowered expression varies."""
     found: set[int] = set()
     for leaf in nodes(x):
-        found |= (
-            axes_of(leaf.attr[1])
-            if leaf.op == "load"
-            else dict(leaf.attr[1]).keys()
-            if leaf.op == "index"
-            else set()
-        )
+        if leaf.op == "load":
+            found |= axes_of(leaf.attr[1])
+        elif leaf.op == "index":
+            found |= {axis for axis, _ in leaf.attr[1]}
     return frozenset(found)
 
 
 def analysed(exprs: Sequence[Expr], any_true: Callable[[Expr], bool]) -> Formula:
-    """`any_true` computes whether a dense expression is true anywhere.
+    """`any_true` computes whether an expression may be true anywhere.
 
     A zero times an infinity is not zero, so only the data can say that a product stays sparse.
     """
@@ -75,8 +70,8 @@ def analysed(exprs: Sequence[Expr], any_true: Callable[[Expr], bool]) -> Formula
     operands: list[Load] = []
     background: dict[Expr, Expr] = {}
     for x in nodes(*values):
-        # A sparse array that is broadcast has no entries of its own here, and counts as dense.
-        if x.op == "load" and isinstance(x.attr[0], Sparse) and axes and axes_of(x.attr[1]) == axes:
+        # A sparse array that is broadcast has no entries of its own here, and is only a factor.
+        if x.op == "load" and isinstance(x.attr[0], Sparse) and shape and axes_of(x.attr[1]) == axes:
             operands.append(x.attr)
             background[x] = scalar(x.attr[0].fill, x.dtype)
         elif (args := tuple(background[arg] for arg in x.args)) == x.args and not all(
@@ -101,7 +96,7 @@ def _simplified(x: Expr, shape: Shape, any_true: Callable[[Expr], bool]) -> Expr
     if any(known[place] is not None and not known[place] for place in _ANNIHILATED.get(x.op, ())):
         spanned = varying(x)
         dense = _raised(x, tuple(n if axis in spanned else 1 for axis, n in enumerate(shape)))
-        if dense is not None and math.prod(dense.shape) <= LARGEST_CHECK and not any_true(cast(dense, BOOL)):
+        if dense is not None and not any_true(cast(dense, BOOL)):
             return scalar(0, x.dtype)
     return x
 

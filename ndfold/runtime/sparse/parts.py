@@ -7,29 +7,11 @@ run of neighbours. Operands that lie in another order are sorted into that one f
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
-
-from ndfold.backends.columns import column
-from ndfold.expr.dtypes import I64
-from ndfold.expr.indexing import Axes, Picks, Shape, identity
-from ndfold.expr.node import Expr, scalar
-from ndfold.expr.program import Instruction, flatten, rebuild
-from ndfold.runtime.sparse.formula import Load
-from ndfold.storage.memory import InMemory
-from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.entries import (
-    Coordinates,
-    Entries,
-    Key,
-    concatenated,
-    nothing,
-    ordering,
-    seen_through,
-    starts,
-)
+from ndfold.expr.indexing import Picks, Shape, identity
+from ndfold.storage.sparse.entries import Entries, Key, seen_through
 from ndfold.storage.sparse.sorting import between, in_order, spooled
 from ndfold.storage.sparse.sources import Ordered, Sparse, bounds
 
@@ -42,9 +24,12 @@ class Part(NamedTuple):
     low: Key | None
     high: Key | None
 
+    def read(self, shape: Shape) -> Entries:
+        return seen_through(between(self.source, self.low, self.high), self.picks, shape)
+
     def portable(self) -> Part:
-        """The same part, without the rest of an array that is in this process's memory."""
-        if not isinstance(self.source.columns[0], InMemory):
+        """The same part, with its entries inside it if another machine could not read them."""
+        if not self.source.private:
             return self
         held = Ordered.held(between(self.source, self.low, self.high), self.source.shape, self.source.fill)
         return Part(held, self.picks, None, None)
@@ -61,20 +46,27 @@ def keeps_order(picks: Picks) -> bool:
     )
 
 
+def rearranges(operands: Sequence[tuple[Sparse, Picks]], shape: Shape) -> bool:
+    """Whether the entries of some are copied into the pass's order and coordinates."""
+    if len(operands) == 1:
+        return not keeps_order(operands[0][1])
+    return not all(_is_whole(*operand, shape) for operand in operands)
+
+
+def _is_whole(source: Sparse, picks: Picks, shape: Shape) -> bool:
+    return (source.shape, picks) == (shape, identity(shape))
+
+
 def dealt(operands: Sequence[tuple[Ordered, Picks]], shape: Shape, memory: int) -> list[list[Part]]:
-    """For each part, a `Part` of each operand. `shape` and the picks are in the pass's order."""
+    """For each part, a page or less of each operand. `shape` and the picks are in the pass's order."""
     if len(operands) == 1 and keeps_order(operands[0][1]):
         [(source, picks)] = operands
         return [[Part(source, picks, *keys)] for keys in _page_keys(source, picks)]
     share = memory // len(operands)
-    aligned = [
-        s if (s.shape, p) == (shape, identity(shape)) else _rearranged(s, p, shape, share)
-        for s, p in operands
-    ]
+    aligned = [s if _is_whole(s, p, shape) else _rearranged(s, p, shape, share) for s, p in operands]
     fences = sorted({source.fence(page) for source in aligned for page in range(len(source.fences[0]))})
-    # Any run of this many fences spans no more pages than there are operands, on average.
-    keys = [None, *fences[len(aligned) :: len(aligned)], None]
-    return [[Part(source, identity(shape), *pair) for source in aligned] for pair in itertools.pairwise(keys)]
+    pairs = itertools.pairwise([*fences, None])
+    return [[Part(source, identity(shape), *pair) for source in aligned] for pair in pairs]
 
 
 def _page_keys(source: Ordered, picks: Picks) -> list[tuple[Key, Key | None]]:
@@ -84,80 +76,8 @@ def _page_keys(source: Ordered, picks: Picks) -> list[tuple[Key, Key | None]]:
 
 
 def _rearranged(source: Ordered, picks: Picks, shape: Shape, memory: int) -> Ordered:
-    def batches() -> Iterator[Entries]:
-        return (seen_through(between(source, *keys), picks, shape) for keys in _page_keys(source, picks))
-
+    batches = (Part(source, picks, *keys).read(shape) for keys in _page_keys(source, picks))
     arrange = spooled if keeps_order(picks) else in_order
-    return arrange(batches(), Sparse(shape, source.dtype, source.fill, source.label), memory, source.page)
-
-
-class Columns:
-    """What a program may ask about some positions: see `as_columns`."""
-
-    def __init__(
-        self, coords: Coordinates, size: int, dense: Sequence[tuple[Values, Picks]], **named: Any
-    ) -> None:
-        self.coords, self.size, self.dense, self.named = coords, size, dense, named
-
-    @classmethod
-    def read(cls, parts: Sequence[Part], shape: Shape, dense: Sequence[tuple[Values, Picks]]) -> Columns:
-        """The union of the parts' positions, with each operand's value at each."""
-        read = [seen_through(between(source, low, high), picks, shape) for source, picks, low, high in parts]
-        first = read[0]
-        if all(
-            each.size == first.size and all(map(np.array_equal, each.coords, first.coords))
-            for each in read[1:]
-        ):
-            return cls(first.coords, first.size, dense, operand=[each.values for each in read])
-        coords = concatenated(
-            [nothing(shape, I64), *(Entries(each.coords, each.coords[0]) for each in read)]
-        ).coords
-        order = ordering(coords, shape)
-        edges = starts(tuple(c[order] for c in coords), len(order))
-        places = np.empty(len(order), I64)
-        places[order] = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
-        operands, ends = [], itertools.accumulate(each.size for each in read)
-        for part, each, end in zip(parts, read, ends, strict=True):
-            operands.append(np.full(len(edges) - 1, part.source.fill, part.source.dtype))
-            operands[-1][places[end - each.size : end]] = each.values
-        return cls(tuple(c[order[edges[:-1]]] for c in coords), len(edges) - 1, dense, operand=operands)
-
-    def __call__(self, name: tuple[str, int]) -> Values:
-        kind, number = name
-        if kind == "coordinate":
-            return self.coords[number]
-        if kind != "dense":
-            found: Values = self.named[kind][number]
-            return found
-        values, picks = self.dense[number]
-        index: list[Any] = []
-        for axis, _, window in picks:
-            at: Any = 0 if axis is None else self.coords[axis]
-            if axis is not None and (window.start or window.step > 1 or at.max(initial=0) >= len(window)):
-                at = np.clip(
-                    (at.astype(I64) - window.start) // window.step, 0, len(window) - 1
-                )  # an assignment masks the rest
-            index.append(at)
-        return np.broadcast_to(values[tuple(index)], self.size)
-
-
-def as_columns(
-    lowered: Sequence[Expr], operands: Sequence[Load], dense: list[Load], order: Sequence[int], axes: Axes
-) -> list[Expr]:
-    """Lowered expressions in terms of columns. Dense loads are added to `dense` as they are met."""
-
-    def step(instruction: Instruction, args: list[Expr]) -> Expr:
-        op, _, dtype, attr = instruction
-        if op == "index":
-            coordinates = (
-                (column(("coordinate", order.index(axis)), I64, axes), size) for axis, size in attr[1]
-            )
-            return sum((at * scalar(size, I64) for at, size in coordinates), scalar(attr[0], I64))
-        if op != "load":
-            return rebuild(instruction, args)
-        if attr in operands:
-            return column(("operand", operands.index(attr)), dtype, axes)
-        dense.extend([attr] * (attr not in dense))
-        return column(("dense", dense.index(attr)), dtype, axes)
-
-    return flatten(lowered).evaluate(step)
+    made = arrange(batches, Sparse(shape, source.dtype, source.fill, source.label), memory, source.page)
+    made.private = True
+    return made

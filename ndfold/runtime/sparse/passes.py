@@ -2,31 +2,51 @@
 
 from __future__ import annotations
 
+import math
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
 from ndfold.backends.columns import Columnwise
 from ndfold.backends.protocol import Backend
 from ndfold.errors import MemoryLimitError
-from ndfold.expr.indexing import Axes, Picks, along
+from ndfold.expr.indexing import MAX_SIZE, Axes, Picks, along
 from ndfold.expr.node import Expr, view
 from ndfold.expr.operations import source
+from ndfold.plan.explain import SparseSummary
 from ndfold.runtime.gate import Gate
-from ndfold.runtime.scheduler import Scheduler
+from ndfold.runtime.scheduler import Scheduler, free_memory
+from ndfold.runtime.sparse.batches import BATCH_ENTRIES, BATCH_SLICES, Factors, Table, as_columns
 from ndfold.runtime.sparse.formula import Formula, Load
-from ndfold.runtime.sparse.parts import as_columns, dealt, keeps_order, renumbered
-from ndfold.runtime.sparse.tasks import Context, run_part
+from ndfold.runtime.sparse.parts import Part, dealt, keeps_order, rearranges, renumbered
+from ndfold.runtime.sparse.tasks import Context, Work, run_part
 from ndfold.runtime.summary import Stage, Summary
 from ndfold.sizes import size_text
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.sources import PAGE
+from ndfold.storage.sparse.entries import flat
+from ndfold.storage.sparse.sorting import SORTING_COPIES
+from ndfold.storage.sparse.sources import Sparse
 
-ENTRY_COPIES = 3  # as read, as seen through its picks, and as decoded or aligned
-PARTS_PER_THREAD = 4  # that are in flight while results are streamed
+PAGE_COPIES = 3  # as read, as decoded, and as seen through its picks
+ENTRY_TEMPORARIES = 64  # bytes that NumPy takes for each entry of a batch, to align, gather and fold
+STATE_COPIES = 6  # of the slices' states: of entries and of backgrounds, before and after doubling
+PARTS_PER_THREAD = 2  # that are in flight while results are streamed
+UNSTREAMED_BYTES = 2**24  # results no larger are all gathered from one graph
+LONGEST_DENSIFIED = 2**22  # elements of a broadcast sparse operand that are cheaper to index than to search
+
+
+class Needs(NamedTuple):
+    """The bytes that a pass holds."""
+
+    task: int  # in each running task
+    returned: int  # in what one task returns
+    returned_in_all: int
+    result: int = 0  # in this process
+    shared: int = 0  # in each worker, beside the factors
 
 
 class SparsePass:
@@ -42,68 +62,102 @@ class SparsePass:
     ) -> None:
         self.formula, self.order, self.scheduler, self.backend = formula, list(order), scheduler, backend
         self.shape = tuple(formula.shape[axis] for axis in order)
+        self.entries = sum(array.most_entries for array, _ in formula.operands)
+        self.part_entries = sum(min(array.page, array.most_entries) for array, _ in formula.operands)
+        self._operands = [(array, renumbered(picks, self.order)) for array, picks in formula.operands]
         self._compute = compute
         self._loads: list[Load] = []
 
     def columns(self, lowered: Sequence[Expr], axes: Axes) -> list[Expr]:
         return as_columns(lowered, self.formula.operands, self._loads, self.order, axes)
 
-    @property
-    def entries(self) -> int:
-        return sum(array.most_entries for array, _ in self.formula.operands)
-
-    @property
-    def sorts(self) -> bool:
-        return not all(keeps_order(renumbered(picks, self.order)) for _, picks in self.formula.operands)
-
     @cached_property
-    def dense(self) -> list[tuple[Values, Picks]]:
-        """What the programs made so far need of each dense operand, in memory."""
-        held = []
-        for array, picks in self._loads:
-            chosen = tuple(along(k, pick.source) for k, pick in enumerate(picks))
-            part = view(
-                array if isinstance(array, Expr) else source(array),
-                chosen,
-                tuple(len(p.source) for p in picks),
-            )
-            held.append((self._compute(part), renumbered(picks, self.order)))
-        return held
+    def factors(self) -> Factors:
+        """What the programs made so far need of each operand outside the pattern, in memory."""
+        return [(self._held(*load), renumbered(load[1], self.order)) for load in self._loads]
+
+    def _held(self, array: Any, picks: Picks) -> Values | Table:
+        chosen = tuple(along(k, pick.source) for k, pick in enumerate(picks))
+        shape = tuple(len(pick.source) for pick in picks)
+        if not _is_searched(array, picks):
+            return self._compute(view(array if isinstance(array, Expr) else source(array), chosen, shape))
+        coords, values = Part(array, chosen, None, None).read(shape)
+        positions = flat(coords, shape, len(values))
+        order = np.argsort(positions, kind="stable")
+        return Table(shape, np.append(positions[order], MAX_SIZE), np.append(values[order], array.fill))
 
     def task_bytes(self, programs: Sequence[Columnwise], slices: int) -> int:
-        """What a task holds, if its part has no more than so many `slices`."""
-        entries = max(sum(min(getattr(a, "page", PAGE), a.most_entries) for a, _ in self.formula.operands), 1)
-        slices = min(slices, entries)
-        wide = 8 * len(self.shape) + sum(array.dtype.itemsize for array, _ in self.formula.operands)
+        """What a task holds beside its results, if the pass has no more than so many `slices`."""
+        entries = max(min(self.part_entries, BATCH_ENTRIES), 1)
+        slices = min(slices, entries, BATCH_SLICES)
+        pages = sum(min(a.page, a.most_entries) * a.entry_bytes for a, _ in self._operands)
         schedules = [program.schedule(self.backend, slices, entries) for program in programs]
         scratch = max(each.scratch_bytes + each.spare_bytes for each in schedules)
-        return (
-            ENTRY_COPIES * wide * entries + scratch + 3 * slices * sum(t.itemsize for t in programs[0].dtypes)
-        )
+        states = STATE_COPIES * slices * sum(dtype.itemsize for dtype in programs[0].dtypes)
+        # An arena that has to grow is held together with what spilled from it.
+        return PAGE_COPIES * pages + ENTRY_TEMPORARIES * entries + 2 * scratch + states
 
-    def run(
-        self, title: str, work: Callable[..., Any], task_bytes: int, *extra: Values, streaming: bool = False
-    ) -> Iterator[Any]:
-        """What `work` gives for each part, in order. If `streaming`, only a few are held at once."""
-        scheduler = self.scheduler
-        workers, threads, limit, remote = scheduler.resources
-        arrays = [*(values for values, _ in self.dense), *extra]
-        if task_bytes > limit:
-            raise MemoryLimitError(
-                f"A task on these sparse arrays needs {size_text(task_bytes)}, "
-                f"and memory_limit is {size_text(limit)}. Raise the limit."
+    @cached_property
+    def own_limit(self) -> int:
+        """For this process, which gathers the results. A cluster's limit is its workers'."""
+        return self.scheduler.settings.memory_limit or free_memory()
+
+    def _sorting_room(self) -> int:
+        return self.own_limit // 2
+
+    def _fitted(self, needs: Needs) -> tuple[int, bool, int, str | None]:
+        """The threads that fit, whether results are streamed, the peak, and why nothing fits if so."""
+        _, threads, limit, remote = self.scheduler.resources
+        streams = remote or needs.returned_in_all > UNSTREAMED_BYTES
+        each = needs.task + needs.returned * PARTS_PER_THREAD * streams
+        fixed = needs.shared + sum(_factor_bytes(*load) for load in self._loads)
+        copied = sum(a.most_entries * a.entry_bytes for a, _ in self._operands)
+        sorting = min(self._sorting_room(), SORTING_COPIES * copied) * rearranges(self._operands, self.shape)
+        own = needs.result + needs.returned_in_all * (not streams)
+        threads = max(min(threads, self._parts, (limit - fixed - (own + sorting) * (not remote)) // each), 1)
+        refusal = None
+        if needs.result > self.own_limit:
+            refusal = (
+                f"Reducing this sparse array gives results of {size_text(needs.result)}, and the memory limit "
+                f"is {size_text(self.own_limit)}. Raise memory_limit, or reduce a slice of it at a time."
             )
-        threads = min(threads, limit // task_bytes)
-        operands = [(array, renumbered(picks, self.order)) for array, picks in self.formula.operands]
-        parts = dealt(operands, self.shape, limit)
-        window = PARTS_PER_THREAD * workers * threads if streaming else max(len(parts), 1)
-        labels = tuple(dict.fromkeys(array.label for array, _ in operands))
+        elif fixed + each > limit:
+            refusal = (
+                f"A task on these sparse arrays needs {size_text(fixed + each)}, of which {size_text(fixed)} "
+                f"is dense operands, and memory_limit is {size_text(limit)}. Raise the limit."
+            )
+        return threads, streams, fixed + threads * each + (own + sorting) * (not remote), refusal
+
+    @property
+    def _parts(self) -> int:
+        return sum(-(-array.most_entries // array.page) for array, _ in self._operands)
+
+    def summary(self, names: Sequence[str], needs: Needs, rounds: int = 1) -> SparseSummary:
+        nbytes = sum(array.most_entries * array.entry_bytes for array, _ in self._operands)
+        sorts = not all(keeps_order(picks) for _, picks in self._operands)
+        shape, peak = self.formula.shape, self._fitted(needs)[2]
+        return SparseSummary(tuple(names), shape, self.entries, rounds * self._parts, rounds * nbytes, peak, sorts)
+
+    def check(self, needs: Needs) -> None:
+        if refusal := self._fitted(needs)[3]:
+            raise MemoryLimitError(refusal)
+
+    @cached_property
+    def _dealt(self) -> list[list[Part]]:
+        return dealt(self._operands, self.shape, self._sorting_room())
+
+    def run(self, title: str, work: Work, needs: Needs, *extra: Values) -> Iterator[Any]:
+        """All that `work` yields, in the pattern's order."""
+        self.check(needs)
+        scheduler, (threads, streams, _, _) = self.scheduler, self._fitted(needs)
+        workers, _, _, remote = scheduler.resources
+        arrays, picks = [*(values for values, _ in self.factors), *extra], tuple(p for _, p in self.factors)
+        parts, labels = self._dealt, tuple(dict.fromkeys(array.label for array, _ in self._operands))
+        window = PARTS_PER_THREAD * workers * threads if streams else max(len(parts), 1)
         for start in range(0, len(parts), window):
             gate, token = Gate(threads), uuid.uuid4().hex
-            context = Context(
-                self.backend.name, scheduler.settings, gate, self.shape, tuple(p for _, p in self.dense)
-            )
-            shared = {f"dense-{token}-{n}": values for n, values in enumerate(arrays)}
+            context = Context(title, self.backend.name, scheduler.settings, gate, self.shape, picks)
+            shared = {f"factor-{token}-{n}": values for n, values in enumerate(arrays)}
             tasks: dict[Any, Any] = {key: DataNode(key, values) for key, values in shared.items()}
             name, chosen = f"{title}-sparse-{token}", parts[start : start + window]
             keys = [(name, n) for n in range(len(chosen))]
@@ -111,4 +165,16 @@ class SparsePass:
                 sent = [part.portable() for part in each] if remote else each
                 tasks[key] = Task(key, run_part, context, work, sent, *map(TaskRef, shared))
             summary = Summary(title, self.backend.name, labels, (), (Stage(title, name, len(keys), 0),))
-            yield from scheduler.run(tasks, keys, gate, threads, summary)
+            for results in scheduler.run(tasks, keys, gate, threads, summary):
+                yield from results
+
+
+def _is_searched(array: Any, picks: Picks) -> bool:
+    size = math.prod(len(pick.source) for pick in picks)
+    return isinstance(array, Sparse) and max(LONGEST_DENSIFIED, array.most_entries) < size < MAX_SIZE
+
+
+def _factor_bytes(array: Any, picks: Picks) -> int:
+    if _is_searched(array, picks):
+        return int(array.most_entries * (8 + array.dtype.itemsize))
+    return int(math.prod(len(pick.source) for pick in picks) * array.dtype.itemsize)

@@ -3,33 +3,36 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ndfold.backends.columns import Columnwise
-from ndfold.errors import MemoryLimitError
-from ndfold.expr.dtypes import C128, F64, DType, is_exact
+from ndfold.expr.dtypes import C128, F64, I64, DType, is_exact
 from ndfold.expr.indexing import MAX_SIZE, Shape, along
-from ndfold.expr.node import Expr, view
+from ndfold.expr.node import Expr, cast, node, view
 from ndfold.expr.operations import source
 from ndfold.expr.program import ENTRIES, SLICES
+from ndfold.plan.explain import SparseSummary
 from ndfold.reductions.declaration import traced
 from ndfold.runtime.sparse import tasks
+from ndfold.runtime.sparse.batches import BATCH_SLICES
 from ndfold.runtime.sparse.formula import Formula, is_constant
-from ndfold.runtime.sparse.passes import SparsePass
+from ndfold.runtime.sparse.passes import Needs, SparsePass
 from ndfold.runtime.sparse.slices import Reducer, Slices
-from ndfold.sizes import size_text
 from ndfold.storage.memory import InMemory
 from ndfold.storage.protocol import Stored, Values
 from ndfold.storage.sparse.entries import Coordinates, Entries, canonical, concatenated, nothing
-from ndfold.storage.sparse.sources import PAGE, Ordered
+from ndfold.storage.sparse.sources import Ordered, Sparse
 
 # A result is kept dense up to this many elements, or this many for each entry if that is more.
-DENSE_RESULT = 2**24
+DENSE_RESULT = 2**22
 DENSE_PER_ENTRY = 4
+SPARSE_RESULT_COPIES = 4  # as gathered, as joined, and while it is sorted
+
+Found = Iterator[tuple[Coordinates, list[Values]]]  # some slices, and each reduction's results for them
 
 
 def reduction_order(formula: Formula, reduces: Sequence[Expr]) -> tuple[list[int], int]:
@@ -56,39 +59,52 @@ class Reductions:
             raise OverflowError(f"A position in a slice of shape {walk.shape[kept:]} does not fit int64.")
         uniform = all(map(is_constant, formula.backgrounds))
         self._reducer = reducer = Reducer(walk.shape, kept, programs, inputs[0], inputs[1], uniform)
-        self.task_bytes = walk.task_bytes(
-            [reducer.fold, reducer.double, reducer.finish], math.prod(self.shape)
-        )
-        self.names = list(dict.fromkeys(r.attr.reduction.name for r in reduces))
+        self._names = list(dict.fromkeys(r.attr.reduction.name for r in reduces))
 
         size, each = math.prod(self.shape), sum(r.dtype.itemsize for r in reduces)
-        self._dense = not uniform or size <= max(DENSE_RESULT, DENSE_PER_ENTRY * walk.entries)
-        self.result_bytes = min(size, walk.entries) * (each + 8 * kept) * 2 + self._dense * size * (each + 1)
+        self.dense = not uniform or size <= max(DENSE_RESULT, DENSE_PER_ENTRY * walk.entries)
+        returned = min(size, walk.entries) * (each + 8 * kept)
+        self.needs = Needs(
+            walk.task_bytes([reducer.fold, reducer.double, reducer.finish], size),
+            min(size, walk.part_entries) * (each + 8 * kept),
+            returned,
+            size * (each + 2) if self.dense else SPARSE_RESULT_COPIES * returned,
+        )
+
+    def summary(self) -> SparseSummary:
+        return self._walk.summary(self._names, self.needs)
 
     def run(self) -> list[Expr]:
-        walk, reducer, backend = self._walk, self._reducer, self._walk.backend
-        _check_result(self.result_bytes, walk)
-        title = self.names[0] if len(self.names) == 1 else "reductions"
-        done = [each for each in walk.run(title, partial(tasks.reduced, reducer), self.task_bytes) if each]
-        found: list[tuple[Coordinates, list[Values]]] = [(keys, results) for keys, results, _ in done]
-        with backend.site.workspace.scope(), np.errstate(all="ignore"):
-            if done:
-                ends = reducer.joined(backend, Slices.concatenated([each[2] for each in done]))
-                found.append((ends.keys, reducer.finished(backend, ends, walk.dense)))
-            stored = self._densely(found) if self._dense else self._sparsely(found)
+        self._walk.check(self.needs)
+        with np.errstate(all="ignore"):
+            stored = self._densely(self._found()) if self.dense else self._sparsely(self._found())
         return [self._in_place_of(r, result) for r, result in zip(self._reduces, stored, strict=True)]
 
-    def _without_entries(self, keys: Coordinates, count: int) -> list[Values]:
-        return self._reducer.finished(self._walk.backend, self._reducer.empty(keys, count), self._walk.dense)
+    def supposed(self) -> list[Expr]:
+        """For a plan that will not run: arrays like the results."""
+        if self.dense:
+            return [stand_in(r) for r in self._reduces]
+        count = min(math.prod(self.shape), self._walk.entries)
+        return [self._in_place_of(r, _Supposed(self.shape, r.dtype, count)) for r in self._reduces]
 
-    def _densely(self, found: list[tuple[Coordinates, list[Values]]]) -> list[Stored]:
-        # The leading axis gives a rank-0 result something to index.
-        arrays, seen = (
-            [np.empty((1, *self.shape), r.dtype) for r in self._reduces],
-            np.zeros((1, *self.shape), bool),
-        )
+    def _found(self) -> Found:
+        walk, reducer, pieces = self._walk, self._reducer, []
+        title = self._names[0] if len(self._names) == 1 else "reductions"
+        for keys, results, ends in walk.run(title, partial(tasks.reduced, reducer), self.needs):
+            pieces.append(ends)
+            yield keys, results
+        if pieces:
+            whole = reducer.joined(walk.backend, Slices.concatenated(pieces))
+            yield whole.keys, reducer.finished(walk.backend, whole, walk.factors)
+
+    def _without_entries(self, keys: Coordinates, count: int) -> list[Values]:
+        return self._reducer.finished(self._walk.backend, self._reducer.empty(keys, count), self._walk.factors)
+
+    def _densely(self, found: Found) -> list[Stored]:
+        shape = self.shape or (1,)
+        arrays, seen = [np.empty(shape, r.dtype) for r in self._reduces], np.zeros(shape, bool)
         for keys, results in found:
-            place: Any = (0, *keys) if keys else slice(len(results[0]))
+            place: Any = tuple(key.astype(np.intp) for key in keys) or slice(len(results[0]))
             seen[place] = True
             for array, result in zip(arrays, results, strict=True):
                 array[place] = result
@@ -96,17 +112,18 @@ class Reductions:
             for array, fill in zip(arrays, self._without_entries((), 1), strict=True):
                 np.copyto(array, fill[0], where=~seen)
         elif not self._reducer.uniform:
-            for start in range(0, seen.size, PAGE):
-                missing = start + np.flatnonzero(~seen.reshape(-1)[start : start + PAGE])
-                results = self._without_entries(np.unravel_index(missing, seen.shape)[1:], len(missing))
+            for start in range(0, seen.size, BATCH_SLICES):
+                missing = start + np.flatnonzero(~seen.reshape(-1)[start : start + BATCH_SLICES])
+                results = self._without_entries(np.unravel_index(missing, shape), len(missing))
                 for array, result in zip(arrays, results, strict=True):
                     array.reshape(-1)[missing] = result
         return [InMemory(array.reshape(self.shape)) for array in arrays]
 
-    def _sparsely(self, found: list[tuple[Coordinates, list[Values]]]) -> list[Stored]:
+    def _sparsely(self, found: Found) -> list[Stored]:
         made: list[Stored] = []
+        listed = list(found)
         for n, fill in enumerate(self._without_entries((), 1)):
-            parts = [nothing(self.shape, fill.dtype), *(Entries(keys, results[n]) for keys, results in found)]
+            parts = [nothing(self.shape, fill.dtype), *(Entries(keys, results[n]) for keys, results in listed)]
             made.append(Ordered.held(canonical(concatenated(parts), self.shape), self.shape, fill[0]))
         return made
 
@@ -117,42 +134,67 @@ class Reductions:
         )
 
 
-def _check_result(nbytes: int, walk: SparsePass) -> None:
-    limit = walk.scheduler.resources.memory_limit
-    if nbytes > limit:
-        raise MemoryLimitError(
-            f"Reducing this sparse array gives results of {size_text(nbytes)}, and memory_limit is "
-            f"{size_text(limit)}. Raise the limit, or reduce a slice of it at a time."
-        )
+def stand_in(reduce: Expr) -> Expr:
+    """For a plan that will not run: something of a dense result's shape, which costs nothing to read."""
+    steps = tuple((axis, 1) for axis in range(len(reduce.shape)))
+    return cast(node("index", (), I64, (0, steps), reduce.shape), reduce.dtype)
+
+
+class _Supposed(Sparse):
+    def __init__(self, shape: Shape, dtype: DType, count: int) -> None:
+        super().__init__(shape, dtype, 0, "sparse result")
+        self._count = count
+
+    @property
+    def most_entries(self) -> int:
+        return self._count
 
 
 class Product:
-    """A sparse matrix, whose background is zero, times a dense one. SciPy multiplies each part."""
+    """A sparse matrix, whose background is zero, times a dense one. SciPy multiplies each batch.
+
+    Every worker needs all the rows of the dense one, so it gets as many columns at a time as fit.
+    """
 
     def __init__(self, walk: SparsePass, columns: int, dtype: DType) -> None:
         self._walk, self._dtype = walk, dtype
         self._program = Columnwise(walk.columns(walk.formula.values, ENTRIES), ENTRIES)
-        self.shape: Shape = walk.formula.shape[0], columns
-        self.names, self.task_bytes = ["matmul"], walk.task_bytes([self._program], PAGE)
-        self.result_bytes = (
-            (3 * self.shape[0] + walk.formula.shape[1]) * columns * (16 if dtype.kind != "f" else 8)
+        # Beside wrapped integers goes a rounded copy, which shows whether they wrapped.
+        self._wide = [dtype, F64] if is_exact(dtype) else [C128 if dtype.kind == "c" else F64]
+        (rows, inner), each = walk.formula.shape, sum(wide.itemsize for wide in self._wide)
+        returned = min(rows, walk.part_entries) * each
+        room = walk.scheduler.resources.memory_limit // 4
+        self._width = width = max(min(columns, room // (inner * each + 3 * returned)), 1)
+        self._shape = rows, columns
+        self.needs = Needs(
+            walk.task_bytes([self._program], rows),
+            returned * width,
+            min(rows, walk.entries) * each * width,
+            (rows + inner) * columns * dtype.itemsize + 2 * rows * width * each,
+            inner * width * each,
         )
 
-    def run(self, matrix: Values) -> Expr:
-        walk, dtype = self._walk, self._dtype
-        _check_result(self.result_bytes, walk)
-        # Beside wrapped integers goes a rounded copy, which shows whether they wrapped.
-        wide = [dtype, F64] if is_exact(dtype) else [C128 if dtype.kind == "c" else F64]
-        totals = [np.zeros(self.shape, each) for each in wide]
-        matrices = [np.ascontiguousarray(matrix, each) for each in wide]
+    def summary(self) -> SparseSummary:
+        return self._walk.summary(["matmul"], self.needs, -(-self._shape[1] // self._width))
+
+    def run(self, matrix: Callable[[], Values]) -> Expr:
+        self._walk.check(self.needs)
+        whole, result = matrix(), np.empty(self._shape, self._dtype)
         with np.errstate(all="ignore"):
-            for rows, products in walk.run(
-                "matmul", partial(tasks.multiplied, self._program), self.task_bytes, *matrices
-            ):
-                for total, product in zip(totals, products, strict=True):
-                    total[rows] += product
-            if is_exact(dtype) and (abs(totals[1] - totals[0]) > 2.0**63).any():
-                raise OverflowError(
-                    f"An integer sum does not fit {dtype}. For a rounded result, use astype('float64') first."
-                )
-            return source(InMemory(totals[0].astype(dtype, copy=False)))
+            for start in range(0, self._shape[1], self._width):
+                panel = np.s_[:, start : start + self._width]
+                result[panel] = self._times(whole[panel])
+        return source(InMemory(result))
+
+    def _times(self, matrix: Values) -> Values:
+        totals = [np.zeros((self._shape[0], matrix.shape[1]), wide) for wide in self._wide]
+        matrices = [np.ascontiguousarray(matrix, wide) for wide in self._wide]
+        work = partial(tasks.multiplied, self._program)
+        for rows, products in self._walk.run("matmul", work, self.needs, *matrices):
+            for total, product in zip(totals, products, strict=True):
+                total[rows] += product
+        if is_exact(self._dtype) and (abs(totals[1] - totals[0]) > 2.0**63).any():
+            raise OverflowError(
+                f"An integer sum does not fit {self._dtype}. For a rounded result, use astype('float64') first."
+            )
+        return totals[0]

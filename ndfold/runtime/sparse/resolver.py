@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,10 +13,9 @@ import numpy as np
 
 from ndfold.backends.columns import Columnwise
 from ndfold.backends.protocol import Backend
-from ndfold.expr.dtypes import I64
 from ndfold.expr.functions import isfinite
-from ndfold.expr.indexing import Shape, subscript
-from ndfold.expr.node import Expr, cast, node, nodes, view, walk
+from ndfold.expr.indexing import Shape, axes_of, subscript
+from ndfold.expr.node import Expr, node, nodes, view, walk
 from ndfold.expr.operations import source, transpose
 from ndfold.expr.program import ENTRIES
 from ndfold.plan.explain import SparseSummary
@@ -26,12 +26,15 @@ from ndfold.runtime.scheduler import Scheduler
 from ndfold.runtime.selection import selected
 from ndfold.runtime.sparse import tasks
 from ndfold.runtime.sparse.formula import Formula, analysed, is_constant, value_of, varying
-from ndfold.runtime.sparse.passes import SparsePass
-from ndfold.runtime.sparse.reducing import Product, Reductions, reduction_order
+from ndfold.runtime.sparse.passes import Needs, SparsePass
+from ndfold.runtime.sparse.reducing import Product, Reductions, reduction_order, stand_in
 from ndfold.storage.memory import InMemory
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.entries import Entries, index_dtype
-from ndfold.storage.sparse.sources import PAGE, Sparse
+from ndfold.storage.sparse.entries import Entries, index_dtype, without
+from ndfold.storage.sparse.sources import Ordered, Sparse
+
+LARGEST_CHECK = 2**36  # elements of a dense operand that are worth reading to keep a product sparse
+LARGEST_FULL_FACTOR = 2**22  # elements; beyond it, a dense operand that is not broadcast is streamed
 
 
 def is_sparse_source(x: Expr) -> bool:
@@ -62,6 +65,7 @@ class Resolver:
     def __init__(self, scheduler: Scheduler, compute: Callable[[Expr], Values] | None) -> None:
         self._scheduler, self._dense = scheduler, compute
         self._nonzero: dict[Expr, bool] = {}
+        self._kept_bytes = 0  # of the results of earlier passes
         self.summaries: list[SparseSummary] = []
 
     @cached_property
@@ -74,7 +78,7 @@ class Resolver:
         if self._dense is not None:
             memory = self._scheduler.resources.memory_limit
             unordered = filter(is_sparse_source, nodes(*exprs))
-            exprs = substituted(exprs, {x: source(x.attr.ordered(memory)) for x in unordered})
+            exprs = substituted(exprs, {x: source(_ordered(x.attr, memory)) for x in unordered})
         while ready := _ready(exprs, left_dense):
             results: dict[Expr, Expr] = {}
             siblings: dict[Any, list[Expr]] = defaultdict(list)
@@ -97,10 +101,14 @@ class Resolver:
         if not formula.operands or not is_constant(formula.backgrounds[0]):
             return None
         like = Sparse(expr.shape, expr.dtype, value_of(formula.backgrounds[0]), formula.operands[0][0].label)
+        if math.prod(expr.shape) == 1:
+            origin = tuple(np.zeros(1, index_dtype(1)) for _ in expr.shape)
+            return like, iter([without(Entries(origin, self._compute(expr).reshape(1)), like.fill)])
         each = self._pass(formula, [axis for axis, n in enumerate(expr.shape) if n != 1])
         program = Columnwise(each.columns(formula.values, ENTRIES), ENTRIES)
         work = partial(tasks.evaluated, program, like.fill)
-        parts = each.run("elementwise", work, each.task_bytes([program], PAGE), streaming=True)
+        returned = (n * like.entry_bytes for n in (each.part_entries, each.entries))
+        parts = each.run("elementwise", work, Needs(each.task_bytes([program], 1), *returned))
         return like, (_with_all_axes(part, each.order, expr.shape) for part in parts)
 
     def _compute(self, x: Expr) -> Values:
@@ -110,9 +118,14 @@ class Resolver:
         return self._dense(x)
 
     def _any_true(self, x: Expr) -> bool:
-        if self._dense is not None and x not in self._nonzero:
-            self._nonzero[x] = bool(self._dense(reduced(AnyTrue(), [x], None, None, False)))
-        return self._nonzero.get(x, False)
+        """True also if finding out would cost too much. A plan that will not run supposes not."""
+        if x not in self._nonzero:
+            found = reduced(AnyTrue(), [x], None, None, keepdims=True)
+            if math.prod(x.shape) > LARGEST_CHECK and not self._operands(found):
+                self._nonzero[x] = True
+            else:
+                self._nonzero[x] = self._dense is not None and bool(self._compute(self.resolved([found])[0]))
+        return self._nonzero[x]
 
     def _analysed(self, exprs: Sequence[Expr]) -> Formula:
         return analysed(exprs, self._any_true)
@@ -121,20 +134,23 @@ class Resolver:
         return SparsePass(formula, order, self._scheduler, self.backend, self._compute)
 
     def _operands(self, reduce: Expr) -> frozenset[Any]:
-        """Its sparse operands, or none if its slices' backgrounds are not each one value."""
+        """Its sparse operands, or none if it is for the dense engine."""
         formula = self._analysed(reduce.args)
-        suits = math.prod(formula.shape) and not any(
-            varying(b) & set(reduce.attr.axes) for b in formula.backgrounds
+        size, axes = math.prod(formula.shape), {a for a, n in enumerate(formula.shape) if n != 1}
+        if size <= 1 or any(varying(b) & set(reduce.attr.axes) for b in formula.backgrounds):
+            return frozenset()
+        loads = (x.attr for x in nodes(*formula.values) if x.op == "load" and x.attr not in formula.operands)
+        full = any(
+            axes_of(picks) == axes and math.prod(len(p.source) for p in picks) == size for _, picks in loads
         )
-        return frozenset(formula.operands if suits else ())
+        return frozenset(() if full and size > LARGEST_FULL_FACTOR else formula.operands)
 
     def _reductions(self, group: list[Expr]) -> list[Expr]:
         formula = self._analysed([arg for x in group for arg in x.args])
         order, kept = reduction_order(formula, group)
-        each = self._pass(formula, order)
-        work = Reductions(each, group, kept)
-        self._note(each, work)
-        return [_stand_in(x) for x in group] if self._dense is None else work.run()
+        work = Reductions(self._pass(formula, order), group, kept)
+        self._note(work)
+        return work.supposed() if self._dense is None else work.run()
 
     def _product(self, reduce: Expr) -> Expr | None:
         """Its arguments are a matrix broadcast along the last axis, and one along the first."""
@@ -148,39 +164,32 @@ class Resolver:
             sparse, dense = (transpose(right, (1, 0)), transpose(left, (1, 0))) if swapped else (left, right)
             formula = self._analysed([sparse])
             [background] = formula.backgrounds
-            if (
-                not formula.operands
-                or not is_constant(background)
-                or value_of(background)
-                or sparse.shape[1] == 1
-            ):
+            if not formula.operands or not is_constant(background) or value_of(background):
                 continue
+            if 1 in dense.shape:  # a product with a vector is an ordinary reduction
+                return None
             if self._any_true(~isfinite(dense)):  # implicit zeros would then count
                 continue
             each = self._pass(formula, [0, 1] if sparse.shape[0] != 1 else [1])
             work = Product(each, dense.shape[1], reduce.dtype)
-            self._note(each, work)
+            self._note(work)
             if self._dense is None:
-                return _stand_in(reduce)
-            product = work.run(self._compute(dense))
+                return stand_in(reduce)
+            product = work.run(partial(self._compute, dense))
             product = transpose(product, (1, 0)) if swapped else product
             return view(product, *subscript(np.s_[:, None], product.shape))
         return None
 
-    def _note(self, each: SparsePass, work: Reductions | Product) -> None:
-        _, threads, limit, _ = self._scheduler.resources
-        parts = sum(-(-a.most_entries // getattr(a, "page", PAGE)) for a, _ in each.formula.operands)
-        nbytes = sum(
-            a.most_entries * (a.dtype.itemsize + sum(index_dtype(n).itemsize for n in a.shape))
-            for a, _ in each.formula.operands
-        )
-        peak = work.result_bytes + work.task_bytes * max(min(threads, parts, limit // work.task_bytes), 1)
-        peak = max(peak, min(limit, 5 * nbytes) * each.sorts)
-        self.summaries.append(
-            SparseSummary(
-                tuple(work.names), each.formula.shape, each.entries, parts, nbytes, peak, each.sorts
-            )
-        )
+    def _note(self, work: Reductions | Product) -> None:
+        summary = work.summary()
+        self.summaries.append(replace(summary, peak_memory=summary.peak_memory + self._kept_bytes))
+        self._kept_bytes += work.needs.result * (not self._scheduler.resources.remote)
+
+
+def _ordered(array: Sparse, memory: int) -> Ordered:
+    made = array.ordered(memory)
+    made.private |= made is not array  # it may have been sorted into temporary files
+    return made
 
 
 def _ready(exprs: Sequence[Expr], left_dense: set[Expr]) -> list[Expr]:
@@ -196,12 +205,6 @@ def _ready(exprs: Sequence[Expr], left_dense: set[Expr]) -> list[Expr]:
         if blocked:
             waiting.add(x)
     return ready
-
-
-def _stand_in(reduce: Expr) -> Expr:
-    """For a plan that will not run: something of a result's shape, which costs nothing to read."""
-    steps = tuple((axis, 1) for axis in range(len(reduce.shape)))
-    return cast(node("index", (), I64, (0, steps), reduce.shape), reduce.dtype)
 
 
 def _with_all_axes(entries: Entries, order: Sequence[int], shape: Shape) -> Entries:

@@ -15,15 +15,15 @@ import numpy as np
 from ndfold.backends.columns import Columnwise, column
 from ndfold.backends.protocol import Backend
 from ndfold.expr.dtypes import BOOL, I64
-from ndfold.expr.indexing import MAX_SIZE, Picks, Shape
+from ndfold.expr.indexing import MAX_SIZE, Shape
 from ndfold.expr.node import Expr, where
 from ndfold.expr.program import ENTRIES, SLICES, Instruction, flatten, rebuild
 from ndfold.reductions.declaration import Traced
-from ndfold.runtime.sparse.parts import Columns
+from ndfold.runtime.sparse.batches import Columns, Factors
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.entries import Coordinates, flat, starts
 
-Dense = Sequence[tuple[Values, Picks]]
+TABULATED = 2**12  # numbers of entries for which the state of a uniform background is kept
 
 
 class Slices(NamedTuple):
@@ -66,6 +66,7 @@ class Reducer:
         self.shape, self.kept, self.length = shape, kept, math.prod(shape[kept:])
         self.positional = any(each.positional for each in reductions)
         self.uniform = uniform  # every slice has the same background
+        self._table: list[Values] | None = None
 
         def counted(instruction: Instruction, args: list[Expr]) -> Expr:
             return (
@@ -98,12 +99,11 @@ class Reducer:
         self.double = Columnwise(chosen(0, merged(a, b), a) + merged(b, b), SLICES)
         self.finish = Columnwise([each.finished(both[span]) for each, span in spans], SLICES)
 
-    def folded(self, backend: Backend, columns: Columns) -> Slices:
-        offsets = starts(columns.coords[: self.kept], columns.size)
+    def folded(self, backend: Backend, columns: Columns, offsets: Values) -> Slices:
         firsts, stored, spans = offsets[:-1], np.diff(offsets), []
         if self.positional:
             at = flat(columns.coords[self.kept :], self.shape[self.kept :], columns.size)
-            gap = np.append(np.diff(at) > 1, False)[: columns.size]
+            gap = np.append(np.diff(at) > 1, False)
             gap[offsets[1:] - 1] = False
             first_gap = np.minimum.reduceat(np.where(gap, at + 1, MAX_SIZE), firsts)
             last_gap = np.maximum.reduceat(np.where(gap, np.roll(at, -1) - 1, -1), firsts)
@@ -144,19 +144,26 @@ class Reducer:
             pieces = pieces.select(np.flatnonzero(~rank & 1))
         return pieces
 
-    def finished(self, backend: Backend, slices: Slices, dense: Dense) -> list[Values]:
+    def finished(self, backend: Backend, slices: Slices, factors: Factors) -> list[Values]:
         """Each reduction's results for slices whose entries are all accounted for."""
         stored, count = slices.stored, len(slices.stored)
-        if self.uniform and not self.positional:  # then only the number of entries matters
-            distinct, which = np.unique(stored, return_inverse=True)
-            table = self._background(backend, Slices((), [], distinct, []), dense)
-            background = [field[which] for field in table]
+        if not count:
+            return [np.empty(0, dtype) for dtype in self.finish.dtypes]
+        if not self.uniform or self.positional:
+            background = self._background(backend, slices, factors)
+        elif stored.max() < TABULATED:  # only the number of entries matters
+            self._table = self._table or self._by_count(backend, np.arange(min(TABULATED, self.length + 1)))
+            background = [field.take(stored) for field in self._table]
         else:
-            background = self._background(backend, slices, dense)
+            distinct, which = np.unique(stored, return_inverse=True)
+            background = [field.take(which) for field in self._by_count(backend, distinct)]
         flags = [stored > 0, stored < min(self.length, MAX_SIZE)]
         return self.finish(backend, Columns((), count, (), a=slices.fields, b=background, flag=flags), count)
 
-    def _background(self, backend: Backend, slices: Slices, dense: Dense) -> list[Values]:
+    def _by_count(self, backend: Backend, stored: Values) -> list[Values]:
+        return self._background(backend, Slices((), [], stored, []), ())
+
+    def _background(self, backend: Backend, slices: Slices, factors: Factors) -> list[Values]:
         """The state of each slice's implicit values: one at the last such position, the rest at the first."""
         count = len(slices.stored)
         gaps: list[Any] = [None, None]
@@ -166,7 +173,7 @@ class Reducer:
             before = np.where(last_gap >= 0, last_gap, first - 1)
             gaps = [np.where(first > 0, 0, after), np.where(last < self.length - 1, self.length - 1, before)]
         power, total = (
-            self.single(backend, Columns(slices.keys, count, dense, position=[at]), count) for at in gaps
+            self.single(backend, Columns(slices.keys, count, factors, position=[at]), count) for at in gaps
         )
         left = np.maximum(
             self.length - 1 - slices.stored.astype(object if self.length > MAX_SIZE else I64), 0

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,60 +15,87 @@ from ndfold.backends.discovery import named
 from ndfold.backends.protocol import Backend
 from ndfold.expr.indexing import Picks, Shape
 from ndfold.runtime.gate import Gate
-from ndfold.runtime.sparse.parts import Columns, Part
+from ndfold.runtime.meter import TALLY
+from ndfold.runtime.sparse.batches import Columns, batches
+from ndfold.runtime.sparse.parts import Part
 from ndfold.runtime.sparse.slices import Reducer, Slices
 from ndfold.settings import Settings
+from ndfold.sizes import size_text
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.entries import Coordinates, Entries, starts, without
+from ndfold.storage.sparse.entries import Coordinates, Entries, without
+
+# Given the backend, a batch and the pass's further arrays, it yields results.
+Work = Callable[..., Iterator[Any]]
 
 
 class Context(NamedTuple):
     """What the tasks of one pass share."""
 
+    title: str
     backend: str
     settings: Settings
     gate: Gate
     shape: Shape
-    dense_picks: tuple[Picks, ...]
+    factor_picks: tuple[Picks, ...]
 
 
-def run_part(context: Context, work: Callable[..., Any], parts: Sequence[Part], *arrays: Values) -> Any:
-    """`arrays` are the dense operands, and then whatever else `work` takes."""
-    backend, settings, count = named(context.backend), context.settings, len(context.dense_picks)
-    with (
-        context.gate.passage(),
-        backend.site.workspace.scope(mode=settings.workspace_mode),
-        np.errstate(all="ignore"),
-    ):
-        dense = list(zip(arrays[:count], context.dense_picks, strict=True))
-        return work(backend, Columns.read(parts, context.shape, dense), *arrays[count:])
+def run_part(context: Context, work: Work, parts: Sequence[Part], *arrays: Any) -> list[Any]:
+    """`arrays` are the factors, and then whatever else `work` takes."""
+    backend, settings, count = named(context.backend), context.settings, len(context.factor_picks)
+    factors, results = list(zip(arrays[:count], context.factor_picks, strict=True)), []
+    mode = settings.workspace_mode or ("poison" if settings.debug else None)
+    with context.gate.passage(), ExitStack() as cleanup:
+        cleanup.enter_context(backend.site.workspace.scope(mode=mode))
+        cleanup.enter_context(np.errstate(all="ignore"))
+        for hook, value in settings.around_task:
+            cleanup.enter_context(hook(value))
+        start = perf_counter()
+        read = [part.read(context.shape) for part in parts]
+        ready = perf_counter()
+        for columns in batches(read, [part.source.fill for part in parts], context.shape, factors):
+            context.gate.check()
+            results += work(backend, columns, *arrays[count:])
+        _count(context, sum(each.nbytes for each in read), ready - start, perf_counter() - ready)
+    return results
 
 
-def evaluated(program: Columnwise, fill: Any, backend: Backend, columns: Columns) -> Entries:
+def _count(context: Context, nbytes: int, reading: float, computing: float) -> None:
+    counts = TALLY.counts
+    counts.backend = context.backend
+    counts.tasks += 1
+    counts.bytes_read += nbytes
+    counts.read_seconds += reading
+    counts.kernel_seconds += computing
+    if context.settings.verbose:
+        sys.stderr.write(
+            f"ndfold: {context.title} [stored values]: {size_text(nbytes)} on {context.backend}; "
+            f"read {reading:.3f} s, kernels {computing:.3f} s\n"
+        )
+
+
+def evaluated(program: Columnwise, fill: Any, backend: Backend, columns: Columns) -> Iterator[Entries]:
     """The entries of an elementwise result."""
-    return without(Entries(columns.coords, *program(backend, columns, columns.size)), fill)
+    yield without(Entries(columns.coords, *program(backend, columns, columns.size)), fill)
 
 
 def reduced(
     reducer: Reducer, backend: Backend, columns: Columns
-) -> tuple[Coordinates, list[Values], Slices] | None:
+) -> Iterator[tuple[Coordinates, list[Values], Slices]]:
     """The results for the slices that lie wholly here, and the states of the two that may go on."""
-    if not columns.size:
-        return None
-    slices = reducer.folded(backend, columns)
-    inner, ends = slices.select(slice(1, -1)), slices.select(sorted({0, len(slices.stored) - 1}))
-    return inner.keys, reducer.finished(backend, inner, columns.dense), ends
+    for run, offsets in columns.runs(reducer.kept):
+        slices = reducer.folded(backend, run, offsets)
+        inner, ends = slices.select(slice(1, -1)), slices.select(np.unique([0, len(slices.stored) - 1]))
+        yield inner.keys, reducer.finished(backend, inner, columns.factors), ends
 
 
 def multiplied(
     program: Columnwise, backend: Backend, columns: Columns, *matrices: Values
-) -> tuple[Values, list[Values]]:
+) -> Iterator[tuple[Values, list[Values]]]:
     """The rows that have entries here, and those entries' products with each matrix."""
     from scipy.sparse import csr_array  # only now: it is slow to import
 
-    [values] = program(backend, columns, columns.size)
-    *rows, inner = columns.coords
-    offsets = starts(tuple(rows), columns.size)
-    shape = len(offsets) - 1, len(matrices[0])
-    products = [csr_array((values.astype(m.dtype), inner, offsets), shape) @ m for m in matrices]
-    return rows[0][offsets[:-1]] if rows else np.zeros(shape[0], int), products
+    for run, offsets in columns.runs(len(columns.coords) - 1):
+        [values], (*rows, inner) = program(backend, run, run.size), run.coords
+        shape = len(offsets) - 1, len(matrices[0])
+        products = [csr_array((values.astype(m.dtype), inner, offsets), shape) @ m for m in matrices]
+        yield rows[0][offsets[:-1]] if rows else np.zeros(1, int), products

@@ -17,14 +17,16 @@ class Edits(Sparse):
 
     def __init__(self, shape: Shape, entries: Entries, earlier: Edits | None) -> None:
         super().__init__(shape, entries.values.dtype, entries.values.dtype.type(0), "assigned values")
-        # Later edits only append, so an earlier array still sees its own part of the shared list.
-        extends = earlier is not None and len(earlier._log) == earlier._count
-        self._log: list[Entries] = (
-            [] if earlier is None else earlier._log if extends else earlier._log[: earlier._count]
-        )
+        self._log: list[Entries] = [] if earlier is None else earlier._continued()
         self._log.append(entries)
         self._count: int = len(self._log)
         self._size: int = entries.size + (0 if earlier is None else earlier._size)
+
+    def _continued(self) -> list[Entries]:
+        """A log to append to. An earlier array still sees its own part of one that is shared."""
+        if "entries" in vars(self):
+            return [self.entries]
+        return self._log if len(self._log) == self._count else self._log[: self._count]
 
     @property
     def most_entries(self) -> int:

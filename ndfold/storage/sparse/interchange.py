@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.expr.dtypes import supported
+from ndfold.expr.dtypes import DType, is_exact, supported
 from ndfold.expr.indexing import Shape, sparse_shape
 from ndfold.storage.sparse.entries import Coordinates, Entries, canonical, index_dtype
 from ndfold.storage.sparse.sources import Ordered
@@ -32,17 +32,19 @@ def checked_coordinates(coords: Coordinates, shape: Shape, owner: str, first: in
 def from_columns(values: Any, coords: Coordinates, shape: Any, fill: Any, page: int | None = None) -> Ordered:
     lengths = sparse_shape(shape)
     values = np.ascontiguousarray(values, supported(values.dtype, "values"))
-    with np.errstate(all="ignore"):
-        held = (
-            np.asarray(fill).astype(values.dtype)
-            if np.ndim(fill) == 0
-            and np.asarray(fill).dtype.kind in "biufV" + "c" * (values.dtype.kind == "c")
-            else None
-        )
-    if held is None or (values.dtype.kind in "biu" and held != fill):
-        raise ValueError(f"fill_value must be one number that {values.dtype} can hold, not {fill!r}.")
+    held = _fill_value(fill, values.dtype)
     entries = Entries(checked_coordinates(coords, lengths, "indices"), values)
     return Ordered.held(canonical(entries, lengths), lengths, held, page)
+
+
+def _fill_value(fill: Any, dtype: DType) -> Any:
+    given = np.asarray(fill)
+    if not given.ndim and given.dtype.kind in ("biufVc" if dtype.kind == "c" else "biufV"):
+        with np.errstate(all="ignore"):
+            held = given.astype(dtype)
+        if not is_exact(dtype) or held == given:
+            return held
+    raise ValueError(f"fill_value must be one number that {dtype} can hold, not {fill!r}.")
 
 
 def is_foreign(data: Any) -> bool:

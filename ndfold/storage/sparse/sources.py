@@ -13,7 +13,7 @@ from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Box, Shape, along, dense_strides
 from ndfold.storage.memory import InMemory
 from ndfold.storage.protocol import Handle, Stored, Values
-from ndfold.storage.sparse.entries import Coordinates, Entries, Key, search, seen_through
+from ndfold.storage.sparse.entries import Coordinates, Entries, Key, index_dtype, search, seen_through
 
 PAGE = 2**19  # entries: the unit of reading and of work
 
@@ -22,6 +22,7 @@ class Sparse(Stored):
     """An array that is `fill` everywhere but at its entries."""
 
     sparse = True
+    page = PAGE
 
     def __init__(self, shape: Shape, dtype: DType, fill: Any, label: str) -> None:
         self.shape, self.dtype, self.label = shape, dtype, label
@@ -33,6 +34,10 @@ class Sparse(Stored):
     def most_entries(self) -> int:
         """How many it has at most, as far as is known without reading them."""
         raise NotImplementedError
+
+    @property
+    def entry_bytes(self) -> int:
+        return self.dtype.itemsize + sum(index_dtype(n).itemsize for n in self.shape)
 
     def ordered(self, memory: int) -> Ordered:
         """Its entries sorted and summed, which may take reading them, in about so many bytes."""
@@ -51,6 +56,7 @@ class Ordered(Sparse):
         super().__init__(shape, columns[-1].dtype, fill, label)
         self.columns, self.fences, self.page = tuple(columns), fences, page
         [self.nnz] = columns[-1].shape
+        self.private = isinstance(columns[0], InMemory)  # or in temporary files: other machines cannot read it
 
     @classmethod
     def held(cls, entries: Entries, shape: Shape, fill: Any, page: int | None = None) -> Ordered:
@@ -64,10 +70,6 @@ class Ordered(Sparse):
     @property
     def most_entries(self) -> int:
         return self.nnz
-
-    @property
-    def entry_bytes(self) -> int:
-        return sum(column.dtype.itemsize for column in self.columns)
 
     def ordered(self, memory: int) -> Ordered:
         return self
