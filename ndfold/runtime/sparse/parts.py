@@ -1,0 +1,83 @@
+"""Dealing a pattern out in parts of about a page, and reading one part.
+
+A pass sees the entries of all its operands in one order of its own, so that an output slice is a
+run of neighbours. Operands that lie in another order are sorted into that one first.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ndfold.expr.indexing import Picks, Shape, identity
+from ndfold.storage.sparse.entries import Entries, Key, seen_through
+from ndfold.storage.sparse.sorting import between, in_order, spooled
+from ndfold.storage.sparse.sources import Ordered, Sparse, bounds
+
+
+class Part(NamedTuple):
+    """The entries of an operand from `low` up to `high`, to be seen through `picks`."""
+
+    source: Ordered
+    picks: Picks
+    low: Key | None
+    high: Key | None
+
+    def read(self, shape: Shape) -> Entries:
+        return seen_through(between(self.source, self.low, self.high), self.picks, shape)
+
+    def portable(self) -> Part:
+        """The same part, with its entries inside it if another machine could not read them."""
+        if not self.source.private:
+            return self
+        held = Ordered.held(between(self.source, self.low, self.high), self.source.shape, self.source.fill)
+        return Part(held, self.picks, None, None)
+
+
+def renumbered(picks: Picks, order: Sequence[int]) -> Picks:
+    return tuple(p if p.axis is None else p._replace(axis=order.index(p.axis)) for p in picks)
+
+
+def keeps_order(picks: Picks) -> bool:
+    moving = [pick for pick in picks if pick.axis is not None]
+    return [p.axis for p in moving] == sorted(p.axis or 0 for p in moving) and all(
+        p.source.step > 0 or len(p.source) < 2 for p in moving
+    )
+
+
+def rearranges(operands: Sequence[tuple[Sparse, Picks]], shape: Shape) -> bool:
+    """Whether the entries of some are copied into the pass's order and coordinates."""
+    if len(operands) == 1:
+        return not keeps_order(operands[0][1])
+    return not all(_is_whole(*operand, shape) for operand in operands)
+
+
+def _is_whole(source: Sparse, picks: Picks, shape: Shape) -> bool:
+    return (source.shape, picks) == (shape, identity(shape))
+
+
+def dealt(operands: Sequence[tuple[Ordered, Picks]], shape: Shape, memory: int) -> list[list[Part]]:
+    """For each part, a page or less of each operand. `shape` and the picks are in the pass's order."""
+    if len(operands) == 1 and keeps_order(operands[0][1]):
+        [(source, picks)] = operands
+        return [[Part(source, picks, *keys)] for keys in _page_keys(source, picks)]
+    share = memory // len(operands)
+    aligned = [s if _is_whole(s, p, shape) else _rearranged(s, p, shape, share) for s, p in operands]
+    fences = sorted({source.fence(page) for source in aligned for page in range(len(source.fences[0]))})
+    pairs = itertools.pairwise([*fences, None])
+    return [[Part(source, identity(shape), *pair) for source in aligned] for pair in pairs]
+
+
+def _page_keys(source: Ordered, picks: Picks) -> list[tuple[Key, Key | None]]:
+    box, last = tuple(pick.source for pick in picks), len(source.fences[0]) - 1
+    pages = source.pages(*bounds(box)) if all(box) else ()
+    return [(source.fence(page), None if page == last else source.fence(page + 1)) for page in pages]
+
+
+def _rearranged(source: Ordered, picks: Picks, shape: Shape, memory: int) -> Ordered:
+    batches = (Part(source, picks, *keys).read(shape) for keys in _page_keys(source, picks))
+    arrange = spooled if keeps_order(picks) else in_order
+    made = arrange(batches, Sparse(shape, source.dtype, source.fill, source.label), memory, source.page)
+    made.private = True
+    return made

@@ -1,0 +1,214 @@
+"""Finding the work that sparsity makes cheap, and doing it ahead of the dense engine."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from ndfold.backends.columns import Columnwise
+from ndfold.backends.protocol import Backend
+from ndfold.expr.functions import isfinite
+from ndfold.expr.indexing import Shape, axes_of, subscript
+from ndfold.expr.node import Expr, node, nodes, view, walk
+from ndfold.expr.operations import source, transpose
+from ndfold.expr.program import ENTRIES
+from ndfold.plan.explain import SparseSummary
+from ndfold.reductions.apply import reduced
+from ndfold.reductions.conditions import AnyTrue
+from ndfold.reductions.pairs import MatMul
+from ndfold.runtime.scheduler import Scheduler
+from ndfold.runtime.selection import selected
+from ndfold.runtime.sparse import tasks
+from ndfold.runtime.sparse.formula import Formula, analysed, is_constant, value_of, varying
+from ndfold.runtime.sparse.passes import Needs, SparsePass
+from ndfold.runtime.sparse.reducing import Product, Reductions, reduction_order, stand_in
+from ndfold.storage.memory import InMemory
+from ndfold.storage.protocol import Values
+from ndfold.storage.sparse.entries import Entries, index_dtype, without
+from ndfold.storage.sparse.sources import Ordered, Sparse
+
+LARGEST_CHECK = 2**36  # elements of a dense operand that are worth reading to keep a product sparse
+LARGEST_FULL_FACTOR = 2**22  # elements; beyond it, a dense operand that is not broadcast is streamed
+
+
+def is_sparse_source(x: Expr) -> bool:
+    return x.op == "source" and isinstance(x.attr, Sparse)
+
+
+def looks_sparse(x: Expr) -> bool:
+    """Whether it has a pattern and one fill value, supposing that its dense factors are finite."""
+    if not x.sparse or not any(
+        map(is_sparse_source, walk([x], lambda e: () if e.op in ("reduce", "dense") else e.args))
+    ):
+        return False
+    formula = analysed([x], lambda _: False)
+    return bool(formula.operands) and is_constant(formula.backgrounds[0])
+
+
+def substituted(exprs: Sequence[Expr], new: Mapping[Expr, Expr]) -> list[Expr]:
+    made = dict(new)
+    for x in walk(exprs, lambda e: () if e in new else e.args):
+        if x not in made:
+            made[x] = node(x.op, tuple(made[arg] for arg in x.args), x.dtype, x.attr, x.shape)
+    return [made[x] for x in exprs]
+
+
+class Resolver:
+    """`compute` evaluates an expression with the dense engine. Without it, nothing is read or run."""
+
+    def __init__(self, scheduler: Scheduler, compute: Callable[[Expr], Values] | None) -> None:
+        self._scheduler, self._dense = scheduler, compute
+        self._nonzero: dict[Expr, bool] = {}
+        self._kept_bytes = 0  # of the results of earlier passes
+        self.summaries: list[SparseSummary] = []
+
+    @cached_property
+    def backend(self) -> Backend:
+        return selected(self._scheduler, [], on_host=True)[0]
+
+    def resolved(self, exprs: Sequence[Expr]) -> list[Expr]:
+        """Equal expressions, with results in the place of the reductions that sparsity suits."""
+        exprs, left_dense = list(exprs), set[Expr]()
+        if self._dense is not None:
+            memory = self._scheduler.resources.memory_limit
+            unordered = filter(is_sparse_source, nodes(*exprs))
+            exprs = substituted(exprs, {x: source(_ordered(x.attr, memory)) for x in unordered})
+        while ready := _ready(exprs, left_dense):
+            results: dict[Expr, Expr] = {}
+            siblings: dict[Any, list[Expr]] = defaultdict(list)
+            for x in ready:
+                if isinstance(x.attr.reduction, MatMul) and (product := self._product(x)) is not None:
+                    results[x] = product
+                elif operands := self._operands(x):
+                    siblings[x.args[0].shape, x.attr.axes, operands].append(x)
+                else:
+                    left_dense.add(x)
+            for group in siblings.values():
+                results.update(zip(group, self._reductions(group), strict=True))
+            exprs = substituted(exprs, results)
+        return exprs
+
+    def entries(self, expr: Expr) -> tuple[Sparse, Iterator[Entries]] | None:
+        """An array like `expr`, and its entries in order, if it has one fill value."""
+        [expr] = self.resolved([expr])
+        formula = self._analysed([expr])
+        if not formula.operands or not is_constant(formula.backgrounds[0]):
+            return None
+        like = Sparse(expr.shape, expr.dtype, value_of(formula.backgrounds[0]), formula.operands[0][0].label)
+        if math.prod(expr.shape) == 1:
+            origin = tuple(np.zeros(1, index_dtype(1)) for _ in expr.shape)
+            return like, iter([without(Entries(origin, self._compute(expr).reshape(1)), like.fill)])
+        each = self._pass(formula, [axis for axis, n in enumerate(expr.shape) if n != 1])
+        program = Columnwise(each.columns(formula.values, ENTRIES), ENTRIES)
+        work = partial(tasks.evaluated, program, like.fill)
+        returned = (n * like.entry_bytes for n in (each.part_entries, each.entries))
+        parts = each.run("elementwise", work, Needs(each.task_bytes([program], 1), *returned))
+        return like, (_with_all_axes(part, each.order, expr.shape) for part in parts)
+
+    def _compute(self, x: Expr) -> Values:
+        if x.op == "source" and isinstance(x.attr, InMemory) and not x.attr.on_device:
+            return np.asarray(x.attr.values, x.dtype)
+        assert self._dense is not None
+        return self._dense(x)
+
+    def _any_true(self, x: Expr) -> bool:
+        """True also if finding out would cost too much. A plan that will not run supposes not."""
+        if x not in self._nonzero:
+            found = reduced(AnyTrue(), [x], None, None, keepdims=True)
+            if math.prod(x.shape) > LARGEST_CHECK and not self._operands(found):
+                self._nonzero[x] = True
+            else:
+                self._nonzero[x] = self._dense is not None and bool(self._compute(self.resolved([found])[0]))
+        return self._nonzero[x]
+
+    def _analysed(self, exprs: Sequence[Expr]) -> Formula:
+        return analysed(exprs, self._any_true)
+
+    def _pass(self, formula: Formula, order: Sequence[int]) -> SparsePass:
+        return SparsePass(formula, order, self._scheduler, self.backend, self._compute)
+
+    def _operands(self, reduce: Expr) -> frozenset[Any]:
+        """Its sparse operands, or none if it is for the dense engine."""
+        formula = self._analysed(reduce.args)
+        size, axes = math.prod(formula.shape), {a for a, n in enumerate(formula.shape) if n != 1}
+        if size <= 1 or any(varying(b) & set(reduce.attr.axes) for b in formula.backgrounds):
+            return frozenset()
+        loads = (x.attr for x in nodes(*formula.values) if x.op == "load" and x.attr not in formula.operands)
+        full = any(
+            axes_of(picks) == axes and math.prod(len(p.source) for p in picks) == size for _, picks in loads
+        )
+        return frozenset(() if full and size > LARGEST_FULL_FACTOR else formula.operands)
+
+    def _reductions(self, group: list[Expr]) -> list[Expr]:
+        formula = self._analysed([arg for x in group for arg in x.args])
+        order, kept = reduction_order(formula, group)
+        work = Reductions(self._pass(formula, order), group, kept)
+        self._note(work)
+        return work.supposed() if self._dense is None else work.run()
+
+    def _product(self, reduce: Expr) -> Expr | None:
+        """Its arguments are a matrix broadcast along the last axis, and one along the first."""
+        if not math.prod(reduce.args[0].shape):
+            return None
+        left, right = (
+            view(x, *subscript(key, x.shape))
+            for x, key in zip(reduce.args, [np.s_[:, :, 0], np.s_[0]], strict=True)
+        )
+        for swapped in (False, True):
+            sparse, dense = (transpose(right, (1, 0)), transpose(left, (1, 0))) if swapped else (left, right)
+            formula = self._analysed([sparse])
+            [background] = formula.backgrounds
+            if not formula.operands or not is_constant(background) or value_of(background):
+                continue
+            if 1 in dense.shape:  # a product with a vector is an ordinary reduction
+                return None
+            if self._any_true(~isfinite(dense)):  # implicit zeros would then count
+                continue
+            each = self._pass(formula, [0, 1] if sparse.shape[0] != 1 else [1])
+            work = Product(each, dense.shape[1], reduce.dtype)
+            self._note(work)
+            if self._dense is None:
+                return stand_in(reduce)
+            product = work.run(partial(self._compute, dense))
+            product = transpose(product, (1, 0)) if swapped else product
+            return view(product, *subscript(np.s_[:, None], product.shape))
+        return None
+
+    def _note(self, work: Reductions | Product) -> None:
+        summary = work.summary()
+        self.summaries.append(replace(summary, peak_memory=summary.peak_memory + self._kept_bytes))
+        self._kept_bytes += work.needs.result * (not self._scheduler.resources.remote)
+
+
+def _ordered(array: Sparse, memory: int) -> Ordered:
+    made = array.ordered(memory)
+    made.private |= made is not array  # it may have been sorted into temporary files
+    return made
+
+
+def _ready(exprs: Sequence[Expr], left_dense: set[Expr]) -> list[Expr]:
+    """The reductions of sparse data that wait for no other."""
+    sparse, waiting, ready = set[Expr](), set[Expr](), []
+    for x in nodes(*exprs):
+        blocked = any(arg in waiting for arg in x.args)
+        if is_sparse_source(x) or (x.op != "reduce" and any(arg in sparse for arg in x.args)):
+            sparse.add(x)
+        elif x.op == "reduce" and x not in left_dense and any(arg in sparse for arg in x.args):
+            ready += [x] * (not blocked)
+            blocked = True
+        if blocked:
+            waiting.add(x)
+    return ready
+
+
+def _with_all_axes(entries: Entries, order: Sequence[int], shape: Shape) -> Entries:
+    zeros = np.zeros(entries.size, index_dtype(1))
+    return entries._replace(
+        coords=tuple(entries.coords[order.index(a)] if a in order else zeros for a in range(len(shape)))
+    )
