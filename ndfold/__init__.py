@@ -96,6 +96,14 @@ from ndfold.api.elementwise import (
     where as where,
 )
 from ndfold.api.files import open as open, open_all as open_all, save as save, store as store
+from ndfold.api.losses import cross_entropy as cross_entropy, kl_divergence as kl_divergence
+from ndfold.api.order import (
+    histogram as histogram,
+    median as median,
+    quantile as quantile,
+    take_along_axis as take_along_axis,
+    top_k as top_k,
+)
 from ndfold.api.reductions import (
     absmax as absmax,
     absmean as absmean,

@@ -20,7 +20,7 @@ from ndfold.expr.indexing import Shape, checked_axes, checked_axis, checked_shap
 from ndfold.expr.node import Expr, Operand, broadcast, cast, imag, real, scalar, view
 from ndfold.expr.operations import definite, narrowed, operate
 from ndfold.expr.ops import UFUNCS
-from ndfold.reductions.apply import matrix_product
+from ndfold.reductions.products import matrix_product
 from ndfold.runtime import buffers, collection
 from ndfold.runtime.collection import Collection
 from ndfold.runtime.execute import Computation

@@ -12,7 +12,7 @@ from ndfold.array import Array, ArrayLike, expression, method
 from ndfold.expr.indexing import sparse_shape
 from ndfold.expr.node import node
 from ndfold.expr.operations import source
-from ndfold.reductions.apply import matrix_product
+from ndfold.reductions.products import matrix_product
 from ndfold.runtime.execute import gathered, sparse_entries
 from ndfold.runtime.sparse.resolver import looks_sparse
 from ndfold.storage.sparse.entries import Entries

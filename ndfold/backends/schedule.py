@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
+from ndfold.backends import bulk
 from ndfold.backends.numpy.evaluate import elementwise_bytes, fold_bytes
 from ndfold.backends.protocol import Backend
 from ndfold.backends.workspace import aligned
@@ -55,6 +56,7 @@ class Schedule(NamedTuple):
     offsets: dict[int, int]  # of each tile in the scratch buffer, by position in the program
     scratch_bytes: int
     spare_bytes: int  # what a step takes from the workspace beside that
+    allocated_bytes: int  # what a library allocates for one
 
 
 @dataclass
@@ -77,7 +79,8 @@ class _Scheduler:
         self.code = code = program.instructions
         self.axes, self.ragged = varying_axes(program, ragged), ragged
         self.compiled = [
-            i.op not in ("read", "state") and backend.compiles(i, tuple([code[a].dtype for a in i.args]))
+            i.op not in ("read", "state", "bulk")
+            and backend.compiles(i, tuple([code[a].dtype for a in i.args]))
             for i in code
         ]
         self.anchors = {n for n, i in enumerate(code) if not self.compiled[n] or i.op in ("fold", *RESULTS)}
@@ -112,7 +115,7 @@ class _Scheduler:
         for n in sorted(self.anchors):
             op, args, _, attr = self.code[n]
             if op not in ("read", "state"):
-                units[(args, attr[:2]) if op == "fold" else n].append(n)
+                units[(args, attr[:-1]) if op in ("fold", "bulk") else n].append(n)
         groups: list[_Group] = []
         placed: dict[int, int] = {}
         for members in units.values():
@@ -185,7 +188,7 @@ def schedule(program: Program, block: Shape, backend: Backend, ragged: bool = Fa
     steps: list[Step] = []
     offsets: dict[int, int] = {}
     free: dict[int, list[int]] = defaultdict(list)
-    end = spare = 0
+    end = spare = allocated = 0
 
     def size(n: int) -> int:
         return aligned(volume(block, scheduler.axes[n]) * code[n].dtype.itemsize)
@@ -205,6 +208,9 @@ def schedule(program: Program, block: Shape, backend: Backend, ragged: bool = Fa
         takes = tuple(code[a].dtype for a in first.args)
         if isinstance(step, Sweep):
             spare = max(spare, backend.spare_bytes(step, block))
+        elif first.op == "bulk":
+            largest = volume(block, scheduler.axes[first.args[0]] | first.attr[1])
+            allocated = max(allocated, bulk.working_bytes(first.attr[0], largest, elements))
         elif group.folds:
             spare = max(spare, fold_bytes(first.attr[0], takes, elements, backend.site))
         else:
@@ -212,4 +218,4 @@ def schedule(program: Program, block: Shape, backend: Backend, ragged: bool = Fa
         for n in sorted(needed):
             if last_use[n] == number and n in offsets:
                 free[size(n)].append(offsets[n])
-    return Schedule(program, tuple(scheduler.axes), tuple(steps), offsets, end, spare)
+    return Schedule(program, tuple(scheduler.axes), tuple(steps), offsets, end, spare, allocated)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import platform
 from argparse import Namespace
+from importlib.metadata import version
 
-import dask
 import numpy as np
 
 import ndfold as nf
@@ -38,7 +38,7 @@ def run(args: Namespace) -> None:
     )
     print(
         f"ndfold {nf.__version__}, Python {platform.python_version()}, "
-        f"NumPy {np.__version__}, Dask {dask.__version__}"
+        f"NumPy {np.__version__}, Dask {version('dask')}"
     )
     print(
         f"Work runs in {where}. Threads in each: {threads}. Memory for plans in each: {size_text(limit)}.\n"

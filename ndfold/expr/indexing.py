@@ -211,3 +211,14 @@ def slowest_first(strides: Sequence[int]) -> list[int]:
 
 def volume(shape: Sequence[int], axes: Iterable[int]) -> int:
     return math.prod([shape[axis] for axis in axes])
+
+
+def footprint(picks: Picks, box: Box, windowed: bool = False) -> Box:
+    """The part of an array that a box of the domain sees."""
+    spans = []
+    for axis, source, window in picks:
+        if axis is not None:
+            span = box[axis]
+            source = take(source, locate(window, span)) if windowed else source[span.start : span.stop]
+        spans.append(source if source.step > 0 else source[::-1])
+    return tuple(spans)

@@ -6,7 +6,8 @@ describe two things. What users build has a shape, and these ops beside the elem
     source  stored data               view    picks into its argument
     update  an assignment             reduce  a declared reduction, with its axes kept
     index   an affine function of position    grid    the block shape that the user chose
-    dense   its argument, not to be kept sparse
+    dense   its argument, not to be kept sparse   held    its argument, from an earlier pass
+    concat  its arguments end to end          regroup a reshape, or a list of positions
 
 What the planner lowers that to has no shape: it is the value at one position of a pass's
 domain, and `program.py` lists its ops. In both, a `const` is a literal that kernels contain,

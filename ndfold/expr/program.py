@@ -7,6 +7,7 @@ A lowered program runs on one block. Beside the elementwise ops it has these, by
     index   (offset, steps)           offset + Σ step * position, over the pairs (axis, step)
     size    axes                      how many positions the block has along those axes
     fold    (name, axes, part)        one part of a primitive fold, within the block
+    bulk    (name, axes, across, part)  one part of an operation on whole tiles
     output  (number, axes)            its argument, as a tile of a result
     keep    (number, axes)            its argument, as a field of the outgoing state
 """
@@ -20,7 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Axes
+from ndfold.expr.indexing import Axes, axes_of
 from ndfold.expr.node import Expr, node, nodes
 
 V = TypeVar("V")
@@ -87,11 +88,15 @@ def varying_axes(program: Program, ragged: bool = False) -> list[Axes]:
     for op, args, _, attr in program.instructions:
         if op in ("read", "state", "output", "keep"):
             axes = attr[-1]
+        elif op == "load":  # which the planner has yet to make a read
+            axes = axes_of(attr[1])
         elif op == "index":
             axes = frozenset(axis for axis, _ in attr[1])
         else:
             axes = frozenset().union(*[found[i] for i in args])
-        if op == "fold":
+        if op == "bulk":
+            axes = (axes | attr[2]) - attr[1]
+        elif op == "fold":
             axes = SLICES if ragged and attr[1] else axes - attr[1]
         found.append(ENTRIES if ragged and axes > ENTRIES else axes)
     return found

@@ -6,6 +6,7 @@ Nothing here may depend on workers, thresholds or memory: these choices fix a re
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +17,7 @@ from ndfold.plan.layout import Layout
 LARGE_BLOCK = 2**20
 # The most that it grows to for the sake of several stored chunks at once.
 JOINT_BLOCK = 2**23
+_ROWS = 64  # with fewer, BLAS waits for memory
 
 
 def _shortest_run(result: int) -> int:
@@ -28,21 +30,25 @@ class Domain:
     """The axes of a result, then those added by reductions that are computed inside a block."""
 
     shape: list[int]
+    axes: Axes  # the result's, if longer than 1
     spaces: list[Axes]  # every tile's axes lie within one of these
     whole: set[int] = field(default_factory=set)  # axes that blocks must not cut
     chunks: dict[int, int] = field(default_factory=dict)
+    bins: Axes = frozenset()  # a state that has these axes is kept well below the size of a block
 
     @classmethod
     def of(cls, shape: Shape) -> Domain:
-        return cls(list(shape), [frozenset(axis for axis, n in enumerate(shape) if n != 1)])
+        axes = frozenset(axis for axis, n in enumerate(shape) if n != 1)
+        return cls(list(shape), axes, [axes])
 
     def absorb(
-        self, shape: Shape, reduced: Sequence[int], kept: Picks, layout: Layout
+        self, shape: Shape, reduced: Sequence[int], kept: Picks, layout: Layout, factors: Sequence[Axes] = ()
     ) -> dict[int, int] | None:
         """Make room for a reduction within each block, if that pays and fits.
 
         `shape` and `layout` are its input's, and `kept` is how the domain sees its result. Gives
-        the domain's axis for each reduced axis longer than 1.
+        the domain's axis for each reduced axis longer than 1. A bulky reduction has tiles only along
+        the axes of each of its `factors`.
         """
         reduced = [k for k in reduced if shape[k] != 1]
         if any((layout.chunks[k] or shape[k]) < shape[k] for k in reduced):
@@ -58,23 +64,29 @@ class Domain:
             placed[k] = next(unused, len(lengths))
             lengths += [shape[k]] * (placed[k] == len(lengths))
         # Cutting an axis that the result is broadcast along would repeat the work in each block.
-        whole = self.whole | set(placed.values()) | (self.spaces[0] - used)
-        space = used | set(placed.values())
+        whole = self.whole | set(placed.values()) | (self.axes - used)
+        seen = {**{k: p.axis for k, p in enumerate(kept) if p.axis is not None}, **placed}
+        added = [frozenset(seen[k] for k in axes if k in seen) for axes in factors or [frozenset(seen)]]
         slowest = max((layout.strides[k] for k in reduced), default=0)
         faster = {
             p.axis for k, p in enumerate(kept) if p.axis is not None and 0 < layout.strides[k] < slowest
         }
         run = min(volume(lengths, faster - whole), _shortest_run(volume(lengths, used)))
-        sizes = [math.prod(max(lengths[a], 1) for a in whole & axes) for axes in (*self.spaces, space)]
+        sizes = [math.prod(max(lengths[a], 1) for a in whole & axes) for axes in (*self.spaces, *added)]
         # Stored chunks are read whole, so a block must also span one along the other axes.
         grain = [min(length, n) for length, n in zip(layout.grain, shape, strict=True)]
         spanned = volume(grain, [k for k, p in enumerate(kept) if p.axis is not None and p.axis not in whole])
-        if math.prod(grain) > 1:
+        if factors:  # a small factor may be read whole, and any other must leave room for several rows
+            rows = (
+                1 if axes <= whole else _ROWS * JOINT_BLOCK // LARGE_BLOCK for axes in (*self.spaces, *added)
+            )
+            fits = max(map(operator.mul, sizes, rows)) <= JOINT_BLOCK
+        elif math.prod(grain) > 1:
             fits = max(sizes) * spanned <= max(JOINT_BLOCK, math.prod(grain))
         else:
             fits = max(sizes) * run <= LARGE_BLOCK
         if not fits or sum(n != 1 for n in lengths) > MAX_RANK:
             return None
         self.shape, self.whole = lengths, whole
-        self.spaces += [space] * (space not in self.spaces)
+        self.spaces = list(dict.fromkeys([*self.spaces, *added]))
         return placed

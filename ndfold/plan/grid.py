@@ -18,6 +18,8 @@ LARGEST_BLOCK = 2**28
 MIN_DEPTH = 64
 # Blocks take the shape of a target's chunks only if they still read runs of this many elements.
 SHORT_RUN = 1024
+# A task holds many states, and merges one for every block.
+STATE_SHARE = 4
 
 
 class Traffic(NamedTuple):
@@ -122,7 +124,10 @@ def _block(
     block = _least_block(domain, grains)
 
     def grow(axis: int, budget: int, limit: int | None = None) -> None:
-        others = max(volume(block, space - {axis}) for space in domain.spaces if axis in space)
+        spaces = (space for space in domain.spaces if axis in space)
+        others = max(
+            (volume(block, s - {axis}) * (STATE_SHARE if s & domain.bins else 1) for s in spaces), default=1
+        )
         length, n, unit = min(budget // others, limit or shape[axis]), shape[axis], grains[axis].length
         if unit == 1 and not limit and length >= 64:
             unit = 32  # whole vectors

@@ -7,16 +7,33 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ndfold.backends.discovery import backends
 from ndfold.backends.protocol import Backend
 from ndfold.errors import MemoryLimitError
-from ndfold.expr.indexing import MAX_SIZE, Axes, Picks, Shape, along, identity, point, slowest_first
+from ndfold.expr.indexing import (
+    MAX_SIZE,
+    Axes,
+    Picks,
+    Shape,
+    along,
+    axes_of,
+    identity,
+    point,
+    slowest_first,
+    volume,
+)
 from ndfold.expr.node import Expr, nodes, walk
-from ndfold.expr.program import Instruction, flatten, rebuild
+from ndfold.expr.program import Instruction, flatten, rebuild, varying_axes
+from ndfold.expr.rearranging import FEEDS
 from ndfold.plan.grid import Traffic, choose_grid
+from ndfold.plan.holding import with_held
 from ndfold.plan.layout import Layouts
-from ndfold.plan.lowering import Lowering, folded
-from ndfold.reductions.declaration import Traced, traced
+from ndfold.plan.lowering import Lowering, factors, folded
+from ndfold.reductions.declaration import Bulky, Traced, traced
 from ndfold.storage.protocol import Stored
+
+EARLIER = ("reduce", "held")  # a load of such a node is from the result of an earlier pass
+SMALLEST_BLOCK = 2**16
 
 
 class Request(NamedTuple):
@@ -48,6 +65,7 @@ class Job:
     says what to do with it. Otherwise `values` is the one result.
     """
 
+    backend: Backend
     shape: Shape
     block: Shape
     phase: Shape  # how much the first block along each axis falls short
@@ -55,26 +73,40 @@ class Job:
     values: list[Expr]
     merged: Axes
     reduction: Traced | None
-    inputs: list[Any]  # stored arrays, `reduce` nodes and `index` nodes
+    inputs: list[Any]  # stored arrays, and the nodes of earlier results, of feeds and of indices
     names: list[str]
+    fields: list[Axes]  # the axes of each of a state's `values`
+    spread: int  # how many positions of the domain, along ranks and bins, stand for one element of data
+    needs: list[Expr] = field(default_factory=list)  # the results of earlier passes
+    inner: dict[Expr, Job] = field(default_factory=dict)  # for the expressions that its feeds are made of
     products: list[Product] = field(default_factory=list)
     level: int = 0  # how many passes must come before it
-
-    @property
-    def needs(self) -> list[Expr]:
-        return [x for x in self.inputs if isinstance(x, Expr) and x.op == "reduce"]
 
 
 def make_jobs(requests: Sequence[Request], backend: Backend) -> list[Job]:
     """The jobs that `requests` take, each after those that it needs."""
-    layouts = Layouts()
-    wanted = [_job(request.expr, None, request.target, layouts, backend) for request in requests]
+    layouts, exprs = Layouts(), with_held([request.expr for request in requests])
+    wanted = [_job(x, None, r.target, layouts, backend) for x, r in zip(exprs, requests, strict=True)]
     reductions: dict[Expr, Job] = {}
+    inner: dict[Expr, Job] = {}
+    # Feeds are read into host memory, and every worker has this backend.
+    host = backends()["numpy"] if backend.site.on_device else backend
+
+    def parts(each: Job | Expr) -> list[Job | Expr]:
+        if isinstance(each, Job):
+            return [x for x in each.inputs if isinstance(x, Expr) and x.op != "index"]
+        for x in each.args if each.op in FEEDS else ():
+            if x.op not in ("source", "held", *FEEDS) and x not in inner:
+                inner[x] = _job(x, None, None, layouts, host)
+        return [inner.get(x, x) for x in each.args] if each.op in FEEDS else []
 
     def needed(job: Job) -> list[Job]:
+        found = [x for x in walk(list[Job | Expr]([job]), parts) if isinstance(x, Expr)]
+        job.needs, job.inner = [x for x in found if x.op in EARLIER], inner
         for expr in job.needs:
             if expr not in reductions:
-                reductions[expr] = _job(expr.args[0], expr, None, layouts, backend)
+                reduce = expr if expr.op == "reduce" else None
+                reductions[expr] = _job(expr.args[0], reduce, None, layouts, backend)
         return [reductions[expr] for expr in job.needs]
 
     jobs = walk(wanted, needed)
@@ -96,7 +128,7 @@ def make_jobs(requests: Sequence[Request], backend: Backend) -> list[Job]:
 
 
 def _only_rearranges(job: Job) -> bool:
-    if job.values[0].op != "load" or not job.needs:
+    if job.values[0].op != "load" or job.needs != [job.values[0].attr[0]]:
         return False
     seen = [pick for pick in job.values[0].attr[1] if pick.axis is not None]
     return len(seen) == len(job.shape) and all(p == along(p.axis, range(job.shape[p.axis])) for p in seen)
@@ -110,42 +142,66 @@ def _job(expr: Expr, reduce: Expr | None, target: Stored | None, layouts: Layout
         )
     lowering = Lowering(expr.shape, layouts)
     picks, reduced = identity(expr.shape), frozenset[int]()
+    bulky = reduce.attr.reduction if reduce is not None and isinstance(reduce.attr.reduction, Bulky) else None
+    trailing = range(len(expr.shape))[len(expr.shape) - bulky.trailing :] if bulky else range(0)
+    if reduce is not None and bulky is not None:
+        domain = lowering.domain
+        domain.spaces = factors(reduce)
+        domain.whole = set(domain.axes & {*trailing, *reduce.attr.axes * bulky.whole_slices})
+        domain.bins = frozenset(trailing)
     values = lowering.lower([expr] if reduce is None else reduce.args)
     domain, lowered = lowering.domain, nodes(*values)
     if reduce is not None:
-        values, reduced = folded(reduce, values, picks)
+        values, reduced, _ = folded(reduce, values, picks)
         picks = identity(reduce.shape)
     loads = [x.attr for x in lowered if x.op == "load"]
     inputs = [_traffic(source, seen, layouts) for source, seen in loads]
     output = None if target is None else _traffic(target, picks, layouts)
     elements = backend.block_elements
-    if all(isinstance(source, Expr) or source.on_device for source, _ in loads):
+    if all(s.op in EARLIER if isinstance(s, Expr) else s.on_device for s, _ in loads):
         elements = max(elements, backend.resident_block_elements)
+    # Each large input has a tile, and together they should stay near the cache's size.
+    large = sum(traffic.weight >= elements for traffic in inputs)
+    elements = max(elements >> max(large.bit_length() - 2, 0), min(elements, SMALLEST_BLOCK))
     if target is not None and not domain.whole:  # with no fold in it, any grid gives the same bits
         elements = max(elements, target.write_elements)
     order, block, phase = choose_grid(domain, inputs, output, reduced, elements)
 
     merged = frozenset(order.index(axis) for axis in reduced if block[axis] < domain.shape[axis])
-    if reduce is not None and not merged:
-        values = [traced(reduce).finished(values)]
-    names = [reduce.attr.reduction.name] if reduce is not None else lowering.absorbed[:1]
+    names, programs, fields = lowering.absorbed[:1], None, []
+    values, picks = _renumbered(values, order), _renumbered_picks(picks, order)
+    if reduce is not None:
+        names, programs = [reduce.attr.reduction.name], traced(reduce)
+        # A count that no mask affects is one number for all slices.
+        fields = [axes_of(() if x.op == "size" else picks) for x in values]
+        if bulky is not None:
+            last = axes_of(_renumbered_picks(identity(expr.shape)[-1:], order))
+            programs, state = programs.placed(frozenset(), last), flatten(values)
+            fields = [varying_axes(state)[n] for n in state.results]
+        if not merged:
+            values, programs = [programs.finished(values)], None
     return Job(
+        backend=backend,
         shape=tuple(domain.shape[axis] for axis in order),
         block=tuple(block[axis] for axis in order),
         phase=tuple(phase[axis] for axis in order),
-        picks=_renumbered_picks(picks, order),
-        values=_renumbered(values, order),
+        picks=picks,
+        values=values,
         merged=merged,
-        reduction=traced(reduce) if reduce is not None and merged else None,
+        reduction=programs,
         inputs=list(dict.fromkeys([source for source, _ in loads] + [x for x in lowered if x.op == "index"])),
         names=names,
+        fields=fields,
+        spread=max(volume(expr.shape, trailing), 1),
     )
 
 
 def _traffic(array: Stored | Expr, picks: Picks, layouts: Layouts) -> Traffic:
-    strides, grain = (
-        (layouts.of(array).strides, None) if isinstance(array, Expr) else (array.strides, array.grain)
-    )
+    if isinstance(array, Expr):
+        _, strides, _, chunk, _ = layouts.of(array)
+        grain = chunk if array.op in FEEDS and math.prod(chunk) > 1 else None
+    else:
+        strides, grain = array.strides, array.grain
     moving = (picks[k].axis for k in slowest_first(strides) if strides[k])
     weight = math.prod(len(pick.source) for pick in picks) * array.dtype.itemsize
     return Traffic(weight, tuple(axis for axis in moving if axis is not None), grain, picks)
@@ -169,6 +225,8 @@ def _renumbered(values: list[Expr], order: list[int]) -> list[Expr]:
             attr = frozenset(map(order.index, attr))
         elif op == "fold":
             attr = attr[0], frozenset(map(order.index, attr[1])), attr[2]
+        elif op == "bulk":
+            attr = attr[0], *(frozenset(map(order.index, axes)) for axes in attr[1:3]), attr[3]
         return rebuild(instruction._replace(attr=attr), args)
 
     return flatten(values).evaluate(step)

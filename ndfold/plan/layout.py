@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ndfold.expr.indexing import dense_strides
+from ndfold.expr.indexing import Shape, dense_strides
 from ndfold.expr.node import Expr, walk
+from ndfold.expr.rearranging import FEEDS
+from ndfold.reductions.declaration import Bulky
 
 
 class Layout(NamedTuple):
@@ -14,6 +16,7 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]  # that source's, or 0 along an axis that it is broadcast over
     chunks: tuple[int | None, ...]  # the block lengths that the user chose
     grain: tuple[int, ...]  # that source's stored chunks
+    bulky: bool = False  # it is made from the result of a bulky reduction, which may be vast
 
 
 class Layouts:
@@ -41,11 +44,44 @@ def _derive(expr: Expr, args: list[Layout]) -> Layout:
     if expr.op == "view":
         return _viewed(args[0], expr)
     if expr.op == "update":
-        return args[0]
+        return args[0]._replace(bulky=args[0].bulky or args[1].bulky)
+    if expr.op in ("held", *FEEDS):
+        return _fed(expr, args)
     heaviest = max(args, key=lambda layout: (layout.weight, sum(map(bool, layout.strides))))
     per_axis = zip(*(layout.chunks for layout in args), strict=True)
     merged = heaviest._replace(chunks=tuple(min(filter(None, c), default=None) for c in per_axis))
-    return merged._replace(weight=min(merged.weight, size * 8)) if expr.op == "reduce" else merged
+    if expr.op != "reduce":
+        return merged._replace(bulky=any(layout.bulky for layout in args))
+    if isinstance(expr.attr.reduction, Bulky):
+        return merged._replace(
+            weight=size * 8, strides=dense_strides(expr.shape), grain=(1,) * rank, bulky=True
+        )
+    return merged._replace(weight=min(merged.weight, size * 8), bulky=False)
+
+
+def _fed(expr: Expr, args: list[Layout]) -> Layout:
+    weight, strides, chunks, grain, _ = max(args, key=lambda layout: layout.weight)
+    if expr.op == "held":
+        grain = (1,) * len(grain)
+    elif expr.op == "concat" and not strides[expr.attr]:  # stacked parts lie far apart
+        strides = (*strides[: expr.attr], weight + 1, *strides[expr.attr + 1 :])
+    elif expr.op == "regroup":
+        start, old, new, listed = expr.attr
+        group = slice(start, start + len(old))
+        fastest = min(filter(None, strides[group]), default=0)
+        span = 1 if listed else chunk_span(old, grain[group])
+        steps = dense_strides(new)
+        strides = (*strides[:start], *(fastest * step for step in steps), *strides[group.stop :])
+        chunks = (*chunks[:start], *[None] * len(new), *chunks[group.stop :])
+        spanned = (min(-(-span // step), n) for step, n in zip(steps, new, strict=True))
+        grain = (*grain[:start], *spanned, *grain[group.stop :])
+    return Layout(math.prod(expr.shape) * expr.dtype.itemsize, strides, chunks, grain)
+
+
+def chunk_span(shape: Shape, grain: Shape) -> int:
+    """How many flat positions a row of stored chunks covers."""
+    spans = zip(grain, shape, dense_strides(shape), strict=True)
+    return max((min(length, n) * step for length, n, step in spans if length > 1), default=1)
 
 
 def _viewed(base: Layout, view: Expr) -> Layout:
@@ -55,4 +91,5 @@ def _viewed(base: Layout, view: Expr) -> Layout:
         if axis is not None:
             strides[axis], chunks[axis] = base.strides[k] * abs(source.step), base.chunks[k]
             grain[axis] = base.grain[k] // math.gcd(base.grain[k], source.step)
-    return Layout(min(base.weight, math.prod(view.shape) * 16), tuple(strides), tuple(chunks), tuple(grain))
+    weight = min(base.weight, math.prod(view.shape) * 16)
+    return Layout(weight, tuple(strides), tuple(chunks), tuple(grain), base.bulky)

@@ -2,7 +2,7 @@
 
 A reduction on the way is computed inside each block where the domain can absorb it. Otherwise
 it becomes a load from the result of an earlier pass. The formula's `load` nodes hold a source,
-or the `reduce` node of that result, and the picks into it.
+or the node of that result or of a feed, and the picks into it.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from ndfold.expr.indexing import (
 from ndfold.expr.node import Expr, const, node, scalar, view, walk, where
 from ndfold.plan.domain import Domain
 from ndfold.plan.layout import Layouts
-from ndfold.reductions.declaration import traced
+from ndfold.reductions.declaration import Bulky, Traced, traced
 
 Seen = tuple[Expr, Picks]  # an expression, and how the domain sees it
 Rule = tuple[Sequence[Seen], Callable[..., Expr]]  # what to lower first, and what to make of that
@@ -65,6 +65,8 @@ class Lowering:
         match expr.op:
             case "source":
                 return (), lambda: node("load", (), expr.dtype, (expr.attr, picks))
+            case "held" | "regroup" | "concat":
+                return (), lambda: node("load", (), expr.dtype, (expr, picks))
             case "index":
                 return (), lambda: _index(expr.attr[0], expr.attr[1], picks)
             case "view":
@@ -124,40 +126,70 @@ class Lowering:
         if not all(pick.source for pick in picks):  # none of the result is seen
             return (), lambda: const(0, expr.dtype)
         axes, shape = expr.attr.axes, expr.args[0].shape
-        placed = None
-        if self._absorbing and all(
-            p.axis is None or len(p.window) == self.domain.shape[p.axis] for p in picks
+        placed, reduction = None, expr.attr.reduction
+        bulky = isinstance(reduction, Bulky)
+        trailing = range(len(shape) - reduction.trailing, len(shape)) if bulky else range(0)
+        layouts = [self._layouts.of(arg) for arg in expr.args]
+        # Whole slices of a product would leave no room in the block for its factors.
+        suited = not trailing and (bulky or not any(layout.bulky for layout in layouts))
+        if (
+            self._absorbing
+            and suited
+            and all(p.axis is None or len(p.window) == self.domain.shape[p.axis] for p in picks)
         ):
-            layouts = [self._layouts.of(arg) for arg in expr.args]
             layout = max(layouts, key=lambda each: each.weight)._replace(chunks=self._layouts.of(expr).chunks)
-            placed = self.domain.absorb(shape, axes, picks, layout)
+            placed = self.domain.absorb(shape, axes, picks, layout, factors(expr) if bulky else ())
         if placed is not None:
             self.absorbed.append(expr.attr.reduction.name)
             inner = tuple(
                 along(placed[k], range(n)) if k in placed else picks[k] for k, n in enumerate(shape)
             )
-            return [(arg, inner) for arg in expr.args], lambda *args: traced(expr).finished(
-                folded(expr, args, inner)[0]
-            )
+            return [(arg, inner) for arg in expr.args], lambda *args: _finished(expr, args, inner)
 
         # An earlier pass computes just the slices that are wanted.
-        chosen = [range(n) if k in axes else _ascending(picks[k].source) for k, n in enumerate(shape)]
+        whole = {*axes, *trailing}
+        chosen = [range(n) if k in whole else _ascending(picks[k].source) for k, n in enumerate(shape)]
         selection = tuple(along(k, span) for k, span in enumerate(chosen))
-        args = tuple(view(arg, selection, tuple(map(len, chosen))) for arg in expr.args)
-        earlier = node("reduce", args, expr.dtype, expr.attr, tuple(len(p.source) for p in picks))
+        args = tuple(_selected(arg, selection, tuple(map(len, chosen))) for arg in expr.args)
+        lengths = tuple(n if k in whole else len(chosen[k]) for k, n in enumerate(expr.shape))
+        earlier = node("reduce", args, expr.dtype, expr.attr, lengths)
         into = tuple(
-            p._replace(source=range(len(p.source))[:: -1 if p.source.step < 0 else 1]) for p in picks
+            p if k in whole else p._replace(source=range(len(p.source))[:: -1 if p.source.step < 0 else 1])
+            for k, p in enumerate(picks)
         )
         return (), lambda: node("load", (), expr.dtype, (earlier, into))
 
 
-def folded(expr: Expr, inputs: Sequence[Expr], picks: Picks) -> tuple[list[Expr], Axes]:
-    """The state of a `reduce` node within a block, and the domain's axes that it folds."""
+def _selected(x: Expr, picks: Picks, shape: Shape) -> Expr:
+    """A view of a view is made one, so that `factors` sees what it is broadcast along."""
+    return (
+        view(x.args[0], compose(x.attr, picks), shape)
+        if x.op == "view" and shape != x.shape
+        else view(x, picks, shape)
+    )
+
+
+def factors(expr: Expr) -> list[Axes]:
+    """The axes along which each input of a `reduce` node varies, and then its state."""
+    shape = expr.args[0].shape
+    long = frozenset(k for k, n in enumerate(shape) if n != 1)
+    return [*(axes_of(x.attr) if x.op == "view" else long for x in expr.args), long - set(expr.attr.axes)]
+
+
+def folded(expr: Expr, inputs: Sequence[Expr], picks: Picks) -> tuple[list[Expr], Axes, Traced]:
+    """The state of a `reduce` node within a block, the domain's axes that it folds, and its programs."""
     reduced = [picks[k] for k in expr.attr.axes]
     strides = dense_strides(tuple(len(pick.source) for pick in reduced))
     position = _index(0, tuple(enumerate(strides)), tuple(reduced))
-    axes = axes_of(tuple(reduced))
-    return traced(expr).folded(inputs, axes, position), axes
+    axes, programs = axes_of(tuple(reduced)), traced(expr)
+    if isinstance(expr.attr.reduction, Bulky):
+        programs = programs.placed(axes, axes_of(picks[-1:]))
+    return programs.folded(inputs, axes, position), axes, programs
+
+
+def _finished(expr: Expr, inputs: Sequence[Expr], picks: Picks) -> Expr:
+    state, _, programs = folded(expr, inputs, picks)
+    return programs.finished(state)
 
 
 def _same(expr: Expr) -> Expr:

@@ -5,16 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from ndfold.backends.discovery import backends
 from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Picks, Shape, axes_of, volume
+from ndfold.expr.indexing import Picks, Shape, axes_of, footprint, volume
+from ndfold.plan.feeds import Feed, reached
 from ndfold.plan.jobs import Request
 from ndfold.plan.passes import Pass, Routine
 from ndfold.plan.splitter import Split
 from ndfold.storage.memory import InMemory
-from ndfold.storage.pieces import Persisted
+from ndfold.storage.pieces import Persisted, cells
 from ndfold.storage.protocol import Stored
 
 MAX_OPEN = 16  # files that one task keeps open, so that many sources do not use up descriptors
@@ -37,16 +39,14 @@ def state_buffers(routine: Routine, blocks: Shape) -> int:
 def workspace_bytes(routine: Routine, blocks: Shape) -> int:
     schedules = routine.each_block, routine.merge, routine.finish
     scratch = sum(s.scratch_bytes for s in schedules) + max(s.spare_bytes for s in schedules)
-    return scratch + state_buffers(routine, blocks) * routine.states.nbytes
+    return scratch + routine.feed_bytes + state_buffers(routine, blocks) * routine.states.nbytes
 
 
 def peak_bytes(work: Pass, split: Split, requests: Sequence[Request], remote: bool, threads: int) -> int:
     """What `threads` tasks hold at once, with the states that wait for them to be merged."""
-    routine, handles = work.routine, {}
-    for number, picks in routine.reads:
-        if isinstance(source := work.sources[number], Stored):
-            handles[number] = source.handle_bytes(_tile_bytes(routine.block, picks, source.dtype))
-    task = THREAD_OVERHEAD + sum(sorted(handles.values())[-MAX_OPEN:])
+    routine = work.routine
+    task = THREAD_OVERHEAD + _handle_bytes(work)
+    task += max(s.allocated_bytes for s in (routine.each_block, routine.merge, routine.finish))
     task += (
         _transfer_bytes(work, remote)
         if backends()[routine.backend].site.on_device
@@ -68,6 +68,25 @@ def peak_bytes(work: Pass, split: Split, requests: Sequence[Request], remote: bo
     levels = math.ceil(math.log(volume(split.counts, routine.merged), fan_in))
     waiting = min(split.tasks, (fan_in - 1) * levels + fan_in * threads)
     return min(threads, split.tasks) * (task + state) + waiting * state
+
+
+def _handle_bytes(work: Pass) -> int:
+    """What the open sources allocate. Feeds keep nothing between reads, so only nested ones add up."""
+    handles: dict[int, int] = {}
+
+    @cache
+    def passing(number: int, elements: int) -> int:
+        source = work.sources[number]
+        if not isinstance(source, Stored):
+            return 0
+        own = source.handle_bytes(elements * source.dtype.itemsize)
+        if not isinstance(source, Feed):
+            handles[number] = max(own, handles.get(number, 0))
+            return 0
+        return own + max((passing(*each) for each in source.requests(elements)), default=0)
+
+    feeds = [passing(number, volume(work.routine.block, axes_of(p))) for number, p in work.routine.reads]
+    return max(feeds, default=0) + sum(sorted(handles.values())[-MAX_OPEN:])
 
 
 def device_bytes(work: Pass, split: Split, remote: bool) -> int:
@@ -106,6 +125,8 @@ def _fetched(work: Pass, read: int, split: Split) -> int:
     """The pieces that one task is sent for a read, which may overhang it at both ends."""
     number, picks = work.routine.reads[read]
     source = work.sources[number]
+    if isinstance(source, Feed):
+        return _fetched_through(work, read, split)
     if not isinstance(source, InMemory | Persisted):
         return 0
     size = source.dtype.itemsize
@@ -115,3 +136,21 @@ def _fetched(work: Pass, read: int, split: Split) -> int:
         spanned = -(-(taken - 1) * abs(pick.source.step) // max(longest, 1)) + 1
         size *= min(min(spanned, taken) * longest, edges[-1])
     return size
+
+
+def _fetched_through(work: Pass, read: int, split: Split) -> int:
+    """The same for a feed, going by the first, the middle and the last task."""
+    if not any(isinstance(source, InMemory | Persisted) for source in work.sources):
+        return 0
+    (feed, picks), most = work.routine.reads[read], 0
+    for halves in range(3):
+        starts = ((n - m) * halves // 2 for n, m in zip(work.routine.shape, split.extent, strict=True))
+        box = tuple(range(start, start + m) for start, m in zip(starts, split.extent, strict=True))
+        pieces = {
+            (number, index): math.prod(map(len, place)) * source.dtype.itemsize
+            for number, part in reached(work.sources, feed, footprint(picks, box, windowed=True))
+            if isinstance(source := work.sources[number], InMemory | Persisted)
+            for index, place in cells(source.cuts, part)
+        }
+        most = max(most, sum(pieces.values()))
+    return most

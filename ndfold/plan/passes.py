@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ndfold.backends.machine import StateLayout
-from ndfold.backends.protocol import Backend
 from ndfold.backends.schedule import Schedule, schedule
 from ndfold.expr.indexing import Axes, Box, Picks, Shape, axes_of
 from ndfold.expr.node import Expr, node
 from ndfold.expr.program import Instruction, Program, flatten
+from ndfold.expr.rearranging import FEEDS
+from ndfold.plan.feeds import Concatenated, Evaluated, Feed, Regrouped, cuts_along
 from ndfold.plan.jobs import Job, Product
+from ndfold.plan.layout import Layouts, chunk_span
+from ndfold.storage.memory import InMemory
+from ndfold.storage.protocol import Stored
 
 
 class Routine(NamedTuple):
@@ -29,6 +34,8 @@ class Routine(NamedTuple):
     each_block: Schedule
     merge: Schedule
     finish: Schedule
+    spread: int = 1  # see `Job`
+    feed_bytes: int = 0  # what its feeds take from the host's workspace
 
     @property
     def grid(self) -> Shape:
@@ -40,6 +47,12 @@ class Routine(NamedTuple):
         """Where so many blocks end along an axis."""
         return min(max(blocks * self.block[axis] - self.phase[axis], 0), self.shape[axis])
 
+    def blocks_of(self, axis: int, span: range) -> list[range]:
+        """A gapless span of positions, cut where blocks end."""
+        first, last = ((end + self.phase[axis]) // self.block[axis] for end in (span[0], span[-1]))
+        edges = [span.start, *(self.edge(axis, n + 1) for n in range(first, last)), span.stop]
+        return [range(a, b) for a, b in itertools.pairwise(edges)]
+
     def elements(self, span: Box) -> Box:
         """The positions that a box of blocks covers."""
         return tuple([range(self.edge(a, r.start), self.edge(a, r.stop)) for a, r in enumerate(span)])
@@ -49,16 +62,21 @@ class Routine(NamedTuple):
 class Pass:
     names: list[str]  # of its reductions
     routine: Routine
-    sources: list[Any]  # stored arrays, and the `reduce` nodes of earlier passes
+    sources: list[Any]  # stored arrays, feeds, and the nodes of earlier passes' results
     direct: list[Product]  # the outputs of each block
     finished: list[Product]  # the outputs of the merged states
+    level: int  # how many passes must come before it
+
+    @property
+    def stored(self) -> list[Stored]:
+        return [x for x in self.sources if isinstance(x, Stored) and not isinstance(x, Feed)]
 
     @property
     def label(self) -> str:
         return "reductions" if len(self.names) > 1 else "".join(self.names) or "elementwise"
 
 
-def fuse(jobs: Sequence[Job], backend: Backend) -> list[Pass]:
+def fuse(jobs: Sequence[Job]) -> list[Pass]:
     """Passes in an order in which they can run."""
     passes = []
     for siblings in _sharing_inputs(jobs):
@@ -67,7 +85,7 @@ def fuse(jobs: Sequence[Job], backend: Backend) -> list[Pass]:
         first = next((job.merged for job in siblings if job.merged), frozenset[int]())
         for job in siblings:
             by_tree[job.merged or first].append(job)
-        passes += [_pass(group, merged, backend) for merged, group in by_tree.items()]
+        passes += [_with_feeds(_pass(group, merged), group[0].inner) for merged, group in by_tree.items()]
     return passes
 
 
@@ -101,7 +119,8 @@ class _Field(NamedTuple):
     owner: Job | None
 
 
-def _pass(jobs: list[Job], merged: Axes, backend: Backend) -> Pass:
+def _pass(jobs: list[Job], merged: Axes) -> Pass:
+    backend = jobs[0].backend
     numbers: dict[_Field, int] = {}
     merges: dict[_Field, Expr] = {}
     direct: list[tuple[Product, Expr]] = []
@@ -119,8 +138,7 @@ def _pass(jobs: list[Job], merged: Axes, backend: Backend) -> Pass:
             continue
         for owner in (None, job):  # equal fields are shared if they also merge in the same way
             known = len(numbers)
-            # A count that no mask affects is one number for all slices.
-            fields = [_Field(x, axes_of(() if x.op == "size" else job.picks), owner) for x in job.values]
+            fields = [_Field(x, axes, owner) for x, axes in zip(job.values, job.fields, strict=True)]
             rules = job.reduction.merged(incoming(0, fields), incoming(1, fields))
             if all(merges.get(f, rule) is rule for f, rule in zip(fields, rules, strict=True)):
                 break
@@ -142,6 +160,7 @@ def _pass(jobs: list[Job], merged: Axes, backend: Backend) -> Pass:
     shape, block = jobs[0].shape, jobs[0].block
     states = StateLayout.of([(f.value.dtype, f.axes) for f in numbers], block)
     programs = each_block, flatten(kept(merges)), flatten(outputs(finished))
+    each, merge, finish = (schedule(p, block, backend) for p in programs)
     routine = Routine(
         backend.name,
         shape,
@@ -150,10 +169,55 @@ def _pass(jobs: list[Job], merged: Axes, backend: Backend) -> Pass:
         merged,
         reads,
         states,
-        *(schedule(p, block, backend) for p in programs),
+        each,
+        merge,
+        finish,
+        jobs[0].spread,
     )
     names = list(dict.fromkeys(name for job in jobs for name in job.names))
-    return Pass(names, routine, sources, [p for p, _ in direct], [p for p, _ in finished])
+    return Pass(names, routine, sources, [p for p, _ in direct], [p for p, _ in finished], jobs[0].level)
+
+
+def _with_feeds(work: Pass, inner: dict[Expr, Job]) -> Pass:
+    """Turn the nodes of feeds into feeds, and add what they read to the sources."""
+    numbers = {source: n for n, source in enumerate(work.sources)}
+    scratch: dict[int, int] = defaultdict(int)
+    sources, layouts = work.sources, Layouts()
+
+    def numbered(source: Any) -> int:
+        if source not in numbers:
+            numbers[source] = len(sources)
+            sources.append(source)
+            describe(numbers[source])
+        return numbers[source]
+
+    def part(x: Expr) -> int:
+        return numbered(x.attr if x.op == "source" else inner.get(x, x))
+
+    def describe(number: int) -> None:
+        x, own = sources[number], 0
+        if isinstance(x, Job):
+            result = x.values[0]
+            each = _pass([replace(x, products=[Product(0, result, x.picks)])], frozenset())
+            shape, parts = tuple(len(p.source) for p in x.picks), tuple(map(numbered, each.sources))
+            sources[number] = Evaluated(shape, result.dtype, parts, each.routine, x.picks)
+            own = each.routine.each_block.scratch_bytes + each.routine.each_block.spare_bytes
+        elif not isinstance(x, Expr) or x.op not in FEEDS:
+            return
+        elif x.op == "concat":
+            cuts = cuts_along(x.shape, x.attr, [arg.shape[x.attr] for arg in x.args])
+            sources[number] = Concatenated(x.shape, x.dtype, tuple(map(part, x.args)), x.attr, cuts)
+        else:
+            start, old, new, listed = x.attr
+            parts = (part(x.args[0]), *([numbered(InMemory(listed.values))] if listed else []))
+            chunk = chunk_span(old, layouts.of(x.args[0]).grain[start : start + len(old)])
+            sources[number] = Regrouped(x.shape, x.dtype, parts, slice(start, start + len(new)), old, chunk)
+        scratch[number] = own + max((scratch[n] for n in sources[number].parts), default=0)
+
+    for number in range(len(sources)):
+        describe(number)
+    work.routine = work.routine._replace(feed_bytes=max(scratch.values(), default=0))
+    return work
 
 
 def _with_numbered_reads(program: Program) -> tuple[Program, list[Any], tuple[tuple[int, Picks], ...]]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,6 +35,21 @@ class Plan:
     refusal: str | None
 
 
+def _held_bytes(passes: Sequence[Pass]) -> int:
+    """The most that later passes need at once. Each such result exists twice while it is joined."""
+    last_use = {source: work.level for work in passes for source in work.sources if isinstance(source, Expr)}
+    alive: dict[int, int] = defaultdict(int)
+    for work in passes:
+        for product in work.direct + work.finished:
+            if isinstance(product.key, Expr):
+                # Dask runs a pass as soon as it can, so only a chain of steps is sure to take turns.
+                first = work.level if product.key.op == "held" else 0
+                last = last_use[product.key] if product.key.op == "held" else passes[-1].level
+                alive[first] += 2 * product.nbytes
+                alive[last + 1] -= 2 * product.nbytes
+    return max(itertools.accumulate(alive[level] for level in sorted(alive)), default=0)
+
+
 def make_plan(
     requests: Sequence[Request],
     settings: Settings,
@@ -41,12 +58,9 @@ def make_plan(
     device_limit: int = 0,
 ) -> Plan:
     """`device_limit` is what a worker may use of the backend's device, if it has one."""
-    passes, on_device = fuse(make_jobs(requests, backend), backend), backend.site.on_device
+    passes, on_device = fuse(make_jobs(requests, backend)), backend.site.on_device
     limit, remote = resources.memory_limit, resources.remote
-    # What later passes need exists twice while its pieces are joined.
-    held = 2 * sum(
-        p.nbytes for work in passes for p in work.direct + work.finished if isinstance(p.key, Expr)
-    )
+    held = _held_bytes(passes)
     sizes = {
         n: math.prod(r.expr.shape) * r.expr.dtype.itemsize
         for n, r in enumerate(requests)

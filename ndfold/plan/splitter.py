@@ -36,7 +36,8 @@ def halves(span: Box, merged: Axes) -> tuple[Box, Box] | None:
 
 def default_threshold(routine: Routine, threads: int, on_device: bool) -> int:
     """A device is so much faster, and its blocks so much larger, that its tasks scale with them."""
-    size, scale = math.prod(routine.shape), max(math.prod(routine.block) // 2**20, 1) if on_device else 1
+    size = math.prod(routine.shape) // routine.spread
+    scale = max(math.prod(routine.block) // routine.spread // 2**20, 1) if on_device else 1
     shared_out = -(-size // (TASKS_PER_THREAD * threads))
     return max(min(max(shared_out, SMALLEST_TASK * scale), LARGEST_TASK * scale), 2 * size // USUAL_TASKS)
 
@@ -50,7 +51,7 @@ class Split(NamedTuple):
     @classmethod
     def by_thresholds(cls, routine: Routine, elements: int, tads: int) -> Split:
         split = cls(routine, (0,) * len(routine.shape))
-        while math.prod(split.extent) > elements:
+        while math.prod(split.extent) > elements * routine.spread:
             across = volume(split.extent, split.kept) > tads
             first, second = (split.kept, split.merged) if across else (split.merged, split.kept)
             finer = split.halved(first) or split.halved(second)

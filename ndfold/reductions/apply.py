@@ -9,11 +9,10 @@ from typing import Any
 
 from ndfold.expr.dtypes import BOOL, is_exact
 from ndfold.expr.functions import isnan
-from ndfold.expr.indexing import broadcast_shapes, checked_axes, subscript
-from ndfold.expr.node import Expr, broadcast, cast, common_dtype, node, view
+from ndfold.expr.indexing import broadcast_shapes, checked_axes
+from ndfold.expr.node import Expr, broadcast, node
 from ndfold.expr.operations import squeeze
-from ndfold.reductions.declaration import Applied, Reduction
-from ndfold.reductions.pairs import MatMul
+from ndfold.reductions.declaration import Applied, Bulky, Reduction
 
 
 def included(inputs: Sequence[Expr], where: Expr | None, skipna: bool) -> Expr | None:
@@ -43,22 +42,9 @@ def reduced(
         raise ValueError(f"{reduction.name} of an empty axis has no value (shape {shape}, axis {axis}).")
     args = tuple(broadcast(x, shape) for x in (*inputs, mask) if x is not None)
     kept = tuple(1 if k in axes else n for k, n in enumerate(shape))
+    if isinstance(reduction, Bulky) and reduction.counts:
+        kept = (*kept[:-1], 1)
     result = node(
         "reduce", args, reduction.result_dtype(dtype), Applied(reduction, axes, mask is not None), kept
     )
     return result if keepdims else squeeze(result, axes)
-
-
-def matrix_product(x: Expr, y: Expr) -> Expr:
-    """``x @ y`` for vectors and matrices."""
-    if not {len(x.shape), len(y.shape)} <= {1, 2} or x.shape[-1] != y.shape[0]:
-        raise ValueError(
-            f"matmul needs vectors or matrices whose inner lengths agree, not {x.shape} and {y.shape}."
-        )
-    dtype, vectors = common_dtype(x, y), (len(x.shape) == 1, len(y.shape) == 1)
-    keys = (None,) * vectors[0] + (..., None), (None, ...) + (None,) * vectors[1]
-    inputs = [
-        cast(view(each, *subscript(key, each.shape)), dtype) for each, key in zip((x, y), keys, strict=True)
-    ]
-    product = reduced(MatMul(), inputs, None, 1, keepdims=True)
-    return squeeze(product, [0] * vectors[0] + [1] + [2] * vectors[1])

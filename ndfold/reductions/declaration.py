@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from ndfold.expr import dtypes
 from ndfold.expr.dtypes import BOOL, F64, I32, I64, DType
@@ -92,6 +92,25 @@ class Reduction:
         return dtypes.real(dtypes.floating(dtype))
 
 
+class Bulky(Reduction):
+    """A reduction by `bulk` operations, whose inputs are broadcast to a shape that no tile ever fills."""
+
+    trailing: ClassVar[int] = 0  # axes of ranks or bins, which come last and are never cut
+    counts: ClassVar[bool] = False  # only its state has the last axis, and its result has length 1 there
+    whole_slices: ClassVar[bool] = False  # it cannot merge
+
+
+def bulk(
+    name: str,
+    args: Sequence[Expr],
+    parts: Sequence[DType],
+    across: bool = False,
+    folds: Literal["slice", "across"] | None = "slice",
+) -> list[Expr]:
+    """The parts of an operation of `backends.bulk`. It may work `across` the reduction's last axis."""
+    return [node("bulk", tuple(args), dtype, (name, folds, across, i)) for i, dtype in enumerate(parts)]
+
+
 class Traced(NamedTuple):
     """A declaration's three programs, for given input dtypes. States are flat lists of fields."""
 
@@ -102,6 +121,17 @@ class Traced(NamedTuple):
     @property
     def positional(self) -> bool:
         return any(instruction.op == "position" for instruction in self.fold.instructions)
+
+    def placed(self, axes: Axes, last: Axes) -> Traced:
+        """With the axes of its bulk operations filled in."""
+
+        def place(i: Instruction) -> Instruction:
+            name, folds, across, part = i.attr
+            folded = {"slice": axes, "across": last, None: frozenset()}[folds]
+            return i._replace(attr=(name, folded, last if across else frozenset(), part))
+
+        programs = (tuple(place(i) if i.op == "bulk" else i for i in p.instructions) for p in self)
+        return Traced(*(Program(code, p.results) for code, p in zip(programs, self, strict=True)))
 
     def folded(self, inputs: Sequence[Expr], axes: Axes, position: Expr) -> list[Expr]:
         """The fields of the state of lowered `inputs`, folded along `axes`."""

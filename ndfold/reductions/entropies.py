@@ -20,7 +20,7 @@ from ndfold.expr.functions import (
     two_sum,
     widened,
 )
-from ndfold.expr.node import Expr, cast, where
+from ndfold.expr.node import Expr, cast, require, where
 from ndfold.reductions.declaration import Reduction, State, Tile
 from ndfold.reductions.totals import bounded_total
 
@@ -119,6 +119,26 @@ class LogMass(Peak):
 
     def finish(self, state: State) -> Expr:
         return where(isfinite(state.peak), _log_mass(state), np.nan)
+
+
+class CrossEntropy(_Weights):
+    """logsumexp(x) - x[label]. The peak is taken from x[label] first, which keeps a small loss exact."""
+
+    name = "cross_entropy"
+
+    def fold(self, tile: Tile, x: Expr, label: Expr) -> State:  # type: ignore[override]
+        hit = equal(tile.position, label)
+        chosen = State(logit=tile.total(where(hit, widened(x), 0.0)), hits=tile.count(hit))
+        return State(weights=super().fold(tile, x), chosen=chosen)
+
+    def merge(self, a: State, b: State) -> State:
+        return State(weights=super().merge(a.weights, b.weights), chosen=a.chosen + b.chosen)
+
+    def finish(self, state: State) -> Expr:
+        peak = cast(state.weights.peak, F64)
+        loss = where(isfinite(peak), (peak - state.chosen.logit) + _log_mass(state.weights), np.nan)
+        message = "cross_entropy: a label is no class of the logits. If it marks padding, pass ignore_index=."
+        return require(state.chosen.hits > 0, loss, IndexError, message)
 
 
 class SoftmaxEntropy(_Weights):

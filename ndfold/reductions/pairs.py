@@ -20,7 +20,7 @@ from ndfold.expr.functions import (
     separation,
     sqrt,
 )
-from ndfold.expr.node import Expr, apply, cast, where
+from ndfold.expr.node import Expr, cast, where
 from ndfold.reductions.declaration import Reduction, State, Tile
 from ndfold.reductions.totals import (
     ComplexTotal,
@@ -188,12 +188,3 @@ class HammingDistance(Reduction):
     def finish(self, state: State) -> Expr:
         fraction: Expr = state.unequal / state.count
         return fraction
-
-
-class MatMul(VecDot):
-    """Σ x y over the middle axis of three, where x is broadcast along the last and y along the first."""
-
-    name = "matmul"
-
-    def fold(self, tile: Tile, x: Expr, y: Expr) -> State:
-        return super().fold(tile, apply("conjugate", x) if x.dtype.kind == "c" else x, y)

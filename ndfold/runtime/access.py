@@ -2,42 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from ndfold.backends.site import Site
 from ndfold.devices import assign, on_device
-from ndfold.expr.indexing import Box, Picks, Shape, as_slice, locate, take
-from ndfold.plan.memory import MAX_OPEN
-from ndfold.storage.protocol import Handle, Stored, Values
-
-
-class Handles:
-    """A task's sources, opened when first read. Those that are None are `held` as pieces."""
-
-    def __init__(self, sources: Sequence[Stored | None], held: Mapping[int, Handle]) -> None:
-        self._sources, self._held = sources, held
-        self._opened: dict[int, Handle] = {}
-
-    def opener(self, number: int) -> Callable[[], Handle]:
-        return partial(self._get, number)
-
-    def _get(self, number: int) -> Handle:
-        source = self._sources[number]
-        if source is None:
-            return self._held.get(number) or Handle()  # no block of this task touches it
-        if number not in self._opened:
-            if len(self._opened) == MAX_OPEN:
-                self._opened.popitem()[1].close()
-            self._opened[number] = source.open()
-        return self._opened[number]
-
-    def close(self) -> None:
-        with ExitStack() as closing:
-            for handle in self._opened.values():
-                closing.callback(handle.close)
+from ndfold.expr.indexing import Box, Picks, Shape, as_slice, footprint, locate
+from ndfold.storage.protocol import Handle, Values
 
 
 class Access:
@@ -82,7 +54,7 @@ class Access:
         handle, stored = self._handle(), footprint(self._picks, box, self._windowed)
         view = handle.view(stored)
         if view is None:
-            handle.read(stored, self._as_stored(part))
+            handle.read(stored, self.as_stored(part))
             return spare
         tile = self._as_tile(view)
         if part is spare and _is_tile(tile, on_device(spare)):
@@ -104,11 +76,11 @@ class Access:
             view = handle.view(stored)
             tile = tile if handle.on_device else self._site.download(tile)
             if view is None:
-                handle.write(stored, self._as_stored(tile))
+                handle.write(stored, self.as_stored(tile))
             else:
-                assign(view, self._as_stored(tile))
+                assign(view, self.as_stored(tile))
 
-    def _as_stored(self, tile: Values) -> Values:
+    def as_stored(self, tile: Values) -> Values:
         return tile[self._drop_domain].transpose(self._to_stored)[self._add_stored]
 
     def _as_tile(self, stored: Values) -> Values:
@@ -119,14 +91,3 @@ def _is_tile(values: Values, device: bool) -> bool:
     if on_device(values) != device:
         return False
     return values.flags.c_contiguous and (device or (values.flags.aligned and values.dtype.isnative))
-
-
-def footprint(picks: Picks, box: Box, windowed: bool = False) -> Box:
-    """The part of an array that a box of the domain sees."""
-    spans = []
-    for axis, source, window in picks:
-        if axis is not None:
-            span = box[axis]
-            source = take(source, locate(window, span)) if windowed else source[span.start : span.stop]
-        spans.append(source if source.step > 0 else source[::-1])
-    return tuple(spans)

@@ -6,6 +6,7 @@ import asyncio
 import pkgutil
 import threading
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -30,6 +31,24 @@ def workers(client: Any) -> dict[str, Any]:
     return found
 
 
+def answers(client: Any, call: tuple[Any, ...], asked: Sequence[str], on_error: str = "ignore") -> Any:
+    """`client.run`, which by itself would wait half a minute for a worker that has just died."""
+
+    async def ask(waiting: set[str]) -> Any:
+        while waiting:
+            running = asyncio.ensure_future(client.run(*call, workers=sorted(waiting), on_error=on_error))
+            while not (await asyncio.wait([running], timeout=0.25))[0]:
+                if gone := waiting - set(await client.nthreads()):
+                    waiting -= gone
+                    running.cancel()
+                    break
+            else:
+                return running.result()
+        return {}
+
+    return client.sync(ask, set(asked))
+
+
 def check(client: Any) -> None:
     """Refuse, by name, each process that was last seen and cannot run this release of ndfold."""
     checked, limits = _checked.setdefault(client, set()), _seen.get(client, {})
@@ -42,7 +61,7 @@ def check(client: Any) -> None:
     # The question must not need ndfold at the other end.
     ask, versions = (pkgutil.resolve_name, "ndfold:__version__"), {}
     if unchecked := sorted(limits.keys() - checked):
-        versions = client.run(*ask, workers=unchecked, on_error="return")
+        versions = answers(client, ask, unchecked, on_error="return")
     if _SCHEDULER not in checked:
         try:
             versions[_SCHEDULER] = client.run_on_scheduler(*ask)

@@ -125,7 +125,7 @@ class Computation:
             print(explain(self.plan, len(graph.tasks)), file=sys.stderr)
         passes = [work for work, _ in self.plan.passes]
         names = dict.fromkeys(name for work in passes for name in work.names)
-        sources = dict.fromkeys(s.label for work in passes for s in work.sources if isinstance(s, Stored))
+        sources = dict.fromkeys(s.label for work in passes for s in work.stored)
         targets = dict.fromkeys(target.label for target in self._targets if target is not None)
         title = ", ".join(names) or "elementwise"
         return Summary(title, self.plan.backend, tuple(sources), tuple(targets), tuple(graph.stages))

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 from dask.task_spec import DataNode, Task, TaskRef
 
 from ndfold.devices import to_host
-from ndfold.expr.indexing import Box, Picks
+from ndfold.expr.indexing import Box, Picks, footprint
 from ndfold.expr.node import Expr
 from ndfold.plan.explain import bytes_read
+from ndfold.plan.feeds import reached
 from ndfold.plan.jobs import Product
 from ndfold.plan.passes import Pass
 from ndfold.plan.planner import Plan
 from ndfold.plan.splitter import Split, halves
 from ndfold.runtime import tasks
-from ndfold.runtime.access import footprint
 from ndfold.runtime.gate import Gate
 from ndfold.runtime.summary import Stage
 from ndfold.runtime.work import Output, Work
@@ -160,12 +160,11 @@ class _PassTasks:
 
     def leaf(self, span: Box) -> Any:
         fused, box, needed = self.fused, self.fused.routine.elements(span), {}
-        for number, picks in fused.routine.reads:
-            if self.work.sources[number] is None:
-                for key, place in self.graph.pieces(
-                    fused.sources[number], footprint(picks, box, windowed=True)
-                ):
-                    needed[key] = number, place
+        for read, picks in fused.routine.reads if None in self.work.sources else ():
+            for number, part in reached(fused.sources, read, footprint(picks, box, windowed=True)):
+                if self.work.sources[number] is None:
+                    for key, place in self.graph.pieces(fused.sources[number], part):
+                        needed[key] = number, place
         key = self.leaf_name, *self.leaves[span]
         self.graph.add(key, tasks.fold_blocks, self.work, span, list(needed.values()), *map(TaskRef, needed))
         partial = any(len(span[axis]) < fused.routine.grid[axis] for axis in fused.routine.merged)

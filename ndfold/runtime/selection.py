@@ -42,7 +42,7 @@ def selected(scheduler: Scheduler, exprs: Sequence[Expr], on_host: bool = False)
         return backend, settings.device_memory_limit or 0
     if client is None:
         return backend, backend.device_memory()
-    free = client.run(_ask, backend.name, "device_memory", on_error="ignore")
+    free = clients.answers(client, (_ask, backend.name, "device_memory"), scheduler.workers)
     return backend, min(free.values(), default=0)
 
 
@@ -59,7 +59,7 @@ def cluster_obstacle(scheduler: Scheduler, backend: Backend) -> str | None:
     known = _reports.setdefault(client, {})
     if unasked := [worker for worker in scheduler.workers if (name, worker) not in known]:
         clients.check(client)
-        answers = client.run(_ask, name, "obstacle", workers=unasked, on_error="ignore")
+        answers = clients.answers(client, (_ask, name, "obstacle"), unasked)
         known.update(((name, worker), answer) for worker, answer in answers.items())
     if backend.site.on_device and not any((name, worker) in known for worker in scheduler.workers):
         return "no worker answered"

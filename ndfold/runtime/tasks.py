@@ -14,10 +14,11 @@ from ndfold.backends.discovery import backends
 from ndfold.backends.machine import Buffer, Machine, Reader
 from ndfold.backends.schedule import Schedule
 from ndfold.devices import assign
-from ndfold.expr.indexing import Box, Shape, as_slice
+from ndfold.expr.indexing import Box, Shape, as_slice, footprint
 from ndfold.plan.memory import state_buffers, workspace_bytes
 from ndfold.plan.splitter import halves
-from ndfold.runtime.access import Access, Handles, footprint
+from ndfold.runtime.access import Access
+from ndfold.runtime.feeding import Handles
 from ndfold.runtime.meter import TALLY, metered
 from ndfold.runtime.work import Output, Work
 from ndfold.storage.pieces import Pieces

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from ndfold.devices import assign, on_device, settle
 from ndfold.expr.dtypes import F16, NARROW, supported
-from ndfold.expr.indexing import Box, as_slice, slowest_first
+from ndfold.expr.indexing import Box, Shape, as_slice, slowest_first
 from ndfold.storage.pieces import Cuts
 from ndfold.storage.protocol import Handle, Stored, Values
 from ndfold.storage.staging import tile_shape
@@ -31,12 +31,23 @@ class InMemory(Stored, Handle):
             )
         self.on_device = on_device(values)
         self.token = uuid.uuid4().hex
+        self._reshaped: dict[Shape, InMemory] = {}
 
     @cached_property
     def cuts(self) -> Cuts:
         """The pieces in which the array is sent to workers."""
         tile = tile_shape(self.shape, None, slowest_first(self.strides), PIECE_BYTES // self.dtype.itemsize)
         return tuple((*range(0, max(n, 1), length), n) for n, length in zip(self.shape, tile, strict=True))
+
+    def reshaped(self, shape: Shape) -> Stored | None:
+        if not self.values.flags.c_contiguous:
+            return None
+        if shape not in self._reshaped:  # one object for each shape, so that reads are shared
+            self._reshaped[shape] = InMemory(self.values.reshape(shape))
+        return self._reshaped[shape]
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_reshaped": {}}
 
     def settle(self) -> None:
         settle(self.values)

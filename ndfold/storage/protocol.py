@@ -68,6 +68,10 @@ class Stored:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def reshaped(self, shape: Shape) -> Stored | None:
+        """The same elements in C order, if other strides are all that it takes."""
+        return None
+
     def settle(self) -> None:
         """Wait for what any stream of a device is still doing to it. Tasks have streams of their own."""
 

@@ -50,6 +50,15 @@ class Strided(Stored):
     def files(self) -> tuple[str, ...]:
         return (self.blob.location.path,) if isinstance(self.blob, LocalFile) else ()
 
+    def reshaped(self, shape: Shape) -> Stored | None:
+        steps = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        if any(n > 1 and stride != dense * self.dtype.itemsize for n, stride, dense in steps):
+            return None
+        stored = self.stored_dtype  # which is not as it was given, for a narrow float that is swapped
+        if stored.kind != self.dtype.kind:
+            return None
+        return Strided.dense(self.blob, self.offset, shape, stored, self.label)
+
     def handle_bytes(self, box_bytes: int) -> int:
         return self.blob.staging_bytes + self.blob.channel_bytes(max(box_bytes, self.blob.staging_bytes))
 

@@ -21,7 +21,9 @@ def path(tmp_path):
 @pytest.fixture
 def container(path):
     with h5py.File(path, "w", userblock_size=512) as file:
-        file.create_dataset("group/x", data=[1, 2, 3, 4], compression="gzip").attrs["scale_factor"] = 0.5
+        file.create_dataset("group/x", data=[1, 2, 3, 4], dtype="i2", compression="gzip").attrs[
+            "scale_factor"
+        ] = 0.5
         file["text"], file["link"] = "words", h5py.ExternalLink("other.h5", "/")
         file.attrs["title"], file["group"].attrs["n"] = "kept", 3
     return path

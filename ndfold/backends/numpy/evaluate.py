@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ndfold.backends import bulk
 from ndfold.backends.numpy import subnormals
 from ndfold.backends.site import Site
 from ndfold.backends.workspace import ALIGNMENT
@@ -36,6 +37,8 @@ def step(
             parts = _fold(name, args, axes, outs[0].shape, box, site)
             for instruction, out in zip(instructions, outs, strict=True):
                 out[...] = parts[instruction.attr[2]]
+    elif first.op == "bulk":
+        bulk.run(instructions, args, outs, box)
     elif first.op == "index":
         _index(first.attr[0], first.attr[1], outs[0], box, site)
     else:

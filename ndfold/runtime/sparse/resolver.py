@@ -21,7 +21,8 @@ from ndfold.expr.program import ENTRIES
 from ndfold.plan.explain import SparseSummary
 from ndfold.reductions.apply import reduced
 from ndfold.reductions.conditions import AnyTrue
-from ndfold.reductions.pairs import MatMul
+from ndfold.reductions.declaration import Bulky
+from ndfold.reductions.products import MatMul
 from ndfold.runtime.scheduler import Scheduler
 from ndfold.runtime.selection import selected
 from ndfold.runtime.sparse import tasks
@@ -135,6 +136,8 @@ class Resolver:
 
     def _operands(self, reduce: Expr) -> frozenset[Any]:
         """Its sparse operands, or none if it is for the dense engine."""
+        if isinstance(reduce.attr.reduction, Bulky):
+            return frozenset()
         formula = self._analysed(reduce.args)
         size, axes = math.prod(formula.shape), {a for a, n in enumerate(formula.shape) if n != 1}
         if size <= 1 or any(varying(b) & set(reduce.attr.axes) for b in formula.backgrounds):
@@ -154,7 +157,7 @@ class Resolver:
 
     def _product(self, reduce: Expr) -> Expr | None:
         """Its arguments are a matrix broadcast along the last axis, and one along the first."""
-        if not math.prod(reduce.args[0].shape):
+        if len(reduce.shape) != 3 or not math.prod(reduce.args[0].shape):
             return None
         left, right = (
             view(x, *subscript(key, x.shape))

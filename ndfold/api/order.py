@@ -1,0 +1,290 @@
+"""Exact quantiles, the best few values, and histograms."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ndfold.api.reductions import Axis, mask_of
+from ndfold.array import Array, ArrayLike, expression, method
+from ndfold.expr import dtypes, node
+from ndfold.expr.dtypes import F64, I64, DType, is_exact
+from ndfold.expr.functions import equal, isfinite, widened
+from ndfold.expr.indexing import checked_axes, checked_axis, subscript, volume
+from ndfold.expr.node import Expr, apply, broadcast, cast, require, scalar, view
+from ndfold.expr.operations import positions, squeeze, transpose
+from ndfold.expr.rearranging import reshape
+from ndfold.plan.domain import JOINT_BLOCK, LARGE_BLOCK
+from ndfold.plan.layout import Layouts
+from ndfold.reductions import extremes, order
+from ndfold.reductions.apply import reduced
+
+MAX_QUANTILES = 2**14  # in one call; each has bins of its own
+_BINS = 2**18  # that one block counts in, over all its slices and ranks
+_RUN = 128  # neighbouring slices that a block takes, where they lie side by side
+
+
+def _at(x: Expr, key: Any) -> Expr:
+    return view(x, *subscript(key, x.shape))
+
+
+def _with_axes(x: Expr, count: int) -> Expr:
+    return _at(x, (..., *[None] * count))
+
+
+def _neighbours(x: Expr, mask: Expr | None, axes: tuple[int, ...], q: Any) -> tuple[Expr, Expr, Expr]:
+    """The values below and above each quantile, along a new last axis, and how many count."""
+    ranks = expression(np.tile(q, 2)), expression(np.repeat([0, 1], len(q)))
+    layout, kept = Layouts().of(x), [k for k in range(len(x.shape)) if k not in axes]
+    slowest = max((layout.strides[k] for k in axes if x.shape[k] > 1), default=0)
+    beside = min(volume(x.shape, [k for k in kept if 0 < layout.strides[k] < slowest]), _RUN)
+    together = max(beside, math.prod(min(layout.grain[k], x.shape[k]) for k in kept))
+    cut = any((layout.chunks[k] or x.shape[k]) < x.shape[k] for k in axes)
+
+    def found(reduction: Any, added: int, *given: Expr) -> Expr:
+        masked = None if mask is None else _with_axes(mask, added)
+        return reduced(reduction, [_with_axes(x, added), *given], masked, axes, keepdims=True)
+
+    chunked = math.prod(layout.grain) > 1
+    if not cut and volume(x.shape, axes) * together <= (JOINT_BLOCK if chunked else 2 * LARGE_BLOCK):
+        keys, count = (found(order.Select(wanted), 1, *ranks) for wanted in ("key", "count"))
+    else:
+        left = order.key_bits(x.dtype)
+        widest = min(max((_BINS // (together * 2 * len(q))).bit_length() - 1, 4), 16)
+        state, first = [_with_axes(each, 1) for each in ranks], None
+        for passes in range(-(-left // widest), 0, -1):
+            bits = -(-left // passes)
+            left -= bits
+            given = [broadcast(each, (*each.shape[:-1], 2**bits)) for each in state]
+            if first is None:
+                *state, first = (
+                    found(order.FirstDigit(w, left), 2, *given) for w in ("key", "rank", "count")
+                )
+            else:
+                state = [found(order.NextDigit(w, left, bits), 2, *given) for w in ("key", "rank")]
+        assert first is not None
+        keys, count = _at(state[0], (..., 0)), _at(first, (..., 0))
+    values = order.value_of(keys, x.dtype)
+    return _at(values, np.s_[..., : len(q)]), _at(values, np.s_[..., len(q) :]), _at(count, np.s_[..., :1])
+
+
+def _between(low: Expr, high: Expr, part: Expr, dtype: DType) -> Expr:
+    """NumPy's interpolation to the bit, except where that overflows or makes NaN of an infinity."""
+    gap = cast(high - low if low.dtype.kind == "f" else cast(high, F64) - cast(low, F64), dtype)
+    low, high, near, far = (cast(each, dtype) for each in (low, high, part, 1 - part))
+    usual = node.where(part < 0.5, low + gap * near, high - gap * far)
+    return node.where(equal(part, 0), low, node.where(isfinite(gap), usual, low * far + high * near))
+
+
+def _quantiles(
+    data: ArrayLike, q: Any, axis: Axis, keepdims: bool, where: ArrayLike, skipna: bool, name: str
+) -> Array:
+    x, fractions = expression(data), np.asarray(q)
+    if x.dtype.kind == "c":
+        raise TypeError(f"{name} is not defined for {x.dtype}. Take the real part or the magnitude first.")
+    if fractions.dtype.kind not in "biuf" or not ((fractions >= 0) & (fractions <= 1)).all():
+        raise ValueError(f"q must be between 0 and 1, not {q!r:.80}. Divide a percentile by 100.")
+    if fractions.size > MAX_QUANTILES:
+        raise ValueError(f"q has {fractions.size:,} values, and the limit is {MAX_QUANTILES:,}.")
+    axes, dtype = tuple(sorted(checked_axes(axis, len(x.shape)))), dtypes.floating(x.dtype)
+    dtype = dtype if type(q) in (int, float) else np.result_type(dtype, fractions)
+    shape = [1 if k in axes else n for k, n in enumerate(x.shape) if keepdims or k not in axes]
+    mask, listed = mask_of([x], where, skipna), fractions.astype(F64).ravel()
+    if not math.prod(x.shape) or not listed.size:
+        return Array(broadcast(scalar(np.nan, dtype), (*fractions.shape, *shape)))
+    low, high, count = _neighbours(x, mask, axes, listed)
+    position = order.position_of(expression(listed), count)
+    part = position - apply("floor", position)
+    if name == "median":  # NumPy takes the mean of the two
+        low, high = cast(low, dtype), cast(high, dtype)
+        mean = node.where(isfinite(low + high), (low + high) / 2, low / 2 + high / 2)
+        value = node.where(equal(part, 0), low, mean)
+    else:
+        value = _between(low, high, part, dtype)
+    rank = len(x.shape)
+    value = transpose(node.where(count > 0, value, np.nan), [rank, *range(rank)])
+    return Array(reshape(value, (*fractions.shape, *shape)))
+
+
+@method
+def quantile(
+    x: ArrayLike,
+    q: float | Sequence[float] | ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike = None,
+    skipna: bool = False,
+) -> Array:
+    """Exact quantiles, by NumPy's default method, in memory that does not grow with the data.
+
+    Parameters
+    ----------
+    x : array_like
+    q : float or array_like of float
+        From 0 to 1. Its axes come first in the result.
+    axis : None, int or tuple of int
+    keepdims : bool
+    where : array_like of bool, optional
+        Which elements count. A slice with none gives NaN.
+    skipna : bool
+        Leave out NaN, which otherwise propagates.
+
+    Examples
+    --------
+    >>> nf.quantile(nf.arange(101), [0.25, 0.995]).compute()
+    array([25. , 99.5])
+    """
+    return _quantiles(x, q, axis, keepdims, where, skipna, "quantile")
+
+
+@method
+def median(
+    x: ArrayLike, axis: Axis = None, *, keepdims: bool = False, where: ArrayLike = None, skipna: bool = False
+) -> Array:
+    """The exact median. The parameters are those of `quantile`.
+
+    Examples
+    --------
+    >>> nf.median([1, 2, 900, 3, 4, 5, 6, 7, 8]).compute()
+    np.float64(5.0)
+    """
+    return _quantiles(x, 0.5, axis, keepdims, where, skipna, "median")
+
+
+@method
+def top_k(x: ArrayLike, k: int, axis: int | None = -1, largest: bool = True) -> tuple[Array, Array]:
+    """The `k` largest or smallest values along `axis`, best first, and their positions.
+
+    Ties go to the lowest position, and NaN comes after every number. Compute the two together,
+    and they take one read. With ``axis=None``, positions are flat.
+
+    Examples
+    --------
+    >>> nf.compute(*nf.top_k([3.0, np.nan, 7.0, 3.0], 2))
+    (array([7., 3.]), array([2, 0]))
+    """
+    data, k = expression(x), operator.index(k)
+    if axis is None:
+        data, axis = reshape(data, (Array(data).size,)), 0
+    rank, axis = len(data.shape), checked_axis(axis, len(data.shape))
+    if not 0 <= k <= data.shape[axis]:
+        raise ValueError(f"k must be from 0 to {data.shape[axis]}, the length of axis {axis}, not {k}.")
+    swapped = [{axis: rank, rank: axis}.get(each, each) for each in range(rank + 1)]
+    spread = broadcast(_with_axes(data, 1), (*data.shape, k))
+    values, places = (
+        squeeze(
+            transpose(reduced(order.TopK(bool(largest), wanted), [spread], None, axis, True), swapped), [rank]
+        )
+        for wanted in (False, True)
+    )
+    return Array(values), Array(places)
+
+
+def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> Array:
+    """The values at `indices` along `axis`, as `numpy.take_along_axis` gives them, in one read of `x`.
+
+    Examples
+    --------
+    >>> nf.take_along_axis([[10, 20], [30, 40]], [[1], [0]]).compute()
+    array([[20],
+           [30]])
+    """
+    data, index = expression(x), expression(indices, "indices")
+    if axis is None:
+        data, axis = reshape(data, (Array(data).size,)), 0
+    rank, axis = len(data.shape), checked_axis(axis, len(data.shape))
+    if index.dtype.kind not in "iu":
+        raise TypeError(f"indices must be integers, not {index.dtype}.")
+    others = zip(index.shape, data.shape, strict=False)
+    if len(index.shape) != rank or any(1 != n != m != 1 for k, (n, m) in enumerate(others) if k != axis):
+        raise ValueError(
+            f"indices has shape {index.shape}, which does not suit {data.shape} along axis {axis}."
+        )
+    if not data.shape[axis] and 0 not in index.shape:
+        raise IndexError(f"take_along_axis: axis {axis} is empty.")
+    index = node.where(index < 0, cast(index, I64) + scalar(data.shape[axis], I64), cast(index, I64))
+    whole = [slice(None)] * axis
+    given = [_at(data, (*whole, slice(None), None)), _at(index, (*whole, None))]
+    return Array(reduced(order.Picked(), given, None, axis, keepdims=False))
+
+
+@method
+def histogram(
+    x: ArrayLike,
+    bins: int | ArrayLike = 10,
+    range: tuple[float, float] | None = None,
+    density: bool = False,
+    weights: ArrayLike = None,
+    *,
+    where: ArrayLike = None,
+    skipna: bool = False,
+) -> tuple[Array, Array]:
+    """The counts and the edges that `numpy.histogram` gives.
+
+    Parameters
+    ----------
+    x : array_like
+    bins : int or array_like
+        How many bins of one width, or their edges.
+    range : (float, float), optional
+        The first and the last edge. By default they are the data's extremes, which takes a pass
+        more, and raises `ValueError` if those are not finite.
+    density : bool
+        Scale the result so that it integrates to 1.
+    weights : array_like, optional
+        What each element counts for. It is broadcast to `x`.
+    where : array_like of bool, optional
+    skipna : bool
+        Find the range without NaN, which falls in no bin.
+
+    Examples
+    --------
+    >>> nf.compute(*nf.histogram([0, 1, 1, 4], bins=2))
+    (array([3, 1]), array([0., 2., 4.]))
+    """
+    data = expression(x)
+    if data.dtype.kind == "c":
+        raise TypeError(f"histogram is not defined for {data.dtype}. Take the real part or the magnitude.")
+    if isinstance(bins, str):
+        raise TypeError(f"bins must be a number or a list of edges, not {bins!r}.")
+    data = cast(data, np.dtype("u1")) if data.dtype == dtypes.BOOL else data
+    data = data if is_exact(data.dtype) else widened(data)
+    mask = mask_of([data], where, skipna)
+    bins = np.asarray(bins)
+    if range is None and not bins.ndim and bins >= 1 and 0 not in data.shape:
+        edges = _found_edges(data, mask, operator.index(bins))
+    else:
+        edges = expression(np.array(np.histogram_bin_edges(np.empty(0, data.dtype), bins[()], range)))
+    given = [_with_axes(data, 1), _at(edges, np.s_[:-1]), _at(edges, -1)]
+    if weights is not None:
+        given.append(_with_axes(broadcast(expression(weights, "weights"), data.shape), 1))
+    reduction = order.Histogram(I64 if weights is None else dtypes.summed(given[-1].dtype))
+    axes = checked_axes(None, len(data.shape))
+    counts = reduced(reduction, given, None if mask is None else _with_axes(mask, 1), axes, keepdims=False)
+    result = Array(counts)
+    if density:
+        result = result / Array(cast(_at(edges, np.s_[1:]) - given[1], F64)) / result.sum()
+    return result, Array(edges)
+
+
+def _found_edges(x: Expr, mask: Expr | None, bins: int) -> Expr:
+    """What `numpy.linspace` makes between the extremes."""
+    x = widened(x)
+    low, high = (reduced(each, [x], mask, None, keepdims=False) for each in (extremes.Min(), extremes.Max()))
+    if mask is not None:  # NumPy's range for no data
+        some = reduced(extremes.Max(), [mask], None, None, keepdims=False)
+        low, high = node.where(some, low, 0), node.where(some, high, 1)
+    message = "histogram: the data's range is not finite. Give range=, or where=nf.isfinite(x)."
+    low = require(isfinite(low) & isfinite(high), low, ValueError, message)
+    margin = node.where(equal(low, high), scalar(0.5, x.dtype), 0)
+    low, high, count = low - margin, high + margin, scalar(bins, x.dtype)
+    index = positions((bins + 1,))
+    turns, step = cast(index, x.dtype), (high - low) / count
+    edges = node.where(equal(step, 0), turns / count * (high - low), turns * step) + low
+    edges = node.where(isfinite(step), edges, low * (1 - turns / count) + high * (turns / count))
+    return node.where(equal(index, scalar(bins, I64)), high, edges)

@@ -1,0 +1,203 @@
+"""Order statistics and histograms.
+
+Values are compared as keys: unsigned integers in the same order, from which the values come back.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ndfold.expr import dtypes
+from ndfold.expr.dtypes import C128, F32, F64, I64, NARROW, U32, U64, DType, is_exact
+from ndfold.expr.functions import clip, equal, isnan, maximum, widened
+from ndfold.expr.node import Expr, apply, bitcast, cast, const, require, where
+from ndfold.reductions.declaration import Bulky, State, Tile, bulk
+
+
+def key_bits(dtype: DType) -> int:
+    """A narrow float is keyed by the leading bits of its float32."""
+    if dtype in NARROW:
+        return 9 + max(dtypes.precision(dtype) - 1, 1)
+    return 8 * dtype.itemsize
+
+
+def key_of(x: Expr) -> Expr:
+    """-0.0 has the key of 0.0, and NaN has any key."""
+    bits = key_bits(x.dtype)
+    wide, half = U64 if bits > 32 else U32, 1 << (bits - 1)
+    if is_exact(x.dtype):
+        return cast(x, wide) + const(half * (x.dtype.kind == "i"), wide)
+    x = widened(x)
+    size = bitcast(abs(x), wide) >> (8 * wide.itemsize - bits)
+    return where(x < 0, half - size, half + size)
+
+
+def value_of(key: Expr, dtype: DType) -> Expr:
+    bits = key_bits(dtype)
+    wide, half = U64 if bits > 32 else U32, 1 << (bits - 1)
+    key = cast(key, wide)
+    if is_exact(dtype):
+        return cast(key - const(half * (dtype.kind == "i"), wide), dtype)
+    size = where(key < half, half - key, key - half) << (8 * wide.itemsize - bits)
+    magnitude = bitcast(size, F64 if bits > 32 else F32)
+    return where(key < half, -magnitude, magnitude)
+
+
+def position_of(fraction: Expr, count: Expr) -> Expr:
+    """Where a quantile lies among sorted values, by NumPy's default method."""
+    return cast(count - 1, F64) * fraction
+
+
+def _keyed(tile: Tile, x: Expr) -> tuple[Expr, Expr, Expr]:
+    """Keys that put what does not count last; how many count; and how many of those are NaN."""
+    key, last = key_of(x), (1 << key_bits(x.dtype)) - 1
+    if tile.mask is not None:
+        key = where(tile.mask, key, last)
+    if is_exact(x.dtype):
+        return key, tile.count(), const(0, I64)
+    return where(isnan(x), last, key), tile.count(), tile.count(isnan(x))
+
+
+def _rank(fraction: Expr, upper: Expr, count: Expr) -> Expr:
+    below = cast(apply("floor", position_of(fraction, count)), I64)
+    return clip(below + upper, 0, maximum(count - 1, 0))
+
+
+@dataclass(frozen=True)
+class _Ranking(Bulky):
+    """Finds the keys just below and above quantiles, which lie along an axis of their own.
+
+    Siblings that differ in `wanted` share one state. The `count` is 0 where there is a NaN.
+    """
+
+    name, takes_complex = "quantile", False
+    wanted: Literal["key", "rank", "count"]
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return U64 if self.wanted == "key" else I64
+
+
+class Select(_Ranking):
+    """In one pass, for slices that fit in a block."""
+
+    trailing, whole_slices = 1, True
+
+    def fold(self, tile: Tile, x: Expr, fraction: Expr, upper: Expr) -> State:
+        key, count, nans = _keyed(tile, x)
+        [found] = bulk("select", [key, _rank(fraction, upper, count)], [key.dtype])
+        return State(key=found, count=where(nans > 0, 0, count))
+
+    def finish(self, state: State) -> Expr:
+        return getattr(state, self.wanted)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class FirstDigit(_Ranking):
+    """The first pass of a radix selection: it counts the keys' bits from `shift` up, in bins.
+
+    It gives the leading bits of each wanted key, and that key's rank among those which share them.
+    """
+
+    trailing, counts = 2, True
+    shift: int
+
+    def fold(self, tile: Tile, x: Expr, fraction: Expr, upper: Expr) -> State:
+        key, count, nans = _keyed(tile, x)
+        [bins] = bulk("tally", [key >> self.shift, const(0, key.dtype)], [I64], across=True)
+        return State(sums=State(bins=bins, count=count, nans=nans), fraction=fraction, upper=upper)
+
+    def merge(self, a: State, b: State) -> State:
+        return State(**{**vars(a), "sums": a.sums + b.sums})
+
+    def finish(self, state: State) -> Expr:
+        bins, count, nans = state.sums.bins, state.sums.count, state.sums.nans
+        if self.wanted == "count":
+            return where(nans > 0, 0, count)
+        rank = _rank(state.fraction, state.upper, count)
+        return bulk("locate", [bins, rank], [I64, I64], across=True, folds="across")[self.wanted == "rank"]
+
+
+@dataclass(frozen=True)
+class NextDigit(FirstDigit):
+    """A later pass, which counts `bits` more among the keys that start with `known`."""
+
+    bits: int
+
+    def fold(self, tile: Tile, x: Expr, known: Expr, rank: Expr) -> State:
+        key = _keyed(tile, x)[0]
+        base = cast(known << self.bits, key.dtype)
+        [bins] = bulk("tally", [key >> self.shift, base], [I64], across=True)
+        return State(sums=bins, base=base, rank=rank)
+
+    def finish(self, state: State) -> Expr:
+        digit, rank = bulk("locate", [state.sums, state.rank], [I64, I64], across=True, folds="across")
+        return rank if self.wanted == "rank" else cast(state.base, U64) + cast(digit, U64)
+
+
+@dataclass(frozen=True)
+class TopK(Bulky):
+    """The keys or the positions of the best values along one axis. NaN has the worst key."""
+
+    name, takes_complex, trailing = "top_k", False, 1
+    largest: bool
+    positions: bool
+
+    def fold(self, tile: Tile, x: Expr) -> State:
+        key = key_of(x) if self.largest else ~key_of(x)
+        key = key if is_exact(x.dtype) else where(isnan(x), 0, key)
+        keys, places = bulk("top", [key], [key.dtype, I64], across=True)
+        return State(keys=keys, places=places, dtype=x.dtype)
+
+    def merge(self, a: State, b: State) -> State:
+        given = [a.keys, a.places, b.keys, b.places]
+        keys, places = bulk("better", given, [a.keys.dtype, I64], across=True, folds=None)
+        return State(keys=keys, places=places)
+
+    def finish(self, state: State) -> Expr:
+        if self.positions:
+            return state.places  # type: ignore[no-any-return]
+        value = value_of(state.keys if self.largest else ~state.keys, state.dtype)
+        return value if is_exact(state.dtype) else where(equal(state.keys, 0), float("nan"), value)
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return I64 if self.positions else dtype
+
+
+@dataclass(frozen=True)
+class Histogram(Bulky):
+    """The bins' left edges lie along the last axis. `dtype` is the result's."""
+
+    name, takes_complex, trailing = "histogram", False, 1
+    dtype: DType
+
+    def fold(self, tile: Tile, x: Expr, left: Expr, last: Expr, *weights: Expr) -> Expr:
+        wide = self.dtype if is_exact(self.dtype) else C128 if self.dtype.kind == "c" else F64
+        counted = const(True, dtypes.BOOL) if tile.mask is None else tile.mask
+        given = [x, left, last, counted, *(cast(weight, wide) for weight in weights)]
+        return bulk("bin", given, [wide], across=True)[0]
+
+    def finish(self, state: Expr) -> Expr:
+        return state
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return self.dtype
+
+
+class Picked(Bulky):
+    """The value at a position along the reduced axis."""
+
+    name = "take_along_axis"
+
+    def fold(self, tile: Tile, x: Expr, index: Expr) -> State:
+        value, found = bulk("pick", [x, index], [x.dtype, dtypes.BOOL])
+        return State(value=value, found=found)
+
+    def merge(self, a: State, b: State) -> State:
+        return State(value=where(a.found, a.value, b.value), found=a.found | b.found)
+
+    def finish(self, state: State) -> Expr:
+        return require(state.found, state.value, IndexError, "take_along_axis: an index is out of bounds.")
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return dtype

@@ -1,0 +1,52 @@
+"""Matrix products, as sums over the axis before the last, along which both factors are broadcast."""
+
+from __future__ import annotations
+
+from ndfold.expr import dtypes
+from ndfold.expr.dtypes import C128, F64, DType, is_exact
+from ndfold.expr.functions import widened
+from ndfold.expr.indexing import subscript
+from ndfold.expr.node import Expr, apply, cast, common_dtype, view
+from ndfold.expr.operations import squeeze
+from ndfold.reductions.apply import reduced
+from ndfold.reductions.declaration import Bulky, State, Tile, bulk
+from ndfold.reductions.pairs import VecDot
+
+
+class MatMul(VecDot):
+    """As `vecdot` does it: for integers, for vectors, and for sparse factors."""
+
+    name = "matmul"
+
+    def fold(self, tile: Tile, x: Expr, y: Expr) -> State:
+        return super().fold(tile, apply("conjugate", x) if x.dtype.kind == "c" else x, y)
+
+
+class BlockProduct(Bulky):
+    """By BLAS within a block, and in float64 across blocks."""
+
+    name = "matmul"
+
+    def fold(self, tile: Tile, x: Expr, y: Expr) -> Expr:
+        x, y = widened(x), widened(y)
+        return cast(bulk("product", [x, y], [x.dtype])[0], C128 if x.dtype.kind == "c" else F64)
+
+    def finish(self, state: Expr) -> Expr:
+        return state
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return dtypes.summed(dtype)
+
+
+def matrix_product(x: Expr, y: Expr) -> Expr:
+    """``x @ y``, by NumPy's rules for shapes."""
+    if not x.shape or not y.shape or x.shape[-1] != y.shape[-min(len(y.shape), 2)]:
+        raise ValueError(f"matmul needs arrays whose inner lengths agree, not {x.shape} and {y.shape}.")
+    dtype, (row, column) = common_dtype(x, y), (len(x.shape) == 1, len(y.shape) == 1)
+    whole = slice(None)
+    keys = (..., *[None] * row, whole, None), (..., None, whole, None if column else whole)
+    a, b = (view(cast(e, dtype), *subscript(key, e.shape)) for e, key in zip((x, y), keys, strict=True))
+    plain = is_exact(dtype) or x.sparse or y.sparse or min(a.shape[-3], *b.shape[-2:]) < 2
+    product = reduced(MatMul() if plain else BlockProduct(), [a, b], None, -2, keepdims=True)
+    rank = len(product.shape)
+    return squeeze(product, [rank - 3] * row + [rank - 2] + [rank - 1] * column)

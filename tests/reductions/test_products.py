@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+
+import ndfold as nf
+
+SHAPES = [
+    ((7, 5), (5, 9)),
+    ((5, 5), (5, 5)),
+    ((5,), (5, 4)),
+    ((3, 4, 5), (5,)),
+    ((5,), (5,)),
+    ((2, 3, 4, 5), (3, 5, 6)),
+    ((2, 1, 4, 5), (3, 5, 6)),
+    ((4, 1), (1, 6)),
+    ((4, 0), (0, 6)),
+    ((0, 4), (4, 6)),
+]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "c16", "i8", "f2"])
+@pytest.mark.parametrize("chunks", [None, 3])
+def test_equals_numpys(dtype, chunks, backend):
+    rng = np.random.default_rng(0)
+    for shapes in SHAPES:
+        a, b = (rng.integers(-9, 9, shape).astype(dtype) for shape in shapes)
+        a = a * 1j if dtype == "c16" else a
+        got = (nf.asarray(a, chunks) @ nf.asarray(b.T.copy(), chunks).T).compute()
+        np.testing.assert_array_equal(got, (a @ b).astype("f4" if dtype == "f2" else dtype), strict=True)
+
+
+def test_fuses_with_what_is_around_it():
+    rng = np.random.default_rng(0)
+    a, w, v = rng.random((3000, 40)), rng.random((40, 700)), rng.random((700, 40))
+    x = nf.asarray(a)
+    np.testing.assert_allclose(
+        (nf.tanh(x @ w) @ v + x)[::-2, 1:].max(1), (np.tanh(a @ w) @ v + a)[::-2, 1:].max(1)
+    )
+    np.testing.assert_allclose((x - x.mean(0)).T @ (x - x.mean(0)), np.cov(a.T) * 2999, atol=1e-9)
+    np.testing.assert_allclose(nf.ones((2, 40)) @ x.softmax(1).T, np.ones((2, 3000)))
+    np.testing.assert_array_equal(nf.top_k(x @ w, 3)[1], np.argsort(-(a @ w))[:, :3])
+
+
+def test_a_vast_product_is_never_held(no_compute):
+    hidden, weights = (
+        nf.random((10**5, 768), seed=0, dtype="f4"),
+        nf.random((768, 50_257), seed=1, dtype="f4"),
+    )
+    logits = hidden @ weights
+    for result in logits.logsumexp(-1), logits.softmax().max(), hidden.T @ hidden, nf.top_k(logits, 5)[1]:
+        assert result.explain(scheduler="sync").peak_memory < 2**27
+
+
+def test_inner_lengths_must_agree():
+    with pytest.raises(ValueError, match="inner lengths"):
+        nf.ones((2, 3)) @ nf.ones((2, 3))
