@@ -1,5 +1,6 @@
 """Fused, compiled reductions and buffer ops on arrays larger than memory, on Dask."""
 
+from ndfold.api import fft as fft, linalg as linalg
 from ndfold.api.clusters import cluster as cluster
 from ndfold.api.computing import compute as compute, explain as explain
 from ndfold.api.creation import (
@@ -10,6 +11,12 @@ from ndfold.api.creation import (
     ones as ones,
     random as random,
     zeros as zeros,
+)
+from ndfold.api.cumulative import (
+    cumprod as cumprod,
+    cumsum as cumsum,
+    cumulative_prod as cumulative_prod,
+    cumulative_sum as cumulative_sum,
 )
 from ndfold.api.describe import describe as describe
 from ndfold.api.elementwise import (
@@ -96,6 +103,7 @@ from ndfold.api.elementwise import (
     where as where,
 )
 from ndfold.api.files import open as open, open_all as open_all, save as save, store as store
+from ndfold.api.interop import from_dlpack as from_dlpack, map_blocks as map_blocks, to_dask as to_dask
 from ndfold.api.reductions import (
     absmax as absmax,
     absmean as absmean,
@@ -136,6 +144,15 @@ from ndfold.api.reductions import (
     vecdot as vecdot,
 )
 from ndfold.api.softmax import log_softmax as log_softmax, softmax as softmax
+from ndfold.api.sorting import (
+    argsort as argsort,
+    searchsorted as searchsorted,
+    sort as sort,
+    unique_all as unique_all,
+    unique_counts as unique_counts,
+    unique_inverse as unique_inverse,
+    unique_values as unique_values,
+)
 from ndfold.api.sparse import (
     coo as coo,
     matmul as matmul,

@@ -14,6 +14,7 @@ from ndfold.expr.node import Expr
 from ndfold.plan.passes import Pass
 from ndfold.plan.planner import Plan
 from ndfold.sizes import size_text
+from ndfold.storage.pieces import Lazy
 from ndfold.storage.sparse.sources import Sparse
 
 
@@ -74,6 +75,7 @@ class Explanation:
     refusal: str | None
     device_memory: int = 0
     source: tuple[str, ...] = ()  # of each generated kernel, if that was asked for
+    delegated: tuple[str, ...] = ()  # what dask.array does, with memory that is not all counted here
 
     def __repr__(self) -> str:
         table = "\n".join(f"{name:13}{text}" if name else f"  {text}" for name, text in self._rows())
@@ -96,6 +98,9 @@ class Explanation:
                 f"{size_text(self.peak_memory)}, of which the result is {result} (limit {limit})",
             ),
         ]
+        rows += [("dask.array", f"{', '.join(self.delegated)}; Dask manages that memory")] * bool(
+            self.delegated
+        )
         rows += [("on device", size_text(self.device_memory))] * bool(self.device_memory)
         return [*rows, ("refused", self.refusal)] if self.refusal else rows
 
@@ -142,7 +147,13 @@ def explain(
         plan.refusal,
         plan.device_bytes,
         _kernels(plan) if source else (),
+        delegated(each for work, _ in plan.passes for each in work.sources),
     )
+
+
+def delegated(sources: Iterable[object]) -> tuple[str, ...]:
+    """What dask.array does to give these sources their values."""
+    return tuple(dict.fromkeys(step for each in sources if isinstance(each, Lazy) for step in each.steps))
 
 
 def _kernels(plan: Plan) -> tuple[str, ...]:

@@ -20,6 +20,7 @@ from ndfold.plan.splitter import Split, halves
 from ndfold.runtime import tasks
 from ndfold.runtime.access import footprint
 from ndfold.runtime.gate import Gate
+from ndfold.runtime.rereading import renew
 from ndfold.runtime.summary import Stage
 from ndfold.runtime.work import Output, Work
 from ndfold.storage.mapped import as_file
@@ -60,6 +61,7 @@ class Graph:
             if isinstance(stored, Stored):
                 stored.settle()
         for fused, split in plan.passes:
+            renew(fused.sources, self._held, self.tasks)
             _PassTasks(self, fused, split).add()
 
     def add(self, key: Any, function: Any, *args: Any) -> Any:

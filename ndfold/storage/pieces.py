@@ -56,6 +56,19 @@ class Persisted(Stored):
     label: str = "persisted array"
 
 
+@dataclass(eq=False)
+class Lazy(Persisted):
+    """Pieces that dask.array's tasks are yet to compute."""
+
+    grain: Shape | None = None
+    steps: tuple[str, ...] = ()  # what dask.array does in `graph`, for `explain`
+    working_bytes: int = 0  # what one of those tasks is known to need
+    reread: bool = True  # each pass computes them again, so that none is held for a later one
+
+    def handle_bytes(self, box_bytes: int) -> int:
+        return self.working_bytes
+
+
 class Pieces(Handle):
     """The pieces that one task was given."""
 

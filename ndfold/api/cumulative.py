@@ -1,0 +1,102 @@
+"""Running sums and products, by dask.array, in the precision that our reductions keep."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ndfold.api.delegating import array_of, chunk_bytes, chunked, taken_back
+from ndfold.api.elementwise import isnan, where
+from ndfold.array import Array, ArrayLike, method
+from ndfold.expr import dtypes
+from ndfold.expr.indexing import checked_axis
+from ndfold.runtime.foreign import dask_array
+
+_IDENTITIES = {"cumsum": 0, "cumprod": 1}
+
+
+def cumulative_sum(
+    x: ArrayLike, /, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+) -> Array:
+    """Running sums along `axis`, which only a vector may leave out.
+
+    Floats are added in float64, and integers wrap as NumPy's do. `include_initial` puts a 0 first.
+
+    Examples
+    --------
+    >>> nf.cumulative_sum([1, 2, 3], include_initial=True).compute()
+    array([0, 1, 3, 6])
+    """
+    return _running("cumsum", _with_one_axis(x, axis), axis, dtype, include_initial)
+
+
+def cumulative_prod(
+    x: ArrayLike, /, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+) -> Array:
+    """Running products. See `cumulative_sum`.
+
+    Examples
+    --------
+    >>> nf.cumulative_prod([2, 3, 4]).compute()
+    array([ 2,  6, 24])
+    """
+    return _running("cumprod", _with_one_axis(x, axis), axis, dtype, include_initial)
+
+
+@method
+def cumsum(
+    x: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None, *, skipna: bool = False
+) -> Array:
+    """Running sums along `axis` or, without one, of the flattened array. `skipna` counts NaN as 0.
+
+    Examples
+    --------
+    >>> nf.cumsum([[1, 2], [3, 4]]).compute()
+    array([ 1,  3,  6, 10])
+    """
+    return _running("cumsum", array_of(x), axis, dtype, skipna=skipna)
+
+
+@method
+def cumprod(
+    x: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None, *, skipna: bool = False
+) -> Array:
+    """Running products along `axis` or, without one, of the flattened array. `skipna` counts NaN as 1.
+
+    Examples
+    --------
+    >>> nf.cumprod([2.0, np.nan, 3.0], skipna=True).compute()
+    array([2., 2., 6.])
+    """
+    return _running("cumprod", array_of(x), axis, dtype, skipna=skipna)
+
+
+def _with_one_axis(x: ArrayLike, axis: int | None) -> Array:
+    array = array_of(x)
+    if axis is None and array.ndim > 1:
+        raise ValueError(f"An array of shape {array.shape} needs an axis to accumulate along.")
+    return array
+
+
+def _running(
+    name: str,
+    x: Array,
+    axis: int | None,
+    dtype: DTypeLike | None,
+    initial: bool = False,
+    skipna: bool = False,
+) -> Array:
+    x = x if x.ndim else x[None]
+    along = 0 if axis is None else checked_axis(axis, x.ndim)
+    wanted = dtypes.summed(x.dtype) if dtype is None else dtypes.supported(dtype, name)
+    wide = {"f": dtypes.F64, "c": dtypes.C128}.get(dtypes.kind(wanted), wanted)
+    if skipna and not dtypes.is_exact(x.dtype):
+        x = where(isnan(x), _IDENTITIES[name], x)
+    da, given = dask_array(), chunked(x.astype(wanted).astype(wide))
+    given = given.ravel() if axis is None else given
+    result = getattr(da, name)(given, axis=along, dtype=wide) if x.size else given
+    if initial:
+        shape, chunks = ((*each[:along], 1, *each[along + 1 :]) for each in (given.shape, given.chunks))
+        first = da.full(shape, np.array(_IDENTITIES[name], wide), dtype=wide, chunks=chunks)
+        result = da.concatenate([first, result], along)
+    return taken_back(name, result, [x], 2 * chunk_bytes(given)).astype(wanted)

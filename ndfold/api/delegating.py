@@ -1,0 +1,102 @@
+"""Handing an operation to dask.array, and taking its result back as a lazy source."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from ndfold.array import Array, ArrayLike, expression
+from ndfold.errors import MemoryLimitError
+from ndfold.expr.indexing import Shape, slowest_first
+from ndfold.expr.node import Expr, nodes
+from ndfold.plan.explain import delegated
+from ndfold.plan.layout import Layouts
+from ndfold.runtime import foreign
+from ndfold.runtime.foreign import DaskArray
+from ndfold.runtime.scheduler import current
+from ndfold.settings import Settings
+from ndfold.sizes import size_text
+from ndfold.storage.staging import tile_shape
+
+SLAB_BYTES = 2**25
+# A slab is in memory this many times over: read, handed on, worked on, returned and read back.
+COPIES = 6
+
+
+def array_of(data: ArrayLike, owner: str = "data") -> Array:
+    return Array(expression(data, owner))
+
+
+def taken_back(
+    name: str, result: DaskArray, inputs: Iterable[ArrayLike], working_bytes: int = 0, reread: bool = True
+) -> Array:
+    """What dask.array made of `inputs`, with a note for `explain` of all that it does on the way."""
+    exprs = [expression(x) for x in inputs if isinstance(x, Array)]
+    steps = (*delegated(each.attr for each in nodes(*exprs)), name)
+    return Array(foreign.from_dask(result, name, steps, working_bytes, reread))
+
+
+def chunked(x: Array) -> DaskArray:
+    """`x` in chunks that leave room for a result of 64-bit values."""
+    return slabs("dask.array", x, [], 8 / x.dtype.itemsize)
+
+
+def memory_limit() -> int:
+    return current(Settings.current()).resources.memory_limit
+
+
+def slabs(name: str, x: Array, axes: Sequence[int], growth: float = 1) -> DaskArray:
+    """`x` in chunks that are whole along `axes`, for work whose result is `growth` times as large.
+
+    Our own plan reads each chunk from the sources, where a rechunk would hold all of `x`.
+    """
+    expr = expression(x)
+    return foreign.to_dask(expr, _slab(name, expr, axes, growth) if x.size else None)
+
+
+def _slab(name: str, x: Expr, axes: Sequence[int], growth: float) -> Shape:
+    resources, layout = current(Settings.current()).resources, Layouts().of(x)
+    cost = math.ceil(COPIES * x.dtype.itemsize * max(growth, 1))
+    least = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
+    if math.prod(least) * cost > resources.memory_limit:
+        raise MemoryLimitError(
+            f"{name} works on whole slices of shape {tuple(x.shape[axis] for axis in axes)}, which takes "
+            f"{size_text(math.prod(least) * cost)}, and memory_limit is {size_text(resources.memory_limit)}. "
+            "Raise the limit, or work on shorter slices."
+        )
+    room = max(resources.memory_limit // (2 * cost * resources.threads), 1)
+    chosen = tuple(min(max(a, b or n), n) for a, b, n in zip(least, layout.chunks, x.shape, strict=True))
+    if any(layout.chunks) and math.prod(chosen) <= room:
+        return chosen
+    # A slab that cuts stored chunks decodes them again for its neighbours, so it is then as wide as fits.
+    order, stored = slowest_first(layout.strides), tuple(map(min, map(max, least, layout.grain), x.shape))
+    if math.prod(stored) > room:
+        return tile_shape(x.shape, least, order, room)
+    return tile_shape(x.shape, stored, order, min(room, SLAB_BYTES // x.dtype.itemsize))
+
+
+def chunk_bytes(*arrays: DaskArray) -> int:
+    return sum(math.prod(each.chunksize) * each.dtype.itemsize for each in arrays)
+
+
+def across(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` of dask arrays as one of ours. Its arguments may be arrays or lists of them."""
+
+    def call(*args: Any, **options: Any) -> Any:
+        inputs: list[Array] = []
+
+        def sent(value: Any) -> Any:
+            if isinstance(value, Array):
+                inputs.append(value)
+                return chunked(value)
+            return type(value)(map(sent, value)) if type(value) in (list, tuple) else value
+
+        def back(value: Any) -> Any:
+            return (
+                tuple(map(back, value)) if type(value) in (list, tuple) else taken_back(name, value, inputs)
+            )
+
+        return back(function(*map(sent, args), **{key: sent(value) for key, value in options.items()}))
+
+    return call

@@ -1,0 +1,112 @@
+"""The one table of NumPy functions whose work is done by dask.array."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ndfold.api import cumulative, fft, linalg, sorting
+from ndfold.api.delegating import across, array_of, chunked, taken_back
+from ndfold.array import Array, ArrayLike
+from ndfold.runtime.foreign import dask_array
+
+Function = Callable[..., Any]
+
+
+def _as_numpy_calls(theirs: Function, ours: Function) -> Function:
+    """`ours` under NumPy's signature: its leading arguments by position, and the others by name."""
+    taken = inspect.signature(ours).parameters
+    leading = sum(p.kind is p.POSITIONAL_ONLY for p in taken.values()) or 1
+
+    def call(*args: Any, **options: Any) -> Any:
+        signature = inspect.signature(theirs)
+        given = list(signature.bind(*args, **options).arguments.items())
+        named = {
+            key: value for key, value in given[leading:] if value is not signature.parameters[key].default
+        }
+        if unknown := named.keys() - taken.keys():
+            raise TypeError(f"numpy.{theirs.__name__} on a lazy array does not take {min(unknown)}=.")
+        return ours(*(value for _, value in given[:leading]), **named)
+
+    return call
+
+
+def _sorted(
+    function: Function, x: ArrayLike, axis: int | None = -1, kind: Any = None, stable: Any = None
+) -> Any:
+    if axis is None:
+        array = array_of(x)
+        x, axis = taken_back("ravel", chunked(array).ravel(), [array]), 0
+    return function(x, axis=axis, stable=bool(stable) or kind in ("stable", "mergesort"))
+
+
+def _unique(
+    x: ArrayLike,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    equal_nan: bool = True,
+    sorted: bool = True,
+) -> Any:
+    values, *more = sorting.distinct(x, equal_nan)
+    wanted = [
+        each for each, on in zip(more, (return_index, return_inverse, return_counts), strict=True) if on
+    ]
+    return (values, *wanted) if wanted else values
+
+
+def _in_dask(name: str) -> Function:
+    """dask.array's function of this name, whose signature is NumPy's."""
+
+    def call(*args: Any, **options: Any) -> Any:
+        if options.pop("out", None) is not None:
+            raise TypeError(f"numpy.{name} on a lazy array does not take out=. Use nf.store.")
+        return across(name, getattr(dask_array(), name))(*args, **options)
+
+    return call
+
+
+def _pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", kwargs: Any = None) -> Array:
+    array, options = array_of(x), kwargs or {}
+    widths = np.broadcast_to(pad_width, (array.ndim, 2))
+    if widths.dtype.kind not in "iu" or (widths < 0).any():
+        raise ValueError(f"pad_width must be integers of at least 0, not {pad_width!r}.")
+    # dask.array mirrors or wraps an axis only once, and gives too short a result for more.
+    room = np.array(array.shape) - (mode == "reflect")
+    if mode in ("reflect", "symmetric", "wrap") and (widths.max(axis=1, initial=0) > room).any():
+        raise ValueError(f"pad with mode={mode!r} cannot add more than the array's own shape {array.shape}.")
+    padded: Array = _in_dask("pad")(array, tuple(map(tuple, widths.tolist())), mode, **options)
+    return padded
+
+
+_OURS: dict[Function, Function] = {
+    np.sort: partial(_sorted, sorting.sort),
+    np.argsort: partial(_sorted, sorting.argsort),
+    np.searchsorted: sorting.searchsorted,
+    np.unique: _unique,
+    np.unique_all: sorting.unique_all,
+    np.unique_counts: sorting.unique_counts,
+    np.unique_inverse: sorting.unique_inverse,
+    np.unique_values: sorting.unique_values,
+    np.cumsum: cumulative.cumsum,
+    np.cumprod: cumulative.cumprod,
+    np.nancumsum: partial(cumulative.cumsum, skipna=True),
+    np.nancumprod: partial(cumulative.cumprod, skipna=True),
+    np.cumulative_sum: cumulative.cumulative_sum,
+    np.cumulative_prod: cumulative.cumulative_prod,
+    np.pad: _pad,
+    **{getattr(np.fft, name): getattr(fft, name) for name in fft.__all__ if not name.endswith("freq")},
+    **{getattr(np.linalg, name): getattr(linalg, name) for name in linalg.__all__},
+}
+_DASK_NAMES = """
+    apply_along_axis corrcoef cov diag diagonal digitize ediff1d einsum gradient isin outer trace
+"""
+
+NUMPY_FUNCTIONS: dict[Function, Function] = {
+    **{theirs: _as_numpy_calls(theirs, ours) for theirs, ours in _OURS.items()},
+    **{getattr(np, name): _in_dask(name) for name in _DASK_NAMES.split()},
+}
