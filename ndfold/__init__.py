@@ -18,6 +18,8 @@ from ndfold.api.cumulative import (
     cumulative_prod as cumulative_prod,
     cumulative_sum as cumulative_sum,
 )
+from ndfold.api.datasets import open_dataset as open_dataset
+from ndfold.api.declaring import Reduction as Reduction, State as State, reduction as reduction
 from ndfold.api.describe import describe as describe
 from ndfold.api.elementwise import (
     abs as abs,

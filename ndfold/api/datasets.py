@@ -1,0 +1,77 @@
+"""xarray datasets whose variables are lazy arrays."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from typing import Any
+
+from ndfold.api import files
+from ndfold.errors import FormatError
+from ndfold.storage.location import PathLike
+
+
+def open_dataset(
+    path: PathLike,
+    group: str | None = None,
+    *,
+    decode: bool = True,
+    storage_options: files.Options = None,
+    **options: Any,
+) -> Any:
+    """A Zarr or NetCDF dataset as an `xarray.Dataset` whose numeric data variables are lazy arrays.
+
+    xarray reads the coordinates and attributes, and keeps any variables of times or text.
+
+    Parameters
+    ----------
+    path : str or Path
+    group : str, optional
+        A group inside the file.
+    decode : bool
+        Apply ``scale_factor``, ``add_offset``, ``_FillValue`` and ``missing_value``.
+    storage_options : dict, optional
+        For fsspec, if `path` is the URL of a Zarr store.
+    **options
+        For `xarray.open_dataset`, such as ``drop_variables`` or ``decode_times``.
+
+    Examples
+    --------
+    >>> import xarray as xr
+    >>> xr.Dataset({"rain": ("time", [1.0, 5.0])}).to_netcdf("weather.nc")
+    >>> rain = nf.open_dataset("weather.nc").rain
+    >>> rain.data, float(rain.mean("time"))
+    (ndfold.Array(shape=(2,), dtype=float64), 3.0)
+    """
+    try:
+        xarray = importlib.import_module("xarray")
+    except ImportError as error:
+        raise ImportError("open_dataset needs xarray. Install ndfold[xarray].") from error
+    if refused := options.keys() & {"chunks", "mask_and_scale", "decode_cf"}:
+        raise TypeError(
+            f"open_dataset does not take {min(refused)}=. ndfold chooses its own blocks, "
+            "and decode=False gives the stored values."
+        )
+    arrays, _ = files.opened_and_refused(path, decode, storage_options)
+    if os.path.isdir(path) or os.fspath(path).rstrip("/").endswith(".zarr"):
+        options.setdefault("engine", "zarr")
+    named = {"group": group, "storage_options": storage_options}
+    options |= {key: value for key, value in named.items() if value is not None}
+    dataset = xarray.open_dataset(path, mask_and_scale=decode, **options)
+    try:
+        for name, variable in dataset.data_vars.items():
+            if variable.dtype.kind not in "biufc":
+                continue
+            member = f"{(group or '').strip('/')}/{name}".lstrip("/")
+            if member not in arrays:  # opening it alone says why
+                arrays[member] = files.open(path, member, decode=decode, storage_options=storage_options)
+            if arrays[member].shape != variable.shape:
+                raise FormatError(
+                    f"{os.fspath(path)}: only {arrays[member].shape} of {name!r}'s {variable.shape} "
+                    f"was ever written. Leave it out with drop_variables=[{name!r}]."
+                )
+            variable.variable.data = arrays[member].astype(variable.dtype)  # booleans are stored as int8
+    except BaseException:
+        dataset.close()
+        raise
+    return dataset
