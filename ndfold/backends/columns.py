@@ -33,8 +33,8 @@ class Columnwise:
 
     def __init__(self, results: Sequence[Expr], axes: Axes) -> None:
         flat = flatten([node("output", (x,), x.dtype, (i, axes)) for i, x in enumerate(results)])
-        self._names = [i.attr[0] for i in flat.instructions if i.op == "read"]
-        numbers = iter(range(len(self._names)))
+        self.names = [i.attr[0] for i in flat.instructions if i.op == "read"]
+        numbers = iter(range(len(self.names)))
         numbered = (
             i._replace(attr=(next(numbers), i.attr[1])) if i.op == "read" else i for i in flat.instructions
         )
@@ -52,7 +52,7 @@ class Columnwise:
         """Without `offsets` there are no entries, or else `slices` is their number."""
         entries = slices * (self._axes == ENTRIES) if offsets is None else int(offsets[-1])
         planned, workspace = self.schedule(backend, slices, entries), backend.site.workspace
-        reads = [lambda _, spare, name=name: _as_tile(fetch(name), spare) for name in self._names]
+        reads = [lambda _, spare, name=name: _as_tile(fetch(name), spare) for name in self.names]
         results = [np.empty(entries if self._axes == ENTRIES else slices, dtype) for dtype in self.dtypes]
         with workspace.scope():
             scratch = workspace.take((planned.scratch_bytes,))

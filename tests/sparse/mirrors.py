@@ -7,7 +7,7 @@ import numpy as np
 from reductions.comparing import random_values
 
 import ndfold as nf
-from ndfold.storage.sparse.sources import Ordered
+from ndfold.storage.sparse.sources import _Densifying
 
 
 def mirrored(rng, shape, dtype=float, fill=0, density=0.35, chunks=5):
@@ -30,8 +30,14 @@ def scattered(rng, shape, count, **options):
 
 @contextmanager
 def never_densified():
-    """Fails if the dense engine of this process reads a block of a sparse array."""
-    with mock.patch.object(Ordered, "open", side_effect=AssertionError("a sparse array was densified")):
+    """Fails if the dense engine of this process reads more than a lone element of a sparse array."""
+    read = _Densifying.read
+
+    def guarded(handle, box, out):
+        assert out.size == 1, "a sparse array was densified"
+        read(handle, box, out)
+
+    with mock.patch.object(_Densifying, "read", guarded):
         yield
 
 

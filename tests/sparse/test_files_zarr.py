@@ -111,6 +111,13 @@ def test_saving_over_its_source(path):
         old.sum().compute()
 
 
+def test_a_save_keeps_what_is_no_part_of_the_layout(path):
+    nf.save(sparse(), path)
+    (path / "notes.txt").touch()
+    with pytest.raises(FileExistsError, match=r"notes\.txt"):
+        nf.save(DENSE, path, overwrite=True)
+
+
 def test_on_s3(s3):  # noqa: F811
     url, options = f"{s3[0]}/x.zarr", {"storage_options": s3[1]}
     nf.save(sparse(), url, chunks=20, **options)

@@ -9,7 +9,6 @@ from reductions.oracles import BF16, ENTROPIES, NEED_ELEMENTS, PAIRS, POSITIONS,
 
 import ndfold as nf
 from ndfold.api.reductions import REDUCTIONS
-
 from tests.sparse.mirrors import mirrored, never_densified
 
 NAN, INF = np.nan, np.inf

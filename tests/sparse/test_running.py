@@ -48,8 +48,8 @@ def test_a_cluster_gives_the_same_entries(client, s):
 
 
 def test_slices_that_span_batches(backend, monkeypatch):
-    monkeypatch.setattr(batches, "BATCH_ENTRIES", 12)
-    monkeypatch.setattr(batches, "BATCH_SLICES", 2)
+    monkeypatch.setattr(batches, "BATCH_ENTRIES", 24 if backend == "llvm" else 96)
+    monkeypatch.setattr(batches, "BATCH_SLICES", 2 if backend == "llvm" else 8)
     x, dense = mirrored(np.random.default_rng(1), (14, 14), density=0.2, chunks=40)
     assert_same(x.argmax(axis=1).compute(), dense.argmax(axis=1))
     assert_same((x + x.T).var(axis=1).compute(), (dense + dense.T).var(axis=1))

@@ -76,7 +76,7 @@ def test_a_few_very_full_rows_are_shared_among_tasks():
     columns = np.arange(20_000) * 50
     s = nf.coo(1.0, np.stack([columns % 100 * 7, columns], axis=1), (SIDE, SIDE), chunks=1000)
     before = meter.snapshot()["tasks"]
-    assert_same(s[:51 * 7].sum(axis=1).compute()[::350], [10_000.0, 10_000.0])
+    assert_same(s[: 51 * 7].sum(axis=1).compute()[::350], [10_000.0, 10_000.0])
     assert meter.snapshot()["tasks"] - before >= 20
     assert s.sum(axis=1).explain().passes[0].tasks == 20
 

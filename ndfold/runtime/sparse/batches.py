@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndfold.backends.columns import column
+from ndfold.backends.protocol import Backend
 from ndfold.expr.dtypes import I64
 from ndfold.expr.indexing import Axes, Picks, Shape
 from ndfold.expr.node import Expr, scalar
@@ -17,9 +18,19 @@ from ndfold.runtime.sparse.formula import Load
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.entries import Coordinates, Entries, flat, ordering, search, starts
 
-# They bound a task's scratch memory. Where a slice is cut decides its last bits, so they are fixed.
-BATCH_ENTRIES = 2**18
-BATCH_SLICES = 2**14
+# They bound a task's scratch memory. Where a slice is cut decides its last bits, so they never
+# follow the memory limit. Below these sizes, Python takes longer than the kernels.
+BATCH_ENTRIES = 2**19
+BATCH_SLICES = 2**15
+
+
+def batch_entries(backend: Backend, gathers: bool) -> int:
+    """Fewer where a batch `gathers` columns of its own, and where every op makes a tile."""
+    return BATCH_ENTRIES // (1 + gathers) // (1 if backend.generates_code else 4)
+
+
+def batch_slices(backend: Backend) -> int:
+    return BATCH_SLICES // (1 if backend.generates_code else 4)
 
 
 class Table(NamedTuple):
@@ -48,11 +59,11 @@ class Columns:
         named = {kind: [each[start:stop] for each in group] for kind, group in self.named.items()}
         return Columns(tuple(c[start:stop] for c in self.coords), stop - start, self.factors, **named)
 
-    def runs(self, kept: int) -> Iterator[tuple[Columns, Values]]:
-        """So many whole slices at a time, with their offsets. The first `kept` axes name a slice."""
+    def runs(self, kept: int, most: int) -> Iterator[tuple[Columns, Values]]:
+        """At `most` so many whole slices at a time, with their offsets. The first `kept` axes name a slice."""
         edges = starts(self.coords[:kept], self.size)
-        for first in range(0, len(edges) - 1, BATCH_SLICES):
-            offsets = edges[first : first + BATCH_SLICES + 1]
+        for first in range(0, len(edges) - 1, most):
+            offsets = edges[first : first + most + 1]
             yield self.between(int(offsets[0]), int(offsets[-1])), offsets - offsets[0]
 
     def __call__(self, name: tuple[str, int]) -> Values:
@@ -76,9 +87,11 @@ def _within(coords: Values, window: range) -> Values:
     return np.clip((coords.astype(I64) - window.start) // window.step, 0, len(window) - 1)
 
 
-def batches(read: Sequence[Entries], fills: Sequence[Any], shape: Shape, factors: Factors) -> Iterator[Columns]:
+def batches(
+    read: Sequence[Entries], fills: Sequence[Any], shape: Shape, factors: Factors, most: int
+) -> Iterator[Columns]:
     """The union of the operands' positions, with each operand's value at each. No batch is empty."""
-    step = max(BATCH_ENTRIES // len(read), 1)
+    step = max(most // len(read), 1)
     cuts = {tuple(int(c[i]) for c in each.coords) for each in read for i in range(step, each.size, step)}
     edges = [[0, *(search(each.coords, key) for key in sorted(cuts)), each.size] for each in read]
     for spans in zip(*map(itertools.pairwise, edges), strict=True):

@@ -10,6 +10,7 @@ import numpy as np
 
 from ndfold.backends.numpy.evaluate import constant
 from ndfold.expr.dtypes import BOOL
+from ndfold.expr.functions import isfinite
 from ndfold.expr.indexing import Axes, Picks, Shape, axes_of
 from ndfold.expr.node import Expr, cast, node, nodes, scalar, view
 from ndfold.expr.operations import source
@@ -46,6 +47,10 @@ def is_constant(x: Expr) -> bool:
 
 def value_of(x: Expr) -> Any:
     return np.frombuffer(x.attr, x.dtype)[0]
+
+
+def is_zero(x: Expr) -> bool:
+    return is_constant(x) and not value_of(x)
 
 
 def varying(x: Expr) -> Axes:
@@ -94,11 +99,22 @@ def _simplified(x: Expr, shape: Shape, any_true: Callable[[Expr], bool]) -> Expr
     if x.op == "where" and (x.args[1] is x.args[2] or (known[1] is not None and known[1] == known[2])):
         return x.args[1]
     if any(known[place] is not None and not known[place] for place in _ANNIHILATED.get(x.op, ())):
-        spanned = varying(x)
-        dense = _raised(x, tuple(n if axis in spanned else 1 for axis, n in enumerate(shape)))
-        if dense is not None and not any_true(cast(dense, BOOL)):
-            return scalar(0, x.dtype)
+        return scalar(0, x.dtype) if _never(cast(x, BOOL), shape, any_true) else x
     return x
+
+
+def of_a_product(pair: Sequence[Expr], shape: Shape, any_true: Callable[[Expr], bool]) -> list[Expr]:
+    """Simpler backgrounds for two values that are only ever multiplied: both are zero if one is."""
+    for zero, other in (pair, pair[::-1]):
+        if is_zero(zero) and not is_constant(other) and _never(~isfinite(other), shape, any_true):
+            return [scalar(0, each.dtype) for each in pair]
+    return list(pair)
+
+
+def _never(condition: Expr, shape: Shape, any_true: Callable[[Expr], bool]) -> bool:
+    spanned = varying(condition)
+    dense = _raised(condition, tuple(n if axis in spanned else 1 for axis, n in enumerate(shape)))
+    return dense is not None and not any_true(dense)
 
 
 def _raised(root: Expr, shape: Shape) -> Expr | None:

@@ -7,7 +7,7 @@ run of neighbours. Operands that lie in another order are sorted into that one f
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ndfold.expr.indexing import Picks, Shape, identity
@@ -25,7 +25,10 @@ class Part(NamedTuple):
     high: Key | None
 
     def read(self, shape: Shape) -> Entries:
-        return seen_through(between(self.source, self.low, self.high), self.picks, shape)
+        entries = between(self.source, self.low, self.high)
+        return (
+            entries if _is_whole(self.source, self.picks, shape) else seen_through(entries, self.picks, shape)
+        )
 
     def portable(self) -> Part:
         """The same part, with its entries inside it if another machine could not read them."""
@@ -75,8 +78,13 @@ def _page_keys(source: Ordered, picks: Picks) -> list[tuple[Key, Key | None]]:
     return [(source.fence(page), None if page == last else source.fence(page + 1)) for page in pages]
 
 
+def seen(source: Ordered, picks: Picks, shape: Shape) -> Iterator[Entries]:
+    """The entries that a space of this `shape` sees, from only the pages that may hold some."""
+    return (Part(source, picks, *keys).read(shape) for keys in _page_keys(source, picks))
+
+
 def _rearranged(source: Ordered, picks: Picks, shape: Shape, memory: int) -> Ordered:
-    batches = (Part(source, picks, *keys).read(shape) for keys in _page_keys(source, picks))
+    batches = seen(source, picks, shape)
     arrange = spooled if keeps_order(picks) else in_order
     made = arrange(batches, Sparse(shape, source.dtype, source.fill, source.label), memory, source.page)
     made.private = True

@@ -20,19 +20,19 @@ from ndfold.expr.operations import source
 from ndfold.plan.explain import SparseSummary
 from ndfold.runtime.gate import Gate
 from ndfold.runtime.scheduler import Scheduler, free_memory
-from ndfold.runtime.sparse.batches import BATCH_ENTRIES, BATCH_SLICES, Factors, Table, as_columns
+from ndfold.runtime.sparse.batches import Factors, Table, as_columns, batch_entries, batch_slices
 from ndfold.runtime.sparse.formula import Formula, Load
-from ndfold.runtime.sparse.parts import Part, dealt, keeps_order, rearranges, renumbered
+from ndfold.runtime.sparse.parts import Part, dealt, keeps_order, rearranges, renumbered, seen
 from ndfold.runtime.sparse.tasks import Context, Work, run_part
 from ndfold.runtime.summary import Stage, Summary
 from ndfold.sizes import size_text
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.entries import flat
+from ndfold.storage.sparse.entries import concatenated, flat, nothing
 from ndfold.storage.sparse.sorting import SORTING_COPIES
 from ndfold.storage.sparse.sources import Sparse
 
-PAGE_COPIES = 3  # as read, as decoded, and as seen through its picks
-ENTRY_TEMPORARIES = 64  # bytes that NumPy takes for each entry of a batch, to align, gather and fold
+PAGE_COPIES = 2  # as read and as decoded. A lone operand is also seen through its picks
+ENTRY_TEMPORARIES = 32  # bytes that NumPy takes for each entry of a batch, and as many again to gather
 STATE_COPIES = 6  # of the slices' states: of entries and of backgrounds, before and after doubling
 PARTS_PER_THREAD = 2  # that are in flight while results are streamed
 UNSTREAMED_BYTES = 2**24  # results no larger are all gathered from one graph
@@ -40,8 +40,9 @@ LONGEST_DENSIFIED = 2**22  # elements of a broadcast sparse operand that are che
 
 
 class Needs(NamedTuple):
-    """The bytes that a pass holds."""
+    """The bytes that a pass holds, if it takes a `batch` of so many entries at a time."""
 
+    batch: int
     task: int  # in each running task
     returned: int  # in what one task returns
     returned_in_all: int
@@ -79,23 +80,35 @@ class SparsePass:
     def _held(self, array: Any, picks: Picks) -> Values | Table:
         chosen = tuple(along(k, pick.source) for k, pick in enumerate(picks))
         shape = tuple(len(pick.source) for pick in picks)
-        if not _is_searched(array, picks):
+        if not isinstance(array, Sparse) or math.prod(shape) >= MAX_SIZE:
             return self._compute(view(array if isinstance(array, Expr) else source(array), chosen, shape))
-        coords, values = Part(array, chosen, None, None).read(shape)
+        pages = seen(array.ordered(self._sorting_room()), chosen, shape)
+        if not _is_searched(array, picks):
+            dense = np.full(shape, array.fill, array.dtype)
+            for coords, values in pages:
+                dense[coords] = values
+            return dense
+        coords, values = concatenated([nothing(shape, array.dtype), *pages])
         positions = flat(coords, shape, len(values))
         order = np.argsort(positions, kind="stable")
         return Table(shape, np.append(positions[order], MAX_SIZE), np.append(values[order], array.fill))
 
-    def task_bytes(self, programs: Sequence[Columnwise], slices: int) -> int:
-        """What a task holds beside its results, if the pass has no more than so many `slices`."""
-        entries = max(min(self.part_entries, BATCH_ENTRIES), 1)
-        slices = min(slices, entries, BATCH_SLICES)
-        pages = sum(min(a.page, a.most_entries) * a.entry_bytes for a, _ in self._operands)
+    def task(self, programs: Sequence[Columnwise], slices: int) -> tuple[int, int]:
+        """The size of its batches, and what it holds beside its results, for at most so many `slices`.
+
+        The first of its `programs` is the one that reads entries.
+        """
+        gathers = len(self._operands) > 1 or any(k not in ("operand", "stored") for k, _ in programs[0].names)
+        batch = batch_entries(self.backend, gathers)
+        entries = max(min(self.part_entries, batch), 1)
+        slices = min(slices, entries, batch_slices(self.backend))
+        copies = PAGE_COPIES + (len(self._operands) == 1)
+        pages = copies * sum(min(a.page, a.most_entries) * a.entry_bytes for a, _ in self._operands)
         schedules = [program.schedule(self.backend, slices, entries) for program in programs]
         scratch = max(each.scratch_bytes + each.spare_bytes for each in schedules)
         states = STATE_COPIES * slices * sum(dtype.itemsize for dtype in programs[0].dtypes)
         # An arena that has to grow is held together with what spilled from it.
-        return PAGE_COPIES * pages + ENTRY_TEMPORARIES * entries + 2 * scratch + states
+        return batch, pages + ENTRY_TEMPORARIES * (1 + gathers) * entries + 2 * scratch + states
 
     @cached_property
     def own_limit(self) -> int:
@@ -118,8 +131,8 @@ class SparsePass:
         refusal = None
         if needs.result > self.own_limit:
             refusal = (
-                f"Reducing this sparse array gives results of {size_text(needs.result)}, and the memory limit "
-                f"is {size_text(self.own_limit)}. Raise memory_limit, or reduce a slice of it at a time."
+                f"Reducing this sparse array gives results of {size_text(needs.result)}, and memory_limit "
+                f"is {size_text(self.own_limit)}. Raise the limit, or reduce a slice of it at a time."
             )
         elif fixed + each > limit:
             refusal = (
@@ -136,10 +149,15 @@ class SparsePass:
         nbytes = sum(array.most_entries * array.entry_bytes for array, _ in self._operands)
         sorts = not all(keeps_order(picks) for _, picks in self._operands)
         shape, peak = self.formula.shape, self._fitted(needs)[2]
-        return SparseSummary(tuple(names), shape, self.entries, rounds * self._parts, rounds * nbytes, peak, sorts)
+        return SparseSummary(
+            tuple(names), shape, self.entries, rounds * self._parts, rounds * nbytes, peak, sorts
+        )
+
+    def refusal(self, needs: Needs) -> str | None:
+        return self._fitted(needs)[3]
 
     def check(self, needs: Needs) -> None:
-        if refusal := self._fitted(needs)[3]:
+        if refusal := self.refusal(needs):
             raise MemoryLimitError(refusal)
 
     @cached_property
@@ -156,7 +174,9 @@ class SparsePass:
         window = PARTS_PER_THREAD * workers * threads if streams else max(len(parts), 1)
         for start in range(0, len(parts), window):
             gate, token = Gate(threads), uuid.uuid4().hex
-            context = Context(title, self.backend.name, scheduler.settings, gate, self.shape, picks)
+            context = Context(
+                title, self.backend.name, scheduler.settings, gate, self.shape, picks, needs.batch
+            )
             shared = {f"factor-{token}-{n}": values for n, values in enumerate(arrays)}
             tasks: dict[Any, Any] = {key: DataNode(key, values) for key, values in shared.items()}
             name, chosen = f"{title}-sparse-{token}", parts[start : start + window]

@@ -65,7 +65,7 @@ class Reductions:
         self.dense = not uniform or size <= max(DENSE_RESULT, DENSE_PER_ENTRY * walk.entries)
         returned = min(size, walk.entries) * (each + 8 * kept)
         self.needs = Needs(
-            walk.task_bytes([reducer.fold, reducer.double, reducer.finish], size),
+            *walk.task([reducer.fold, reducer.double, reducer.finish], size),
             min(size, walk.part_entries) * (each + 8 * kept),
             returned,
             size * (each + 2) if self.dense else SPARSE_RESULT_COPIES * returned,
@@ -73,6 +73,9 @@ class Reductions:
 
     def summary(self) -> SparseSummary:
         return self._walk.summary(self._names, self.needs)
+
+    def refusal(self) -> str | None:
+        return self._walk.refusal(self.needs)
 
     def run(self) -> list[Expr]:
         self._walk.check(self.needs)
@@ -98,7 +101,9 @@ class Reductions:
             yield whole.keys, reducer.finished(walk.backend, whole, walk.factors)
 
     def _without_entries(self, keys: Coordinates, count: int) -> list[Values]:
-        return self._reducer.finished(self._walk.backend, self._reducer.empty(keys, count), self._walk.factors)
+        return self._reducer.finished(
+            self._walk.backend, self._reducer.empty(keys, count), self._walk.factors
+        )
 
     def _densely(self, found: Found) -> list[Stored]:
         shape = self.shape or (1,)
@@ -123,7 +128,10 @@ class Reductions:
         made: list[Stored] = []
         listed = list(found)
         for n, fill in enumerate(self._without_entries((), 1)):
-            parts = [nothing(self.shape, fill.dtype), *(Entries(keys, results[n]) for keys, results in listed)]
+            parts = [
+                nothing(self.shape, fill.dtype),
+                *(Entries(keys, results[n]) for keys, results in listed),
+            ]
             made.append(Ordered.held(canonical(concatenated(parts), self.shape), self.shape, fill[0]))
         return made
 
@@ -167,7 +175,7 @@ class Product:
         self._width = width = max(min(columns, room // (inner * each + 3 * returned)), 1)
         self._shape = rows, columns
         self.needs = Needs(
-            walk.task_bytes([self._program], rows),
+            *walk.task([self._program], rows),
             returned * width,
             min(rows, walk.entries) * each * width,
             (rows + inner) * columns * dtype.itemsize + 2 * rows * width * each,
@@ -176,6 +184,9 @@ class Product:
 
     def summary(self) -> SparseSummary:
         return self._walk.summary(["matmul"], self.needs, -(-self._shape[1] // self._width))
+
+    def refusal(self) -> str | None:
+        return self._walk.refusal(self.needs)
 
     def run(self, matrix: Callable[[], Values]) -> Expr:
         self._walk.check(self.needs)
@@ -195,6 +206,7 @@ class Product:
                 total[rows] += product
         if is_exact(self._dtype) and (abs(totals[1] - totals[0]) > 2.0**63).any():
             raise OverflowError(
-                f"An integer sum does not fit {self._dtype}. For a rounded result, use astype('float64') first."
+                f"An integer sum does not fit {self._dtype}. "
+                "For a rounded result, use astype('float64') first."
             )
         return totals[0]

@@ -14,27 +14,38 @@ import numpy as np
 from ndfold.backends.columns import Columnwise
 from ndfold.backends.protocol import Backend
 from ndfold.expr.functions import isfinite
-from ndfold.expr.indexing import Shape, axes_of, subscript
+from ndfold.expr.indexing import Shape, along, axes_of, subscript
 from ndfold.expr.node import Expr, node, nodes, view, walk
 from ndfold.expr.operations import source, transpose
 from ndfold.expr.program import ENTRIES
 from ndfold.plan.explain import SparseSummary
 from ndfold.reductions.apply import reduced
 from ndfold.reductions.conditions import AnyTrue
-from ndfold.reductions.pairs import MatMul
+from ndfold.reductions.pairs import MatMul, VecDot
 from ndfold.runtime.scheduler import Scheduler
 from ndfold.runtime.selection import selected
 from ndfold.runtime.sparse import tasks
-from ndfold.runtime.sparse.formula import Formula, analysed, is_constant, value_of, varying
+from ndfold.runtime.sparse.formula import (
+    Formula,
+    analysed,
+    is_constant,
+    is_zero,
+    of_a_product,
+    value_of,
+    varying,
+)
 from ndfold.runtime.sparse.passes import Needs, SparsePass
 from ndfold.runtime.sparse.reducing import Product, Reductions, reduction_order, stand_in
 from ndfold.storage.memory import InMemory
+from ndfold.storage.pieces import cells
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.entries import Entries, index_dtype, without
+from ndfold.storage.sparse.entries import Entries, differs, index_dtype
 from ndfold.storage.sparse.sources import Ordered, Sparse
+from ndfold.storage.staging import tile_shape
 
 LARGEST_CHECK = 2**36  # elements of a dense operand that are worth reading to keep a product sparse
 LARGEST_FULL_FACTOR = 2**22  # elements; beyond it, a dense operand that is not broadcast is streamed
+SLAB_COPIES = 8  # of a slab's entries, were it full, that the memory limit has room for
 
 
 def is_sparse_source(x: Expr) -> bool:
@@ -67,6 +78,7 @@ class Resolver:
         self._nonzero: dict[Expr, bool] = {}
         self._kept_bytes = 0  # of the results of earlier passes
         self.summaries: list[SparseSummary] = []
+        self.refusal: str | None = None  # why the first pass that does not fit would be refused
 
     @cached_property
     def backend(self) -> Backend:
@@ -101,15 +113,26 @@ class Resolver:
         if not formula.operands or not is_constant(formula.backgrounds[0]):
             return None
         like = Sparse(expr.shape, expr.dtype, value_of(formula.backgrounds[0]), formula.operands[0][0].label)
-        if math.prod(expr.shape) == 1:
-            origin = tuple(np.zeros(1, index_dtype(1)) for _ in expr.shape)
-            return like, iter([without(Entries(origin, self._compute(expr).reshape(1)), like.fill)])
+        if math.prod(expr.shape) == 1 or _has_a_full_factor(formula):
+            return like, self._sifted(expr, like)
         each = self._pass(formula, [axis for axis, n in enumerate(expr.shape) if n != 1])
         program = Columnwise(each.columns(formula.values, ENTRIES), ENTRIES)
         work = partial(tasks.evaluated, program, like.fill)
         returned = (n * like.entry_bytes for n in (each.part_entries, each.entries))
-        parts = each.run("elementwise", work, Needs(each.task_bytes([program], 1), *returned))
+        parts = each.run("elementwise", work, Needs(*each.task([program], 1), *returned))
         return like, (_with_all_axes(part, each.order, expr.shape) for part in parts)
+
+    def _sifted(self, expr: Expr, like: Sparse) -> Iterator[Entries]:
+        """Its entries, picked out of one dense slab after another."""
+        room = self._scheduler.resources.memory_limit // (SLAB_COPIES * like.entry_bytes)
+        slab = tile_shape(expr.shape, None, range(len(expr.shape)), max(min(room, LARGEST_FULL_FACTOR), 1))
+        cuts = tuple((*range(0, n, length), n) for n, length in zip(expr.shape, slab, strict=True))
+        for _, box in cells(cuts):
+            picks = tuple(along(axis, span) for axis, span in enumerate(box))
+            values = self._compute(view(expr, picks, tuple(map(len, box))))
+            stored = differs(values, like.fill)
+            places = zip(np.nonzero(stored) if box else (), box, expr.shape, strict=True)
+            yield Entries(tuple((c + r.start).astype(index_dtype(n)) for c, r, n in places), values[stored])
 
     def _compute(self, x: Expr) -> Values:
         if x.op == "source" and isinstance(x.attr, InMemory) and not x.attr.on_device:
@@ -130,23 +153,30 @@ class Resolver:
     def _analysed(self, exprs: Sequence[Expr]) -> Formula:
         return analysed(exprs, self._any_true)
 
+    def _inputs(self, reduces: Sequence[Expr]) -> Formula:
+        """The formula of their arguments, one after another."""
+        formula, start = self._analysed([arg for x in reduces for arg in x.args]), 0
+        for x in reduces:
+            if isinstance(x.attr.reduction, VecDot):
+                pair = slice(start, start + 2)
+                formula.backgrounds[pair] = of_a_product(
+                    formula.backgrounds[pair], formula.shape, self._any_true
+                )
+            start += len(x.args)
+        return formula
+
     def _pass(self, formula: Formula, order: Sequence[int]) -> SparsePass:
         return SparsePass(formula, order, self._scheduler, self.backend, self._compute)
 
     def _operands(self, reduce: Expr) -> frozenset[Any]:
         """Its sparse operands, or none if it is for the dense engine."""
-        formula = self._analysed(reduce.args)
-        size, axes = math.prod(formula.shape), {a for a, n in enumerate(formula.shape) if n != 1}
-        if size <= 1 or any(varying(b) & set(reduce.attr.axes) for b in formula.backgrounds):
-            return frozenset()
-        loads = (x.attr for x in nodes(*formula.values) if x.op == "load" and x.attr not in formula.operands)
-        full = any(
-            axes_of(picks) == axes and math.prod(len(p.source) for p in picks) == size for _, picks in loads
-        )
-        return frozenset(() if full and size > LARGEST_FULL_FACTOR else formula.operands)
+        formula = self._inputs([reduce])
+        varies = any(varying(b) & set(reduce.attr.axes) for b in formula.backgrounds)
+        dense = varies or math.prod(formula.shape) <= 1 or _has_a_full_factor(formula)
+        return frozenset(() if dense else formula.operands)
 
     def _reductions(self, group: list[Expr]) -> list[Expr]:
-        formula = self._analysed([arg for x in group for arg in x.args])
+        formula = self._inputs(group)
         order, kept = reduction_order(formula, group)
         work = Reductions(self._pass(formula, order), group, kept)
         self._note(work)
@@ -163,8 +193,7 @@ class Resolver:
         for swapped in (False, True):
             sparse, dense = (transpose(right, (1, 0)), transpose(left, (1, 0))) if swapped else (left, right)
             formula = self._analysed([sparse])
-            [background] = formula.backgrounds
-            if not formula.operands or not is_constant(background) or value_of(background):
+            if not formula.operands or not is_zero(formula.backgrounds[0]):
                 continue
             if 1 in dense.shape:  # a product with a vector is an ordinary reduction
                 return None
@@ -181,9 +210,18 @@ class Resolver:
         return None
 
     def _note(self, work: Reductions | Product) -> None:
-        summary = work.summary()
+        summary, self.refusal = work.summary(), self.refusal or work.refusal()
         self.summaries.append(replace(summary, peak_memory=summary.peak_memory + self._kept_bytes))
         self._kept_bytes += work.needs.result * (not self._scheduler.resources.remote)
+
+
+def _has_a_full_factor(formula: Formula) -> bool:
+    """Whether a large dense operand has a value for every position, so that sparsity saves nothing."""
+    size, axes = math.prod(formula.shape), {a for a, n in enumerate(formula.shape) if n != 1}
+    loads = (x.attr for x in nodes(*formula.values) if x.op == "load" and x.attr not in formula.operands)
+    return size > LARGEST_FULL_FACTOR and any(
+        axes_of(picks) == axes and math.prod(len(p.source) for p in picks) == size for _, picks in loads
+    )
 
 
 def _ordered(array: Sparse, memory: int) -> Ordered:

@@ -16,7 +16,7 @@ from ndfold.backends.protocol import Backend
 from ndfold.expr.indexing import Picks, Shape
 from ndfold.runtime.gate import Gate
 from ndfold.runtime.meter import TALLY
-from ndfold.runtime.sparse.batches import Columns, batches
+from ndfold.runtime.sparse.batches import Columns, batch_slices, batches
 from ndfold.runtime.sparse.parts import Part
 from ndfold.runtime.sparse.slices import Reducer, Slices
 from ndfold.settings import Settings
@@ -37,6 +37,7 @@ class Context(NamedTuple):
     gate: Gate
     shape: Shape
     factor_picks: tuple[Picks, ...]
+    batch: int
 
 
 def run_part(context: Context, work: Work, parts: Sequence[Part], *arrays: Any) -> list[Any]:
@@ -52,7 +53,8 @@ def run_part(context: Context, work: Work, parts: Sequence[Part], *arrays: Any) 
         start = perf_counter()
         read = [part.read(context.shape) for part in parts]
         ready = perf_counter()
-        for columns in batches(read, [part.source.fill for part in parts], context.shape, factors):
+        fills = [part.source.fill for part in parts]
+        for columns in batches(read, fills, context.shape, factors, context.batch):
             context.gate.check()
             results += work(backend, columns, *arrays[count:])
         _count(context, sum(each.nbytes for each in read), ready - start, perf_counter() - ready)
@@ -82,7 +84,7 @@ def reduced(
     reducer: Reducer, backend: Backend, columns: Columns
 ) -> Iterator[tuple[Coordinates, list[Values], Slices]]:
     """The results for the slices that lie wholly here, and the states of the two that may go on."""
-    for run, offsets in columns.runs(reducer.kept):
+    for run, offsets in columns.runs(reducer.kept, batch_slices(backend)):
         slices = reducer.folded(backend, run, offsets)
         inner, ends = slices.select(slice(1, -1)), slices.select(np.unique([0, len(slices.stored) - 1]))
         yield inner.keys, reducer.finished(backend, inner, columns.factors), ends
@@ -94,7 +96,7 @@ def multiplied(
     """The rows that have entries here, and those entries' products with each matrix."""
     from scipy.sparse import csr_array  # only now: it is slow to import
 
-    for run, offsets in columns.runs(len(columns.coords) - 1):
+    for run, offsets in columns.runs(len(columns.coords) - 1, batch_slices(backend)):
         [values], (*rows, inner) = program(backend, run, run.size), run.coords
         shape = len(offsets) - 1, len(matrices[0])
         products = [csr_array((values.astype(m.dtype), inner, offsets), shape) @ m for m in matrices]

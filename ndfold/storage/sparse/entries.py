@@ -62,11 +62,18 @@ def search(coords: Coordinates, key: Key, after: bool = False) -> int:
 
 def starts(coords: Coordinates, size: int) -> Values:
     """Where each run of equal coordinates begins, and then `size`."""
-    differs = np.zeros(size + 1, BOOL)
-    differs[[0, -1]] = True
+    words = np.zeros(size // 8 + 1, I64)
+    begins = words.view(BOOL)
     for column in coords:
-        differs[1:-1] |= column[1:] != column[:-1]
-    return np.flatnonzero(differs)
+        begins[1:size] |= column[1:] != column[:-1]
+    begins[[0, size]] = True
+    # NumPy searches a mask that is mostly false at half the speed, so leave out the empty words.
+    marked = np.flatnonzero(words != 0)
+    found = np.flatnonzero(words[marked].view(BOOL))
+    places = marked[found >> 3] << 3
+    found &= 7
+    places |= found
+    return places
 
 
 def is_canonical(coords: Coordinates) -> bool:
@@ -146,8 +153,12 @@ def seen_through(entries: Entries, picks: Picks, shape: Shape) -> Entries:
     return Entries(tuple(coords), entries.values)
 
 
+def differs(values: Values, fill: Any) -> Values:
+    """As ``values != fill``, but NaN is equal to NaN."""
+    return np.asarray(values != fill if fill == fill else values == values)
+
+
 def without(entries: Entries, fill: Any) -> Entries:
     """Those that differ from the fill value."""
-    values = entries.values
-    differs = values != fill if fill == fill else values == values
-    return entries if differs.all() else entries.select(np.flatnonzero(differs))
+    kept = differs(entries.values, fill)
+    return entries if kept.all() else entries.select(np.flatnonzero(kept))

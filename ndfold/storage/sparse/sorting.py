@@ -121,7 +121,7 @@ def _slices(runs: list[Ordered]) -> Iterator[Entries]:
 
 def between(source: Ordered, low: Key | None, high: Key | None) -> Entries:
     """The entries from `low` up to but not including `high`. None is no bound."""
-    first = 0 if low is None else max(search(source.fences, low) - 1, 0)
+    first = 0 if low is None else source.page_of(low)
     last = len(source.fences[0]) if high is None else search(source.fences, high)
     parts = [nothing(source.shape, source.dtype)] * (first >= last)
     for page in range(first, last):

@@ -56,7 +56,8 @@ class Ordered(Sparse):
         super().__init__(shape, columns[-1].dtype, fill, label)
         self.columns, self.fences, self.page = tuple(columns), fences, page
         [self.nnz] = columns[-1].shape
-        self.private = isinstance(columns[0], InMemory)  # or in temporary files: other machines cannot read it
+        # Other machines cannot read it if it is in memory, or in temporary files.
+        self.private = isinstance(columns[0], InMemory)
 
     @classmethod
     def held(cls, entries: Entries, shape: Shape, fill: Any, page: int | None = None) -> Ordered:
@@ -77,12 +78,13 @@ class Ordered(Sparse):
     def fence(self, page: int) -> Key:
         return tuple(int(column[page]) for column in self.fences)
 
+    def page_of(self, key: Key) -> int:
+        """The first that may hold an entry at or after `key`."""
+        return max(search(self.fences, key, after=len(key) == len(self.shape)) - 1, 0)
+
     def pages(self, low: Key, high: Key) -> range:
         """Those that may hold an entry from `low` to `high`, both included."""
-        return range(
-            max(search(self.fences, low, after=len(low) == len(self.shape)) - 1, 0),
-            search(self.fences, high, after=True),
-        )
+        return range(self.page_of(low), search(self.fences, high, after=True))
 
     def page_entries(self, page: int) -> Entries:
         box = (range(page * self.page, min((page + 1) * self.page, self.nnz)),)

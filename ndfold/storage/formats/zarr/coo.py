@@ -12,6 +12,7 @@ A page is one chunk of `values`, and of each array of coordinates.
 
 from __future__ import annotations
 
+import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +43,7 @@ from ndfold.storage.sparse.sources import Ordered
 
 VERSION = 1
 VALUES, FENCES, FILL = "values", "fences", "fill_value"
+MEMBER = re.compile(rf"coords_\d+|{VALUES}|{FENCES}|{FILL}")
 _ENDLESS = 2**56  # the length of a column while its true one is unknown
 
 Documents = dict[str, Document]

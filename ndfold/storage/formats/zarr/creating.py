@@ -98,7 +98,7 @@ def _replaced(files: Files, names: list[str], overwrite: bool) -> dict[str, Node
             )
         if node is not None and not overwrite:
             raise already_exists(label_of(files, name))
-        if node is not None and (stranger := _stranger(files, name)):
+        if node is not None and (stranger := _stranger(files, name, node)):
             raise FileExistsError(
                 f"{label_of(files, name)} holds {stranger!r}, which is no part of the array and would be "
                 "lost with it. Move that out, or choose another name."
@@ -112,8 +112,9 @@ def _dtype_of(node: Node) -> DType | None:
     return None
 
 
-def _stranger(files: Files, name: str) -> str | None:
-    return next((each for each in files.names(name) if not _OF_AN_ARRAY.fullmatch(each)), None)
+def _stranger(files: Files, name: str, node: Node) -> str | None:
+    own = [_OF_AN_ARRAY, *[coo.MEMBER] * node.is_sparse]
+    return next((each for each in files.names(name) if not any(p.fullmatch(each) for p in own)), None)
 
 
 def _node_or_nothing(files: Files, name: str) -> Node | None:
