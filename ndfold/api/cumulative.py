@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ndfold.api.delegating import array_of, chunk_bytes, chunked, taken_back
+from ndfold.api.delegating import array_of, chunk_bytes, chunked, flattened, taken_back
 from ndfold.api.elementwise import isnan, where
 from ndfold.array import Array, ArrayLike, method
 from ndfold.expr import dtypes
@@ -92,8 +92,7 @@ def _running(
     wide = {"f": dtypes.F64, "c": dtypes.C128}.get(dtypes.kind(wanted), wanted)
     if skipna and not dtypes.is_exact(x.dtype):
         x = where(isnan(x), _IDENTITIES[name], x)
-    da, given = dask_array(), chunked(x.astype(wanted).astype(wide))
-    given = given.ravel() if axis is None else given
+    da, given = dask_array(), (flattened if axis is None else chunked)(x.astype(wanted).astype(wide))
     result = getattr(da, name)(given, axis=along, dtype=wide) if x.size else given
     if initial:
         shape, chunks = ((*each[:along], 1, *each[along + 1 :]) for each in (given.shape, given.chunks))

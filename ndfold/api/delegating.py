@@ -42,6 +42,13 @@ def chunked(x: Array) -> DaskArray:
     return slabs("dask.array", x, [], 8 / x.dtype.itemsize)
 
 
+def flattened(x: Array) -> DaskArray:
+    """`x` as a vector. Its chunks are read in C order, so that dask.array need not shuffle them."""
+    expr = expression(x)
+    elements = math.prod(_slab("dask.array", expr, [], 8 / x.dtype.itemsize)) if x.size else 1
+    return foreign.to_dask(expr, tile_shape(x.shape, None, range(x.ndim), elements)).ravel()
+
+
 def memory_limit() -> int:
     return current(Settings.current()).resources.memory_limit
 

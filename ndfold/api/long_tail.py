@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ndfold.api import cumulative, fft, linalg, sorting
-from ndfold.api.delegating import across, array_of, chunked, taken_back
+from ndfold.api.delegating import across, array_of, flattened, taken_back
 from ndfold.array import Array, ArrayLike
 from ndfold.runtime.foreign import dask_array
 
@@ -40,7 +40,7 @@ def _sorted(
 ) -> Any:
     if axis is None:
         array = array_of(x)
-        x, axis = taken_back("ravel", chunked(array).ravel(), [array]), 0
+        x, axis = taken_back("ravel", flattened(array), [array]), 0
     return function(x, axis=axis, stable=bool(stable) or kind in ("stable", "mergesort"))
 
 

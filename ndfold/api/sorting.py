@@ -10,7 +10,7 @@ import numpy as np
 from dask.delayed import delayed
 from numpy.typing import NDArray
 
-from ndfold.api.delegating import array_of, chunk_bytes, chunked, memory_limit, slabs, taken_back
+from ndfold.api.delegating import array_of, chunk_bytes, chunked, flattened, memory_limit, slabs, taken_back
 from ndfold.array import Array, ArrayLike, method
 from ndfold.errors import ImplicitComputeError, MemoryLimitError
 from ndfold.expr.dtypes import F32, I64, NARROW
@@ -191,7 +191,7 @@ def distinct(x: ArrayLike, equal_nan: bool) -> UniqueAll:
             none.astype(original.dtype), none, array_of(np.empty(original.shape, I64)), none.copy()
         )
     array = _comparable(original)
-    flat = chunked(array).ravel()
+    flat = flattened(array)
     starts = [0, *itertools.accumulate(flat.chunks[0])]
     chunks = zip(flat.to_delayed(), starts, strict=False)
     parts = [delayed(_seen)(chunk, start, equal_nan) for chunk, start in chunks]
