@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from ndfold.api import cumulative, fft, linalg, sorting
-from ndfold.api.delegating import across, array_of, flattened, taken_back
+from ndfold.api.delegating import across, array_of, chunk_bytes, flattened, slabs, taken_back
 from ndfold.array import Array, ArrayLike
+from ndfold.expr.dtypes import is_exact
+from ndfold.expr.indexing import checked_axis
 from ndfold.runtime.foreign import dask_array
 
 Function = Callable[..., Any]
@@ -75,12 +77,31 @@ def _pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", kwargs: Any = 
     widths = np.broadcast_to(pad_width, (array.ndim, 2))
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise ValueError(f"pad_width must be integers of at least 0, not {pad_width!r}.")
+    if options.get("reflect_type") == "odd" or (mode == "mean" and is_exact(array.dtype)):
+        raise ValueError("pad on a lazy array has no odd reflection, and no mean of integers.")
     # dask.array mirrors or wraps an axis only once, and gives too short a result for more.
     room = np.array(array.shape) - (mode == "reflect")
     if mode in ("reflect", "symmetric", "wrap") and (widths.max(axis=1, initial=0) > room).any():
         raise ValueError(f"pad with mode={mode!r} cannot add more than the array's own shape {array.shape}.")
     padded: Array = _in_dask("pad")(array, tuple(map(tuple, widths.tolist())), mode, **options)
     return padded
+
+
+def _apply_along_axis(
+    function: Function, axis: int, x: ArrayLike, /, args: tuple[Any, ...] = (), kwargs: Any = None
+) -> Array:
+    array, name = array_of(x), "apply_along_axis"
+    axis = checked_axis(axis, array.ndim)
+    given = slabs(name, array, [axis])
+
+    def each(values: Any) -> Any:
+        return function(values, *args, **kwargs or {})
+
+    # dask.array would try a slice of length 1, and so mistake the shape of a sort.
+    with np.errstate(all="ignore"):
+        example = np.asarray(each(np.ones(array.shape[axis], array.dtype)))
+    result = dask_array().apply_along_axis(each, axis, given, dtype=example.dtype, shape=example.shape)
+    return taken_back(name, result, [array], chunk_bytes(given, result))
 
 
 _OURS: dict[Function, Function] = {
@@ -99,11 +120,12 @@ _OURS: dict[Function, Function] = {
     np.cumulative_sum: cumulative.cumulative_sum,
     np.cumulative_prod: cumulative.cumulative_prod,
     np.pad: _pad,
+    np.apply_along_axis: _apply_along_axis,
     **{getattr(np.fft, name): getattr(fft, name) for name in fft.__all__ if not name.endswith("freq")},
     **{getattr(np.linalg, name): getattr(linalg, name) for name in linalg.__all__},
 }
 _DASK_NAMES = """
-    apply_along_axis corrcoef cov diag diagonal digitize ediff1d einsum gradient isin outer trace
+    corrcoef cov diag diagonal digitize ediff1d einsum isin outer trace
 """
 
 NUMPY_FUNCTIONS: dict[Function, Function] = {

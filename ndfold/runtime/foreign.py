@@ -165,14 +165,14 @@ def _checked(chunk: Any, shape: Shape, dtype: DType, owner: str) -> Values:
 
 
 def to_dask(expr: Expr, chunk: Shape | None = None) -> DaskArray:
-    """A dask array whose chunks are the pieces of our own plan, or have the shape `chunk`."""
+    """A dask array in equal chunks, of the shape `chunk` or of the largest piece of our own plan."""
     if looks_sparse(expr):
         raise TypeError("dask.array would make this sparse array dense. Call .todense() if that is meant.")
     if not math.prod(expr.shape):
         return dask_array().empty(expr.shape, dtype=expr.dtype, chunks=-1)
     name, cuts, tasks = (_sparse_pieces if expr.sparse else _pieces)(expr, chunk)
     array = dask_array().Array(tasks, name, _lengths(cuts), meta=np.empty((0,) * len(cuts), expr.dtype))
-    return array if chunk is None else array.rechunk(chunk, method="tasks")
+    return array.rechunk(chunk or array.chunksize, method="tasks")  # Zarr's writers want equal chunks
 
 
 def _pieces(expr: Expr, chunk: Shape | None) -> tuple[str, Cuts, Mapping[Any, Any]]:

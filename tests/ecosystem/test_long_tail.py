@@ -80,13 +80,13 @@ CASES = [
     case(np.pad, COUNTS, (5, 1), mode="wrap"),
     case(np.einsum, "ij,kj->ik", REALS, REALS),
     case(np.apply_along_axis, np.median, 0, REALS),
+    case(np.apply_along_axis, np.roll, -1, COUNTS, shift=2),
     case(np.corrcoef, REALS),
     case(np.cov, REALS, rowvar=False),
     case(np.diag, REALS[0], 1),
     case(np.diagonal, CUBE, 1),
     case(np.digitize, REALS, [-1, 0, 1]),
     case(np.ediff1d, REALS),
-    case(np.gradient, REALS[:4], axis=0),
     case(np.isin, COUNTS, [1, -3]),
     case(np.outer, REALS[0], COUNTS[1]),
     case(np.trace, REALS, 1),
@@ -229,6 +229,7 @@ def test_it_runs_on_a_cluster(client):
         (lambda x: NUMPY_FUNCTIONS[np.unique](x, axis=0), TypeError, "axis="),
         (lambda x: NUMPY_FUNCTIONS[np.cumsum](x, out=np.empty(35)), TypeError, "out="),
         (lambda x: NUMPY_FUNCTIONS[np.pad](x, 9, "reflect"), ValueError, "own shape"),
+        (lambda x: NUMPY_FUNCTIONS[np.pad](x, 1, "reflect", reflect_type="odd"), ValueError, "odd"),
     ],
 )
 def test_bad_arguments(call, error, words, no_compute):
