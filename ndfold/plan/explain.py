@@ -11,9 +11,11 @@ from ndfold.backends.discovery import named
 from ndfold.backends.schedule import Sweep
 from ndfold.expr.indexing import Shape, axes_of, volume
 from ndfold.expr.node import Expr
+from ndfold.plan.chunkwise import chunkwise
 from ndfold.plan.passes import Pass
 from ndfold.plan.planner import Plan
 from ndfold.sizes import size_text
+from ndfold.storage.pieces import Lazy
 from ndfold.storage.sparse.sources import Sparse
 
 
@@ -74,6 +76,7 @@ class Explanation:
     refusal: str | None
     device_memory: int = 0
     source: tuple[str, ...] = ()  # of each generated kernel, if that was asked for
+    delegated: tuple[str, ...] = ()  # what dask.array does, with memory that is not all counted here
 
     def __repr__(self) -> str:
         table = "\n".join(f"{name:13}{text}" if name else f"  {text}" for name, text in self._rows())
@@ -96,6 +99,9 @@ class Explanation:
                 f"{size_text(self.peak_memory)}, of which the result is {result} (limit {limit})",
             ),
         ]
+        rows += [("dask.array", f"{', '.join(self.delegated)}; Dask manages that memory")] * bool(
+            self.delegated
+        )
         rows += [("on device", size_text(self.device_memory))] * bool(self.device_memory)
         return [*rows, ("refused", self.refusal)] if self.refusal else rows
 
@@ -120,7 +126,7 @@ def explain(
             tuple(work.names),
             work.routine.shape,
             work.routine.block,
-            split.tasks,
+            chunkwise(work, split).tasks,
             bytes_read(work),
             any(isinstance(s, Sparse) for s in work.sources),
         )
@@ -142,7 +148,13 @@ def explain(
         plan.refusal,
         plan.device_bytes,
         _kernels(plan) if source else (),
+        delegated(each for work, _ in plan.passes for each in work.sources),
     )
+
+
+def delegated(sources: Iterable[object]) -> tuple[str, ...]:
+    """What dask.array does to give these sources their values."""
+    return tuple(dict.fromkeys(step for each in sources if isinstance(each, Lazy) for step in each.steps))
 
 
 def _kernels(plan: Plan) -> tuple[str, ...]:

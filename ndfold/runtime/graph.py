@@ -12,6 +12,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from ndfold.devices import to_host
 from ndfold.expr.indexing import Box, Picks, footprint
 from ndfold.expr.node import Expr
+from ndfold.plan.chunkwise import chunkwise
 from ndfold.plan.explain import bytes_read
 from ndfold.plan.feeds import reached
 from ndfold.plan.jobs import Product
@@ -20,6 +21,7 @@ from ndfold.plan.planner import Plan
 from ndfold.plan.splitter import Split, halves
 from ndfold.runtime import tasks
 from ndfold.runtime.gate import Gate
+from ndfold.runtime.rereading import renew
 from ndfold.runtime.summary import Stage
 from ndfold.runtime.work import Output, Work
 from ndfold.storage.mapped import as_file
@@ -60,7 +62,8 @@ class Graph:
             if isinstance(stored, Stored):
                 stored.settle()
         for fused, split in plan.passes:
-            _PassTasks(self, fused, split).add()
+            renew(fused.sources, self._held, self.tasks)
+            _PassTasks(self, fused, chunkwise(fused, split)).add()
 
     def add(self, key: Any, function: Any, *args: Any) -> Any:
         self.tasks[key] = Task(key, function, *args)
