@@ -7,6 +7,7 @@ tile, a gapless C-order array over the axes along which the value varies.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -28,7 +29,7 @@ RESULTS = ("output", "keep")
 RECOMPUTE_COST = 12
 SWEEP_COST = 240
 SWEEP_FOLDS = 16
-SWEEP_TILES = 16  # full-size inputs, each of which needs a buffer at once
+SWEEP_TILES, SWEEP_ELEMENTS = 16, 2**22  # of full-size inputs, each of which needs a buffer at once
 _COSTS = {"exp": 20, "exp_nonpositive": 15, "log": 25, "log_positive": 20, "log2": 25, "log1p": 30}
 
 
@@ -75,7 +76,8 @@ class _Group:
 class _Scheduler:
     """Each anchor is computed once, in one step. Any other value is redone wherever it is used."""
 
-    def __init__(self, program: Program, backend: Backend, ragged: bool) -> None:
+    def __init__(self, program: Program, backend: Backend, ragged: bool, most_tiles: int) -> None:
+        self.most_tiles = most_tiles
         self.code = code = program.instructions
         self.axes, self.ragged = varying_axes(program, ragged), ragged
         self.compiled = [
@@ -134,7 +136,7 @@ class _Scheduler:
                     and (reduced is None or group.reduced in (None, reduced))
                     and group.cost + self.cost(body - group.body) <= SWEEP_COST
                     and group.folds + folds <= SWEEP_FOLDS
-                    and sum(self.axes[a] == group.axes for a in self.needs(group.body | body)) <= SWEEP_TILES
+                    and sum(self.axes[a] == group.axes for a in self.needs(group.body | body)) <= self.most_tiles
                 ):
                     break
             else:
@@ -180,7 +182,8 @@ class _Scheduler:
 
 @lru_cache(maxsize=256)
 def schedule(program: Program, block: Shape, backend: Backend, ragged: bool = False) -> Schedule:
-    scheduler = _Scheduler(program, backend, ragged)
+    usual = max(math.prod(block), 1) * 2**20 // max(backend.block_elements, 2**20)  # a device has more room
+    scheduler = _Scheduler(program, backend, ragged, min(max(SWEEP_ELEMENTS // (usual + 1) + 1, 4), SWEEP_TILES))
     code, groups = scheduler.code, scheduler.groups()
     needs = [scheduler.needs(group.body) for group in groups]
     last_use = {n: number for number, needed in enumerate(needs) for n in needed}

@@ -10,12 +10,22 @@ from dataclasses import dataclass
 
 from ndfold.backends.protocol import Backend
 from ndfold.expr.node import Expr
-from ndfold.plan.jobs import Request, make_jobs
+from ndfold.plan.jobs import Request
 from ndfold.plan.memory import Resources, device_bytes, peak_bytes
-from ndfold.plan.passes import Pass, fuse
+from ndfold.plan.passes import Pass
 from ndfold.plan.splitter import MAX_TASKS, Split, default_threshold
+from ndfold.plan.templates import make_passes
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
+from ndfold.storage.memory import InMemory
+
+
+_WAYS_OUT = {
+    "result": ("the result", "Write it to a file with nf.save instead."),
+    "held": ("results that later passes use", "Raise the limit, or nf.save those and open them again."),
+    "arrived": ("arrays sent from this process", "nf.save them and open the files, or use scheduler='threads'."),
+    "tasks": ("the blocks in progress", "Raise the limit, or choose smaller blocks with chunks=."),
+}
 
 
 @dataclass(frozen=True)
@@ -58,7 +68,7 @@ def make_plan(
     device_limit: int = 0,
 ) -> Plan:
     """`device_limit` is what a worker may use of the backend's device, if it has one."""
-    passes, on_device = fuse(make_jobs(requests, backend)), backend.site.on_device
+    passes, on_device = make_passes(requests, backend), backend.site.on_device
     limit, remote = resources.memory_limit, resources.remote
     held = _held_bytes(passes)
     sizes = {
@@ -73,7 +83,10 @@ def make_plan(
     )
     results = -(-sum(size for n, size in sizes.items() if n not in resident) // resources.workers)
     device_room = device_limit - kept * bool(resident)
-    room = limit - held - (results if results < limit else 0)
+    # A worker holds its share of the arrays that came with the graph where Dask cannot spill it.
+    sent = {s for work in passes for s in work.stored if remote and isinstance(s, InMemory) and s.travels}
+    arrived = -(-sum(s.nbytes for s in sent) // resources.workers)
+    room = limit - held - arrived - (results if results < limit else 0)
 
     def fitted(work: Pass, threads: int) -> tuple[Split, int]:
         elements = settings.element_threshold or default_threshold(
@@ -96,7 +109,8 @@ def make_plan(
         splits = [fitted(work, threads) for work in passes]
         # Passes overlap in time, so each thread may be at work on a different one.
         alone = sorted(
-            peak_bytes(w, s, requests, remote, 1) for w, (s, _) in zip(passes, splits, strict=True)
+            peak if s.tasks == 1 else peak_bytes(w, s, requests, remote, 1)
+            for w, (s, peak) in zip(passes, splits, strict=True)
         )
         tasks = max(sum(alone[-threads:]), *(peak for _, peak in splits))
         each = (device_bytes(w, s, remote) for w, (s, _) in zip(passes, splits, strict=True) if on_device)
@@ -106,21 +120,13 @@ def make_plan(
         threads //= 2
 
     refusal = None
-    if results and (results >= limit or held + tasks <= limit < held + tasks + results):
+    if (total := held + arrived + tasks + results) > limit:
+        shares = {"result": results, "held": held, "arrived": arrived, "tasks": tasks}
+        largest = max(shares, key=shares.__getitem__)
+        what, way_out = _WAYS_OUT[largest]
         refusal = (
-            f"The result takes {size_text(sum(sizes.values()))}, which does not fit in the memory limit of "
-            f"{size_text(limit)}{' a worker' * remote}. Write it to a file with nf.save instead."
-        )
-    elif held + tasks > limit:
-        between = f", of which {size_text(held)} is for reductions that later passes use" * (held > tasks)
-        refusal = (
-            f"This computation needs {size_text(held + tasks)}{' on each worker' * remote}{between}, and "
-            f"memory_limit is {size_text(limit)}. Raise the limit"
-            + (
-                ", or nf.save those reductions and open them again."
-                if between
-                else ", or use smaller chunks=."
-            )
+            f"This computation needs {size_text(total)}{' on each worker' * remote}, of which "
+            f"{size_text(shares[largest])} is for {what}, and memory_limit is {size_text(limit)}. {way_out}"
         )
     elif device > device_room:
         refusal = (
@@ -135,7 +141,7 @@ def make_plan(
         chosen,
         resources,
         threads,
-        held + tasks,
+        held + arrived + tasks,
         results,
         device + device_limit - device_room,
         resident,

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,8 +48,8 @@ class Scheduler(NamedTuple):
             with progress_bar(summary.title, lambda: gate.passed / summary.tasks, self.settings.progress):
                 if self.get is not dask.threaded.get:
                     return self.get(tasks, keys)
-                if len(tasks) == 1:
-                    return dask.local.get_sync(tasks, keys)
+                if len(tasks) == 1:  # to schedule it would take longer than a small task does
+                    return dask.local.nested_get(keys, {key: task() for key, task in tasks.items()})
                 return self.get(tasks, keys, num_workers=threads)
         finally:
             gate.close()
@@ -55,6 +57,12 @@ class Scheduler(NamedTuple):
 
 def free_memory() -> int:
     """The bytes that this process may plan to use."""
+    return _free_memory(int(20 * time.monotonic()))
+
+
+@lru_cache(maxsize=1)
+def _free_memory(_tick: int) -> int:
+    """Asking takes as long as a small computation does."""
     limits = [
         int(text)
         for path in _CONTAINER_LIMITS

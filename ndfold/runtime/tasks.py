@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from time import perf_counter
 
 import numpy as np
@@ -87,7 +88,14 @@ class _Task:
         self.backend = backends()[self.routine.backend]
         self.site, size = self.backend.site, self.routine.states.nbytes
         self.free = [self.buffer(size) for _ in range(state_buffers(self.routine, tuple(map(len, span))))]
-        self.merge = self.machine(self.routine.merge)
+
+    @cached_property
+    def merge(self) -> Machine:
+        return self.machine(self.routine.merge)
+
+    @cached_property
+    def finish(self) -> Machine:
+        return self.machine(self.routine.finish)
 
     def buffer(self, nbytes: int) -> Buffer:
         memory = self.site.workspace.take((nbytes,))
@@ -114,7 +122,7 @@ class _Task:
             [r] if axis in merged else [r[i : i + 1] for i in range(len(r))]
             for axis, r in enumerate(self.span)
         ]
-        rows, outputs, finish = None, [], self.machine(routine.finish)
+        rows, outputs = None, []
         if any(len(self.span[axis]) < routine.grid[axis] for axis in merged):
             rows = np.empty((math.prod(map(len, choices)), routine.states.nbytes), np.uint8)
         else:
@@ -125,7 +133,7 @@ class _Task:
             if rows is not None:
                 assign(rows[row], state.memory)
             elif outputs:
-                _produce(finish, box, (state, state), outputs)
+                _produce(self.finish, box, (state, state), outputs)
             self.free.append(state)
         return rows, self.pieces
 

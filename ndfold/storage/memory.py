@@ -8,6 +8,7 @@ from functools import cached_property
 from ndfold.devices import assign, on_device, settle
 from ndfold.expr.dtypes import F16, NARROW, supported
 from ndfold.expr.indexing import Box, Shape, as_slice, slowest_first
+from ndfold.storage.mapped import as_file
 from ndfold.storage.pieces import Cuts
 from ndfold.storage.protocol import Handle, Stored, Values
 from ndfold.storage.staging import tile_shape
@@ -38,6 +39,11 @@ class InMemory(Stored, Handle):
         """The pieces in which the array is sent to workers."""
         tile = tile_shape(self.shape, None, slowest_first(self.strides), PIECE_BYTES // self.dtype.itemsize)
         return tuple((*range(0, max(n, 1), length), n) for n, length in zip(self.shape, tile, strict=True))
+
+    @cached_property
+    def travels(self) -> bool:
+        """Whether workers are sent its values. They open a memory map's file for themselves."""
+        return self.on_device or as_file(self.values) is None
 
     def reshaped(self, shape: Shape) -> Stored | None:
         if not self.values.flags.c_contiguous:

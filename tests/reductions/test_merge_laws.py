@@ -11,6 +11,7 @@ import ndfold as nf
 from ndfold.api.reductions import REDUCTIONS
 from ndfold.array import expression
 from ndfold.backends.numpy import evaluate
+from ndfold.backends.site import HOST
 from ndfold.reductions.declaration import traced
 
 LENGTH = 6
@@ -26,7 +27,7 @@ def run(program, given, span=range(1)):
             instruction = instruction._replace(attr=(instruction.attr[0], {0}, instruction.attr[2]))
         shape = (1,) if instruction.op == "fold" else np.broadcast_shapes(*(a.shape for a in args))
         out = np.empty(shape, instruction.dtype)
-        evaluate.step([instruction], args, [out], (span,))
+        evaluate.step([instruction], args, [out], (span,), HOST)
         return out
 
     with np.errstate(all="ignore"):

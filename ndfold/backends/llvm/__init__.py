@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 
 from ndfold.backends.llvm import instructions, jit
 from ndfold.backends.llvm.kernel import kernel_source
@@ -41,10 +42,16 @@ class LLVMBackend(Backend):
         return [kernel_source(kernel, "kernel", has_half=True)]
 
     def bind(self, sweeps: Sequence[Sweep], shape: Shape, places: dict[int, Place]) -> Launch:
-        compiler = jit.compiler()
-        table: list[int] = []
-        for sweep in sweeps:
-            kernel, arguments = arrange(sweep, shape, places)
-            table += [compiler.address(kernel), len(arguments), *arguments]
-        work = sum(volume(shape, sweep.axes) * len(sweep.body) for sweep in sweeps)
-        return compiler.launcher([*table, 0], brief=work < _BRIEF)
+        return _bound(jit.compiler(), tuple(sweeps), shape, tuple(places.items()))
+
+
+@lru_cache(maxsize=512)
+def _bound(
+    compiler: jit.Compiler, sweeps: tuple[Sweep, ...], shape: Shape, placed: tuple[tuple[int, Place], ...]
+) -> Launch:
+    table, places = list[int](), dict(placed)
+    for sweep in sweeps:
+        kernel, arguments = arrange(sweep, shape, places)
+        table += [compiler.address(kernel), len(arguments), *arguments]
+    work = sum(volume(shape, sweep.axes) * len(sweep.body) for sweep in sweeps)
+    return compiler.launcher([*table, 0], brief=work < _BRIEF)
