@@ -86,7 +86,7 @@ def peers(data):
 def filled(empty, nbytes):
     """A float32 matrix of values above 0, so that the peers' logarithms are finite."""
     data = empty((max(int(nbytes) // (4 * COLUMNS), 1), COLUMNS), np.float32)
-    nf.store(nf.random(data.shape, 0, np.float32) + 2**-20, data)
+    nf.store(nf.random(data.shape, seed=0, dtype=np.float32) + 2**-20, data)
     return data
 
 

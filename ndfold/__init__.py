@@ -6,11 +6,16 @@ from ndfold.api.computing import compute as compute, explain as explain
 from ndfold.api.creation import (
     arange as arange,
     asarray as asarray,
+    empty as empty,
+    empty_like as empty_like,
     full as full,
+    full_like as full_like,
     linspace as linspace,
     ones as ones,
+    ones_like as ones_like,
     random as random,
     zeros as zeros,
+    zeros_like as zeros_like,
 )
 from ndfold.api.cumulative import (
     cumprod as cumprod,
@@ -24,6 +29,8 @@ from ndfold.api.describe import describe as describe
 from ndfold.api.elementwise import (
     abs as abs,
     absolute as absolute,
+    acos as acos,
+    acosh as acosh,
     add as add,
     arccos as arccos,
     arccosh as arccosh,
@@ -32,9 +39,17 @@ from ndfold.api.elementwise import (
     arctan as arctan,
     arctan2 as arctan2,
     arctanh as arctanh,
+    asin as asin,
+    asinh as asinh,
     astype as astype,
+    atan as atan,
+    atan2 as atan2,
+    atanh as atanh,
     bitwise_and as bitwise_and,
+    bitwise_invert as bitwise_invert,
+    bitwise_left_shift as bitwise_left_shift,
     bitwise_or as bitwise_or,
+    bitwise_right_shift as bitwise_right_shift,
     bitwise_xor as bitwise_xor,
     cbrt as cbrt,
     ceil as ceil,
@@ -61,6 +76,7 @@ from ndfold.api.elementwise import (
     hypot as hypot,
     imag as imag,
     invert as invert,
+    isclose as isclose,
     isfinite as isfinite,
     isinf as isinf,
     isnan as isnan,
@@ -83,6 +99,7 @@ from ndfold.api.elementwise import (
     nextafter as nextafter,
     not_equal as not_equal,
     positive as positive,
+    pow as pow,
     power as power,
     rad2deg as rad2deg,
     rdiv as rdiv,
@@ -91,6 +108,7 @@ from ndfold.api.elementwise import (
     remainder as remainder,
     right_shift as right_shift,
     rint as rint,
+    round as round,
     rsub as rsub,
     sign as sign,
     signbit as signbit,
@@ -105,14 +123,59 @@ from ndfold.api.elementwise import (
     where as where,
 )
 from ndfold.api.files import open as open, open_all as open_all, save as save, store as store
+from ndfold.api.grids import eye as eye, meshgrid as meshgrid, tril as tril, triu as triu
+from ndfold.api.indexing import isin as isin, nonzero as nonzero, take as take
 from ndfold.api.interop import from_dlpack as from_dlpack, map_blocks as map_blocks, to_dask as to_dask
 from ndfold.api.losses import cross_entropy as cross_entropy, kl_divergence as kl_divergence
+from ndfold.api.namespace import (
+    __array_api_version__ as __array_api_version__,
+    __array_namespace_info__ as __array_namespace_info__,
+    bfloat16 as bfloat16,
+    bool as bool,
+    can_cast as can_cast,
+    complex64 as complex64,
+    complex128 as complex128,
+    e as e,
+    finfo as finfo,
+    float16 as float16,
+    float32 as float32,
+    float64 as float64,
+    iinfo as iinfo,
+    inf as inf,
+    int8 as int8,
+    int16 as int16,
+    int32 as int32,
+    int64 as int64,
+    isdtype as isdtype,
+    nan as nan,
+    newaxis as newaxis,
+    pi as pi,
+    result_type as result_type,
+    uint8 as uint8,
+    uint16 as uint16,
+    uint32 as uint32,
+    uint64 as uint64,
+)
 from ndfold.api.order import (
     histogram as histogram,
     median as median,
     quantile as quantile,
     take_along_axis as take_along_axis,
     top_k as top_k,
+)
+from ndfold.api.products import dot as dot, einsum as einsum, tensordot as tensordot
+from ndfold.api.rearranging import (
+    concat as concat,
+    concatenate as concatenate,
+    diagonal as diagonal,
+    diff as diff,
+    pad as pad,
+    ravel as ravel,
+    repeat as repeat,
+    reshape as reshape,
+    roll as roll,
+    stack as stack,
+    tile as tile,
 )
 from ndfold.api.reductions import (
     absmax as absmax,
@@ -170,7 +233,19 @@ from ndfold.api.sparse import (
     to_sparse as to_sparse,
     todense as todense,
 )
-from ndfold.api.views import broadcast_to as broadcast_to, swapaxes as swapaxes, transpose as transpose
+from ndfold.api.views import (
+    broadcast_arrays as broadcast_arrays,
+    broadcast_to as broadcast_to,
+    expand_dims as expand_dims,
+    flip as flip,
+    matrix_transpose as matrix_transpose,
+    moveaxis as moveaxis,
+    permute_dims as permute_dims,
+    squeeze as squeeze,
+    swapaxes as swapaxes,
+    transpose as transpose,
+    unstack as unstack,
+)
 from ndfold.array import Array as Array
 from ndfold.errors import (
     BackendError as BackendError,

@@ -3,66 +3,78 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+import os
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import dask.base
-import dask.threaded
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ndfold.devices import on_device
 from ndfold.errors import ImplicitComputeError
 from ndfold.expr import dtypes, listing, operations
-from ndfold.expr.dtypes import BOOL, DType
-from ndfold.expr.indexing import Shape, checked_axes, checked_axis, checked_shape, subscript
-from ndfold.expr.node import Expr, Operand, broadcast, cast, imag, real, scalar, view
+from ndfold.expr.dtypes import DType
+from ndfold.expr.indexing import Shape, along, checked_axes, checked_axis, checked_shape, subscript
+from ndfold.expr.node import Expr, Operand, broadcast, imag, scalar
 from ndfold.expr.operations import definite, narrowed, operate
-from ndfold.expr.ops import UFUNCS
 from ndfold.reductions.products import matrix_product
-from ndfold.runtime import buffers, collection
+from ndfold.runtime import buffers, foreign
+from ndfold.runtime.bindings import Binding, Part
 from ndfold.runtime.collection import Collection
 from ndfold.runtime.execute import Computation
-from ndfold.runtime.sparse.assigning import assigned
 from ndfold.runtime.sparse.resolver import looks_sparse
 from ndfold.settings import Settings
+from ndfold.storage.mapped import mapping
 from ndfold.storage.memory import InMemory
 from ndfold.storage.sparse.interchange import from_foreign, is_foreign
 
 F = TypeVar("F", bound=Callable[..., Any])
 ArrayLike = Any  # an Array, or what `numpy.asarray` takes
+Operator = Callable[["Array", ArrayLike], "Array"]
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    from ndfold import _methods
+
+    Methods = _methods.Methods
+    # What a function with ``out=`` returns: that array or, without one, a lazy array.
+    Result = typing_extensions.TypeVar("Result", default="Array")
+else:
+    Methods, Result = object, TypeVar("Result")
+
+SNAPSHOT_BYTES = 2**24  # a larger NumPy operand is data, and a copy of it could exhaust the memory
 
 
 def _unary(op: str) -> Callable[[Array], Array]:
     return lambda x: Array(operate(op, x._expr))
 
 
-def _binary(op: str) -> Callable[[Array, ArrayLike], Array]:
+def _binary(op: str) -> Operator:
     def forward(x: Array, y: ArrayLike) -> Any:
-        if getattr(type(y), "__array_ufunc__", True) is None:  # NumPy's way to ask for the reflection
-            return NotImplemented
-        return Array(operate(op, x._expr, operand(y)))
+        return NotImplemented if goes_first(y) else Array(operate(op, x._expr, snapshot(y)))
 
     return forward
 
 
-def _arithmetic(op: str) -> tuple[Callable[[Array, ArrayLike], Array], ...]:
+def _arithmetic(op: str) -> tuple[Operator, Operator, Operator]:
     """An operator, its reflection, and its in-place form, which keeps the shape and the dtype."""
 
     def in_place(x: Array, y: ArrayLike) -> Array:
-        x._expr = broadcast(narrowed(operate(op, x._expr, operand(y)), x.dtype, op), x.shape)
+        x._binding.rebind(broadcast(narrowed(operate(op, x._expr, snapshot(y)), x.dtype, op), x.shape))
         return x
 
-    return _binary(op), lambda x, y: Array(operate(op, operand(y), x._expr)), in_place
+    return _binary(op), lambda x, y: Array(operate(op, snapshot(y), x._expr)), in_place
 
 
-class Array:
+class Array(Methods):
     """A lazy N-dimensional array, and a Dask collection.
 
     Make one with `open`, `asarray` or a function such as `zeros`. Operators, indexing and
     reductions give new arrays and read nothing; `compute`, `persist`, `save` and `store` do the
     work. Assignment rebinds the array to a new expression, and never writes to its source.
+    As in NumPy, slices and transposes are views, which share assignments with their base.
 
     Examples
     --------
@@ -74,25 +86,29 @@ class Array:
     array([10,  1, 12,  3, 14,  5])
     """
 
-    __slots__ = ("__weakref__", "_cached", "_expr")
+    __slots__ = ("__weakref__", "_binding", "_cached")
 
-    def __init__(self, expr: Expr) -> None:
-        if not isinstance(expr, Expr):
+    def __init__(self, expr: Expr | Binding) -> None:
+        if not isinstance(expr, Expr | Binding):
             raise TypeError("Make an Array with nf.asarray or nf.open.")
-        self._expr = expr
+        self._binding = expr if isinstance(expr, Binding) else Binding(expr)
         self._cached: tuple[Any, Collection] | None = None
 
-    if TYPE_CHECKING:  # the methods that `method` adds
-
-        def __getattr__(self, name: str) -> Callable[..., Any]: ...
+    @property
+    def _expr(self) -> Expr:
+        return self._binding.current()
 
     @property
     def shape(self) -> Shape:
-        return self._expr.shape
+        return self._binding.held.shape
 
     @property
     def dtype(self) -> DType:
-        return self._expr.dtype
+        return self._binding.held.dtype
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
 
     @property
     def ndim(self) -> int:
@@ -132,11 +148,11 @@ class Array:
 
     @property
     def real(self) -> Array:
-        return Array(real(self._expr))
+        return Array(Part(self._binding, 0)) if self.dtype.kind == "c" else self[...]
 
     @property
     def imag(self) -> Array:
-        return Array(imag(self._expr))
+        return Array(Part(self._binding, 1) if self.dtype.kind == "c" else imag(self._expr))
 
     def transpose(self, *axes: Any) -> Array:
         """The array with its axes in the order given, or reversed."""
@@ -144,29 +160,36 @@ class Array:
         order = range(self.ndim)[::-1] if given is None else checked_axes(given, self.ndim)
         if len(order) != self.ndim:
             raise ValueError(f"axes {given} must name each axis of shape {self.shape} once.")
-        return Array(operations.transpose(self._expr, order))
+        picks = tuple(along(order.index(axis), range(n)) for axis, n in enumerate(self.shape))
+        return Array(self._binding.picked(picks, tuple(self.shape[axis] for axis in order)))
 
     def swapaxes(self, axis1: int, axis2: int) -> Array:
         """The array with two axes exchanged."""
         a, b = checked_axis(axis1, self.ndim), checked_axis(axis2, self.ndim)
         return self.transpose([{a: b, b: a}.get(axis, axis) for axis in range(self.ndim)])
 
-    def astype(self, dtype: DTypeLike) -> Array:
-        """The values converted as by `numpy.ndarray.astype`."""
-        return Array(cast(self._expr, dtypes.supported(dtype, "astype")))
-
     def copy(self) -> Array:
         """The same expression, which assignments to this array will not affect."""
         return Array(self._expr)
 
     def __getitem__(self, key: Any) -> Array:
-        return Array(view(self._expr, *subscript(key, self.shape)))
+        parts = key if isinstance(key, tuple) else (key,)
+        if not all(map(is_basic, parts)):
+            return self._gather(parts)
+        part = self._binding.picked(*subscript(key, self.shape))
+        # Where NumPy gives a scalar, later assignments do not show.
+        return Array(part if part.held.shape or any(each is ... for each in parts) else part.held)
 
     def __setitem__(self, key: Any, value: ArrayLike) -> None:
-        if isinstance(key, Array | np.ndarray) and key.dtype == BOOL and key.shape == self.shape:
-            self._expr = operations.assign_where(self._expr, expression(key), operand(value))
-        else:
-            self._expr = assigned(self._expr, key, operand(value))
+        parts = key if isinstance(key, tuple) else (key,)
+        if not all(map(is_basic, parts)):
+            self._scatter(parts, snapshot(value, "value"))
+        # ``x[key] += y`` ends by assigning the view, which has already written through, to itself.
+        elif not (
+            isinstance(value, Array)
+            and self._binding.picked(*subscript(key, self.shape)).is_same(value._binding)
+        ):
+            self._binding.assign(key, snapshot(value, "value"))
 
     # Operators
 
@@ -196,30 +219,26 @@ class Array:
         return other // self, other % self
 
     def __matmul__(self, other: ArrayLike) -> Array:
-        return Array(matrix_product(self._expr, expression(other)))
+        if goes_first(other):
+            return NotImplemented
+        return Array(matrix_product(self._expr, definite(snapshot(other))))
 
     def __rmatmul__(self, other: ArrayLike) -> Array:
-        return Array(matrix_product(expression(other), self._expr))
+        return Array(matrix_product(definite(snapshot(other)), self._expr))
 
-    def __array_ufunc__(
-        self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **more: Any
-    ) -> Any:
-        if ufunc is np.matmul and method == "__call__" and not more:
-            return delivered(matrix_product(*map(expression, inputs)), out and out[0])
-        if method != "__call__" or more or UFUNCS.get(ufunc.__name__) is not ufunc:
-            return NotImplemented
-        return delivered(operate(ufunc.__name__, *map(operand, inputs)), out and out[0])
+    def __imatmul__(self, other: ArrayLike) -> Array:
+        product = matrix_product(self._expr, definite(snapshot(other)))
+        if product.shape != self.shape:
+            raise ValueError(f"@= would change shape {self.shape} to {product.shape}. Write x = x @ y.")
+        self._binding.rebind(narrowed(product, self.dtype, "matmul"))
+        return self
 
     # Conversions, which compute
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("A lazy array cannot become a NumPy array without a copy.")
-        if Settings.current().prevent_unpack:
-            raise ImplicitComputeError(
-                f"{self!r} would be computed implicitly, which prevent_unpack (NDFOLD_PREVENT_UNPACK) "
-                "forbids. Call .compute() on it."
-            )
+        check_unpacking(self)
         return np.asarray(Computation([self._expr], [None]).run()[0], dtype)
 
     def item(self) -> Any:
@@ -229,6 +248,10 @@ class Array:
                 f"An array of shape {self.shape} is not one value. Reduce it, as with any() or all()."
             )
         return np.asarray(self).item()
+
+    def tolist(self) -> Any:
+        """Compute the array, as nested lists of Python numbers."""
+        return np.asarray(self).tolist()
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -242,50 +265,29 @@ class Array:
     def __complex__(self) -> complex:
         return complex(self.item())
 
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise TypeError(f"Only an integer array of rank 0 is an index, not {self!r}.")
+        return int(self)
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        if self.shape:
+            raise TypeError(f"round() takes one value, not shape {self.shape}. Use x.round().")
+        return round(self.item(), ndigits)
+
+    def __format__(self, spec: str) -> str:
+        if spec and self.shape:
+            raise TypeError(f"The format {spec!r} takes one value, not shape {self.shape}.")
+        return format(self.item(), spec) if spec else repr(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (listing.listed(self._expr),)
 
-    def __deepcopy__(self, memo: Any) -> Array:
+    def __copy__(self) -> Array:
         return self.copy()
 
-    # Dask's collection protocol
-
-    __dask_scheduler__ = staticmethod(dask.threaded.get)
-    __dask_optimize__ = staticmethod(lambda graph, keys, **_: graph)
-
-    def _collection(self) -> Collection:
-        key = self._expr, collection.circumstances()
-        if self._cached is None or self._cached[0] != key:
-            self._cached = (
-                key,
-                Collection(self._expr, partial(_computed, self.copy()) if self._expr.sparse else None),
-            )
-        return self._cached[1]
-
-    def __dask_graph__(self) -> Mapping[Any, Any]:
-        return self._collection().graph
-
-    def __dask_keys__(self) -> list[Any]:
-        return self._collection().made.piece_keys()
-
-    def __dask_postcompute__(self) -> tuple[Any, ...]:
-        made = self._collection().made
-        return collection.assembled, (made.output, self.shape, made.boxes())
-
-    def __dask_postpersist__(self) -> tuple[Any, ...]:
-        return _rebuilt, (self._collection().made, self.shape)
-
-    def __dask_tokenize__(self) -> str:
-        return dask.base.tokenize(listing.fingerprint(self._expr))
-
-
-def _computed(x: Array) -> NDArray[Any]:
-    return Computation([x._expr], [None], scheduler="sync").run()[0]
-
-
-def _rebuilt(graph: Mapping[Any, Any], *described: Any, rename: Mapping[str, str] | None = None) -> Array:
-    made, shape = described
-    return Array(collection.persisted(graph, made, shape, rename))
+    def __deepcopy__(self, memo: Any) -> Array:
+        return self.copy()
 
 
 def _unpickled(listed: listing.Listing) -> Array:
@@ -293,9 +295,45 @@ def _unpickled(listed: listing.Listing) -> Array:
 
 
 def method(function: F, name: str | None = None) -> F:
-    """Make a function whose first argument is an array a method too."""
+    """Make a function whose first argument is an array a method too. Declare it in _methods.pyi."""
     setattr(Array, name or function.__name__, function)
     return function
+
+
+def is_basic(part: Any) -> bool:
+    """Whether this part of a subscript is for `subscript`, and not a mask or an array of indices."""
+    return not isinstance(part, Array | list | tuple | range | bool | np.bool_) and not (
+        hasattr(part, "__array__") and (np.ndim(part) or getattr(part, "dtype", None) == np.bool_)
+    )
+
+
+def wraps_arrays(kind: type) -> bool:
+    """Whether the type holds arrays such as ours, and so decides what an operation with one gives."""
+    return kind.__module__.partition(".")[0] in ("xarray", "pint")
+
+
+def goes_first(other: Any) -> bool:
+    """Whether an operator is left to the other operand. A `__array_ufunc__` of None asks for that."""
+    return getattr(type(other), "__array_ufunc__", True) is None or wraps_arrays(type(other))
+
+
+def check_unpacking(x: Array) -> None:
+    if Settings.current().prevent_unpack:
+        raise ImplicitComputeError(
+            f"{x!r} would be computed implicitly, which prevent_unpack (NDFOLD_PREVENT_UNPACK) "
+            "forbids. Call .compute() on it."
+        )
+
+
+def snapshot(data: ArrayLike, owner: str = "data") -> Operand:
+    """As `operand`, with the values that a small NumPy array has now: the caller may reuse it."""
+    found = operand(data, owner)
+    if isinstance(data, Array) or not isinstance(found, Expr) or not isinstance(found.attr, InMemory):
+        return found
+    values = found.attr.values
+    if found.attr.on_device or values.nbytes > SNAPSHOT_BYTES or mapping(values):
+        return found
+    return operations.source(InMemory(values.copy(order="K"), owner))
 
 
 def operand(data: ArrayLike, owner: str = "data") -> Operand:
@@ -304,6 +342,8 @@ def operand(data: ArrayLike, owner: str = "data") -> Operand:
         return data._expr
     if isinstance(data, bool | int | float | complex) and not isinstance(data, np.generic):
         return data
+    if isinstance(data, str | os.PathLike):
+        raise TypeError(f"{owner}: {data!r} is not of a numeric dtype. To read a file, use nf.open.")
     if isinstance(data, np.ma.MaskedArray):
         raise TypeError(
             f"{owner}: a mask would be lost. Pass x.filled(np.nan) with skipna=True, "
@@ -317,12 +357,11 @@ def operand(data: ArrayLike, owner: str = "data") -> Operand:
             else operations.source(stored)
         )
     if dask.base.is_dask_collection(data):
-        raise TypeError(
-            f"{owner}: a {type(data).__module__} collection would be loaded whole. "
-            "Compute it first, or open its file."
-        )
+        return foreign.from_dask(data, owner)
+    if hasattr(data, "__dlpack__") and not (isinstance(data, np.ndarray) or on_device(data)):
+        return foreign.from_dlpack(data, owner)
     if holds_arrays(data):
-        raise TypeError(f"{owner}: the lazy arrays in it would be loaded whole. Compute them first.")
+        raise TypeError(f"{owner}: the lazy arrays in it would be loaded whole. Wrap it in nf.asarray.")
     if on_device(data) and data.device.id != 0:
         raise ValueError(
             f"{owner} is on GPU {data.device.id}, and a process computes on its first visible GPU."
@@ -358,9 +397,9 @@ def write_into(value: Operand, target: Any, owner: str, region: Any = None, **sc
     buffers.store(value, target, owner, region, **scheduling)
 
 
-def delivered(value: Operand, out: Any) -> Any:
+def delivered(value: Operand, out: Result | None) -> Result:
     """The lazy result or, given ``out=``, that array with the result stored in it."""
     if out is None:
-        return Array(definite(value))
+        return Array(definite(value))  # type: ignore[return-value]
     write_into(value, out, "out")
     return out

@@ -46,7 +46,7 @@ def test_numpy_integers_index():
 def test_assignment_rebinds_only_the_array_assigned_to(backend):
     data = np.arange(6)
     x = nf.asarray(data)
-    others = [x.copy(), copy.copy(x), copy.deepcopy(x), x[:]]
+    others = [x.copy(), copy.copy(x), copy.deepcopy(x), x[:].copy()]
     x[1::2] = 2.9
     x[x > 3] = -1
     assert x.compute().tolist() == [0, 2, 2, 2, -1, 2]
@@ -115,7 +115,7 @@ def test_a_long_chain_pickles_and_is_freed():
 
 def test_every_kind_of_node_pickles(tmp_path):
     np.save(tmp_path / "x.npy", np.arange(6.0).reshape(2, 3))
-    x = nf.open(tmp_path / "x.npy", chunks=2) + nf.random(3, 0)
+    x = nf.open(tmp_path / "x.npy", chunks=2) + nf.random(3, seed=0)
     x[0, 1:] = x.var(axis=1, ddof=1)
     assert_array_equal(pickle.loads(pickle.dumps(x)).compute(), x.compute())
 
@@ -144,9 +144,7 @@ def test_dask_sees_an_assignment():
         (lambda x: x[:, -4], IndexError, "axis 1 with size 3"),
         (lambda x: x[0, 0, 0], IndexError, "Too many"),
         (lambda x: x[..., ...], IndexError, "ellipsis"),
-        (lambda x: x[[0, 1]], IndexError, "list"),
-        (lambda x: x[True], IndexError, "bool"),
-        (lambda x: x[x > 0], IndexError, "mask"),
+        (lambda x: x[0.5], IndexError, "float"),
         (lambda x: x[::0], ValueError, "step"),
         (lambda x: x[0.5:], TypeError, "slice indices"),
         (lambda x: x + nf.ones(2), ValueError, r"\(2, 3\) and \(2,\)"),
@@ -156,7 +154,7 @@ def test_dask_sees_an_assignment():
         (lambda x: x.__iadd__(nf.ones((2, 2, 3), "i1")), ValueError, "broadcast"),
         (lambda x: x.__setitem__(0, [1, 2]), ValueError, "broadcast"),
         (lambda x: x.__setitem__(0, 300), OverflowError, "300"),
-        (lambda x: x.__setitem__(x > 0, [1, 2]), ValueError, "mask"),
+        (lambda x: x.__setitem__(np.eye(2, 3) > 0, [1, 2, 3]), ValueError, "mask"),
         (lambda x: x.transpose(0), ValueError, "each axis"),
         (lambda x: x.transpose(0, 0), ValueError, "repeated"),
         (lambda x: x.transpose(0, 2), AxisError, "axis 2"),

@@ -4,24 +4,34 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ndfold.array import Array, ArrayLike, expression, holds_arrays, operand
+from ndfold.api.namespace import check_device
+from ndfold.array import Array, ArrayLike, expression, holds_arrays, snapshot
 from ndfold.expr import dtypes
 from ndfold.expr.dtypes import F32, F64, I64, U64
 from ndfold.expr.functions import equal, log1p, sqrt
-from ndfold.expr.indexing import MAX_SIZE, checked_shape
-from ndfold.expr.node import Expr, apply, broadcast, cast, coerce, scalar, where
-from ndfold.expr.operations import definite, positions, with_grid
+from ndfold.expr.indexing import MAX_RANK, MAX_SIZE, checked_shape
+from ndfold.expr.node import Expr, apply, broadcast, cast, coerce, common_dtype, scalar, where
+from ndfold.expr.operations import definite, positions, source, with_grid
+from ndfold.expr.rearranging import concat
+from ndfold.storage.memory import InMemory
 
 Chunks = int | Sequence[int | None] | None
 ShapeLike = int | Sequence[int]
 
 
-def asarray(data: ArrayLike, chunks: Chunks = None, *, dtype: DTypeLike | None = None) -> Array:
+def asarray(
+    data: ArrayLike,
+    chunks: Chunks = None,
+    *,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    copy: bool | None = None,
+) -> Array:
     """Wrap data without copying, hashing or reading it.
 
     Later changes to a NumPy array show in later computations.
@@ -29,27 +39,58 @@ def asarray(data: ArrayLike, chunks: Chunks = None, *, dtype: DTypeLike | None =
     Parameters
     ----------
     data : array_like
-        A NumPy array, a memory map, a list or a number.
+        A NumPy, CuPy, sparse or Dask array, a memory map, a number, or lists of those.
     chunks : int or tuple of int, optional
         The shape of a block, with -1 for a whole axis. It is rarely worth choosing.
     dtype : dtype, optional
         Convert to this, lazily.
+    device : {None, "cpu"}
+    copy : bool, optional
+        With True, later changes to `data` do not show: an array in memory is copied now.
+        With False, what cannot be shared raises ValueError.
 
     Examples
     --------
     >>> nf.asarray([[1, 2], [3, 4]]).sum(axis=0).compute()
     array([4, 6])
     """
-    if isinstance(data, Array) and chunks is None and dtype is None:
-        return data
-    if dtype is not None and isinstance(data, list | tuple | int | float) and not holds_arrays(data):
+    check_device(device)
+    listed = isinstance(data, list | tuple | int | float | complex)
+    if dtype is not None and listed and not holds_arrays(data):
         data = np.asarray(data, dtypes.supported(dtype))
-    expr = expression(data)
-    return Array(with_grid(expr if dtype is None else cast(expr, dtypes.supported(dtype)), chunks))
+    expr = _stacked(data, dtype, MAX_RANK) if holds_arrays(data) else expression(data)
+    wanted = expr.dtype if dtype is None else dtypes.supported(dtype)
+    if copy is False and (listed or wanted != expr.dtype):
+        raise ValueError("asarray: a list, a number or a change of dtype needs a copy. Leave out copy=False.")
+    if isinstance(data, Array):
+        if chunks is None and wanted == expr.dtype and not copy:
+            return data
+    elif copy and not listed:
+        expr = source(InMemory(expr.attr.values.copy(order="K"))) if isinstance(expr.attr, InMemory) else expr
+    return Array(with_grid(cast(expr, wanted), chunks))
+
+
+def _stacked(items: Sequence[Any], dtype: DTypeLike | None, depth: int) -> Expr:
+    """Nested lists with lazy arrays in them, joined lazily."""
+    if not depth:
+        raise ValueError(f"asarray: the lists nest more deeply than the limit of {MAX_RANK} axes.")
+    parts = [
+        _stacked(x, dtype, depth - 1) if holds_arrays(x) else expression(asarray(x, dtype=dtype))
+        for x in items
+    ]
+    if len(shapes := dict.fromkeys(x.shape for x in parts)) > 1:
+        raise ValueError(f"asarray: a list holds shapes {' and '.join(map(str, list(shapes)[:2]))}.")
+    common = common_dtype(*{x.dtype: x for x in parts}.values())
+    return concat([broadcast(cast(x, common), (1, *x.shape)) for x in parts], 0)
 
 
 def full(
-    shape: ShapeLike, fill_value: ArrayLike, dtype: DTypeLike | None = None, *, chunks: Chunks = None
+    shape: ShapeLike,
+    fill_value: ArrayLike,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
+    chunks: Chunks = None,
 ) -> Array:
     """An array of one value, which takes no memory.
 
@@ -58,12 +99,15 @@ def full(
     >>> nf.full((2, 3), 1.5).sum().compute()
     np.float64(9.0)
     """
-    value = operand(fill_value, "fill_value")
+    check_device(device)
+    value = snapshot(fill_value, "fill_value")
     value = definite(value) if dtype is None else coerce(value, dtypes.supported(dtype), "scalar")
     return Array(with_grid(broadcast(value, checked_shape(shape)), chunks))
 
 
-def zeros(shape: ShapeLike, dtype: DTypeLike | None = None, *, chunks: Chunks = None) -> Array:
+def zeros(
+    shape: ShapeLike, dtype: DTypeLike | None = None, *, device: str | None = None, chunks: Chunks = None
+) -> Array:
     """An array of zeros, float64 by default, which takes no memory.
 
     Examples
@@ -71,10 +115,12 @@ def zeros(shape: ShapeLike, dtype: DTypeLike | None = None, *, chunks: Chunks = 
     >>> nf.zeros(2, "int8").compute()
     array([0, 0], dtype=int8)
     """
-    return full(shape, 0.0, dtype, chunks=chunks)
+    return full(shape, 0.0, dtype, device=device, chunks=chunks)
 
 
-def ones(shape: ShapeLike, dtype: DTypeLike | None = None, *, chunks: Chunks = None) -> Array:
+def ones(
+    shape: ShapeLike, dtype: DTypeLike | None = None, *, device: str | None = None, chunks: Chunks = None
+) -> Array:
     """An array of ones, float64 by default, which takes no memory.
 
     Examples
@@ -82,7 +128,72 @@ def ones(shape: ShapeLike, dtype: DTypeLike | None = None, *, chunks: Chunks = N
     >>> nf.ones((10**6, 10**6))[5, :2].compute()
     array([1., 1.])
     """
-    return full(shape, 1.0, dtype, chunks=chunks)
+    return full(shape, 1.0, dtype, device=device, chunks=chunks)
+
+
+def full_like(
+    x: ArrayLike,
+    /,
+    fill_value: ArrayLike,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: ShapeLike | None = None,
+    device: str | None = None,
+) -> Array:
+    """`full`, by default with the shape and the dtype of `x`, which is not read.
+
+    Examples
+    --------
+    >>> nf.full_like([1, 2], 7).compute()
+    array([7, 7])
+    """
+    like = expression(x)
+    return full(
+        like.shape if shape is None else shape,
+        fill_value,
+        like.dtype if dtype is None else dtype,
+        device=device,
+    )
+
+
+def zeros_like(
+    x: ArrayLike,
+    /,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: ShapeLike | None = None,
+    device: str | None = None,
+) -> Array:
+    """`zeros`, by default with the shape and the dtype of `x`, which is not read.
+
+    Examples
+    --------
+    >>> nf.zeros_like([1, 2]).compute()
+    array([0, 0])
+    """
+    return full_like(x, 0, dtype, shape=shape, device=device)
+
+
+def ones_like(
+    x: ArrayLike,
+    /,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: ShapeLike | None = None,
+    device: str | None = None,
+) -> Array:
+    """`ones`, by default with the shape and the dtype of `x`, which is not read.
+
+    Examples
+    --------
+    >>> nf.ones_like([1, 2]).compute()
+    array([1, 1])
+    """
+    return full_like(x, 1, dtype, shape=shape, device=device)
+
+
+# Zeros take no memory, so nothing is gained by leaving values unset.
+empty, empty_like = zeros, zeros_like
 
 
 def arange(
@@ -91,6 +202,7 @@ def arange(
     step: float = 1,
     dtype: DTypeLike | None = None,
     *,
+    device: str | None = None,
     chunks: Chunks = None,
 ) -> Array:
     """Values from `start`, `step` apart, up to but not including `stop`.
@@ -103,6 +215,7 @@ def arange(
     >>> nf.arange(10, 0, -4).compute()
     array([10,  6,  2])
     """
+    check_device(device)
     if stop is None:
         start, stop = 0, start
     if not step or not all(math.isfinite(x) for x in (start, stop, step)):
@@ -143,6 +256,7 @@ def linspace(
     endpoint: bool = True,
     *,
     dtype: DTypeLike | None = None,
+    device: str | None = None,
     chunks: Chunks = None,
 ) -> Array:
     """`num` evenly spaced values from `start` to `stop`, as `numpy.linspace` gives them.
@@ -152,6 +266,7 @@ def linspace(
     >>> nf.linspace(0, 1, 3).compute()
     array([0. , 0.5, 1. ])
     """
+    check_device(device)
     if any(isinstance(end, Array) or np.ndim(end) for end in (start, stop)):
         raise TypeError("linspace: start and stop must be numbers, not arrays.")
     [num] = checked_shape([num], "num")
@@ -171,9 +286,9 @@ def linspace(
 
 def random(
     shape: ShapeLike,
+    *,
     seed: int | None = None,
     dtype: DTypeLike = "float64",
-    *,
     distribution: Literal["uniform", "normal"] = "uniform",
     chunks: Chunks = None,
 ) -> Array:

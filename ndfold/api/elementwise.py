@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ndfold.array import Array, ArrayLike, delivered, expression, method, operand
-from ndfold.expr import node
+from ndfold.api.namespace import check_device
+from ndfold.array import Array, ArrayLike, Result, delivered, expression, method, operand, snapshot
+from ndfold.expr import dtypes, node
 from ndfold.expr.dtypes import I64, bounds, is_exact
-from ndfold.expr.operations import operate
+from ndfold.expr.operations import definite, operate
 from ndfold.expr.ops import signature
 
 Out = NDArray[Any] | None
@@ -30,11 +33,16 @@ _DOC = """{summary}
 
 
 class Unary(Protocol):
-    def __call__(self, x: ArrayLike, /, out: Out = None) -> Any: ...
+    def __call__(self, x: ArrayLike, /, out: Result | None = None) -> Result: ...
 
 
 class Binary(Protocol):
-    def __call__(self, x: ArrayLike, y: ArrayLike, /, out: Out = None) -> Any: ...
+    def __call__(self, x: ArrayLike, y: ArrayLike, /, out: Result | None = None) -> Result: ...
+
+
+def operands(out: Any, *given: ArrayLike) -> list[node.Operand]:
+    """Snapshots, unless the work is done at once."""
+    return [snapshot(x) if out is None else operand(x) for x in given]
 
 
 def _describe(function: Any, name: str, op: str, example: tuple[Any, ...], summary: str | None) -> None:
@@ -49,17 +57,17 @@ def _describe(function: Any, name: str, op: str, example: tuple[Any, ...], summa
 
 
 def _unary(op: str) -> Unary:
-    def function(x: ArrayLike, /, out: Out = None) -> Any:
-        return delivered(operate(op, operand(x)), out)
+    def function(x: ArrayLike, /, out: Result | None = None) -> Result:
+        return delivered(operate(op, *operands(out, x)), out)
 
     _describe(function, op, op, ([1, 2],), None)
     return function
 
 
 def _binary(op: str, reversed_as: str | None = None) -> Binary:
-    def function(x: ArrayLike, y: ArrayLike, /, out: Out = None) -> Any:
+    def function(x: ArrayLike, y: ArrayLike, /, out: Result | None = None) -> Result:
         first, second = (y, x) if reversed_as else (x, y)
-        return delivered(operate(op, operand(first), operand(second)), out)
+        return delivered(operate(op, *operands(out, first, second)), out)
 
     summary = reversed_as and f"Lazy ``numpy.{op}(y, x)``: ND4J's reversed op."
     _describe(function, reversed_as or op, op, ([1, 2], 3), summary)
@@ -141,10 +149,68 @@ signbit = _unary("signbit")
 logical_not = _unary("logical_not")
 invert = _unary("invert")
 abs = absolute
-conj = method(conjugate, "conj")
+
+# The Array API's names
+acos, asin, atan, atan2 = arccos, arcsin, arctan, arctan2
+acosh, asinh, atanh = arccosh, arcsinh, arctanh
+bitwise_invert, bitwise_left_shift, bitwise_right_shift = invert, left_shift, right_shift
+pow = power
 
 
-def copy(x: ArrayLike, /, out: Out = None) -> Any:
+@method
+def conj(x: ArrayLike, /, out: Result | None = None) -> Result:
+    """The complex conjugate.
+
+    Examples
+    --------
+    >>> nf.conj([1 + 2j]).compute()
+    array([1.-2.j])
+    """
+    return conjugate(x, out)
+
+
+method(conj, "conjugate")
+
+
+@method
+def round(x: ArrayLike, /, decimals: int = 0, out: Result | None = None) -> Result:
+    """`x` rounded to `decimals` places, with halves going to the even neighbour.
+
+    Examples
+    --------
+    >>> nf.round([0.25, 1.5, 2.5]).compute(), nf.round([1250], -2).compute()
+    (array([0., 2., 2.]), array([1200]))
+    """
+    expr, places = definite(*operands(out, x)), operator.index(decimals)
+    if is_exact(expr.dtype) and places >= 0:
+        return delivered(expr, out)
+    if not places:
+        return delivered(operate("rint", expr), out)
+    with np.errstate(over="ignore"):
+        scale = float(np.float64(10) ** np.abs(places))
+    there, back = ("multiply", "divide") if places > 0 else ("divide", "multiply")
+    parts = [node.real(expr), node.imag(expr)] if expr.dtype.kind == "c" else [expr]
+    parts = [operate(back, operate("rint", operate(there, part, scale)), scale) for part in parts]
+    return delivered(node.cast(node.from_parts(*(node.cast(p, dtypes.F64) for p in parts)), expr.dtype), out)
+
+
+def isclose(
+    a: ArrayLike, b: ArrayLike, rtol: ArrayLike = 1e-5, atol: ArrayLike = 1e-8, equal_nan: bool = False
+) -> Array:
+    """Where ``|a - b| <= atol + rtol * |b|``, as `numpy.isclose` gives it.
+
+    Examples
+    --------
+    >>> nf.isclose([1.0, np.inf, np.nan], [1.000001, np.inf, np.nan]).compute()
+    array([ True,  True, False])
+    """
+    b = float(b) if type(b) is int else b if type(b) in (float, complex) else multiply(b, 1.0)
+    size = np.abs(b).item() if isinstance(b, float | complex) else absolute(b)
+    close: Array = less_equal(absolute(subtract(a, b)), atol + rtol * size) & isfinite(b) | equal(a, b)
+    return close | isnan(a) & isnan(b) if equal_nan else close
+
+
+def copy(x: ArrayLike, /, out: Result | None = None) -> Result:
     """The same values. With ``out=``, ND4J's Copy.
 
     Examples
@@ -153,10 +219,10 @@ def copy(x: ArrayLike, /, out: Out = None) -> Any:
     >>> nf.copy(z[:-1], out=z[1:])
     array([0, 1, 2])
     """
-    return delivered(operand(x), out)
+    return delivered(operands(out, x)[0], out)
 
 
-def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, out: Out = None) -> Any:
+def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, out: Result | None = None) -> Result:
     """`x` where `condition` holds, and `y` elsewhere.
 
     Examples
@@ -164,11 +230,12 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, out: Out = None) 
     >>> nf.where([True, False], [1, 2], -1).compute()
     array([ 1, -1])
     """
-    return delivered(node.where(expression(condition, "condition"), operand(x), operand(y), "scalar"), out)
+    mask, a, b = operands(out, condition, x, y)
+    return delivered(node.where(definite(mask), a, b, "scalar"), out)
 
 
 @method
-def clip(x: ArrayLike, min: ArrayLike = None, max: ArrayLike = None, out: Out = None) -> Any:
+def clip(x: ArrayLike, min: ArrayLike = None, max: ArrayLike = None, out: Result | None = None) -> Result:
     """`x` held between two bounds, either of which may be None.
 
     Examples
@@ -176,14 +243,18 @@ def clip(x: ArrayLike, min: ArrayLike = None, max: ArrayLike = None, out: Out = 
     >>> nf.clip([1, 5, 9], 2, 6).compute()
     array([2, 5, 6])
     """
-    expr = expression(x)
+    expr = definite(*operands(out, x))
     low, high = bounds(expr.dtype)
     # As in NumPy, an integer bound beyond the dtype's range is no bound.
     if min is not None and not (is_exact(expr.dtype) and type(min) is int and min < low):
-        expr = operate("maximum", expr, operand(min))
+        expr = operate("maximum", expr, *operands(out, min))
     if max is not None and not (is_exact(expr.dtype) and type(max) is int and max > high):
-        expr = operate("minimum", expr, operand(max))
+        expr = operate("minimum", expr, *operands(out, max))
     return delivered(expr, out)
+
+
+def _lazy(x: ArrayLike) -> Array:
+    return x if isinstance(x, Array) else Array(expression(x))
 
 
 def real(x: ArrayLike, /) -> Array:
@@ -194,7 +265,7 @@ def real(x: ArrayLike, /) -> Array:
     >>> nf.real([1 + 2j]).compute()
     array([1.])
     """
-    return Array(expression(x)).real
+    return _lazy(x).real
 
 
 def imag(x: ArrayLike, /) -> Array:
@@ -205,15 +276,24 @@ def imag(x: ArrayLike, /) -> Array:
     >>> nf.imag([1 + 2j]).compute()
     array([2.])
     """
-    return Array(expression(x)).imag
+    return _lazy(x).imag
 
 
-def astype(x: ArrayLike, dtype: DTypeLike, /) -> Array:
+@method
+def astype(
+    x: ArrayLike, dtype: DTypeLike, *, copy: bool = True, casting: Any = "unsafe", device: str | None = None
+) -> Array:
     """The values converted as by `numpy.ndarray.astype`.
+
+    With ``copy=False``, an array that has the dtype already is returned itself.
 
     Examples
     --------
     >>> nf.astype([1.7, -1.7], "int8").compute()
     array([ 1, -1], dtype=int8)
     """
-    return Array(expression(x)).astype(dtype)
+    check_device(device)
+    given, wanted = _lazy(x), dtypes.supported(dtype, "astype")
+    if casting != "unsafe" and not np.can_cast(given.dtype, wanted, casting):
+        raise TypeError(f"astype: {given.dtype} does not convert to {wanted} with casting={casting!r}.")
+    return given if given.dtype == wanted and not copy else Array(node.cast(expression(given), wanted))

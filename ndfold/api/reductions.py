@@ -5,17 +5,20 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from numbers import Real
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from ndfold.api.elementwise import Out
-from ndfold.array import ArrayLike, delivered, expression, method, operand
-from ndfold.expr.dtypes import C128, F64, is_exact
-from ndfold.expr.node import Expr, Operand, broadcast, cast, coerce, common_dtype
+from numpy.typing import DTypeLike
+
+from ndfold.array import ArrayLike, Result, delivered, expression, method, operand
+from ndfold.expr.dtypes import C128, F64, bounds, is_exact, supported
+from ndfold.expr.node import Expr, Operand, broadcast, cast, coerce, common_dtype, require, scalar
 from ndfold.reductions import conditions, entropies, extremes, moments, pairs, sums
 from ndfold.reductions.apply import included, reduced
 from ndfold.reductions.declaration import Reduction
 
 Axis = int | tuple[int, ...] | None
+D = TypeVar("D", bound=type[Reduction])
+P = ParamSpec("P")
 
 # Every public reduction by name.
 REDUCTIONS: dict[str, Callable[..., Any]] = {}
@@ -31,6 +34,8 @@ _PARAMETERS = {
     "mean": "mean : array_like, optional\n    Broadcast to `x`. By default, the mean of each slice.",
     "axis": "axis : None, int or tuple of int\n    The axes to reduce. None is all of them.",
     "ddof": "ddof : float\n    Taken from the count before dividing.",
+    "correction": "correction : float, optional\n    The Array API's name for `ddof`.",
+    "dtype": "dtype : dtype, optional\n    Convert the values to this first, and the result last.",
     "normalize": "normalize : bool\n    Scale each slice to sum to 1, in the same pass.",
     "keepdims": "keepdims : bool\n    Keep the reduced axes, with length 1.",
     "where": "where : array_like of bool, optional\n    Which elements count.",
@@ -40,12 +45,23 @@ _PARAMETERS = {
 
 
 def _published(
-    function: Callable[..., Any], declaration: type[Reduction], name: str | None = None
-) -> Callable[..., Any]:
-    """Name a function, document it from its declaration, and make it a method."""
+    family: Callable[Concatenate[D, P], Result], declaration: D, name: str | None = None
+) -> Callable[P, Result]:
+    """A family's function for one declaration: named, documented from it, and a method."""
+
+    def function(*args: P.args, **kwargs: P.kwargs) -> Result:
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:  # Python's own message would name the family
+            raise TypeError(f"{function.__name__}(): {error}.") from None
+        return family(declaration, *args, **kwargs)
+
+    whole = inspect.signature(family)
+    signature = whole.replace(parameters=list(whole.parameters.values())[1:])
+    function.__signature__ = signature  # type: ignore[attr-defined]
     function.__name__ = function.__qualname__ = name or declaration.name
     summary, example = inspect.cleandoc(declaration.__doc__ or "").split("\n\n")
-    parameters = "\n".join(_PARAMETERS[each] for each in inspect.signature(function).parameters)
+    parameters = "\n".join(_PARAMETERS[each] for each in signature.parameters)
     function.__doc__ = f"{summary}\n\nParameters\n----------\n{parameters}\n\nExamples\n--------\n{example}\n"
     REDUCTIONS[function.__name__] = function
     return method(function)
@@ -56,108 +72,148 @@ def mask_of(inputs: list[Expr], where: ArrayLike, skipna: bool) -> Expr | None:
 
 
 def _apply(
+    reduction: Reduction, inputs: list[Expr], axis: Axis, keepdims: bool, where: ArrayLike, skipna: bool
+) -> Expr:
+    return reduced(reduction, inputs, mask_of(inputs, where, skipna), axis, keepdims)
+
+
+def _apply_in(
+    dtype: DTypeLike | None,
     reduction: Reduction,
-    inputs: list[Expr],
+    x: Expr,
     axis: Axis,
     keepdims: bool,
     where: ArrayLike,
     skipna: bool,
-    out: Out,
-) -> Any:
-    return delivered(reduced(reduction, inputs, mask_of(inputs, where, skipna), axis, keepdims), out)
+) -> Expr:
+    if dtype is None:
+        return _apply(reduction, [x], axis, keepdims, where, skipna)
+    wanted = supported(dtype, reduction.name)
+    # The variance of complex values is real, and needs both parts.
+    values = x if x.dtype.kind == "c" and isinstance(reduction, moments.Var) else cast(x, wanted)
+    result = reduced(reduction, [values], mask_of([x], where, skipna), axis, keepdims)
+    if result.dtype.kind in "iu" and wanted.kind in "iu" and wanted != result.dtype:
+        low, high = (scalar(end, result.dtype) for end in bounds(wanted))
+        message = f"The {reduction.name} does not fit in {wanted}. Give a wider dtype."
+        result = require((low <= result) & (result <= high), result, OverflowError, message)
+    return cast(result, wanted)
 
 
-def _plain(declaration: type[Reduction], name: str | None = None) -> Callable[..., Any]:
-    def function(
-        x: ArrayLike,
-        axis: Axis = None,
-        *,
-        keepdims: bool = False,
-        where: ArrayLike = None,
-        skipna: bool = False,
-        out: Out = None,
-    ) -> Any:
-        return _apply(declaration(), [expression(x)], axis, keepdims, where, skipna, out)
-
-    return _published(function, declaration, name)
+def _plain(
+    declaration: type[Reduction],
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike = None,
+    skipna: bool = False,
+    out: Result | None = None,
+) -> Result:
+    return delivered(_apply(declaration(), [expression(x)], axis, keepdims, where, skipna), out)
 
 
-def _spread(declaration: type[moments.Var]) -> Callable[..., Any]:
-    def function(
-        x: ArrayLike,
-        axis: Axis = None,
-        *,
-        ddof: float = 0,
-        keepdims: bool = False,
-        where: ArrayLike = None,
-        skipna: bool = False,
-        out: Out = None,
-    ) -> Any:
-        if not isinstance(ddof, Real):
-            raise TypeError(f"ddof must be a number, not {ddof!r}.")
-        return _apply(declaration(float(ddof)), [expression(x)], axis, keepdims, where, skipna, out)
-
-    return _published(function, declaration)
+def _typed(
+    declaration: type[Reduction],
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    where: ArrayLike = None,
+    skipna: bool = False,
+    out: Result | None = None,
+) -> Result:
+    return delivered(_apply_in(dtype, declaration(), expression(x), axis, keepdims, where, skipna), out)
 
 
-def _entropy(declaration: type[entropies.Entropy]) -> Callable[..., Any]:
-    def function(
-        x: ArrayLike,
-        axis: Axis = None,
-        *,
-        normalize: bool = False,
-        keepdims: bool = False,
-        where: ArrayLike = None,
-        skipna: bool = False,
-        out: Out = None,
-    ) -> Any:
-        return _apply(declaration(bool(normalize)), [expression(x)], axis, keepdims, where, skipna, out)
-
-    return _published(function, declaration)
-
-
-def _conditional(declaration: type[Reduction]) -> Callable[..., Any]:
-    def function(
-        x: ArrayLike,
-        condition: str | int,
-        value: ArrayLike = None,
-        eps: float = 1e-5,
-        *,
-        axis: Axis = None,
-        keepdims: bool = False,
-        where: ArrayLike = None,
-        skipna: bool = False,
-        out: Out = None,
-    ) -> Any:
-        data = expression(x)
-        met = conditions.matches(
-            data, condition, None if value is None else operand(value, "value"), float(eps)
-        )
-        mask = mask_of([broadcast(data, met.shape)], where, skipna)
-        return delivered(reduced(declaration(), [met], mask, axis, keepdims), out)
-
-    return _published(function, declaration)
+def _spread(
+    declaration: type[moments.Var],
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    ddof: float = 0,
+    correction: float | None = None,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+    where: ArrayLike = None,
+    skipna: bool = False,
+    out: Result | None = None,
+) -> Result:
+    if correction is not None and ddof:
+        raise ValueError("ddof and correction are two names for one thing. Give only one.")
+    ddof = ddof if correction is None else correction
+    if not isinstance(ddof, Real):
+        raise TypeError(f"ddof must be a number, not {ddof!r}.")
+    reduction = declaration(float(ddof))
+    return delivered(_apply_in(dtype, reduction, expression(x), axis, keepdims, where, skipna), out)
 
 
-def _pair(declaration: type[Reduction], default_axis: Axis = None) -> Callable[..., Any]:
-    def function(
-        x: ArrayLike,
-        y: ArrayLike,
-        axis: Axis = default_axis,
-        *,
-        keepdims: bool = False,
-        where: ArrayLike = None,
-        skipna: bool = False,
-        out: Out = None,
-    ) -> Any:
-        given: list[Operand] = [operand(x), operand(y, "y")]
-        inputs = [coerce(each, common_dtype(*given), "scalar") for each in given]
-        return _apply(declaration(), inputs, axis, keepdims, where, skipna, out)
-
-    return _published(function, declaration)
+def _entropy(
+    declaration: type[entropies.Entropy],
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    normalize: bool = False,
+    keepdims: bool = False,
+    where: ArrayLike = None,
+    skipna: bool = False,
+    out: Result | None = None,
+) -> Result:
+    reduction = declaration(bool(normalize))
+    return delivered(_apply(reduction, [expression(x)], axis, keepdims, where, skipna), out)
 
 
-def bias(
+def _conditional(
+    declaration: type[Reduction],
+    x: ArrayLike,
+    condition: str | int,
+    value: ArrayLike = None,
+    eps: float = 1e-5,
+    *,
+    axis: Axis = None,
+    keepdims: bool = False,
+    where: ArrayLike = None,
+    skipna: bool = False,
+    out: Result | None = None,
+) -> Result:
+    data = expression(x)
+    met = conditions.matches(data, condition, None if value is None else operand(value, "value"), float(eps))
+    mask = mask_of([broadcast(data, met.shape)], where, skipna)
+    return delivered(reduced(declaration(), [met], mask, axis, keepdims), out)
+
+
+def _pair(
+    declaration: type[Reduction],
+    x: ArrayLike,
+    y: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike = None,
+    skipna: bool = False,
+    out: Result | None = None,
+) -> Result:
+    given: list[Operand] = [operand(x), operand(y, "y")]
+    inputs = [coerce(each, common_dtype(*given), "scalar") for each in given]
+    return delivered(_apply(declaration(), inputs, axis, keepdims, where, skipna), out)
+
+
+def _pair_of_vectors(
+    declaration: type[Reduction],
+    x: ArrayLike,
+    y: ArrayLike,
+    axis: Axis = -1,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike = None,
+    skipna: bool = False,
+    out: Result | None = None,
+) -> Result:
+    return _pair(declaration, x, y, axis, keepdims=keepdims, where=where, skipna=skipna, out=out)
+
+
+def _centred(
+    declaration: type[Reduction],
     x: ArrayLike,
     mean: ArrayLike = None,
     *,
@@ -165,8 +221,8 @@ def bias(
     keepdims: bool = False,
     where: ArrayLike = None,
     skipna: bool = False,
-    out: Out = None,
-) -> Any:
+    out: Result | None = None,
+) -> Result:
     inputs = [expression(x)]
     if mean is not None:
         centre, is_complex = expression(mean, "mean"), inputs[0].dtype.kind == "c"
@@ -175,44 +231,43 @@ def bias(
         if is_complex or not is_exact(centre.dtype):
             centre = cast(centre, C128 if is_complex else F64)
         inputs.append(broadcast(centre, inputs[0].shape))
-    return _apply(sums.Bias(), inputs, axis, keepdims, where, skipna, out)
+    return delivered(_apply(declaration(), inputs, axis, keepdims, where, skipna), out)
 
 
-_published(bias, sums.Bias)
-
-sum = _plain(sums.Sum)
-prod = _plain(sums.Prod)
-mean = _plain(sums.Mean)
-absmean = _plain(sums.AbsMean)
-abssum = _plain(sums.AbsSum)
-norm1 = _plain(sums.AbsSum, "norm1")
-norm2 = _plain(sums.Norm2)
-min = _plain(extremes.Min)
-max = _plain(extremes.Max)
-absmin = _plain(extremes.AbsMin)
-absmax = _plain(extremes.AbsMax)
-normmax = _plain(extremes.AbsMax, "normmax")
-argmin = _plain(extremes.ArgMin)
-argmax = _plain(extremes.ArgMax)
-argabsmin = _plain(extremes.ArgAbsMin)
-argabsmax = _plain(extremes.ArgAbsMax)
-var = _spread(moments.Var)
-std = _spread(moments.Std)
-logsumexp = _plain(entropies.LogSumExp)
-softmax_entropy = _plain(entropies.SoftmaxEntropy)
-entropy = _entropy(entropies.Entropy)
-shannon_entropy = _entropy(entropies.ShannonEntropy)
-log_entropy = _entropy(entropies.LogEntropy)
-any = _plain(conditions.AnyTrue)
-all = _plain(conditions.AllTrue)
-count_nonzero = _plain(conditions.CountNonzero)
-match_condition = _conditional(conditions.MatchCondition)
-first_index = _conditional(conditions.FirstIndex)
-last_index = _conditional(conditions.LastIndex)
-vecdot = _pair(pairs.VecDot, default_axis=-1)
-euclidean_distance = _pair(pairs.EuclideanDistance)
-manhattan_distance = _pair(pairs.ManhattanDistance)
-cosine_similarity = _pair(pairs.CosineSimilarity)
-cosine_distance = _pair(pairs.CosineDistance)
-jaccard_distance = _pair(pairs.JaccardDistance)
-hamming_distance = _pair(pairs.HammingDistance)
+bias = _published(_centred, sums.Bias)
+sum = _published(_typed, sums.Sum)
+prod = _published(_typed, sums.Prod)
+mean = _published(_typed, sums.Mean)
+absmean = _published(_plain, sums.AbsMean)
+abssum = _published(_plain, sums.AbsSum)
+norm1 = _published(_plain, sums.AbsSum, "norm1")
+norm2 = _published(_plain, sums.Norm2)
+min = _published(_plain, extremes.Min)
+max = _published(_plain, extremes.Max)
+absmin = _published(_plain, extremes.AbsMin)
+absmax = _published(_plain, extremes.AbsMax)
+normmax = _published(_plain, extremes.AbsMax, "normmax")
+argmin = _published(_plain, extremes.ArgMin)
+argmax = _published(_plain, extremes.ArgMax)
+argabsmin = _published(_plain, extremes.ArgAbsMin)
+argabsmax = _published(_plain, extremes.ArgAbsMax)
+var = _published(_spread, moments.Var)
+std = _published(_spread, moments.Std)
+logsumexp = _published(_plain, entropies.LogSumExp)
+softmax_entropy = _published(_plain, entropies.SoftmaxEntropy)
+entropy = _published(_entropy, entropies.Entropy)
+shannon_entropy = _published(_entropy, entropies.ShannonEntropy)
+log_entropy = _published(_entropy, entropies.LogEntropy)
+any = _published(_plain, conditions.AnyTrue)
+all = _published(_plain, conditions.AllTrue)
+count_nonzero = _published(_plain, conditions.CountNonzero)
+match_condition = _published(_conditional, conditions.MatchCondition)
+first_index = _published(_conditional, conditions.FirstIndex)
+last_index = _published(_conditional, conditions.LastIndex)
+vecdot = _published(_pair_of_vectors, pairs.VecDot)
+euclidean_distance = _published(_pair, pairs.EuclideanDistance)
+manhattan_distance = _published(_pair, pairs.ManhattanDistance)
+cosine_similarity = _published(_pair, pairs.CosineSimilarity)
+cosine_distance = _published(_pair, pairs.CosineDistance)
+jaccard_distance = _published(_pair, pairs.JaccardDistance)
+hamming_distance = _published(_pair, pairs.HammingDistance)

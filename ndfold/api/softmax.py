@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from ndfold.api.elementwise import Out
 from ndfold.api.reductions import Axis, mask_of
-from ndfold.array import ArrayLike, delivered, expression, method
+from ndfold.array import ArrayLike, Result, delivered, expression, method
 from ndfold.expr import node
 from ndfold.expr.functions import exp_nonpositive, widened
 from ndfold.expr.node import Expr
@@ -18,8 +15,8 @@ from ndfold.reductions.entropies import InverseMass, LogMass, Peak
 
 @method
 def softmax(
-    x: ArrayLike, axis: Axis = -1, *, where: ArrayLike = None, skipna: bool = False, out: Out = None
-) -> Any:
+    x: ArrayLike, axis: Axis = -1, *, where: ArrayLike = None, skipna: bool = False, out: Result | None = None
+) -> Result:
     """exp(x) / Σ exp(x) along `axis`. A slice whose largest value is not finite gives NaN.
 
     Parameters
@@ -44,8 +41,8 @@ def softmax(
 
 @method
 def log_softmax(
-    x: ArrayLike, axis: Axis = -1, *, where: ArrayLike = None, skipna: bool = False, out: Out = None
-) -> Any:
+    x: ArrayLike, axis: Axis = -1, *, where: ArrayLike = None, skipna: bool = False, out: Result | None = None
+) -> Result:
     """x - logsumexp(x) along `axis`, accurate also for the most likely element.
 
     The parameters are those of `softmax`. An element that `where` excludes gives -inf.

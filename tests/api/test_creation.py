@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -67,7 +69,7 @@ def test_linspace_rounds_integers_down():
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_random_depends_only_on_seed_and_position(backend, distribution, dtype):
     def make(seed=5, chunks=None):
-        return nf.random((23, 41), seed, dtype, distribution=distribution, chunks=chunks)
+        return nf.random((23, 41), seed=seed, dtype=dtype, distribution=distribution, chunks=chunks)
 
     whole = make().compute()
     assert whole.dtype == dtype
@@ -86,7 +88,7 @@ def test_random_without_a_seed_is_fixed_when_made():
 
 @pytest.mark.parametrize(("distribution", "law"), [("uniform", "uniform"), ("normal", "norm")])
 def test_random_follows_its_law(backend, distribution, law):
-    x, y = nf.compute(*(nf.random(50_000, seed, distribution=distribution) for seed in (1, 2)))
+    x, y = nf.compute(*(nf.random(50_000, seed=seed, distribution=distribution) for seed in (1, 2)))
     assert stats.kstest(x, law).pvalue > 1e-3
     assert stats.pearsonr(x[1:], x[:-1]).pvalue > 1e-3
     assert stats.pearsonr(x, y).pvalue > 1e-3
@@ -94,9 +96,17 @@ def test_random_follows_its_law(backend, distribution, law):
 
 @pytest.mark.parametrize("dtype", ["f2", "bfloat16", "f4"])
 def test_uniform_never_rounds_up_to_one(dtype):
-    x = nf.random(50_000, 0, dtype).compute()
+    x = nf.random(50_000, seed=0, dtype=dtype).compute()
     assert x.dtype == dtype
     assert 0 <= x.min() < 0.01 and 0.99 < x.max() < 1
+
+
+def test_lists_of_lazy_arrays_are_joined():
+    x = nf.arange(3)
+    with nf.options(prevent_unpack=True):
+        joined, typed = nf.asarray([[x.sum(), 0.5], x[1:]]), nf.asarray((x, x), dtype="i1")
+    assert joined.tolist() == [[3, 0.5], [1, 2]]
+    assert (typed.dtype, typed.tolist()) == ("i1", [[0, 1, 2]] * 2)
 
 
 def test_asarray_does_not_copy():
@@ -129,14 +139,17 @@ def test_asarray_does_not_copy():
         (lambda: nf.linspace(0, 1, 2.5), TypeError, "num"),
         (lambda: nf.linspace(np.zeros(2), 1), TypeError, "start"),
         (lambda: nf.random(2, dtype="i4"), TypeError, "real floats"),
-        (lambda: nf.random(2, -1), ValueError, "seed"),
+        (lambda: nf.random(2, seed=-1), ValueError, "seed"),
+        (lambda: nf.random(3, 4), TypeError, "1 positional argument"),
+        (lambda: nf.asarray("t.npy"), TypeError, "nf.open"),
+        (lambda: nf.asarray(Path("t.npy")), TypeError, "nf.open"),
         (lambda: nf.random(2, distribution="beta"), ValueError, "distribution"),
         (lambda: nf.asarray(["a"]), TypeError, "dtype"),
         (lambda: nf.asarray([None]), TypeError, "object"),
         (lambda: nf.asarray(np.zeros(2, "M8[s]")), TypeError, "datetime"),
         (lambda: nf.asarray(np.ma.array([1], mask=[1])), TypeError, "mask"),
-        (lambda: nf.asarray([nf.ones(2)]), TypeError, "lazy arrays"),
-        (lambda: nf.asarray([[nf.ones(2)]], dtype="f4"), TypeError, "lazy arrays"),
+        (lambda: nf.ones(2) + [nf.ones(2)], TypeError, "lazy arrays"),  # noqa: RUF005
+        (lambda: nf.asarray([nf.ones(2), 1]), ValueError, r"shapes \(2,\) and \(\)"),
     ],
 )
 def test_bad_arguments(make, error, message, no_compute):

@@ -114,7 +114,7 @@ def test_nothing_is_given_outside_a_scope():
 def test_a_steady_stream_of_blocks_allocates_nothing_new(backend):
     def allocations(blocks):
         with nf.options(workspace_spill="fail", element_threshold=6400):
-            nf.random((blocks * 10, 40), 0, chunks=(10, 40)).std(axis=0).compute(scheduler="sync")
+            nf.random((blocks * 10, 40), seed=0, chunks=(10, 40)).std(axis=0).compute(scheduler="sync")
         return named(backend).site.workspace.statistics.allocations
 
     assert allocations(32) == allocations(256)

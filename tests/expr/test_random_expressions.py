@@ -38,7 +38,7 @@ class Builder:
             np.save(self.folder / f"{self.used}.npy", stored)
             return nf.open(self.folder / f"{self.used}.npy", chunks=chunks), values
         if kind == "generated":
-            x = (nf.random(shape, self.used) * MODULUS).astype("i8")
+            x = (nf.random(shape, seed=self.used) * MODULUS).astype("i8")
             with nf.options(backend="numpy"):
                 return nf.asarray(x, chunks), np.asarray(x)
         if kind == "reversed" and shape:

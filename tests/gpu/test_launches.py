@@ -66,7 +66,7 @@ def test_the_bytes_planned_for_parts_cover_every_block():
         rank = int(rng.integers(1, 5))
         shape = tuple(int(2 ** (27 * share)) + 1 for share in rng.dirichlet([0.7] * rank))
         axis = tuple(a for a in range(rank) if rng.random() < 0.6) or (0,)
-        x = nf.random(shape, 0).astype(rng.choice(["f2", "f4", "f8"]))
+        x = nf.random(shape, seed=0).astype(rng.choice(["f2", "f4", "f8"]))
         for sweep, block in sweeps(rng.choice([nf.sum, nf.prod, nf.var])(x, axis)):
             short = [tuple(int(rng.choice([1, n, rng.integers(n) + 1])) for n in block) for _ in range(8)]
             for lengths in block, *short:

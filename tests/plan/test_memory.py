@@ -23,7 +23,7 @@ JOBS = {
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("memory")
     for rows in (1024, 10_240):
-        nf.save(nf.random((rows, 1000), 0, "f4"), folder / f"{rows}.npy")
+        nf.save(nf.random((rows, 1000), seed=0, dtype="f4"), folder / f"{rows}.npy")
     return [nf.open(folder / f"{rows}.npy") for rows in (1024, 10_240)]
 
 
@@ -102,7 +102,7 @@ def test_fewer_threads_run_when_not_all_fit(files):
 
 
 def test_a_long_intermediate_result_is_never_held():
-    x = nf.random((10**11, 3), 0)
+    x = nf.random((10**11, 3), seed=0)
     with nf.options(memory_limit="256MiB"):
         assert x.norm2(axis=1).mean().explain().refusal is None
         assert (x.T - x.T.mean(axis=0)).std().explain().refusal is None

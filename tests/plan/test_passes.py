@@ -85,5 +85,5 @@ def test_blocks_are_bounded_and_not_needlessly_small(seed):
     shape = tuple(int(n) for n in 10 ** rng.uniform(0.3, 4.5, rng.integers(1, 5)))
     axes = tuple(int(a) for a in np.flatnonzero(rng.random(len(shape)) < 0.5))
     with nf.options(backend="llvm", element_threshold=2**62):
-        first = nf.random(shape, 0).max(axes).max().explain(scheduler="threads").passes[0]
+        first = nf.random(shape, seed=0).max(axes).max().explain(scheduler="threads").passes[0]
     assert min(math.prod(shape), 2**17) <= math.prod(first.block) <= 2**20

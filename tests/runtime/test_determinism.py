@@ -54,7 +54,7 @@ def test_shipped_and_persisted_arrays_give_the_same_bits(client):
 
 
 def test_every_task_can_be_run_twice():
-    x = nf.random((90, 50), 3, chunks=(8, 16))
+    x = nf.random((90, 50), seed=3, chunks=(8, 16))
     total = (x - x.mean(axis=0)).var(axis=1)
 
     def twice(graph, keys, **_):

@@ -148,7 +148,7 @@ timer = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))
 signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
     with nf.options(element_threshold=10**13), Callback(start=lambda graph: timer.start()):
-        nf.random(10**14, 0).sum().compute()
+        nf.random(10**14, seed=0).sum().compute()
 except KeyboardInterrupt:
     print("stopped")
 """

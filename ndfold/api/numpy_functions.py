@@ -1,0 +1,297 @@
+"""NumPy's functions on lazy arrays, with NumPy's meanings. What is not here raises TypeError."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ndfold.api import (
+    creation,
+    elementwise,
+    grids,
+    indexing,
+    long_tail,
+    namespace,
+    order,
+    products,
+    rearranging,
+    reductions,
+    views,
+)
+from ndfold.api.creation import asarray
+from ndfold.api.long_tail import _as_numpy_calls
+from ndfold.api.numpy_ufuncs import into, reduce
+from ndfold.api.reductions import Axis
+from ndfold.array import Array, ArrayLike, expression, method, wraps_arrays
+from ndfold.expr.dtypes import F64, floating, is_exact
+from ndfold.expr.indexing import checked_axes, volume
+from ndfold.expr.node import require
+
+Function = Callable[..., Any]
+
+
+def _checked(value: Array, holds: Array, error: type[Exception], message: str) -> Array:
+    """`value`, whose computation raises the error where NumPy's call would have."""
+    return Array(require(expression(holds), expression(value), error, message))
+
+
+def _folding(ufunc: np.ufunc, **fixed: Any) -> Function:
+    def function(
+        x: ArrayLike,
+        axis: Axis = None,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: ArrayLike = True,
+    ) -> Any:
+        return reduce(ufunc, x, axis, dtype, out, keepdims, initial, where, **fixed)
+
+    return function
+
+
+def _nanarg(find: Function, x: ArrayLike, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Any:
+    found = find(x, axis, keepdims=keepdims, skipna=True)
+    return into(_checked(found, found >= 0, ValueError, "A slice is all NaN, so it has no position."), out)
+
+
+def _ptp(x: ArrayLike, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Any:
+    return into(reductions.max(x, axis, keepdims=keepdims) - reductions.min(x, axis, keepdims=keepdims), out)
+
+
+def _average(
+    x: ArrayLike, axis: Axis = None, weights: ArrayLike = None, returned: bool = False, keepdims: bool = False
+) -> Any:
+    values = asarray(x)
+    axes = checked_axes(axis, values.ndim)
+    if weights is None:
+        mean = values.mean(axes, keepdims=keepdims)
+        return (mean, creation.full_like(mean, volume(values.shape, axes))) if returned else mean
+    scales = asarray(weights)
+    if scales.shape != values.shape:
+        if axis is None or scales.shape != tuple(values.shape[k] for k in axes):
+            raise ValueError(
+                f"average: weights of shape {scales.shape} fit neither {values.shape} nor axis {axis}."
+            )
+        scales = views.moveaxis(
+            views.expand_dims(scales, range(len(axes), values.ndim)), range(len(axes)), axes
+        )
+    dtype = floating(namespace.result_type(values, scales, *[F64] * is_exact(values.dtype)))
+    total = scales.astype(dtype).sum(axes, keepdims=keepdims)
+    mean = scales.astype(dtype).conj().vecdot(values, axes, keepdims=keepdims) / total
+    mean = _checked(mean, total != 0, ZeroDivisionError, "average: the weights of a slice sum to zero.")
+    return (mean, views.broadcast_to(total, mean.shape)) if returned else mean
+
+
+def _quantiles(whole: int, skipna: bool) -> Function:
+    def function(
+        x: ArrayLike, q: ArrayLike, axis: Axis = None, method: str = "linear", keepdims: bool = False
+    ) -> Array:
+        if method != "linear":
+            raise TypeError(f"Quantiles of a lazy array have method='linear' only, not {method!r}.")
+        return order.quantile(x, np.asarray(q) / whole, axis, keepdims=keepdims, skipna=skipna)
+
+    return function
+
+
+def _where(condition: ArrayLike, *choices: ArrayLike) -> Any:
+    if len(choices) not in (0, 2):
+        raise ValueError("where takes a condition alone, or with both x and y.")
+    return elementwise.where(condition, *choices) if choices else indexing.nonzero(condition)
+
+
+def _clip(
+    x: ArrayLike, a_min: Any = None, a_max: Any = None, out: Any = None, min: Any = None, max: Any = None
+) -> Any:
+    return into(elementwise.clip(x, min if a_min is None else a_min, max if a_max is None else a_max), out)
+
+
+def _nan_to_num(x: ArrayLike, nan: float = 0, posinf: Any = None, neginf: Any = None) -> Array:
+    values = asarray(x).copy()
+    if not is_exact(values.dtype):
+        limits = namespace.finfo(values)
+        for part in [values.real, values.imag][: 1 + (values.dtype.kind == "c")]:
+            tests = elementwise.isnan(part), part == np.inf, part == -np.inf
+            news = nan, limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
+            for test, new in zip(tests, news, strict=True):
+                part[test] = new
+    return values
+
+
+def _allclose(a: ArrayLike, b: ArrayLike, *args: Any, **options: Any) -> bool:
+    return bool(elementwise.isclose(a, b, *args, **options).all())
+
+
+def _array_equal(a: ArrayLike, b: ArrayLike, /, equal_nan: bool = False) -> bool:
+    x, y = asarray(a), asarray(b)
+    return x.shape == y.shape and bool(((x == y) | (x != x) & (y != y) if equal_nan else x == y).all())
+
+
+def _joining(join: Function) -> Function:
+    def function(
+        arrays: Iterable[ArrayLike],
+        axis: int | None = 0,
+        out: Any = None,
+        *,
+        dtype: Any = None,
+        casting: Any = "same_kind",
+    ) -> Any:
+        if dtype is not None:
+            arrays = [elementwise.astype(x, dtype, casting=casting) for x in arrays]
+        return into(join(arrays, axis), out)
+
+    return function
+
+
+def _of_rank(x: ArrayLike, rank: int) -> Any:
+    """`x` with leading axes added. A NumPy array stays one, for the join to take a snapshot of."""
+    given = x if isinstance(x, np.ndarray) else asarray(x)
+    return given[(*[None] * (rank - given.ndim), ...)]
+
+
+def _at_least(rank: int) -> Function:
+    def function(*arrays: ArrayLike) -> Any:
+        raised = tuple(_of_rank(x, rank) for x in arrays)
+        return raised if len(raised) != 1 else raised[0]
+
+    return function
+
+
+def _hstack(arrays: Sequence[ArrayLike]) -> Array:
+    return rearranging.concat([_of_rank(x, 1) for x in arrays], int(np.ndim(arrays[0]) > 1))
+
+
+def _split(x: ArrayLike, indices_or_sections: Any, axis: int = 0, *, evenly: bool) -> list[Array]:
+    given, cuts = asarray(x), np.asarray(indices_or_sections).tolist()
+    [axis] = checked_axes(axis, given.ndim)
+    if not isinstance(cuts, list):
+        length, extra = divmod(given.shape[axis], max(cuts, 1))
+        if cuts < 1 or (evenly and extra):
+            raise ValueError(f"split: {given.shape[axis]} positions do not make {cuts} equal parts.")
+        cuts = [n * length + min(n, extra) for n in range(1, cuts)]
+    return [views.sliced(given, axis, slice(*ends)) for ends in zip([0, *cuts], [*cuts, None], strict=True)]
+
+
+def _size(x: Array, axis: Axis = None) -> int:
+    return math.prod(x.shape[k] for k in checked_axes(axis, x.ndim))
+
+
+def _inner(a: ArrayLike, b: ArrayLike) -> Array:
+    return products.tensordot(a, b, (-1, -1) if np.ndim(a) and np.ndim(b) else 0)
+
+
+# These take NumPy's arguments by name, and refuse any that they do not have.
+_BY_NAME: dict[Function, Function] = {
+    np.sum: _folding(np.add),
+    np.prod: _folding(np.multiply),
+    np.nansum: _folding(np.add, skipna=True),
+    np.nanprod: _folding(np.multiply, skipna=True),
+    **dict.fromkeys([np.max, np.amax], _folding(np.maximum)),
+    **dict.fromkeys([np.min, np.amin], _folding(np.minimum)),
+    np.nanmax: _folding(np.fmax),
+    np.nanmin: _folding(np.fmin),
+    np.nanargmax: partial(_nanarg, reductions.argmax),
+    np.nanargmin: partial(_nanarg, reductions.argmin),
+    np.nanmean: partial(reductions.mean, skipna=True),
+    np.nanvar: partial(reductions.var, skipna=True),
+    np.nanstd: partial(reductions.std, skipna=True),
+    np.nanmedian: partial(order.median, skipna=True),
+    np.quantile: _quantiles(1, False),
+    np.percentile: _quantiles(100, False),
+    np.nanquantile: _quantiles(1, True),
+    np.nanpercentile: _quantiles(100, True),
+    np.ptp: _ptp,
+    np.average: _average,
+    np.clip: _clip,
+    np.around: elementwise.round,
+    np.nan_to_num: _nan_to_num,
+    np.array_equal: _array_equal,
+    np.copy: lambda x: elementwise.copy(x),
+    np.isposinf: lambda x: x == np.inf,
+    np.isneginf: lambda x: x == -np.inf,
+    np.iscomplexobj: lambda x: x.dtype.kind == "c",
+    np.isrealobj: lambda x: x.dtype.kind != "c",
+    np.angle: lambda x: elementwise.arctan2(x.imag, x.real),
+    np.shape: lambda x: x.shape,
+    np.ndim: lambda x: x.ndim,
+    np.size: _size,
+    np.stack: _joining(rearranging.stack),
+    np.hstack: _hstack,
+    np.vstack: lambda arrays: rearranging.concat([_of_rank(x, 2) for x in arrays]),
+    np.column_stack: lambda arrays: _hstack([_of_rank(x, 2).T if np.ndim(x) < 2 else x for x in arrays]),
+    np.append: lambda x, values, axis=None: rearranging.concat([x, values], axis),
+    np.split: partial(_split, evenly=True),
+    np.array_split: partial(_split, evenly=False),
+    np.flipud: partial(views.flip, axis=0),
+    np.fliplr: partial(views.flip, axis=1),
+    np.flatnonzero: lambda x: indexing.nonzero(x.ravel())[0],
+    np.argwhere: lambda x: rearranging.stack(indexing.nonzero(x), 1),
+    np.outer: lambda a, b, /: products.tensordot(rearranging.ravel(a), rearranging.ravel(b), 0),
+    np.trace: lambda x, offset=0, axis1=0, axis2=1, dtype=None: x.diagonal(offset, axis1, axis2).sum(
+        -1, dtype=dtype
+    ),
+    **{
+        getattr(np, name): getattr(module, name)
+        for module, names in [
+            (reductions, "mean var std all any argmax argmin count_nonzero"),
+            (order, "median histogram take_along_axis"),
+            (elementwise, "round real imag isclose astype"),
+            (creation, "zeros_like ones_like full_like"),
+            (grids, "tril triu"),
+            (indexing, "take nonzero"),
+            (products, "tensordot"),
+            (rearranging, "reshape ravel roll tile repeat diff diagonal"),
+            (
+                views,
+                "transpose matrix_transpose swapaxes moveaxis squeeze expand_dims flip unstack broadcast_to",
+            ),
+        ]
+        for name in names.split()
+    },
+}
+
+FUNCTIONS: dict[Function, Function] = {
+    **long_tail.NUMPY_FUNCTIONS,
+    **{theirs: _as_numpy_calls(theirs, ours) for theirs, ours in _BY_NAME.items()},
+    # NumPy states no signature for these, or one that takes any number of arguments.
+    np.where: _where,
+    np.concatenate: _joining(rearranging.concat),
+    np.dot: products.dot,
+    np.inner: _inner,
+    np.vdot: lambda a, b: reductions.vecdot(rearranging.ravel(a), rearranging.ravel(b)),
+    np.einsum: products.einsum,
+    np.allclose: _allclose,
+    np.empty_like: creation.empty_like,
+    np.result_type: namespace.result_type,
+    np.can_cast: namespace.can_cast,
+    np.meshgrid: lambda *arrays, copy=True, **options: tuple(grids.meshgrid(*arrays, **options)),
+    np.broadcast_arrays: lambda *arrays, subok=False: tuple(views.broadcast_arrays(*arrays)),
+    np.atleast_1d: _at_least(1),
+    np.atleast_2d: _at_least(2),
+}
+
+
+def _pad(x: ArrayLike, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
+    native = (mode == "constant" or mode in rearranging.PAD_MODES) and options.keys() <= {"constant_values"}
+    return (rearranging.pad if native else long_tail.NUMPY_FUNCTIONS[np.pad])(x, pad_width, mode, **options)
+
+
+FUNCTIONS[np.pad] = _pad
+
+
+@method
+def __array_function__(
+    x: Array, function: Function, types: Collection[type], args: Sequence[Any], kwargs: dict[str, Any], /
+) -> Any:
+    if any(map(wraps_arrays, types)):
+        return NotImplemented
+    if function not in FUNCTIONS:
+        raise TypeError(
+            f"{function.__module__}.{function.__name__} has no lazy form in ndfold, and would load the "
+            "whole array. Call .compute() first if it fits in memory, or use .to_dask() or nf.map_blocks."
+        )
+    return FUNCTIONS[function](*args, **kwargs)

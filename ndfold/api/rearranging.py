@@ -1,0 +1,283 @@
+"""Reshaping, joining and repeating. All of it is index arithmetic, and reads nothing."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ndfold.api.creation import ShapeLike, asarray, full
+from ndfold.api.views import Axes, broadcast_to, expand_dims, moveaxis, sliced
+from ndfold.array import Array, ArrayLike, expression, method, snapshot
+from ndfold.expr import rearranging
+from ndfold.expr.indexing import Shape, checked_axis, checked_shape
+from ndfold.expr.node import cast, common_dtype
+from ndfold.expr.operations import definite
+from ndfold.runtime.bindings import Reshaped
+
+
+def _resolved(shape: ShapeLike, x: Array) -> Shape:
+    """`shape`, with the length that its -1 stands for."""
+    given = list(shape) if np.iterable(shape) else [shape]
+    unknown = [k for k, n in enumerate(given) if isinstance(n, int | np.integer) and n == -1]
+    lengths = list(checked_shape([1 if k in unknown else n for k, n in enumerate(given)], "reshape"))
+    if len(unknown) == 1 and 0 not in lengths:
+        lengths[unknown.pop()] = x.size // math.prod(lengths)
+    if unknown or math.prod(lengths) != x.size:
+        raise ValueError(f"Cannot reshape the {x.size:,} elements of shape {x.shape} into {shape}.")
+    return tuple(lengths)
+
+
+def reshape(x: ArrayLike, /, shape: ShapeLike, order: str = "C", *, copy: bool | None = None) -> Array:
+    """The same elements in a new shape, in which one length may be -1.
+
+    Parameters
+    ----------
+    x : array_like
+    shape : int or tuple of int
+    order : {"C", "F"}
+        Whether the last or the first axis changes fastest.
+    copy : bool, optional
+        Whether the result is apart from `x` under assignment. By default it is a view wherever
+        NumPy's would be.
+
+    Examples
+    --------
+    >>> nf.reshape(nf.arange(6), (-1, 3)).compute().tolist()
+    [[0, 1, 2], [3, 4, 5]]
+    """
+    given = asarray(x)
+    wanted = _resolved(shape, given)
+    if order == "F":
+        return reshape(given.T, wanted[::-1], copy=copy).T
+    if order != "C":
+        raise ValueError(f"order must be 'C' or 'F', not {order!r}: a lazy array has no layout to keep.")
+    if wanted == given.shape:
+        return given.copy() if copy else given[...]
+    strides = None if copy else given._binding.reshaped_strides(wanted)
+    if strides is None:
+        if copy is False:
+            raise ValueError(f"This view of shape {given.shape} has no view of shape {wanted}. Allow a copy.")
+        return Array(rearranging.reshape(expression(given), wanted))
+    return Array(Reshaped(given._binding, wanted, strides))
+
+
+def reshape_method(x: Array, /, *shape: Any, order: str = "C", copy: bool | None = None) -> Array:
+    """The same elements in a new shape, given as a tuple or as lengths. See `ndfold.reshape`."""
+    return reshape(x, shape[0] if len(shape) == 1 else shape, order, copy=copy)
+
+
+method(reshape_method, "reshape")
+
+
+@method
+def ravel(x: ArrayLike, /, order: str = "C") -> Array:
+    """The elements along one axis.
+
+    Examples
+    --------
+    >>> nf.ravel([[1, 2], [3, 4]], order="F").compute()
+    array([1, 3, 2, 4])
+    """
+    given = asarray(x)
+    strides = (given.T if order == "F" else given)._binding.reshaped_strides((given.size,))
+    return reshape(given, -1, order, copy=(given.size > 1 and strides != (1,)) or None)  # as NumPy does
+
+
+@method
+def flatten(x: Array, /, order: str = "C") -> Array:
+    """The elements along one axis, as an array that is no view."""
+    return reshape(x, -1, order, copy=True)
+
+
+def _parts(arrays: Iterable[ArrayLike], owner: str) -> list[Array]:
+    listed = list(arrays)
+    if not listed:
+        raise ValueError(f"{owner} needs at least one array.")
+    # What is added to a lazy array may be a buffer that a loop reuses.
+    lazy = any(isinstance(x, Array) for x in listed)
+    return [Array(definite(snapshot(x, owner)) if lazy else expression(x, owner)) for x in listed]
+
+
+def concat(arrays: Iterable[ArrayLike], /, axis: int | None = 0) -> Array:
+    """Arrays joined along an axis that they have or, with None, flattened and joined.
+
+    `concatenate` is the same function.
+
+    Examples
+    --------
+    >>> nf.concat([nf.arange(2), [7.5]]).compute()
+    array([0. , 1. , 7.5])
+    """
+    exprs = [expression(x.ravel() if axis is None else x) for x in _parts(arrays, "concat")]
+    dtype = common_dtype(*{x.dtype: x for x in exprs}.values())
+    along = checked_axis(0 if axis is None else axis, len(exprs[0].shape))
+    return Array(rearranging.concat([cast(x, dtype) for x in exprs], along))
+
+
+concatenate = concat
+
+
+def stack(arrays: Iterable[ArrayLike], /, axis: int = 0) -> Array:
+    """Arrays of one shape, joined along a new axis.
+
+    Examples
+    --------
+    >>> nf.stack([nf.arange(2), [7, 8]], axis=1).compute().tolist()
+    [[0, 7], [1, 8]]
+    """
+    parts = _parts(arrays, "stack")
+    if len(shapes := dict.fromkeys(x.shape for x in parts)) > 1:
+        raise ValueError(f"stack needs arrays of one shape, not {' and '.join(map(str, list(shapes)[:2]))}.")
+    axis = checked_axis(axis, parts[0].ndim + 1)
+    return concat([expand_dims(x, axis) for x in parts], axis)
+
+
+def roll(x: ArrayLike, /, shift: Axes, axis: Axes | None = None) -> Array:
+    """`x` shifted along some axes, or as if flat. What falls off one end comes in at the other.
+
+    Examples
+    --------
+    >>> nf.roll(nf.arange(5), 2).compute()
+    array([3, 4, 0, 1, 2])
+    """
+    rolled = asarray(x).copy()
+    if axis is None:
+        return reshape(roll(rolled.ravel(), shift, 0), rolled.shape, copy=True)
+    for places, along in np.broadcast(shift, axis):
+        along = checked_axis(along, rolled.ndim)
+        if cut := -operator.index(places) % max(rolled.shape[along], 1):
+            rolled = concat(
+                [sliced(rolled, along, slice(cut, None)), sliced(rolled, along, slice(cut))], along
+            )
+    return rolled
+
+
+def _stretched(x: Array, axis: int, times: int, inner: bool) -> Array:
+    """`x` repeated along `axis`: each element in turn if `inner`, and otherwise the whole."""
+    if times == 1:
+        return x.copy()
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    pair = (x.shape[axis], times) if inner else (times, x.shape[axis])
+    repeated = broadcast_to(expand_dims(x, axis + inner), (*before, *pair, *after))
+    return reshape(repeated, (*before, math.prod(pair), *after), copy=True)
+
+
+def tile(x: ArrayLike, repetitions: ShapeLike, /) -> Array:
+    """`x` laid end to end, a number of times for each of the last axes.
+
+    Examples
+    --------
+    >>> nf.tile([1, 2], (2, 2)).compute().tolist()
+    [[1, 2, 1, 2], [1, 2, 1, 2]]
+    """
+    tiled, counts = asarray(x), checked_shape(repetitions, "repetitions")
+    tiled = expand_dims(tiled, range(len(counts) - tiled.ndim)).copy()
+    for axis, times in enumerate(counts, tiled.ndim - len(counts)):
+        tiled = _stretched(tiled, axis, times, inner=False)
+    return tiled
+
+
+@method
+def repeat(x: ArrayLike, repeats: ArrayLike, axis: int | None = None) -> Array:
+    """Each element along `axis`, or of the flat array, a number of times.
+
+    `repeats` is one count, or one for each position. A lazy one is computed now, for the shape.
+
+    Examples
+    --------
+    >>> nf.repeat([1, 2], 2).compute(), nf.repeat([1, 2], [0, 3]).compute()
+    (array([1, 1, 2, 2]), array([2, 2, 2]))
+    """
+    given = asarray(x).ravel() if axis is None else asarray(x)
+    along, counts = checked_axis(0 if axis is None else axis, given.ndim), np.asarray(repeats)
+    length = given.shape[along]
+    if counts.size and counts.dtype.kind not in "biu":
+        raise TypeError(f"repeats must be integers, not {counts.dtype}.")
+    if counts.shape not in ((), (1,), (length,)) or (counts < 0).any():
+        raise ValueError(f"repeats must be one count or {length:,} of them, and none negative.")
+    if counts.size == 1:
+        return _stretched(given, along, int(counts.item()), inner=True)
+    return Array(rearranging.take(expression(given), np.arange(length).repeat(counts.astype(np.intp)), along))
+
+
+def diff(
+    x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
+) -> Array:
+    """The differences of neighbours along `axis`, taken `n` times, after extending `x` at its ends.
+
+    Examples
+    --------
+    >>> nf.diff([1, 4, 9], prepend=0).compute()
+    array([1, 3, 5])
+    """
+    values = asarray(x).copy()
+    axis = checked_axis(axis, values.ndim)
+    if operator.index(n) < 0:
+        raise ValueError(f"diff: n must be at least 0, not {n}.")
+    if n and not (prepend is None and append is None):
+        edge = (*values.shape[:axis], 1, *values.shape[axis + 1 :])
+        parts = (part for part in (prepend, values, append) if part is not None)
+        values = concat([part if np.ndim(part) else broadcast_to(part, edge) for part in parts], axis)
+    for _ in range(n):
+        later, earlier = sliced(values, axis, slice(1, None)), sliced(values, axis, slice(-1))
+        values = later != earlier if values.dtype.kind == "b" else later - earlier
+    return values
+
+
+# Which of n positions each mode of `pad` shows at the positions `i` beyond them.
+PAD_MODES = {
+    "edge": lambda i, n: i.clip(0, n - 1),
+    "wrap": lambda i, n: i % n,
+    "reflect": lambda i, n: np.minimum(i % max(2 * n - 2, 1), -i % max(2 * n - 2, 1)),
+    "symmetric": lambda i, n: np.minimum(i % (2 * n), (-1 - i) % (2 * n)),
+}
+
+
+def pad(
+    x: ArrayLike, pad_width: int | Sequence[Any], mode: str = "constant", *, constant_values: ArrayLike = 0
+) -> Array:
+    """`x` extended before and after each axis, as by `numpy.pad`.
+
+    `mode` is "constant", "edge", "wrap", "reflect" or "symmetric".
+
+    Examples
+    --------
+    >>> nf.pad([1, 2, 3], (1, 2), mode="reflect").compute()
+    array([2, 1, 2, 3, 2, 1])
+    """
+    padded = asarray(x).copy()
+    if mode != "constant" and mode not in PAD_MODES:
+        raise ValueError(f"pad: mode must be constant, {', '.join(PAD_MODES)}, not {mode!r}.")
+    widths, fills = (np.broadcast_to(each, (padded.ndim, 2)) for each in (pad_width, constant_values))
+    for axis, n in enumerate(padded.shape):
+        before, after = checked_shape(widths[axis].tolist(), "pad_width")
+        if not before + after:
+            continue
+        if mode == "constant":
+            shapes = ((*padded.shape[:axis], w, *padded.shape[axis + 1 :]) for w in (before, after))
+            ends = [full(shape, fill, padded.dtype) for shape, fill in zip(shapes, fills[axis], strict=True)]
+        elif n:
+            shown = (PAD_MODES[mode](i, n) for i in (np.arange(-before, 0), np.arange(n, n + after)))
+            ends = [Array(rearranging.take(expression(padded), indices, axis)) for indices in shown]
+        else:
+            raise ValueError(f"pad: axis {axis} is empty, so it has nothing to repeat. Use mode='constant'.")
+        padded = concat([ends[0], padded, ends[1]], axis)
+    return padded
+
+
+@method
+def diagonal(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
+    """The elements ``[i, i + offset]`` of two axes, along a new last axis.
+
+    Examples
+    --------
+    >>> nf.diagonal([[1, 2], [3, 4]]).compute()
+    array([1, 4])
+    """
+    matrices = moveaxis(x, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    n = min(matrices.shape[-2:])
+    return reshape(matrices[..., :n, :n], (*matrices.shape[:-2], n * n))[..., :: n + 1].copy()
