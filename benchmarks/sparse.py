@@ -5,6 +5,7 @@ from functools import partial
 import dask.array as da
 import numpy as np
 from scipy.sparse import csr_array
+from scipy.special import entr
 
 import ndfold as nf
 from benchmarks.measuring import RUNS, Target, best, in_fresh_process, timed
@@ -37,10 +38,10 @@ def with_scipy(name, m):
 
 
 def with_pydata(name, x):
-    """Its own `var` subtracts the mean from every element, which would densify."""
+    """Its own `var` would densify. Functions of one array spare it from matching coordinates."""
     if name == "entropy":
-        return -(x * np.log(x + (x == 0))).sum(axis=1).todense()
-    squares = (x * x).sum(axis=1).todense()
+        return entr(x).sum(axis=1).todense()
+    squares = np.square(x).sum(axis=1).todense()
     return np.sqrt(squares) if name == "norm2" else squares / SIDE - (x.sum(axis=1).todense() / SIDE) ** 2
 
 

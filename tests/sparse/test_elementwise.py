@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ndfold as nf
+from ndfold.runtime.sparse import resolver
 from tests.sparse.mirrors import assert_same, assert_sparse, mirrored, never_densified
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|divide by zero):RuntimeWarning")
@@ -60,6 +61,15 @@ def test_what_becomes_dense_is_still_right(pair, name):
         assert_same(lazy.sum(axis=axis).compute(), dense.sum(axis=axis))
     with pytest.raises(ValueError, match="no longer has one fill value"):
         lazy.to_scipy()
+
+
+@pytest.mark.parametrize("slab", [4, 13])
+def test_a_large_dense_factor_is_streamed(pair, monkeypatch, slab):
+    monkeypatch.setattr(resolver, "LARGEST_FULL_FACTOR", slab)
+    (s, _), (dense, _), factor = *pair, np.outer(U, V)
+    product = (s * factor + 1).to_sparse()
+    assert (product.nnz, product.fill_value) == (np.count_nonzero(dense), 1)
+    assert_same(product.todense(), dense * factor + 1)
 
 
 def test_rows_normalised_around_the_empty_ones(pair):
@@ -160,6 +170,13 @@ def test_matmul(dtype):
             actual = product(s).compute()
         assert actual.dtype == nf.vecdot(right, right).dtype
         assert_same(actual, product(dense.astype(actual.dtype)), 1e-5 if dtype == "f4" else 1e-12)
+
+
+def test_dot_products_with_a_vector(backend, pair):
+    (s, t), (a, b) = pair
+    with never_densified():
+        results = nf.compute(nf.vecdot(s, V), nf.vecdot(V, s), nf.vecdot(s, t[-1]), s.norm2(axis=1))
+    assert_same(np.array(results), [a @ V, a @ V, a @ b[-1], np.linalg.norm(a, axis=1)])
 
 
 def test_matmul_of_other_operands(pair):

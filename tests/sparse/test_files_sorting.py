@@ -60,9 +60,9 @@ def test_the_same_bits_in_any_memory(shape, heavy, scratch, monkeypatch):
 def test_memory_and_descriptors_are_bounded(shape, dtype, heavy, monkeypatch):
     process, between, descriptors = psutil.Process(), sorting.between, set()
 
-    def counting(*args):
+    def counting(*args, **options):
         descriptors.add(process.num_fds())
-        return between(*args)
+        return between(*args, **options)
 
     monkeypatch.setattr(sorting, "between", counting)
     before = process.num_fds()
@@ -74,6 +74,12 @@ def test_memory_and_descriptors_are_bounded(shape, dtype, heavy, monkeypatch):
         tracemalloc.stop()
     assert peak < 2**21
     assert max(descriptors) <= before + len(shape) + 1
+
+
+def test_repeats_that_straddle_the_pages_of_a_run_are_all_summed():
+    batches = [Entries((np.arange(700, dtype="i4"),), np.ones(700))] * 90
+    summed = sorting.in_order(batches, Drawn((700,), 0), 2**18)
+    assert_array_equal(sorting.between(summed, None, None).values, np.full(700, 90))
 
 
 def test_files_last_as_long_as_the_array(scratch):

@@ -168,3 +168,11 @@ def test_damage_gives_values_or_a_format_error(name, text, suffix):
             assert name in str(error)
             refused += 1
     assert refused > 30
+
+
+@TEXTS
+@pytest.mark.parametrize("packed", [False, True], ids=["unpacked by a browser", "gzipped"])
+def test_a_gz_name_in_any_case(name, text, packed):
+    path = Path(f"{name}.gz".upper())
+    path.write_bytes(gzip.compress(text.encode()) if packed else text.encode())
+    assert_array_equal(nf.open(path).compute(), DENSE)

@@ -12,6 +12,7 @@ from ndfold.api.reductions import REDUCTIONS
 from tests.sparse.mirrors import mirrored, never_densified
 
 NAN, INF = np.nan, np.inf
+EACH_KIND_OF_FOLD = ("sum", "prod", "max", "argmin", "any", "var")
 
 
 def check(wanted, x, y=None, *, sparsely=True, where=(None, None), **options):
@@ -57,7 +58,10 @@ CASES = [
 def test_every_reduction(backend, dtype, fill, shape, axis):
     rng = np.random.default_rng(sum(shape))
     x, y = mirrored(rng, shape, dtype, fill), mirrored(rng, shape, dtype)
-    check(calls(defined_for(np.dtype(dtype))), x, y, axis=axis, keepdims=len(shape) == 3)
+    names = defined_for(np.dtype(dtype))
+    if backend == "llvm" and dtype not in ("f4", "f8"):  # each dtype compiles anew, for seconds
+        names = [name for name in names if name in EACH_KIND_OF_FOLD]
+    check(calls(names), x, y, axis=axis, keepdims=len(shape) == 3)
 
 
 @pytest.mark.parametrize("fill", [0, NAN])

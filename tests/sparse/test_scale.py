@@ -10,6 +10,8 @@ import ndfold as nf
 from ndfold.backends.workspace import WORKSPACE
 from ndfold.runtime import meter
 from ndfold.runtime.scheduler import worker_budget
+from ndfold.runtime.sparse import resolver
+from ndfold.storage.sparse.sources import Ordered
 from tests.sparse.mirrors import assert_same, never_densified, scattered
 
 SIDE = 10**6
@@ -62,14 +64,14 @@ def test_common_programs_stay_under_the_explained_memory(large, name):
     assert peak <= explained.peak_memory < 256 * 2**20
 
 
-@pytest.mark.parametrize("name", [*PROGRAMS, "describe"])
-def test_common_programs_fit_a_worker_of_400_mib(client, backend, large, name):
+def test_common_programs_fit_a_worker_of_400_mib(client, backend, large):
     s = large[0]
-    lazy = [s.min(), s.std(), s.norm2(), s.entropy()] if name == "describe" else [PROGRAMS[name][0](s)]
-    with nf.options(memory_limit=worker_budget(400 * 2**20)):
-        explained = nf.explain(*lazy)
-    assert explained.refusal is None
-    assert explained.peak_memory <= explained.memory_limit
+    programs = {name: [program(s)] for name, (program, _) in PROGRAMS.items()}
+    for name, lazy in (programs | {"describe": [s.min(), s.std(), s.norm2(), s.entropy()]}).items():
+        with nf.options(memory_limit=worker_budget(400 * 2**20)):
+            explained = nf.explain(*lazy)
+        assert explained.refusal is None, name
+        assert explained.peak_memory <= explained.memory_limit, name
 
 
 def test_a_few_very_full_rows_are_shared_among_tasks():
@@ -105,6 +107,32 @@ def test_rows_too_many_to_list_are_normalised():
         scaled = normalised(s + s[:, ::-1]).to_scipy()
     assert_same(scaled.data, np.full(2 * len(values), 0.5))
     assert_same(scaled.coords[0], indices[:, 0].repeat(2))
+
+
+def test_a_reduction_too_large_to_list_is_sparse(tmp_path):
+    s = nf.coo([1.0, 2.0, 4.0], [[5, 0, 9], [5, 1, 9], [7, 1, 0]], (10**12, 2, 10**12))
+    modes = s.sum(axis=1)
+    assert (modes.is_sparse, modes.nnz, s.sum(axis=(0, 2)).is_sparse) == (True, 2, False)
+    nf.save(modes.max(axis=1) * 2, tmp_path / "x.zarr")
+    assert_same(nf.open(tmp_path / "x.zarr")[4:9].compute(), [0.0, 6, 0, 8, 0])
+
+
+def test_densifying_that_only_the_data_shows_is_announced(monkeypatch):
+    monkeypatch.setattr(resolver, "LARGEST_CHECK", 5)
+    s = nf.coo([1.0], [[0, 1]], (3, 3))
+    with pytest.warns(UserWarning, match=r"sum has to visit every element of sparse \(3, 3\)"):
+        assert np.isnan((s / s.sum(axis=1, keepdims=True)).sum().compute())
+
+
+def test_each_page_is_read_once(monkeypatch):
+    s, pages, read = (
+        scattered(np.random.default_rng(3), (90, 90), 500, chunks=50)[0],
+        [],
+        Ordered.page_entries,
+    )
+    monkeypatch.setattr(Ordered, "page_entries", lambda self, page: pages.append(page) or read(self, page))
+    s.sum(axis=1).compute()
+    assert sorted(pages) == list(range(10))
 
 
 def test_a_result_too_large_is_refused():

@@ -60,7 +60,7 @@ class Columns:
         return Columns(tuple(c[start:stop] for c in self.coords), stop - start, self.factors, **named)
 
     def runs(self, kept: int, most: int) -> Iterator[tuple[Columns, Values]]:
-        """At `most` so many whole slices at a time, with their offsets. The first `kept` axes name a slice."""
+        """Up to `most` whole slices at a time, with their offsets. The first `kept` axes name a slice."""
         edges = starts(self.coords[:kept], self.size)
         for first in range(0, len(edges) - 1, most):
             offsets = edges[first : first + most + 1]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import dask.config
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
@@ -37,6 +39,7 @@ STATE_COPIES = 6  # of the slices' states: of entries and of backgrounds, before
 PARTS_PER_THREAD = 2  # that are in flight while results are streamed
 UNSTREAMED_BYTES = 2**24  # results no larger are all gathered from one graph
 LONGEST_DENSIFIED = 2**22  # elements of a broadcast sparse operand that are cheaper to index than to search
+_LARGE_GRAPH = "distributed.admin.large-graph-warning-threshold"
 
 
 class Needs(NamedTuple):
@@ -185,8 +188,11 @@ class SparsePass:
                 sent = [part.portable() for part in each] if remote else each
                 tasks[key] = Task(key, run_part, context, work, sent, *map(TaskRef, shared))
             summary = Summary(title, self.backend.name, labels, (), (Stage(title, name, len(keys), 0),))
-            for results in scheduler.run(tasks, keys, gate, threads, summary):
-                yield from results
+            # A window of pages is sent on purpose, so Dask's advice about large graphs does not apply.
+            with dask.config.set({_LARGE_GRAPH: MAX_SIZE} if scheduler.client is not None else {}):
+                gathered = scheduler.run(tasks, keys, gate, threads, summary)
+            yield from itertools.chain.from_iterable(gathered)
+            del gathered  # before the next window runs
 
 
 def _is_searched(array: Any, picks: Picks) -> bool:

@@ -42,6 +42,12 @@ def reduction_order(formula: Formula, reduces: Sequence[Expr]) -> tuple[list[int
     return kept + (sorted(reduced) if any(traced(r).positional for r in reduces) else reduced), len(kept)
 
 
+def gives_sparse(formula: Formula, size: int) -> bool:
+    """Whether a reduction of it to so many elements is kept sparse."""
+    entries = sum(array.most_entries for array, _ in formula.operands)
+    return all(map(is_constant, formula.backgrounds)) and size > max(DENSE_RESULT, DENSE_PER_ENTRY * entries)
+
+
 class Reductions:
     """Sibling `reduces`, whose arguments are the values of the pass's formula, one after another."""
 
@@ -62,7 +68,7 @@ class Reductions:
         self._names = list(dict.fromkeys(r.attr.reduction.name for r in reduces))
 
         size, each = math.prod(self.shape), sum(r.dtype.itemsize for r in reduces)
-        self.dense = not uniform or size <= max(DENSE_RESULT, DENSE_PER_ENTRY * walk.entries)
+        self.dense = not gives_sparse(formula, size)
         returned = min(size, walk.entries) * (each + 8 * kept)
         self.needs = Needs(
             *walk.task([reducer.fold, reducer.double, reducer.finish], size),
@@ -88,7 +94,7 @@ class Reductions:
         if self.dense:
             return [stand_in(r) for r in self._reduces]
         count = min(math.prod(self.shape), self._walk.entries)
-        return [self._in_place_of(r, _Supposed(self.shape, r.dtype, count)) for r in self._reduces]
+        return [self._in_place_of(r, Supposed(self.shape, r.dtype, count)) for r in self._reduces]
 
     def _found(self) -> Found:
         walk, reducer, pieces = self._walk, self._reducer, []
@@ -148,7 +154,9 @@ def stand_in(reduce: Expr) -> Expr:
     return cast(node("index", (), I64, (0, steps), reduce.shape), reduce.dtype)
 
 
-class _Supposed(Sparse):
+class Supposed(Sparse):
+    """A sparse result that has not been computed."""
+
     def __init__(self, shape: Shape, dtype: DType, count: int) -> None:
         super().__init__(shape, dtype, 0, "sparse result")
         self._count = count

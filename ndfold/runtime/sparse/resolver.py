@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -37,7 +38,14 @@ from ndfold.runtime.sparse.formula import (
     varying,
 )
 from ndfold.runtime.sparse.passes import Needs, SparsePass
-from ndfold.runtime.sparse.reducing import Product, Reductions, reduction_order, stand_in
+from ndfold.runtime.sparse.reducing import (
+    Product,
+    Reductions,
+    Supposed,
+    gives_sparse,
+    reduction_order,
+    stand_in,
+)
 from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import cells
 from ndfold.storage.protocol import Values
@@ -47,6 +55,7 @@ from ndfold.storage.staging import tile_shape
 
 LARGEST_CHECK = 2**36  # elements of a dense operand that are worth reading to keep a product sparse
 LARGEST_FULL_FACTOR = 2**22  # elements; beyond it, a dense operand that is not broadcast is streamed
+LARGEST_LISTED = 2**28  # elements; to users, a reduction's result that is no larger is a dense array
 SLAB_COPIES = 8  # of a slab's entries, were it full, that the memory limit has room for
 
 
@@ -56,12 +65,25 @@ def is_sparse_source(x: Expr) -> bool:
 
 def looks_sparse(x: Expr) -> bool:
     """Whether it has a pattern and one fill value, supposing that its dense factors are finite."""
-    if not x.sparse or not any(
-        map(is_sparse_source, walk([x], lambda e: () if e.op in ("reduce", "dense") else e.args))
-    ):
+    if not x.sparse:
+        return False
+    x = _with_vast_results(x)
+    if not any(map(is_sparse_source, walk([x], lambda e: () if e.op in ("reduce", "dense") else e.args))):
         return False
     formula = analysed([x], lambda _: False)
     return bool(formula.operands) and is_constant(formula.backgrounds[0])
+
+
+def _with_vast_results(x: Expr) -> Expr:
+    """With a sparse array in the place of each reduction whose result is one, and is too large to list."""
+    results: dict[Expr, Expr] = {}
+    for each in nodes(x):
+        if each.op == "reduce" and each.sparse and (size := math.prod(each.shape)) > LARGEST_LISTED:
+            formula = analysed(substituted(each.args, results), lambda _: False)
+            if formula.operands and gives_sparse(formula, size):
+                count = sum(array.most_entries for array, _ in formula.operands)
+                results[each] = source(Supposed(each.shape, each.dtype, count))
+    return substituted([x], results)[0] if results else x
 
 
 def substituted(exprs: Sequence[Expr], new: Mapping[Expr, Expr]) -> list[Expr]:
@@ -102,6 +124,7 @@ class Resolver:
                 elif operands := self._operands(x):
                     siblings[x.args[0].shape, x.attr.axes, operands].append(x)
                 else:
+                    self._warn_if_unforeseen(x)
                     left_dense.add(x)
             for group in siblings.values():
                 results.update(zip(group, self._reductions(group), strict=True))
@@ -178,6 +201,16 @@ class Resolver:
         varies = any(varying(b) & set(reduce.attr.axes) for b in formula.backgrounds)
         dense = varies or math.prod(formula.shape) <= 1 or _has_a_full_factor(formula)
         return frozenset(() if dense else formula.operands)
+
+    def _warn_if_unforeseen(self, reduce: Expr) -> None:
+        """It is left to the dense engine, which for some shapes takes hours that no plan showed."""
+        shape = reduce.args[0].shape
+        if math.prod(shape) > LARGEST_CHECK and Resolver(self._scheduler, None)._operands(reduce):
+            warnings.warn(
+                f"{reduce.attr.reduction.name} has to visit every element of sparse {shape}, since its zeros "
+                "meet NaN, an infinity or a zero divisor, which nf.where(total == 0, 1, total) avoids.",
+                stacklevel=2,
+            )
 
     def _reductions(self, group: list[Expr]) -> list[Expr]:
         formula = self._inputs(group)

@@ -91,7 +91,7 @@ def members(asked: Asked) -> Members:
     with blob.stream() as file:
         head = file.read(_HEAD_BYTES)
     name = next((name for start, name in _SIGNATURES.items() if re.match(start, head, re.DOTALL)), None)
-    name = name or next((_TEXT[end] for end in _TEXT if location.name.endswith(f"{end}.gz")), None)
+    name = name or next((_TEXT[end] for end in _TEXT if location.name.lower().endswith(f"{end}.gz")), None)
     mistake = next((what for start, what in _MISTAKEN.items() if re.match(start, head)), None)
     if name is None and (mistake or location.suffix not in _READ_BY_SUFFIX):
         raise FormatError(f"{location.label} is {mistake or 'in an unknown format'}. {_READABLE}")

@@ -30,7 +30,7 @@ def stem(location: Location) -> str:
 def text_of(blob: Blob) -> Iterator[TextIO]:
     with blob.stream() as stream:
         file = io.BufferedReader(stream, blob.staging_bytes // 4)  # type: ignore[type-var]
-        unpacked = gzip.GzipFile(fileobj=file) if blob.label.endswith(".gz") else file
+        unpacked = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         try:
             yield io.TextIOWrapper(unpacked, "utf-8-sig", "replace")
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:

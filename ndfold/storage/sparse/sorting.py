@@ -116,12 +116,15 @@ def _slices(runs: list[Ordered]) -> Iterator[Entries]:
     cuts = [tuple(int(c[i]) for c in fences.coords) for i in range(every, fences.size, every)]
     keys: list[Key | None] = [None, *dict.fromkeys(cuts), None]
     for low, high in itertools.pairwise(keys):
-        yield concatenated([between(run, low, high) for run in runs])
+        yield concatenated([between(run, low, high, repeats=True) for run in runs])
 
 
-def between(source: Ordered, low: Key | None, high: Key | None) -> Entries:
-    """The entries from `low` up to but not including `high`. None is no bound."""
-    first = 0 if low is None else source.page_of(low)
+def between(source: Ordered, low: Key | None, high: Key | None, repeats: bool = False) -> Entries:
+    """The entries from `low` up to but not including `high`. None is no bound.
+
+    A run of a sort `repeats` positions, so a page's first may also end the page before.
+    """
+    first = 0 if low is None else source.page_of(low, repeats)
     last = len(source.fences[0]) if high is None else search(source.fences, high)
     parts = [nothing(source.shape, source.dtype)] * (first >= last)
     for page in range(first, last):

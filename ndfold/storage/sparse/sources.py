@@ -78,9 +78,9 @@ class Ordered(Sparse):
     def fence(self, page: int) -> Key:
         return tuple(int(column[page]) for column in self.fences)
 
-    def page_of(self, key: Key) -> int:
+    def page_of(self, key: Key, repeats: bool = False) -> int:
         """The first that may hold an entry at or after `key`."""
-        return max(search(self.fences, key, after=len(key) == len(self.shape)) - 1, 0)
+        return max(search(self.fences, key, after=len(key) == len(self.shape) and not repeats) - 1, 0)
 
     def pages(self, low: Key, high: Key) -> range:
         """Those that may hold an entry from `low` to `high`, both included."""
