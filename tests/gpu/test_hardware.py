@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from distributed.protocol import deserialize, serialize
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ndfold as nf
@@ -32,6 +33,12 @@ def test_memory_that_was_imported_twice_overlaps(cupy):
     first, second = cupy.from_dlpack(z[:-1]), cupy.from_dlpack(z[1:])
     nf.store(nf.asarray(first, chunks=2**12), second)
     assert_array_equal(z.get(), np.maximum(np.arange(2**20) - 1, 0))
+
+
+def test_dask_can_move_a_device_array(cupy):
+    piece = cupy.arange(12, dtype="f4").reshape(3, 4).T
+    moved = deserialize(*serialize(piece, serializers=["dask"], on_error="raise"))
+    assert_array_equal(moved.get(), piece.get(), strict=True)
 
 
 def test_a_dask_cuda_cluster(cupy, tmp_path):

@@ -22,7 +22,7 @@ every_architecture = pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def compile_kernels(monkeypatch):
     """Compiles through `cubin`, and gives the image, the PTX and the assembler's report."""
     cupy = pytest.importorskip("cupy")
-    real, seen = cupy.cuda.nvrtc, {}
+    real, seen = cupy.cuda.nvrtc, {"options": ()}
     try:
         real.getVersion()
     except (RuntimeError, OSError) as error:
@@ -33,10 +33,11 @@ def compile_kernels(monkeypatch):
             return getattr(real, name)
 
         def compileProgram(self, program, options):
-            real.compileProgram(program, [*options, "--ptxas-options=--verbose"])
+            real.compileProgram(program, [*options, "--ptxas-options=--verbose", *seen["options"]])
             seen.update(ptx=real.getPTX(program).decode(), report=real.getProgramLog(program))
 
-    def compiled(arrays, architecture):
+    def compiled(arrays, architecture, *options):
+        seen["options"] = options
         sources = nf.explain(*arrays, backend="cuda", source=True).source
         image = cubin(PRELUDE + "".join(source.removeprefix(PRELUDE) for source in sources), architecture)
         assert seen["ptx"].count(".entry ") == len(sources) > 0
@@ -93,7 +94,7 @@ def test_every_op_and_cast_compiles(compile_kernels, dtype):
         # Integers reach the maths functions only through casts.
         if any(types.startswith(x.dtype.char * ufunc.nin) for types in ufunc.types):
             arrays.append(getattr(nf, op)(*[x, x[::-1]][: ufunc.nin]))
-    assert compile_kernels(arrays, "sm_90")[0].startswith(b"\x7fELF")
+    assert compile_kernels(arrays, "sm_90", "--Ofast-compile=max")[0].startswith(b"\x7fELF")
 
 
 def test_the_image_is_whole(compile_kernels):

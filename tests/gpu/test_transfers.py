@@ -10,7 +10,7 @@ import ndfold as nf
 from ndfold.array import expression
 from ndfold.backends.cuda.card import CARD
 from ndfold.devices import on_device
-from ndfold.errors import MemoryLimitError
+from ndfold.errors import BackendError, MemoryLimitError
 from ndfold.runtime import meter
 
 pytestmark = pytest.mark.usefixtures("emulated")
@@ -61,6 +61,22 @@ def test_device_inputs_and_persist_stay_on_the_device(backend, emulated):
     nf.store(nf.asarray(z)[::-1], z)
     assert nf.asarray(z).sum().compute() == np.float32(3 * DATA[:64].sum(dtype="f8"))
     assert (MEMORY.uploaded, MEMORY.downloaded) == (0, 4)
+
+
+def test_an_array_on_another_gpu_is_refused(backend, emulated):
+    elsewhere = emulated.asarray(DATA[:8])
+    elsewhere.allocation.device_id = 1
+    with pytest.raises(BackendError, match="is on GPU 1"):
+        nf.asarray(elsewhere).sum().compute()
+
+
+def test_sparse_work_stays_on_the_host(backend):
+    s = nf.coo(DATA[0], np.arange(1024).reshape(512, 2) % [3, 1000], (3, 10**12))
+    s.sum().compute()
+    MEMORY.reset()
+    assert s.sum(axis=1).compute().sum() == DATA[0].sum()
+    assert (s * 2).to_scipy().sum() == 2 * DATA[0].sum()
+    assert MEMORY.uploaded <= 3 * 4  # the result, at most
 
 
 def test_what_would_crowd_the_device_is_persisted_on_the_host(backend):

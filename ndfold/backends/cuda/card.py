@@ -15,6 +15,7 @@ import numpy as np
 from ndfold.backends.cuda.kernel import BLOCK_THREADS, Kernel, kernel_name, module_source
 from ndfold.backends.site import Site
 from ndfold.backends.workspace import BYTE, Workspace, shaped
+from ndfold.errors import BackendError
 from ndfold.expr.dtypes import DType
 
 DRIVER = "libcuda.so.1"
@@ -122,6 +123,11 @@ class Card(Site):
             return int(DEVICE_SHARE * (device.mem_info[0] + _cupy().get_default_memory_pool().free_bytes()))
 
     def address(self, tile: Any) -> int:
+        if (device := tile.data.device_id) > 0:  # a kernel's fault there would end the whole CUDA context
+            raise BackendError(
+                f"A CuPy array is on GPU {device}, and ndfold computes on GPU 0. Copy it there, "
+                "or list its GPU first in CUDA_VISIBLE_DEVICES."
+            )
         return int(tile.data.ptr)
 
     @contextmanager

@@ -58,7 +58,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self.contents.ctypes.data)
+        return SimpleNamespace(ptr=self.contents.ctypes.data, device_id=self.allocation.device_id)
 
     real = property(
         lambda self: ndarray(self.contents.real, self.allocation), lambda self, x: copyto(self.real, x)

@@ -104,6 +104,8 @@ class Device:
 class Allocation:
     """As in CuPy's pool, freed memory waits only for the stream on which it was allocated."""
 
+    device_id = 0
+
     def __init__(self, nbytes):
         raw = np.full(nbytes + 3 * GUARD, STALE, np.uint8)
         start = GUARD + -raw.ctypes.data % GUARD
