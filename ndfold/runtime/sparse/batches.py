@@ -84,7 +84,8 @@ def _within(coords: Values, window: range) -> Values:
     """Places in a window. Those outside it get any place, since an assignment masks them."""
     if not window.start and window.step == 1 and coords.max(initial=0) < len(window):
         return coords
-    return np.clip((coords.astype(I64) - window.start) // window.step, 0, len(window) - 1)
+    places: Values = np.clip((coords.astype(I64) - window.start) // window.step, 0, len(window) - 1)
+    return places
 
 
 def batches(

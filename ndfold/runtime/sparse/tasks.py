@@ -43,7 +43,7 @@ class Context(NamedTuple):
 def run_part(context: Context, work: Work, parts: Sequence[Part], *arrays: Any) -> list[Any]:
     """`arrays` are the factors, and then whatever else `work` takes."""
     backend, settings, count = named(context.backend), context.settings, len(context.factor_picks)
-    factors, results = list(zip(arrays[:count], context.factor_picks, strict=True)), []
+    factors, results = list(zip(arrays[:count], context.factor_picks, strict=True)), list[Any]()
     mode = settings.workspace_mode or ("poison" if settings.debug else None)
     with context.gate.passage(), ExitStack() as cleanup:
         cleanup.enter_context(backend.site.workspace.scope(mode=mode))

@@ -70,7 +70,7 @@ def starts(coords: Coordinates, size: int) -> Values:
     # NumPy searches a mask that is mostly false at half the speed, so leave out the empty words.
     marked = np.flatnonzero(words != 0)
     found = np.flatnonzero(words[marked].view(BOOL))
-    places = marked[found >> 3] << 3
+    places: Values = marked[found >> 3] << 3
     found &= 7
     places |= found
     return places
