@@ -60,7 +60,7 @@ class Columns:
         return Columns(tuple(c[start:stop] for c in self.coords), stop - start, self.factors, **named)
 
     def runs(self, kept: int, most: int) -> Iterator[tuple[Columns, Values]]:
-        """At `most` so many whole slices at a time, with their offsets. The first `kept` axes name a slice."""
+        """Up to `most` whole slices at a time, with their offsets. The first `kept` axes name a slice."""
         edges = starts(self.coords[:kept], self.size)
         for first in range(0, len(edges) - 1, most):
             offsets = edges[first : first + most + 1]
@@ -84,7 +84,8 @@ def _within(coords: Values, window: range) -> Values:
     """Places in a window. Those outside it get any place, since an assignment masks them."""
     if not window.start and window.step == 1 and coords.max(initial=0) < len(window):
         return coords
-    return np.clip((coords.astype(I64) - window.start) // window.step, 0, len(window) - 1)
+    places: Values = np.clip((coords.astype(I64) - window.start) // window.step, 0, len(window) - 1)
+    return places
 
 
 def batches(
