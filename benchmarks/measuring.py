@@ -37,14 +37,14 @@ def timed(function, *args):
     return time.perf_counter() - start, result
 
 
-def best(*calls):
+def best(*calls, runs=RUNS):
     """For each call, the seconds and the result of its fastest run.
 
     A first round warms the page cache and compiles. The calls take turns, so that a machine
     whose speed drifts treats them alike.
     """
-    rounds = [[timed(call) for call in calls] for _ in range(RUNS + 1)]
-    return [min(runs, key=operator.itemgetter(0)) for runs in zip(*rounds[1:], strict=True)]
+    rounds = [[timed(call) for call in calls] for _ in range(runs + 1)]
+    return [min(each, key=operator.itemgetter(0)) for each in zip(*rounds[1:], strict=True)]
 
 
 def in_fresh_process(function, *args):

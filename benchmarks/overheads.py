@@ -1,0 +1,97 @@
+"""What is spent beside the kernels: waiting for the disk, holding the GIL, planning and compiling."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from functools import partial
+from unittest import mock
+
+import dask.array as da
+import numpy as np
+
+import ndfold as nf
+from benchmarks.measuring import Target, best, in_fresh_process, timed
+from benchmarks.reductions import JOBS
+from ndfold.backends import llvm
+from ndfold.backends.llvm import jit
+from ndfold.runtime import tasks
+
+
+def evict(path):
+    with open(path, "rb") as file:
+        os.fdatasync(file)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def read_through(path):
+    buffer = bytearray(2**22)
+    with open(path, "rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
+        while file.readinto(buffer):
+            pass
+
+
+def cold(path):
+    """The rate of the dearest job over that of only reading, each with the file out of the page cache."""
+    calls = partial(read_through, path), lambda: nf.compute(JOBS["ten statistics"][0](nf.open(path)))
+    rounds = [[evict(path) or timed(call)[0] for call in calls] for _ in range(5)]
+    disk, ours = (path.stat().st_size / min(seconds) / 1e9 for seconds in zip(*rounds, strict=True))
+    print(f"cold page cache: reading {disk:.2f} GB/s, ten statistics {ours:.2f} GB/s")
+    return Target("rate with a cold page cache, over the disk's", ours / disk, "at least", 0.9, "x")
+
+
+def gil_share(path, job):
+    """All of the tasks' time counts as held, except in reads and in kernels."""
+    spent = {"tasks": 0.0, "released": 0.0}
+
+    def clocked(function, account):
+        def call(*args):
+            start = time.perf_counter()
+            result = function(*args)
+            spent[account] += time.perf_counter() - start
+            return result
+
+        return call
+
+    compiler = jit.compiler()
+    with ExitStack() as patches:
+        for owner, name in (tasks, "fold_blocks"), (os, "preadv"), (compiler, "_drive"):
+            wrapped = clocked(getattr(owner, name), "tasks" if owner is tasks else "released")
+            patches.enter_context(mock.patch.object(owner, name, wrapped))
+        patches.callback(llvm._bound.cache_clear)
+        llvm._bound.cache_clear()
+        for _ in range(2):  # the first round compiles
+            spent.update(tasks=0.0, released=0.0)
+            nf.compute(job(nf.open(path)), scheduler="sync")
+    return 1 - spent["released"] / spent["tasks"]
+
+
+def compile_times():
+    """For each of the six jobs, all of its kernels, in a process that has compiled none."""
+    jit.compiler()
+    x = nf.asarray(np.ones((64, 4096), "f4"), chunks=(32, -1))
+    return [timed(nf.compute, job(x))[0] for job, _ in JOBS.values()]
+
+
+def run(data):
+    path, small = data.matrix(1), np.ones(1000)
+    targets = [cold(path)]
+    shares = [gil_share(path, job) for job, _ in JOBS.values()]
+    print("share of the tasks' time with the GIL held:", *(f"{share:.1%}" for share in shares))
+    compiles = in_fresh_process(compile_times)
+    print("first run, which compiles, in seconds:", *(f"{seconds:.3f}" for seconds in compiles))
+    sums = best(lambda: nf.asarray(small).sum().compute(), lambda: da.from_array(small).sum().compute(), runs=200)
+    print("sum of 1,000 elements: ndfold {:.2f} ms, dask.array {:.2f} ms".format(*(s * 1e3 for s, _ in sums)))
+    targets += [
+        Target("GIL held, worst job", 100 * max(shares), "under", 5, "%"),
+        Target("a job's first run, worst job", max(compiles), "under", 0.2, " s"),
+        Target("sum of 1,000 elements", sums[0][0] * 1e3, "under", 1, " ms"),
+    ]
+    if (checkpoint := data.folder / "distilgpt2.safetensors").exists():
+        command = [sys.executable, "-m", "ndfold", "describe", checkpoint]
+        [(seconds, _)] = best(partial(subprocess.run, command, check=True, capture_output=True), runs=3)
+        return [*targets, Target("ndfold describe on distilgpt2, whole process", seconds, "under", 2, " s")]
+    print(f"To time ndfold describe, put distilbert/distilgpt2's weights at {checkpoint}.")
+    return targets
