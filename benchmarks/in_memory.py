@@ -49,7 +49,9 @@ def run(data):
         for _, expected in others:
             np.testing.assert_allclose(result, np.asarray(expected, "f8"), 10 * PEER_TOLERANCE, err_msg=name)
         ratios.append(min(each for each, _ in others) / seconds)
-        print(f"{name:<16}{seconds:8.3f}", *(f"{s:8.3f}" for s, _ in others), f"{ratios[-1]:6.2f}x", flush=True)
+        print(
+            f"{name:<16}{seconds:8.3f}", *(f"{s:8.3f}" for s, _ in others), f"{ratios[-1]:6.2f}x", flush=True
+        )
     return [
         Target("speed over PyTorch in memory, geometric mean", geometric_mean(ratios), "at least", 1.5, "x"),
         Target("speed over PyTorch in memory, worst job", min(ratios), "at least", 0.7, "x"),

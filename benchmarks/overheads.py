@@ -82,7 +82,9 @@ def run(data):
     print("share of the tasks' time with the GIL held:", *(f"{share:.1%}" for share in shares))
     compiles = in_fresh_process(compile_times)
     print("first run, which compiles, in seconds:", *(f"{seconds:.3f}" for seconds in compiles))
-    sums = best(lambda: nf.asarray(small).sum().compute(), lambda: da.from_array(small).sum().compute(), runs=200)
+    sums = best(
+        lambda: nf.asarray(small).sum().compute(), lambda: da.from_array(small).sum().compute(), runs=200
+    )
     print("sum of 1,000 elements: ndfold {:.2f} ms, dask.array {:.2f} ms".format(*(s * 1e3 for s, _ in sums)))
     targets += [
         Target("GIL held, worst job", 100 * max(shares), "under", 5, "%"),

@@ -136,7 +136,8 @@ class _Scheduler:
                     and (reduced is None or group.reduced in (None, reduced))
                     and group.cost + self.cost(body - group.body) <= SWEEP_COST
                     and group.folds + folds <= SWEEP_FOLDS
-                    and sum(self.axes[a] == group.axes for a in self.needs(group.body | body)) <= self.most_tiles
+                    and sum(self.axes[a] == group.axes for a in self.needs(group.body | body))
+                    <= self.most_tiles
                 ):
                     break
             else:
@@ -183,7 +184,9 @@ class _Scheduler:
 @lru_cache(maxsize=256)
 def schedule(program: Program, block: Shape, backend: Backend, ragged: bool = False) -> Schedule:
     usual = max(math.prod(block), 1) * 2**20 // max(backend.block_elements, 2**20)  # a device has more room
-    scheduler = _Scheduler(program, backend, ragged, min(max(SWEEP_ELEMENTS // (usual + 1) + 1, 4), SWEEP_TILES))
+    scheduler = _Scheduler(
+        program, backend, ragged, min(max(SWEEP_ELEMENTS // (usual + 1) + 1, 4), SWEEP_TILES)
+    )
     code, groups = scheduler.code, scheduler.groups()
     needs = [scheduler.needs(group.body) for group in groups]
     last_use = {n: number for number, needed in enumerate(needs) for n in needed}

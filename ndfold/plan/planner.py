@@ -19,11 +19,13 @@ from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.storage.memory import InMemory
 
-
 _WAYS_OUT = {
     "result": ("the result", "Write it to a file with nf.save instead."),
     "held": ("results that later passes use", "Raise the limit, or nf.save those and open them again."),
-    "arrived": ("arrays sent from this process", "nf.save them and open the files, or use scheduler='threads'."),
+    "arrived": (
+        "arrays sent from this process",
+        "nf.save them and open the files, or use scheduler='threads'.",
+    ),
     "tasks": ("the blocks in progress", "Raise the limit, or choose smaller blocks with chunks=."),
 }
 

@@ -91,7 +91,9 @@ def _passes(requests: Sequence[Request], numbers: list[int], backend: Backend) -
         return [p._replace(key=numbers[p.key] if isinstance(p.key, int) else own(p.key)) for p in made]
 
     return [
-        replace(w, sources=list(map(own, w.sources)), direct=products(w.direct), finished=products(w.finished))
+        replace(
+            w, sources=list(map(own, w.sources)), direct=products(w.direct), finished=products(w.finished)
+        )
         for w in (_template if light else _template.__wrapped__)(listing, wanted, backend)
     ]
 

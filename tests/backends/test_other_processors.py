@@ -45,7 +45,10 @@ def test_baseline_x86_64_is_right(dtype, monkeypatch):
 
 @pytest.mark.parametrize(
     ("triple", "cpu", "register"),
-    [("x86_64-unknown-linux-gnu", "skylake-avx512", "zmm"), ("aarch64-unknown-linux-gnu", "generic", r"\.2d")],
+    [
+        ("x86_64-unknown-linux-gnu", "skylake-avx512", "zmm"),
+        ("aarch64-unknown-linux-gnu", "generic", r"\.2d"),
+    ],
 )
 def test_it_compiles_with_no_unresolved_symbol(triple, cpu, register):
     llvm.initialize_all_targets()

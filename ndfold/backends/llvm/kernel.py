@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import count
+from typing import Any
 
 from ndfold.backends.llvm.instructions import Emitter, Vector, element_type, literal, suffix, vector_type
 from ndfold.backends.llvm.loops import ADJACENT, LANES, SAME, Kernel
@@ -21,9 +22,9 @@ Mask = Vector | None  # which lanes count, in the last vector of a row
 
 _LANE_NUMBERS = Vector(f"<{', '.join(f'i64 {lane}' for lane in range(LANES))}>", I64)
 
-# How far ahead along a row to fetch, in bytes, when a fold walks down columns. The processor's
-# own prefetcher does not follow so many rows at once.
-_PREFETCH = 256
+# How far ahead to fetch, in bytes. The processor's own prefetcher is a tenth slower, and more so
+# when a fold goes down columns, a band of rows at a time.
+_AHEAD, _AHEAD_IN_ROWS, _BAND = 4096, 512, 4
 
 
 def kernel_source(kernel: Kernel, name: str, has_half: bool) -> str:
@@ -99,9 +100,36 @@ class _Builder(Emitter):
             self.store_folds(at, running, mask)
             return []
 
+        def in_bands(at: Offsets, _: Running) -> Running:
+            """A few rows at a time, from end to end. Between bands, the running values wait in their tiles."""
+            rows = self.lengths[reduced[0]]
+
+            def band(first: str, _: Running) -> Running:
+                left = self.emit(f"sub i64 {rows}, {first}")
+                self.lengths[reduced[0]] = self.intrinsic(
+                    "smin.i64", "i64", [("i64", left), ("i64", str(_BAND))]
+                )
+                fresh = self.splat(self.emit(f"icmp eq i64 {first}, 0"), BOOL)
+
+                def resumed(at: Offsets, _: Running, mask: Mask) -> Running:
+                    parts = zip(self.identities(), self.fold_tiles(), strict=True)
+                    start = [self.select(fresh, x, self.load(k, at[k], x.dtype, mask)) for x, k in parts]
+                    self.store_folds(
+                        at, self.nest(reduced, at, start, lambda o, r: self.body(o, r, mask)), mask
+                    )
+                    return []
+
+                return self.lanes(self.advanced(at, reduced[0], first), [], resumed)
+
+            return self.loop(
+                self.intrinsic("smax.i64", "i64", [("i64", rows), ("i64", "1")]), _BAND, [], band
+            )
+
         origin = ["0"] * len(self.starts)
         if self.kernel.lanes_reduced:
             self.nest(kept, origin, [], slice_across_lanes)
+        elif reduced and None not in self.fold_tiles():
+            self.nest(kept, origin, [], in_bands)
         else:
             self.nest(kept, origin, [], lambda at, _: self.lanes(at, [], slice_in_each_lane))
 
@@ -222,12 +250,17 @@ class _Builder(Emitter):
             running = self.combined(running, upper)
         return running
 
+    def fold_tiles(self) -> list[Any]:
+        """The tile for each running value, or None for a part that nothing uses."""
+        stored = {
+            (i.args, i.attr): k for n, k in self.kernel.stores if (i := self.kernel.body[n]).op == "fold"
+        }
+        return [stored.get((args, (name, part))) for name, args in self.folds for part in range(len(args))]
+
     def store_folds(self, at: Offsets, running: Running, mask: Mask) -> None:
-        parts = [(name, args, part) for name, args in self.folds for part in range(len(args))]
-        for n, k in self.kernel.stores:
-            op, args, _, attr = self.kernel.body[n]
-            if op == "fold":
-                self.store(k, at[k], running[parts.index((attr[0], args, attr[1]))], mask)
+        for k, value in zip(self.fold_tiles(), running, strict=True):
+            if k is not None:
+                self.store(k, at[k], value, mask)
 
     # Memory
 
@@ -250,11 +283,11 @@ class _Builder(Emitter):
             text = self.splat(self.emit(f"load {element_type(stored)}, ptr {pointer}, align 1"), stored).text
         elif spacing == ADJACENT and mask is None:
             text = self.emit(f"load {vector}, ptr {pointer}, align 1")
-            down_columns = self.folds and not self.kernel.lanes_reduced
-            for line in range(0, LANES * dtype.itemsize, 64) if down_columns else ():
-                ahead = self.emit(f"getelementptr i8, ptr {pointer}, i64 {_PREFETCH + line}")
+            distance = _AHEAD_IN_ROWS if self.folds and not self.kernel.lanes_reduced else _AHEAD
+            for line in range(0, LANES * dtype.itemsize, 64):
+                ahead = self.emit(f"getelementptr i8, ptr {pointer}, i64 {distance + line}")
                 self.intrinsic(
-                    "prefetch.p0", "void", [("ptr", ahead), ("i32", "0"), ("i32", "2"), ("i32", "1")]
+                    "prefetch.p0", "void", [("ptr", ahead), ("i32", "0"), ("i32", "3"), ("i32", "1")]
                 )
         else:
             end, args = self.masked(k, pointer, stored, mask)
