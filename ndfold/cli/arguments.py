@@ -1,9 +1,11 @@
-"""The parser, and the flags that every command takes."""
+"""The parser, and the flags that commands share."""
 
 from __future__ import annotations
 
 import argparse
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from ndfold.backends.discovery import backends
@@ -32,6 +34,27 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"ndfold: {printable(message)} (see '{self.prog} --help')\n")
+
+
+# argparse quotes its name in an error.
+def axes(text: str) -> list[int]:
+    return [int(part) for part in text.split(",")]
+
+
+def fractions(text: str) -> tuple[float, ...]:
+    with suppress(ValueError):
+        values = tuple(float(part) for part in text.split(","))
+        if all(0 <= value <= 1 for value in values):
+            return values
+    raise argparse.ArgumentTypeError(f"takes numbers from 0 to 1, such as 0.5,0.99, and not {text!r}")
+
+
+def check_axes(chosen: Sequence[int], rank: int) -> None:
+    for axis in chosen:
+        if not -rank <= axis < rank:
+            raise ValueError(f"--axis {axis} is out of range for an array of rank {rank}.")
+    if len({axis % rank for axis in chosen}) < len(chosen):
+        raise ValueError("--axis names the same axis twice.")
 
 
 def add_settings(parser: Parser) -> None:

@@ -1,114 +1,125 @@
-"""Summary statistics of each tensor in a file, from one read."""
+"""Summary statistics and distributions of each tensor in a file, as a table, JSON or a page."""
 
 from __future__ import annotations
 
-import json
 import math
-import os
 from argparse import Namespace
-from typing import Any
+from contextlib import nullcontext
+from pathlib import Path
 
 import ndfold as nf
-from ndfold.api.describe import statistics
-from ndfold.cli import files
-from ndfold.cli.arguments import Parser, add_settings
-from ndfold.cli.terminal import note, table
-from ndfold.expr.indexing import MAX_SIZE
-from ndfold.storage.location import natural
+from ndfold.cli import files, report
+from ndfold.cli.arguments import Parser, add_settings, axes, check_axes, fractions
+from ndfold.cli.distributions import Asked
+from ndfold.cli.figures import Described, Row, described, listed
+from ndfold.cli.formatting import cell, percentile, shape_text, strict_json
+from ndfold.cli.terminal import note, shortened, sparkline, table
+from ndfold.expr.indexing import volume
+from ndfold.storage.location import Location
+from ndfold.storage.publish import published
 
 _COLUMNS = ("count", "nan", "inf", "zeros", "min", "max", "mean", "std", "norm2")
 _SPARSE_COLUMNS = ("nnz", "density")
-_ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
+_QUANTILES = (0.01, 0.25, 0.5, 0.75, 0.99)
+_BINS, _PAGE_BINS = 20, 80  # the first divides the second
+_MAX_SLICES, _MAX_PAGE_SLICES = 250_000, 10_000  # each is a row to format, or a chart to draw
 
 
 def configure(parser: Parser) -> None:
     parser.epilog = (
-        "min, max, mean, std and norm2 are of the finite values. nnz counts a sparse array's stored values."
+        "From min on, the figures are of the finite values. nnz counts a sparse array's stored values. "
+        "The quantiles and the histogram of complex values are those of their magnitudes."
     )
     parser.add_argument(
         "inputs", metavar="FILE", nargs="+", help=f"{files.INPUT}; several are joined; or a folder of files"
     )
     parser.add_argument("--name", metavar="TENSOR", help="describe this tensor only")
+    parser.add_argument(
+        "--axis",
+        metavar="N",
+        type=axes,
+        action="extend",
+        help="summarise along these axes only, so that 0 gives a row for each column of a matrix",
+    )
+    parser.add_argument(
+        "--quantiles",
+        metavar="Q,Q",
+        type=fractions,
+        nargs="?",
+        const=_QUANTILES,
+        default=(),
+        help=f"add exact quantiles, from 0 to 1; with none given: {','.join(map(str, _QUANTILES))}",
+    )
+    parser.add_argument("--histogram", action="store_true", help="add a small histogram, from min to max")
     parser.add_argument("--json", action="store_true", help="print JSON, with null for what has no value")
+    parser.add_argument("--html", metavar="OUT", help="also write a page of distributions to this .html file")
+    parser.add_argument("--overwrite", action="store_true", help="replace a page that exists")
     files.add_opening(parser)
     add_settings(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: Namespace) -> None:
-    [first, *others] = args.inputs
-    if not others and args.name is None and _is_plain_folder(first):
-        tensors = _in_folder(args, first)
+    page = None if args.html is None else Location.of(args.html, dict(args.storage_option))
+    if page is not None and page.suffix not in (".html", ".htm"):
+        raise ValueError(f"--html names the page to write, which must end in .html, unlike {page.label}.")
+    tensors = (files.all_tensors if args.name is None else files.chosen_arrays)(args, args.inputs)
+    if args.axis is not None:
+        tensors = _having_axes(tensors, args.axis, _MAX_PAGE_SLICES if page else _MAX_SLICES)
+    if page is None:
+        asked = Asked(args.quantiles, _BINS * args.histogram)
     else:
-        tensors = files.chosen_arrays(args, args.inputs)
-    [computed] = nf.compute({name: _statistics(x) for name, x in tensors.items()})
-    records = {name: _record(x, computed[name]) for name, x in tensors.items()}
-    print(_as_json(records) if args.json else _as_table(records))
+        asked = Asked(args.quantiles or _QUANTILES, _PAGE_BINS, outliers=True)
+    with nullcontext() if page is None else published(page, args.overwrite) as draft:
+        found = described(tensors, args.axis, asked)
+        if draft is not None:
+            Path(draft).write_text(report.page(files.label(args.inputs), _rows(found)), encoding="utf-8")
+    print(_as_json(found) if args.json else _as_table(_rows(found), args.quantiles, args.histogram))
 
 
-def _statistics(x: nf.Array) -> dict[str, nf.Array]:
-    return statistics(x) | ({"nonzero": nf.count_nonzero(x)} if math.prod(x.shape) > MAX_SIZE else {})
-
-
-def _record(x: Any, computed: dict[str, Any]) -> dict[str, Any]:
-    count, values = math.prod(x.shape), {key: value.item() for key, value in computed.items()}
-    if "nonzero" in values:  # Python's integers are exact where NumPy's end
-        values |= {"count": count, "zeros": count - values.pop("nonzero")}
-    if x.is_sparse:
-        nnz = x.nnz
-        values |= {"nnz": nnz, "density": nnz / count if count else math.nan}
-    return {"shape": x.shape, "dtype": x.dtype.name, **values}
-
-
-def _is_plain_folder(path: str) -> bool:
-    return os.path.isdir(path) and not any(os.path.exists(os.path.join(path, mark)) for mark in _ZARR_MARKS)
-
-
-def _in_folder(args: Namespace, folder: str) -> dict[str, nf.Array]:
-    """The arrays of each file or Zarr store directly in a folder, named after it."""
-    tensors: dict[str, nf.Array] = {}
-    for entry in sorted(os.listdir(folder), key=natural):
-        path = os.path.join(folder, entry)
-        # A checkpoint's index would repeat the tensors of its shards.
-        if entry.startswith(".") or entry.endswith(".index.json") or _is_plain_folder(path):
-            continue
+def _having_axes(tensors: dict[str, nf.Array], chosen: list[int], limit: int) -> dict[str, nf.Array]:
+    """A checkpoint's matrices have an axis that its biases lack."""
+    kept, refused = {}, []
+    for name, x in tensors.items():
         try:
-            arrays, refused = files.members(args, [path])
-        except (ValueError, OSError) as error:
-            note(f"left out: {error}")
-            continue
-        for reason in refused:
-            note(f"left out: {reason}")
-        lone = list(arrays) == [os.path.splitext(entry.removesuffix(".gz"))[0]]
-        tensors |= {entry if lone else f"{entry}/{name}": x for name, x in arrays.items()}
-    if not tensors:
-        raise ValueError(f"{folder} is a folder with no array files directly in it.")
-    return tensors
+            check_axes(chosen, x.ndim)
+            kept[name] = x
+        except ValueError as error:
+            refused.append(f"{shortened(name)}: {error}")
+    if not kept:
+        raise ValueError(refused[0])
+    slices = sum(volume(x.shape, set(range(x.ndim)) - {a % x.ndim for a in chosen}) for x in kept.values())
+    if slices > limit:
+        raise ValueError(
+            f"--axis leaves {slices:,} slices to describe, and the limit is {limit:,}. "
+            "Name more axes, or save each figure with 'ndfold reduce'."
+        )
+    for reason in refused:
+        note(f"left out: {reason}")
+    return kept
 
 
-def _as_json(records: dict[str, dict[str, Any]]) -> str:
-    strict = {name: {key: _strict(value) for key, value in row.items()} for name, row in records.items()}
-    return json.dumps(strict, indent=2, allow_nan=False)
+def _rows(found: dict[str, Described]) -> list[Row]:
+    return [row for name, each in found.items() for row in each.rows(name)]
 
 
-def _strict(value: Any) -> Any:
-    """JSON has no NaN, infinity or complex number."""
-    if isinstance(value, complex):
-        return {"real": _strict(value.real), "imag": _strict(value.imag)}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _as_json(found: dict[str, Described]) -> str:
+    return strict_json(
+        {
+            name: {"shape": each.x.shape, "dtype": each.x.dtype.name, **listed(each.figures)}
+            for name, each in found.items()
+        }
+    )
 
 
-def _as_table(records: dict[str, dict[str, Any]]) -> str:
-    columns = _SPARSE_COLUMNS * any("nnz" in row for row in records.values()) + _COLUMNS
-    rows = [
-        [name, "x".join(map(str, row["shape"])) or "scalar", row["dtype"]]
-        + [_cell(row.get(column, math.nan)) for column in columns]
-        for name, row in records.items()
-    ]
-    return table([["name", "shape", "dtype", *columns], *rows], left=3)
-
-
-def _cell(value: complex) -> str:
-    if isinstance(value, int):
-        return f"{value:,}"
-    return "-" if math.isnan(value.real) else f"{value:.5g}"
+def _as_table(rows: list[Row], quantiles: tuple[float, ...], histogram: bool) -> str:
+    columns = _SPARSE_COLUMNS * any("nnz" in row.figures for row in rows) + _COLUMNS
+    lines = [["name", "shape", "dtype", *columns, *map(percentile, quantiles), *["histogram"] * histogram]]
+    for name, shape, dtype, figures in rows:
+        values = [figures.get(column, math.nan) for column in columns]
+        values += [figures.get("quantiles", {}).get(str(q), math.nan) for q in quantiles]
+        lines.append([shortened(name), shape_text(shape), dtype, *map(cell, values)])
+        if histogram:
+            counts = figures["histogram"]["counts"] if "histogram" in figures else []
+            lines[-1].append(sparkline(counts, _BINS) if any(counts) else "-")
+    return table(lines, left=3)

@@ -21,6 +21,7 @@ INPUT = "a .npy, .npz, safetensors, Zarr, HDF5, NetCDF, ND4J, .mtx or .tns file,
 OUTPUT = "a path or URL that ends in .npy, .zarr, .h5, .hdf5 or .safetensors"
 
 _ALWAYS_TEXT = re.compile("key|secret|token|pass|user|name|account")
+_ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 
 
 # argparse quotes the names of these in its errors.
@@ -121,12 +122,50 @@ def chosen_arrays(args: Namespace, paths: Sequence[str]) -> dict[str, nf.Array]:
     """The array that --name asks for, or else all. Says on stderr what is left out."""
     if args.name is not None:
         return {args.name: one_array(args, paths, args.name)}
+    return all_arrays(args, paths)
+
+
+def all_tensors(args: Namespace, paths: Sequence[str]) -> dict[str, nf.Array]:
+    """Every array of a file, or of the files in a folder. Says on stderr what is left out."""
+    if len(paths) == 1 and _is_plain_folder(paths[0]):
+        return _in_folder(args, paths[0])
+    return all_arrays(args, paths)
+
+
+def all_arrays(args: Namespace, paths: Sequence[str]) -> dict[str, nf.Array]:
+    """Every array of a file. Says on stderr what is left out."""
     arrays, refused = members(args, paths)
     if not arrays:
         raise refused[0] if refused else ValueError(f"{label(paths)} holds no arrays.")
     for error in refused:
         note(f"left out: {error}")
     return arrays
+
+
+def _is_plain_folder(path: str) -> bool:
+    return os.path.isdir(path) and not any(os.path.exists(os.path.join(path, mark)) for mark in _ZARR_MARKS)
+
+
+def _in_folder(args: Namespace, folder: str) -> dict[str, nf.Array]:
+    """The arrays of each file or Zarr store directly in a folder, named after it."""
+    tensors: dict[str, nf.Array] = {}
+    for entry in sorted(os.listdir(folder), key=natural):
+        path = os.path.join(folder, entry)
+        # A checkpoint's index would repeat the tensors of its shards.
+        if entry.startswith(".") or entry.endswith(".index.json") or _is_plain_folder(path):
+            continue
+        try:
+            arrays, refused = members(args, [path])
+        except (ValueError, OSError) as error:
+            note(f"left out: {error}")
+            continue
+        for reason in refused:
+            note(f"left out: {reason}")
+        lone = list(arrays) == [os.path.splitext(entry.removesuffix(".gz"))[0]]
+        tensors |= {entry if lone else f"{entry}/{name}": x for name, x in arrays.items()}
+    if not tensors:
+        raise ValueError(f"{folder} is a folder with no array files directly in it.")
+    return tensors
 
 
 def _check(args: Namespace, paths: Sequence[str]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -11,11 +12,11 @@ from types import FrameType
 from typing import NoReturn
 
 import ndfold as nf
-from ndfold.cli import cluster, convert, describe, info, reduce
+from ndfold.cli import cluster, convert, describe, diff, info, reduce
 from ndfold.cli.arguments import Parser
 from ndfold.cli.terminal import note
 
-COMMANDS = (describe, reduce, convert, cluster, info)
+COMMANDS = (describe, diff, reduce, convert, cluster, info)
 
 _SIGNALLED = 128  # shells report a process ended by signal n as 128 + n
 
@@ -45,6 +46,7 @@ _IN_FLAGS = {
     "offset=0": "--offset 0",
     "decode=False": "--no-decode",
     "name=": "--out-name",
+    "k must be": "--k must be",
     "Save x.astype('float32')": "Pass --dtype float32",
 }
 
@@ -54,13 +56,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Names and formulas may hold characters that the terminal's encoding lacks.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     previous = signal.signal(signal.SIGTERM, _unwind)
+    if argv is None:  # the process is ours, so spare the collector its walks over what was imported
+        gc.freeze()
+    trouble = 1
     try:
         args = _parser().parse_args(argv)
+        trouble = args.trouble
         with (
             nf.options(backend=args.backend, memory_limit=args.memory_limit),
             nullcontext() if args.cluster is None else nf.cluster(args.cluster),
         ):
-            args.run(args)
+            status = args.run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return _SIGNALLED + signal.SIGINT
@@ -70,16 +76,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _SIGNALLED + signal.SIGPIPE
     except Exception as error:  # codecs and remote stores each have errors of their own
         note(_message(error))
-        return 1
+        return trouble
     finally:
         signal.signal(signal.SIGTERM, previous)
-    return 0
+    return status or 0
 
 
 def _parser() -> Parser:
-    parser = Parser(prog="ndfold", description="Describe, reduce and convert array files of any size.")
+    parser = Parser(
+        prog="ndfold", description="Describe, compare, reduce and convert array files of any size."
+    )
     parser.add_argument("--version", action="version", version=f"ndfold {nf.__version__}")
-    parser.set_defaults(backend=None, memory_limit=None, cluster=None)
+    parser.set_defaults(backend=None, memory_limit=None, cluster=None, trouble=1)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in COMMANDS:
         name = command.__name__.rpartition(".")[2]

@@ -12,31 +12,53 @@ from typing import Any
 import numpy as np
 
 import ndfold as nf
-from ndfold.api.reductions import REDUCTIONS
+from ndfold.api.reductions import REDUCTIONS, Axis
 from ndfold.cli import files
-from ndfold.cli.arguments import Parser, add_settings
+from ndfold.cli.arguments import Parser, add_settings, axes, check_axes, fractions
 from ndfold.expr.dtypes import F16, NARROW
 from ndfold.reductions.conditions import CONDITIONS
+from ndfold.runtime.sparse.resolver import LARGEST_CHECK
 from ndfold.storage.formats.dispatch import written_as
 from ndfold.storage.location import Location
+
+_BY_ORDER = ("median", "quantile", "top_k")
+_SECOND_INPUTS = {
+    "y": "the second input, broadcast with the first",
+    "labels": "the right class of each slice, as integers",
+    "logits_q": "the logits that the first are compared with",
+}
+
+
+def _quantile(
+    x: nf.Array, q: tuple[float, ...], axis: Axis = None, keepdims: bool = False, skipna: bool = False
+) -> nf.Array:
+    """Exact quantiles, by NumPy's default method. Several lie along a new first axis."""
+    return nf.quantile(x, q[0] if len(q) == 1 else q, axis, keepdims=keepdims, skipna=skipna)
+
+
+def _top_k(x: nf.Array, k: int, axis: int = -1, smallest: bool = False, indices: bool = False) -> nf.Array:
+    """The k largest values along an axis, best first, or their positions."""
+    return nf.top_k(x, k, axis, largest=not smallest)[indices]
+
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **REDUCTIONS,
     "softmax": nf.softmax,
     "log_softmax": nf.log_softmax,
+    "median": nf.median,
+    "quantile": _quantile,
+    "top_k": _top_k,
+    "cross_entropy": nf.cross_entropy,
+    "kl_divergence": nf.kl_divergence,
 }
 
 
-# argparse quotes the names of these three in its errors.
+# argparse quotes the names of these two in its errors.
 def number(text: str) -> float:
     """Integers stay integers, which keeps those beyond 2**53 exact."""
     with suppress(ValueError):
         return int(text)
     return float(text)
-
-
-def axes(text: str) -> list[int]:
-    return [int(part) for part in text.split(",")]
 
 
 def condition(text: str) -> str:
@@ -56,6 +78,11 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "eps": {"type": float, "help": "the absolute tolerance of eps_eq and eps_ne; default: %(default)s"},
     "mean": {"type": number, "help": "default: the mean of each slice"},
     "ddof": {"type": number, "help": "taken from the count before dividing; default: %(default)s"},
+    "q": {"type": fractions, "required": True, "metavar": "Q,Q", "help": "from 0 to 1, such as 0.5,0.99"},
+    "k": {"type": int, "required": True, "help": "how many to keep"},
+    "smallest": {"action": "store_true", "help": "keep the smallest instead"},
+    "indices": {"action": "store_true", "help": "give the positions instead of the values"},
+    "ignore_index": {"type": int, "metavar": "LABEL", "help": "a label that marks padding, whose loss is 0"},
     "normalize": {"action": "store_true", "help": "scale each slice to sum to 1"},
     "keepdims": {"action": "store_true", "help": "keep the reduced axes, with length 1"},
     "skipna": {"action": "store_true", "help": "leave out NaN, which otherwise propagates"},
@@ -73,28 +100,34 @@ def configure(parser: Parser) -> None:
 
 def _add_arguments(parser: Parser, signature: inspect.Signature) -> None:
     parameters = signature.parameters
-    if "y" in parameters:
+    second = next((meaning for name, meaning in _SECOND_INPUTS.items() if name in parameters), None)
+    if second:
         parser.add_argument("inputs", metavar="FILE", nargs=1, help=files.INPUT)
     else:
         parser.add_argument("inputs", metavar="FILE", nargs="+", help=f"{files.INPUT}; several are joined")
     parser.add_argument("--name", metavar="TENSOR", help="which tensor, if the file holds several")
-    if "y" in parameters:
-        parser.add_argument("file2", metavar="FILE2", help="the second input, broadcast with the first")
+    if second:
+        parser.add_argument("file2", metavar="FILE2", help=second)
         parser.add_argument("--name2", metavar="TENSOR", help="which tensor of FILE2; default: as --name")
     parser.add_argument(
         "--axis",
         metavar="N",
         type=axes,
         action="extend",
-        help=f"repeat it or write 0,-1 for several; default: {parameters['axis'].default or 'all axes'}",
+        help="repeat it or write 0,-1 for several; " * (not _has_one_axis(signature))
+        + f"default: {parameters['axis'].default or 'all axes'}",
     )
     for name, flag in _FLAGS.items():
         if name in parameters:
-            parser.add_argument(f"--{name}", default=parameters[name].default, **flag)
+            parser.add_argument(f"--{name.replace('_', '-')}", default=parameters[name].default, **flag)
     parser.add_argument("-o", "--output", metavar="OUT", help=f"save instead of printing, to {files.OUTPUT}")
     files.add_opening(parser)
     files.add_saving(parser)
     add_settings(parser)
+
+
+def _has_one_axis(signature: inspect.Signature) -> bool:
+    return bool(signature.parameters["axis"].annotation == "int")
 
 
 def run(args: Namespace) -> None:
@@ -106,14 +139,22 @@ def run(args: Namespace) -> None:
         inputs.append(_second_input(args))
     keywords = {name: getattr(args, name) for name in _FLAGS if name in args}
     if args.axis is not None:
-        keywords["axis"] = tuple(args.axis)
-    with _naming_files(args, ValueError, TypeError, OverflowError):
-        _check_axes(args.axis or [], max(x.ndim for x in inputs))
+        single = _has_one_axis(inspect.signature(OPERATIONS[args.operation]))
+        if single and len(args.axis) > 1:
+            raise ValueError(f"{args.operation} works along one axis, and --axis names {len(args.axis)}.")
+        keywords["axis"] = args.axis[0] if single else tuple(args.axis)
+    with _naming_files(args, ValueError, TypeError, OverflowError, IndexError):
+        check_axes(args.axis or [], max(x.ndim for x in inputs))
+        if args.operation in _BY_ORDER and inputs[0].is_sparse and inputs[0].size > LARGEST_CHECK:
+            raise ValueError(
+                f"{args.operation} would visit all {inputs[0].size:,} elements of this sparse array. "
+                "'ndfold describe --quantiles' works from its stored values."
+            )
         result = OPERATIONS[args.operation](*inputs, **keywords)
     # Only safetensors can name bfloat16 and the 8-bit floats, and float32 holds them exactly.
     if result.dtype in NARROW - {F16} and kind != "safetensors":
         result = result.astype(np.float32)
-    with _naming_files(args, OverflowError):
+    with _naming_files(args, OverflowError, IndexError):
         if args.output is None:
             _print(result.compute())
         else:
@@ -127,14 +168,6 @@ def _second_input(args: Namespace) -> nf.Array:
     if several and args.name is None:
         raise ValueError(f"{files.label([args.file2])} holds several arrays, so --name2 is needed.")
     return files.one_array(args, [args.file2], args.name if several else None)
-
-
-def _check_axes(chosen: list[int], rank: int) -> None:
-    for axis in chosen:
-        if not -rank <= axis < rank:
-            raise ValueError(f"--axis {axis} is out of range for an array of rank {rank}.")
-    if len({axis % rank for axis in chosen}) < len(chosen):
-        raise ValueError("--axis names the same axis twice.")
 
 
 @contextmanager

@@ -2,14 +2,35 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import unicodedata
 from collections.abc import Sequence
 
+_MAX_NAME = 120  # characters; one long name would otherwise widen every row of a table
+_LEVELS, _ASCII_LEVELS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
+
 
 def printable(text: str) -> str:
     """`text` with control and formatting characters spelled out, so that a terminal cannot obey them."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def shortened(name: str) -> str:
+    """`name`, printable, and without its middle if it is very long."""
+    text, half = printable(name), _MAX_NAME // 2
+    return text if len(text) <= _MAX_NAME else f"{text[:half]}...{text[3 - half :]}"
+
+
+def sparkline(counts: Sequence[int], width: int) -> str:
+    """Bars for `counts`, merged into `width` groups. Only an empty one is blank."""
+    size = len(counts) // width
+    merged = [sum(counts[start : start + size]) for start in range(0, len(counts), size)]
+    drawable = "?" not in _LEVELS.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding)
+    levels, peak = _LEVELS if drawable else _ASCII_LEVELS, max(merged)
+    return "".join(levels[math.ceil((len(levels) - 1) * count / peak)] for count in merged)
 
 
 def note(text: str) -> None:
@@ -30,4 +51,6 @@ def table(rows: Sequence[Sequence[str]], left: int) -> str:
 
 
 def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else not unicodedata.combining(c) for c in text)

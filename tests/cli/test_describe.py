@@ -1,5 +1,6 @@
 import io
 import json
+import re
 
 import numpy as np
 import pytest
@@ -61,6 +62,43 @@ def test_all_tensors_share_one_computation(ndfold):
     with Callback(start=graphs.append):
         assert ndfold("describe model.safetensors").status == 0
     assert len(graphs) == 1
+
+
+def test_tensors_of_one_shape_keep_their_own_figures(ndfold, x):
+    tensors = {"a": x[0], "b": x[1, 0], "c": np.where(x[2] > 0.5, np.nan, x[2]), "d": x[1], "e": x[2, 0]}
+    np.savez("alike.npz", **tensors)
+    records = strict(ndfold("describe alike.npz --json").out)
+    assert list(records) == list(tensors)
+    for name, values in tensors.items():
+        found = [records[name][key] for key in ("count", "nan", "max", "std")]
+        assert found == pytest.approx(
+            [values.size, np.isnan(values).sum(), np.nanmax(values), np.nanstd(values)]
+        )
+
+
+def test_axis_gives_a_row_for_each_slice(ndfold, x):
+    record = strict(ndfold("describe x.npy --axis 1 --json").out)["x"]
+    assert (record["shape"], record["count"]) == ([3, 4, 5], 4)
+    np.testing.assert_allclose(record["std"], x.std(1), rtol=1e-13)
+    rows = [re.split("  +", line) for line in ndfold("describe x.npy --axis 0,-1").out.splitlines()[1:]]
+    assert [row[:2] + row[8:9] for row in rows] == [
+        [f"x[:, {n}, :]", "3x5", f"{x[:, n].max():.5g}"] for n in range(4)
+    ]
+
+
+def test_tensors_without_the_axis_are_left_out(ndfold):
+    status, out, err = ndfold("describe model.safetensors --axis 1 --json")
+    assert (status, sorted(strict(out))) == (0, ["empty", "half", "weight"])
+    assert strict(out)["weight"]["inf"] == [0, 1]
+    assert err == "ndfold: left out: ids: --axis 1 is out of range for an array of rank 1.\n"
+
+
+def test_a_very_long_name_does_not_widen_the_table(ndfold):
+    name = "first" + "x" * 50_000 + "last"
+    save_file({name: np.ones(2), "short": np.ones(2)}, "names.safetensors")
+    out = ndfold("describe names.safetensors").out
+    assert max(map(len, out.splitlines())) < 200 and re.search(r"firstx+\.\.\.x+last ", out)
+    assert name in strict(ndfold("describe names.safetensors --json").out)
 
 
 def test_names_stay_text(ndfold):

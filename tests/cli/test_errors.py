@@ -10,6 +10,7 @@ import pytest
 def bad_files(x):
     Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-8])
     Path("notes\x1b[2J.txt").write_text("hello")
+    Path("vast.tns").write_text(f"{2**30} {2**30} 3\n")
     os.mkdir("hollow")
     np.save("objects.npy", np.array([{}]))
     np.save("words.npy", np.array(["a"]))
@@ -34,6 +35,21 @@ def bad_files(x):
         ("describe x.npy --raw f8 --shape 3", "--offset 0"),
         ("describe x.npy --storage-option hunter2", r"KEY=VALUE \(see"),
         ("describe nonsense://bucket/x.npy", "nonsense://bucket/x.npy.*not known"),
+        ("describe x.npy --axis 3", "x: --axis 3 is out of range"),
+        ("describe x.npy --axis 0,-3", "--axis.*twice"),
+        ("describe vast.tns --axis 0", "1,073,741,824 slices.*ndfold reduce"),
+        ("describe x.npy --quantiles 50", "--quantiles.*from 0 to 1.*'50'"),
+        ("describe x.npy --quantiles nan", "--quantiles.*from 0 to 1"),
+        ("describe --quantiles x.npy", "--quantiles.*'x.npy'"),
+        ("describe x.npy --html y.npy --overwrite", "must end in .html.*y.npy"),
+        ("describe x.npy --html nowhere/out.html", "nowhere/out.html: No such file"),
+        ("describe wide.npy --html out.html --memory-limit 1kB", "--memory-limit"),
+        ("reduce quantile x.npy", "--q"),
+        ("reduce top_k x.npy --k 6", "x.npy: --k must be from 0 to 5"),
+        ("reduce top_k x.npy --k 1 --axis 0,1", "top_k works along one axis"),
+        ("reduce median complex.npy", "complex.npy.*complex128"),
+        ("reduce median vast.tns", "vast.tns.*describe --quantiles"),
+        ("reduce cross_entropy x.npy y.npy", "x.npy and y.npy.*integers"),
         ("convert x.npy", "OUT"),
         ("convert x.npy out.csv", "out.csv.*zarr"),
         ("convert x.npy y.npy", "y.npy exists.*--overwrite"),

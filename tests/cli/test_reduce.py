@@ -34,6 +34,15 @@ def test_every_operation_saves_what_the_library_computes(ndfold, x, name):
         ("match_condition x.npy --condition 3 --value -inf", np.size),
         ("match_condition x.npy --condition eps_eq --value 1 --eps 0.5", lambda x: (x > 0.5).sum()),
         ("vecdot x.npy y.npy", lambda x: x @ np.arange(5)),
+        ("median x.npy", np.median),
+        ("quantile x.npy --q 0.3 --axis 1", lambda x: np.quantile(x, 0.3, 1)),
+        ("quantile x.npy --q 0.1,1 --axis 0,2", lambda x: np.quantile(x, [0.1, 1], (0, 2))),
+        ("top_k x.npy --k 2", lambda x: -np.sort(-x)[..., :2].reshape(12, 2)),
+        ("top_k x.npy --k 1 --axis 0 --smallest --indices", lambda x: x.argmin(0)),
+        (
+            "kl_divergence x.npy y.npy",
+            lambda x: stats.entropy(special.softmax(x, -1), special.softmax(np.arange(5.0)), axis=-1),
+        ),
     ],
 )
 def test_printed_values(ndfold, x, line, reference):
@@ -55,6 +64,13 @@ def test_printed_values(ndfold, x, line, reference):
 )
 def test_tensors_of_a_checkpoint(ndfold, line, printed):
     assert ndfold(f"reduce {line}") == (0, printed, "")
+
+
+def test_cross_entropy_takes_a_file_of_labels(ndfold, x):
+    np.save("labels.npy", [[0, 2, 1, -100, 3]] * 3)
+    assert ndfold("reduce cross_entropy x.npy labels.npy --axis 1 --ignore-index -100 -o out.npy").status == 0
+    expected = -special.log_softmax(x, 1)[:, [0, 2, 1, 0, 3], range(5)] * [1, 1, 1, 0, 1]
+    np.testing.assert_allclose(np.load("out.npy"), expected, rtol=1e-13)
 
 
 def test_a_long_result_is_printed_whole(ndfold):

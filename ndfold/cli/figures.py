@@ -1,0 +1,118 @@
+"""What `ndfold describe` finds out about tensors. All of them are planned together."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import ndfold as nf
+from ndfold.api.describe import statistics
+from ndfold.array import expression
+from ndfold.cli.distributions import Asked, distributions
+from ndfold.expr.indexing import MAX_RANK, MAX_SIZE, Axes, Shape, volume
+from ndfold.expr.operations import source
+from ndfold.storage.joined import Joined
+
+Figures = dict[str, Any]
+
+
+class Row(NamedTuple):
+    """A tensor or one slice of it, with figures that are Python's own numbers."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    figures: Figures
+
+
+@dataclass
+class Described:
+    """Each of the `figures` has a value for each slice along `axes`."""
+
+    x: nf.Array
+    axes: Axes
+    figures: Figures
+
+    def rows(self, name: str) -> Iterator[Row]:
+        """A slice is named as it is indexed, such as ``weight[:, 3]``."""
+        shape = tuple(n for axis, n in enumerate(self.x.shape) if axis in self.axes)
+        kept = [n for axis, n in enumerate(self.x.shape) if axis not in self.axes]
+        for index in np.ndindex(*kept):
+            places = iter(index)
+            key = ", ".join(":" if axis in self.axes else str(next(places)) for axis in range(self.x.ndim))
+            label = f"{name}[{key}]" if index else name
+            yield Row(label, shape, self.x.dtype.name, listed(self.figures, index))
+
+
+def listed(figures: Figures, index: tuple[int, ...] = ()) -> Figures:
+    """Python's numbers and lists, for one slice or else for all."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return listed(value, index)
+        return value[(*index, ...)].tolist() if hasattr(value, "dtype") else value
+
+    return {key: plain(value) for key, value in figures.items()}
+
+
+def described(tensors: dict[str, nf.Array], axis: Sequence[int] | None, asked: Asked) -> dict[str, Described]:
+    """One computation finds the moments and the quantiles. Histograms need those, and take a second."""
+    axes = {
+        name: frozenset(range(x.ndim) if axis is None else (each % x.ndim for each in axis))
+        for name, x in tensors.items()
+    }
+    groups = _alike(tensors) if axis is None else [[name] for name in tensors]
+    lazy = [_statistics([tensors[name] for name in group], axes[group[0]]) for group in groups]
+    spreads = distributions(tensors, axes, asked)
+    computed, first = nf.compute(lazy, {name: spread.first() for name, spread in spreads.items()})
+
+    found: dict[str, Figures] = {}
+    for group, values in zip(groups, computed, strict=True):
+        for place, name in enumerate(group):
+            own = values if len(group) == 1 else {key: value[place] for key, value in values.items()}
+            found[name] = _completed(tensors[name], axes[name], own)
+    [second] = nf.compute(
+        {name: spread.second(found[name] | first[name]) for name, spread in spreads.items()}
+    )
+    for name, spread in spreads.items():
+        found[name] |= spread.figures(first[name] | second[name])
+    return {name: Described(x, axes[name], found[name]) for name, x in tensors.items()}
+
+
+def _alike(tensors: dict[str, nf.Array]) -> list[list[str]]:
+    """Those that can be stacked. A checkpoint repeats a few shapes, and each is then planned once."""
+    groups = defaultdict(list)
+    for name, x in tensors.items():
+        expr = expression(x)
+        plain = expr.op == "source" and not (expr.attr.sparse or expr.attr.grain)
+        fits = x.size > 1 and x.ndim < MAX_RANK
+        groups[(x.shape, x.dtype, expr.attr.strides) if plain and fits else name].append(name)
+    return list(groups.values())
+
+
+def _statistics(group: list[nf.Array], axes: Axes) -> dict[str, nf.Array]:
+    x, reduced = group[0], tuple(sorted(axes))
+    if len(group) > 1:
+        x = nf.Array(source(Joined([expression(each).attr for each in group], 0, stack=True)))
+        reduced = tuple(axis + 1 for axis in reduced)
+    lazy = statistics(x, reduced)
+    del lazy["count"]
+    if volume(x.shape, reduced) > MAX_SIZE:
+        lazy["nonzero"] = nf.count_nonzero(x, reduced)
+    return lazy
+
+
+def _completed(x: nf.Array, axes: Axes, values: Figures) -> Figures:
+    count = volume(x.shape, axes)
+    figures = {"count": count} | values
+    if "nonzero" in figures:  # Python's integers are exact where NumPy's end
+        figures["zeros"] = np.asarray(count - np.asarray(figures.pop("nonzero")).astype(object), object)
+    if x.is_sparse and len(axes) == x.ndim:
+        nnz = x.nnz
+        figures |= {"nnz": nnz, "density": nnz / count if count else math.nan}
+    return figures
