@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import zarr
+from scipy import special, stats
+from scipy.spatial.distance import cdist
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -48,3 +51,49 @@ def test_cluster(tmp_path):
     out = run("cluster.py", "--rows", "1000", folder=tmp_path)
     assert "dashboard: http://127.0.0.1:" in out
     assert "variance: 0.083" in out
+
+
+def printed_numbers(text):
+    return [float(number) for number in re.findall(r"(?<![\d.])[-+]?\d+(?:\.\d+)?(?![\d%])", text)]
+
+
+def test_perplexity(tmp_path):
+    rng = np.random.default_rng(0)
+    logits, tokens = rng.normal(0, 3, (2, 9, 6)).astype("float32"), rng.integers(1, 6, (2, 9))
+    logits[..., 0], tokens[1, 6:] = -np.inf, -100
+    np.save(tmp_path / "logits.npy", logits)
+    np.save(tmp_path / "tokens.npy", tokens)
+    out = run("perplexity.py", "logits.npy", "tokens.npy", "--entropy", "entropy.npy", folder=tmp_path)
+
+    log_p, real = special.log_softmax(logits[:, :-1].astype(float), -1), tokens[:, 1:] >= 0
+    entropy, labels = stats.entropy(np.exp(log_p), axis=-1), tokens[:, 1:][real]
+    loss, right = -log_p[real][range(13), labels].mean(), log_p[real].argmax(-1) == labels
+    expected = [13, loss, np.exp(loss), entropy[real].mean(), right.mean()]
+    np.testing.assert_allclose(printed_numbers(out), expected, rtol=1e-6, atol=5e-5)
+    np.testing.assert_allclose(np.load(tmp_path / "entropy.npy"), entropy, atol=1e-6)
+
+
+def test_climate_anomaly(tmp_path):
+    month = np.arange(48)[:, None, None]
+    values = 280 + 10 * np.sin(month * np.pi / 6) + month / 24 + np.random.default_rng(0).random((48, 5, 6))
+    values[3, 1, 2] = np.nan
+    zarr.create_array(tmp_path / "tas.zarr", data=values, chunks=(10, 5, 4))
+    out = run("climate_anomaly.py", "tas.zarr", "anomaly.zarr", "--baseline", "3", folder=tmp_path)
+
+    expected = values - np.array([np.nanmean(values[n % 12 : 36 : 12], 0) for n in range(48)])
+    np.testing.assert_allclose(zarr.open_array(tmp_path / "anomaly.zarr")[:], expected, atol=1e-12)
+    figures = [expected[-12:].mean(), *np.nanquantile(expected, [0.05, 0.95])]
+    np.testing.assert_allclose(printed_numbers(out), figures, atol=5e-5)
+
+
+def test_nearest_neighbours(tmp_path):
+    values = np.random.default_rng(0).normal(size=(500, 24)).astype("float32")
+    values[5] = 0
+    np.save(tmp_path / "embeddings.npy", values)
+    out = run("nearest_neighbours.py", "embeddings.npy", "7", "499", "-k", "4", folder=tmp_path)
+
+    for row, line in zip([7, 499], out.splitlines(), strict=True):
+        distances = cdist(values[[row]], values, "cosine")[0]
+        nearest = np.argsort(distances)[1:5]
+        expected = np.column_stack([nearest, 1 - distances[nearest]]).ravel()
+        np.testing.assert_allclose(printed_numbers(line), [row, *expected], atol=5e-5)
