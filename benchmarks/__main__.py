@@ -11,7 +11,17 @@ import psutil
 from dask.system import CPU_COUNT
 from llvmlite.binding import get_host_cpu_name
 
-from benchmarks import cluster, conversion, graphs, memory, reductions, sparse, zarr_variance
+from benchmarks import (
+    cluster,
+    conversion,
+    graphs,
+    memory,
+    order,
+    reductions,
+    sparse,
+    xarray_anomaly,
+    zarr_variance,
+)
 from benchmarks.data import Data
 
 # Each takes the data, prints what it measures, and returns its targets.
@@ -23,6 +33,8 @@ TOPICS = {
     "graphs": graphs.run,
     "conversion": conversion.run,
     "sparse": sparse.run,
+    "order": order.run,
+    "xarray": xarray_anomaly.run,
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,8 @@ def to_dask(x: ArrayLike, chunks: Chunks = None) -> Any:
 
     Parameters
     ----------
-    x : array_like
+    x : array_like, or xarray's DataArray or Dataset
+        Of xarray's, a copy is made whose lazy variables are dask arrays, as ``to_zarr`` needs.
     chunks : int or tuple of int, optional
         Their shape, with -1 for a whole axis. By default they take at most 64 MiB each, unless the
         stored chunks are larger.
@@ -34,6 +36,19 @@ def to_dask(x: ArrayLike, chunks: Chunks = None) -> Any:
     >>> (nf.arange(6) * 2).to_dask(chunks=4).chunks
     ((4, 2),)
     """
+    xarray = sys.modules.get("xarray")
+    if xarray is not None and isinstance(x, xarray.DataArray | xarray.Dataset):
+        copy = x.copy(deep=False)
+        held = (
+            copy.variables
+            if isinstance(x, xarray.Dataset)
+            else {None: copy.variable, **copy.coords.variables}
+        )
+        for variable in held.values():
+            if dask.base.is_dask_collection(variable) and isinstance(variable.data, Array):
+                variable.data = to_dask(variable.data, chunks)
+                variable.encoding.pop("chunks", None)  # the source's, which a writer would insist on
+        return copy
     expr = expression(x)
     return foreign.to_dask(expr, None if chunks is None else checked_chunks(chunks, expr.shape))
 

@@ -71,7 +71,7 @@ def from_dask(
     if not is_dask_array(array):
         raise TypeError(
             f"{owner}: a {type(array).__module__} collection would be loaded whole. "
-            "Compute it first, or convert it to a dask.array."
+            "Compute it first, or pass the array in it, such as a DataArray's .data."
         )
     dtype = dtypes.supported(array.dtype, owner)
     example = dask_array().utils.meta_from_array(array)
