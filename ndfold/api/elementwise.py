@@ -6,7 +6,7 @@ import operator
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from ndfold.api.namespace import check_device
 from ndfold.array import Array, ArrayLike, Result, delivered, expression, method, operand, snapshot
@@ -14,8 +14,6 @@ from ndfold.expr import dtypes, node
 from ndfold.expr.dtypes import I64, bounds, is_exact
 from ndfold.expr.operations import definite, operate
 from ndfold.expr.ops import signature
-
-Out = NDArray[Any] | None
 
 _DOC = """{summary}
 

@@ -230,7 +230,7 @@ _BY_NAME: dict[Function, Function] = {
     np.fliplr: partial(views.flip, axis=1),
     np.flatnonzero: lambda x: indexing.nonzero(x.ravel())[0],
     np.argwhere: lambda x: rearranging.stack(indexing.nonzero(x), 1),
-    np.outer: lambda a, b, /: products.tensordot(rearranging.ravel(a), rearranging.ravel(b), 0),
+    np.outer: lambda a, b, /: products.tensordot(np.ravel(a), np.ravel(b), 0),
     np.trace: lambda x, offset=0, axis1=0, axis2=1, dtype=None: x.diagonal(offset, axis1, axis2).sum(
         -1, dtype=dtype
     ),

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ndfold.api.creation import asarray
-from ndfold.api.rearranging import diagonal
+from ndfold.api.rearranging import diagonal, together
 from ndfold.api.views import ALL, broadcast_to
 from ndfold.array import Array, ArrayLike, Result, delivered, expression, method
 from ndfold.expr.dtypes import BOOL
@@ -70,7 +70,7 @@ def tensordot(x: ArrayLike, y: ArrayLike, /, axes: int | Sequence[Any] = 2) -> A
     >>> nf.tensordot([[1, 2], [3, 4]], [10, 1], axes=(0, 0)).compute()
     array([13, 24])
     """
-    a, b = asarray(x), asarray(y)
+    a, b = together((x, y), "tensordot")
     if isinstance(axes, int | np.integer):
         if not 0 <= axes <= min(a.ndim, b.ndim):
             raise ValueError(f"tensordot: shapes {a.shape} and {b.shape} do not both have {axes} axes.")
@@ -92,7 +92,7 @@ def dot(x: ArrayLike, y: ArrayLike, /, out: Result | None = None) -> Result:
     >>> nf.dot([[1, 2], [3, 4]], [10, 1]).compute()
     array([12, 34])
     """
-    a, b = asarray(x), asarray(y)
+    a, b = together((x, y), "dot")
     return delivered(expression(tensordot(a, b, (-1, -min(b.ndim, 2)) if a.ndim and b.ndim else 0)), out)
 
 
@@ -130,7 +130,7 @@ def einsum(
     if not isinstance(subscripts, str):
         raise TypeError("einsum takes its subscripts first, as text such as 'ij,jk->ik'.")
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
-    given, texts = [asarray(x, dtype=dtype) for x in operands], inputs.split(",")
+    given, texts = [asarray(x, dtype=dtype) for x in together(operands, "einsum")], inputs.split(",")
     if len(texts) != len(given):
         raise ValueError(f"einsum: {subscripts!r} names {len(texts)} arrays, and there are {len(given)}.")
     named = [_labels(text, x.ndim) for text, x in zip(texts, given, strict=True)]

@@ -93,11 +93,11 @@ def flatten(x: Array, /, order: str = "C") -> Array:
     return reshape(x, -1, order, copy=True)
 
 
-def _parts(arrays: Iterable[ArrayLike], owner: str) -> list[Array]:
+def together(arrays: Iterable[ArrayLike], owner: str) -> list[Array]:
+    """The arrays to be combined. What meets a lazy array may be a buffer that a loop reuses."""
     listed = list(arrays)
     if not listed:
         raise ValueError(f"{owner} needs at least one array.")
-    # What is added to a lazy array may be a buffer that a loop reuses.
     lazy = any(isinstance(x, Array) for x in listed)
     return [Array(definite(snapshot(x, owner)) if lazy else expression(x, owner)) for x in listed]
 
@@ -112,7 +112,7 @@ def concat(arrays: Iterable[ArrayLike], /, axis: int | None = 0) -> Array:
     >>> nf.concat([nf.arange(2), [7.5]]).compute()
     array([0. , 1. , 7.5])
     """
-    exprs = [expression(x.ravel() if axis is None else x) for x in _parts(arrays, "concat")]
+    exprs = [expression(x.ravel() if axis is None else x) for x in together(arrays, "concat")]
     dtype = common_dtype(*{x.dtype: x for x in exprs}.values())
     along = checked_axis(0 if axis is None else axis, len(exprs[0].shape))
     return Array(rearranging.concat([cast(x, dtype) for x in exprs], along))
@@ -129,7 +129,7 @@ def stack(arrays: Iterable[ArrayLike], /, axis: int = 0) -> Array:
     >>> nf.stack([nf.arange(2), [7, 8]], axis=1).compute().tolist()
     [[0, 7], [1, 8]]
     """
-    parts = _parts(arrays, "stack")
+    parts = together(arrays, "stack")
     if len(shapes := dict.fromkeys(x.shape for x in parts)) > 1:
         raise ValueError(f"stack needs arrays of one shape, not {' and '.join(map(str, list(shapes)[:2]))}.")
     axis = checked_axis(axis, parts[0].ndim + 1)

@@ -137,6 +137,7 @@ def test_long_chains():
         lambda t, buffer: np.maximum(t, buffer) + t,
         lambda t, buffer: t + t @ np.diag(buffer) + np.where(buffer > 1, t, buffer),
         lambda t, buffer: np.concatenate([t, buffer[:1]]),
+        lambda t, buffer: np.dot(t + 1, buffer) + np.einsum("i,i->i", t, buffer) + np.outer(t, buffer)[0],
         lambda t, buffer: np.vstack([t, buffer]),
         lambda t, buffer: t.__setitem__(int(buffer[0]), buffer[1:2].reshape(())) or t,
     ],
