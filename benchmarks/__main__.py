@@ -12,11 +12,14 @@ from dask.system import CPU_COUNT
 from llvmlite.binding import get_host_cpu_name
 
 from benchmarks import (
+    cliffs,
     cluster,
     conversion,
     graphs,
+    in_memory,
     memory,
     order,
+    overheads,
     reductions,
     sparse,
     xarray_anomaly,
@@ -27,6 +30,9 @@ from benchmarks.data import Data
 # Each takes the data, prints what it measures, and returns its targets.
 TOPICS = {
     "reductions": reductions.run,
+    "in-memory": in_memory.run,
+    "cliffs": cliffs.run,
+    "overheads": overheads.run,
     "zarr": zarr_variance.run,
     "memory": memory.run,
     "cluster": cluster.run,

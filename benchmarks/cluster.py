@@ -132,4 +132,5 @@ def run(data):
     targets = bounded(data)
     print("\non 2 workers: ", end="")
     with nf.cluster(**PEER_WORKERS):
-        return targets + [replace(t, what=f"on 2 workers, {t.what}") for t in reductions.run(data)]
+        speed = reductions.run(data, target=2.5)[0]
+    return [*targets, replace(speed, what=f"on 2 workers, {speed.what}")]

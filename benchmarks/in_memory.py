@@ -1,4 +1,4 @@
-"""The six jobs on 1 GiB in memory, against PyTorch and torch.compile. It needs `pip install torch`."""
+"""The six jobs on 1 GiB in memory, against PyTorch and torch.compile."""
 
 from functools import partial
 from statistics import geometric_mean

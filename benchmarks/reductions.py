@@ -37,7 +37,7 @@ def with_peer(job, path, chunk_mib):
     return dask.compute(job(peer.mapped(path, chunk_mib)))
 
 
-def run(data):
+def run(data, target=3.5):
     path = data.matrix(1)
     print(
         f"{nf.open(path)}, {path.stat().st_size / 2**20:,.0f} MiB, warm page cache, best of {RUNS}, seconds"
@@ -58,5 +58,8 @@ def run(data):
             flush=True,
         )
     return [
-        Target("speed over tuned dask.array, geometric mean", geometric_mean(ratios), "at least", 2.5, "x")
+        Target(
+            "speed over tuned dask.array, geometric mean", geometric_mean(ratios), "at least", target, "x"
+        ),
+        Target("speed over tuned dask.array, worst job", min(ratios), "at least", 1, "x"),
     ]

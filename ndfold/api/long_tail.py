@@ -19,7 +19,7 @@ from ndfold.runtime.foreign import dask_array
 Function = Callable[..., Any]
 
 
-def _as_numpy_calls(theirs: Function, ours: Function) -> Function:
+def as_numpy_calls(theirs: Function, ours: Function) -> Function:
     """`ours` under NumPy's signature: its leading arguments by position, and the others by name."""
     taken = inspect.signature(ours).parameters
     leading = sum(p.kind is p.POSITIONAL_ONLY for p in taken.values()) or 1
@@ -124,11 +124,9 @@ _OURS: dict[Function, Function] = {
     **{getattr(np.fft, name): getattr(fft, name) for name in fft.__all__ if not name.endswith("freq")},
     **{getattr(np.linalg, name): getattr(linalg, name) for name in linalg.__all__},
 }
-_DASK_NAMES = """
-    corrcoef cov diag diagonal digitize ediff1d einsum isin outer trace
-"""
+_DASK_NAMES = ("corrcoef", "cov", "diag", "digitize", "ediff1d", "isin")
 
 NUMPY_FUNCTIONS: dict[Function, Function] = {
-    **{theirs: _as_numpy_calls(theirs, ours) for theirs, ours in _OURS.items()},
-    **{getattr(np, name): _in_dask(name) for name in _DASK_NAMES.split()},
+    **{theirs: as_numpy_calls(theirs, ours) for theirs, ours in _OURS.items()},
+    **{getattr(np, name): _in_dask(name) for name in _DASK_NAMES},
 }

@@ -23,7 +23,7 @@ from ndfold.api import (
     views,
 )
 from ndfold.api.creation import asarray
-from ndfold.api.long_tail import _as_numpy_calls
+from ndfold.api.long_tail import as_numpy_calls
 from ndfold.api.numpy_ufuncs import into, reduce
 from ndfold.api.reductions import Axis
 from ndfold.array import Array, ArrayLike, expression, method, wraps_arrays
@@ -256,7 +256,7 @@ _BY_NAME: dict[Function, Function] = {
 
 FUNCTIONS: dict[Function, Function] = {
     **long_tail.NUMPY_FUNCTIONS,
-    **{theirs: _as_numpy_calls(theirs, ours) for theirs, ours in _BY_NAME.items()},
+    **{theirs: as_numpy_calls(theirs, ours) for theirs, ours in _BY_NAME.items()},
     # NumPy states no signature for these, or one that takes any number of arguments.
     np.where: _where,
     np.concatenate: _joining(rearranging.concat),

@@ -39,7 +39,7 @@ _IN_FLAGS = {
     "with nf.save": "with -o",
     "memory_limit is": "--memory-limit is",
     "memory_limit must": "--memory-limit must",
-    ", or nf.save those reductions and open them again": "",
+    ", or nf.save those and open them again": "",
     "chunks=": "--chunks",
     "chunks must": "--chunks must",
     "stack=True": "--stack",

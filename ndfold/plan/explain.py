@@ -11,7 +11,6 @@ from ndfold.backends.discovery import named
 from ndfold.backends.schedule import Sweep
 from ndfold.expr.indexing import Shape, axes_of, volume
 from ndfold.expr.node import Expr
-from ndfold.plan.chunkwise import chunkwise
 from ndfold.plan.passes import Pass
 from ndfold.plan.planner import Plan
 from ndfold.sizes import size_text
@@ -126,7 +125,7 @@ def explain(
             tuple(work.names),
             work.routine.shape,
             work.routine.block,
-            chunkwise(work, split).tasks,
+            split.tasks,
             bytes_read(work),
             any(isinstance(s, Sparse) for s in work.sources),
         )

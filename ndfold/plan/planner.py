@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from ndfold.backends.protocol import Backend
 from ndfold.expr.node import Expr
+from ndfold.plan.chunkwise import chunkwise
 from ndfold.plan.jobs import Request
 from ndfold.plan.memory import Resources, device_bytes, peak_bytes
 from ndfold.plan.passes import Pass
@@ -94,7 +95,7 @@ def make_plan(
         elements = settings.element_threshold or default_threshold(
             work.routine, resources.workers * resources.threads, on_device
         )
-        split = Split.by_thresholds(work.routine, elements, settings.tad_threshold)
+        split = chunkwise(work, Split.by_thresholds(work.routine, elements, settings.tad_threshold))
         if split.tasks > MAX_TASKS:
             raise ValueError(f"element_threshold={elements} makes over {MAX_TASKS:,} tasks. Raise it.")
         # Smaller tasks hold less, but more of them may be alive at once, so try them all in turn.

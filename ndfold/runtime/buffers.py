@@ -16,6 +16,7 @@ from ndfold.expr.operations import fitted, narrowed
 from ndfold.runtime.execute import Computation
 from ndfold.storage.mapped import Mapping, mapping
 from ndfold.storage.memory import InMemory
+from ndfold.storage.pieces import Lazy
 from ndfold.storage.protocol import Stored, Values
 from ndfold.storage.publish import sized
 from ndfold.storage.staging import Staged
@@ -58,6 +59,8 @@ def _store_through_file(expr: Expr, values: Values, parent: str | None, **schedu
 
 
 def _overlaps(stored: Stored, values: Values, written: Mapping | None) -> bool:
+    if isinstance(stored, Lazy):  # its tasks may read anything
+        return True
     if isinstance(stored, InMemory) and may_overlap(stored.values, values):
         return True
     if written is None or stored.on_device:

@@ -12,7 +12,6 @@ from dask.task_spec import DataNode, Task, TaskRef
 from ndfold.devices import to_host
 from ndfold.expr.indexing import Box, Picks, footprint
 from ndfold.expr.node import Expr
-from ndfold.plan.chunkwise import chunkwise
 from ndfold.plan.explain import bytes_read
 from ndfold.plan.feeds import reached
 from ndfold.plan.jobs import Product
@@ -63,7 +62,7 @@ class Graph:
                 stored.settle()
         for fused, split in plan.passes:
             renew(fused.sources, self._held, self.tasks)
-            _PassTasks(self, fused, chunkwise(fused, split)).add()
+            _PassTasks(self, fused, split).add()
 
     def add(self, key: Any, function: Any, *args: Any) -> Any:
         self.tasks[key] = Task(key, function, *args)

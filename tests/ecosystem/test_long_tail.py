@@ -78,18 +78,14 @@ CASES = [
     case(np.pad, REALS, ((1, 4), (0, 3)), "reflect"),
     case(np.pad, COUNTS, (2, 1), mode="edge"),
     case(np.pad, COUNTS, (5, 1), mode="wrap"),
-    case(np.einsum, "ij,kj->ik", REALS, REALS),
     case(np.apply_along_axis, np.median, 0, REALS),
     case(np.apply_along_axis, np.roll, -1, COUNTS, shift=2),
     case(np.corrcoef, REALS),
     case(np.cov, REALS, rowvar=False),
     case(np.diag, REALS[0], 1),
-    case(np.diagonal, CUBE, 1),
     case(np.digitize, REALS, [-1, 0, 1]),
     case(np.ediff1d, REALS),
     case(np.isin, COUNTS, [1, -3]),
-    case(np.outer, REALS[0], COUNTS[1]),
-    case(np.trace, REALS, 1),
     *(
         case(getattr(np.fft, name), CUBE, axis=1)
         for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
@@ -240,3 +236,10 @@ def test_bad_arguments(call, error, words, no_compute):
 def test_importing_ndfold_leaves_the_heavy_libraries_alone():
     code = "import sys, ndfold; print(*{'dask.array', 'xarray', 'torch', 'pandas'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+
+
+def test_storing_over_what_dask_array_reads():
+    z = np.arange(4e6).reshape(2000, 2000)
+    expected = z[::-1].copy()
+    nf.store(nf.sort(nf.asarray(z, chunks=(100, -1)))[::-1], z)
+    np.testing.assert_array_equal(z, expected)
