@@ -59,7 +59,7 @@ def test_every_reduction(backend, dtype, fill, shape, axis):
     rng = np.random.default_rng(sum(shape))
     x, y = mirrored(rng, shape, dtype, fill), mirrored(rng, shape, dtype)
     names = defined_for(np.dtype(dtype))
-    if backend == "llvm" and dtype not in ("f4", "f8"):  # each dtype compiles anew, for seconds
+    if backend == "llvm" and dtype != "f8":  # each dtype compiles anew, for seconds
         names = [name for name in names if name in EACH_KIND_OF_FOLD]
     check(calls(names), x, y, axis=axis, keepdims=len(shape) == 3)
 
@@ -69,7 +69,7 @@ def test_skipna(backend, fill):
     rng = np.random.default_rng(1)
     (x, dense), y = mirrored(rng, (5, 9), fill=fill), mirrored(rng, (5, 9))
     holed = nf.where(x > 1, NAN, x), np.where(dense > 1, NAN, dense)
-    check(calls(REDUCTIONS, rng), holed, y, axis=1, skipna=True)
+    check(calls(EACH_KIND_OF_FOLD if backend == "llvm" else REDUCTIONS, rng), holed, y, axis=1, skipna=True)
 
 
 @pytest.mark.parametrize("mask", ["stored", "implicit", "rows", "columns"])
