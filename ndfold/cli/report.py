@@ -24,7 +24,7 @@ _STYLE = """
 @media screen and (prefers-color-scheme: dark) {
   :root {
     --page: #11151c; --card: #1a202a; --line: #2b3340; --text: #e5e9f0; --faint: #97a1b2;
-    --accent: #6f9bff; --tail: #2c3b5a; --far: #eab04e; --warn: #eab04e; --bad: #ff847b; --good: #55c98c;
+    --accent: #6f9bff; --tail: #35486e; --far: #eab04e; --warn: #eab04e; --bad: #ff847b; --good: #55c98c;
   }
 }
 * { box-sizing: border-box; }
@@ -32,7 +32,7 @@ body {
   max-width: 1280px; margin: 0 auto; padding: 28px 24px; background: var(--page); color: var(--text);
   font: 14px/1.45 Inter, system-ui, sans-serif; font-variant-numeric: tabular-nums;
 }
-h1, h3, p, dd { overflow-wrap: anywhere; }
+h1, h3, p, #totals dd { overflow-wrap: anywhere; }
 h1 { margin: 0 0 18px; font-size: 24px; letter-spacing: -0.02em; }
 h2 { margin: 30px 0 2px; font-size: 16px; }
 h3 {
@@ -72,7 +72,10 @@ svg, .blank { width: 100%; height: 84px; margin-top: 10px; border-bottom: 1px so
 path { fill: currentColor; }
 .blank { display: grid; place-items: center; }
 .scale { display: flex; justify-content: space-between; min-height: 20px; margin: 2px 0 2px; }
-article dl { display: grid; grid-template-columns: repeat(5, auto); gap: 4px 10px; margin-top: 6px; }
+article dl {
+  display: grid; grid-template-columns: repeat(5, auto); gap: 4px 10px; margin-top: 6px;
+  overflow-x: auto; white-space: nowrap;
+}
 article dt { font-size: 11.5px; }
 article dd { font-size: 12.5px; }
 """
@@ -122,6 +125,11 @@ def _text(text: str) -> str:
     return html.escape(printable(text))
 
 
+def _number(value: complex) -> str:
+    """Short enough for a card, so a long integer is rounded too."""
+    return cell(float(value) if isinstance(value, int) and abs(value) >= 10**7 else value, 4)
+
+
 def _not_finite(figures: Figures) -> int:
     return int(figures["nan"] + figures["inf"])
 
@@ -156,8 +164,8 @@ def _card(row: Row) -> str:
     facts += [f"{figures['nnz']:,} stored"] if "nnz" in figures else []
     facts += ["chart and quantiles of the magnitudes"] * is_complex
     zeros = f"{100 * figures['zeros'] / figures['count']:.3g}%" if figures["count"] else "-"
-    shown = [(key, cell(figures[key], 4)) for key in ("mean", "std", "absmax", "norm2")] + [("zeros", zeros)]
-    shown += [(percentile(float(q)), cell(value, 4)) for q, value in figures.get("quantiles", {}).items()]
+    shown = [(key, _number(figures[key])) for key in ("mean", "std", "absmax", "norm2")] + [("zeros", zeros)]
+    shown += [(percentile(float(q)), _number(value)) for q, value in figures.get("quantiles", {}).items()]
     terms = "".join(f"<div><dt>{term}</dt><dd>{value}</dd></div>" for term, value in shown)
     header = f"<header><h3>{_text(row.name)}</h3>{badges}<p>{' · '.join(facts)}</p></header>"
     return f"<article>{header}{_chart(figures, is_complex)}<dl>{terms}</dl></article>"
@@ -179,8 +187,8 @@ def _chart(figures: Figures, is_complex: bool) -> str:
             paths["bars"] += _bar(n, _HEIGHT * count / peak)
     drawn = "".join(f'<path class="{kind}" d="{path}"/>' for kind, path in paths.items() if path)
     ends = [edges[0], edges[-1]] if is_complex else [figures["min"], figures["max"]]
-    low, high = (cell(end, 4) for end in ends)
-    marks = ["", f"all {low}", ""] if ends[0] == ends[1] else [low, cell(edges[len(counts) // 2], 4), high]
+    low, high = map(_number, ends)
+    marks = ["", f"all {low}", ""] if ends[0] == ends[1] else [low, _number(edges[len(counts) // 2]), high]
     return (
         f'<svg viewBox="0 0 {_SLOT * len(counts)} {_HEIGHT}" preserveAspectRatio="none" role="img" '
         f'aria-label="Histogram from {low} to {high}">{drawn}</svg>'
