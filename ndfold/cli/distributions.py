@@ -156,8 +156,8 @@ def _edges(low: Floats, high: Floats, bins: int) -> Floats:
     with np.errstate(over="ignore", invalid="ignore"):
         edges = np.where(np.isfinite(high - low), low + (high - low) * part, low * (1 - part) + high * part)
     edges[..., -1:] = high
-    np.minimum(edges, high, out=edges)
-    return edges
+    bounded: Floats = np.minimum(edges, high)
+    return bounded
 
 
 def _fences(lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
