@@ -101,7 +101,7 @@ class _Builder(Emitter):
             return []
 
         def in_bands(at: Offsets, _: Running) -> Running:
-            """A few rows at a time, from end to end. Between bands, the running values wait in their tiles."""
+            """A few rows at a time, end to end. Between bands, running values wait in their tiles."""
             rows = self.lengths[reduced[0]]
 
             def band(first: str, _: Running) -> Running:
