@@ -147,12 +147,16 @@ def total_of_products(tile: Tile, *terms: Sequence[Expr]) -> Total:
     degree = len(terms[0])
     drop = {1: 64, 2: 546}[degree]  # brings the largest possible term under _SAFE_TERM
     plain = added(None)
-    peak = tile.largest(abs(plain)) if degree == 1 else maximum(tile.largest(plain), -tile.smallest(plain))
-    shift = where(peak <= _SAFE_TERM, 0, drop)
+    if degree == 1:  # a second total is hidden by the wait for memory, and a second sweep is not
+        total, scaled = (bounded_total(tile, x) for x in (plain, added(const(2.0**-drop, F64))))
+        assert total.low is not None and scaled.low is not None
+        safe = abs(total.high) + abs(total.low) <= _SAFE_TERM
+        high, low = where(safe, total.high, scaled.high), where(safe, total.low, scaled.low)
+        return Total(high=high, low=low, power=where(safe, 0, drop))
+    shift = where(maximum(tile.largest(plain), -tile.smallest(plain)) <= _SAFE_TERM, 0, drop)
     total = bounded_total(tile, added(power_of_two(-shift)), shift * degree)
-    if degree == 2:  # scaling can turn inf * tiny into inf * 0, and then the extremes tell the truth
-        extremes = tile.largest(plain) + tile.smallest(plain)
-        total.high = where(isnan(total.high), extremes, total.high)
+    # Scaling can turn inf * tiny into inf * 0, and then the extremes tell the truth.
+    total.high = where(isnan(total.high), tile.largest(plain) + tile.smallest(plain), total.high)
     return total
 
 
