@@ -15,6 +15,7 @@ from ndfold.expr.node import Expr, Operand, broadcast, cast, coerce, common_dtyp
 from ndfold.reductions import conditions, entropies, extremes, moments, pairs, sums
 from ndfold.reductions.apply import included, reduced
 from ndfold.reductions.declaration import Reduction
+from ndfold.reductions.queries import cosine_with_query
 
 Axis = int | tuple[int, ...] | None
 D = TypeVar("D", bound=type[Reduction])
@@ -195,6 +196,12 @@ def _pair(
 ) -> Result:
     given: list[Operand] = [operand(x), operand(y, "y")]
     inputs = [coerce(each, common_dtype(*given), "scalar") for each in given]
+    sparse, other = sorted(inputs, key=lambda each: not each.sparse)
+    is_query = sparse.sparse and other.shape != sparse.shape and sparse.dtype.kind != "c"
+    if is_query and issubclass(declaration, pairs.CosineSimilarity) and where is None and not skipna:
+        similarity = cosine_with_query(sparse, other, axis, keepdims)
+        result = 1 - similarity if declaration is pairs.CosineDistance else similarity
+        return delivered(cast(result, declaration().result_dtype(sparse.dtype)), out)
     return delivered(_apply(declaration(), inputs, axis, keepdims, where, skipna), out)
 
 

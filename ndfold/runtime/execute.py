@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from ndfold.backends.discovery import named
 from ndfold.errors import MemoryLimitError
+from ndfold.expr.dtypes import BF16
 from ndfold.expr.node import Expr
 from ndfold.expr.operations import source
 from ndfold.plan.explain import Explanation, explain
@@ -57,6 +58,8 @@ class Computation:
         if sparse != "done" and any(expr.sparse for expr in exprs):
             exprs = self._resolver.resolved(exprs)
         remote = self._scheduler.resources.remote
+        # Dask loses the dtype of bfloat16 when it moves a CuPy array.
+        resident = resident and not (remote and any(expr.dtype == BF16 for expr in exprs))
         # Workers cannot write to this process's memory, so they send back what belongs there.
         requests = [
             Request(expr, target, remote and (target is None or isinstance(target, InMemory)), resident)
@@ -64,6 +67,7 @@ class Computation:
         ]
         backend = selected(self._scheduler, exprs) if supposing is None else supposed(settings, supposing)
         self.plan: Plan = make_plan(requests, settings, self._scheduler.resources, *backend)
+        self.plan = replace(self.plan, refusal=self._resolver.refusal or self.plan.refusal)
         self._planner_refusal = self.plan.refusal
         returned = sum(
             math.prod(r.expr.shape) * r.expr.dtype.itemsize * (1 + (r.target is None))

@@ -87,7 +87,7 @@ def test_a_file_is_only_data(text, message, tmp_path):
     ("name", "module", "package"),
     [
         ("laptop", "distributed", r"ndfold\[distributed\]"),
-        ("gpu", "dask_cuda", "dask-cuda"),
+        ("gpu", "dask_cuda", r"ndfold\[cuda12\]"),
         ("slurm", "dask_jobqueue", r"ndfold\[slurm\]"),
     ],
 )

@@ -164,6 +164,13 @@ def test_a_client_with_no_gpu_drives_workers_that_have_one(gpu_client):
     assert {(each["backend"], each["device"]) for each in snapshots if each["tasks"]} == {("cuda", NAME)}
 
 
+def test_bfloat16_is_persisted_in_the_workers_host_memory(gpu_client):
+    kept = nf.arange(100).astype("bfloat16").persist()
+    held = gpu_client.run(lambda dask_worker: [v for v in dask_worker.data.values() if hasattr(v, "dtype")])
+    assert {type(v) for values in held.values() for v in values if v.dtype == kept.dtype} == {np.ndarray}
+    assert kept.sum().compute() == 4950
+
+
 def test_one_worker_without_a_gpu_puts_the_plan_on_the_cpu(gpu_cluster, gpu_client):
     assert chosen() == "cuda"
     gpu_cluster.scale(3)

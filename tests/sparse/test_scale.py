@@ -155,3 +155,13 @@ def test_explain_gives_the_refusal(large):
         with pytest.raises(nf.MemoryLimitError, match="memory_limit is 9") as raised:
             large[0].var().compute()
     assert refusal == str(raised.value)
+
+
+@pytest.mark.parametrize("dense", [True, False])
+def test_a_cosine_search_follows_the_stored_values(dense):
+    s = nf.coo([3.0, 4.0, 1e200], [[0, 0], [0, 9], [5, 9]], (SIDE, SIDE))
+    query = (np.arange(SIDE) == 9) * 2e200 if dense else s[5]
+    got = nf.compute(nf.cosine_similarity(s, query, axis=1), nf.cosine_distance(query, s, axis=-1))
+    expected = np.full(SIDE, np.nan)
+    expected[[0, 5]] = 0.8, 1
+    np.testing.assert_allclose(got, [expected, 1 - expected], atol=1e-15)

@@ -276,6 +276,11 @@ class _Builder(Emitter):
         lanes = mask or literal(True, BOOL)
         return f"{suffix(dtype)}.{end}", [where, ("i32", "1"), (vector_type(BOOL), lanes.text)]
 
+    def prefetch(self, pointer: str, distance: int, dtype: DType) -> None:
+        for line in range(0, LANES * dtype.itemsize, 64):
+            ahead = self.emit(f"getelementptr i8, ptr {pointer}, i64 {distance + line}")
+            self.intrinsic("prefetch.p0", "void", [("ptr", ahead), ("i32", "0"), ("i32", "3"), ("i32", "1")])
+
     def load(self, k: int, offset: str, dtype: DType, mask: Mask) -> Vector:
         stored, spacing = _in_memory(dtype), self.kernel.spacing[k]
         pointer, vector = self.pointer(k, offset, stored), vector_type(stored)
@@ -284,12 +289,10 @@ class _Builder(Emitter):
         elif spacing == ADJACENT and mask is None:
             text = self.emit(f"load {vector}, ptr {pointer}, align 1")
             distance = _AHEAD_IN_ROWS if self.folds and not self.kernel.lanes_reduced else _AHEAD
-            for line in range(0, LANES * dtype.itemsize, 64):
-                ahead = self.emit(f"getelementptr i8, ptr {pointer}, i64 {distance + line}")
-                self.intrinsic(
-                    "prefetch.p0", "void", [("ptr", ahead), ("i32", "0"), ("i32", "3"), ("i32", "1")]
-                )
+            self.prefetch(pointer, distance, dtype)
         else:
+            if spacing == ADJACENT and self.kernel.ragged:  # a short slice is one masked load
+                self.prefetch(pointer, _AHEAD, dtype)
             end, args = self.masked(k, pointer, stored, mask)
             name = "load" if spacing == ADJACENT else "gather"
             text = self.intrinsic(f"masked.{name}.{end}", vector, [*args, (vector, "zeroinitializer")])

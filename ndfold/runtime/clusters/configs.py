@@ -42,7 +42,7 @@ _KUBERNETES = "image name namespace n_workers threads_per_worker memory_limit re
 
 KINDS = {
     "local": Kind(f"{_LOCAL} processes", {}),
-    "gpu": Kind(f"{_LOCAL} {_DEVICE} CUDA_VISIBLE_DEVICES", {"dask_cuda": "dask-cuda[cu12]>=26.8"}),
+    "gpu": Kind(f"{_LOCAL} {_DEVICE} CUDA_VISIBLE_DEVICES", {"dask_cuda": "ndfold[cuda12]"}),
     "ssh": Kind(f"{_SSH} workers_per_host", {"asyncssh": "ndfold[ssh]"}, ("hosts",)),
     "ssh-gpu": Kind(f"{_SSH} {_DEVICE}", {"asyncssh": "ndfold[ssh]"}, ("hosts",)),
     "slurm": Kind(_SLURM, {"dask_jobqueue": "ndfold[slurm]"}, ("cores", "memory")),
