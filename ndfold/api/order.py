@@ -18,7 +18,7 @@ from ndfold.expr.indexing import checked_axes, checked_axis, subscript, volume
 from ndfold.expr.node import Expr, apply, broadcast, cast, require, scalar, view
 from ndfold.expr.operations import positions, squeeze, transpose
 from ndfold.expr.rearranging import reshape
-from ndfold.plan.domain import JOINT_BLOCK, LARGE_BLOCK
+from ndfold.plan.domain import LARGE_BLOCK
 from ndfold.plan.layout import Layouts
 from ndfold.reductions import extremes, order
 from ndfold.reductions.apply import reduced
@@ -36,9 +36,14 @@ def _with_axes(x: Expr, count: int) -> Expr:
     return _at(x, (..., *[None] * count))
 
 
+def _listed(q: Any) -> Expr:
+    """One value is a kernel's argument, so that equal calls are one expression."""
+    return broadcast(scalar(q[0], F64), (1,)) if len(q) == 1 else expression(q)
+
+
 def _neighbours(x: Expr, mask: Expr | None, axes: tuple[int, ...], q: Any) -> tuple[Expr, Expr, Expr]:
     """The values below and above each quantile, along a new last axis, and how many count."""
-    ranks = expression(np.tile(q, 2)), expression(np.repeat([0, 1], len(q)))
+    fractions = _listed(q)
     layout, kept = Layouts().of(x), [k for k in range(len(x.shape)) if k not in axes]
     slowest = max((layout.strides[k] for k in axes if x.shape[k] > 1), default=0)
     beside = min(volume(x.shape, [k for k in kept if 0 < layout.strides[k] < slowest]), _RUN)
@@ -49,27 +54,26 @@ def _neighbours(x: Expr, mask: Expr | None, axes: tuple[int, ...], q: Any) -> tu
         masked = None if mask is None else _with_axes(mask, added)
         return reduced(reduction, [_with_axes(x, added), *given], masked, axes, keepdims=True)
 
-    chunked = math.prod(layout.grain) > 1
-    if not cut and volume(x.shape, axes) * together <= (JOINT_BLOCK if chunked else 2 * LARGE_BLOCK):
-        keys, count = (found(order.Select(wanted), 1, *ranks) for wanted in ("key", "count"))
-    else:
-        left = order.key_bits(x.dtype)
-        widest = min(max((_BINS // (together * 2 * len(q))).bit_length() - 1, 4), 16)
-        state, first = [_with_axes(each, 1) for each in ranks], None
-        for passes in range(-(-left // widest), 0, -1):
-            bits = -(-left // passes)
-            left -= bits
-            given = [broadcast(each, (*each.shape[:-1], 2**bits)) for each in state]
-            if first is None:
-                *state, first = (
-                    found(order.FirstDigit(w, left), 2, *given) for w in ("key", "rank", "count")
-                )
-            else:
-                state = [found(order.NextDigit(w, left, bits), 2, *given) for w in ("key", "rank")]
-        assert first is not None
-        keys, count = _at(state[0], (..., 0)), _at(first, (..., 0))
-    values = order.value_of(keys, x.dtype)
-    return _at(values, np.s_[..., : len(q)]), _at(values, np.s_[..., len(q) :]), _at(count, np.s_[..., :1])
+    # Stored chunks are decoded whole, which makes a larger block worth its memory.
+    most = LARGE_BLOCK * (4 if together > beside else 2)
+    if not cut and volume(x.shape, axes) * together <= most:
+        low, high, count = (found(order.Select(each), 1, fractions) for each in ("low", "high", "count"))
+        return order.value_of(low, x.dtype), order.value_of(high, x.dtype), count
+
+    left, first = order.key_bits(x.dtype), None
+    widest = min(max((_BINS // (together * 2 * len(q))).bit_length() - 1, 4), 16)
+    state = [expression(each[:, None]) for each in (np.tile(q, 2), np.repeat([0, 1], len(q)))]
+    for passes in range(-(-left // widest), 0, -1):
+        bits = -(-left // passes)
+        left -= bits
+        given = [broadcast(each, (*each.shape[:-1], 2**bits)) for each in state]
+        if first is None:
+            *state, first = (found(order.FirstDigit(w, left), 2, *given) for w in ("key", "rank", "count"))
+        else:
+            state = [found(order.NextDigit(w, left, bits), 2, *given) for w in ("key", "rank")]
+    assert first is not None
+    low, high = (order.value_of(_at(state[0], np.s_[..., n : n + len(q), 0]), x.dtype) for n in (0, len(q)))
+    return low, high, _at(first, np.s_[..., :1, 0])
 
 
 def _between(low: Expr, high: Expr, part: Expr, dtype: DType) -> Expr:
@@ -97,7 +101,7 @@ def _quantiles(
     if not math.prod(x.shape) or not listed.size:
         return Array(broadcast(scalar(np.nan, dtype), (*fractions.shape, *shape)))
     low, high, count = _neighbours(x, mask, axes, listed)
-    position = order.position_of(expression(listed), count)
+    position = order.position_of(_listed(listed), count)
     part = position - apply("floor", position)
     if name == "median":  # NumPy takes the mean of the two
         low, high = cast(low, dtype), cast(high, dtype)
@@ -217,7 +221,7 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) 
 def histogram(
     x: ArrayLike,
     bins: int | ArrayLike = 10,
-    range: tuple[float, float] | None = None,
+    range: tuple[ArrayLike, ArrayLike] | None = None,
     density: bool = False,
     weights: ArrayLike = None,
     *,
@@ -256,8 +260,11 @@ def histogram(
     data = data if is_exact(data.dtype) else widened(data)
     mask = mask_of([data], where, skipna)
     bins = np.asarray(bins)
-    if range is None and not bins.ndim and bins >= 1 and 0 not in data.shape:
-        edges = _found_edges(data, mask, operator.index(bins))
+    if not bins.ndim and bins >= 1 and range is not None and any(isinstance(end, Array) for end in range):
+        ends = [widened(expression(end, "range")) for end in range]
+        edges = _edges(*(cast(end, node.common_dtype(*ends)) for end in ends), bins=operator.index(bins))
+    elif not bins.ndim and bins >= 1 and range is None and 0 not in data.shape:
+        edges = _edges(*_extremes(data, mask), bins=operator.index(bins))
     else:
         edges = expression(np.array(np.histogram_bin_edges(np.empty(0, data.dtype), bins[()], range)))
     given = [_with_axes(data, 1), _at(edges, np.s_[:-1]), _at(edges, -1)]
@@ -272,19 +279,24 @@ def histogram(
     return result, Array(edges)
 
 
-def _found_edges(x: Expr, mask: Expr | None, bins: int) -> Expr:
-    """What `numpy.linspace` makes between the extremes."""
+def _extremes(x: Expr, mask: Expr | None) -> tuple[Expr, Expr]:
     x = widened(x)
     low, high = (reduced(each, [x], mask, None, keepdims=False) for each in (extremes.Min(), extremes.Max()))
     if mask is not None:  # NumPy's range for no data
         some = reduced(extremes.Max(), [mask], None, None, keepdims=False)
         low, high = node.where(some, low, 0), node.where(some, high, 1)
-    message = "histogram: the data's range is not finite. Give range=, or where=nf.isfinite(x)."
-    low = require(isfinite(low) & isfinite(high), low, ValueError, message)
-    margin = node.where(equal(low, high), scalar(0.5, x.dtype), 0)
-    low, high, count = low - margin, high + margin, scalar(bins, x.dtype)
+    return low, high
+
+
+def _edges(*ends: Expr, bins: int) -> Expr:
+    """What `numpy.linspace` makes between two ends."""
+    (low, high), dtype = ends, ends[0].dtype
+    message = "histogram: the range is reversed or not finite. Give range=, or where=nf.isfinite(x)."
+    low = require(isfinite(low) & isfinite(high) & (low <= high), low, ValueError, message)
+    margin = node.where(equal(low, high), scalar(0.5, dtype), 0)
+    low, high, count = low - margin, high + margin, scalar(bins, dtype)
     index = positions((bins + 1,))
-    turns, step = cast(index, x.dtype), (high - low) / count
+    turns, step = cast(index, dtype), (high - low) / count
     edges = node.where(equal(step, 0), turns / count * (high - low), turns * step) + low
     edges = node.where(isfinite(step), edges, low * (1 - turns / count) + high * (turns / count))
     return node.where(equal(index, scalar(bins, I64)), high, edges)

@@ -19,6 +19,7 @@ from ndfold.expr.program import Instruction
 
 Tile = NDArray[Any]
 
+_BATCH = 2**17  # elements; temporaries of this size stay in the cache
 _MARKS = 2**16  # the size of the table that sieves keys for many ranges at once
 
 
@@ -68,10 +69,12 @@ def run(instructions: Sequence[Instruction], args: Sequence[Any], outs: Sequence
         assign(out, parts[instruction.attr[3]])
 
 
-def working_bytes(name: str, first: int, result: int) -> int:
-    """What an operation allocates, given its first argument and its result in elements."""
-    _, per_element, per_result = OPERATIONS[name]
-    return per_element * first + per_result * result
+def working_bytes(name: str, first: int, itemsizes: Sequence[int], result: int) -> int:
+    """What an operation allocates, given the elements of its first argument and of its result."""
+    _, copies, per_element, per_result = OPERATIONS[name]
+    weighed = sum(itemsizes[4:]) * (name == "bin")
+    batches = 40 * min(first, _BATCH) * (name in ("bin", "tally"))
+    return (copies * itemsizes[0] + per_element + weighed) * first + per_result * result + batches
 
 
 def _product(place: Place, a: Tile, b: Tile) -> list[Tile]:
@@ -97,11 +100,11 @@ def _pick(place: Place, x: Tile, index: Tile) -> list[Tile]:
     return [np.take_along_axis(rows, np.where(found, local, 0), -1)[..., 0], found[..., 0]]
 
 
-def _select(place: Place, keys: Tile, rank: Tile) -> list[Tile]:
+def _select(place: Place, keys: Tile, *ranks: Tile) -> list[Tile]:
     """The key that has each rank. NumPy's SIMD sort beats its selection of several ranks."""
     rows = np.array(place.rows(keys), order="C")
     rows.sort()
-    return [np.take_along_axis(rows, rank[..., None], -1)[..., 0]]
+    return [np.take_along_axis(rows, rank[..., None], -1)[..., 0] for rank in ranks]
 
 
 def _tally(place: Place, keys: Tile, base: Tile) -> list[Tile]:
@@ -135,8 +138,8 @@ def _tally_one(keys: Tile, bases: Tile, width: int) -> Tile:
     if len(bases) > 2:
         marks = np.zeros(_MARKS, bool)
         marks[(bases >> shift).astype(np.uint16)] = True
-    for start in range(0, len(keys), 2**18):  # temporaries of this size stay in the cache
-        some = keys[start : start + 2**18]
+    for start in range(0, len(keys), _BATCH):
+        some = keys[start : start + _BATCH]
         if len(bases) > 2:
             some = some[marks.take((some >> shift).astype(np.uint16))]
             row = np.searchsorted(bases, some, "right") - 1
@@ -164,9 +167,14 @@ def _bin(place: Place, x: Tile, left: Tile, last: Tile, counted: Tile, *weights:
     values = x[chosen].ravel()
     if not weights:
         return [np.histogram(values, edges)[0].reshape(place.shape)]
-    bins = np.searchsorted(edges, values, "right") - (values == edges[-1])
-    totals = np.zeros(len(edges) + 1, weights[0].dtype)
-    np.add.at(totals, bins, np.broadcast_to(weights[0], x.shape)[chosen].ravel())
+    totals, given = (
+        np.zeros(len(edges) + 1, weights[0].dtype),
+        np.broadcast_to(weights[0], x.shape)[chosen].ravel(),
+    )
+    for some in (slice(start, start + _BATCH) for start in range(0, len(values), _BATCH)):
+        np.add.at(
+            totals, np.searchsorted(edges, values[some], "right") - (values[some] == edges[-1]), given[some]
+        )
     return [totals[1:-1].reshape(place.shape)]
 
 
@@ -200,14 +208,15 @@ def _in_order(entries: Sequence[Tile], k: int) -> list[Tile]:
     return [np.take_along_axis(x, order, -1) for x in entries]
 
 
-# Each with the most bytes that it allocates for an element of its first argument, and of its result.
-OPERATIONS: dict[str, tuple[Callable[..., list[Tile]], int, int]] = {
-    "product": (_product, 16, 16),
-    "pick": (_pick, 0, 48),
-    "select": (_select, 16, 24),
-    "tally": (_tally, 34, 32),
-    "locate": (_locate, 10, 32),
-    "bin": (_bin, 40, 48),
-    "top": (_top, 24, 64),
-    "better": (_better, 0, 96),
+# With each, the most that it allocates: copies of its first argument, further bytes for each
+# element of that, and bytes for each element of its result.
+OPERATIONS: dict[str, tuple[Callable[..., list[Tile]], int, int, int]] = {
+    "product": (_product, 1, 0, 24),
+    "pick": (_pick, 0, 0, 40),
+    "select": (_select, 2, 0, 32),
+    "tally": (_tally, 2, 10, 24),
+    "locate": (_locate, 1, 2, 32),
+    "bin": (_bin, 1, 0, 48),
+    "top": (_top, 2, 8, 64),
+    "better": (_better, 0, 0, 96),
 }

@@ -216,7 +216,8 @@ def schedule(program: Program, block: Shape, backend: Backend, ragged: bool = Fa
             spare = max(spare, backend.spare_bytes(step, block))
         elif first.op == "bulk":
             largest = volume(block, scheduler.axes[first.args[0]] | first.attr[1])
-            allocated = max(allocated, bulk.working_bytes(first.attr[0], largest, elements))
+            sizes = [dtype.itemsize for dtype in takes]
+            allocated = max(allocated, bulk.working_bytes(first.attr[0], largest, sizes, elements))
         elif group.folds:
             spare = max(spare, fold_bytes(first.attr[0], takes, elements, backend.site))
         else:

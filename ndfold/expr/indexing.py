@@ -219,6 +219,6 @@ def footprint(picks: Picks, box: Box, windowed: bool = False) -> Box:
     for axis, source, window in picks:
         if axis is not None:
             span = box[axis]
-            source = take(source, locate(window, span)) if windowed else source[span.start : span.stop]
+            source = take(source, locate(window, span)) if windowed else source[as_slice(span)]
         spans.append(source if source.step > 0 else source[::-1])
     return tuple(spans)

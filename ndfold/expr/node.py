@@ -24,7 +24,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ndfold.expr import dtypes, ops
-from ndfold.expr.dtypes import BOOL, F32, NARROW, DType
+from ndfold.expr.dtypes import BF16, BOOL, F16, F32, F64, NARROW, U32, DType
 from ndfold.expr.indexing import Picks, Shape, along, broadcast_shapes, identity
 
 T = TypeVar("T", bound=Hashable)
@@ -150,7 +150,17 @@ def cast(x: Expr, dtype: DType) -> Expr:
         x = cast(x, F32)
     if x.dtype.kind == "c" and dtype.kind not in "bc":
         return cast(real(x), dtype)
+    if dtype in (F16, BF16) and x.dtype != F32:
+        x = _rounded_to_odd(cast(x, F64)) if x.dtype.itemsize >= 4 else cast(x, F32)
     return elementwise("cast", [x], dtype)
+
+
+def _rounded_to_odd(x: Expr) -> Expr:
+    """A float64 as a float32 that rounds to a narrower float as the original would."""
+    near = cast(x, F32)
+    exact = apply("equal", cast(near, F64), x) | apply("isnan", x)
+    toward_zero = bitcast(near, U32) - cast(abs(cast(near, F64)) > abs(x), U32)
+    return where(exact, near, bitcast(toward_zero | 1, F32))
 
 
 def bitcast(x: Expr, dtype: DType) -> Expr:

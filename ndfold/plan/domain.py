@@ -42,13 +42,19 @@ class Domain:
         return cls(list(shape), axes, [axes])
 
     def absorb(
-        self, shape: Shape, reduced: Sequence[int], kept: Picks, layout: Layout, factors: Sequence[Axes] = ()
+        self,
+        shape: Shape,
+        reduced: Sequence[int],
+        kept: Picks,
+        layout: Layout,
+        factors: Sequence[Axes] = (),
+        uncut: Sequence[int] = (),
     ) -> dict[int, int] | None:
         """Make room for a reduction within each block, if that pays and fits.
 
         `shape` and `layout` are its input's, and `kept` is how the domain sees its result. Gives
         the domain's axis for each reduced axis longer than 1. A bulky reduction has tiles only along
-        the axes of each of its `factors`.
+        the axes of each of its `factors`, and needs the whole of the `uncut` ones.
         """
         reduced = [k for k in reduced if shape[k] != 1]
         if any((layout.chunks[k] or shape[k]) < shape[k] for k in reduced):
@@ -64,7 +70,9 @@ class Domain:
             placed[k] = next(unused, len(lengths))
             lengths += [shape[k]] * (placed[k] == len(lengths))
         # Cutting an axis that the result is broadcast along would repeat the work in each block.
-        whole = self.whole | set(placed.values()) | (self.axes - used)
+        whole = (
+            self.whole | set(placed.values()) | (self.axes - used) | axes_of(tuple(kept[k] for k in uncut))
+        )
         seen = {**{k: p.axis for k, p in enumerate(kept) if p.axis is not None}, **placed}
         added = [frozenset(seen[k] for k in axes if k in seen) for axes in factors or [frozenset(seen)]]
         slowest = max((layout.strides[k] for k in reduced), default=0)
@@ -77,12 +85,11 @@ class Domain:
         grain = [min(length, n) for length, n in zip(layout.grain, shape, strict=True)]
         spanned = volume(grain, [k for k, p in enumerate(kept) if p.axis is not None and p.axis not in whole])
         if factors:  # a small factor may be read whole, and any other must leave room for several rows
-            rows = (
-                1 if axes <= whole else _ROWS * JOINT_BLOCK // LARGE_BLOCK for axes in (*self.spaces, *added)
-            )
+            spaces = (*self.spaces, *added)
+            rows = (1 if s <= whole and not uncut else _ROWS * JOINT_BLOCK // LARGE_BLOCK for s in spaces)
             fits = max(map(operator.mul, sizes, rows)) <= JOINT_BLOCK
         elif math.prod(grain) > 1:
-            fits = max(sizes) * spanned <= max(JOINT_BLOCK, math.prod(grain))
+            fits = max(sizes) * spanned <= max(JOINT_BLOCK // 4, math.prod(grain))
         else:
             fits = max(sizes) * run <= LARGE_BLOCK
         if not fits or sum(n != 1 for n in lengths) > MAX_RANK:

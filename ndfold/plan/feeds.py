@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 WINDOW = 2**20  # the most elements that are read at once in order to pick some of them
 
+MOST_COMPUTED = 2**17  # positions that a reshape lists at once
+
 Touched = Iterator[tuple[int, Box]]
 
 
@@ -56,10 +58,12 @@ class Regrouped(Feed):
     axes: slice
     old: Shape
     chunk: int
+    faster: tuple[int, ...]  # the other axes of its first part, along which that lies closer together
 
     def handle_bytes(self, box_bytes: int) -> int:
         # A window and what is picked from it, and a few integers for each position.
         listed = min(box_bytes // self.dtype.itemsize, math.prod(self.shape[self.axes]))
+        listed = listed if len(self.parts) > 1 else min(listed, MOST_COMPUTED)
         whole = math.prod(self.shape) // math.prod(self.shape[self.axes]) * math.prod(self.old)
         window = max(box_bytes, min(WINDOW, whole) * self.dtype.itemsize)
         return window + 2 * box_bytes + 32 * listed
@@ -81,6 +85,16 @@ class Regrouped(Feed):
 
     def inner(self, box: Box, group: Box) -> Box:
         return (*box[: self.axes.start], *group, *box[self.axes.stop :])
+
+
+@dataclass(eq=False)
+class Viewed(Feed):
+    """A view of a source, which needs no routine."""
+
+    picks: Picks
+
+    def touched(self, box: Box, sources: Sequence[Any]) -> Touched:
+        yield self.parts[0], footprint(self.picks, box)
 
 
 @dataclass(eq=False)
@@ -111,8 +125,8 @@ class Evaluated(Feed):
     @cached_property
     def _folded(self) -> set[int]:
         code = self.routine.each_block.program.instructions
-        spans = (i.attr if i.op == "size" else i.attr[1] for i in code if i.op in ("size", "fold", "bulk"))
-        return set[int]().union(*spans)
+        spans = [i.attr if i.op == "size" else i.attr[1] for i in code if i.op in ("size", "fold", "bulk")]
+        return set[int]().union(*spans, *(i.attr[2] for i in code if i.op == "bulk"))
 
     def touched(self, box: Box, sources: Sequence[Any]) -> Touched:
         domain = self.domain(box)

@@ -96,7 +96,7 @@ def make_jobs(requests: Sequence[Request], backend: Backend) -> list[Job]:
         if isinstance(each, Job):
             return [x for x in each.inputs if isinstance(x, Expr) and x.op != "index"]
         for x in each.args if each.op in FEEDS else ():
-            if x.op not in ("source", "held", *FEEDS) and x not in inner:
+            if x.op not in ("source", "held", *FEEDS) and x not in inner and not _is_slice(x):
                 inner[x] = _job(x, None, None, layouts, host)
         return [inner.get(x, x) for x in each.args] if each.op in FEEDS else []
 
@@ -125,6 +125,12 @@ def make_jobs(requests: Sequence[Request], backend: Backend) -> list[Job]:
     for job in jobs:
         job.level = max((reductions[expr].level + 1 for expr in job.needs), default=0)
     return jobs
+
+
+def _is_slice(x: Expr) -> bool:
+    """Whether it is a view of a source that repeats nothing."""
+    long = sum(n != 1 for n in x.shape)
+    return x.op == "view" and x.args[0].op == "source" and len(axes_of(x.attr)) == long
 
 
 def _only_rearranges(job: Job) -> bool:

@@ -10,6 +10,8 @@ from ndfold.expr.node import Expr, walk
 from ndfold.expr.rearranging import FEEDS
 from ndfold.reductions.declaration import Bulky
 
+LONGEST_SPAN = 2**21
+
 
 class Layout(NamedTuple):
     weight: int  # the bytes of the largest source
@@ -69,7 +71,9 @@ def _fed(expr: Expr, args: list[Layout]) -> Layout:
         start, old, new, listed = expr.attr
         group = slice(start, start + len(old))
         fastest = min(filter(None, strides[group]), default=0)
-        span = 1 if listed else chunk_span(old, grain[group])
+        # A block need not span a very long row of chunks. They are then decoded more than once.
+        others = math.prod(grain) // math.prod(grain[group])
+        span = 1 if listed else min(chunk_span(old, grain[group]), max(LONGEST_SPAN // others, 1))
         steps = dense_strides(new)
         strides = (*strides[:start], *(fastest * step for step in steps), *strides[group.stop :])
         chunks = (*chunks[:start], *[None] * len(new), *chunks[group.stop :])

@@ -131,14 +131,15 @@ class Lowering:
         trailing = range(len(shape) - reduction.trailing, len(shape)) if bulky else range(0)
         layouts = [self._layouts.of(arg) for arg in expr.args]
         # Whole slices of a product would leave no room in the block for its factors.
-        suited = not trailing and (bulky or not any(layout.bulky for layout in layouts))
+        suited = not reduction.counts if bulky else not any(layout.bulky for layout in layouts)
+        suited = suited and all(picks[k].source == range(shape[k]) for k in trailing)
         if (
             self._absorbing
             and suited
             and all(p.axis is None or len(p.window) == self.domain.shape[p.axis] for p in picks)
         ):
             layout = max(layouts, key=lambda each: each.weight)._replace(chunks=self._layouts.of(expr).chunks)
-            placed = self.domain.absorb(shape, axes, picks, layout, factors(expr) if bulky else ())
+            placed = self.domain.absorb(shape, axes, picks, layout, factors(expr) if bulky else (), trailing)
         if placed is not None:
             self.absorbed.append(expr.attr.reduction.name)
             inner = tuple(

@@ -13,9 +13,8 @@ from ndfold.backends.schedule import Schedule, schedule
 from ndfold.expr.indexing import Axes, Box, Picks, Shape, axes_of
 from ndfold.expr.node import Expr, node
 from ndfold.expr.program import Instruction, Program, flatten
-from ndfold.expr.rearranging import FEEDS
-from ndfold.plan.feeds import Concatenated, Evaluated, Feed, Regrouped, cuts_along
-from ndfold.plan.jobs import Job, Product
+from ndfold.plan.feeds import Concatenated, Evaluated, Feed, Regrouped, Viewed, cuts_along
+from ndfold.plan.jobs import EARLIER, Job, Product
 from ndfold.plan.layout import Layouts, chunk_span
 from ndfold.storage.memory import InMemory
 from ndfold.storage.protocol import Stored
@@ -202,16 +201,25 @@ def _with_feeds(work: Pass, inner: dict[Expr, Job]) -> Pass:
             shape, parts = tuple(len(p.source) for p in x.picks), tuple(map(numbered, each.sources))
             sources[number] = Evaluated(shape, result.dtype, parts, each.routine, x.picks)
             own = each.routine.each_block.scratch_bytes + each.routine.each_block.spare_bytes
-        elif not isinstance(x, Expr) or x.op not in FEEDS:
+        elif not isinstance(x, Expr) or x.op in EARLIER:
             return
+        elif x.op == "view":
+            sources[number] = Viewed(x.shape, x.dtype, (part(x.args[0]),), x.attr)
         elif x.op == "concat":
             cuts = cuts_along(x.shape, x.attr, [arg.shape[x.attr] for arg in x.args])
             sources[number] = Concatenated(x.shape, x.dtype, tuple(map(part, x.args)), x.attr, cuts)
         else:
             start, old, new, listed = x.attr
             parts = (part(x.args[0]), *([numbered(InMemory(listed.values))] if listed else []))
-            chunk = chunk_span(old, layouts.of(x.args[0]).grain[start : start + len(old)])
-            sources[number] = Regrouped(x.shape, x.dtype, parts, slice(start, start + len(new)), old, chunk)
+            layout, group = layouts.of(x.args[0]), slice(start, start + len(old))
+            fastest = min(filter(None, layout.strides[group]), default=0)
+            faster = tuple(
+                k
+                for k, stride in enumerate(layout.strides)
+                if stride < fastest and not start <= k < group.stop
+            )
+            axes, chunk = slice(start, start + len(new)), chunk_span(old, layout.grain[group])
+            sources[number] = Regrouped(x.shape, x.dtype, parts, axes, old, chunk, faster)
         scratch[number] = own + max((scratch[n] for n in sources[number].parts), default=0)
 
     for number in range(len(sources)):

@@ -11,7 +11,7 @@ from typing import Literal
 from ndfold.expr import dtypes
 from ndfold.expr.dtypes import C128, F32, F64, I64, NARROW, U32, U64, DType, is_exact
 from ndfold.expr.functions import clip, equal, isnan, maximum, widened
-from ndfold.expr.node import Expr, apply, bitcast, cast, const, require, where
+from ndfold.expr.node import Expr, Operand, apply, bitcast, cast, const, require, where
 from ndfold.reductions.declaration import Bulky, State, Tile, bulk
 
 
@@ -59,47 +59,44 @@ def _keyed(tile: Tile, x: Expr) -> tuple[Expr, Expr, Expr]:
     return where(isnan(x), last, key), tile.count(), tile.count(isnan(x))
 
 
-def _rank(fraction: Expr, upper: Expr, count: Expr) -> Expr:
+def _rank(fraction: Expr, upper: Operand, count: Expr) -> Expr:
     below = cast(apply("floor", position_of(fraction, count)), I64)
     return clip(below + upper, 0, maximum(count - 1, 0))
 
 
 @dataclass(frozen=True)
-class _Ranking(Bulky):
-    """Finds the keys just below and above quantiles, which lie along an axis of their own.
+class Select(Bulky):
+    """The keys just below and above each quantile, in one pass, for slices that fit in a block.
 
     Siblings that differ in `wanted` share one state. The `count` is 0 where there is a NaN.
     """
 
-    name, takes_complex = "quantile", False
-    wanted: Literal["key", "rank", "count"]
+    name, takes_complex, trailing, whole_slices = "quantile", False, 1, True
+    wanted: Literal["low", "high", "count"]
 
-    def result_dtype(self, dtype: DType) -> DType:
-        return U64 if self.wanted == "key" else I64
-
-
-class Select(_Ranking):
-    """In one pass, for slices that fit in a block."""
-
-    trailing, whole_slices = 1, True
-
-    def fold(self, tile: Tile, x: Expr, fraction: Expr, upper: Expr) -> State:
+    def fold(self, tile: Tile, x: Expr, fraction: Expr) -> State:
         key, count, nans = _keyed(tile, x)
-        [found] = bulk("select", [key, _rank(fraction, upper, count)], [key.dtype])
-        return State(key=found, count=where(nans > 0, 0, count))
+        ranks = (_rank(fraction, upper, count) for upper in (0, 1))
+        low, high = bulk("select", [key, *ranks], [key.dtype] * 2)
+        return State(low=low, high=high, count=where(nans > 0, 0, count))
 
     def finish(self, state: State) -> Expr:
-        return getattr(state, self.wanted)  # type: ignore[no-any-return]
+        found: Expr = getattr(state, self.wanted)
+        return found
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return I64 if self.wanted == "count" else U64 if key_bits(dtype) > 32 else U32
 
 
 @dataclass(frozen=True)
-class FirstDigit(_Ranking):
+class FirstDigit(Bulky):
     """The first pass of a radix selection: it counts the keys' bits from `shift` up, in bins.
 
     It gives the leading bits of each wanted key, and that key's rank among those which share them.
     """
 
-    trailing, counts = 2, True
+    name, takes_complex, trailing, counts = "quantile", False, 2, True
+    wanted: Literal["key", "rank", "count"]
     shift: int
 
     def fold(self, tile: Tile, x: Expr, fraction: Expr, upper: Expr) -> State:
@@ -116,6 +113,9 @@ class FirstDigit(_Ranking):
             return where(nans > 0, 0, count)
         rank = _rank(state.fraction, state.upper, count)
         return bulk("locate", [bins, rank], [I64, I64], across=True, folds="across")[self.wanted == "rank"]
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return U64 if self.wanted == "key" else I64
 
 
 @dataclass(frozen=True)

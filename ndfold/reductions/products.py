@@ -48,5 +48,5 @@ def matrix_product(x: Expr, y: Expr) -> Expr:
     a, b = (view(cast(e, dtype), *subscript(key, e.shape)) for e, key in zip((x, y), keys, strict=True))
     plain = is_exact(dtype) or x.sparse or y.sparse or min(a.shape[-3], *b.shape[-2:]) < 2
     product = reduced(MatMul() if plain else BlockProduct(), [a, b], None, -2, keepdims=True)
-    rank = len(product.shape)
+    product, rank = cast(product, dtype) if dtype == dtypes.BOOL else product, len(product.shape)
     return squeeze(product, [rank - 3] * row + [rank - 2] + [rank - 1] * column)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import asyncio
 import pkgutil
 import threading
+import uuid
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
+
+from dask.tokenize import normalize_token
 
 from ndfold.errors import ClusterError
 from ndfold.runtime.gate import Gate, shared
@@ -23,6 +26,24 @@ SMALLEST_WORKER = 240 * 2**20  # Dask pauses a worker at 80% of its limit, and a
 _seen: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
 _checked: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 _SCHEDULER = "the scheduler"
+
+
+class _Unhashed(dict[Any, Any]):
+    """A graph whose keys are new. To name it, Dask would otherwise pickle each task several times."""
+
+
+normalize_token.register(_Unhashed, lambda _: uuid.uuid4().hex)
+
+
+def check_held(graph: Mapping[Any, Any], client: Any) -> None:
+    """Refuse a persisted array whose pieces `client` cannot reach."""
+    future: Any = next(iter(graph.values()), None)
+    owner = getattr(future, "client", None)
+    if owner is not None and (client is None or owner.status != "running" or future.status == "cancelled"):
+        raise ClusterError(
+            "The array was persisted on a cluster that has closed or restarted, or is not running this "
+            "computation. Use it there, or compute or save it while that cluster is up."
+        )
 
 
 def workers(client: Any) -> dict[str, Any]:
@@ -99,8 +120,8 @@ def run(
     try:
         with dashboard.watching(client, summary) as fraction, progress_bar(summary.title, fraction, progress):
             if not keep:
-                return client.get(tasks, keys)
-            futures = client.get(tasks, keys, sync=False)
+                return client.get(_Unhashed(tasks), keys)
+            futures = client.get(_Unhashed(tasks), keys, sync=False)
             for future in futures:  # wait, so that the sources are free to change afterwards
                 if (error := future.exception()) is not None:
                     raise error

@@ -28,6 +28,7 @@ from ndfold.runtime.work import Output
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.storage.memory import InMemory
+from ndfold.storage.pieces import Persisted
 from ndfold.storage.protocol import Stored, Values
 from ndfold.storage.sparse.entries import Entries, concatenated, nothing
 from ndfold.storage.sparse.sources import Sparse
@@ -89,6 +90,9 @@ class Computation:
         """Fill the targets, and give the new arrays."""
         if self.plan.refusal:
             raise MemoryLimitError(self.plan.refusal)
+        for stored in (each for work, _ in self.plan.passes for each in work.sources):
+            if isinstance(stored, Persisted):
+                clients.check_held(stored.graph, self._scheduler.client)
         requests, arrays = self.plan.requests, {}
         targets = {n: target for n, target in enumerate(self._targets) if target is not None}
         for work, _ in self.plan.passes:

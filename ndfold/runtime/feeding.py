@@ -14,8 +14,17 @@ from ndfold.backends.discovery import backends
 from ndfold.backends.machine import Buffer, Machine
 from ndfold.backends.site import HOST
 from ndfold.devices import assign
-from ndfold.expr.indexing import Box, dense_strides, footprint, locate
-from ndfold.plan.feeds import WINDOW, Concatenated, Evaluated, Feed, Regrouped, flat_boxes
+from ndfold.expr.indexing import Box, dense_strides, footprint, locate, volume
+from ndfold.plan.feeds import (
+    MOST_COMPUTED,
+    WINDOW,
+    Concatenated,
+    Evaluated,
+    Feed,
+    Regrouped,
+    Viewed,
+    flat_boxes,
+)
 from ndfold.plan.memory import MAX_OPEN
 from ndfold.runtime.access import Access
 from ndfold.storage.pieces import Pieces, overlaps
@@ -80,19 +89,21 @@ class _Regrouping(Handle):
         long = [(k, len(r), r.step * s) for k, (r, s) in enumerate(zip(group, strides, strict=True)) if r[1:]]
         count, step = math.prod(map(len, group)), long[-1][2] if long else 1
         even = all(a == n * b for (_, _, a), (_, n, b) in itertools.pairwise(long))
-        if len(feed.parts) == 1 and not even and feed.chunk == 1:
+        is_run = even and (step == 1 or len(feed.old) == 1)
+        if len(feed.parts) == 1 and not is_run:
             k, n, _ = long[0]
-            if count // n * math.prod(after) >= _READ_COST:  # each of these rows is worth a read
-                for i in range(n):
-                    row = (*box[: axis + k], group[k][i : i + 1], *box[axis + k + 1 :])
-                    self.read(row, out[(*[slice(None)] * (axis + k), slice(i, i + 1))])
+            apart = not even and feed.chunk == 1 and count // n * math.prod(after) >= _READ_COST
+            if (rows := 1 if apart else max(MOST_COMPUTED * n // count, 1)) < n:
+                for some in (slice(i, i + rows) for i in range(0, n, rows)):
+                    part = (*box[: axis + k], group[k][some], *box[axis + k + 1 :])
+                    self.read(part, out[(*[slice(None)] * (axis + k), some)])
                 return
         flat = out.reshape(*out.shape[:axis], count, *after)
         first = sum(r.start * s for r, s in zip(group, strides, strict=True)) if len(feed.parts) == 1 else 0
         if len(feed.parts) > 1:
             self._handles.fill(feed.parts[1], group, listed := np.empty([*map(len, group)], np.int64))
             self._gather(box, listed.ravel(), flat)
-        elif even and (step == 1 or len(feed.old) == 1):
+        elif is_run:
             self._run(box, range(first, first + count * step, step), flat)
         else:
             steps = np.ix_(*(np.arange(n) * size for _, n, size in long))
@@ -116,7 +127,8 @@ class _Regrouping(Handle):
         ascending = positions if order is None else positions[order]
         longest = max(max(WINDOW, out.size) // (out.size // len(positions)), 1)
         longest = longest // chunk * chunk or longest
-        gap = max(_READ_COST // math.prod(out.shape[axis + 1 :]), chunk)
+        lengths = [len(span) for span in self._feed.inner(box, tuple(map(range, self._feed.old)))]
+        gap = max(_READ_COST // volume(lengths, self._feed.faster), chunk)
         breaks = np.flatnonzero((np.diff(ascending) > gap) | np.diff(ascending // longest).astype(bool)) + 1
         for start, stop in itertools.pairwise(np.r_[0, breaks, len(positions)]):
             span = range(ascending[start], ascending[stop - 1] + 1)
@@ -124,6 +136,15 @@ class _Regrouping(Handle):
             self._run(box, span, window)
             place = slice(start, stop) if order is None else order[start:stop]
             out[(*before, place)] = window.take(ascending[start:stop] - span.start, axis)
+
+
+class _Viewing(Handle):
+    def __init__(self, feed: Viewed, handles: Handles) -> None:
+        self._access = Access(handles.opener(feed.parts[0]), feed.picks, feed.shape, HOST)
+
+    def read(self, box: Box, out: Values) -> None:
+        if (tile := self._access.read(box, out)) is not out:
+            out[...] = tile
 
 
 class _Evaluating(Handle):
@@ -151,5 +172,6 @@ class _Evaluating(Handle):
 _READERS: dict[type[Feed], Callable[..., Handle]] = {
     Concatenated: _Concatenating,
     Regrouped: _Regrouping,
+    Viewed: _Viewing,
     Evaluated: _Evaluating,
 }

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import pickle
+from dataclasses import dataclass, fields
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import cloudpickle
 
 from ndfold.backends.site import HOST, Site
 from ndfold.expr.dtypes import DType
@@ -12,6 +16,8 @@ from ndfold.plan.passes import Routine
 from ndfold.runtime.gate import Gate
 from ndfold.settings import Settings
 from ndfold.storage.protocol import Stored, Values
+
+_SMALL = 2**18  # in bytes; a larger pass holds data, which should not outlive it
 
 
 class Output(NamedTuple):
@@ -45,3 +51,22 @@ class Work:
     settings: Settings
     name: str  # of the pass
     frugal: bool  # not all threads fit in memory, so none keeps its workspace between tasks
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The scheduler pickles it again for each task, and that task's worker would unpickle it."""
+        return _unpacked, (self._packed,)
+
+    @cached_property
+    def _packed(self) -> bytes:
+        return bytes(cloudpickle.dumps([getattr(self, field.name) for field in fields(self)]))
+
+
+def _unpacked(packed: bytes) -> Work:
+    return (_remembered if len(packed) < _SMALL else _remembered.__wrapped__)(packed)
+
+
+@lru_cache(maxsize=16)
+def _remembered(packed: bytes) -> Work:
+    work = Work(*pickle.loads(packed))
+    vars(work)["_packed"] = packed
+    return work

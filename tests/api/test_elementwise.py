@@ -182,6 +182,9 @@ def test_astype_to_every_dtype(backend, dtype):
         inputs.append(np.where(defined, x, np.zeros_like(x)))
     results = nf.compute(*map(nf.astype, inputs, DTYPES))
     for values, target, got in zip(inputs, DTYPES, results, strict=True):
+        if target.name == "bfloat16":  # ml_dtypes before 0.7 rounds twice
+            power = np.maximum(np.frexp(wide := values.real.astype("f8"))[1], -125) - 8
+            values = np.ldexp(np.rint(np.ldexp(wide, -power)), power)
         assert_same(got, values.astype(target), f"to {target}")
 
 

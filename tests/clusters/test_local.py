@@ -137,3 +137,21 @@ def test_ctrl_c_cancels_the_work_and_leaves_nothing(send, tmp_path):
     assert errors.count("KeyboardInterrupt") == 1, errors
     assert not list((tmp_path / "out").iterdir())
     until(lambda: not any(map(alive, children)))
+
+
+def test_a_failed_connection_leaves_threads_in_charge():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        with pytest.raises(nf.ClusterError, match="Cannot connect"):
+            nf.cluster(f"tcp://127.0.0.1:{unheard.getsockname()[1]}", start_timeout=0.2)
+    assert nf.arange(5).sum().compute() == 10
+
+
+def test_a_persisted_array_says_that_it_needs_its_cluster():
+    with nf.cluster(processes=False):
+        x = nf.arange(5).persist()
+        with pytest.raises(nf.ClusterError, match="persisted on a cluster"):
+            x.sum().compute(scheduler="threads")
+        assert x.sum().compute() == 10
+    with pytest.raises(nf.ClusterError, match="persisted on a cluster"):
+        x.sum().compute()

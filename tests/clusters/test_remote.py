@@ -88,7 +88,7 @@ def test_ssh(login):
         with urllib.request.urlopen(client.dashboard_link.replace("/status", "/ndfold")) as page:
             assert b"ndfold" in page.read()
         with pytest.raises((OSError, TypeError), match=r"ssl|SSL|TLS"):
-            Client(client.scheduler.address, timeout=5)
+            Client(client.scheduler.address, timeout=5, set_as_default=False)
         started = family() - before
         assert not any("PRIVATE KEY" in " ".join(process.cmdline()) for process in started)
     until(lambda: not any(map(alive, started)))

@@ -109,6 +109,23 @@ def test_passes_and_memory(no_compute):
     assert plan((10**8, 1000), 0).peak_memory < 2**28
 
 
+def test_short_slices_are_selected_inside_a_block(no_compute):
+    x = nf.random((10**9, 3), seed=0, dtype="f4")
+    for result in x.median(1).max(), x.T.quantile([0.1, 0.9], 0).mean(1), x.top_k(2)[0].sum():
+        plan = result.explain(scheduler="sync")
+        assert len(plan.passes) == 1 and plan.peak_memory < 2**27
+
+
+def test_a_small_zarr_array_fits_a_small_worker(tmp_path):
+    values = np.random.default_rng(0).random((3000, 2000), "f4")
+    zarr.create_array(tmp_path / "x.zarr", data=values, chunks=(250, 300), compressors=None)
+    x = nf.open(tmp_path / "x.zarr")
+    with nf.options(memory_limit="100MiB"):
+        assert x.median().compute() == np.median(values)
+        np.testing.assert_array_equal(x.histogram(9, (x.min(), x.max()))[0], np.histogram(values, 9)[0])
+        np.testing.assert_array_equal(x.reshape(-1, 3).max(0), values.reshape(-1, 3).max(0))
+
+
 def test_along_time_in_zarr(tmp_path, client):
     values = np.random.default_rng(0).standard_normal((60, 30, 20)).astype("f4")
     zarr.create_array(tmp_path / "x.zarr", data=values, chunks=(7, 30, 20))

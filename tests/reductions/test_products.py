@@ -50,6 +50,11 @@ def test_a_vast_product_is_never_held(no_compute):
         assert result.explain(scheduler="sync").peak_memory < 2**27
 
 
+def test_booleans_stay_booleans():
+    mask = np.eye(3, dtype=bool)
+    np.testing.assert_array_equal(~(nf.asarray(mask) @ mask), ~(mask @ mask), strict=True)
+
+
 def test_inner_lengths_must_agree():
     with pytest.raises(ValueError, match="inner lengths"):
         nf.ones((2, 3)) @ nf.ones((2, 3))

@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndfold.backends.expansions import EXPANSIONS, PORTABLE_CASTS, by_kind, has_rule
-from ndfold.expr.dtypes import BOOL, F32, F64, FLOAT8, I32, I64, NARROW, U32, U64, DType
-from ndfold.expr.functions import equal, isnan
-from ndfold.expr.node import Expr, bitcast, cast, where
+from ndfold.expr.dtypes import BOOL, F32, F64, FLOAT8, I32, I64, U32, U64, DType
 from ndfold.expr.program import Instruction, trace
 
 PRELUDE = """\
@@ -117,14 +115,6 @@ def literal(value: Any, dtype: DType) -> Value:
     return Value(from_bits(f"{word:#x}ULL", dtype), dtype)
 
 
-def _rounded_to_odd(x: Expr) -> Expr:
-    """A float64 as a float32 that rounds to a narrower float as the original would."""
-    near = cast(x, F32)
-    exact = equal(cast(near, F64), x) | isnan(x)
-    toward_zero = bitcast(near, U32) - cast(abs(cast(near, F64)) > abs(x), U32)
-    return where(exact, near, bitcast(toward_zero | 1, F32))
-
-
 class Emitter:
     """Collects statements."""
 
@@ -159,8 +149,6 @@ class Emitter:
         return self.emit(template.format(*texts, u=c_type(U64 if given.itemsize == 8 else U32)), dtype)
 
     def _cast(self, x: Value, dtype: DType) -> Value:
-        if dtype in NARROW and x.dtype != F32:
-            [x] = self.inline(_rounded_to_odd, [self._cast(x, F64)])
         if (x.dtype, dtype) in PORTABLE_CASTS:
             return self.inline(PORTABLE_CASTS[x.dtype, dtype], [x])[0]
         if x.dtype.kind == "f" and dtype.kind in "iu" and dtype != U64:

@@ -55,11 +55,8 @@ def supports(op: str, takes: tuple[DType, ...], gives: DType) -> bool:
     if op == "fold" or any(dtype.kind == "c" for dtype in (*takes, gives)):
         return op == "fold"
     if op == "cast":
-        # Left to NumPy: going by way of float32 would round twice, and what a negative number
-        # becomes as a uint64 is its own choice, as is what overflows an 8-bit float.
-        if gives in NARROW:
-            return takes[0] == F32 and gives not in FLOAT8
-        return not (gives == U64 and takes[0].kind == "f")
+        # What a negative number becomes as a uint64 is NumPy's choice, as is what overflows an 8-bit float.
+        return gives not in FLOAT8 and not (gives == U64 and takes[0].kind == "f")
     if op in _STRUCTURAL:
         return True
     return has_rule(_TEMPLATES, op, takes)

@@ -21,7 +21,12 @@ class ClusterClient(Client):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.owned = ExitStack()
-        super().__init__(*args, **kwargs)
+        default = dask.config.get("scheduler", None)
+        try:
+            super().__init__(*args, **kwargs)
+        except BaseException:
+            dask.config.set(scheduler=default)  # else Dask goes on sending work to the client that failed
+            raise
 
     def close(self, *args: Any, **kwargs: Any) -> None:
         atexit.unregister(self.close)
