@@ -46,6 +46,8 @@ def _multiply_complex(a: Expr, b: Expr, m: Expr, c: Expr, d: Expr, n: Expr) -> t
 
 FOLDS = {
     "sum": Fold(lambda _: (0,), lambda a, b: [a + b], "add"),
+    # Of float32 terms from 0 to 1, widened. A backend may add four of them before it widens.
+    "weights": Fold(lambda _: (0,), lambda a, b: [a + b], "add"),
     "product": Fold(lambda _: (1,), lambda a, b: [a * b], "multiply"),
     # The new value goes first: its NaN test is then off the running value's critical path.
     "max": Fold(lambda dtype: bounds(dtype)[:1], lambda a, b: [maximum(b, a)], "maximum"),

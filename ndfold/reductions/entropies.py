@@ -47,7 +47,12 @@ class _Weights(Reduction):
         top = equal(x, peak)
         weight, logarithm = self.relative(x, peak)
         weight = where(top, 0.0, weight)
-        rest, surprise = bounded_total(tile, weight).value(), None
+        rest = (
+            bounded_total(tile, weight).value()
+            if tile.precise
+            else tile.fold("weights", cast(weight, F64))[0]
+        )
+        surprise = None
         if self.with_surprise:
             surprise = -bounded_total(tile, _times(weight, logarithm)).value()
         return State(peak=peak, ties=tile.count(top), rest=rest, surprise=surprise)

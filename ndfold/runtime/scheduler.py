@@ -14,6 +14,7 @@ import dask.config
 import dask.local
 import dask.threaded
 import psutil
+from dask.callbacks import Callback
 from dask.system import CPU_COUNT
 
 from ndfold.plan.memory import Resources
@@ -48,7 +49,7 @@ class Scheduler(NamedTuple):
             with progress_bar(summary.title, lambda: gate.passed / summary.tasks, self.settings.progress):
                 if self.get is not dask.threaded.get:
                     return self.get(tasks, keys)
-                if len(tasks) == 1:  # to schedule it would take longer than a small task does
+                if len(tasks) == 1 and not Callback.active:  # to schedule it takes longer than a small task
                     return dask.local.nested_get(keys, {key: task() for key, task in tasks.items()})
                 return self.get(tasks, keys, num_workers=threads)
         finally:

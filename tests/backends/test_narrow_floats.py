@@ -13,10 +13,10 @@ def every_value(dtype):
     return np.arange(2**16, dtype=np.uint16).view(dtype)
 
 
-def assert_converts(x, dtype):
+def assert_converts(x, dtype, rounded=None):
     actual = nf.asarray(x).astype(dtype).compute()
     with np.errstate(all="ignore"):
-        wanted, bits = x.astype(dtype), f"u{actual.itemsize}"
+        wanted, bits = (x if rounded is None else rounded).astype(dtype), f"u{actual.itemsize}"
         nan = np.isnan(wanted)
         np.testing.assert_array_equal(np.isnan(actual), nan)
     assert actual.dtype == dtype
@@ -47,7 +47,10 @@ def test_rounding_from_float32(processor, left_to_numpy, dtype):
 
 
 def test_rounding_from_float64(backend, dtype):
-    assert_converts(around_boundaries(dtype, np.float64), dtype)
+    x, info = around_boundaries(dtype, np.float64), ml_dtypes.finfo(dtype)
+    # Rounded here, since ml_dtypes before 0.7 goes by way of float32 and so rounds twice.
+    power = np.maximum(np.frexp(x)[1] - 1, info.minexp) - info.nmant
+    assert_converts(x, dtype, np.ldexp(np.rint(np.ldexp(x, -power)), power))
 
 
 def test_arithmetic_rounds_after_every_op(processor, dtype):

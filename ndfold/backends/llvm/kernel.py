@@ -12,7 +12,7 @@ from typing import Any
 
 from ndfold.backends.llvm.instructions import Emitter, Vector, element_type, literal, suffix, vector_type
 from ndfold.backends.llvm.loops import ADJACENT, LANES, SAME, Kernel
-from ndfold.expr.dtypes import BOOL, I64, DType, unsigned
+from ndfold.expr.dtypes import BOOL, F32, F64, I64, DType, unsigned
 from ndfold.expr.folds import FOLDS
 from ndfold.expr.program import Instruction
 
@@ -214,10 +214,38 @@ class _Builder(Emitter):
         for n, k in self.kernel.stores:
             if n in values:
                 self.store(k, at[k], values[n], mask)
+        if mask is None:
+            return self.folded(running, values)
         new = [values[arg] for _, args in self.folds for arg in args]
-        if mask is not None:
-            new = [self.select(mask, x, neutral) for x, neutral in zip(new, self.identities(), strict=True)]
+        new = [self.select(mask, x, neutral) for x, neutral in zip(new, self.identities(), strict=True)]
         return self.combined(running, new)
+
+    def folded(self, running: Running, values: dict[int, Vector]) -> Running:
+        """`combined` for a whole vector, with two shortcuts for sums."""
+        result: Running = []
+        for name, args in self.folds:
+            old, (op, inputs, dtype, _) = (
+                running[len(result) : len(result) + len(args)],
+                self.kernel.body[args[0]],
+            )
+            new, given = [values[arg] for arg in args], [values[n] for n in inputs]
+            if name == "sum" and op == "multiply" and dtype == F64:
+                result.append(self.elementwise(Instruction("multiply_add", (), F64), [*given, *old]))
+                continue
+            if name == "weights" and op == "cast" and self.kernel.lanes_reduced:
+                [few] = given
+                for width in LANES // 2, LANES // 4:
+                    few = self.elementwise(Instruction("add", (), F32), [few, self.shifted(few, width)])
+                # Adding -0.0 changes nothing, so the other lanes cost nothing.
+                new = [self.shifted(self.retyped(few, F64), 0, LANES // 4, literal(-0.0, F64).text)]
+            result += self.inline(FOLDS[name].combine, [*old, *new])
+        return result
+
+    def shifted(self, x: Vector, first: int, count: int = 0, rest: str = "poison") -> Vector:
+        """`count` lanes from `first` on, or as many as `first`, and then `rest`."""
+        lanes = (first + lane if lane < (count or first) else LANES + lane for lane in range(LANES))
+        order = f"<{LANES} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        return Vector(self.emit(f"shufflevector {x}, {vector_type(x.dtype)} {rest}, {order}"), x.dtype)
 
     def identities(self) -> Running:
         running: Running = []
@@ -237,17 +265,7 @@ class _Builder(Emitter):
         """Combine the lanes pairwise. The first lane ends with the result."""
         width = LANES
         while width := width // 2:
-            order = ", ".join(
-                f"i32 {lane + width}" if lane < width else "i32 poison" for lane in range(LANES)
-            )
-            shuffles = (
-                f"shufflevector {x}, {vector_type(x.dtype)} poison, <{LANES} x i32> <{order}>"
-                for x in running
-            )
-            upper = [
-                Vector(self.emit(shuffle), x.dtype) for shuffle, x in zip(shuffles, running, strict=True)
-            ]
-            running = self.combined(running, upper)
+            running = self.combined(running, [self.shifted(x, width) for x in running])
         return running
 
     def fold_tiles(self) -> list[Any]:
