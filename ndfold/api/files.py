@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from numpy.typing import DTypeLike, NDArray
@@ -135,7 +135,10 @@ def opened_and_refused(
 
 
 def _locations(path: Paths, options: Options) -> list[Location]:
-    given = [path] if isinstance(path, str | bytes | os.PathLike) else list(path)
+    is_one = isinstance(path, str | bytes | os.PathLike) or hasattr(path, "readline")
+    given: list[Any] = list(path) if not is_one and isinstance(path, Iterable) else [path]
+    if any(hasattr(each, "readline") for each in given):
+        raise TypeError("Give a path or a URL, and not an open file: each task opens it for itself.")
     if not given:
         raise ValueError("The list of paths is empty.")
     return [
@@ -174,7 +177,8 @@ def save(
         It ends in .npy, .zarr, .h5, .hdf5 or .safetensors, and may be one of the sources of `x`.
         On a cluster, workers must see it at this path.
     overwrite : bool
-        Whether an existing array may be replaced. A container's other members are always kept.
+        Whether an existing array may be replaced. Its descriptive attributes are kept, and so are a
+        container's other members.
     name : str, optional
         The array's name in a container.
     chunks : int or tuple of int, optional
@@ -243,5 +247,10 @@ def store(
     """
     if isinstance(target, str | os.PathLike):
         saving.store(operand(x), Location.of(target), name, region, scheduler)
+    elif isinstance(target, Array) or type(target).__module__.startswith("zarr."):
+        raise TypeError(
+            "target must be a NumPy array or a path. To change a file, use nf.store(x, path, region=...). "
+            "To change a lazy array, assign to it: x[...] = y."
+        )
     else:
         write_into(operand(x), target, "target", region, scheduler=scheduler)

@@ -10,6 +10,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 from dask.task_spec import Task
 
 from ndfold.errors import MemoryLimitError
@@ -142,6 +143,7 @@ def store(value: Operand, location: Location, name: str | None, region: Any, sch
     destination = dispatch.destination(location, name)
     target = destination.target()
     picks, shape = subscript(... if region is None else region, target.shape)
+    destination.check_dtype(value.dtype if isinstance(value, Expr) else np.result_type(type(value)))
     expr = fitted(narrowed(value, target.dtype, target.label, "safe"), shape)
     if not math.prod(shape):
         return

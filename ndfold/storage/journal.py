@@ -3,7 +3,8 @@
 The new values are staged in full first. Under the array's lock they then become its journal,
 are copied to their places, and are removed. Whoever opens an array with a journal copies again.
 
-A journal is a folder of two files: `values`, the tiles of `staging.Staged`, and `plan.json`.
+A journal is a folder: `values`, the tiles of `staging.Staged`; `plan.json`; and `versions.json`,
+which tells the chunks that another program has written since, and that must not be written over.
 """
 
 from __future__ import annotations
@@ -13,8 +14,10 @@ import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from ndfold.errors import FormatError
+from ndfold.expr.dtypes import DType
 from ndfold.storage.blobs import blob_at
 from ndfold.storage.drafts import flush, locked
 from ndfold.storage.location import Location
@@ -22,7 +25,7 @@ from ndfold.storage.protocol import Stored
 from ndfold.storage.staging import Staged
 
 VERSION = 1
-VALUES, PLAN = "values", "plan.json"
+VALUES, PLAN, VERSIONS = "values", "plan.json", "versions.json"
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,17 @@ class Destination:
 
     def mark(self, changing: bool) -> None:
         """Set or clear a sign in the array itself, if the format has room for one."""
+
+    def check_dtype(self, dtype: DType) -> None:
+        """Refuse such values, if casting them would be no remedy."""
+
+    def versions(self, staged: Staged) -> dict[str, Any]:
+        """Of the chunks that it changes. An array that bears a sign needs none: rewriting it clears that."""
+        return {}
+
+    def foreign(self, staged: Staged, versions: dict[str, Any]) -> str | None:
+        """A chunk that is neither as it was nor as the store leaves it."""
+        return None
 
 
 def commit(
@@ -68,6 +82,10 @@ def commit(
         _finish(destination)
         if _described(destination.target()) != _described(target):
             raise FormatError(f"{destination.label} was replaced by a different array. Nothing was stored.")
+        if versions := destination.versions(staged):
+            with open(os.path.join(folder, VERSIONS), "x", encoding="ascii") as file:
+                json.dump(versions, file)
+            flush(file.name)
         os.rename(folder, destination.journal)
         flush(os.path.dirname(destination.journal))
         destination.mark(True)
@@ -99,12 +117,30 @@ def _finish(destination: Destination, copy: Callable[[Staged, Stored], None] | N
         target = destination.target()
         staged = _journalled(destination, target)
         if copy is None:
+            _check_untouched(destination, staged)
             staged.copy_into(target, range(staged.tiles))
         else:
             copy(staged, target)
         destination.mark(False)
         os.unlink(os.path.join(destination.journal, PLAN))
     shutil.rmtree(destination.journal, ignore_errors=True)
+
+
+def _check_untouched(destination: Destination, staged: Staged) -> None:
+    path = os.path.join(destination.journal, VERSIONS)
+    try:
+        with open(path, encoding="ascii") as file:
+            versions = dict(json.load(file))
+    except FileNotFoundError:
+        return
+    except (ValueError, TypeError):
+        versions = {}  # so no chunk is known to be as it was
+    if (chunk := destination.foreign(staged, versions)) is not None:
+        raise FormatError(
+            f"{destination.label}: a store into it was interrupted, and the chunk {chunk} has been written "
+            f"or copied since. To keep the array as it is now, delete {destination.journal}. To finish the "
+            f"store over what was written, delete only {VERSIONS} in that folder."
+        )
 
 
 def _described(target: Stored) -> list[object]:

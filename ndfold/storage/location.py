@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
 
@@ -19,6 +20,7 @@ _USER = re.compile(r"(?<=://)[^/\s]*@")
 # A question mark with no equals sign after it is a wildcard, except on the web.
 _QUERY = re.compile(r"\?[^/\s]*=\S*")
 _PUBLIC_OPTION = re.compile("endpoint|region|host")
+_NUMBER = re.compile(r"((?<![0-9])[-+])?([0-9]+(?:\.[0-9]+)*)")
 _PACKAGES = {"s3": "ndfold[s3]", "gs": "gcsfs", "gcs": "gcsfs", "http": "aiohttp", "https": "aiohttp"}
 
 
@@ -77,7 +79,7 @@ class Location:
             raise ImportError(f"{self.label} needs a package that is not installed. {advice}") from None
 
     @contextmanager
-    def reporting(self) -> Iterator[None]:
+    def reporting(self, writing: bool = False) -> Iterator[None]:
         """Turns a remote store's errors into `OSError`s that name it, pickle, and hold no credentials."""
         try:
             yield
@@ -86,17 +88,21 @@ class Location:
         except Exception as error:
             if self.is_local:
                 raise
-            reported = self._reported(error)
+            reported = self._reported(error, writing)
             try:
                 raise reported from None
             finally:
                 reported.__context__ = None  # a worker would send it along, if it could be pickled
 
-    def _reported(self, error: Exception) -> OSError:
+    def _reported(self, error: Exception, writing: bool) -> OSError:
         # fsspec reports every failure of a web server as a missing file, with the reason as its cause.
         cause = error.__cause__ if self.is_web and error.__cause__ is not None else error
         status = getattr(cause, "status", None)
         if status == 404 or isinstance(cause, FileNotFoundError):
+            if writing:
+                return FileNotFoundError(
+                    f"{self.label} cannot be saved: its bucket or folder does not exist."
+                )
             return FileNotFoundError(f"{self.label} does not exist.")
         text = f"HTTP status {status}" if status else " ".join(str(cause).split()) or type(cause).__name__
         for secret in sorted(self._secrets(), key=len, reverse=True):
@@ -155,7 +161,35 @@ def matching(given: PathLike, options: Mapping[str, Any] | None) -> list[Locatio
         names = [filesystem.unstrip_protocol(n) if front == pattern.path else front + n for n in found]
     if not names:
         raise FileNotFoundError(f"No file matches {pattern.label}.")
-    return [Location.of(name, options) for name in sorted(names, key=natural)]
+    names.sort(key=natural)
+    for first, other in zip(names, _by_value(names), strict=True):
+        if first != other:
+            raise ValueError(
+                f"{pattern.label}: the order of {Location.of(first).label} and {Location.of(other).label} "
+                "depends on whether their numbers have signs and decimal points. Pass a list of paths."
+            )
+    return [Location.of(name, options) for name in names]
+
+
+def _by_value(names: list[str]) -> list[str]:
+    """Sorted as if -2 and 0.25 were numbers. A dash that all have in the same place only separates."""
+    parts = {name: _NUMBER.split(name) for name in names}  # text, sign, digits, text...
+    signs: dict[tuple[int, str], set[str | None]] = {}
+    for split in parts.values():
+        for i in range(0, len(split) - 1, 3):
+            signs.setdefault((i, split[i]), set()).add(split[i + 1])
+
+    def key(name: str) -> list[Any]:
+        split, found = parts[name], list[Any]()
+        for i in range(0, len(split) - 1, 3):
+            text, sign, digits = split[i], split[i + 1] or "", split[i + 2]
+            if len(signs[i, text]) == 1:
+                text, sign = text + sign, ""
+            first, *rest = digits.split(".") if digits.count(".") > 1 else [digits]  # 1.2.10 is no decimal
+            found += [text, (Decimal(sign + first), *map(int, rest))]
+        return [*found, split[-1]]
+
+    return sorted(names, key=key)
 
 
 def natural(name: str) -> tuple[list[Any], str]:

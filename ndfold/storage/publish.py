@@ -56,21 +56,23 @@ def sized(path: str, size: int, label: str) -> LocalFile:
 
 
 @contextmanager
-def published(location: Location, overwrite: bool, based_on: Blob | None = None) -> Iterator[str]:
+def published(
+    location: Location, overwrite: bool, based_on: Blob | None = None, container: bool = False
+) -> Iterator[str]:
     """The path at which to make a draft, which replaces the target when the block succeeds.
 
-    If the draft carries over part of the old file, `based_on` is that file, which must not change.
+    A `container` carries over part of the old file. `based_on` is that file or None, and must stay so.
     """
     if location.is_web:
         raise ValueError(
             f"{location.label}: a web server can only be read. Save to a path or an object store."
         )
-    _check(location, overwrite, based_on)
+    _check(location, overwrite, based_on, container)
     with scratch_for(location) as folder:
         draft = os.path.join(folder, "draft")
         yield draft
         if not location.is_local:
-            _check(location, overwrite, based_on)
+            _check(location, overwrite, based_on, container)
             _upload(draft, location)
             return
         flush(draft)
@@ -81,14 +83,14 @@ def published(location: Location, overwrite: bool, based_on: Blob | None = None)
                     held.enter_context(
                         locked(location.path) if os.access(location.path, os.W_OK) else nullcontext()
                     )
-                _check(location, overwrite, based_on)
+                _check(location, overwrite, based_on, container)
                 os.replace(draft, location.path)
         flush(os.path.dirname(location.path))
 
 
 def _upload(draft: str, location: Location) -> None:
     filesystem, path = location.filesystem()
-    with location.reporting():
+    with location.reporting(writing=True):
         if filesystem.async_impl:  # the object stores, which show an upload only once it is complete
             filesystem.put_file(draft, path)
             return
@@ -102,14 +104,14 @@ def _upload(draft: str, location: Location) -> None:
             raise
 
 
-def _check(location: Location, overwrite: bool, based_on: Blob | None) -> None:
+def _check(location: Location, overwrite: bool, based_on: Blob | None, container: bool) -> None:
     now = existing(location)
-    if now is not None and not overwrite:
-        raise already_exists(location.label)
-    if based_on is not None and now != based_on:
+    if container and now != based_on:
         raise SourceChangedError(
             f"{location.label} changed during the save, and was left as it now is. Save again."
         )
+    if now is not None and not overwrite:
+        raise already_exists(location.label)
 
 
 def _linked(draft: str, target: str) -> bool:

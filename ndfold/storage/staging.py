@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -117,8 +117,15 @@ class Staged(Stored):
 
     def copy_into(self, target: Stored, numbers: range) -> None:
         """Write some of the tiles to their places. Doing it again is harmless."""
+        with target.open() as handle:
+            for box, values in self.read(numbers):
+                handle.write(box, values)
+                del values  # before the next tile is read
+
+    def read(self, numbers: range) -> Iterator[tuple[Box, Values]]:
+        """Some of the tiles, each with its place in the target."""
         counts = [len(edges) - 1 for edges in self.cuts]
-        with self.blob.open() as channel, target.open() as handle:
+        with self.blob.open() as channel:
             for number in numbers:
                 index = [int(i) for i in np.unravel_index(number, counts)]
                 tile = self.tile(index)
@@ -127,7 +134,7 @@ class Staged(Stored):
                 )
                 OpenStrided(tile, channel).read(tuple(map(range, tile.shape)), values)
                 spans = (range(edges[i], edges[i + 1]) for edges, i in zip(self.cuts, index, strict=True))
-                handle.write(tuple(map(take, self.region, spans)), values)
+                yield tuple(map(take, self.region, spans)), values
 
 
 class _OpenStaged(Handle):

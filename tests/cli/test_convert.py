@@ -8,6 +8,8 @@ import zarr
 from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file
 
+import ndfold as nf
+
 QUIET = (0, "", "")
 
 
@@ -81,3 +83,48 @@ def test_an_array_larger_than_the_memory_limit(ndfold):
     np.save("big.npy", data)
     assert ndfold("convert big.npy big.zarr --chunks -1,64 --memory-limit 24MiB") == QUIET
     assert_array_equal(zarr.open_array("big.zarr", mode="r")[...], data)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fitting", "unfit"),
+    [
+        ("uint8", [0, 255], [256, -1]),
+        ("uint64", [0, 2**63 - 1], [-1]),
+        ("int64", [-(2.0**63), 1.7], [2.0**63, np.nan]),
+        ("uint8", [-0.5, 255.5], [-1.0, np.inf]),
+        ("bool", [0, 1], [2]),
+        ("float16", [0.1, 1e-20, np.nan, -np.inf], [1e10]),
+        ("float16", [65504], [70000]),
+        ("float8_e4m3fn", [448.0, np.nan], [1000.0, np.inf]),
+        ("float32", [1 + 0j], [1j, 1e300]),
+        ("complex64", [0.1j], [1e300j]),
+    ],
+)
+def test_a_cast_may_only_round(ndfold, dtype, fitting, unfit):
+    line = f"convert v.npy v.safetensors --dtype {dtype}"
+    for value in unfit:
+        np.save("v.npy", [*fitting, value])
+        status, _, err = ndfold(line)
+        assert status == 1 and f"do not fit in {dtype}" in err and not os.path.exists("v.safetensors")
+    np.save("v.npy", values := np.array(fitting))
+    assert ndfold(line) == QUIET
+    expected = (values if dtype == "complex64" else values.real).astype(dtype)
+    assert nf.open("v.safetensors").compute().tobytes() == expected.tobytes()
+
+
+def test_a_checked_cast_stays_sparse(ndfold):
+    with open("m.mtx", "w") as file:
+        file.write("%%MatrixMarket matrix coordinate real general\n2 2 1\n2 1 300\n")
+    assert "do not fit" in ndfold("convert m.mtx m.zarr --dtype uint8").err
+    for dtype in "int16", "float32":
+        assert ndfold(f"convert m.mtx m.zarr --dtype {dtype} --overwrite") == QUIET
+        assert_array_equal(zarr.open_group("m.zarr")["values"][:], np.array([300], dtype), strict=True)
+
+
+@pytest.mark.parametrize("flag", ["--name t", ""])
+def test_a_member_is_converted_in_place(ndfold, flag):
+    zarr.create_group("g.zarr").create_array("t", data=np.array([1, 300]), attributes={"units": "K"})
+    assert "do not fit" in ndfold(f"convert g.zarr g.zarr {flag} --dtype int8 --overwrite").err
+    assert ndfold(f"convert g.zarr g.zarr {flag} --chunks 1 --overwrite") == QUIET
+    t = zarr.open_group("g.zarr")["t"]
+    assert (t[:].tolist(), t.chunks, t.attrs["units"]) == ([1, 300], (1,), "K")

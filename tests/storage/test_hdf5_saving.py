@@ -8,6 +8,7 @@ import h5py
 import netCDF4
 import numpy as np
 import pytest
+import xarray as xr
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
@@ -54,14 +55,12 @@ def test_several_arrays_on_a_cluster(path, client):
 
 
 def test_a_save_over_its_own_source_keeps_the_rest(container):
-    nf.save(nf.open(container) * 4, container, overwrite=True)
+    nf.save(nf.open(container) * 4, container, overwrite=True, name="group/x")
     nf.save([5], container, name="group/y")
     with h5py.File(container) as file:
         assert_array_equal(file["group/x"], [2, 4, 6, 8])
         assert not file["group/x"].attrs and file["group/y"][0] == 5
         assert (file["text"][()], file.attrs["title"], file["group"].attrs["n"]) == (b"words", "kept", 3)
-    with pytest.raises(ValueError, match="a name is needed"):
-        nf.save([1], container, overwrite=True)
 
 
 def test_replacing_does_not_grow_the_file(path):
@@ -87,7 +86,8 @@ def test_replacing_a_netcdf_variable(path):
 @pytest.mark.parametrize(
     ("x", "overwrite", "error", "message"),
     [
-        (nf.ones(2), False, FileExistsError, "group/x.*overwrite=True"),
+        (nf.ones(2), True, ValueError, "3 members.*name="),
+        ({"group/x": [1]}, False, FileExistsError, "group/x.*overwrite=True"),
         ({"group": [1]}, True, ValueError, "is a group"),
         ({"text/x": [1]}, True, ValueError, "is a dataset"),
         ({"link/x": [1]}, True, ValueError, "is a link"),
@@ -95,7 +95,7 @@ def test_replacing_a_netcdf_variable(path):
         ({"a": [1], "a b": [1], "a/b": [2]}, True, ValueError, "clash"),
         ({"a": [1], "/a": [2]}, True, ValueError, "clash"),
         (nf.ones(2, "bfloat16"), True, TypeError, "astype"),
-        (nf.ones(2**58), True, OSError, "Needs .* free"),
+        ({"x": nf.ones(2**58)}, True, OSError, "Needs .* free"),
     ],
 )
 def test_refusals(container, no_compute, x, overwrite, error, message):
@@ -144,7 +144,7 @@ def test_a_full_disk_changes_nothing(container, monkeypatch):
     before = contents(container.parent)
     monkeypatch.setattr(os, "pwrite", full)
     with pytest.raises(OSError, match=r"No space.*x\.h5"):
-        nf.save(nf.arange(100), container, overwrite=True)
+        nf.save(nf.arange(100), container, overwrite=True, name="group/x")
     assert contents(container.parent) == before
 
 
@@ -165,7 +165,7 @@ def pwrite(*args, write=os.pwrite):
     os.kill(os.getpid(), signal.SIGKILL)
 
 os.pwrite = pwrite
-nf.save(nf.arange(100, chunks=10), sys.argv[1], overwrite=True)
+nf.save(nf.arange(100, chunks=10), sys.argv[1], overwrite=True, name="group/x")
 """
 
 
@@ -194,3 +194,34 @@ def test_packed_values_are_not_saved_back_without_their_scale(path):
     with pytest.raises(ValueError, match="packed as int16 with scale_factor"):
         nf.save(nf.open(path, decode=False), path, overwrite=True)
     assert_array_equal(nf.open(path).compute(), [1, 2])
+
+
+def test_replacing_keeps_what_values_mean(path):
+    times = np.array(["2020-01-01", "NaT", "2020-01-03"], "M8[ns]")
+    attrs = {"units": "m", "é": ["a", "ü"], "none": "", "large": np.arange(10**4)}
+    old = xr.Dataset({"t": ("x", times), "n": ("x", [1, np.nan, 3], attrs)})
+    old.to_netcdf(path, engine="netcdf4", encoding={"n": {"dtype": "i2", "_FillValue": -9}})
+    for n in lambda: nf.open(path, "n", decode=False).astype("i4"), lambda: nf.open(path, "n"):
+        nf.save({"t": nf.open(path, "t"), "n": n()}, path, overwrite=True)
+        xr.testing.assert_identical(xr.load_dataset(path, engine="netcdf4"), old)
+
+
+@pytest.mark.parametrize("suffix", [".h5", ".safetensors"])
+def test_a_container_made_meanwhile_is_not_lost(path, monkeypatch, suffix):
+    path = path.with_suffix(suffix)
+
+    def racing(*args):
+        monkeypatch.undo()
+        nf.save([2], path, name="theirs", scheduler="sync")
+        return os.pwrite(*args)
+
+    monkeypatch.setattr(os, "pwrite", racing)
+    with pytest.raises(nf.SourceChangedError, match="Save again"):
+        nf.save([1], path, name="ours", scheduler="sync")
+    assert list(nf.open_all(path)) == ["theirs"]
+
+
+@pytest.mark.parametrize("name", ["x.h5", "x.zarr"])
+def test_a_missing_bucket(s3, name):
+    with pytest.raises(FileNotFoundError, match="cannot be saved: its bucket"):
+        nf.save([1], f"{s3[0]}-absent/{name}", storage_options=s3[1])

@@ -185,3 +185,36 @@ def test_narrow_floats_in_the_other_byte_order(name):
     if name != "float16":
         with pytest.raises(TypeError, match="native byte order"):
             nf.asarray(np.fromfile("x.bin", swapped))
+
+
+@pytest.mark.parametrize(
+    ("names", "clear"),
+    [
+        ("lev-2 lev-1 lev0 lev1", False),
+        ("lev0.25 lev0.5", False),
+        ("lev0 lev0.5", False),
+        ("lev-1 lev+1", False),
+        ("lev0.25 lev0.50 lev1 lev10", True),
+        ("2019-12-31 2020-01-02 2020-01-10", True),
+        ("m-00001-of-00010 m-00002-of-00010", True),
+        ("part.2 part.10", True),
+        ("a-2 a-10 b1", True),
+        ("v1.2.3 v1.10.0", True),
+    ],
+)
+def test_a_glob_with_signs_and_points(names, clear):
+    for n, name in enumerate(names.split()):
+        np.save(f"{name}.npy", [n])
+    if clear:
+        assert nf.open("*.npy").compute().tolist() == list(range(n + 1))
+    else:
+        with pytest.raises(ValueError, match="Pass a list"):
+            nf.open("*.npy")
+
+
+def test_an_open_file_is_no_list_of_paths():
+    np.save("x.npy", [1])
+    with open("x.npy", "rb") as file:
+        for given in file, [file]:
+            with pytest.raises(TypeError, match="not an open file"):
+                nf.open(given)

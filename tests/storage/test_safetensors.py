@@ -185,6 +185,6 @@ def test_what_another_writer_saved_meanwhile_is_kept(path, monkeypatch, existed)
         save_file({"a": DATA}, path)
     run = Computation.run
     monkeypatch.setattr(Computation, "run", lambda self: (save_file({"theirs": DATA}, path), run(self))[1])
-    with pytest.raises(nf.SourceChangedError if existed else FileExistsError):
+    with pytest.raises(nf.SourceChangedError, match="changed" if existed else "Save again"):
         nf.save(DATA, path, overwrite=True, name="ours")
     assert list(load_file(path)) == ["theirs"]

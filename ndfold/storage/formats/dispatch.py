@@ -139,6 +139,10 @@ def written_as(location: Location) -> str:
     return name
 
 
+def is_zarr_group(location: Location) -> bool:
+    return written_as(location) == "zarr" and bool(_format("zarr").is_group(location))
+
+
 def create(
     location: Location, arrays: Mapping[str | None, Wanted | WantedSparse], overwrite: bool
 ) -> AbstractContextManager[dict[str | None, Stored]]:

@@ -9,13 +9,14 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import h5py
 
 from ndfold.errors import FormatError
 from ndfold.expr.dtypes import DType
 from ndfold.storage.blobs import Blob, LocalFile
-from ndfold.storage.formats import Asked, cf, dispatch
+from ndfold.storage.formats import Asked, cf
 from ndfold.storage.formats.hdf5_library import opened
 from ndfold.storage.formats.hdf5_members import members as members
 from ndfold.storage.location import Location
@@ -25,6 +26,10 @@ from ndfold.storage.strided import Strided
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 UNNAMED = "data"
+# The attributes by which the library and netCDF tie a dataset to its dimensions.
+_STRUCTURAL = {"DIMENSION_LIST", "DIMENSION_LABELS", "_Netcdf4Coordinates", "_Netcdf4Dimid"}
+
+Attributes = dict[str, tuple[Any, DType]]
 
 
 @contextmanager
@@ -42,11 +47,11 @@ def create(
     try:
         paths = _paths(arrays, kept, location)
         placed = {paths[name]: wanted for name, wanted in arrays.items()}
-        replaced = _replaced(kept, placed, overwrite) if kept else []
+        replaced = _replaced(kept, placed, overwrite) if kept else {}
     except FormatError as error:
         raise FormatError(f"{error} Its members cannot be kept: remove it, or save elsewhere.") from None
 
-    with published(location, old is not None, based_on=old) as draft:
+    with published(location, old is not None, based_on=old, container=True) as draft:
         # The library extends a file without asking whether the disk has room.
         added = sum(math.prod(wanted.shape) * wanted.dtype.itemsize for wanted in arrays.values())
         sized(draft, (kept.size if kept else 0) + added, label)
@@ -98,24 +103,38 @@ def _paths(names: Iterable[str | None], kept: Blob | None, location: Location) -
 
 def _only_array(kept: Blob | None, location: Location) -> str:
     found = members(kept, Asked(location, decode=False)) if kept else {}
-    arrays = {name: member for name, member in found.items() if isinstance(member, Stored)}
-    return dispatch.chosen(arrays, None, location.label) if arrays else UNNAMED
+    if len(found) > 1:
+        raise ValueError(
+            f"{location.label} holds {len(found):,} members, such as {min(found)!r} and {max(found)!r}. "
+            "Say which array to save, by name=."
+        )
+    return next((name for name, member in found.items() if isinstance(member, Stored)), UNNAMED)
 
 
-def _replaced(kept: Blob, arrays: Mapping[str, Wanted], overwrite: bool) -> list[str]:
-    """Those that exist, once it is known that nothing else would be lost with them."""
+def _replaced(kept: Blob, arrays: Mapping[str, Wanted], overwrite: bool) -> dict[str, Attributes]:
+    """Those that exist, with the attributes to keep, once it is known that nothing else would be lost."""
     with opened(kept) as file:
         obstacles = {path: _obstacle(file, path) for path in arrays}
         taken = [path for path in arrays if not obstacles[path] and path in file]
-        old = {path: (set(file[path].attrs), file[path].dtype) for path in taken}
+        old = {path: (_attributes(file[path]), file[path].dtype) for path in taken}
     for path, obstacle in obstacles.items():
         if obstacle:
             raise ValueError(f"{kept.label}: cannot save as {path!r}, because {obstacle}. Use another name.")
     if taken and not overwrite:
         raise already_exists(f"{kept.label}[{taken[0]!r}]")
+    replaced = {}
     for path, (attrs, stored) in old.items():
-        cf.check_replacement(f"{kept.label}[{path!r}]", attrs, stored, arrays[path].dtype)
-    return taken
+        values, dtype = {key: value for key, (value, _) in attrs.items()}, arrays[path].dtype
+        replaced[path] = {
+            key: (values[key], dtype) if key in cf.MASKING else attrs[key]
+            for key in cf.kept(f"{kept.label}[{path!r}]", values, stored, dtype)
+        }
+    return replaced
+
+
+def _attributes(dataset: h5py.Dataset) -> Attributes:
+    attrs, structural = dataset.attrs, _STRUCTURAL | ({"CLASS", "NAME"} if dataset.is_scale else set())
+    return {key: (attrs[key], attrs.get_id(key).dtype) for key in attrs if key not in structural}
 
 
 def _obstacle(file: h5py.File, path: str) -> str | None:
@@ -131,24 +150,32 @@ def _obstacle(file: h5py.File, path: str) -> str | None:
 
 
 def _lay_out(
-    draft: str, kept: Blob | None, replaced: list[str], arrays: Mapping[str, Wanted]
+    draft: str, kept: Blob | None, replaced: Mapping[str, Attributes], arrays: Mapping[str, Wanted]
 ) -> tuple[int, list[int]]:
     """Where the signature is, and where the values of each array go."""
     if kept is not None:
         with kept.stream() as source, open(draft, "wb") as copy:
             shutil.copyfileobj(source, copy, kept.staging_bytes)
     with open(draft, "r+b" if kept else "w+b") as stream, h5py.File(stream, "r+" if kept else "w") as file:
-        for path in replaced:  # all of them first, so that their space is used again
-            _remove(file, path)
-        return file.userblock_size, [_allocate(file, path, wanted) for path, wanted in arrays.items()]
+        # All of them go first, so that their space is used again.
+        scales = {path: _remove(file, path, arrays[path]) for path in replaced}
+        offsets = [_allocate(file, path, wanted, bool(replaced.get(path))) for path, wanted in arrays.items()]
+        for path, attrs in replaced.items():
+            for key, (value, dtype) in attrs.items():
+                file[path].attrs.create(key, value, dtype=dtype)
+            for axis, scale in scales[path]:
+                file[path].dims[axis].attach_scale(scale)
+        return file.userblock_size, offsets
 
 
-def _allocate(file: h5py.File, path: str, wanted: Wanted) -> int:
+def _allocate(file: h5py.File, path: str, wanted: Wanted, has_attributes: bool) -> int:
     """By the low-level interface, because the other ignores these properties for a scalar."""
     early, link = h5py.h5p.create(h5py.h5p.DATASET_CREATE), h5py.h5p.create(h5py.h5p.LINK_CREATE)
     early.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     early.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
     early.set_obj_track_times(False)
+    if has_attributes:  # which also makes room for those of more than 64 KiB
+        early.set_attr_creation_order(h5py.h5p.CRT_ORDER_TRACKED | h5py.h5p.CRT_ORDER_INDEXED)
     link.set_create_intermediate_group(True)
     link.set_char_encoding(h5py.h5t.CSET_ASCII if path.isascii() else h5py.h5t.CSET_UTF8)
     kind, space = h5py.h5t.py_create(wanted.dtype, logical=True), h5py.h5s.create_simple(wanted.shape)
@@ -156,13 +183,17 @@ def _allocate(file: h5py.File, path: str, wanted: Wanted) -> int:
     return int(dataset.get_offset()) if math.prod(wanted.shape) else 0
 
 
-def _remove(file: h5py.File, path: str) -> None:
-    dataset = file[path]
-    if "DIMENSION_LIST" in dataset.attrs and h5py.h5o.get_info(dataset.id).rc == 1:  # its last name
-        for axis in dataset.dims:
-            for scale in axis.values():
-                axis.detach_scale(scale)
+def _remove(file: h5py.File, path: str, wanted: Wanted) -> list[tuple[int, h5py.Dataset]]:
+    """Gives its dimensions by axis, if they suit the new array, which cannot grow."""
+    dataset, scales = file[path], []
+    if "DIMENSION_LIST" in dataset.attrs:
+        scales = [(axis, scale) for axis, attached in enumerate(dataset.dims) for scale in attached.values()]
+    if h5py.h5o.get_info(dataset.id).rc == 1:  # its last name
+        for axis, scale in scales:
+            dataset.dims[axis].detach_scale(scale)
+    suited = dataset.shape == dataset.maxshape == wanted.shape
     del file[path]
+    return scales if suited else []
 
 
 def _put(path: str, position: int, data: bytes) -> None:

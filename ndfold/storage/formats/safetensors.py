@@ -138,7 +138,7 @@ def create(
     if not overwrite and (taken := new.keys() & held.keys()):
         raise already_exists(f"{label}[{min(taken)!r}]")
     header, placed = _laid_out(held | new, metadata, label)
-    with published(location, old is not None, based_on=old) as draft:
+    with published(location, old is not None, based_on=old, container=True) as draft:
         blob = sized(draft, len(header) + sum(tensor.nbytes for tensor in placed.values()), label)
         yield {
             key: Strided.dense(

@@ -101,7 +101,25 @@ def test_a_store_into_a_damaged_chunk_waits_for_its_repair(path):
         with pytest.raises(nf.FormatError, match=r"c/0 is damaged.*Restore the chunk"):
             action()
     chunk.write_bytes(intact)
+    with pytest.raises(nf.FormatError, match=r"c/0 has been written.*delete only versions\.json"):
+        nf.open(path)
+    (path / ".ndfold/journal/versions.json").unlink()
     assert contents(path) == {"x": [1, 9, 9, 4]}
+
+
+@pytest.mark.parametrize("shards", [None, (2,)])
+@pytest.mark.parametrize(("place", "value"), [(0, 9), (3, 9), (slice(None), 0)])
+def test_a_journal_is_not_applied_over_later_writes(path, place, value, shards):
+    array = zarr.create_array(path, data=np.array(OLD), chunks=(1,), shards=shards)
+    assert faults.killed_at(2, faults.reversed_in_place, str(path))
+    assert array[0] == 4 and array[3] == 4, "the store was partly done"
+    array[place] = value
+    theirs = array[:].tolist()
+    for action in lambda: nf.open(path), lambda: nf.store(7, path):
+        with pytest.raises(nf.FormatError, match="To keep the array as it is now"):
+            action()
+    shutil.rmtree(path / ".ndfold/journal")
+    assert contents(path) == {"x": theirs}
 
 
 def modify(path, chunk):

@@ -94,4 +94,8 @@ def test_a_killed_save_over_its_source(bucket):
         if not killed:
             break
     assert seen == sorted(seen) and set(seen) == {0, 1}
-    assert [key.partition("x.zarr/")[2] for key in filesystem.find(url)] == ["c/0", "zarr.json"]
+    assert [key.partition("x.zarr/")[2] for key in filesystem.find(url)] == [
+        "c/0",
+        "ndfold_complete",
+        "zarr.json",
+    ]

@@ -1,14 +1,18 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import ml_dtypes
 import numpy as np
 import pytest
+import sparse
 import xarray as xr
 import zarr
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
+from ndfold.storage.drafts import workbench
+from ndfold.storage.formats.zarr import publishing
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -37,7 +41,7 @@ def test_chunks_and_nan(path):
     (path / "c/0/0").unlink()
     with pytest.raises(nf.FormatError, match="c/0/0 is missing"):
         nf.open(path).compute()
-    del array.attrs["ndfold_complete"]
+    (path / "ndfold_complete").unlink()
     assert_array_equal(nf.open(path).compute(), values)
 
 
@@ -155,3 +159,67 @@ def test_opening_the_metadata_points_to_the_folder(path):
     nf.save(VALUES, path)
     with pytest.raises(nf.FormatError, match="Open the folder"):
         nf.open(path / "zarr.json")
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_replacing_keeps_what_values_mean(path, version):
+    times = np.array(["2020-01-01", "NaT", "2020-01-03"], "M8[ns]")
+    old = xr.Dataset({"t": ("x", times), "n": ("x", [1, np.nan, 3], {"units": "m"})})
+    old["f"] = old.n
+    encoding = {
+        "n": {"dtype": "i4", "_FillValue": -9},
+        "f": {"dtype": "i2", "scale_factor": 0.5, "_FillValue": 3},
+    }
+    old.to_zarr(path, zarr_format=version, encoding=encoding)
+    with pytest.raises(ValueError, match="holds times as int64"):
+        nf.save(nf.open(path, "t").astype("f8"), path, True, name="t")
+    with pytest.raises(TypeError, match=r"nf\.where\(nf\.isnan\(x\), -9, x\)"):
+        nf.store(nf.open(path, "n"), path, name="n")
+    for decode in False, True:
+        nf.save(nf.open_all(path) | {"n": nf.open(path, "n", decode=decode)}, path, True, chunks=2)
+        new = xr.open_zarr(path)
+        xr.testing.assert_equal(new, old)
+        assert new.n.units == new.f.units == "m"
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_lone_array_keeps_its_version_and_attributes(path, version):
+    zarr.create_array(path, data=np.arange(3), zarr_format=version, attributes={"units": "K"})
+    for x in nf.open(path), nf.asarray(sparse.eye(3)), np.arange(3):
+        nf.save(x, path, overwrite=True)
+        new = zarr.open(path, mode="r")
+        assert (new.metadata.zarr_format, new.attrs["units"]) == (version, "K")
+    assert set(new.attrs) == {"units", "ndfold_id"}
+    assert_array_equal(nf.open(path).compute(), np.arange(3), strict=True)
+
+
+def test_a_copy_with_its_attributes_may_omit_chunks(path):
+    nf.save(values := np.array([np.nan, np.nan, 1, 2]), path, name="a", chunks=2)
+    xr.open_zarr(path, consolidated=False).to_zarr(copy := path.with_name("copy.zarr"))
+    assert not (copy / "a/c/0").exists()
+    assert_array_equal(nf.open(copy).compute(), values)
+
+
+@pytest.mark.parametrize("refused", [False, True])
+def test_another_writer_leaves_while_a_save_is_published(path, monkeypatch, refused):
+    nf.save([1], path, name="a")
+    renamed = publishing._renamed
+
+    def overtaken(folder, pending):
+        with workbench(str(path / "ndfold"), "other"):
+            if refused:
+                zarr.create_array(path, name="b", data=np.array([3]))
+            return renamed(folder, pending)
+
+    monkeypatch.setattr(publishing, "_renamed", overtaken)
+    with pytest.raises(FileExistsError) if refused else nullcontext():
+        nf.save([2], path, name="b")
+    assert sorted(os.listdir(path)) == ["a", "b", "zarr.json"]
+    assert nf.open(path, "b").compute() == 2 + refused
+
+
+def test_a_store_needs_the_path_of_its_target(path):
+    nf.save(VALUES, path)
+    for target in nf.open(path), zarr.open_array(path):
+        with pytest.raises(TypeError, match=r"store\(x, path, region="):
+            nf.store(1, target)

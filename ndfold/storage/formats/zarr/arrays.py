@@ -74,7 +74,7 @@ class _Array(Stored):
         if self.complete:
             raise FormatError(
                 f"{self.label}: the chunk {key} is missing, though ndfold wrote every chunk. If another "
-                f"program dropped it for holding only the fill value, delete the attribute {COMPLETE!r}."
+                f"program dropped it for holding only the fill value, delete the array's file {COMPLETE!r}."
             )
         return np.broadcast_to(np.array(self.layout.fill, self.dtype), self.coder.shape)
 
@@ -232,6 +232,15 @@ class Target(_Array):
 
     def open(self) -> Handle:
         return _Writer(self, files_at(self.location, self.scratch))
+
+    def holds(self, key: str, within: Any, values: Values) -> bool:
+        """Whether part of a chunk has these very bits."""
+        data = files_at(self.location).read(key)
+        try:
+            chunk = None if data is None else self.decoded(self.coder, key, data)
+        except FormatError:
+            return False
+        return chunk is not None and chunk[within].astype(self.dtype).tobytes() == values.tobytes()
 
 
 class _Writer(Handle):

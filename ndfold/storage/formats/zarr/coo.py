@@ -28,7 +28,7 @@ from ndfold.storage.formats import Members, WantedSparse, dispatch
 from ndfold.storage.formats.zarr.arrays import Target
 from ndfold.storage.formats.zarr.coding import described
 from ndfold.storage.formats.zarr.files import join
-from ndfold.storage.formats.zarr.nodes import COO, V2_ARRAY, V2_ATTRS, V2_GROUP, V3, Document, Node
+from ndfold.storage.formats.zarr.nodes import COO, ID, V2_ARRAY, V2_ATTRS, V2_GROUP, V3, Document, Node
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored, Values, Wanted
 from ndfold.storage.sparse.entries import (
@@ -54,7 +54,11 @@ def _columns(shape: Shape) -> list[str]:
 
 
 def written(
-    wanted: WantedSparse, draft: Location, scratch: str, describe: Callable[[Wanted, str], Documents]
+    wanted: WantedSparse,
+    draft: Location,
+    scratch: str,
+    describe: Callable[[Wanted, str], Documents],
+    kept: Document,
 ) -> Documents:
     """Write the chunks, and give the metadata by file name, with the file that makes it a group last."""
 
@@ -88,7 +92,7 @@ def written(
         for name, array in arrays.items()
         for file, document in describe(array, name).items()
     }
-    attrs = {COO: {"version": VERSION, "shape": list(shape)}, "ndfold_id": uuid.uuid4().hex}
+    attrs = kept | {COO: {"version": VERSION, "shape": list(shape)}, ID: uuid.uuid4().hex}
     if join(VALUES, V2_ARRAY) in documents:
         return documents | {V2_ATTRS: attrs, V2_GROUP: {"zarr_format": 2}}
     return documents | {V3: {"zarr_format": 3, "node_type": "group", "attributes": attrs}}

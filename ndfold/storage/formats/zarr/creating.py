@@ -22,6 +22,8 @@ from ndfold.storage.formats.zarr.coding import described, layout_of
 from ndfold.storage.formats.zarr.files import Files, files_at, join
 from ndfold.storage.formats.zarr.nodes import (
     COMPLETE,
+    COO,
+    ID,
     OWN,
     V2_ARRAY,
     V2_DIMENSIONS,
@@ -39,7 +41,7 @@ from ndfold.storage.protocol import Stored, Wanted
 from ndfold.storage.publish import already_exists
 
 # Hidden files, metadata, chunks in either key encoding, and the library's unfinished writes.
-_OF_AN_ARRAY = re.compile(r"\..*|zarr\.json|(c|\d+)(\.\d+)*|.*\.partial")
+_OF_AN_ARRAY = re.compile(rf"\..*|zarr\.json|{COMPLETE}|(c|\d+)(\.\d+)*|.*\.partial")
 
 
 @contextmanager
@@ -63,19 +65,19 @@ def create(
     files = files_at(root)
     check = partial(_replaced, files, list(names.values()), overwrite)
     old, group = check(), node_at(files, "")
-    for given, name in names.items():
-        if (node := old[name]) is not None and (stored := _dtype_of(node)) is not None:
-            cf.check_replacement(label_of(files, name), node.attrs, stored, arrays[given].dtype)
-    version = group.version if group is not None and not group.is_array else 3
+    kept = {
+        name: _kept(old[name], arrays[given].dtype, label_of(files, name)) for given, name in names.items()
+    }
+    version = 3 if group is None else group.version
     plan = {
-        name: _documents(wanted, name, version, old[name]) if isinstance(wanted, Wanted) else {}
+        name: _documents(wanted, name, version, old[name], kept[name]) if isinstance(wanted, Wanted) else {}
         for name, wanted in zip(names.values(), arrays.values(), strict=True)
     }
     with publishing.drafted(root, plan, check) as (drafts, scratch):
         for given, name in names.items():
             if isinstance(wanted := arrays[given], WantedSparse):  # its metadata waits for its count
-                describe = partial(_documents, version=version, old=None)
-                plan[name] = coo.written(wanted, drafts[name], scratch, describe)
+                describe = partial(_documents, version=version, old=None, kept={})
+                plan[name] = coo.written(wanted, drafts[name], scratch, describe, kept[name])
         yield {
             given: Target(
                 drafts[name], described(plan[name][V3 if version == 3 else V2_ARRAY]), False, scratch
@@ -106,6 +108,14 @@ def _replaced(files: Files, names: list[str], overwrite: bool) -> dict[str, Node
     return old
 
 
+def _kept(old: Node | None, dtype: DType, label: str) -> Document:
+    """The attributes that pass to a new array from the one it replaces."""
+    if old is None:
+        return {}
+    attrs = {key: value for key, value in old.xarray_attrs.items() if key not in (COO, V2_DIMENSIONS)}
+    return {key: attrs[key] for key in cf.kept(label, attrs, _dtype_of(old), dtype)}
+
+
 def _dtype_of(node: Node) -> DType | None:
     with suppress(Exception):  # an array that cannot be read may still be replaced
         return layout_of(described(node.document)).dtype
@@ -128,11 +138,13 @@ def _node_or_nothing(files: Files, name: str) -> Node | None:
     return None
 
 
-def _documents(wanted: Wanted, name: str, version: int, old: Node | None) -> dict[str, Document]:
+def _documents(
+    wanted: Wanted, name: str, version: int, old: Node | None, kept: Document
+) -> dict[str, Document]:
     """An array's metadata by file name, with the file that makes it an array last."""
     shape, dtype, _, chunks = wanted
     # The id tells two saves apart in a store that knows a file only by its content.
-    attrs: Document = {COMPLETE: list(shape), "ndfold_id": uuid.uuid4().hex}
+    attrs: Document = kept | {ID: uuid.uuid4().hex}
     # xarray refuses a whole group if one member's axes have no names.
     dimensions = [f"{name.rpartition('/')[2]}_dim_{k}" for k in range(len(shape))] if name else None
     if old is not None and old.dimensions and old.document.get("shape") == list(shape):
@@ -142,8 +154,11 @@ def _documents(wanted: Wanted, name: str, version: int, old: Node | None) -> dic
         codec = {"name": "zstd", "configuration": {"level": 0, "checksum": True}}
         settings |= {"zarr_format": 3, "compressors": codec, "dimension_names": dimensions}
     else:
-        attrs[V2_DIMENSIONS] = dimensions
+        if dimensions is not None:
+            attrs[V2_DIMENSIONS] = dimensions
+        settings["fill_value"] = attrs.pop("_FillValue", settings["fill_value"])
         settings |= {"zarr_format": 2, "compressors": {"id": "zstd", "level": 0}, "order": "C"}
     held: dict[str, Any] = {}
     zarr.create_array(MemoryStore(held), shape=shape, dtype=dtype, chunks=chunks, **settings)
-    return {file: json.loads(held[file].to_bytes()) for file in sorted(held, key=V2_ARRAY.__eq__)}
+    mark = {COMPLETE: {ID: attrs[ID], "lengths": list(shape)}}
+    return mark | {file: json.loads(held[file].to_bytes()) for file in sorted(held, key=V2_ARRAY.__eq__)}

@@ -164,7 +164,7 @@ class RemoteFiles(Files):
         return {path.removeprefix(prefix) for path in found if not path.endswith("/")}
 
     def write(self, key: str, data: bytes) -> None:
-        with self.location.reporting():
+        with self.location.reporting(writing=True):
             self._filesystem.pipe_file(self.path(key), data)
 
     def copy(self, key: str, to: str) -> None:

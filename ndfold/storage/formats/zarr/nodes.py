@@ -16,7 +16,10 @@ Document = dict[str, Any]
 
 V3, V2_ARRAY, V2_GROUP, V2_ATTRS, V2_CONSOLIDATED = "zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata"
 OWN = ".ndfold"  # begins the name of whatever ndfold keeps inside a store
-COMPLETE = "ndfold_complete"  # an attribute: the shape within which every chunk was written
+ID = "ndfold_id"  # an attribute, which differs for each save
+# A file in an array: which save wrote every chunk, and within what lengths. An attribute would not
+# do, because programs copy those to other arrays.
+COMPLETE = "ndfold_complete"
 COO = "ndfold_coo"  # an attribute of a group that is one sparse array
 V2_DIMENSIONS = "_ARRAY_DIMENSIONS"
 
@@ -42,6 +45,12 @@ class Node(NamedTuple):
     def dimensions(self) -> Any:
         """The names that xarray gives the axes, or None."""
         return self.document.get("dimension_names") if self.file == V3 else self.attrs.get(V2_DIMENSIONS)
+
+    @property
+    def xarray_attrs(self) -> Document:
+        """With the fill value of version 2, which xarray takes to mean a missing value."""
+        fill = self.document.get("fill_value") if self.version == 2 and self.dimensions is not None else None
+        return self.attrs if fill is None else self.attrs | {"_FillValue": fill}
 
 
 def document_at(files: Files, key: str) -> Document | None:
@@ -148,7 +157,9 @@ def _consolidate(files: Files, group: str, name: str, version: int, documents: d
     entries = holder["metadata"]
     for old in [each for each in entries if f"{each}/".startswith(f"{name}/")]:
         del entries[old]
-    entries.update({entry(name, file): document for file, document in documents.items()})
+    entries.update(
+        {entry(name, file): each for file, each in documents.items() if not file.endswith(COMPLETE)}
+    )
     for between in ancestors(name)[1:]:
         if (node := node_at(files, join(group, between))) is not None:
             inline = {"consolidated_metadata": {**holder, "metadata": {}}} if version == 3 else {}

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ndfold.errors import FormatError, SourceChangedError
+from ndfold.expr.dtypes import DType
 from ndfold.storage import journal
 from ndfold.storage.formats import Asked, Members, cf, dispatch
 from ndfold.storage.formats.zarr import coo, publishing
@@ -19,16 +20,19 @@ from ndfold.storage.formats.zarr.coding import described, layout_of
 from ndfold.storage.formats.zarr.files import Files, below, files_at, moment
 from ndfold.storage.formats.zarr.nodes import (
     COMPLETE,
+    ID,
     OWN,
     Document,
     Node,
     array_names,
+    document_at,
     is_name,
     node_at,
     rooted,
 )
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored
+from ndfold.storage.staging import Staged
 
 _PACKING = ("scale_factor", "add_offset", "_Unsigned")
 
@@ -45,6 +49,10 @@ def members(asked: Asked) -> Members:
         else:
             if found is not None and not publishing.is_pending(root):
                 return found
+
+
+def is_group(location: Location) -> bool:
+    return (node := node_at(files_at(location), "")) is not None and not node.is_array
 
 
 def _as_they_are(places: dict[str, Location], decode: bool) -> Members | None:
@@ -79,7 +87,7 @@ def _as_they_are(places: dict[str, Location], decode: bool) -> Members | None:
         if stamp is None:
             raise OSError(f"{place.label}: the server does not say which version of {node.file} it holds.")
         snapshot = Snapshot(node.file, stamp, files.stamp("") if place.is_local else None, time)
-        source = Source(place, described(node.document), _is_complete(node), snapshot)
+        source = Source(place, described(node.document), _is_complete(files, node), snapshot)
         try:
             found[name] = cf.decoded(source, _conventions(node, source)) if decode else source
         except FormatError as error:
@@ -123,8 +131,12 @@ def _check(node: Node, label: str) -> None:
         raise FormatError(f"{label} is not a numeric Zarr array that can be read: {error!s:.300}") from None
 
 
-def _is_complete(node: Node) -> bool:
-    return bool(node.attrs.get(COMPLETE) == node.document["shape"])
+def _is_complete(files: Files, node: Node) -> bool:
+    # S3 refuses an absent key to those who may not list.
+    with suppress(PermissionError, FormatError):
+        mark = {ID: node.attrs.get(ID), "lengths": node.document["shape"]}
+        return ID in node.attrs and document_at(files, COMPLETE) == mark
+    return False
 
 
 def _conventions(node: Node, source: Source) -> Document:
@@ -162,9 +174,32 @@ class _InPlace(journal.Destination):
             raise FormatError(f"{self.label} was removed. Nothing was stored.")
         return node
 
-    def target(self) -> Stored:
+    def target(self) -> Target:
         node = self.node()
-        return Target(self.location, described(node.document), _is_complete(node), self.journal)
+        complete = _is_complete(files_at(self.location), node)
+        return Target(self.location, described(node.document), complete, self.journal)
+
+    def check_dtype(self, dtype: DType) -> None:
+        cf.check_store(self.label, self.node().xarray_attrs, self.target().dtype, dtype)
+
+    def versions(self, staged: Staged) -> dict[str, Any]:
+        target, files = self.target(), files_at(self.location)
+        keys = (target.layout.key(index) for index, *_ in target.pieces(staged.region))
+        return {key: _version(files, key) for key in keys}
+
+    def foreign(self, staged: Staged, versions: dict[str, Any]) -> str | None:
+        target, files = self.target(), files_at(self.location)
+        for box, values in staged.read(range(staged.tiles)):
+            for index, within, place, _ in target.pieces(box):
+                key = target.layout.key(index)
+                if _version(files, key) != versions.get(key) and not target.holds(key, within, values[place]):
+                    return str(key)
+        return None
+
+
+def _version(files: Files, key: str) -> list[int]:
+    """Less the inode, so that an array can be moved to another disk with its journal."""
+    return [] if (stamp := files.stamp(key)) is None else list(stamp.identity[1:])
 
 
 def _in_place(location: Location, file: str) -> _InPlace:

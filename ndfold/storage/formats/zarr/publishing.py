@@ -90,7 +90,8 @@ def _local_drafts(root: Location, plan: Plan, check: Callable[[], object]) -> It
     pending = hidden_beside(anchor, "commit")
     for name in plan:
         _check_movable(root, name)
-    with workbench(anchor, root.label) as folder:
+    # While `folder` is away as `pending`, the first keeps other writers from removing its parent.
+    with workbench(anchor, root.label), workbench(anchor, root.label) as folder:
         drafts = {name: Location(f"{folder}/new{n}", below(root, name).label) for n, name in enumerate(plan)}
         for draft in drafts.values():
             os.mkdir(draft.path)
@@ -142,7 +143,10 @@ def _recover_local(root: Location, anchor: str) -> None:
         try:
             held.enter_context(locked(os.path.join(pending, "lock")))
         except FileNotFoundError:  # its writer has just finished, unless the file system has no locks
-            if not os.path.lexists(pending) or os.path.exists(os.path.join(pending, "lock")):
+            try:  # in one look, since other saves may be coming and going under this name
+                if "lock" in os.listdir(pending):
+                    return
+            except FileNotFoundError:
                 return
         _move_in(root, pending)
         os.rename(pending, os.path.join(held.enter_context(workbench(anchor, root.label)), "done"))
