@@ -124,7 +124,7 @@ def test_on_s3(s3):  # noqa: F811
     nf.save(nf.open(url, **options)[1] * 2, url, overwrite=True, **options)
     assert_array_equal(nf.open(url, **options).compute(), DENSE[1] * 2)
     keys = files_at(Location.of(url, s3[1])).keys("")
-    assert len(keys) == 1 + 2 * 5
+    assert len(keys) == 1 + 3 * 5
 
 
 @pytest.mark.parametrize(
