@@ -33,13 +33,13 @@ def read_through(path):
             pass
 
 
-def cold(path):
-    """The rate of the dearest job over that of only reading, each with the file out of the page cache."""
-    calls = partial(read_through, path), lambda: nf.compute(JOBS["ten statistics"][0](nf.open(path)))
+def cold(path, name):
+    """A job's rate over that of only reading, each with the file out of the page cache."""
+    calls = partial(read_through, path), lambda: nf.compute(JOBS[name][0](nf.open(path)))
     rounds = [[evict(path) or timed(call)[0] for call in calls] for _ in range(5)]
     disk, ours = (path.stat().st_size / min(seconds) / 1e9 for seconds in zip(*rounds, strict=True))
-    print(f"cold page cache: reading {disk:.2f} GB/s, ten statistics {ours:.2f} GB/s")
-    return Target("rate with a cold page cache, over the disk's", ours / disk, "at least", 0.9, "x")
+    print(f"cold page cache: reading {disk:.2f} GB/s, {name} {ours:.2f} GB/s")
+    return Target(f"{name} with a cold page cache, over the disk's rate", ours / disk, "at least", 0.9, "x")
 
 
 def gil_share(path, job):
@@ -77,7 +77,7 @@ def compile_times():
 
 def run(data):
     path, small = data.matrix(1), np.ones(1000)
-    targets = [cold(path)]
+    targets = [cold(path, "sum"), cold(path, "ten statistics")]
     shares = [gil_share(path, job) for job, _ in JOBS.values()]
     print("share of the tasks' time with the GIL held:", *(f"{share:.1%}" for share in shares))
     compiles = in_fresh_process(compile_times)

@@ -50,7 +50,7 @@ def test_rounding_from_float64(backend, dtype):
     x, info = around_boundaries(dtype, np.float64), ml_dtypes.finfo(dtype)
     # Rounded here, since ml_dtypes before 0.7 goes by way of float32 and so rounds twice.
     power = np.maximum(np.frexp(x)[1] - 1, info.minexp) - info.nmant
-    with np.errstate(under="ignore", invalid="ignore"):
+    with np.errstate(all="ignore"):
         rounded = np.ldexp(np.rint(np.ldexp(x, -power)), power)
     assert_converts(x, dtype, rounded)
 
