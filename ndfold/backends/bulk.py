@@ -40,15 +40,14 @@ class Place(NamedTuple):
 
     def spanning(self, x: Tile) -> Tile:
         """`x`, even if it is a constant, along the whole of the folded axes."""
-        return np.broadcast_to(
-            x, [len(self.box[k]) if k in self.folded else n for k, n in enumerate(x.shape)]
-        )
+        shape = tuple([len(self.box[k]) if k in self.folded else n for k, n in enumerate(x.shape)])
+        return x if shape == x.shape else np.broadcast_to(x, shape)
 
     def rows(self, x: Tile) -> Tile:
         """A last axis for the folded ones, which are left with length 1."""
         x, folded = self.spanning(x), sorted(self.folded)
         kept = [1 if k in folded else n for k, n in enumerate(x.shape)]
-        moved = np.moveaxis(x, folded, range(x.ndim - len(folded), x.ndim))
+        moved = x.transpose([*(k for k in range(x.ndim) if k not in folded), *folded])
         return moved.reshape(*kept, math.prod(x.shape[k] for k in folded))
 
     def ranked(self, x: Tile) -> Tile:
@@ -190,11 +189,10 @@ def _top(place: Place, keys: Tile) -> list[Tile]:
         chosen ^= tied & (np.cumsum(tied, -1, np.int32) > room)
     found = np.flatnonzero(chosen).reshape(*rows.shape[:-1], k)
     best = _in_order([rows.take(found), found % n + place.start], k)
-    padding = [(0, 0)] * (rows.ndim - 1) + [(0, place.width - k)]
-    return [
-        place.unranked(np.pad(x, padding, constant_values=c))
-        for x, c in zip(best, (0, MAX_SIZE), strict=True)
-    ]
+    if k < place.width:
+        padding = [(0, 0)] * (rows.ndim - 1) + [(0, place.width - k)]
+        best = [np.pad(x, padding, constant_values=c) for x, c in zip(best, (0, MAX_SIZE), strict=True)]
+    return [place.unranked(x) for x in best]
 
 
 def _better(place: Place, *states: Tile) -> list[Tile]:
@@ -205,7 +203,8 @@ def _better(place: Place, *states: Tile) -> list[Tile]:
 
 def _in_order(entries: Sequence[Tile], k: int) -> list[Tile]:
     order = np.lexsort((entries[1], ~entries[0]))[..., :k]
-    return [np.take_along_axis(x, order, -1) for x in entries]
+    starts = np.arange(0, entries[0].size, entries[0].shape[-1]).reshape(*order.shape[:-1], 1)
+    return [x.take(order + starts) for x in entries]
 
 
 # With each, the most that it allocates: copies of its first argument, further bytes for each

@@ -21,7 +21,6 @@ from ndfold.expr.node import (
     node,
     scalar,
     view,
-    where,
 )
 from ndfold.expr.ops import COMPARISONS, signature
 
@@ -107,14 +106,6 @@ def assign(x: Expr, key: Any, value: Operand) -> Expr:
     region, shape = subscript(key, x.shape)
     value = fitted(coerce(value, x.dtype, "scalar"), shape)
     return node("update", (x, value), x.dtype, region, x.shape) if math.prod(shape) else x
-
-
-def assign_where(x: Expr, mask: Expr, value: Operand) -> Expr:
-    """What `x` is after ``x[mask] = value``."""
-    value = coerce(value, x.dtype, "scalar")
-    if value.shape:
-        raise ValueError("Only a single value can be assigned through a mask. Use nf.where.")
-    return where(mask, value, x)
 
 
 def checked_chunks(chunks: Any, shape: Shape) -> Shape:
