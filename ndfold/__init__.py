@@ -1,5 +1,7 @@
 """Fused, compiled reductions and buffer ops on arrays larger than memory, on Dask."""
 
+import typing as _typing
+
 from ndfold.api import fft as fft, linalg as linalg
 from ndfold.api.clusters import cluster as cluster
 from ndfold.api.computing import compute as compute, explain as explain
@@ -257,3 +259,9 @@ from ndfold.errors import (
 )
 from ndfold.settings import options as options
 from ndfold.version import __version__ as __version__
+
+if not _typing.TYPE_CHECKING:  # or type checkers would accept any name
+
+    def __getattr__(name: str) -> object:
+        advice = ". If xarray asked for it, convert first with nf.to_dask." * (name in ("lib", "gradient"))
+        raise AttributeError(f"module 'ndfold' has no attribute {name!r}{advice}")

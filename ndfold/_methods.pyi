@@ -4,9 +4,11 @@ Each name is bound to the function that it is, so no signature is written twice.
 """
 
 from ndfold.api import (
+    chunking,
     computing,
     cumulative,
     dask_collection,
+    dask_functions,
     elementwise,
     files,
     indexing,
@@ -95,6 +97,7 @@ class Methods:
     flatten = rearranging.flatten
     repeat = rearranging.repeat
     diagonal = rearranging.diagonal
+    trace = rearranging.trace
     take = indexing.take
     nonzero = indexing.nonzero
     _gather = indexing.gather
@@ -112,8 +115,11 @@ class Methods:
     __dlpack_device__ = namespace.__dlpack_device__
     __array_ufunc__ = numpy_ufuncs.__array_ufunc__
     __array_function__ = numpy_functions.__array_function__
-    rechunk = dask_collection.rechunk
+    rechunk = chunking.rechunk
+    copy = dask_functions.copy
+    to_dask_array = interop.to_dask
     __dask_graph__ = dask_collection.__dask_graph__
+    __dask_layers__ = dask_collection.__dask_layers__
     __dask_keys__ = dask_collection.__dask_keys__
     __dask_postcompute__ = dask_collection.__dask_postcompute__
     __dask_postpersist__ = dask_collection.__dask_postpersist__
@@ -124,8 +130,16 @@ class Methods:
     @property
     def chunks(self) -> tuple[tuple[int, ...], ...]: ...
     @property
+    def chunksize(self) -> tuple[int, ...]: ...
+    @property
+    def numblocks(self) -> tuple[int, ...]: ...
+    @property
+    def npartitions(self) -> int: ...
+    @property
     def nnz(self) -> int: ...
     @property
     def is_sparse(self) -> bool: ...
     @property
     def vindex(self) -> indexing.VectorIndexer: ...
+    @property
+    def name(self) -> str: ...

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import dask.base
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ndfold.devices import on_device
 from ndfold.errors import ImplicitComputeError
-from ndfold.expr import dtypes, listing, operations
+from ndfold.expr import listing, operations
 from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Shape, along, checked_axes, checked_axis, checked_shape, subscript
-from ndfold.expr.node import Expr, Operand, broadcast, imag, scalar
+from ndfold.expr.indexing import Shape, along, checked_axes, checked_axis, subscript
+from ndfold.expr.node import Expr, Operand, broadcast, imag
 from ndfold.expr.operations import definite, narrowed, operate
 from ndfold.reductions.products import matrix_product
 from ndfold.runtime import buffers, foreign
@@ -27,7 +24,6 @@ from ndfold.runtime.sparse.resolver import looks_sparse
 from ndfold.settings import Settings
 from ndfold.storage.mapped import mapping
 from ndfold.storage.memory import InMemory
-from ndfold.storage.sparse.interchange import from_foreign, is_foreign
 
 F = TypeVar("F", bound=Callable[..., Any])
 ArrayLike = Any  # an Array, or what `numpy.asarray` takes
@@ -86,13 +82,14 @@ class Array(Methods):
     array([10,  1, 12,  3, 14,  5])
     """
 
-    __slots__ = ("__weakref__", "_binding", "_cached")
+    __slots__ = ("__weakref__", "_binding", "_cached", "_stand_in")
 
     def __init__(self, expr: Expr | Binding) -> None:
         if not isinstance(expr, Expr | Binding):
             raise TypeError("Make an Array with nf.asarray or nf.open.")
         self._binding = expr if isinstance(expr, Binding) else Binding(expr)
         self._cached: tuple[Any, Collection] | None = None
+        self._stand_in: tuple[Expr, Any] | None = None
 
     @property
     def _expr(self) -> Expr:
@@ -167,10 +164,6 @@ class Array(Methods):
         """The array with two axes exchanged."""
         a, b = checked_axis(axis1, self.ndim), checked_axis(axis2, self.ndim)
         return self.transpose([{a: b, b: a}.get(axis, axis) for axis in range(self.ndim)])
-
-    def copy(self) -> Array:
-        """The same expression, which assignments to this array will not affect."""
-        return Array(self._expr)
 
     def __getitem__(self, key: Any) -> Array:
         parts = key if isinstance(key, tuple) else (key,)
@@ -342,35 +335,9 @@ def operand(data: ArrayLike, owner: str = "data") -> Operand:
         return data._expr
     if isinstance(data, bool | int | float | complex) and not isinstance(data, np.generic):
         return data
-    if isinstance(data, str | os.PathLike):
-        raise TypeError(f"{owner}: {data!r} is not of a numeric dtype. To read a file, use nf.open.")
-    if isinstance(data, np.ma.MaskedArray):
-        raise TypeError(
-            f"{owner}: a mask would be lost. Pass x.filled(np.nan) with skipna=True, "
-            "or x.data with where=~x.mask."
-        )
-    if is_foreign(data):
-        stored, transposed = from_foreign(data)
-        return (
-            operations.transpose(operations.source(stored), (1, 0))
-            if transposed
-            else operations.source(stored)
-        )
-    if dask.base.is_dask_collection(data):
-        return foreign.from_dask(data, owner)
-    if hasattr(data, "__dlpack__") and not (isinstance(data, np.ndarray) or on_device(data)):
-        return foreign.from_dlpack(data, owner)
     if holds_arrays(data):
         raise TypeError(f"{owner}: the lazy arrays in it would be loaded whole. Wrap it in nf.asarray.")
-    if on_device(data) and data.device.id != 0:
-        raise ValueError(
-            f"{owner} is on GPU {data.device.id}, and a process computes on its first visible GPU."
-        )
-    values = data if on_device(data) else np.asarray(data)
-    if isinstance(data, np.generic):
-        return scalar(data, dtypes.supported(values.dtype, owner))
-    checked_shape(values.shape, owner)
-    return operations.source(InMemory(values, owner))
+    return foreign.from_data(data, owner)
 
 
 def holds_arrays(data: Any) -> bool:

@@ -171,3 +171,12 @@ def test_dask_sees_an_assignment():
 def test_misuse(misuse, error, message, no_compute):
     with pytest.raises(error, match=message):
         misuse(nf.ones((2, 3), "i1"))
+
+
+def test_reshape_takes_every_array_that_is_no_view_to_be_in_c_order():
+    for x in nf.zeros((2, 3)).T + 1, nf.asarray(np.ones((3, 2), order="F")):
+        x.T.reshape(-1)[:] = 0
+        x.flatten()[:] = 0
+        assert x.all()
+        x.reshape(-1)[:] = 0
+        assert not x.any()

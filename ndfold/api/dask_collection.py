@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -10,15 +11,12 @@ import dask.base
 import dask.threaded
 from numpy.typing import NDArray
 
+from ndfold.api.dask_functions import asker, check_asker, stand_in
 from ndfold.array import Array, method
 from ndfold.expr import listing
 from ndfold.runtime import collection
 from ndfold.runtime.collection import Collection
 from ndfold.runtime.execute import Computation
-from ndfold.storage.staging import tile_shape
-
-CHUNK_BYTES = 2**25
-MOST_CHUNKS = 2**16  # roughly; a sparse array can be so vast that a list of its chunks would not fit
 
 
 def _collection(x: Array) -> Collection:
@@ -39,12 +37,20 @@ def _rebuilt(graph: Mapping[Any, Any], *described: Any, rename: Mapping[str, str
 
 @method
 def __dask_graph__(x: Array) -> Mapping[Any, Any]:
-    return _collection(x).graph
+    check_asker(x, asker(2))  # that is, of `dask.is_dask_collection`
+    graph = _collection(x).graph
+    return graph if x._stand_in is None else {**graph, **x._stand_in[1].dask}
+
+
+@method
+def __dask_layers__(x: Array) -> tuple[str]:
+    """A new name for the graph. Dask would use ``id(x)``, which stays the same when the graph does not."""
+    return (f"ndfold-{uuid.uuid4().hex}",)
 
 
 @method
 def __dask_keys__(x: Array) -> list[Any]:
-    return _collection(x).made.piece_keys()
+    return stand_in(x).__dask_keys__() if asker() else _collection(x).made.piece_keys()
 
 
 @method
@@ -63,21 +69,5 @@ def __dask_tokenize__(x: Array) -> str:
     return dask.base.tokenize(listing.fingerprint(x._expr))
 
 
-def _chunks(x: Array) -> tuple[tuple[int, ...], ...]:
-    """Chunks that suit a dask array of this shape and dtype. They say nothing of our own blocks."""
-    tile = tile_shape(x.shape, None, range(x.ndim), max(CHUNK_BYTES // x.itemsize, x.size // MOST_CHUNKS))
-    return tuple(
-        tuple(min(length, n - start) for start in range(0, n, length)) if n else (0,)
-        for n, length in zip(x.shape, tile, strict=True)
-    )
-
-
-@method
-def rechunk(x: Array, chunks: Any = None, **_: Any) -> Array:
-    """The same values, for code written for dask.array. The planner still chooses the blocks."""
-    return x.copy()
-
-
-method(property(_chunks), "chunks")  # type: ignore[type-var]
 method(staticmethod(dask.threaded.get), "__dask_scheduler__")
 method(staticmethod(lambda graph, keys, **_: graph), "__dask_optimize__")

@@ -116,8 +116,10 @@ def _checked(indices: ArrayLike, length: int, axis: int) -> Indices:
 
 
 @method
-def take(x: ArrayLike, indices: ArrayLike, axis: int | None = None) -> Array:
+def take(x: ArrayLike, indices: ArrayLike, axis: int | None = None, *, mode: str = "raise") -> Array:
     """The elements at `indices` along `axis`, or in the flat array. Lazy indices are computed now.
+
+    `mode` is what to do with an index that is out of bounds: "raise", "wrap" or "clip".
 
     Examples
     --------
@@ -127,6 +129,10 @@ def take(x: ArrayLike, indices: ArrayLike, axis: int | None = None) -> Array:
     given = asarray(x).ravel() if axis is None else asarray(x)
     along, listed = checked_axis(0 if axis is None else axis, given.ndim), np.asarray(indices)
     listed = listed.astype(np.intp) if listed.dtype == BOOL else listed
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"take: mode must be 'raise', 'wrap' or 'clip', not {mode!r}.")
+    if mode != "raise" and listed.dtype.kind in "iu" and (n := given.shape[along]):
+        listed = listed.astype(np.intp) % n if mode == "wrap" else listed.astype(np.intp).clip(0, n - 1)
     return Array(rearranging.take(expression(given), _checked(listed, given.shape[along], along), along))
 
 

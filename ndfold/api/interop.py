@@ -9,6 +9,7 @@ from typing import Any
 import dask.base
 from numpy.typing import DTypeLike
 
+from ndfold.api.chunking import chunks_of, rechunk
 from ndfold.api.creation import Chunks
 from ndfold.api.delegating import array_of, chunk_bytes, taken_back
 from ndfold.array import Array, ArrayLike, expression, method
@@ -28,8 +29,7 @@ def to_dask(x: ArrayLike, chunks: Chunks = None) -> Any:
     x : array_like, or xarray's DataArray or Dataset
         Of xarray's, a copy is made whose lazy variables are dask arrays, as ``to_zarr`` needs.
     chunks : int or tuple of int, optional
-        Their shape, with -1 for a whole axis. By default they take at most 64 MiB each, unless the
-        stored chunks are larger.
+        Their shape, with -1 for a whole axis. By default they are ``x.chunks``.
 
     Examples
     --------
@@ -50,7 +50,10 @@ def to_dask(x: ArrayLike, chunks: Chunks = None) -> Any:
                 variable.encoding.pop("chunks", None)  # the source's, which a writer would insist on
         return copy
     expr = expression(x)
-    return foreign.to_dask(expr, None if chunks is None else checked_chunks(chunks, expr.shape))
+    if chunks is not None:
+        return foreign.to_dask(expr, checked_chunks(chunks, expr.shape))
+    lengths = chunks_of(Array(expr))
+    return foreign.to_dask(expr, tuple(max(*each, 1) for each in lengths)).rechunk(lengths, method="tasks")
 
 
 def map_blocks(
@@ -71,7 +74,8 @@ def map_blocks(
         Lazy arrays, which are cut alike along the axes that they broadcast over, and other values,
         which are passed as they are.
     block : int or tuple of int, optional
-        The shape of the blocks, with -1 for an axis that the function needs whole.
+        The shape of the blocks, with -1 for an axis that the function needs whole. By default they
+        are the ``chunks`` of the largest array.
     dtype : dtype, optional
         Of the result. By default it is found by calling the function on tiny arrays.
     **options
@@ -92,18 +96,19 @@ def map_blocks(
     if not arrays:
         raise TypeError("map_blocks needs at least one lazy array. Make one with nf.asarray.")
     lead = max(arrays.values(), key=lambda array: (array.ndim, array.size))
-    chunk = to_dask(lead, block).chunksize
+    chunks = chunks_of(lead if block is None else rechunk(lead, checked_chunks(block, lead.shape)))
     given = {}
     for n, array in arrays.items():
         trailing = range(lead.ndim - array.ndim, lead.ndim)
         alike = zip(trailing, array.shape, strict=True)
-        given[n] = to_dask(array, [chunk[k] if 0 < length == lead.shape[k] else -1 for k, length in alike])
+        given[n] = to_dask(rechunk(array, [chunks[k] if size == lead.shape[k] else -1 for k, size in alike]))
     for name, value in options.items():
         if isinstance(value, Array):
             raise TypeError(f"map_blocks: pass the lazy array {name} by position, or compute it first.")
     blocks = (given.get(n, arg) for n, arg in enumerate(args))
     result = foreign.dask_array().map_blocks(function, *blocks, dtype=dtype, **options)
-    return taken_back("map_blocks", result, arrays.values(), chunk_bytes(*given.values(), result))
+    back = taken_back("map_blocks", result, arrays.values(), chunk_bytes(*given.values(), result))
+    return back if back.chunks == result.chunks or back.shape != result.shape else back.rechunk(result.chunks)
 
 
 def _map_blocks_method(x: Array, function: Callable[..., Any], *args: Any, **options: Any) -> Array:

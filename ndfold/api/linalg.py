@@ -11,13 +11,13 @@ array([1. , 0.5])
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ndfold.api import reductions
+from ndfold.api import products, rearranging, reductions, views
 from ndfold.api.delegating import across, array_of, chunk_bytes, slabs, taken_back
 from ndfold.api.elementwise import isfinite, where
 from ndfold.api.reductions import Axis
@@ -29,7 +29,7 @@ from ndfold.runtime.foreign import DaskArray, dask_array
 __all__ = [
     *("norm", "vector_norm", "matrix_norm", "cholesky", "det", "slogdet", "eigh", "eigvalsh", "inv", "pinv"),
     *("solve", "qr", "svd", "svdvals", "matrix_rank", "matrix_power", "diagonal", "trace", "outer"),
-    *("matmul", "matrix_transpose", "vecdot"),
+    *("matmul", "matrix_transpose", "vecdot", "cross", "tensordot"),
 ]
 
 Order = float | Literal["fro", "nuc"] | None
@@ -286,3 +286,17 @@ def matrix_transpose(x: ArrayLike, /) -> Array:
 def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Any:
     """Σ conj(x1) · x2 along an axis. It is fused."""
     return reductions.vecdot(x1, x2, axis)
+
+
+def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
+    """The cross product of vectors of length 3 along an axis. It is fused."""
+    a, b = (views.moveaxis(x, axis, -1) for x in (x1, x2))
+    if (a.shape[-1], b.shape[-1]) != (3, 3):
+        raise ValueError(f"cross needs vectors of length 3, not {a.shape[-1]} and {b.shape[-1]}.")
+    parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
+    return rearranging.stack(parts, axis)
+
+
+def tensordot(x1: ArrayLike, x2: ArrayLike, /, *, axes: int | Sequence[Any] = 2) -> Array:
+    """`ndfold.tensordot`."""
+    return products.tensordot(x1, x2, axes)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.api import cumulative, fft, linalg, sorting
+from ndfold.api import cumulative, fft, linalg, rearranging, sorting, views
 from ndfold.api.delegating import across, array_of, chunk_bytes, flattened, slabs, taken_back
 from ndfold.array import Array, ArrayLike
 from ndfold.expr.dtypes import is_exact
@@ -79,12 +79,27 @@ def _pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", kwargs: Any = 
         raise ValueError(f"pad_width must be integers of at least 0, not {pad_width!r}.")
     if options.get("reflect_type") == "odd" or (mode == "mean" and is_exact(array.dtype)):
         raise ValueError("pad on a lazy array has no odd reflection, and no mean of integers.")
+    if mode == "median":  # which dask.array lacks
+        return _pad_with_medians(array, widths, **options)
     # dask.array mirrors or wraps an axis only once, and gives too short a result for more.
     room = np.array(array.shape) - (mode == "reflect")
     if mode in ("reflect", "symmetric", "wrap") and (widths.max(axis=1, initial=0) > room).any():
         raise ValueError(f"pad with mode={mode!r} cannot add more than the array's own shape {array.shape}.")
     padded: Array = _in_dask("pad")(array, tuple(map(tuple, widths.tolist())), mode, **options)
     return padded
+
+
+def _pad_with_medians(x: Array, widths: Any, stat_length: Any = None) -> Array:
+    lengths = np.broadcast_to(max(x.shape, default=1) if stat_length is None else stat_length, widths.shape)
+    if (lengths < 1).any():
+        raise ValueError("pad: a median needs at least one value, so stat_length must be positive.")
+    for axis, (first, last) in enumerate(lengths.tolist()):
+        ends = []
+        for part, width in zip((slice(first), slice(-last, None)), widths[axis].tolist(), strict=True):
+            median = views.sliced(x, axis, part).median(axis, keepdims=True)
+            ends.append((median.round() if is_exact(x.dtype) else median).astype(x.dtype).repeat(width, axis))
+        x = rearranging.concat([ends[0], x, ends[1]], axis)
+    return x
 
 
 def _apply_along_axis(

@@ -28,7 +28,7 @@ from ndfold.api.numpy_ufuncs import into, reduce
 from ndfold.api.reductions import Axis
 from ndfold.array import Array, ArrayLike, expression, method, wraps_arrays
 from ndfold.expr.dtypes import F64, floating, is_exact
-from ndfold.expr.indexing import checked_axes, volume
+from ndfold.expr.indexing import checked_axes, checked_shape, volume
 from ndfold.expr.node import require
 
 Function = Callable[..., Any]
@@ -89,13 +89,63 @@ def _average(
 
 def _quantiles(whole: int, skipna: bool) -> Function:
     def function(
-        x: ArrayLike, q: ArrayLike, axis: Axis = None, method: str = "linear", keepdims: bool = False
+        x: ArrayLike,
+        q: ArrayLike,
+        axis: Axis = None,
+        overwrite_input: bool = False,
+        method: str = "linear",
+        keepdims: bool = False,
     ) -> Array:
         if method != "linear":
             raise TypeError(f"Quantiles of a lazy array have method='linear' only, not {method!r}.")
-        return order.quantile(x, np.asarray(q) / whole, axis, keepdims=keepdims, skipna=skipna)
+        # A Python number stays one, so that it leaves the dtype to `x`.
+        fractions = q if type(q) in (int, float) else np.asarray(q)
+        return order.quantile(x, fractions / whole, axis, keepdims=keepdims, skipna=skipna)
 
     return function
+
+
+def _median(
+    x: ArrayLike, axis: Axis = None, overwrite_input: bool = False, keepdims: bool = False, *, skipna: bool
+) -> Array:
+    return order.median(x, axis, keepdims=keepdims, skipna=skipna)
+
+
+def _bincount(x: ArrayLike, weights: ArrayLike = None, minlength: int = 0) -> Array:
+    values = asarray(x)
+    if not is_exact(values.dtype):
+        raise TypeError(f"bincount counts integers, not {values.dtype}. Use np.histogram.")
+    if values.ndim != 1 or (weights is not None and np.shape(weights) != values.shape):
+        raise ValueError(f"bincount needs a vector, and weights of its shape. It has shape {values.shape}.")
+    low, high = np.asarray(asarray([values.min(), values.max()])).tolist() if values.size else (0, -1)
+    if low < 0 or minlength < 0:
+        raise ValueError(f"bincount: values and minlength must be at least 0, not {min(low, minlength)}.")
+    length, scales = max(high + 1, minlength), None if weights is None else asarray(weights, dtype=F64)
+    if not length:
+        return creation.zeros(0, np.intp)
+    return order.histogram(values, np.arange(length + 1), weights=scales)[0]
+
+
+def _select(conditions: Sequence[ArrayLike], choices: Sequence[ArrayLike], /, default: ArrayLike = 0) -> Any:
+    if not 0 < len(conditions) == len(choices):
+        raise ValueError(f"select has {len(conditions)} conditions for {len(choices)} choices.")
+    types = (x if np.isscalar(x) else asarray(x) for x in (*choices, default))
+    chosen = asarray(default, dtype=namespace.result_type(*types, np.bool_))
+    for condition, choice in zip(conditions[::-1], choices[::-1], strict=True):
+        chosen = elementwise.where(condition, choice, chosen)
+    return chosen
+
+
+def _rot90(x: Array, k: int = 1, axes: Sequence[int] = (0, 1)) -> Array:
+    first, second = checked_axes(tuple(axes), x.ndim)
+    for _ in range(k % 4):
+        x = views.flip(x, second).swapaxes(first, second)
+    return x[...]
+
+
+def _delete(x: ArrayLike, obj: Any, axis: int | None = None) -> Array:
+    kept = np.delete(np.arange(np.size(x, axis)), obj if isinstance(obj, slice) else np.asarray(obj).tolist())
+    return indexing.take(x, kept, axis)
 
 
 def _where(condition: ArrayLike, *choices: ArrayLike) -> Any:
@@ -148,8 +198,10 @@ def _joining(join: Function) -> Function:
 
 
 def _of_rank(x: ArrayLike, rank: int) -> Any:
-    """`x` with leading axes added. A NumPy array stays one, for the join to take a snapshot of."""
+    """`x` with axes added as NumPy does. A NumPy array stays one, for the join to take a snapshot of."""
     given = x if isinstance(x, np.ndarray) else asarray(x)
+    if rank == 3 and given.ndim in (1, 2):
+        given = given[..., None]
     return given[(*[None] * (rank - given.ndim), ...)]
 
 
@@ -176,6 +228,16 @@ def _split(x: ArrayLike, indices_or_sections: Any, axis: int = 0, *, evenly: boo
     return [views.sliced(given, axis, slice(*ends)) for ends in zip([0, *cuts], [*cuts, None], strict=True)]
 
 
+def _unravel_index(indices: Array, shape: Any, order: str = "C") -> tuple[Array, ...]:
+    lengths = checked_shape(shape)
+    if not is_exact(indices.dtype) or order not in ("C", "F"):
+        raise TypeError(f"unravel_index takes integers and order 'C' or 'F', not {indices.dtype}, {order!r}.")
+    flat, message = indices.astype(np.intp), f"unravel_index: an index is out of bounds for shape {lengths}."
+    flat = _checked(flat, (flat >= 0) & (flat < math.prod(lengths)), ValueError, message)
+    faster = (lengths[k + 1 :] if order == "C" else lengths[:k] for k in range(len(lengths)))
+    return tuple(flat // math.prod(each) % n for each, n in zip(faster, lengths, strict=True))
+
+
 def _size(x: Array, axis: Axis = None) -> int:
     return math.prod(x.shape[k] for k in checked_axes(axis, x.ndim))
 
@@ -199,7 +261,8 @@ _BY_NAME: dict[Function, Function] = {
     np.nanmean: partial(reductions.mean, skipna=True),
     np.nanvar: partial(reductions.var, skipna=True),
     np.nanstd: partial(reductions.std, skipna=True),
-    np.nanmedian: partial(order.median, skipna=True),
+    np.nanmedian: partial(_median, skipna=True),
+    np.median: partial(_median, skipna=False),
     np.quantile: _quantiles(1, False),
     np.percentile: _quantiles(100, False),
     np.nanquantile: _quantiles(1, True),
@@ -226,25 +289,28 @@ _BY_NAME: dict[Function, Function] = {
     np.append: lambda x, values, axis=None: rearranging.concat([x, values], axis),
     np.split: partial(_split, evenly=True),
     np.array_split: partial(_split, evenly=False),
+    np.hsplit: lambda x, cuts, /: _split(x, cuts, int(np.ndim(x) > 1), evenly=True),
+    np.vsplit: lambda x, cuts, /: _split(x, cuts, 0, evenly=True),
+    np.dstack: lambda arrays: rearranging.concat([_of_rank(x, 3) for x in arrays], 2),
+    np.rot90: _rot90,
+    np.select: _select,
+    np.delete: _delete,
     np.flipud: partial(views.flip, axis=0),
     np.fliplr: partial(views.flip, axis=1),
     np.flatnonzero: lambda x: indexing.nonzero(x.ravel())[0],
     np.argwhere: lambda x: rearranging.stack(indexing.nonzero(x), 1),
     np.outer: lambda a, b, /: products.tensordot(np.ravel(a), np.ravel(b), 0),
-    np.trace: lambda x, offset=0, axis1=0, axis2=1, dtype=None: x.diagonal(offset, axis1, axis2).sum(
-        -1, dtype=dtype
-    ),
     **{
         getattr(np, name): getattr(module, name)
         for module, names in [
             (reductions, "mean var std all any argmax argmin count_nonzero"),
-            (order, "median histogram take_along_axis"),
+            (order, "histogram take_along_axis"),
             (elementwise, "round real imag isclose astype"),
             (creation, "zeros_like ones_like full_like"),
             (grids, "tril triu"),
             (indexing, "take nonzero"),
             (products, "tensordot"),
-            (rearranging, "reshape ravel roll tile repeat diff diagonal"),
+            (rearranging, "reshape ravel roll tile repeat diff diagonal trace"),
             (
                 views,
                 "transpose matrix_transpose swapaxes moveaxis squeeze expand_dims flip unstack broadcast_to",
@@ -272,6 +338,9 @@ FUNCTIONS: dict[Function, Function] = {
     np.broadcast_arrays: lambda *arrays, subok=False: tuple(views.broadcast_arrays(*arrays)),
     np.atleast_1d: _at_least(1),
     np.atleast_2d: _at_least(2),
+    np.atleast_3d: _at_least(3),
+    np.bincount: _bincount,
+    np.unravel_index: _unravel_index,
 }
 
 

@@ -42,7 +42,7 @@ def reshape(x: ArrayLike, /, shape: ShapeLike, order: str = "C", *, copy: bool |
         Whether the last or the first axis changes fastest.
     copy : bool, optional
         Whether the result is apart from `x` under assignment. By default it is a view wherever
-        NumPy's would be.
+        NumPy's would be, if the array that owns the values were in C order.
 
     Examples
     --------
@@ -281,3 +281,9 @@ def diagonal(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -
     matrices = moveaxis(x, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     n = min(matrices.shape[-2:])
     return reshape(matrices[..., :n, :n], (*matrices.shape[:-2], n * n))[..., :: n + 1].copy()
+
+
+@method
+def trace(x: Array, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Array:
+    """The sum of a `diagonal`."""
+    return diagonal(x, offset, axis1, axis2).sum(-1, dtype=dtype)

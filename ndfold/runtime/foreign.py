@@ -1,4 +1,4 @@
-"""Arrays of other libraries: dask.array in both directions, and DLPack inward."""
+"""Arrays of other libraries: all of them inward, and dask.array outward too."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import ctypes
 import importlib
 import itertools
 import math
+import os
 import sys
 import uuid
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import dask.base
 import dask.config
 import numpy as np
 from dask.task_spec import Alias, DataNode, Task, TaskRef
@@ -30,8 +32,8 @@ from ndfold.expr.indexing import (
     subscript,
     volume,
 )
-from ndfold.expr.node import Expr, view, walk
-from ndfold.expr.operations import source, with_grid
+from ndfold.expr.node import Expr, scalar, view, walk
+from ndfold.expr.operations import source, transpose, with_grid
 from ndfold.plan.jobs import Request
 from ndfold.plan.passes import Pass
 from ndfold.plan.planner import make_plan
@@ -46,9 +48,11 @@ from ndfold.settings import Settings
 from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import Cuts, Lazy, cells
 from ndfold.storage.protocol import Values
+from ndfold.storage.sparse.interchange import from_foreign, is_foreign
 from ndfold.storage.staging import tile_shape
 
 DaskArray = Any  # dask.array is imported only when it is used, as that takes long
+DASK_LABEL = "dask array"
 CHUNK_BYTES = 2**26  # half of what dask.array aims at, since our tasks may have several results
 
 
@@ -58,6 +62,33 @@ def dask_array() -> Any:
 
 def is_dask_array(data: object) -> bool:
     return isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ()))
+
+
+def from_data(data: Any, owner: str) -> Expr:
+    """Any library's array, or what `numpy.asarray` takes, as a source."""
+    if isinstance(data, str | os.PathLike):
+        raise TypeError(f"{owner}: {data!r} is not of a numeric dtype. To read a file, use nf.open.")
+    if isinstance(data, np.ma.MaskedArray):
+        raise TypeError(
+            f"{owner}: a mask would be lost. Pass x.filled(np.nan) with skipna=True, "
+            "or x.data with where=~x.mask."
+        )
+    if is_foreign(data):
+        stored, transposed = from_foreign(data)
+        return transpose(source(stored), (1, 0)) if transposed else source(stored)
+    if dask.base.is_dask_collection(data):
+        return from_dask(data, owner)
+    if hasattr(data, "__dlpack__") and not (isinstance(data, np.ndarray) or on_device(data)):
+        return from_dlpack(data, owner)
+    if on_device(data) and data.device.id != 0:
+        raise ValueError(
+            f"{owner} is on GPU {data.device.id}, and a process computes on its first visible GPU."
+        )
+    values = data if on_device(data) else np.asarray(data)
+    if isinstance(data, np.generic):
+        return scalar(data, dtypes.supported(values.dtype, owner))
+    checked_shape(values.shape, owner)
+    return source(InMemory(values, owner))
 
 
 def from_dask(
@@ -72,6 +103,11 @@ def from_dask(
         raise TypeError(
             f"{owner}: a {type(array).__module__} collection would be loaded whole. "
             "Compute it first, or pass the array in it, such as a DataArray's .data."
+        )
+    if array.dtype.kind in "MmOSUT":
+        raise TypeError(
+            f"{owner}: a dask array of {array.dtype} is not of a numeric dtype, so it cannot be combined "
+            "with an ndfold array. Convert that array, or the DataArray that holds it, with nf.to_dask."
         )
     dtype = dtypes.supported(array.dtype, owner)
     example = dask_array().utils.meta_from_array(array)
@@ -105,7 +141,7 @@ def from_dask(
             cuts,
             graph,
             on_device(example),
-            "dask array",
+            DASK_LABEL,
             None if grain == shape else grain,
             steps,
             working_bytes,
@@ -167,7 +203,7 @@ def _checked(chunk: Any, shape: Shape, dtype: DType, owner: str) -> Values:
 def to_dask(expr: Expr, chunk: Shape | None = None) -> DaskArray:
     """A dask array in equal chunks, of the shape `chunk` or of the largest piece of our own plan."""
     if looks_sparse(expr):
-        raise TypeError("dask.array would make this sparse array dense. Call .todense() if that is meant.")
+        raise TypeError("This needs a dense array, and the array is sparse. Call .todense() on it first.")
     if not math.prod(expr.shape):
         return dask_array().empty(expr.shape, dtype=expr.dtype, chunks=-1)
     name, cuts, tasks = (_sparse_pieces if expr.sparse else _pieces)(expr, chunk)

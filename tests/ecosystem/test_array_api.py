@@ -136,5 +136,5 @@ def test_type_checkers_see_each_method_as_the_function_that_it_is():
 
 def test_editors_see_the_signature_of_a_reduction():
     signature = inspect.signature(nf.ones(2).std)
-    assert " ".join(signature.parameters) == "axis ddof correction dtype keepdims where skipna out"
+    assert " ".join(signature.parameters) == "axis dtype ddof correction keepdims where skipna out"
     assert signature.return_annotation == "Result"

@@ -49,7 +49,16 @@ np.pad(m, 1); np.pad(i, ((0, 2), (1, 0)), constant_values=7); np.pad(m, (2, 9), 
 np.pad(m, 5, "wrap")
 np.pad(m, 2, "edge"); np.pad(m[:1], 7, "symmetric"); np.pad(m[:1], 2, "reflect")
 np.tril(t, 1); np.triu(i, -1); np.tril(v); np.diagonal(t, 1, 2, 0); m.diagonal(-1); m.diagonal(9)
-np.trace(i, 1)
+np.trace(i, 1); t.trace(0, 1, 2); m.sum(0, np.float32); m.var(1, "f4"); np.median(m, overwrite_input=True)
+np.quantile(m.astype("f4"), 0.3); np.nanpercentile(h.astype("f4"), 30, overwrite_input=True)
+np.quantile(m.astype("f4"), [0.3]); np.dstack([m, i]); np.dstack([v, v]); np.atleast_3d(v[0], v, m, t)
+np.hsplit(m, 2); np.hsplit(v, [1]); np.vsplit(m, 3); np.rot90(m); np.rot90(t, -1, (2, 0)); np.rot90(m, 2)
+np.select([m > 1, m > 0], [i, 2]); np.select([m > 0], [m.astype("f4")], 1.5)
+np.select([m > 0, m < 0], [1, 2])
+np.delete(m, [0, -1], 1); np.delete(t, slice(1, 9, 2)); np.delete(m, 1, 0); np.delete(v, [])
+np.take(m, [-5, 9], 1, mode="wrap"); np.take(m, [-5, 99], mode="clip"); np.linalg.tensordot(t, m)
+np.linalg.cross(t, i, axis=-2); np.pad(m, (1, 2), "median"); np.pad(i, 2, "median", stat_length=2)
+np.unravel_index(i % 24, (2, 3, 4)); np.unravel_index(i % 24, (6, 4), "F")
 np.meshgrid(v, m[:, 0], v[:2]); np.meshgrid(v, i, indexing="ij", sparse=True)
 np.dot(m, v); np.dot(t, t.mT); m.dot(2); np.inner(t, m); np.outer(v, i); np.vdot(z, z); np.dot(i > 0, i.T > 0)
 np.tensordot(t, m); np.tensordot(t, t, ([0, 2], [0, 2])); np.tensordot(v, z, 0); np.dot(z[0], z[1])
@@ -85,6 +94,8 @@ def test_stays_lazy_and_agrees(call):
         *("np.allclose(m, m + 1e-12)", "np.allclose(h, h)", "np.array_equal(h, h, equal_nan=True)"),
         *("np.array_equal(m, v)", "np.nonzero(i > 0)", "np.where(i > 0)", "np.argwhere(t > 0)"),
         *("np.flatnonzero(m > 0)", "np.empty_like(i).shape", "np.can_cast(i, 'f4')"),
+        *("np.bincount(i.ravel() % 7)", "np.bincount(i[0] % 3, i[1], 9)", "np.bincount(i[0, :0])"),
+        "np.bincount(i[0] > 0)",
     ],
 )
 def test_answers_that_are_not_lazy(call):
@@ -114,7 +125,9 @@ def test_out():
         ("np.add.at(m, 0, 1)", TypeError, "'at'"),
         ("np.subtract.reduce(m)", TypeError, "reduce"),
         ("np.frexp(m)", TypeError, "frexp"),
-        ("np.take(m, [0], mode='wrap')", TypeError, "mode="),
+        ("np.take(m, [0], mode='fold')", ValueError, "mode must"),
+        ("np.linalg.cross(m, m)", ValueError, "length 3"),
+        ("np.bincount(v)", TypeError, "integers"),
         ("np.quantile(m, 0.5, method='lower')", TypeError, "'lower'"),
         ("np.add(m, 1, dtype='i8')", TypeError, "cast"),
         ("np.average(m, weights=v)", ValueError, "weights of shape"),

@@ -72,6 +72,35 @@ def test_what_needs_dask_array_works_after_a_conversion():
     xr.testing.assert_allclose(rolled.compute(), EAGER.rolling(time=3).mean())
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda d: d.idxmax("place"),
+        lambda d: d.polyfit("place", 1),
+        lambda d: d.expand_dims(run=2).polyfit("place", 1),
+        lambda d: xr.Dataset(d.argmax(["time", "place"])),
+    ],
+)
+def test_fits_and_positions(program):
+    ours, eager = (d.fillna(0).assign_coords(place=np.arange(5.0)) for d in (lazy(), EAGER))
+    xr.testing.assert_allclose(program(ours).compute(), program(eager))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda d: d.idxmax("time"),
+        lambda d: d[:, 0].idxmin(),
+        lambda d: d.rolling(time=2).mean(),
+        lambda d: d.cumulative("time").sum(),
+    ],
+)
+def test_a_refusal_names_the_conversion_that_works(program):
+    with pytest.raises((TypeError, AttributeError), match=r"nf\.to_dask"):
+        program(lazy())
+    xr.testing.assert_allclose(program(nf.to_dask(lazy())).compute(), program(EAGER))
+
+
 def test_computing_loading_and_showing():
     with nf.options(prevent_unpack=True):
         assert "ndfold.Array" in repr(lazy())

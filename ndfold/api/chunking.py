@@ -1,0 +1,114 @@
+"""The chunks that `to_dask` and `map_blocks` show to users' code. They are not the planner's blocks."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from ndfold.array import Array, method
+from ndfold.expr.indexing import Pick, Shape, checked_axis, identity, slowest_first
+from ndfold.expr.node import Expr, node, nodes
+from ndfold.plan.layout import Layouts
+from ndfold.runtime.foreign import DASK_LABEL, dask_array
+from ndfold.settings import Settings
+from ndfold.storage.staging import tile_shape
+
+CHUNK_BYTES = 2**25
+LIMIT_SHARE = 16  # a chunk that we choose takes at most this part of memory_limit
+MOST_CHUNKS = 2**19  # roughly; a sparse array can be so vast that a list of its chunks would not fit
+
+
+class Cut(NamedTuple):
+    """How one axis is chunked. Where operands differ, the least of their cuts holds."""
+
+    stored: bool  # and not asked for
+    length: int
+    uneven: Shape = ()  # every chunk's length, if those were listed
+
+
+Cuts = tuple[Cut | None, ...]
+
+
+class Rechunked(tuple[Pick, ...]):
+    """The picks of a view that changes nothing, and so costs the planner nothing, with a note of chunks."""
+
+    chunks: tuple[Shape, ...]
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and self.chunks == getattr(other, "chunks", None)
+
+    def __repr__(self) -> str:
+        return f"Rechunked({self.chunks})"
+
+
+def _cuts(expr: Expr, args: list[Cuts]) -> Cuts:
+    found: list[Cut | None] = [None] * len(expr.shape)
+    if expr.op == "source":
+        grain = expr.attr.grain or (expr.shape if expr.attr.label == DASK_LABEL else None)
+        return tuple(Cut(True, n) for n in grain) if grain and not expr.sparse else tuple(found)
+    if expr.op == "grid":
+        return tuple(Cut(False, n) for n in expr.attr)
+    if isinstance(expr.attr, Rechunked):
+        return tuple(Cut(False, max(*lengths, 1), lengths) for lengths in expr.attr.chunks)
+    if expr.op == "view":
+        for (axis, span, _), cut, n in zip(expr.attr, args[0], expr.args[0].shape, strict=True):
+            if cut and axis is not None and len(span) == expr.shape[axis]:  # and so not broadcast
+                found[axis] = cut if span == range(n) else Cut(cut.stored, -(-cut.length // abs(span.step)))
+    elif expr.op == "regroup":
+        start, old, new, _ = expr.attr
+        return (*args[0][:start], *found[: len(new)], *args[0][start + len(old) :])
+    elif expr.op == "update":
+        return args[0]
+    elif args:
+        return tuple(min(filter(None, each), default=None) for each in zip(*args, strict=True))
+    return tuple(found)
+
+
+def chunks_of(x: Array) -> tuple[Shape, ...]:
+    """The lengths of the chunks of `to_dask` and `map_blocks`: as asked for, or else as stored."""
+    known: dict[Expr, Cuts] = {}
+    for expr in nodes(x._expr):
+        known[expr] = _cuts(expr, [known[arg] for arg in expr.args])
+    cuts, layout = known[x._expr], Layouts().of(x._expr)
+    nbytes = min(CHUNK_BYTES, (Settings.current().memory_limit or 2**63) // LIMIT_SHARE)
+    elements = max(nbytes // x.itemsize, x.size // MOST_CHUNKS)
+    # The other axes fill up a chunk, with the axes that are cut already at the length of one.
+    room = tuple(min(cut.length, n) if cut else n for cut, n in zip(cuts, x.shape, strict=True))
+    grain = layout.grain if math.prod(layout.grain) <= elements else (1,) * x.ndim
+    least = tuple(cut.length if cut else n for cut, n in zip(cuts, grain, strict=True))
+    tile = tile_shape(room, least, slowest_first(layout.strides), elements)
+    return tuple(
+        cut.uneven if cut and cut.uneven and sum(cut.uneven) == n else _even(n, length)
+        for cut, n, length in zip(cuts, x.shape, tile, strict=True)
+    )
+
+
+def _even(n: int, length: int) -> Shape:
+    return (length,) * (n // length) + (n % length,) * bool(n % length or not n)
+
+
+@method
+def rechunk(x: Array, chunks: Any = "auto", block_size_limit: int | None = None, **_: Any) -> Array:
+    """The same values, which `to_dask` and `map_blocks` cut into `chunks`, given as to dask.array.
+
+    Nothing moves, and all other work still runs in the planner's blocks.
+    """
+    before = chunks_of(x)
+    if isinstance(chunks, dict):
+        named = {checked_axis(axis, x.ndim): each for axis, each in chunks.items()}
+        chunks = [named.get(axis) for axis in range(x.ndim)]
+    if isinstance(chunks, list | tuple) and len(chunks) == x.ndim:
+        chunks = tuple(old if new is None else new for old, new in zip(before, chunks, strict=True))
+    picks = Rechunked(identity(x.shape))
+    picks.chunks = dask_array().core.normalize_chunks(chunks, x.shape, block_size_limit, x.dtype, before)
+    return Array(node("view", (x._expr,), x.dtype, picks, x.shape))
+
+
+for _name, _getter in {
+    "chunks": chunks_of,
+    "chunksize": lambda x: tuple(map(max, chunks_of(x))),
+    "numblocks": lambda x: tuple(map(len, chunks_of(x))),
+    "npartitions": lambda x: math.prod(x.numblocks),
+}.items():
+    method(property(_getter), _name)  # type: ignore[type-var]

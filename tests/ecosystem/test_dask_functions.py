@@ -1,0 +1,92 @@
+"""Code written for dask.array gives the same results when only the line that opens the data changes."""
+
+import pickle
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import zarr
+
+import ndfold as nf
+
+VALUES = np.random.default_rng(0).normal(size=(12, 10))
+
+
+@pytest.fixture
+def both(tmp_path):
+    zarr.create_array(path := tmp_path / "z.zarr", data=VALUES, chunks=(5, 4))
+    with nf.options(backend="numpy"), dask.config.set(scheduler="sync"):
+        yield nf.open(path), da.from_zarr(path)
+
+
+def centred(block):
+    return block - block.mean(0)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        *("z", "z.T * 2", "z - z.mean(0)", "z[:, 3]", "z.rechunk({0: -1})", "z.rechunk(7).rechunk({-1: 3})"),
+        *("abs(z.rechunk((-1, None))) + 1", "z.rechunk(((1, 7, 4), 6)).T", "z.rechunk('auto')"),
+        *("z.rechunk(-1).map_blocks(abs)", "z.rechunk(((1, 7, 4), 6)).map_blocks(abs)"),
+    ],
+)
+def test_chunks_are_those_of_dask_array(program, both):
+    ours, theirs = (eval(program, {"z": z}) for z in both)
+    assert ours.chunks == ours.to_dask().chunks == pickle.loads(pickle.dumps(ours)).chunks == theirs.chunks
+    assert (ours.numblocks, ours.chunksize) == (theirs.numblocks, theirs.chunksize)
+    got, wanted = (x.map_blocks(centred, dtype=float).compute() for x in (ours, theirs))
+    np.testing.assert_allclose(got, wanted, atol=1e-14)
+
+
+def test_chunks_given_on_opening_and_chunks_that_we_choose():
+    assert (nf.asarray(VALUES, chunks=(-1, 6)) + 1).to_dask().chunks == ((12,), (6, 4))
+    with nf.options(memory_limit="64MiB"):
+        x = nf.random((3000, 2000))
+        assert x.chunks == x.to_dask().chunks and x.npartitions > 1
+
+
+def test_a_rechunk_leaves_other_plans_alone(no_compute):
+    x = nf.random((10**5, 10**4), seed=0)
+    with nf.options(memory_limit="64MiB"):
+        assert str((x.rechunk(-1) + 1).sum(0).explain()) == str((x + 1).sum(0).explain())
+
+
+CALLS = """
+asarray(z); from_array(z); zeros_like(z); full_like(z, 2); mean(z, axis=0); sum(z); std(z, axis=1); nanmax(z)
+nanmean(z, axis=0); any(z > 2); median(z, axis=0); argmax(z, axis=0); nanargmin(z); cumsum(z, axis=0)
+dot(z, z.T); matmul(z, z.T); einsum("ij,kj", z, z); exp(z); where(z > 0, z, 0); clip(z, 0, 1); isnan(z)
+concatenate([z, z]); stack([z, z]); reshape(z, (-1,)); reshape(z, (3, 4, 10)); ravel(z); transpose(z)
+diff(z); roll(z, 1, 0); flip(z, 0); tril(z); take(z, [3, 1], axis=0); pad(z, 1); topk(z, 2); unique(z)
+histogram(z, 4, (-1, 1))[0]; average(z, 0); cov(z); linalg.norm(z); rechunk(z, 3)
+broadcast_to(z, (2, 12, 10)); apply_along_axis(np.sum, 0, z); percentile(z[0], 50)
+coarsen(np.sum, z, {0: 2}); nanstd(z); prod(z, axis=0); argmin(z); cumprod(z, axis=1)
+fft.fft(z.rechunk({1: -1})); cumsum(z); squeeze(z[:1]); count_nonzero(z)
+arange(12)[z.argmax(0)]; nancumsum(z, 1); outer(z, z)
+"""
+
+
+@pytest.mark.parametrize("call", CALLS.strip().replace("\n", "; ").split("; "))
+@pytest.mark.filterwarnings("ignore:Passing an object to dask.array.from_array")
+def test_functions_of_dask_array(call, both):
+    names = {"da": da, "np": np}
+    got = eval(f"da.{call}", {**names, "z": both[0]}).compute()
+    wanted = eval(f"da.{call.replace('from_array', 'asarray')}", {**names, "z": both[1]}).compute()
+    assert isinstance(got, np.ndarray | np.generic)
+    np.testing.assert_allclose(got, wanted, atol=1e-13, strict=True)
+
+
+def test_what_dask_array_would_misread_is_refused(both):
+    z, d = both
+    for call in (lambda: da.map_blocks(centred, z), lambda: d[z[:, 0] > 0], lambda: d[z[:, 0].argmax()]):
+        with pytest.raises(TypeError, match=r"nf\.to_dask"):
+            call()
+
+
+def test_an_array_that_stood_in_is_still_a_collection_and_follows_assignments(both):
+    z = both[0]
+    before = da.argmax(z, axis=0)
+    np.testing.assert_array_equal(dask.compute(z)[0], VALUES)
+    z[3] = 9
+    np.testing.assert_array_equal(dask.compute(before, da.argmax(z, axis=0)), [VALUES.argmax(0), [3] * 10])
