@@ -136,6 +136,8 @@ def _is_slice(x: Expr) -> bool:
 def _only_rearranges(job: Job) -> bool:
     if job.values[0].op != "load" or job.needs != [job.values[0].attr[0]]:
         return False
+    if math.prod(job.shape) != math.prod(job.needs[0].shape):  # ranks and bins are all made, wanted or not
+        return False
     seen = [pick for pick in job.values[0].attr[1] if pick.axis is not None]
     return len(seen) == len(job.shape) and all(p == along(p.axis, range(job.shape[p.axis])) for p in seen)
 

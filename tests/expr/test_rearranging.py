@@ -1,4 +1,4 @@
-"""Reshapes, joins and lists of positions, at random, beside a NumPy mirror."""
+"""Reshapes, joins, lists of positions, products and order statistics, at random, beside a NumPy mirror."""
 
 import math
 
@@ -48,7 +48,7 @@ def start(rng, folder):
 
 def step(x, mirror, rng):
     axis = int(rng.integers(mirror.ndim))
-    match rng.integers(9):
+    match rng.integers(15):
         case 0 | 1:
             shape = factored(mirror.size, rng)
             return reshape(x, shape), mirror.reshape(shape)
@@ -68,6 +68,23 @@ def step(x, mirror, rng):
             return x - x.max(axis, keepdims=True) * 2, mirror - mirror.max(axis, keepdims=True) * 2
         case 7:
             return nf.asarray(x, chunks=[-(-n // int(rng.integers(1, 4))) for n in mirror.shape]), mirror
+        case 8:
+            k = int(rng.integers(mirror.shape[axis])) + 1
+            return x.top_k(k, axis, largest=False)[0], np.sort(mirror, axis).take(range(k), axis)
+        case 9:
+            return x.quantile([1, 0], axis), np.quantile(mirror, [1, 0], axis)
+        case 10:
+            weights = rng.integers(-2, 3, (mirror.shape[-1], rng.integers(1, 9))).astype(float)
+            return x @ weights, mirror @ weights
+        case 11:
+            edges = np.arange(-50, 400, 45)
+            return x.histogram(edges)[0].astype(float), np.histogram(mirror, edges)[0].astype(float)
+        case 12:
+            places = rng.integers(mirror.shape[axis], size=mirror.shape)
+            return nf.take_along_axis(x, places, axis), np.take_along_axis(mirror, places, axis)
+        case 13:
+            key = tuple(slice(int(rng.integers(n)) + 1) for n in mirror.shape)
+            return x[key], mirror[key]
     x, mirror = x.copy(), mirror.copy()
     x[::2] *= 3
     mirror[::2] *= 3

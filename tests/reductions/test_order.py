@@ -150,6 +150,14 @@ def test_top_k_is_a_stable_sort(dtype, backend):
         np.testing.assert_array_equal(wide(best), np.take_along_axis(wide(values), order, axis))
 
 
+@pytest.mark.parametrize("key", [3, np.s_[:2], np.s_[1:], np.s_[::-1]], ids=str)
+def test_part_of_the_ranks_or_bins(key):
+    values, edges = np.arange(12.0) ** 2, np.arange(0, 140, 20)
+    x = nf.asarray(values, chunks=5)
+    np.testing.assert_array_equal(x.top_k(5)[0][key], values[:-6:-1][key])
+    np.testing.assert_array_equal(x.histogram(edges)[0][key], np.histogram(values, edges)[0][key])
+
+
 def test_a_search_takes_one_read_and_ranks_nan_last():
     vectors = np.array([[0, 0], [1, 0], [-1, 0], [1, 1]], "f4")
     best = nf.top_k(nf.cosine_similarity(vectors, vectors[1], axis=1), 4)
