@@ -47,7 +47,7 @@ TOPICS = {
 def arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("topics", nargs="*", metavar="TOPIC", help=f"{', '.join(TOPICS)}; default: all")
-    parser.add_argument("--data", type=Path, metavar="DIR", help="keep and reuse the 5 GiB of data here")
+    parser.add_argument("--data", type=Path, metavar="DIR", help="keep and reuse the data here")
     parser.add_argument("--scale", type=float, default=1, help="multiplies each size, for a quick trial")
     args = parser.parse_args()
     if unknown := set(args.topics) - set(TOPICS):
