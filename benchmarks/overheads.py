@@ -69,8 +69,8 @@ def gil_share(path, job):
 
 
 def compile_times():
-    """For each of the six jobs, all of its kernels, in a process that has compiled none."""
-    jit.compiler()
+    """For each of the six jobs, all of its kernels, in a process that has only found its backend."""
+    nf.asarray([1]).max().compute()
     x = nf.asarray(np.ones((64, 4096), "f4"), chunks=(32, -1))
     return [timed(nf.compute, job(x))[0] for job, _ in JOBS.values()]
 

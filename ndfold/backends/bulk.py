@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ndfold.backends.site import Site
 from ndfold.devices import assign, to_host
 from ndfold.expr.indexing import MAX_SIZE, Axes, Box
 from ndfold.expr.program import Instruction
@@ -58,12 +59,14 @@ class Place(NamedTuple):
         return (x if self.across is None else x.swapaxes(self.across, -1))[..., 0]
 
 
-def run(instructions: Sequence[Instruction], args: Sequence[Any], outs: Sequence[Tile], box: Box) -> None:
+def run(
+    instructions: Sequence[Instruction], args: Sequence[Any], outs: Sequence[Tile], box: Box, site: Site
+) -> None:
     name, folded, across, _ = instructions[0].attr
     place = Place(box, folded, next(iter(across), None), outs[0].shape)
     # Only products have a routine on a device.
-    tiles = [x if name == "product" else to_host(x) for x in args]
-    parts = OPERATIONS[name][0](place, *(x if x.ndim else np.reshape(x, [1] * len(box)) for x in tiles))
+    tiles = [site.xp.asarray(x) if name == "product" else to_host(x) for x in args]
+    parts = OPERATIONS[name][0](place, *(x if x.ndim else x.reshape((1,) * len(box)) for x in tiles))
     for instruction, out in zip(instructions, outs, strict=True):
         assign(out, parts[instruction.attr[3]])
 

@@ -96,7 +96,7 @@ def device_bytes(work: Pass, split: Split, remote: bool) -> int:
         read for read, (number, _) in reads if remote and _arrives_on_device(work.sources[number], remote)
     )
     pieces = sum(_fetched(work, read, split) for read in fetched)
-    return workspace_bytes(work.routine, work.routine.grid) + pieces
+    return workspace_bytes(work.routine, work.routine.grid) + work.routine.each_block.allocated_bytes + pieces
 
 
 def _arrives_on_device(source: object, remote: bool) -> bool:

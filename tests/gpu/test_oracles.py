@@ -11,6 +11,7 @@ from reductions import test_contract as contract, test_oracles as oracles, test_
 from reductions.comparing import check, random_values
 from reductions.oracles import BF16, DTYPES
 
+import ndfold as nf
 from ndfold.expr.ops import UFUNCS
 
 pytestmark = [pytest.mark.usefixtures("emulated"), pytest.mark.filterwarnings("ignore:::(?!ndfold).*")]
@@ -48,6 +49,15 @@ def test_ragged_tails(backend, thread_order):
         x = (-1 - np.random.default_rng(length).random((2, length))).astype(F32)
         for axis in (0, 1):
             check(["sum", "max", "argmax", "absmin", "prod", "var"], x, axis=axis)
+
+
+def test_products_ranks_and_reshapes(backend):
+    a = np.arange(35, dtype=F32).reshape(7, 5) % 11
+    x = nf.asarray(a, chunks=3)
+    got = nf.compute(x @ x.T, nf.ones((2, 7), F32) @ x, x.median(0), x.top_k(2)[0], (x.T + 1).ravel())
+    expected = a @ a.T, np.ones((2, 7)) @ a, np.median(a, 0), np.sort(a)[:, :-3:-1], (a.T + 1).ravel()
+    for pair in zip(got, expected, strict=True):
+        np.testing.assert_array_equal(*pair)
 
 
 def test_empty_arrays(backend):

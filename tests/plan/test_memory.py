@@ -95,6 +95,19 @@ def test_a_plan_that_cannot_fit_is_refused(files):
         files[1].sum().compute()
 
 
+def test_an_array_that_workers_cannot_hold_is_refused(client):
+    values = np.broadcast_to(1.0, (10**5, 10**5))
+    with pytest.raises(nf.MemoryLimitError, match="arrays sent from this process"):
+        nf.sum(values).compute()
+
+
+def test_many_inputs_take_smaller_blocks(files):
+    with nf.options(memory_limit="32MiB"):
+        slices = [files[1][i : i + 10_000] for i in range(40)]
+        assert sum(slices).sum().explain().refusal is None
+        assert nf.explain(*(each.sum() for each in slices)).refusal is None
+
+
 def test_fewer_threads_run_when_not_all_fit(files):
     with dask.config.set(num_workers=64), nf.options(memory_limit="16MiB", element_threshold=1):
         assert files[1].sum().explain().peak_memory <= 2**24

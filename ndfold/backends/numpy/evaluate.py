@@ -38,7 +38,7 @@ def step(
             for instruction, out in zip(instructions, outs, strict=True):
                 out[...] = parts[instruction.attr[2]]
     elif first.op == "bulk":
-        bulk.run(instructions, args, outs, box)
+        bulk.run(instructions, args, outs, box, site)
     elif first.op == "index":
         _index(first.attr[0], first.attr[1], outs[0], box, site)
     else:

@@ -44,7 +44,12 @@ def _viewing(name):
 
 class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     device = Device()
-    view, reshape, transpose = map(_viewing, ("view", "reshape", "transpose"))
+    view, transpose = map(_viewing, ("view", "transpose"))
+
+    def reshape(self, *shape):
+        if np.may_share_memory(self.contents.reshape(*shape), self.contents) or not self.size:
+            return ndarray(self.contents.reshape(*shape), self.allocation)
+        return _at_once(lambda x: x.reshape(*shape), [self], {})
 
     def __init__(self, contents, allocation):
         self.contents, self.allocation = contents, allocation
@@ -147,6 +152,8 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
             return copyto(*args, **kwargs)
         if function in (np.all, np.any, np.sum, np.min, np.max, np.concatenate, np.count_nonzero):
             return _at_once(function, args, kwargs)
+        if function is np.broadcast_to:
+            return ndarray(np.broadcast_to(self.contents, args[1]), self.allocation)
         if function in (np.empty_like, np.zeros_like):
             return asarray(np.zeros_like(args[0].contents, *args[1:], **kwargs))
         return NotImplemented
