@@ -57,7 +57,12 @@ def gil_share(path, job):
 
     compiler = jit.compiler()
     with ExitStack() as patches:
-        for owner, name in (tasks, "fold_blocks"), (os, "preadv"), (compiler, "_drive"):
+        for owner, name in (
+            (tasks, "fold_blocks"),
+            (os, "preadv"),
+            (compiler, "_drive"),
+            (compiler, "_drive_all"),
+        ):
             wrapped = clocked(getattr(owner, name), "tasks" if owner is tasks else "released")
             patches.enter_context(mock.patch.object(owner, name, wrapped))
         patches.callback(llvm._bound.cache_clear)

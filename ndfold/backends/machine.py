@@ -7,10 +7,11 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ndfold.backends.numpy import evaluate, segments
-from ndfold.backends.protocol import OFFSETS, Backend, Launch, Place
+from ndfold.backends.protocol import OFFSETS, Backend, Launch, Line, Place
 from ndfold.backends.schedule import Schedule, Sweep
 from ndfold.backends.workspace import aligned, shaped
 from ndfold.expr.dtypes import DType
@@ -44,6 +45,16 @@ class Buffer(NamedTuple):
 
     memory: Tile
     address: int
+
+
+class Recording(NamedTuple):
+    """Calls for a batch. They point into the other fields, so keep all of it until they have run."""
+
+    calls: Tile
+    states: Tile  # to be filled in: for each block, the addresses of the outgoing state and the incoming ones
+    status: Tile  # how many reads failed, and the nanoseconds that they took
+    bytes_read: int
+    launches: list[Launch]
 
 
 class _Binding(NamedTuple):
@@ -120,6 +131,54 @@ class Machine:
                         tiles[k] = self._tile(k, shape, states[base - _STATES], offset)
                 self._evaluate(step, tiles, box)
         return [tiles[n] for n in self._outputs]
+
+    def recorded(
+        self,
+        box: Box,
+        axis: int,
+        count: int,
+        outputs: Sequence[Line | None],
+        reads: Callable[[int, Tile], Line | None] | None,
+    ) -> Recording | None:
+        """The calls that `run` would make for `count` blocks from `box` on, if all can be in a batch."""
+        shape = tuple(map(len, box))
+        own, _, steps = self._bindings.get(shape) or self._bind(shape)
+        lines = dict(zip(self._outputs, outputs, strict=True))
+        for n, (_, _, _, (offset, sizes)) in self._indices.items():
+            start = offset + sum([size * box[k].start for k, size in sizes])
+            lines[~n] = Line(start, dict(sizes).get(axis, 0) * shape[axis])
+        status, launches, offsets, nbytes = np.zeros(2, np.int64), list[Any](), list[Line](), 0
+        for step in steps:
+            if not isinstance(step, tuple):
+                launches.append(step)
+                continue
+            op, _, _, attr = self._code[n := step[0]]
+            if op != "read" or reads is None or (line := reads(attr[0], own[n])) is None:
+                return None
+            lines[n], nbytes = line, nbytes + own[n].nbytes
+            if line.file is not None:
+                address, base = (
+                    self._scratch.address + self._schedule.offsets[n],
+                    len(self._bases) + len(offsets),
+                )
+                launches.append(
+                    self._backend.reader(line.file, address, own[n].nbytes, base, status.ctypes.data)
+                )
+                lines[n] = Line(address, 0)
+                offsets.append(line)
+        columns = [Line(self._scratch.address, 0)] * len(self._bases) + offsets
+        for key, line in lines.items():
+            if line is None:
+                return None
+            columns[self._places[key].base] = line
+        starts, strides = np.array([line[:2] for line in columns]).T
+        bases = np.ascontiguousarray(starts + np.arange(count)[:, None] * strides)
+        calls = np.empty((count, len(launches), 2), np.int64)
+        calls[..., 0] = [launch.table for launch in launches]
+        calls[..., 1] = bases.ctypes.data + np.arange(count)[:, None] * bases.strides[0]
+        return Recording(
+            calls.reshape(-1, 2), bases[:, _STATES:_FIXED_BASES], status, count * nbytes, launches
+        )
 
     def _evaluate(self, step: tuple[int, ...], tiles: dict[int, Any], box: Box) -> None:
         instructions, outs, site = [self._code[n] for n in step], [tiles[n] for n in step], self._backend.site

@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import platform
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ndfold.backends.site import HOST, Site
 from ndfold.expr.dtypes import DType
@@ -26,6 +26,15 @@ class Place(NamedTuple):
 OFFSETS = -(2**40)  # among places, the key of a ragged block's offsets
 
 Launch = Callable[["array.array[int]"], None]  # takes the address of each base
+Batch = Callable[[Any], None]  # takes rows of two addresses: a launch's `table`, and its bases
+
+
+class Line(NamedTuple):
+    """Where a tile is for each block of a strip: an address or, in an open `file`, an offset."""
+
+    start: int
+    step: int
+    file: int | None = None
 
 
 class Backend:
@@ -68,6 +77,14 @@ class Backend:
     def sources(self, sweep: Sweep, shape: Shape) -> list[str]:
         """The code that it generates for a sweep. This works even where the backend cannot run."""
         return []
+
+    def batch(self) -> Batch | None:
+        """A function that makes many launches in one call, if its launches have a `table`."""
+        return None
+
+    def reader(self, file: int, address: int, nbytes: int, base: int, status: int) -> Launch:
+        """For a batch: a read from the offset that `base` has. At `status` it counts failures and time."""
+        raise NotImplementedError
 
     def bind(self, sweeps: Sequence[Sweep], shape: Shape, places: dict[int, Place]) -> Launch:
         """A function that runs `sweeps`, in order, on blocks of this shape."""

@@ -25,6 +25,7 @@ from ndfold.expr.indexing import (
 from ndfold.expr.node import Expr, nodes, walk
 from ndfold.expr.program import Instruction, flatten, rebuild, varying_axes
 from ndfold.expr.rearranging import FEEDS
+from ndfold.plan.domain import LARGE_BLOCK
 from ndfold.plan.grid import Traffic, choose_grid
 from ndfold.plan.holding import with_held
 from ndfold.plan.layout import Layouts
@@ -153,6 +154,8 @@ def _job(expr: Expr, reduce: Expr | None, target: Stored | None, layouts: Layout
     bulky = reduce.attr.reduction if reduce is not None and isinstance(reduce.attr.reduction, Bulky) else None
     trailing = range(len(expr.shape))[len(expr.shape) - bulky.trailing :] if bulky else range(0)
     if reduce is not None and bulky is not None:
+        # Ranks cost much for each block, so few values are better made first and then ranked at once.
+        lowering.absorbing = not trailing or volume(expr.shape, range(trailing.start)) > LARGE_BLOCK
         domain = lowering.domain
         domain.spaces = factors(reduce)
         domain.whole = set(domain.axes & {*trailing, *reduce.attr.axes * bulky.whole_slices})

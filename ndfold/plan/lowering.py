@@ -40,7 +40,7 @@ Rule = tuple[Sequence[Seen], Callable[..., Expr]]  # what to lower first, and wh
 
 class Lowering:
     def __init__(self, shape: Shape, layouts: Layouts, absorbing: bool = True) -> None:
-        self._absorbing = absorbing
+        self.absorbing = absorbing
         self.domain = Domain.of(shape)
         self.absorbed: list[str] = []  # the names of the reductions that are computed in blocks
         self._layouts = layouts
@@ -134,7 +134,7 @@ class Lowering:
         suited = not reduction.counts if bulky else not any(layout.bulky for layout in layouts)
         suited = suited and all(picks[k].source == range(shape[k]) for k in trailing)
         if (
-            self._absorbing
+            self.absorbing
             and suited
             and all(p.axis is None or len(p.window) == self.domain.shape[p.axis] for p in picks)
         ):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ndfold.backends.protocol import Line
 from ndfold.backends.site import Site
 from ndfold.devices import assign, on_device
 from ndfold.expr.indexing import Box, Picks, Shape, as_slice, footprint, locate
@@ -69,6 +70,25 @@ class Access:
         return (
             tile if view is not None and _is_tile(tile := self._as_tile(view), self._site.on_device) else None
         )
+
+    def line(self, strip: Box, axis: int, length: int, spare: Values | None = None) -> Line | None:
+        """Where the tiles of a strip's blocks are, if evenly spaced. Only one with a `spare` can be read."""
+        handle, stored = self._handle(), footprint(self._picks, strip)
+        if self._windowed or not all(stored):
+            return None
+        view, found = handle.view(stored), list[tuple[int | None, int]]()
+        for span in (strip[axis][:length], strip[axis][length : 2 * length]):
+            box = (*strip[:axis], span, *strip[axis + 1 :])
+            if view is not None and (tile := self.place(box)) is not None:
+                found.append((None, tile.ctypes.data))
+            elif spare is not None and (
+                at := handle.extent(footprint(self._picks, box), self.as_stored(spare))
+            ):
+                found.append(at)
+            else:
+                return None
+        (file, first), (_, second) = found
+        return Line(first, second - first, file)
 
     def write(self, box: Box, tile: Values) -> None:
         if tile.size:

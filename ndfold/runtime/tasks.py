@@ -16,11 +16,12 @@ from ndfold.backends.machine import Buffer, Machine, Reader
 from ndfold.backends.schedule import Schedule
 from ndfold.devices import assign
 from ndfold.expr.indexing import Box, Shape, as_slice, footprint
-from ndfold.plan.memory import state_buffers, workspace_bytes
+from ndfold.plan.memory import MAX_OPEN, state_buffers, workspace_bytes
 from ndfold.plan.splitter import halves
 from ndfold.runtime.access import Access
 from ndfold.runtime.feeding import Handles
 from ndfold.runtime.meter import TALLY, metered
+from ndfold.runtime.strips import Strips
 from ndfold.runtime.work import Output, Work
 from ndfold.storage.pieces import Pieces
 from ndfold.storage.protocol import Handle, Values
@@ -155,17 +156,34 @@ class _Folding(_Task):
         super().__init__(work, span, cleanup)
         cleanup.callback(handles.close)
         shape = self.routine.shape
-        accesses = (
+        accesses = [
             Access(handles.opener(number), picks, shape, self.site) for number, picks in self.routine.reads
-        )
+        ]
         self.reads = [TALLY.counts.reading(access.read) for access in accesses]
         self.outputs = [self.opened(output) for output in work.direct]
         self.each_block = self.machine(self.routine.each_block)
+        # A strip holds on to its files, so none may be closed to make room for another.
+        batch = self.backend.batch() if len(work.sources) <= MAX_OPEN else None
+        self.strips = batch and Strips(self.routine, batch, self.each_block, accesses, self.outputs)
+
+    def run(self) -> Yield:
+        if self.routine.merged or not self.strips:
+            return super().run()
+        pending, state = [self.span], self.free[0]
+        while pending:  # with nothing to merge, any order will do
+            blocks = pending.pop()
+            self.work.gate.check()
+            if not (children := halves(blocks, frozenset(range(len(blocks))))):
+                _produce(self.each_block, self.routine.elements(blocks), (state,), self.outputs, self.reads)
+            elif self.strips.run(blocks) is None:
+                pending += reversed(children)
+        return None, self.pieces
 
     def state_of(self, blocks: Box, row: int, box: Box) -> Buffer:
-        if children := halves(blocks, self.routine.merged):
-            return self.merged(children, row, box)
         self.work.gate.check()
+        if children := halves(blocks, self.routine.merged):
+            root = self.strips.run(blocks, self.merge, self.free) if self.strips else None
+            return self.merged(children, row, box) if root is None else self.free.pop(root)
         state = self.free.pop()
         _produce(self.each_block, self.routine.elements(blocks), (state,), self.outputs, self.reads)
         return state

@@ -36,6 +36,8 @@ class Version(NamedTuple):
 class Channel(Closing):
     """An open blob. Each call moves runs of `span` bytes, which lie one after another in `packed`."""
 
+    descriptor: int | None = None  # of a local file
+
     def read(self, packed: memoryview, offsets: Iterable[int], span: int) -> None:
         raise NotImplementedError
 
@@ -112,7 +114,9 @@ class _OpenFile(Channel):
     def __init__(self, file: LocalFile) -> None:
         self._file = file
         try:
-            self._fd = os.open(file.location.path, os.O_RDWR if file.writable else os.O_RDONLY)
+            self._fd = self.descriptor = os.open(
+                file.location.path, os.O_RDWR if file.writable else os.O_RDONLY
+            )
         except FileNotFoundError:
             raise SourceChangedError(
                 f"{file.label} is missing. It was removed, or this worker cannot see {file.location.path}."

@@ -41,6 +41,10 @@ class Handle(Closing):
         """Fill `out`, which may have any strides."""
         raise NotImplementedError
 
+    def extent(self, box: Box, out: Values) -> tuple[int, int] | None:
+        """A descriptor, and an offset that is linear in the box's place, if one read there fills `out`."""
+        return None
+
     def write(self, box: Box, values: Values) -> None:
         """Write a box. Writing it twice is harmless."""
         raise NotImplementedError

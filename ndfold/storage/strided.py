@@ -82,6 +82,12 @@ class OpenStrided(Handle):
     def read(self, box: Box, out: Values) -> None:
         self._transfer(out.transpose(self._order), *self._place(box), reading=True)
 
+    def extent(self, box: Box, out: Values) -> tuple[int, int] | None:
+        values, (start, steps), file = out.transpose(self._order), self._place(box), self._channel.descriptor
+        split, _, gapless = _inner_run(values.shape, steps, values.itemsize, 0)
+        plain = gapless and not split and values.flags.c_contiguous and self._array.stored_dtype == out.dtype
+        return (file, start) if plain and file is not None else None
+
     def write(self, box: Box, values: Values) -> None:
         self._transfer(values.transpose(self._order), *self._place(box), reading=False)
 

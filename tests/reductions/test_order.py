@@ -162,8 +162,10 @@ def test_a_search_takes_one_read_and_ranks_nan_last():
     vectors = np.array([[0, 0], [1, 0], [-1, 0], [1, 1]], "f4")
     best = nf.top_k(nf.cosine_similarity(vectors, vectors[1], axis=1), 4)
     assert nf.compute(*best)[1].tolist() == [1, 3, 2, 0]
-    x = nf.random((10**6, 384), seed=0)
-    assert len(nf.explain(*nf.top_k(nf.cosine_similarity(x, x[0], axis=1), 10)).passes) == 1
+    for rows in 10**6, 10**9:
+        x = nf.asarray(np.broadcast_to(np.ones(384, "f4"), (rows, 384)))
+        plan = nf.explain(*nf.top_k(nf.cosine_similarity(x, np.ones(384, "f4"), axis=1), 10))
+        assert plan.bytes_read < 1.01 * x.nbytes and plan.peak_memory < 2**27
     assert nf.top_k([[1, 9], [8, 2]], 2, axis=None)[1].compute().tolist() == [1, 2]
     assert nf.top_k(np.array([2**63 - 1, -(2**63), 2**63 - 2]), 3)[1].compute().tolist() == [0, 2, 1]
 

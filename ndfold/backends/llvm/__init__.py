@@ -9,7 +9,7 @@ from functools import lru_cache
 from ndfold.backends.llvm import instructions, jit
 from ndfold.backends.llvm.kernel import kernel_source
 from ndfold.backends.llvm.loops import arrange
-from ndfold.backends.protocol import Backend, Launch, Place
+from ndfold.backends.protocol import Backend, Batch, Launch, Place
 from ndfold.backends.schedule import Sweep
 from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Shape, volume
@@ -40,6 +40,12 @@ class LLVMBackend(Backend):
     def sources(self, sweep: Sweep, shape: Shape) -> list[str]:
         kernel, _ = arrange(sweep, shape, defaultdict(lambda: Place(0, 0)))
         return [kernel_source(kernel, "kernel", has_half=True)]
+
+    def batch(self) -> Batch | None:
+        return jit.compiler().run_batch
+
+    def reader(self, file: int, address: int, nbytes: int, base: int, status: int) -> Launch:
+        return jit.compiler().reader([file, address, nbytes, base, status])
 
     def bind(self, sweeps: Sequence[Sweep], shape: Shape, places: dict[int, Place]) -> Launch:
         return _bound(jit.compiler(), tuple(sweeps), shape, tuple(places.items()))

@@ -5,8 +5,10 @@ from __future__ import annotations
 import array
 import ctypes
 import threading
+import time
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 from ndfold.backends.llvm.kernel import kernel_source
 from ndfold.backends.llvm.loops import Kernel
@@ -33,6 +35,67 @@ call:
 end:
   ret void
 }
+
+define void @drive_all(ptr %calls, i64 %count) nounwind {
+entry:
+  br label %next
+next:
+  %i = phi i64 [0, %entry], [%following, %call]
+  %done = icmp eq i64 %i, %count
+  br i1 %done, label %end, label %call
+call:
+  %table_at = getelementptr [2 x ptr], ptr %calls, i64 %i, i64 0
+  %bases_at = getelementptr [2 x ptr], ptr %calls, i64 %i, i64 1
+  %table = load ptr, ptr %table_at
+  %bases = load ptr, ptr %bases_at
+  call void @drive(ptr %table, ptr %bases)
+  %following = add i64 %i, 1
+  br label %next
+end:
+  ret void
+}
+"""
+
+# A kernel that reads from a file. Its arguments are those of `Compiler.reader`.
+_READER = f"""
+%Arguments = type {{i64, ptr, i64, i64, ptr, ptr, ptr}}
+
+define internal i64 @nanoseconds(ptr %clock) nounwind {{
+  %time = alloca {{i64, i64}}
+  call i32 %clock(i32 {time.CLOCK_MONOTONIC}, ptr %time)
+  %both = load {{i64, i64}}, ptr %time
+  %seconds = extractvalue {{i64, i64}} %both, 0
+  %part = extractvalue {{i64, i64}} %both, 1
+  %whole = mul i64 %seconds, 1000000000
+  %now = add i64 %whole, %part
+  ret i64 %now
+}}
+
+define void @read_tile(ptr %arguments, ptr %bases) nounwind {{
+  %given = load %Arguments, ptr %arguments
+  %wide_file = extractvalue %Arguments %given, 0
+  %tile = extractvalue %Arguments %given, 1
+  %nbytes = extractvalue %Arguments %given, 2
+  %base = extractvalue %Arguments %given, 3
+  %status = extractvalue %Arguments %given, 4
+  %pread = extractvalue %Arguments %given, 5
+  %clock = extractvalue %Arguments %given, 6
+  %file = trunc i64 %wide_file to i32
+  %offset_at = getelementptr i64, ptr %bases, i64 %base
+  %offset = load i64, ptr %offset_at
+  %before = call i64 @nanoseconds(ptr %clock)
+  %got = call i64 %pread(i32 %file, ptr %tile, i64 %nbytes, i64 %offset)
+  %after = call i64 @nanoseconds(ptr %clock)
+  %short = icmp ne i64 %got, %nbytes
+  %failed = zext i1 %short to i64
+  %spent = sub i64 %after, %before
+  %first = insertelement <2 x i64> poison, i64 %failed, i32 0
+  %added = insertelement <2 x i64> %first, i64 %spent, i32 1
+  %old = load <2 x i64>, ptr %status, align 8
+  %new = add <2 x i64> %old, %added
+  store <2 x i64> %new, ptr %status, align 8
+  ret void
+}}
 """
 
 
@@ -55,7 +118,13 @@ class Compiler:
         self._engine = llvm.create_mcjit_compiler(self._parse(""), machine)
         self._addresses: dict[Kernel, int] = {}
         self._lock = threading.Lock()
-        driver = self._compile(_DRIVER, "drive")
+        driver = self._compile(_DRIVER + _READER, "drive")
+        drive_all, self._read_tile = map(self._engine.get_function_address, ("drive_all", "read_tile"))
+        self._drive_all = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(drive_all)
+        system = ctypes.CDLL(None)
+        self._system = [
+            ctypes.cast(f, ctypes.c_void_p).value or 0 for f in (system.pread, system.clock_gettime)
+        ]
         self._drive = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(driver)
         self._drive_briefly = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(driver)
 
@@ -80,7 +149,16 @@ class Compiler:
         def launch(bases: array.array[int], owner: Compiler = self) -> None:  # its code must outlive this
             drive(table.buffer_info()[0], bases.buffer_info()[0])
 
+        vars(launch)["table"] = table.buffer_info()[0]
         return launch
+
+    def reader(self, arguments: Sequence[int]) -> Launch:
+        """See `Backend.reader`."""
+        given = [*arguments, *self._system]
+        return self.launcher([self._read_tile, len(given), *given, 0], brief=False)
+
+    def run_batch(self, calls: Any) -> None:
+        self._drive_all(calls.ctypes.data, calls.size // 2)
 
 
 @cache
