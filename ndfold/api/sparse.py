@@ -148,7 +148,7 @@ method(property(_is_sparse), "is_sparse")  # type: ignore[type-var]
 
 
 def matmul(x: ArrayLike, y: ArrayLike, /) -> Array:
-    """``x @ y`` for vectors and matrices, with the dtype of `vecdot`. Either may be sparse.
+    """``x @ y`` by NumPy's rules, except that integers give 64 bits. Either may be sparse.
 
     Examples
     --------

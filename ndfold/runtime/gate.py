@@ -57,7 +57,7 @@ class Gate:
                 self._changed.notify_all()
 
     def close(self) -> None:
-        """Have each task stop at its next block, and wait until all have."""
+        """Have each task stop after its block or strip, and wait until all have."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()

@@ -22,7 +22,7 @@ from ndfold.runtime.meter import TALLY
 from ndfold.storage.protocol import Values
 
 # Fewer blocks do not repay the set-up, and more would delay a cancellation.
-SHORTEST, LONGEST = 4, 32
+SHORTEST, LONGEST = 4, 64
 
 
 class Strips:

@@ -168,7 +168,7 @@ def test_matmul(dtype):
     for product in products:
         with never_densified():
             actual = product(s).compute()
-        assert actual.dtype == nf.vecdot(right, right).dtype
+        assert actual.dtype == (bool if dtype == "?" else nf.vecdot(right, right).dtype)
         assert_same(actual, product(dense.astype(actual.dtype)), 1e-5 if dtype == "f4" else 1e-12)
 
 
