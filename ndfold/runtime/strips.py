@@ -15,10 +15,10 @@ import numpy as np
 from ndfold.backends.machine import Buffer, Machine
 from ndfold.backends.protocol import Batch
 from ndfold.expr.indexing import Box
-from ndfold.plan.passes import Routine
 from ndfold.plan.splitter import halves
 from ndfold.runtime.access import Access
 from ndfold.runtime.meter import TALLY
+from ndfold.runtime.work import Work
 from ndfold.storage.protocol import Values
 
 # Fewer blocks do not repay the set-up, and more would delay a cancellation.
@@ -28,13 +28,13 @@ SHORTEST, LONGEST = 4, 64
 class Strips:
     def __init__(
         self,
-        routine: Routine,
+        work: Work,
         batch: Batch,
         fold: Machine,
         reads: Sequence[Access],
         outputs: Sequence[Access],
     ) -> None:
-        self._routine, self._batch, self._fold = routine, batch, fold
+        self._routine, self._gate, self._batch, self._fold = work.routine, work.gate, batch, fold
         self._reads, self._outputs = reads, outputs
         self.possible = True  # until one is refused, as the others would then be
 
@@ -64,6 +64,7 @@ class Strips:
             addresses = np.array([buffer.address for buffer in free])
             folds.states[:, 0], merges.states[:] = addresses[into], addresses[joined]
             calls = np.concatenate([folds.calls, merges.calls])[order]
+        self._gate.check()
         self._batch(calls)
         failures, nanoseconds = folds.status
         if failures:  # read again, in the way that says what is wrong

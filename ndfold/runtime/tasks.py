@@ -164,7 +164,7 @@ class _Folding(_Task):
         self.each_block = self.machine(self.routine.each_block)
         # A strip holds on to its files, so none may be closed to make room for another.
         batch = self.backend.batch() if len(work.sources) <= MAX_OPEN else None
-        self.strips = batch and Strips(self.routine, batch, self.each_block, accesses, self.outputs)
+        self.strips = batch and Strips(work, batch, self.each_block, accesses, self.outputs)
 
     def run(self) -> Yield:
         if self.routine.merged or not self.strips:
@@ -172,18 +172,18 @@ class _Folding(_Task):
         pending, state = [self.span], self.free[0]
         while pending:  # with nothing to merge, any order will do
             blocks = pending.pop()
-            self.work.gate.check()
             if not (children := halves(blocks, frozenset(range(len(blocks))))):
+                self.work.gate.check()
                 _produce(self.each_block, self.routine.elements(blocks), (state,), self.outputs, self.reads)
             elif self.strips.run(blocks) is None:
                 pending += reversed(children)
         return None, self.pieces
 
     def state_of(self, blocks: Box, row: int, box: Box) -> Buffer:
-        self.work.gate.check()
         if children := halves(blocks, self.routine.merged):
             root = self.strips.run(blocks, self.merge, self.free) if self.strips else None
             return self.merged(children, row, box) if root is None else self.free.pop(root)
+        self.work.gate.check()
         state = self.free.pop()
         _produce(self.each_block, self.routine.elements(blocks), (state,), self.outputs, self.reads)
         return state

@@ -9,8 +9,9 @@ from collections import defaultdict
 from distributed import get_worker
 
 from ndfold.runtime.gate import Gate
+from ndfold.runtime.strips import Strips
 
-_check = Gate.check
+_check, _run = Gate.check, Strips.run
 AFTER_ONE_BLOCK = 2  # a task asks its gate on entering, and then before each block
 
 
@@ -23,18 +24,26 @@ def unplug():
 
 
 def arm(fault, marker, committing=False):
-    """Strike the first task of one phase to finish a block, on any armed worker. `marker` records it."""
+    """Strike the first task of one phase to finish a block or a strip. `marker` records it."""
     asked = defaultdict(itertools.count)
 
-    def check(gate):
+    def strike():
         key = get_worker().get_current_task()
-        if next(asked[key]) == AFTER_ONE_BLOCK and key[0].startswith("store-tiles") == committing:
+        if key[0].startswith("store-tiles") == committing:
             try:
                 os.symlink(str(key), marker)
             except FileExistsError:
-                pass
-            else:
-                fault()
+                return
+            fault()
+
+    def check(gate):
+        if next(asked[get_worker().get_current_task()]) == AFTER_ONE_BLOCK:
+            strike()
         _check(gate)
 
-    Gate.check = check
+    def run(*args):
+        if (root := _run(*args)) is not None:
+            strike()
+        return root
+
+    Gate.check, Strips.run = check, run
