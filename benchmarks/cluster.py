@@ -13,7 +13,6 @@ import dask
 import numpy as np
 
 import ndfold as nf
-from benchmarks import reductions
 from benchmarks.measuring import Target, timed
 from ndfold.backends.workspace import WORKSPACE
 from ndfold.runtime.execute import Computation
@@ -129,6 +128,8 @@ def bounded(data):
 
 
 def run(data):
+    from benchmarks import reductions  # only now: small workers import this module, and need no peer
+
     targets = bounded(data)
     print("\non 2 workers: ", end="")
     with nf.cluster(**PEER_WORKERS):
