@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from ndfold.expr.node import Expr, node, nodes
@@ -15,11 +16,16 @@ def listed(root: Expr) -> Listing:
     return [(e.op, [place[arg] for arg in e.args], e.dtype, e.attr, e.shape) for e in place]
 
 
-def restored(listing: Listing) -> Expr:
+def rebuilt(listing: Iterable[tuple[Any, ...]]) -> list[Expr]:
+    """Every node of a listing, in its order."""
     built: list[Expr] = []
     for op, args, *rest in listing:
         built.append(node(op, tuple(built[i] for i in args), *rest))
-    return built[-1]
+    return built
+
+
+def restored(listing: Listing) -> Expr:
+    return rebuilt(listing)[-1]
 
 
 def fingerprint(root: Expr) -> Listing:

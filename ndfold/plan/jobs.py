@@ -188,7 +188,8 @@ def _job(expr: Expr, reduce: Expr | None, target: Stored | None, layouts: Layout
         if bulky is not None:
             last = axes_of(_renumbered_picks(identity(expr.shape)[-1:], order))
             programs, state = programs.placed(frozenset(), last), flatten(values)
-            fields = [varying_axes(state)[n] for n in state.results]
+            varying = varying_axes(state)
+            fields = [varying[n] for n in state.results]
         if not merged:
             values, programs = [programs.finished(values)], None
     return Job(

@@ -54,8 +54,7 @@ class Routine(NamedTuple):
 
     def elements(self, span: Box) -> Box:
         """The positions that a box of blocks covers."""
-        axes = zip(span, self.block, self.phase, self.shape, strict=True)  # `edge`, inlined for speed
-        return tuple([range(max(r.start * n - p, 0), min(r.stop * n - p, end)) for r, n, p, end in axes])
+        return tuple([range(self.edge(a, r.start), self.edge(a, r.stop)) for a, r in enumerate(span)])
 
 
 @dataclass(eq=False)

@@ -15,6 +15,7 @@ from typing import Any
 from ndfold.backends.protocol import Backend
 from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Shape
+from ndfold.expr.listing import rebuilt
 from ndfold.expr.node import Expr, node, nodes
 from ndfold.plan.jobs import Product, Request, make_jobs
 from ndfold.plan.passes import Pass, fuse
@@ -100,7 +101,5 @@ def _passes(requests: Sequence[Request], numbers: list[int], backend: Backend) -
 
 @lru_cache(maxsize=64)
 def _template(listing: Any, wanted: tuple[tuple[int, _Form | None], ...], backend: Backend) -> list[Pass]:
-    built: list[Expr] = []
-    for op, args, *rest in listing:
-        built.append(node(op, tuple([built[i] for i in args]), *rest))
+    built = rebuilt(listing)
     return fuse(make_jobs([Request(built[i], target) for i, target in wanted], backend))

@@ -46,7 +46,7 @@ from ndfold.runtime.selection import selected
 from ndfold.runtime.sparse.resolver import looks_sparse
 from ndfold.settings import Settings
 from ndfold.storage.memory import InMemory
-from ndfold.storage.pieces import Cuts, Lazy, cells
+from ndfold.storage.pieces import Cuts, Lazy, cells, regular_cuts
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.interchange import from_foreign, is_foreign
 from ndfold.storage.staging import tile_shape
@@ -125,7 +125,7 @@ def from_dask(
 
     # Blocks follow equal chunks, so that each chunk has one user and is dropped after it.
     grain = tuple(int(max(lengths)) for lengths in array.chunks)
-    cuts = _regular(shape, grain)
+    cuts = regular_cuts(shape, grain)
     if array.chunks != _lengths(cuts):
         array = array.rechunk(_lengths(cuts), method="tasks")
     token = f"chunk-{uuid.uuid4().hex}"
@@ -148,10 +148,6 @@ def from_dask(
             reread and not named,
         )
     )
-
-
-def _regular(shape: Shape, chunk: Shape) -> Cuts:
-    return tuple((*range(0, max(n, 1), length), n) for n, length in zip(shape, chunk, strict=True))
 
 
 def _lengths(cuts: Cuts) -> tuple[Shape, ...]:
@@ -244,7 +240,7 @@ def _finer(work: Pass, split: Split, elements: int) -> Split:
 def _sparse_pieces(expr: Expr, chunk: Shape | None) -> tuple[str, Cuts, Mapping[Any, Any]]:
     """Sparse work has no graph until part of it has run, so each task plans its own piece."""
     chunk = chunk or tile_shape(expr.shape, None, range(len(expr.shape)), CHUNK_BYTES // expr.dtype.itemsize)
-    name, cuts = f"sparse-{uuid.uuid4().hex}", _regular(expr.shape, chunk)
+    name, cuts = f"sparse-{uuid.uuid4().hex}", regular_cuts(expr.shape, chunk)
     tasks: dict[Any, Any] = {name: DataNode(name, listing.listed(expr))}
     for index, box in cells(cuts):
         tasks[name, *index] = Task((name, *index), _piece, TaskRef(name), box)

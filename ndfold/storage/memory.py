@@ -9,7 +9,7 @@ from ndfold.devices import assign, on_device, settle
 from ndfold.expr.dtypes import F16, NARROW, supported
 from ndfold.expr.indexing import Box, Shape, as_slice, slowest_first
 from ndfold.storage.mapped import as_file
-from ndfold.storage.pieces import Cuts
+from ndfold.storage.pieces import Cuts, regular_cuts
 from ndfold.storage.protocol import Handle, Stored, Values
 from ndfold.storage.staging import tile_shape
 
@@ -38,7 +38,7 @@ class InMemory(Stored, Handle):
     def cuts(self) -> Cuts:
         """The pieces in which the array is sent to workers."""
         tile = tile_shape(self.shape, None, slowest_first(self.strides), PIECE_BYTES // self.dtype.itemsize)
-        return tuple((*range(0, max(n, 1), length), n) for n, length in zip(self.shape, tile, strict=True))
+        return regular_cuts(self.shape, tile)
 
     @cached_property
     def travels(self) -> bool:

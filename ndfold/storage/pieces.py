@@ -17,6 +17,11 @@ from ndfold.storage.protocol import Handle, Stored, Values
 Cuts = tuple[tuple[int, ...], ...]  # for each axis, where its pieces start, and then its length
 
 
+def regular_cuts(shape: Shape, piece: Shape) -> Cuts:
+    """Pieces of one shape, except at the far ends."""
+    return tuple((*range(0, max(n, 1), length), n) for n, length in zip(shape, piece, strict=True))
+
+
 def cells(cuts: Cuts, within: Box | None = None) -> Iterator[tuple[tuple[int, ...], Box]]:
     """The index and the box of each piece in C order, or of those that `within` touches."""
     per_axis = []
