@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
 from types import FrameType
@@ -58,6 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, _unwind)
     if argv is None:  # the process is ours, so spare the collector its walks over what was imported
         gc.freeze()
+        sys.unraisablehook = _signal_again
     trouble = 1
     try:
         args = _parser().parse_args(argv)
@@ -98,6 +100,15 @@ def _parser() -> Parser:
 def _unwind(number: int, frame: FrameType | None) -> NoReturn:
     """Exit through an exception, so that a file being written is removed."""
     sys.exit(_SIGNALLED + number)
+
+
+def _signal_again(lost: sys.UnraisableHookArgs) -> None:
+    """Python drops a signal's exception if it arises in a finalizer, and the work would go on."""
+    if lost.exc_type in (KeyboardInterrupt, SystemExit):
+        number = signal.SIGINT if lost.exc_type is KeyboardInterrupt else signal.SIGTERM
+        threading.Timer(0.01, os.kill, (os.getpid(), number)).start()
+    else:
+        sys.__unraisablehook__(lost)
 
 
 def _message(error: Exception) -> str:

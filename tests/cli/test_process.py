@@ -96,3 +96,24 @@ def test_long_work_shows_a_bar_on_a_terminal(long_work):
 def test_no_bar_where_stderr_is_not_a_terminal(ndfold, monkeypatch):
     monkeypatch.setattr("ndfold.runtime.progress.DELAY", 0)
     assert ndfold("reduce sum y.npy") == (0, "10.0\n", "")
+
+
+IN_A_FINALIZER = """
+import signal, sys, time, weakref
+from ndfold.cli import info, main
+
+def run(args):
+    held = set()
+    reference = weakref.ref(held, lambda _: signal.raise_signal(signal.SIGTERM))
+    del held
+    time.sleep(30)
+
+info.configure = lambda parser: parser.set_defaults(run=run)
+sys.argv = ["ndfold", "info"]
+sys.exit(main.main())
+"""
+
+
+def test_a_signal_that_arrives_in_a_finalizer_is_not_lost():
+    ended = subprocess.run([sys.executable, "-c", IN_A_FINALIZER], capture_output=True, timeout=PATIENCE)
+    assert (ended.returncode, ended.stderr) == (128 + signal.SIGTERM, b"")
