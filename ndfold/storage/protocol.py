@@ -7,14 +7,20 @@ A box is one ascending range per axis.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from numpy.typing import NDArray
 
 from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Box, Shape
+from ndfold.expr.indexing import Box, Shape, dense_strides
 
 Values = NDArray[Any]
+
+
+def byte_strides(shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Of a gapless array whose axes run slowest to fastest in `order`."""
+    return tuple(dtype.itemsize * stride for stride in dense_strides(shape, order))
 
 
 class Closing:

@@ -15,10 +15,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Box, Shape, dense_strides, take
+from ndfold.expr.indexing import Box, Shape, take
 from ndfold.storage.blobs import Blob
 from ndfold.storage.pieces import Cuts, overlaps
-from ndfold.storage.protocol import Handle, Stored, Values
+from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
 from ndfold.storage.strided import OpenStrided, Strided
 
 TILE_BYTES = 2**24  # unless one chunk is larger
@@ -69,13 +69,12 @@ class Staged(Stored):
 
     def __post_init__(self) -> None:
         shape = tuple(map(len, self.region))
-        strides = tuple(self.dtype.itemsize * stride for stride in dense_strides(shape, self.order))
         tile = self.largest_tile
         # Blocks about as large as a tile meet few tiles each. Where tiles lie across the blocks, the
         # grain trades the length of reads for that of writes, which would shrink as the array grows.
         vars(self).update(
             shape=shape,
-            strides=strides,
+            strides=byte_strides(shape, self.dtype, self.order),
             label=self.blob.label,
             token=self.blob,
             write_elements=min(math.prod(tile), TILE_BYTES // self.dtype.itemsize),
@@ -111,9 +110,8 @@ class Staged(Stored):
             math.prod(lengths[:k]) * self.cuts[k][i] * math.prod(self.shape[k + 1 :])
             for k, i in enumerate(index)
         )
-        size = self.dtype.itemsize
-        strides = tuple(size * stride for stride in dense_strides(lengths, self.order))
-        return Strided(self.blob, size * before, lengths, self.dtype, strides, self.label)
+        strides = byte_strides(lengths, self.dtype, self.order)
+        return Strided(self.blob, self.dtype.itemsize * before, lengths, self.dtype, strides, self.label)
 
     def copy_into(self, target: Stored, numbers: range) -> None:
         """Write some of the tiles to their places. Doing it again is harmless."""

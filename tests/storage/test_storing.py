@@ -43,6 +43,13 @@ def test_random_regions(path, small_tiles, dtype, order):
     assert os.listdir(path.parent) == ["x.npy"]
 
 
+@pytest.mark.parametrize("dtype", ["u1", "f2"])
+def test_float16_in_the_other_byte_order(path, dtype):
+    np.save(path, np.full(4, 0.5, np.dtype("f2").newbyteorder()))
+    nf.store(np.array([1, 2], dtype), path, np.s_[::2])
+    assert np.load(path).tolist() == [1, 0.5, 2, 0.5]
+
+
 @pytest.mark.parametrize("shape", [(), (0, 3), (1,)], ids=str)
 def test_degenerate_shapes(path, shape):
     np.save(path, np.zeros(shape, "f4"))

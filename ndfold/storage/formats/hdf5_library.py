@@ -18,9 +18,9 @@ import h5py
 
 from ndfold.errors import FormatError
 from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Box, Shape, as_slice, dense_strides
+from ndfold.expr.indexing import Box, Shape, as_slice
 from ndfold.storage.blobs import Blob, LocalFile
-from ndfold.storage.protocol import Handle, Stored, Values
+from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
 
 _METADATA_CACHE = 2**19  # counted as on disk
 _OPEN_BYTES = 2**23  # an open file, with that cache as it is in memory
@@ -100,7 +100,7 @@ class ThroughLibrary(Stored):
     ) -> None:
         self.blob, self.path, self.shape, self.dtype = blob, path, shape, dtype
         self.grain, self.fill, self.label = grain, fill, label
-        self.strides = tuple(dtype.itemsize * stride for stride in dense_strides(shape))
+        self.strides = byte_strides(shape, dtype)
         self.token = (blob, path)
         self.chunk_bytes = math.prod(grain) * dtype.itemsize if grain else 0
 

@@ -15,10 +15,10 @@ import numpy as np
 
 from ndfold.errors import FormatError
 from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Shape, checked_shape, dense_strides
+from ndfold.expr.indexing import Shape, checked_shape
 from ndfold.storage.blobs import Blob
 from ndfold.storage.formats import Asked, Members, cf
-from ndfold.storage.protocol import Stored
+from ndfold.storage.protocol import Stored, byte_strides
 from ndfold.storage.strided import Strided
 
 MAX_HEADER = 2**24  # room for tens of thousands of variables with their attributes
@@ -62,7 +62,7 @@ def _array(blob: Blob, variable: _Variable, records: int, step: int, label: str)
     shape, dtype = variable.shape, variable.dtype
     if dtype.kind == "S":
         raise FormatError(f"{label} holds text, not numbers.")
-    strides = tuple(dtype.itemsize * stride for stride in dense_strides(shape))
+    strides = byte_strides(shape, dtype)
     if variable.in_records:
         shape, strides = (records, *shape), (step, *strides)
     try:

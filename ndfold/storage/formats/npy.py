@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from numpy.lib import format as npy_format
 
@@ -19,7 +19,7 @@ from ndfold.storage.blobs import Blob, LocalFile, blob_at
 from ndfold.storage.drafts import flush, hidden_beside
 from ndfold.storage.formats import Asked, Members
 from ndfold.storage.location import Location
-from ndfold.storage.protocol import Stored, Wanted
+from ndfold.storage.protocol import Stored, Wanted, byte_strides
 from ndfold.storage.publish import published, sized
 from ndfold.storage.strided import Strided
 
@@ -40,13 +40,15 @@ def members(blob: Blob, asked: Asked) -> Members:
     return {os.path.splitext(location.name)[0]: array(blob, location.label)}
 
 
-def array(blob: Blob, label: str, magic: tuple[bytes, ...] = (MAGIC,)) -> Strided:
-    """The array that fills `blob`."""
+def array(blob: Blob, label: str, storing: bool = False) -> Strided:
+    """The array that fills `blob`. Whoever is `storing` into it has it to itself, and may have marked it."""
     with blob.stream() as file:
         start = file.read(MAX_HEADER)
-    if start.startswith(CHANGING) and CHANGING not in magic:
-        raise FormatError(f"{label} is partly written: a store into it was under way.")
-    head = io.BytesIO(MAGIC + start[len(MAGIC) :] if start.startswith(magic) else start)
+    if start.startswith(CHANGING):
+        if not storing:
+            raise FormatError(f"{label} is partly written: a store into it was under way.")
+        start = MAGIC + start.removeprefix(CHANGING)
+    head = io.BytesIO(start)
     try:
         major, minor = npy_format.read_magic(head)
         if major not in (1, 2, 3) or minor:
@@ -76,7 +78,8 @@ def array(blob: Blob, label: str, magic: tuple[bytes, ...] = (MAGIC,)) -> Stride
             f"{label} {cause}, or its header is wrong: shape {shape} of {dtype} takes "
             f"{declared:,} bytes, and the file holds {held:,}."
         )
-    return Strided.dense(blob, head.tell(), shape, dtype, label, fortran)
+    strides = byte_strides(shape, dtype, range(len(shape))[:: -1 if fortran else 1])
+    return Strided(blob, head.tell(), shape, dtype, strides, label, owns_gaps=storing)
 
 
 @contextmanager
@@ -107,8 +110,7 @@ class _InPlace(journal.Destination):
     """The file is its own lock."""
 
     def target(self) -> Stored:
-        blob = LocalFile.for_writing(self.lock, self.label)
-        return replace(array(blob, self.label, (MAGIC, CHANGING)), owns_gaps=True)
+        return array(LocalFile.for_writing(self.lock, self.label), self.label, storing=True)
 
     def is_marked(self) -> bool:
         with open(self.lock, "rb") as file:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Box, Shape, along, dense_strides
+from ndfold.expr.indexing import Box, Shape, along
 from ndfold.storage.memory import InMemory
-from ndfold.storage.protocol import Handle, Stored, Values
+from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
 from ndfold.storage.sparse.entries import Coordinates, Entries, Key, index_dtype, search, seen_through
 
 PAGE = 2**19  # entries: the unit of reading and of work
@@ -27,7 +27,7 @@ class Sparse(Stored):
     def __init__(self, shape: Shape, dtype: DType, fill: Any, label: str) -> None:
         self.shape, self.dtype, self.label = shape, dtype, label
         self.fill = np.asarray(fill, dtype)[()]
-        self.strides = tuple(dtype.itemsize * stride for stride in dense_strides(shape))
+        self.strides = byte_strides(shape, dtype)
         self.token = uuid.uuid4().hex
 
     @property

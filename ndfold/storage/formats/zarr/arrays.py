@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndfold.errors import FormatError, SourceChangedError
-from ndfold.expr.indexing import Box, Shape, as_slice, dense_strides
+from ndfold.expr.indexing import Box, Shape, as_slice
 from ndfold.storage.drafts import flush
 from ndfold.storage.formats.zarr.coding import Coder, Layout, layout_of
 from ndfold.storage.formats.zarr.files import Files, Stamp, files_at
 from ndfold.storage.formats.zarr.nodes import COMPLETE, ancestors
 from ndfold.storage.location import Location
 from ndfold.storage.pieces import overlaps
-from ndfold.storage.protocol import Handle, Stored, Values
+from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
 
 KEPT_BYTES = 2**23  # of decoded chunks that a task keeps, in case its next blocks need them too
 KEPT_CHUNKS = 1024
@@ -46,7 +46,7 @@ class _Array(Stored):
 
     def __post_init__(self) -> None:
         layout = self.layout
-        strides = tuple(layout.dtype.itemsize * n for n in dense_strides(layout.shape, layout.chunk.order))
+        strides = byte_strides(layout.shape, layout.dtype, layout.chunk.order)
         vars(self).update(label=self.location.label, shape=layout.shape, dtype=layout.dtype, strides=strides)
         vars(self).update(grain=self.coder.shape, token=self._token())
 
