@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import hashlib
 import os
 import shutil
 import uuid
@@ -11,11 +12,14 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 _LOCK = "lock"
+_LONGEST_NAME = 200  # bytes, which leaves room for a role within the usual limit of 255
 
 
 def hidden_beside(path: str, role: str) -> str:
     folder, name = os.path.split(path)
-    return os.path.join(folder, f".{os.fsdecode(os.fsencode(name)[:200])}.{role}")
+    if len(encoded := os.fsencode(name)) > _LONGEST_NAME:
+        name = hashlib.sha256(encoded).hexdigest()  # cut short, it could be another target's too
+    return os.path.join(folder, f".{name}.{role}")
 
 
 @contextmanager

@@ -7,12 +7,14 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
+from ndfold.runtime import saving
 from ndfold.storage.drafts import workbench
 
 # Forks for each request, which saves importing ndfold again. The child dies before its nth call
@@ -117,6 +119,16 @@ def test_a_kill_during_recovery(killed):
         assert seen_by_numpy() in ("refused", "new")
         step += 1
     assert step > 3 and seen_by_numpy() == "new"
+
+
+def test_long_names_that_begin_alike_have_their_own_journals(monkeypatch):
+    first, second = ("x" * 240 + f"{n}.npy" for n in range(2))
+    for name in (first, second):
+        np.save(name, OLD)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(saving, "_copy", Mock(side_effect=KeyboardInterrupt))
+        nf.store(NEW, first)
+    assert [state(nf.open(name).compute()) for name in (second, first)] == ["old", "new"]
 
 
 @pytest.mark.parametrize("name", ["values", "plan.json"])
