@@ -6,15 +6,17 @@ ends the process.
 
 from __future__ import annotations
 
+import errno
 import io
 import os
+import stat
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, ClassVar, NamedTuple
 
-from ndfold.errors import SourceChangedError
+from ndfold.errors import FormatError, SourceChangedError
 from ndfold.sizes import size_text
-from ndfold.storage.location import Location
+from ndfold.storage.location import Location, naming
 from ndfold.storage.protocol import Closing
 
 
@@ -78,10 +80,13 @@ def blob_at(location: Location) -> Blob:
         if location.is_web:
             _check_ranges(file)
         return file
-    try:
-        return LocalFile(location, Version.of(location.path))
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, location.label) from None
+    with naming(location.label):
+        mode = os.stat(location.path).st_mode
+        if stat.S_ISREG(mode):
+            return LocalFile(location, Version.of(location.path))
+    if stat.S_ISDIR(mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), location.label)
+    raise FormatError(f"{location.label} is a pipe or a device. Name an ordinary file.")
 
 
 @dataclass(frozen=True)
@@ -142,14 +147,12 @@ class _OpenFile(Channel):
                 left, offset = left[done:], offset + done
 
     def write(self, packed: memoryview, offsets: Iterable[int], span: int) -> None:
-        try:
+        with naming(self._file.label):
             for i, offset in enumerate(offsets):
                 left = packed[i * span : (i + 1) * span]
                 while left:
                     done = os.pwrite(self._fd, left, offset)
                     left, offset = left[done:], offset + done
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, self._file.label) from None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
+from ndfold.storage.location import naming
+
 _LOCK = "lock"
 _LONGEST_NAME = 200  # bytes, which leaves room for a role within the usual limit of 255
 
@@ -41,13 +43,11 @@ def workbench(target: str, label: str) -> Iterator[str]:
     """
     shared = hidden_beside(target, "partial")
     lock = None
-    try:
+    with naming(label):
         while lock is None:  # until it is locked, another writer may take it for abandoned
             own = os.path.join(shared, uuid.uuid4().hex[:16])
             _make(shared, own)
             lock = _claimed(own, lockless=True)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, label) from None
     try:
         with lock:
             for other in set(os.listdir(shared)) - {os.path.basename(own)}:

@@ -123,6 +123,17 @@ class Location:
         return {form for secret in found if secret for form in (secret, unquote(secret))}
 
 
+@contextmanager
+def naming(label: str) -> Iterator[None]:
+    """Has the system's errors name what the user knows, and not a draft or a link's target."""
+    try:
+        yield
+    except OSError as error:
+        if not error.errno:
+            raise
+        raise OSError(error.errno, os.strerror(error.errno), label) from None
+
+
 def _split(path: str) -> tuple[str, str]:
     """A URL's address, and its query, which may be a signature."""
     if not _is_url(path) or not (_QUERY.search(path) or _is_web(path)):

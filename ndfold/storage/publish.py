@@ -17,7 +17,7 @@ from ndfold.errors import SourceChangedError
 from ndfold.sizes import size_text
 from ndfold.storage.blobs import Blob, LocalFile, blob_at
 from ndfold.storage.drafts import flush, hidden_beside, locked, workbench
-from ndfold.storage.location import Location
+from ndfold.storage.location import Location, naming
 
 
 def scratch_for(location: Location) -> AbstractContextManager[str]:
@@ -28,8 +28,6 @@ def scratch_for(location: Location) -> AbstractContextManager[str]:
 
 
 def existing(location: Location) -> Blob | None:
-    if location.is_local and os.path.isdir(location.path):
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), location.label)
     try:
         return blob_at(location)
     except FileNotFoundError:
@@ -48,10 +46,8 @@ def sized(path: str, size: int, label: str) -> LocalFile:
             raise OSError(
                 errno.ENOSPC, f"Needs {size_text(needed)}, and the disk has {size_text(free)} free", label
             )
-        try:
+        with naming(label):
             file.truncate(size)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, label) from None
     return LocalFile.for_writing(path, label)
 
 

@@ -151,3 +151,14 @@ def test_a_mutated_header_is_refused_or_read_as_its_own_library_reads_it(tmp_pat
             assert_array_equal(got[name], values.astype(values.dtype.newbyteorder("=")), strict=True)
         opened += 1
     assert 0 < opened < MUTATIONS
+
+
+def test_only_ordinary_files_are_read_raw_or_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe.npy")
+    with pytest.raises(IsADirectoryError):
+        nf.open(tmp_path, dtype="u1")
+    with pytest.raises(nf.FormatError, match="pipe or a device"):
+        nf.open(pipe, dtype="u1")
+    with pytest.raises(nf.FormatError, match="pipe or a device"):
+        nf.save([1], pipe, overwrite=True)
+    assert pipe.is_fifo()

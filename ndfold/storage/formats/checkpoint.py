@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 
 from ndfold.errors import FormatError
@@ -53,11 +52,8 @@ def _shard(index: Location, name: str) -> Members:
         raise FormatError(
             f"{owner} is a PyTorch pickle, which ndfold never loads. Use the safetensors files."
         )
-    missing = FormatError(f"{owner} is missing. Fetch it into the index's folder.")
-    if location.is_local and not os.path.isfile(location.path):
-        raise missing
     try:
         blob = blob_at(location)
-    except (FileNotFoundError, IsADirectoryError):
-        raise missing from None
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise FormatError(f"{owner} is missing. Fetch it into the index's folder.") from None
     return safetensors.members(blob, Asked(location))

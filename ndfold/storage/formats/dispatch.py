@@ -74,8 +74,6 @@ def _is_folder(location: Location) -> bool:
             return False
     if not os.path.exists(location.path):
         return _in_zarr(location)  # an interrupted save may have left it under another name
-    if not os.path.isfile(location.path) and not os.path.isdir(location.path):
-        raise FormatError(f"{location.label} is a pipe or a device. {_READABLE}")
     return os.path.isdir(location.path)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import fcntl
 import itertools
 import math
-import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ from ndfold.storage.blobs import Blob, LocalFile
 from ndfold.storage.formats import Asked, cf
 from ndfold.storage.formats.hdf5_library import opened
 from ndfold.storage.formats.hdf5_members import members as members
-from ndfold.storage.location import Location
+from ndfold.storage.location import Location, naming
 from ndfold.storage.protocol import Stored, Wanted
 from ndfold.storage.publish import already_exists, existing, published, sized
 from ndfold.storage.strided import Strided
@@ -55,10 +54,8 @@ def create(
         # The library extends a file without asking whether the disk has room.
         added = sum(math.prod(wanted.shape) * wanted.dtype.itemsize for wanted in arrays.values())
         sized(draft, (kept.size if kept else 0) + added, label)
-        try:
+        with naming(label):
             start, offsets = _lay_out(draft, kept, replaced, placed)
-        except OSError as error:
-            raise (OSError(error.errno, os.strerror(error.errno), label) if error.errno else error) from None
         # The signature goes last, so the draft that a killed process leaves does not open.
         _put(draft, start, bytes(len(SIGNATURE)))
         blob = LocalFile.for_writing(draft, label)
