@@ -79,6 +79,13 @@ def test_a_save_finishes_one_that_was_killed_between_its_renames(path):
     assert os.listdir(path.parent) == [path.name]
 
 
+def test_a_name_that_the_file_system_refuses_leaves_the_group_readable(path):
+    nf.save({"a": OLD}, path)
+    with pytest.raises(OSError, match=r"too long.*x\.zarr/new/bbb"):
+        nf.save({"new/" + "b" * 300: [1]}, path)
+    assert contents(path) == {"a": OLD} and sorted(os.listdir(path)) == ["a", "zarr.json"]
+
+
 def test_a_lack_of_space(path):
     values = np.random.default_rng(0).random(4000)
     nf.save(values, path, chunks=2000)

@@ -32,7 +32,7 @@ from ndfold.storage.formats.zarr.nodes import (
     register,
     write_document,
 )
-from ndfold.storage.location import Location
+from ndfold.storage.location import Location, naming
 
 Plan = dict[str, dict[str, Document]]
 Drafts = tuple[dict[str, Location], str]  # where to write each array's chunks, and a scratch folder
@@ -93,8 +93,10 @@ def _local_drafts(root: Location, plan: Plan, check: Callable[[], object]) -> It
     # While `folder` is away as `pending`, the first keeps other writers from removing its parent.
     with workbench(anchor, root.label), workbench(anchor, root.label) as folder:
         drafts = {name: Location(f"{folder}/new{n}", below(root, name).label) for n, name in enumerate(plan)}
-        for draft in drafts.values():
+        for name, draft in drafts.items():
             os.mkdir(draft.path)
+            with naming(draft.label):  # a name that the file system refuses must fail before it is decided
+                os.makedirs(join(folder, "names", name), exist_ok=True)
         yield drafts, folder
         for name, documents in plan.items():
             for file, document in documents.items():
