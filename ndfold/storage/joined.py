@@ -10,12 +10,12 @@ from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property, reduce
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ndfold.expr.dtypes import F32, FLOAT8, DType
-from ndfold.expr.indexing import Box, Shape, checked_axes, checked_shape, slowest_first
+from ndfold.expr.indexing import Box, Shape, checked_axis, checked_shape, slowest_first
 from ndfold.storage.pieces import overlaps
 from ndfold.storage.protocol import Handle, Stored, Values
 from ndfold.storage.staging import tile_shape
@@ -24,6 +24,8 @@ _OPEN_PARTS = 2  # that one task keeps open
 _BUNDLE = 64  # parts that are pickled together
 _VISIT = 2**15  # elements that take about as long to read as a part takes to open
 _MAX_DEPTH = 2**10  # leaves a block as long along the joined axis as it is deep
+
+T = TypeVar("T")
 
 
 class _Parts:
@@ -50,56 +52,60 @@ class _Parts:
         return map(self.__getitem__, range(self._count))
 
 
-class Joined(Stored):
+class Seam:
+    """How parts meet: end to end along one of their axes, or stacked along a new one."""
+
     def __init__(self, parts: Sequence[Stored], axis: int, stack: bool) -> None:
-        first, self.stack = parts[0], stack
-        self.label = f"{first.label} and {len(parts) - 1:,} more"
+        first = parts[0]
         if not first.shape and not stack:
             raise ValueError(
                 f"{first.label} holds a scalar, which has no axis to join along. Pass stack=True."
             )
-        [self.axis] = checked_axes(axis, len(first.shape) + stack)
-        self.parts = _Parts(tuple(parts))
-        self._check_shapes()
-        self.dtype = _common_dtype(parts)
-        self.edges = array(
-            "q", itertools.accumulate((1 if stack else p.shape[self.axis] for p in parts), initial=0)
-        )
-        self.shape = checked_shape(self._with(first.shape, self.edges[-1]), self.label)
+        self.axis, self.stack = checked_axis(axis, len(first.shape) + stack), stack
+        for part in parts:
+            if len(part.shape) != len(first.shape) or self.put(part.shape, 0) != self.put(first.shape, 0):
+                how = "stacked" if stack else f"joined along axis {self.axis}"
+                raise ValueError(
+                    f"{part.label} has shape {part.shape} and {first.label} has {first.shape}, "
+                    f"so they cannot be {how}."
+                )
+        lengths = (1 if stack else part.shape[self.axis] for part in parts)
+        edges = list(itertools.accumulate(lengths, initial=0))
+        self.label = f"{first.label} and {len(parts) - 1:,} more"
+        self.shape = checked_shape(self.put(first.shape, edges[-1]), self.label, itemsize=0)
+        self.edges = array("q", edges)
+
+    def put(self, values: Sequence[T], joined: T) -> tuple[T, ...]:
+        """A value for each axis of the whole, from a part's and that of the joined axis."""
+        return (*values[: self.axis], joined, *values[self.axis + (not self.stack) :])
+
+
+class Joined(Stored):
+    def __init__(self, parts: Sequence[Stored], axis: int, stack: bool) -> None:
+        self.seam = seam = Seam(parts, axis, stack)
+        self.label, self.shape = seam.label, checked_shape(seam.shape, seam.label)
+        self.parts, self.dtype = _Parts(tuple(parts)), _common_dtype(parts)
 
         model = max(parts, key=lambda part: part.nbytes)
         if stack:
-            self.strides = self._with(model.strides, sum(model.strides) * max(model.shape, default=1) + 1)
-            self.grain = model.grain and self._with(model.grain, 1)
+            self.strides = seam.put(model.strides, sum(model.strides) * max(model.shape, default=1) + 1)
+            self.grain = seam.put(model.grain, 1) if model.grain else None
         else:
             self.strides = model.strides
             self.grain = model.grain or (self._depth(len(parts)) if len(parts) > _OPEN_PARTS else None)
 
     @property
     def token(self) -> Any:
-        return tuple(part.token for part in self.parts), self.axis, self.stack
+        return tuple(part.token for part in self.parts), self.seam.axis, self.seam.stack
 
     def _depth(self, count: int) -> Shape | None:
         """Along an inner axis, blocks of whole rows would visit every part for a few values of each."""
         order = slowest_first(self.strides)
-        outer = order[: order.index(self.axis)]
+        outer = order[: order.index(self.seam.axis)]
         lengths = tuple(n if axis in outer else 1 for axis, n in enumerate(self.shape))
         run = math.prod(n for axis, n in enumerate(self.shape) if axis not in outer) // count
         grain = tile_shape(lengths, None, order, min(_VISIT // max(run, 1), _MAX_DEPTH))
         return grain if math.prod(grain) > 1 else None
-
-    def _with(self, values: Sequence[int], joined: int) -> tuple[int, ...]:
-        return (*values[: self.axis], joined, *values[self.axis + (not self.stack) :])
-
-    def _check_shapes(self) -> None:
-        first = self.parts[0]
-        for part in self.parts:
-            if len(part.shape) != len(first.shape) or self._with(part.shape, 0) != self._with(first.shape, 0):
-                how = "stacked" if self.stack else f"joined along axis {self.axis}"
-                raise ValueError(
-                    f"{part.label} has shape {part.shape} and {first.label} has {first.shape}, "
-                    f"so they cannot be {how}."
-                )
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -124,15 +130,15 @@ class _OpenJoined(Handle):
     def __init__(self, joined: Joined) -> None:
         self._joined = joined
         self._cuts: Any = tuple(
-            joined.edges if axis == joined.axis else (0, n) for axis, n in enumerate(joined.shape)
+            joined.seam.edges if axis == joined.seam.axis else (0, n) for axis, n in enumerate(joined.shape)
         )
         self._opened: dict[int, Handle] = {}
 
     def read(self, box: Box, out: Values) -> None:
-        axis = self._joined.axis
+        axis = self._joined.seam.axis
         for index, within, place in overlaps(self._cuts, box):
             part, values = self._joined.parts[index[axis]], out[place]
-            if self._joined.stack:
+            if self._joined.seam.stack:
                 within, values = within[:axis] + within[axis + 1 :], values.squeeze(axis)
             if part.dtype == values.dtype:
                 self._handle(index[axis]).read(within, values)

@@ -61,6 +61,12 @@ def test_scalars_empty_parts_and_one_part():
     assert nf.open(["part0.npy"], stack=True).compute().shape == (1, 2, 0)
 
 
+def test_zarr_scalars_are_stacked():
+    for n in (1, 2):
+        nf.save(n, f"{n}.zarr")
+    assert nf.open("*.zarr", stack=True).compute().tolist() == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("path", "keywords", "error", "message"),
     [
@@ -68,6 +74,7 @@ def test_scalars_empty_parts_and_one_part():
         ("part[01].npy", {"axis": 1, "stack": True}, ValueError, r"part1\.npy.*stacked"),
         ("part*.npy", {"axis": 1}, ValueError, r"part2\.npy has shape \(2,\)"),
         ("part*.npy", {"axis": 2}, ValueError, "axis 2"),
+        ("part*.npy", {"axis": None}, TypeError, "axis must be an integer"),
         ("other*.npy", {}, FileNotFoundError, r"other\*\.npy"),
         (["part0.npy", "gone.npy"], {}, FileNotFoundError, r"gone\.npy"),
         ([], {}, ValueError, "empty"),
