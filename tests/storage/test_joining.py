@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 
 import ndfold as nf
 from ndfold.storage.blobs import LocalFile
+from ndfold.storage.formats import dispatch
 
 
 @pytest.fixture(autouse=True)
@@ -100,6 +101,13 @@ def test_containers_are_joined_by_name():
     save_file({"a": np.ones(1), "c": np.ones(1)}, "2.safetensors")
     with pytest.raises(ValueError, match=r"2\.safetensors has 'c'"):
         nf.open_all("*.safetensors")
+
+
+def test_a_named_member_is_found_without_a_look_at_the_others():
+    class Unlisted(dict):
+        items = __iter__ = None
+
+    assert dispatch.chosen(Unlisted(a=None, b=None), "/b", "x.h5") == "b"
 
 
 def test_brackets_in_names():

@@ -110,14 +110,12 @@ def picked(found: Members, name: str | None, label: str) -> Stored:
 
 def chosen(found: Mapping[str, object], name: str | None, label: str) -> str:
     """The name of the member that is meant: `name`, or else that of the only array."""
+    for spelling in () if name is None else (name, name.strip("/")):
+        if spelling in found:
+            return spelling
     usable = [each for each, member in found.items() if not isinstance(member, FormatError)] or list(found)
     if name is None and len(usable) == 1:
         return usable[0]
-    if (
-        name is not None
-        and (match := next((n for n in (name, name.strip("/")) if n in found), None)) is not None
-    ):
-        return match
     names = [repr(each) for each in usable[:_LISTED_NAMES]]
     names += [f"and {len(usable) - len(names):,} more"] * (len(usable) > len(names))
     problem = f"holds {len(usable):,} arrays, so a name is needed" if usable else "holds no arrays"

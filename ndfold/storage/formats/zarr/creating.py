@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import uuid
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -50,11 +51,11 @@ def create(
 ) -> Iterator[dict[str | None, Stored]]:
     root, inner = rooted(location)
     names = {given: join(inner, (given or "").strip("/")) for given in arrays}
+    uses = Counter(names.values())
     for given, name in names.items():
-        others = [other for each, other in names.items() if each != given]
         if (name or given) and not is_name(name):
             raise ValueError(f"{location.label}: {given or name!r} cannot be the name of a Zarr array.")
-        if name in others or set(ancestors(name)).intersection(others):
+        if uses[name] > 1 or any(group in uses for group in ancestors(name)):
             raise ValueError(f"{location.label}: {name!r} would lie in or on another of the arrays.")
         if (dtype := arrays[given].dtype) in NARROW - {F16}:
             raise TypeError(
