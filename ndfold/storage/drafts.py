@@ -1,4 +1,4 @@
-"""Hidden working folders beside a target, and the locks that tell live ones from abandoned."""
+"""Working folders, mostly hidden beside a target, and the locks that tell live ones from abandoned."""
 
 from __future__ import annotations
 
@@ -6,15 +6,25 @@ import fcntl
 import hashlib
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
+import dask.config
+
 from ndfold.storage.location import naming
 
 _LOCK = "lock"
 _LONGEST_NAME = 200  # bytes, which leaves room for a role within the usual limit of 255
+
+
+def temporary_directory() -> str:
+    """Dask's, for work that has no local target to lie beside. It is made if need be, as Dask makes it."""
+    folder: str = os.path.abspath(dask.config.get("temporary-directory", None) or tempfile.gettempdir())
+    os.makedirs(folder, exist_ok=True)
+    return folder
 
 
 def hidden_beside(path: str, role: str) -> str:

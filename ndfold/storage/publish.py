@@ -11,12 +11,10 @@ import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
-import dask.config
-
 from ndfold.errors import SourceChangedError
 from ndfold.sizes import size_text
 from ndfold.storage.blobs import Blob, LocalFile, blob_at
-from ndfold.storage.drafts import flush, hidden_beside, locked, workbench
+from ndfold.storage.drafts import flush, hidden_beside, locked, temporary_directory, workbench
 from ndfold.storage.location import Location, naming
 
 
@@ -24,7 +22,7 @@ def scratch_for(location: Location) -> AbstractContextManager[str]:
     """A folder for work in progress: beside a local target, or else in Dask's temporary one."""
     if location.is_local:
         return workbench(location.path, location.label)
-    return tempfile.TemporaryDirectory(prefix="ndfold-", dir=dask.config.get("temporary-directory", None))
+    return tempfile.TemporaryDirectory(prefix="ndfold-", dir=temporary_directory())
 
 
 def existing(location: Location) -> Blob | None:

@@ -104,6 +104,13 @@ def test_reading_across_the_stored_order_stays_linear(path, inflated, monkeypatc
     assert sum(inflated) < 7 * DATA.nbytes
 
 
+def test_the_temporary_directory_is_made(path, inflated):
+    np.savez_compressed(path, values := DATA.reshape(16, -1))
+    with dask.config.set({"temporary-directory": str(folder := path.with_name("new") / "scratch")}):
+        assert_array_equal(nf.open(path, chunks=(-1, 128)).sum(axis=0).compute(), values.sum(axis=0))
+    assert os.listdir(folder) == []
+
+
 def test_no_room_to_unpack(path, inflated, monkeypatch):
     np.savez_compressed(path, DATA.reshape(16, -1))
     usage = shutil.disk_usage(path)._replace(free=100)

@@ -200,11 +200,11 @@ def test_saving_over_the_source(bucket, anywhere):
 
 def test_a_failed_save_leaves_the_old_object(bucket, tmp_path):
     bucket.put("x.npy", [1])
-    with dask.config.set({"temporary-directory": str(tmp_path)}):
+    with dask.config.set({"temporary-directory": str(tmp_path / "new")}):
         for name in ("x.npy", "new.npy"):
             with pytest.raises(OverflowError):
                 bucket.save(nf.full(4, 2**62).sum(), name, overwrite=True)
-    assert bucket.contents() == {"x.npy": [1]} and os.listdir(tmp_path) == []
+    assert bucket.contents() == {"x.npy": [1]} and os.listdir(tmp_path / "new") == []
 
 
 def test_a_broken_upload_to_a_plain_file_system(tmp_path, monkeypatch):

@@ -19,10 +19,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import dask.config
-
 from ndfold.errors import FormatError
 from ndfold.storage.blobs import Blob, Channel
+from ndfold.storage.drafts import temporary_directory
 
 CHECKED_BYTES = 2**25  # a larger stored member is shared among tasks, so none could finish its CRC
 MIN_SPACING = 2**20  # between snapshots, in inflated bytes
@@ -205,8 +204,7 @@ class _Inflating(Channel):
             self._inflate(offset - self._cursor.position)
 
     def _unpack(self) -> _Unpacked:
-        member = self._member
-        folder = dask.config.get("temporary-directory", None) or tempfile.gettempdir()
+        member, folder = self._member, temporary_directory()
         advice = (
             f"{member.label} is compressed, and reading it in this order takes {member.size:,} bytes in "
             f"{folder}. Set Dask's temporary-directory, or first save the array as .npy."

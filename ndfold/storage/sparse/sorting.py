@@ -12,13 +12,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import dask.config
 import numpy as np
 
 from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Shape
 from ndfold.storage.blobs import blob_at
-from ndfold.storage.location import Location
+from ndfold.storage.drafts import temporary_directory
+from ndfold.storage.location import Location, naming
 from ndfold.storage.sparse import sources
 from ndfold.storage.sparse.entries import (
     Entries,
@@ -145,11 +145,8 @@ def spooled(batches: Iterable[Entries], like: Sparse, memory: int, page: int | N
         return _labelled(Ordered.held(concatenated(held), like.shape, like.fill, page), like)
 
     page, count = page or sources.PAGE, 0
-    with _advising(
-        like.label, parent := dask.config.get("temporary-directory", None) or tempfile.gettempdir()
-    ):
-        os.makedirs(parent, exist_ok=True)
-        folder = os.path.abspath(tempfile.mkdtemp(prefix="ndfold-sparse-", dir=parent))
+    with _advising(like.label):
+        folder = tempfile.mkdtemp(prefix="ndfold-sparse-", dir=temporary_directory())
     dtypes = [*map(index_dtype, like.shape), like.dtype]
     paths, fences = [os.path.join(folder, str(k)) for k in range(len(dtypes))], []
     with ExitStack() as failing:
@@ -158,7 +155,7 @@ def spooled(batches: Iterable[Entries], like: Sparse, memory: int, page: int | N
             fences.append(batch.select(np.arange(-count % page, batch.size, page)))
             count += batch.size
             for path, column, dtype in zip(paths, (*batch.coords, batch.values), dtypes, strict=True):
-                with _advising(like.label, parent), open(path, "ab") as file:
+                with _advising(like.label), naming(folder), open(path, "ab") as file:
                     file.write(np.ascontiguousarray(column, dtype).view(np.uint8).data)
         failing.pop_all()
     columns = [
@@ -172,12 +169,12 @@ def spooled(batches: Iterable[Entries], like: Sparse, memory: int, page: int | N
 
 
 @contextmanager
-def _advising(label: str, folder: str) -> Iterator[None]:
+def _advising(label: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise OSError(
             error.errno,
-            f"{label} does not fit in memory, and cannot be sorted in {folder} ({error.strerror}). "
+            f"{label} does not fit in memory, and cannot be sorted in {error.filename} ({error.strerror}). "
             "Set Dask's temporary-directory to a folder with room.",
         ) from None
