@@ -116,22 +116,22 @@ class LocalFile(_Versioned):
 
 
 class _OpenFile(Channel):
+    descriptor: int
+
     def __init__(self, file: LocalFile) -> None:
         self._file = file
         try:
-            self._fd = self.descriptor = os.open(
-                file.location.path, os.O_RDWR if file.writable else os.O_RDONLY
-            )
+            self.descriptor = os.open(file.location.path, os.O_RDWR if file.writable else os.O_RDONLY)
         except FileNotFoundError:
             raise SourceChangedError(
                 f"{file.label} is missing. It was removed, or this worker cannot see {file.location.path}."
             ) from None
-        if not file.writable and Version.of(self._fd) != file.version:
+        if not file.writable and Version.of(self.descriptor) != file.version:
             self.close()
 
     def close(self) -> None:
-        now = Version.of(self._fd)
-        os.close(self._fd)
+        now = Version.of(self.descriptor)
+        os.close(self.descriptor)
         if not self._file.writable:
             self._file.version.check(now, self._file.label)
 
@@ -139,7 +139,7 @@ class _OpenFile(Channel):
         for i, offset in enumerate(offsets):
             left = packed[i * span : (i + 1) * span]
             while left:
-                done = os.preadv(self._fd, [left], offset)
+                done = os.preadv(self.descriptor, [left], offset)
                 if not done:
                     raise SourceChangedError(
                         f"{self._file.label} was cut short after it was opened. Open it again."
@@ -151,7 +151,7 @@ class _OpenFile(Channel):
             for i, offset in enumerate(offsets):
                 left = packed[i * span : (i + 1) * span]
                 while left:
-                    done = os.pwrite(self._fd, left, offset)
+                    done = os.pwrite(self.descriptor, left, offset)
                     left, offset = left[done:], offset + done
 
 

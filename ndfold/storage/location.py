@@ -54,6 +54,11 @@ class Location:
         return os.path.basename(self.label.rstrip("/"))
 
     @property
+    def stem(self) -> str:
+        """What a file's one array is called."""
+        return os.path.splitext(self.name)[0]
+
+    @property
     def suffix(self) -> str:
         return os.path.splitext(self.name)[1].lower()
 

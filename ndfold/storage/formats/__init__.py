@@ -8,7 +8,7 @@ A module has whichever of these its format allows:
         Targets to fill, which are published if the block ends well. A name may be None.
         Zarr also takes a `WantedSparse`, which it writes itself and gives no target for.
     destination(location, name) -> Destination
-        An existing array, to be changed in place.
+        An existing array, to be changed in place, once any earlier store into it is finished.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import DType
+from ndfold.expr.dtypes import F16, NARROW, DType
 from ndfold.expr.indexing import Shape
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored
@@ -43,3 +43,11 @@ class WantedSparse(NamedTuple):
     dtype: DType
     page: int
     entries: Callable[[], tuple[Sparse, Iterator[Entries]]]  # computes an array like it, and them in order
+
+
+def check_recordable(dtype: DType, label: str, kind: str) -> None:
+    """For a `kind` of file that has only NumPy's own dtypes."""
+    if dtype in NARROW - {F16}:
+        raise TypeError(
+            f"{label}: {kind} cannot record the dtype {dtype}. Save x.astype('float32'), or use .safetensors."
+        )

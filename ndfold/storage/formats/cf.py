@@ -12,8 +12,9 @@ from ndfold.expr.dtypes import F32, F64, I64, DType
 from ndfold.expr.indexing import Box
 from ndfold.storage.protocol import Handle, Stored, Values
 
-ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+PACKING = ("scale_factor", "add_offset")
 MARKS = ("_FillValue", "missing_value")
+ATTRIBUTES = (*PACKING, *MARKS, "_Unsigned")
 MASKING = (*MARKS, "valid_min", "valid_max", "valid_range")  # these have the dtype of the stored values
 
 
@@ -21,16 +22,16 @@ def decoded(stored: Stored, attrs: Mapping[str, Any]) -> Stored:
     """The physical values. Raises `FormatError` if a scale or an offset is not one number."""
     if stored.dtype.kind not in "iufc":
         return stored
-    scale, offset = (_number(attrs.get(key), key, stored.label) for key in ("scale_factor", "add_offset"))
+    scale, offset = (_number(attrs.get(key), key, stored.label) for key in PACKING)
     seen_as = _signedness(stored.dtype, attrs.get("_Unsigned"))
-    fills, missing = (_marks(attrs.get(key)) for key in ("_FillValue", "missing_value"))
+    fills, missing = (_marks(attrs.get(key)) for key in MARKS)
     if seen_as != stored.dtype:  # _FillValue names a bit pattern, and missing_value a number
         missing = [mark for mark in missing if mark not in fills]
         fills = [mark.astype(seen_as).item() if mark.dtype.kind in "iu" else mark for mark in fills]
     marks = fills + missing
 
     packed = scale is not None or offset is not None
-    if seen_as.kind in "fc" and not marks and ("_FillValue" in attrs or "missing_value" in attrs):
+    if seen_as.kind in "fc" and not marks and any(key in attrs for key in MARKS):
         dtype = seen_as  # xarray does not widen floats whose only mark is NaN
     elif packed:
         dtype = _unpacked(seen_as, scale, offset, bool(marks))
@@ -49,7 +50,7 @@ def kept(label: str, attrs: Mapping[str, Any], stored: DType | None, new: DType)
 
     Floats are taken to be decoded, with NaN where they are missing. Integers can only be marked.
     """
-    packing = [each for each in ("scale_factor", "add_offset") if each in attrs]
+    packing = [each for each in PACKING if each in attrs]
     stale = {*ATTRIBUTES, *MASKING, "actual_range"}
     if stored is not None and stored.kind in "iu":
         stored = stored.newbyteorder("=")

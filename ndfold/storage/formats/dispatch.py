@@ -12,7 +12,7 @@ from typing import Any
 from ndfold.errors import FormatError
 from ndfold.storage.blobs import blob_at
 from ndfold.storage.formats import Asked, Members, WantedSparse
-from ndfold.storage.journal import Destination, recover
+from ndfold.storage.journal import Destination
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored, Wanted
 
@@ -151,16 +151,12 @@ def destination(location: Location, name: str | None) -> Destination:
         raise ValueError(
             f"{location.label}: store needs a file system with locks. Use save for a remote store."
         )
-    if _is_npy(location):  # `member` would refuse it while another process is storing into it
-        chosen({os.path.splitext(location.name)[0]: None}, name, location.label)
-        in_file: Destination = _format("npy").destination(location, name)
-        recover(in_file)
-        return in_file
-    member(Asked(location, name, decode=False))  # reports what is wrong, and finishes an earlier store
-    if not os.path.isdir(location.path):
+    kind = "zarr" if _is_folder(location) else "npy" if _is_npy(location) else None
+    if kind is None:
+        member(Asked(location, name, decode=False))  # a missing or damaged file is the first thing to report
         raise ValueError(f"{location.label}: store writes into .npy files and Zarr arrays. Use save.")
-    in_folder: Destination = _format("zarr").destination(location, name)
-    return in_folder
+    found: Destination = _format(kind).destination(location, name)
+    return found
 
 
 def _is_npy(location: Location) -> bool:

@@ -15,7 +15,7 @@ import h5py
 from ndfold.errors import FormatError
 from ndfold.expr.dtypes import DType
 from ndfold.storage.blobs import Blob, LocalFile
-from ndfold.storage.formats import Asked, cf
+from ndfold.storage.formats import Asked, cf, check_recordable
 from ndfold.storage.formats.hdf5_library import opened
 from ndfold.storage.formats.hdf5_members import members as members
 from ndfold.storage.location import Location, naming
@@ -37,7 +37,7 @@ def create(
 ) -> Iterator[dict[str | None, Stored]]:
     label = location.label
     for wanted in arrays.values():
-        _check_dtype(wanted.dtype, label)
+        check_recordable(wanted.dtype, label, "HDF5")
     old = existing(location)
     _check_closed(location)
     kept = old if old is not None and old.size else None
@@ -77,13 +77,6 @@ def _check_closed(location: Location) -> None:
             if isinstance(error, BlockingIOError):  # otherwise there is no file, or no lock to wait for
                 cause = "The file is open in this program or another. Close it, and save again"
                 raise BlockingIOError(error.errno, cause, location.label) from None
-
-
-def _check_dtype(dtype: DType, label: str) -> None:
-    if dtype.type.__module__ != "numpy":  # h5py would store them as opaque bytes
-        raise TypeError(
-            f"{label}: HDF5 cannot record the dtype {dtype}. Save x.astype('float32'), or use .safetensors."
-        )
 
 
 def _paths(names: Iterable[str | None], kept: Blob | None, location: Location) -> dict[str | None, str]:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import io
 import math
-import os
 
 import numpy as np
 
@@ -34,7 +33,7 @@ def members(blob: Blob, asked: Asked) -> Members:
     with blob.stream() as file:
         head = io.BytesIO(file.read(MAX_HEADER))
     try:
-        return {os.path.splitext(asked.location.name)[0]: _array(head, blob)}
+        return {asked.location.stem: _array(head, blob)}
     except ValueError as error:
         raise FormatError(f"{blob.label} cannot be read as an ND4J array: {error}") from None
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import math
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,12 +11,12 @@ from dataclasses import dataclass
 from numpy.lib import format as npy_format
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import F16, NARROW, supported
+from ndfold.expr.dtypes import supported
 from ndfold.expr.indexing import checked_shape
 from ndfold.storage import journal
 from ndfold.storage.blobs import Blob, LocalFile, blob_at
 from ndfold.storage.drafts import flush, hidden_beside
-from ndfold.storage.formats import Asked, Members
+from ndfold.storage.formats import Asked, Members, check_recordable, dispatch
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored, Wanted, byte_strides
 from ndfold.storage.publish import published, sized
@@ -35,9 +34,9 @@ class NotNumericError(FormatError):
 def members(blob: Blob, asked: Asked) -> Members:
     location = asked.location
     if location.is_local:
-        journal.recover(destination(location, None))
+        journal.recover(_in_place(location))
         blob = blob_at(location)
-    return {os.path.splitext(location.name)[0]: array(blob, location.label)}
+    return {location.stem: array(blob, location.label)}
 
 
 def array(blob: Blob, label: str, storing: bool = False) -> Strided:
@@ -92,8 +91,7 @@ def create(
             f"{label}: a .npy file holds one array, with no name. Use .zarr, .h5 or .safetensors."
         )
     shape, dtype, fortran, _ = arrays[None]
-    if dtype in NARROW - {F16}:
-        raise TypeError(f"{label}: .npy cannot record the dtype {dtype}. Save x.astype('float32').")
+    check_recordable(dtype, label, ".npy")
     header = io.BytesIO()
     fields = {"descr": npy_format.dtype_to_descr(dtype), "fortran_order": fortran, "shape": shape}
     npy_format.write_array_header_1_0(header, fields)
@@ -123,5 +121,11 @@ class _InPlace(journal.Destination):
         flush(self.lock)
 
 
-def destination(location: Location, name: str | None) -> journal.Destination:
+def _in_place(location: Location) -> _InPlace:
     return _InPlace(location.label, location.path, hidden_beside(location.path, "journal"))
+
+
+def destination(location: Location, name: str | None) -> journal.Destination:
+    dispatch.chosen({location.stem: None}, name, location.label)
+    journal.recover(found := _in_place(location))
+    return found

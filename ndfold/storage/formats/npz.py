@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import struct
 import zipfile
@@ -35,7 +34,7 @@ def members(blob: Blob, asked: Asked) -> Members:
         # Of two entries with one name, the later one holds, as it does for NumPy.
         found = {_name(entry): _member(file, blob, entry) for entry in named or entries}
     if npz_sparse.is_sparse(set(found)):
-        return {os.path.splitext(asked.location.name)[0]: npz_sparse.SparseArchive(blob, found)}
+        return {asked.location.stem: npz_sparse.SparseArchive(blob, found)}
     return {name: _array(each) if isinstance(each, Member) else each for name, each in found.items()}
 
 

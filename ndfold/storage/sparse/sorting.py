@@ -80,7 +80,7 @@ def in_order(batches: Iterable[Entries], like: Sparse, memory: int, page: int | 
             runs.append(spooled([_drained(pending, shape, like.dtype)], like, 0, run_page))
             count = 0
     if not runs:
-        return _labelled(Ordered.held(canonical(concatenated(pending), shape), shape, like.fill, page), like)
+        return Ordered.held(canonical(concatenated(pending), shape), shape, like.fill, page, like.label)
     runs.append(spooled([_drained(pending, shape, like.dtype)], like, 0, run_page))
     while len(runs) > MERGED_AT_ONCE:
         # Only neighbours are merged, so that values are summed in the order in which they came.
@@ -91,11 +91,6 @@ def in_order(batches: Iterable[Entries], like: Sparse, memory: int, page: int | 
                 spooled(map(_sorted, _slices(groups.pop(0)), itertools.repeat(shape)), like, 0, run_page)
             )
     return spooled((canonical(each, shape) for each in _slices(runs)), like, 0, page)
-
-
-def _labelled(made: Ordered, like: Sparse) -> Ordered:
-    made.label = like.label
-    return made
 
 
 def _drained(pending: list[Entries], shape: Shape, dtype: DType) -> Entries:
@@ -142,7 +137,7 @@ def spooled(batches: Iterable[Entries], like: Sparse, memory: int, page: int | N
         if (nbytes := nbytes + batch.nbytes) > memory // 2:
             break
     else:
-        return _labelled(Ordered.held(concatenated(held), like.shape, like.fill, page), like)
+        return Ordered.held(concatenated(held), like.shape, like.fill, page, like.label)
 
     page, count = page or sources.PAGE, 0
     with _advising(like.label):

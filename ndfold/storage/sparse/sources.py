@@ -60,13 +60,18 @@ class Ordered(Sparse):
         self.private = isinstance(columns[0], InMemory)
 
     @classmethod
-    def held(cls, entries: Entries, shape: Shape, fill: Any, page: int | None = None) -> Ordered:
+    def held(
+        cls,
+        entries: Entries,
+        shape: Shape,
+        fill: Any,
+        page: int | None = None,
+        label: str = "sparse array in memory",
+    ) -> Ordered:
         """Canonical `entries` in memory."""
         page = page or PAGE
         columns = [InMemory(column) for column in (*entries.coords, entries.values)]
-        return cls(
-            shape, fill, columns, tuple(c[::page] for c in entries.coords), page, "sparse array in memory"
-        )
+        return cls(shape, fill, columns, tuple(c[::page] for c in entries.coords), page, label)
 
     @property
     def most_entries(self) -> int:

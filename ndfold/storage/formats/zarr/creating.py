@@ -15,8 +15,8 @@ import numpy as np
 import zarr
 from zarr.storage import MemoryStore
 
-from ndfold.expr.dtypes import F16, NARROW, DType
-from ndfold.storage.formats import WantedSparse, cf
+from ndfold.expr.dtypes import DType
+from ndfold.storage.formats import WantedSparse, cf, check_recordable
 from ndfold.storage.formats.zarr import coo, publishing
 from ndfold.storage.formats.zarr.arrays import Target
 from ndfold.storage.formats.zarr.coding import described, layout_of
@@ -57,11 +57,7 @@ def create(
             raise ValueError(f"{location.label}: {given or name!r} cannot be the name of a Zarr array.")
         if uses[name] > 1 or any(group in uses for group in ancestors(name)):
             raise ValueError(f"{location.label}: {name!r} would lie in or on another of the arrays.")
-        if (dtype := arrays[given].dtype) in NARROW - {F16}:
-            raise TypeError(
-                f"{location.label}: Zarr cannot record the dtype {dtype}. "
-                "Save x.astype('float32'), or use a .safetensors file."
-            )
+        check_recordable(arrays[given].dtype, location.label, "Zarr")
     publishing.recover(root)
     files = files_at(root)
     check = partial(_replaced, files, list(names.values()), overwrite)

@@ -34,7 +34,7 @@ from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored
 from ndfold.storage.staging import Staged
 
-_PACKING = ("scale_factor", "add_offset", "_Unsigned")
+_PACKING = (*cf.PACKING, "_Unsigned")
 
 
 def members(asked: Asked) -> Members:
@@ -120,7 +120,7 @@ def _places(files: Files, name: str | None) -> dict[str, Location]:
             f"To join the files in it, give a pattern such as {location.child('*.npy').label}."
         )
     if node.is_array:
-        return {os.path.splitext(location.name)[0]: location}
+        return {location.stem: location}
     return {each: below(location, each) for each in array_names(files)}
 
 
