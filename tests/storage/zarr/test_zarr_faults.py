@@ -2,6 +2,7 @@ import errno
 import itertools
 import os
 import shutil
+import tempfile
 
 import numpy as np
 import pytest
@@ -84,6 +85,19 @@ def test_a_name_that_the_file_system_refuses_leaves_the_group_readable(path):
     with pytest.raises(OSError, match=r"too long.*x\.zarr/new/bbb"):
         nf.save({"new/" + "b" * 300: [1]}, path)
     assert contents(path) == {"a": OLD} and sorted(os.listdir(path)) == ["a", "zarr.json"]
+
+
+def test_a_group_on_another_disk_is_refused_and_stays_readable(path):
+    nf.save({"far/a": OLD}, path)
+    if not os.path.isdir("/dev/shm") or os.stat("/dev/shm").st_dev == path.stat().st_dev:
+        pytest.skip("needs a second file system")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as other:
+        (path / "far").symlink_to(shutil.move(path / "far", other))
+        with pytest.raises(OSError, match="far is on another disk"):
+            nf.save({"far/b": [1]}, path)
+        assert contents(path) == {"far/a": OLD}
+        nf.save([1], path / "far" / "b")
+        assert contents(path) == {"far/a": OLD, "far/b": [1]}
 
 
 def test_a_lack_of_space(path):

@@ -123,6 +123,9 @@ def _check_movable(root: Location, name: str) -> None:
     for place in (below(root, each) for each in (*ancestors(name), name)):
         if os.path.exists(place.path) and not os.access(place.path, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), place.label)
+    for group in (below(root, each) for each in ancestors(name)):
+        if os.path.exists(group.path) and os.stat(group.path).st_dev != os.stat(root.path).st_dev:
+            raise OSError(f"{group.label} is on another disk. Save each array in it by its full path.")
     if os.path.ismount((place := below(root, name)).path):
         raise OSError(f"{place.label} is a mount point, which cannot be replaced. Save inside it, by name=.")
 
