@@ -9,8 +9,9 @@ from ndfold.array import Array, ArrayLike, expression
 from ndfold.expr import dtypes
 from ndfold.expr.dtypes import F64, I64
 from ndfold.expr.functions import equal, exp_nonpositive, maximum
-from ndfold.expr.indexing import broadcast_shapes, checked_axis, subscript
-from ndfold.expr.node import broadcast, cast, common_dtype, scalar, view, where
+from ndfold.expr.indexing import broadcast_shapes, checked_axis
+from ndfold.expr.node import broadcast, cast, common_dtype, scalar, where
+from ndfold.expr.operations import indexed
 from ndfold.reductions.apply import reduced
 from ndfold.reductions.entropies import CrossEntropy
 from ndfold.reductions.sums import Sum
@@ -45,7 +46,7 @@ def cross_entropy(
     given = cast(given, I64)
     ignored = None if ignore_index is None else equal(given, scalar(ignore_index, I64))
     classes = given if ignored is None else where(ignored, 0, given)
-    classes = view(classes, *subscript((*[slice(None)] * axis, None), shape))
+    classes = indexed(classes, (*[slice(None)] * axis, None))
     loss = reduced(CrossEntropy(), [x, classes], None, axis, keepdims=False)
     return Array(loss if ignored is None else where(ignored, 0, loss))
 

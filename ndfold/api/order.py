@@ -14,9 +14,9 @@ from ndfold.array import Array, ArrayLike, expression, method
 from ndfold.expr import dtypes, node
 from ndfold.expr.dtypes import F64, I64, DType, is_exact
 from ndfold.expr.functions import equal, isfinite, widened
-from ndfold.expr.indexing import checked_axes, checked_axis, subscript, volume
-from ndfold.expr.node import Expr, apply, broadcast, cast, require, scalar, view
-from ndfold.expr.operations import positions, squeeze, transpose
+from ndfold.expr.indexing import checked_axes, checked_axis, volume
+from ndfold.expr.node import Expr, apply, broadcast, cast, require, scalar
+from ndfold.expr.operations import indexed, positions, squeeze, transpose
 from ndfold.expr.rearranging import reshape
 from ndfold.plan.domain import LARGE_BLOCK
 from ndfold.plan.layout import Layouts
@@ -28,12 +28,8 @@ _BINS = 2**18  # that one block counts in, over all its slices and ranks
 _RUN = 128  # neighbouring slices that a block takes, where they lie side by side
 
 
-def _at(x: Expr, key: Any) -> Expr:
-    return view(x, *subscript(key, x.shape))
-
-
 def _with_axes(x: Expr, count: int) -> Expr:
-    return _at(x, (..., *[None] * count))
+    return indexed(x, (..., *[None] * count))
 
 
 def _listed(q: Any) -> Expr:
@@ -72,8 +68,10 @@ def _neighbours(x: Expr, mask: Expr | None, axes: tuple[int, ...], q: Any) -> tu
         else:
             state = [found(order.NextDigit(w, left, bits), 2, *given) for w in ("key", "rank")]
     assert first is not None
-    low, high = (order.value_of(_at(state[0], np.s_[..., n : n + len(q), 0]), x.dtype) for n in (0, len(q)))
-    return low, high, _at(first, np.s_[..., :1, 0])
+    low, high = (
+        order.value_of(indexed(state[0], np.s_[..., n : n + len(q), 0]), x.dtype) for n in (0, len(q))
+    )
+    return low, high, indexed(first, np.s_[..., :1, 0])
 
 
 def _between(low: Expr, high: Expr, part: Expr, dtype: DType) -> Expr:
@@ -213,7 +211,7 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) 
         raise IndexError(f"take_along_axis: axis {axis} is empty.")
     index = node.where(index < 0, cast(index, I64) + scalar(data.shape[axis], I64), cast(index, I64))
     whole = [slice(None)] * axis
-    given = [_at(data, (*whole, slice(None), None)), _at(index, (*whole, None))]
+    given = [indexed(data, (*whole, slice(None), None)), indexed(index, (*whole, None))]
     return Array(reduced(order.Picked(), given, None, axis, keepdims=False))
 
 
@@ -267,7 +265,7 @@ def histogram(
         edges = _edges(*_extremes(data, mask), bins=operator.index(bins))
     else:
         edges = expression(np.array(np.histogram_bin_edges(np.empty(0, data.dtype), bins[()], range)))
-    given = [_with_axes(data, 1), _at(edges, np.s_[:-1]), _at(edges, -1)]
+    given = [_with_axes(data, 1), indexed(edges, np.s_[:-1]), indexed(edges, -1)]
     if weights is not None:
         given.append(_with_axes(broadcast(expression(weights, "weights"), data.shape), 1))
     reduction = order.Histogram(I64 if weights is None else dtypes.summed(given[-1].dtype))
@@ -275,7 +273,7 @@ def histogram(
     counts = reduced(reduction, given, None if mask is None else _with_axes(mask, 1), axes, keepdims=False)
     result = Array(counts)
     if density:
-        result = result / Array(cast(_at(edges, np.s_[1:]) - given[1], F64)) / result.sum()
+        result = result / Array(cast(indexed(edges, np.s_[1:]) - given[1], F64)) / result.sum()
     return result, Array(edges)
 
 

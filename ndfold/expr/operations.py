@@ -81,6 +81,11 @@ def positions(shape: Shape) -> Expr:
     return node("index", (), I64, (0, tuple(enumerate(dense_strides(shape)))), shape)
 
 
+def indexed(x: Expr, key: Any) -> Expr:
+    """``x[key]``, for a key of integers, slices, None and an ellipsis."""
+    return view(x, *subscript(key, x.shape))
+
+
 def transpose(x: Expr, order: Sequence[int]) -> Expr:
     picks = tuple(along(order.index(axis), range(n)) for axis, n in enumerate(x.shape))
     return view(x, picks, tuple(x.shape[axis] for axis in order))

@@ -5,9 +5,8 @@ from __future__ import annotations
 from ndfold.expr import dtypes
 from ndfold.expr.dtypes import C128, F64, DType, is_exact
 from ndfold.expr.functions import widened
-from ndfold.expr.indexing import subscript
-from ndfold.expr.node import Expr, apply, cast, common_dtype, view
-from ndfold.expr.operations import squeeze
+from ndfold.expr.node import Expr, apply, cast, common_dtype
+from ndfold.expr.operations import indexed, squeeze
 from ndfold.reductions.apply import reduced
 from ndfold.reductions.declaration import Bulky, State, Tile, bulk
 from ndfold.reductions.pairs import VecDot
@@ -45,7 +44,7 @@ def matrix_product(x: Expr, y: Expr) -> Expr:
     dtype, (row, column) = common_dtype(x, y), (len(x.shape) == 1, len(y.shape) == 1)
     whole = slice(None)
     keys = (..., *[None] * row, whole, None), (..., None, whole, None if column else whole)
-    a, b = (view(cast(e, dtype), *subscript(key, e.shape)) for e, key in zip((x, y), keys, strict=True))
+    a, b = (indexed(cast(e, dtype), key) for e, key in zip((x, y), keys, strict=True))
     plain = is_exact(dtype) or x.sparse or y.sparse or min(a.shape[-3], *b.shape[-2:]) < 2
     product = reduced(MatMul() if plain else BlockProduct(), [a, b], None, -2, keepdims=True)
     product, rank = cast(product, dtype) if dtype == dtypes.BOOL else product, len(product.shape)

@@ -29,11 +29,10 @@ from ndfold.expr.indexing import (
     axes_of,
     checked_shape,
     dense_strides,
-    subscript,
     volume,
 )
-from ndfold.expr.node import Expr, scalar, view, walk
-from ndfold.expr.operations import source, transpose, with_grid
+from ndfold.expr.node import Expr, scalar, walk
+from ndfold.expr.operations import indexed, source, transpose, with_grid
 from ndfold.plan.jobs import Request
 from ndfold.plan.passes import Pass
 from ndfold.plan.planner import make_plan
@@ -248,8 +247,7 @@ def _sparse_pieces(expr: Expr, chunk: Shape | None) -> tuple[str, Cuts, Mapping[
 
 
 def _piece(listed: listing.Listing, box: Box) -> Values:
-    whole = listing.restored(listed)
-    part = view(whole, *subscript(tuple(map(as_slice, box)), whole.shape))
+    part = indexed(listing.restored(listed), tuple(map(as_slice, box)))
     return Computation([part], [None], scheduler="sync").run()[0]
 
 

@@ -15,9 +15,9 @@ import numpy as np
 from ndfold.backends.columns import Columnwise
 from ndfold.backends.protocol import Backend
 from ndfold.expr.functions import isfinite
-from ndfold.expr.indexing import Shape, along, axes_of, subscript
+from ndfold.expr.indexing import Shape, along, axes_of
 from ndfold.expr.node import Expr, node, nodes, view, walk
-from ndfold.expr.operations import source, transpose
+from ndfold.expr.operations import indexed, source, transpose
 from ndfold.expr.program import ENTRIES
 from ndfold.plan.explain import SparseSummary
 from ndfold.reductions.apply import reduced
@@ -223,10 +223,7 @@ class Resolver:
         """Its arguments are a matrix broadcast along the last axis, and one along the first."""
         if len(reduce.shape) != 3 or not math.prod(reduce.args[0].shape):
             return None
-        left, right = (
-            view(x, *subscript(key, x.shape))
-            for x, key in zip(reduce.args, [np.s_[:, :, 0], np.s_[0]], strict=True)
-        )
+        left, right = map(indexed, reduce.args, [np.s_[:, :, 0], np.s_[0]])
         for swapped in (False, True):
             sparse, dense = (transpose(right, (1, 0)), transpose(left, (1, 0))) if swapped else (left, right)
             formula = self._analysed([sparse])
@@ -243,7 +240,7 @@ class Resolver:
                 return stand_in(reduce)
             product = work.run(partial(self._compute, dense))
             product = transpose(product, (1, 0)) if swapped else product
-            return view(product, *subscript(np.s_[:, None], product.shape))
+            return indexed(product, np.s_[:, None])
         return None
 
     def _note(self, work: Reductions | Product) -> None:
