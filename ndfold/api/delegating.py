@@ -12,7 +12,7 @@ from ndfold.expr.indexing import Shape, slowest_first
 from ndfold.expr.node import Expr, nodes
 from ndfold.plan.explain import delegated
 from ndfold.plan.layout import Layouts
-from ndfold.runtime import foreign
+from ndfold.runtime import dask_export, foreign
 from ndfold.runtime.foreign import DaskArray
 from ndfold.runtime.scheduler import current
 from ndfold.settings import Settings
@@ -46,7 +46,7 @@ def flattened(x: Array) -> DaskArray:
     """`x` as a vector. Its chunks are read in C order, so that dask.array need not shuffle them."""
     expr = expression(x)
     elements = math.prod(_slab("dask.array", expr, [], 8 / x.dtype.itemsize)) if x.size else 1
-    return foreign.to_dask(expr, tile_shape(x.shape, None, range(x.ndim), elements)).ravel()
+    return dask_export.to_dask(expr, tile_shape(x.shape, None, range(x.ndim), elements)).ravel()
 
 
 def memory_limit() -> int:
@@ -59,7 +59,7 @@ def slabs(name: str, x: Array, axes: Sequence[int], growth: float = 1) -> DaskAr
     Our own plan reads each chunk from the sources, where a rechunk would hold all of `x`.
     """
     expr = expression(x)
-    return foreign.to_dask(expr, _slab(name, expr, axes, growth) if x.size else None)
+    return dask_export.to_dask(expr, _slab(name, expr, axes, growth) if x.size else x.shape)
 
 
 def _slab(name: str, x: Expr, axes: Sequence[int], growth: float) -> Shape:

@@ -15,7 +15,7 @@ from ndfold.api.delegating import array_of, chunk_bytes, taken_back
 from ndfold.array import Array, ArrayLike, expression, method
 from ndfold.devices import to_host
 from ndfold.expr.operations import checked_chunks
-from ndfold.runtime import foreign
+from ndfold.runtime import dask_export, dlpack, foreign
 
 
 @method
@@ -51,9 +51,11 @@ def to_dask(x: ArrayLike, chunks: Chunks = None) -> Any:
         return copy
     expr = expression(x)
     if chunks is not None:
-        return foreign.to_dask(expr, checked_chunks(chunks, expr.shape))
+        return dask_export.to_dask(expr, checked_chunks(chunks, expr.shape))
     lengths = chunks_of(Array(expr))
-    return foreign.to_dask(expr, tuple(max(*each, 1) for each in lengths)).rechunk(lengths, method="tasks")
+    return dask_export.to_dask(expr, tuple(max(*each, 1) for each in lengths)).rechunk(
+        lengths, method="tasks"
+    )
 
 
 def map_blocks(
@@ -147,7 +149,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
         raise ValueError(f"device must be None or 'cpu', not {device!r}.")
     if isinstance(x, Array):
         return x.copy()
-    expr = foreign.from_dlpack(x)
+    expr = dlpack.from_dlpack(x)
     if device is not None and expr.attr.on_device:
         if copy is False:
             raise BufferError("An array on a GPU cannot come to the CPU without a copy.")

@@ -16,7 +16,7 @@ from ndfold.plan.jobs import Request
 from ndfold.plan.planner import make_plan
 from ndfold.runtime import clients, tasks
 from ndfold.runtime.graph import Collected, Graph
-from ndfold.runtime.scheduler import current
+from ndfold.runtime.scheduler import Scheduler, current
 from ndfold.runtime.selection import selected
 from ndfold.runtime.work import Output
 from ndfold.settings import Settings
@@ -24,13 +24,18 @@ from ndfold.storage.pieces import Persisted
 from ndfold.storage.protocol import Values
 
 
-def circumstances() -> tuple[Any, ...]:
-    """What a graph depends on beside its expression. Free memory, which wavers, is left out."""
-    settings = Settings.current()
-    scheduler = current(settings)
+def checked_scheduler() -> Scheduler:
+    """The scheduler in force, for a graph that Dask will run. Its workers must be able to run our tasks."""
+    scheduler = current(Settings.current())
     if scheduler.client is not None:
         clients.check(scheduler.client)
-    return settings, scheduler.resources.remote, scheduler.client and scheduler.client.id
+    return scheduler
+
+
+def circumstances() -> tuple[Any, ...]:
+    """What a graph depends on beside its expression. Free memory, which wavers, is left out."""
+    scheduler = checked_scheduler()
+    return scheduler.settings, scheduler.resources.remote, scheduler.client and scheduler.client.id
 
 
 class Collection:
