@@ -126,7 +126,8 @@ from ndfold.api.elementwise import (
 )
 from ndfold.api.files import open as open, open_all as open_all, save as save, store as store
 from ndfold.api.grids import eye as eye, meshgrid as meshgrid, tril as tril, triu as triu
-from ndfold.api.indexing import isin as isin, nonzero as nonzero, take as take
+from ndfold.api.histograms import histogram as histogram
+from ndfold.api.indexing import nonzero as nonzero, take as take
 from ndfold.api.interop import from_dlpack as from_dlpack, map_blocks as map_blocks, to_dask as to_dask
 from ndfold.api.losses import cross_entropy as cross_entropy, kl_divergence as kl_divergence
 from ndfold.api.namespace import (
@@ -159,13 +160,12 @@ from ndfold.api.namespace import (
     uint64 as uint64,
 )
 from ndfold.api.order import (
-    histogram as histogram,
     median as median,
     quantile as quantile,
     take_along_axis as take_along_axis,
     top_k as top_k,
 )
-from ndfold.api.products import dot as dot, einsum as einsum, tensordot as tensordot
+from ndfold.api.products import dot as dot, einsum as einsum, matmul as matmul, tensordot as tensordot
 from ndfold.api.rearranging import (
     concat as concat,
     concatenate as concatenate,
@@ -218,19 +218,17 @@ from ndfold.api.reductions import (
     var as var,
     vecdot as vecdot,
 )
-from ndfold.api.softmax import log_softmax as log_softmax, softmax as softmax
-from ndfold.api.sorting import (
-    argsort as argsort,
-    searchsorted as searchsorted,
-    sort as sort,
+from ndfold.api.sets import (
+    isin as isin,
     unique_all as unique_all,
     unique_counts as unique_counts,
     unique_inverse as unique_inverse,
     unique_values as unique_values,
 )
+from ndfold.api.softmax import log_softmax as log_softmax, softmax as softmax
+from ndfold.api.sorting import argsort as argsort, searchsorted as searchsorted, sort as sort
 from ndfold.api.sparse import (
     coo as coo,
-    matmul as matmul,
     to_scipy as to_scipy,
     to_sparse as to_sparse,
     todense as todense,

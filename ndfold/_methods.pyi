@@ -11,6 +11,7 @@ from ndfold.api import (
     dask_functions,
     elementwise,
     files,
+    histograms,
     indexing,
     interop,
     namespace,
@@ -79,7 +80,7 @@ class Methods:
     quantile = order.quantile
     median = order.median
     top_k = order.top_k
-    histogram = order.histogram
+    histogram = histograms.histogram
     cumsum = cumulative.cumsum
     cumprod = cumulative.cumprod
     argsort = sorting.argsort

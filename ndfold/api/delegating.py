@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ndfold.array import Array, ArrayLike, expression
@@ -29,11 +29,10 @@ def array_of(data: ArrayLike, owner: str = "data") -> Array:
 
 
 def taken_back(
-    name: str, result: DaskArray, inputs: Iterable[ArrayLike], working_bytes: int = 0, reread: bool = True
+    name: str, result: DaskArray, inputs: Iterable[Array], working_bytes: int = 0, reread: bool = True
 ) -> Array:
     """What dask.array made of `inputs`, with a note for `explain` of all that it does on the way."""
-    exprs = [expression(x) for x in inputs if isinstance(x, Array)]
-    steps = (*delegated(each.attr for each in nodes(*exprs)), name)
+    steps = (*delegated(each.attr for each in nodes(*map(expression, inputs))), name)
     return Array(foreign.from_dask(result, name, steps, working_bytes, reread))
 
 
@@ -47,10 +46,6 @@ def flattened(x: Array) -> DaskArray:
     expr = expression(x)
     elements = math.prod(_slab("dask.array", expr, [], 8 / x.dtype.itemsize)) if x.size else 1
     return dask_export.to_dask(expr, tile_shape(x.shape, None, range(x.ndim), elements)).ravel()
-
-
-def memory_limit() -> int:
-    return current(Settings.current()).resources.memory_limit
 
 
 def slabs(name: str, x: Array, axes: Sequence[int], growth: float = 1) -> DaskArray:
@@ -87,23 +82,18 @@ def chunk_bytes(*arrays: DaskArray) -> int:
     return sum(math.prod(each.chunksize) * each.dtype.itemsize for each in arrays)
 
 
-def across(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` of dask arrays as one of ours. Its arguments may be arrays or lists of them."""
+def in_dask(name: str, /, *args: Any, **options: Any) -> Array:
+    """dask.array's function of this name. Lazy arrays may be among its arguments, or in lists there."""
+    if options.pop("out", None) is not None:
+        raise TypeError(f"numpy.{name} on a lazy array does not take out=. Use nf.store.")
+    inputs: list[Array] = []
 
-    def call(*args: Any, **options: Any) -> Any:
-        inputs: list[Array] = []
+    def sent(value: Any) -> Any:
+        if isinstance(value, Array):
+            inputs.append(value)
+            return chunked(value)
+        return type(value)(map(sent, value)) if type(value) in (list, tuple) else value
 
-        def sent(value: Any) -> Any:
-            if isinstance(value, Array):
-                inputs.append(value)
-                return chunked(value)
-            return type(value)(map(sent, value)) if type(value) in (list, tuple) else value
-
-        def back(value: Any) -> Any:
-            return (
-                tuple(map(back, value)) if type(value) in (list, tuple) else taken_back(name, value, inputs)
-            )
-
-        return back(function(*map(sent, args), **{key: sent(value) for key, value in options.items()}))
-
-    return call
+    function = getattr(foreign.dask_array(), name)
+    result = function(*map(sent, args), **{key: sent(value) for key, value in options.items()})
+    return taken_back(name, result, inputs)

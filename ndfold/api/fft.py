@@ -17,12 +17,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ndfold.api.creation import arange
-from ndfold.api.delegating import across, array_of, chunk_bytes, slabs, taken_back
+from ndfold.api.delegating import array_of, chunk_bytes, slabs, taken_back
 from ndfold.api.elementwise import where
+from ndfold.api.rearranging import roll
 from ndfold.array import Array, ArrayLike
 from ndfold.expr import dtypes
 from ndfold.expr.indexing import checked_axes, checked_axis
-from ndfold.runtime.foreign import dask_array
 
 __all__ = [
     *("fft", "ifft", "rfft", "irfft", "hfft", "ihfft", "fftn", "ifftn", "rfftn", "irfftn"),
@@ -101,31 +101,30 @@ fft2, ifft2, rfft2, irfft2 = (_along_several(name, (-2, -1)) for name in ("fft2"
 def fftfreq(n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: Any = None) -> Array:
     """The frequency of each value that `fft` gives for `n` samples, `d` apart."""
     turns = arange(n)
-    return _frequencies(where(turns < (n + 1) // 2, turns, turns - n), n, d, dtype)
+    return _frequencies(where(turns < (n + 1) // 2, turns, turns - n), n, d, dtype, device)
 
 
 def rfftfreq(n: int, /, d: float = 1.0, *, dtype: DTypeLike | None = None, device: Any = None) -> Array:
     """The frequency of each value that `rfft` gives for `n` samples, `d` apart."""
-    return _frequencies(arange(n // 2 + 1), n, d, dtype)
+    return _frequencies(arange(n // 2 + 1), n, d, dtype, device)
 
 
-def _frequencies(turns: Array, n: int, d: float, dtype: DTypeLike | None) -> Array:
+def _frequencies(turns: Array, n: int, d: float, dtype: DTypeLike | None, device: Any) -> Array:
     if not isinstance(n, int | np.integer) or n < 1 or not d:
         raise ValueError(f"n must be an integer of at least 1 and d other than 0, not {n!r} and {d!r}.")
-    return (turns * (1.0 / (n * d))).astype(dtypes.F64 if dtype is None else dtype)
+    return (turns * (1.0 / (n * d))).astype(dtypes.F64 if dtype is None else dtype, device=device)
 
 
 def fftshift(x: ArrayLike, /, axes: int | Lengths = None) -> Array:
     """A spectrum with its zero frequency moved to the middle."""
-    return _shifted("fftshift", array_of(x), axes)
+    return _shifted(array_of(x), axes, 1)
 
 
 def ifftshift(x: ArrayLike, /, axes: int | Lengths = None) -> Array:
     """The inverse of `fftshift`."""
-    return _shifted("ifftshift", array_of(x), axes)
+    return _shifted(array_of(x), axes, -1)
 
 
-def _shifted(name: str, x: Array, axes: int | Lengths) -> Array:
-    chosen = checked_axes(tuple(axes) if isinstance(axes, Sequence) else axes, x.ndim)
-    shifted: Array = across(name, getattr(dask_array().fft, name))(x, chosen)
-    return shifted
+def _shifted(x: Array, axes: int | Lengths, direction: int) -> Array:
+    chosen = checked_axes(tuple(axes) if np.iterable(axes) else axes, x.ndim)
+    return roll(x, [direction * (x.shape[axis] // 2) for axis in chosen], chosen)

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from ndfold.api.creation import asarray
 from ndfold.api.elementwise import where
-from ndfold.api.long_tail import NUMPY_FUNCTIONS
 from ndfold.api.views import ALL, broadcast_to, expand_dims, moveaxis
 from ndfold.array import Array, ArrayLike, check_unpacking, expression, is_basic, method, snapshot
 from ndfold.errors import MemoryLimitError
@@ -134,18 +133,6 @@ def take(x: ArrayLike, indices: ArrayLike, axis: int | None = None, *, mode: str
     if mode != "raise" and listed.dtype.kind in "iu" and (n := given.shape[along]):
         listed = listed.astype(np.intp) % n if mode == "wrap" else listed.astype(np.intp).clip(0, n - 1)
     return Array(rearranging.take(expression(given), _checked(listed, given.shape[along], along), along))
-
-
-def isin(x: ArrayLike, values: ArrayLike, /, *, invert: bool = False) -> Array:
-    """Whether each element of `x` is among `values`. The work is dask.array's.
-
-    Examples
-    --------
-    >>> nf.isin([1, 2, 3], [3, 1]).compute()
-    array([ True, False,  True])
-    """
-    found: Array = NUMPY_FUNCTIONS[np.isin](asarray(x), values, invert=invert)
-    return found
 
 
 class Selection(NamedTuple):

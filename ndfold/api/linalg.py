@@ -11,16 +11,18 @@ array([1. , 0.5])
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ndfold.api import products, rearranging, reductions, views
-from ndfold.api.delegating import across, array_of, chunk_bytes, slabs, taken_back
+from ndfold.api import rearranging, reductions, views
+from ndfold.api.delegating import array_of, chunk_bytes, slabs, taken_back
 from ndfold.api.elementwise import isfinite, where
+from ndfold.api.products import matmul as matmul, tensordot as tensordot
 from ndfold.api.reductions import Axis
+from ndfold.api.views import matrix_transpose as matrix_transpose
 from ndfold.array import Array, ArrayLike
 from ndfold.expr import dtypes
 from ndfold.expr.indexing import checked_axes
@@ -253,34 +255,22 @@ def solve(x1: ArrayLike, x2: ArrayLike, /) -> Any:
     return found[..., 0] if wanted.ndim == 1 else found
 
 
-def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Any:
+def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:
     """A diagonal of each matrix in the last two axes."""
-    return across("diagonal", dask_array().diagonal)(array_of(x), offset, -2, -1)
+    return rearranging.diagonal(x, offset, -2, -1)
 
 
-def trace(x: ArrayLike, /, *, offset: int = 0, dtype: Any = None) -> Any:
+def trace(x: ArrayLike, /, *, offset: int = 0, dtype: Any = None) -> Array:
     """The sum of a diagonal of each matrix in the last two axes."""
-    if dtype is None:
-        return reductions.sum(diagonal(x, offset=offset), -1)
-    return trace(array_of(x).astype(dtype), offset=offset).astype(dtype)
+    return rearranging.trace(array_of(x), offset, -2, -1, dtype)
 
 
 def outer(x1: ArrayLike, x2: ArrayLike, /) -> Any:
     """The product of each value of one vector with each of another. It is fused."""
-    a, b = array_of(x1), array_of(x2)
+    a, b = rearranging.together((x1, x2), "outer")
     if (a.ndim, b.ndim) != (1, 1):
         raise ValueError(f"outer needs two vectors, not shapes {a.shape} and {b.shape}.")
     return a[:, None] * b
-
-
-def matmul(x1: ArrayLike, x2: ArrayLike, /) -> Any:
-    """``x1 @ x2``."""
-    return array_of(x1) @ x2
-
-
-def matrix_transpose(x: ArrayLike, /) -> Array:
-    """Each matrix in the last two axes, transposed."""
-    return array_of(x).mT
 
 
 def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Any:
@@ -290,13 +280,8 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Any:
 
 def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
     """The cross product of vectors of length 3 along an axis. It is fused."""
-    a, b = (views.moveaxis(x, axis, -1) for x in (x1, x2))
+    a, b = (views.moveaxis(x, axis, -1) for x in rearranging.together((x1, x2), "cross"))
     if (a.shape[-1], b.shape[-1]) != (3, 3):
         raise ValueError(f"cross needs vectors of length 3, not {a.shape[-1]} and {b.shape[-1]}.")
     parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
     return rearranging.stack(parts, axis)
-
-
-def tensordot(x1: ArrayLike, x2: ArrayLike, /, *, axes: int | Sequence[Any] = 2) -> Array:
-    """`ndfold.tensordot`."""
-    return products.tensordot(x1, x2, axes)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.api import cumulative, fft, linalg, rearranging, sorting, views
-from ndfold.api.delegating import across, array_of, chunk_bytes, flattened, slabs, taken_back
+from ndfold.api import cumulative, fft, linalg, rearranging, sets, sorting, views
+from ndfold.api.delegating import array_of, chunk_bytes, in_dask, slabs, taken_back
 from ndfold.array import Array, ArrayLike
 from ndfold.expr.dtypes import is_exact
 from ndfold.expr.indexing import checked_axis
@@ -40,9 +40,6 @@ def as_numpy_calls(theirs: Function, ours: Function) -> Function:
 def _sorted(
     function: Function, x: ArrayLike, axis: int | None = -1, kind: Any = None, stable: Any = None
 ) -> Any:
-    if axis is None:
-        array = array_of(x)
-        x, axis = taken_back("ravel", flattened(array), [array]), 0
     return function(x, axis=axis, stable=bool(stable) or kind in ("stable", "mergesort"))
 
 
@@ -54,39 +51,29 @@ def _unique(
     equal_nan: bool = True,
     sorted: bool = True,
 ) -> Any:
-    values, *more = sorting.distinct(x, equal_nan)
+    values, *more = sets.distinct(x, equal_nan)
     wanted = [
         each for each, on in zip(more, (return_index, return_inverse, return_counts), strict=True) if on
     ]
     return (values, *wanted) if wanted else values
 
 
-def _in_dask(name: str) -> Function:
-    """dask.array's function of this name, whose signature is NumPy's."""
-
-    def call(*args: Any, **options: Any) -> Any:
-        if options.pop("out", None) is not None:
-            raise TypeError(f"numpy.{name} on a lazy array does not take out=. Use nf.store.")
-        return across(name, getattr(dask_array(), name))(*args, **options)
-
-    return call
+def _digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> Array:
+    return in_dask("digitize", array_of(x), np.asarray(bins), right)
 
 
 def _pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", kwargs: Any = None) -> Array:
-    array, options = array_of(x), kwargs or {}
+    array, options = array_of(x), dict(kwargs or {})
+    if options.pop("reflect_type", "even") != "even" or (mode == "mean" and is_exact(array.dtype)):
+        raise ValueError("pad on a lazy array has no odd reflection, and no mean of integers.")
+    if mode == "constant" or mode in rearranging.PAD_MODES:
+        return rearranging.pad(array, pad_width, mode, **options)
     widths = np.broadcast_to(pad_width, (array.ndim, 2))
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise ValueError(f"pad_width must be integers of at least 0, not {pad_width!r}.")
-    if options.get("reflect_type") == "odd" or (mode == "mean" and is_exact(array.dtype)):
-        raise ValueError("pad on a lazy array has no odd reflection, and no mean of integers.")
     if mode == "median":  # which dask.array lacks
         return _pad_with_medians(array, widths, **options)
-    # dask.array mirrors or wraps an axis only once, and gives too short a result for more.
-    room = np.array(array.shape) - (mode == "reflect")
-    if mode in ("reflect", "symmetric", "wrap") and (widths.max(axis=1, initial=0) > room).any():
-        raise ValueError(f"pad with mode={mode!r} cannot add more than the array's own shape {array.shape}.")
-    padded: Array = _in_dask("pad")(array, tuple(map(tuple, widths.tolist())), mode, **options)
-    return padded
+    return in_dask("pad", array, tuple(map(tuple, widths.tolist())), mode, **options)
 
 
 def _pad_with_medians(x: Array, widths: Any, stat_length: Any = None) -> Array:
@@ -124,24 +111,25 @@ _OURS: dict[Function, Function] = {
     np.argsort: partial(_sorted, sorting.argsort),
     np.searchsorted: sorting.searchsorted,
     np.unique: _unique,
-    np.unique_all: sorting.unique_all,
-    np.unique_counts: sorting.unique_counts,
-    np.unique_inverse: sorting.unique_inverse,
-    np.unique_values: sorting.unique_values,
+    np.unique_all: sets.unique_all,
+    np.unique_counts: sets.unique_counts,
+    np.unique_inverse: sets.unique_inverse,
+    np.unique_values: sets.unique_values,
     np.cumsum: cumulative.cumsum,
     np.cumprod: cumulative.cumprod,
     np.nancumsum: partial(cumulative.cumsum, skipna=True),
     np.nancumprod: partial(cumulative.cumprod, skipna=True),
     np.cumulative_sum: cumulative.cumulative_sum,
     np.cumulative_prod: cumulative.cumulative_prod,
+    np.digitize: _digitize,
     np.pad: _pad,
     np.apply_along_axis: _apply_along_axis,
     **{getattr(np.fft, name): getattr(fft, name) for name in fft.__all__ if not name.endswith("freq")},
     **{getattr(np.linalg, name): getattr(linalg, name) for name in linalg.__all__},
 }
-_DASK_NAMES = ("corrcoef", "cov", "diag", "digitize", "ediff1d", "isin")
+_DASK_NAMES = ("corrcoef", "cov", "diag", "ediff1d", "isin")
 
 NUMPY_FUNCTIONS: dict[Function, Function] = {
     **{theirs: as_numpy_calls(theirs, ours) for theirs, ours in _OURS.items()},
-    **{getattr(np, name): _in_dask(name) for name in _DASK_NAMES},
+    **{getattr(np, name): partial(in_dask, name) for name in _DASK_NAMES},
 }

@@ -13,6 +13,7 @@ from ndfold.api import (
     creation,
     elementwise,
     grids,
+    histograms,
     indexing,
     long_tail,
     namespace,
@@ -123,7 +124,7 @@ def _bincount(x: ArrayLike, weights: ArrayLike = None, minlength: int = 0) -> Ar
     length, scales = max(high + 1, minlength), None if weights is None else asarray(weights, dtype=F64)
     if not length:
         return creation.zeros(0, np.intp)
-    return order.histogram(values, np.arange(length + 1), weights=scales)[0]
+    return histograms.histogram(values, np.arange(length + 1), weights=scales)[0]
 
 
 def _select(conditions: Sequence[ArrayLike], choices: Sequence[ArrayLike], /, default: ArrayLike = 0) -> Any:
@@ -304,7 +305,8 @@ _BY_NAME: dict[Function, Function] = {
         getattr(np, name): getattr(module, name)
         for module, names in [
             (reductions, "mean var std all any argmax argmin count_nonzero"),
-            (order, "histogram take_along_axis"),
+            (histograms, "histogram"),
+            (order, "take_along_axis"),
             (elementwise, "round real imag isclose astype"),
             (creation, "zeros_like ones_like full_like"),
             (grids, "tril triu"),
@@ -342,14 +344,6 @@ FUNCTIONS: dict[Function, Function] = {
     np.bincount: _bincount,
     np.unravel_index: _unravel_index,
 }
-
-
-def _pad(x: ArrayLike, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
-    native = (mode == "constant" or mode in rearranging.PAD_MODES) and options.keys() <= {"constant_values"}
-    return (rearranging.pad if native else long_tail.NUMPY_FUNCTIONS[np.pad])(x, pad_width, mode, **options)
-
-
-FUNCTIONS[np.pad] = _pad
 
 
 @method

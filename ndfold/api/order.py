@@ -1,4 +1,4 @@
-"""Exact quantiles, the best few values, and histograms."""
+"""Exact quantiles, the best few values, and the values at such positions."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ import numpy as np
 from ndfold.api.reductions import Axis, mask_of
 from ndfold.array import Array, ArrayLike, expression, method
 from ndfold.expr import dtypes, node
-from ndfold.expr.dtypes import F64, I64, DType, is_exact
-from ndfold.expr.functions import equal, isfinite, widened
+from ndfold.expr.dtypes import F64, I64, DType
+from ndfold.expr.functions import equal, isfinite
 from ndfold.expr.indexing import checked_axes, checked_axis, volume
-from ndfold.expr.node import Expr, apply, broadcast, cast, require, scalar
-from ndfold.expr.operations import indexed, positions, squeeze, transpose
+from ndfold.expr.node import Expr, apply, broadcast, cast, scalar
+from ndfold.expr.operations import indexed, squeeze, transpose
 from ndfold.expr.rearranging import reshape
 from ndfold.plan.domain import LARGE_BLOCK
 from ndfold.plan.layout import Layouts
-from ndfold.reductions import extremes, order
+from ndfold.reductions import order
 from ndfold.reductions.apply import reduced
 
 MAX_QUANTILES = 2**14  # in one call; each has bins of its own
@@ -172,7 +172,7 @@ def top_k(x: ArrayLike, k: int, axis: int | None = -1, largest: bool = True) -> 
     """
     data, k = expression(x), operator.index(k)
     if axis is None:
-        data, axis = reshape(data, (Array(data).size,)), 0
+        data, axis = reshape(data, (math.prod(data.shape),)), 0
     rank, axis = len(data.shape), checked_axis(axis, len(data.shape))
     if not 0 <= k <= data.shape[axis]:
         raise ValueError(f"k must be from 0 to {data.shape[axis]}, the length of axis {axis}, not {k}.")
@@ -198,7 +198,7 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) 
     """
     data, index = expression(x), expression(indices, "indices")
     if axis is None:
-        data, axis = reshape(data, (Array(data).size,)), 0
+        data, axis = reshape(data, (math.prod(data.shape),)), 0
     rank, axis = len(data.shape), checked_axis(axis, len(data.shape))
     if index.dtype.kind not in "iu":
         raise TypeError(f"indices must be integers, not {index.dtype}.")
@@ -213,88 +213,3 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) 
     whole = [slice(None)] * axis
     given = [indexed(data, (*whole, slice(None), None)), indexed(index, (*whole, None))]
     return Array(reduced(order.Picked(), given, None, axis, keepdims=False))
-
-
-@method
-def histogram(
-    x: ArrayLike,
-    bins: int | ArrayLike = 10,
-    range: tuple[ArrayLike, ArrayLike] | None = None,
-    density: bool = False,
-    weights: ArrayLike = None,
-    *,
-    where: ArrayLike = None,
-    skipna: bool = False,
-) -> tuple[Array, Array]:
-    """The counts and the edges that `numpy.histogram` gives.
-
-    Parameters
-    ----------
-    x : array_like
-    bins : int or array_like
-        How many bins of one width, or their edges.
-    range : (float, float), optional
-        The first and the last edge. By default they are the data's extremes, which takes a pass
-        more, and raises `ValueError` if those are not finite.
-    density : bool
-        Scale the result so that it integrates to 1.
-    weights : array_like, optional
-        What each element counts for. It is broadcast to `x`.
-    where : array_like of bool, optional
-    skipna : bool
-        Find the range without NaN, which falls in no bin.
-
-    Examples
-    --------
-    >>> nf.compute(*nf.histogram([0, 1, 1, 4], bins=2))
-    (array([3, 1]), array([0., 2., 4.]))
-    """
-    data = expression(x)
-    if data.dtype.kind == "c":
-        raise TypeError(f"histogram is not defined for {data.dtype}. Take the real part or the magnitude.")
-    if isinstance(bins, str):
-        raise TypeError(f"bins must be a number or a list of edges, not {bins!r}.")
-    data = cast(data, np.dtype("u1")) if data.dtype == dtypes.BOOL else data
-    data = data if is_exact(data.dtype) else widened(data)
-    mask = mask_of([data], where, skipna)
-    bins = np.asarray(bins)
-    if not bins.ndim and bins >= 1 and range is not None and any(isinstance(end, Array) for end in range):
-        ends = [widened(expression(end, "range")) for end in range]
-        edges = _edges(*(cast(end, node.common_dtype(*ends)) for end in ends), bins=operator.index(bins))
-    elif not bins.ndim and bins >= 1 and range is None and 0 not in data.shape:
-        edges = _edges(*_extremes(data, mask), bins=operator.index(bins))
-    else:
-        edges = expression(np.array(np.histogram_bin_edges(np.empty(0, data.dtype), bins[()], range)))
-    given = [_with_axes(data, 1), indexed(edges, np.s_[:-1]), indexed(edges, -1)]
-    if weights is not None:
-        given.append(_with_axes(broadcast(expression(weights, "weights"), data.shape), 1))
-    reduction = order.Histogram(I64 if weights is None else dtypes.summed(given[-1].dtype))
-    axes = checked_axes(None, len(data.shape))
-    counts = reduced(reduction, given, None if mask is None else _with_axes(mask, 1), axes, keepdims=False)
-    result = Array(counts)
-    if density:
-        result = result / Array(cast(indexed(edges, np.s_[1:]) - given[1], F64)) / result.sum()
-    return result, Array(edges)
-
-
-def _extremes(x: Expr, mask: Expr | None) -> tuple[Expr, Expr]:
-    x = widened(x)
-    low, high = (reduced(each, [x], mask, None, keepdims=False) for each in (extremes.Min(), extremes.Max()))
-    if mask is not None:  # NumPy's range for no data
-        some = reduced(extremes.Max(), [mask], None, None, keepdims=False)
-        low, high = node.where(some, low, 0), node.where(some, high, 1)
-    return low, high
-
-
-def _edges(*ends: Expr, bins: int) -> Expr:
-    """What `numpy.linspace` makes between two ends."""
-    (low, high), dtype = ends, ends[0].dtype
-    message = "histogram: the range is reversed or not finite. Give range=, or where=nf.isfinite(x)."
-    low = require(isfinite(low) & isfinite(high) & (low <= high), low, ValueError, message)
-    margin = node.where(equal(low, high), scalar(0.5, dtype), 0)
-    low, high, count = low - margin, high + margin, scalar(bins, dtype)
-    index = positions((bins + 1,))
-    turns, step = cast(index, dtype), (high - low) / count
-    edges = node.where(equal(step, 0), turns / count * (high - low), turns * step) + low
-    edges = node.where(isfinite(step), edges, low * (1 - turns / count) + high * (turns / count))
-    return node.where(equal(index, scalar(bins, I64)), high, edges)

@@ -96,6 +96,18 @@ def dot(x: ArrayLike, y: ArrayLike, /, out: Result | None = None) -> Result:
     return delivered(expression(tensordot(a, b, (-1, -min(b.ndim, 2)) if a.ndim and b.ndim else 0)), out)
 
 
+def matmul(x: ArrayLike, y: ArrayLike, /) -> Array:
+    """``x @ y`` by NumPy's rules, except that integers give 64 bits. Either may be sparse.
+
+    Examples
+    --------
+    >>> nf.matmul(nf.coo([2.0], [[0, 1]], (2, 2)), [5.0, 7.0]).compute()
+    array([14.,  0.])
+    """
+    a, b = together((x, y), "matmul")
+    return a @ b
+
+
 def _labels(text: str, rank: int) -> Labels:
     """Letters and, for the axes that an ellipsis covers, their places counted from its end."""
     before, dots, after = text.partition("...")

@@ -12,7 +12,6 @@ from ndfold.array import Array, ArrayLike, expression, method
 from ndfold.expr.indexing import sparse_shape
 from ndfold.expr.node import node
 from ndfold.expr.operations import source
-from ndfold.reductions.products import matrix_product
 from ndfold.runtime.execute import gathered, sparse_entries
 from ndfold.runtime.sparse.resolver import looks_sparse
 from ndfold.storage.sparse.entries import Entries
@@ -145,14 +144,3 @@ def _is_sparse(x: Array) -> bool:
 
 method(property(_nnz), "nnz")  # type: ignore[type-var]
 method(property(_is_sparse), "is_sparse")  # type: ignore[type-var]
-
-
-def matmul(x: ArrayLike, y: ArrayLike, /) -> Array:
-    """``x @ y`` by NumPy's rules, except that integers give 64 bits. Either may be sparse.
-
-    Examples
-    --------
-    >>> nf.matmul(nf.coo([2.0], [[0, 1]], (2, 2)), [5.0, 7.0]).compute()
-    array([14.,  0.])
-    """
-    return Array(matrix_product(expression(x), expression(y)))

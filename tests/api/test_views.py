@@ -138,6 +138,8 @@ def test_long_chains():
         lambda t, buffer: t + t @ np.diag(buffer) + np.where(buffer > 1, t, buffer),
         lambda t, buffer: np.concatenate([t, buffer[:1]]),
         lambda t, buffer: np.dot(t + 1, buffer) + np.einsum("i,i->i", t, buffer) + np.outer(t, buffer)[0],
+        lambda t, buffer: np.linalg.outer(t + 1, buffer)[0] + np.linalg.cross(t + 1, buffer),
+        lambda t, buffer: t + (nf if isinstance(t, nf.Array) else np).matmul(t + 1, buffer),
         lambda t, buffer: np.vstack([t, buffer]),
         lambda t, buffer: t.__setitem__(int(buffer[0]), buffer[1:2].reshape(())) or t,
     ],

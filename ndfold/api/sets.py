@@ -1,0 +1,175 @@
+"""Distinct values, and membership."""
+
+from __future__ import annotations
+
+import itertools
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.delayed import delayed
+from numpy.typing import NDArray
+
+from ndfold.api.creation import asarray
+from ndfold.api.delegating import (
+    array_of,
+    flattened,
+    in_dask,
+    taken_back,
+)
+from ndfold.api.sorting import comparable
+from ndfold.array import Array, ArrayLike
+from ndfold.errors import ImplicitComputeError, MemoryLimitError
+from ndfold.expr.dtypes import I64
+from ndfold.runtime.scheduler import current
+from ndfold.settings import Settings
+from ndfold.sizes import size_text
+
+MERGED_AT_ONCE = 4
+
+
+def isin(x: ArrayLike, values: ArrayLike, /, *, invert: bool = False) -> Array:
+    """Whether each element of `x` is among `values`. The work is dask.array's.
+
+    Examples
+    --------
+    >>> nf.isin([1, 2, 3], [3, 1]).compute()
+    array([ True, False,  True])
+    """
+    return in_dask("isin", asarray(x), values, invert=invert)
+
+
+class UniqueAll(NamedTuple):
+    values: Array
+    indices: Array
+    inverse_indices: Array
+    counts: Array
+
+
+class UniqueCounts(NamedTuple):
+    values: Array
+    counts: Array
+
+
+class UniqueInverse(NamedTuple):
+    values: Array
+    inverse_indices: Array
+
+
+def unique_all(x: ArrayLike, /) -> UniqueAll:
+    """The distinct values in order, where each first is, which one each element is, and their counts.
+
+    It reads `x` when called, since that decides the shape, and the distinct values must fit in
+    memory. No NaN equals another.
+
+    Examples
+    --------
+    >>> nf.compute(*nf.unique_all([7, 5, 7]))
+    (array([5, 7]), array([1, 0]), array([1, 0, 1]), array([1, 2]))
+    """
+    return distinct(x, equal_nan=False)
+
+
+def unique_counts(x: ArrayLike, /) -> UniqueCounts:
+    """The distinct values and how often each occurs. See `unique_all`.
+
+    Examples
+    --------
+    >>> nf.unique_counts([7, 5, 7]).counts.compute()
+    array([1, 2])
+    """
+    found = unique_all(x)
+    return UniqueCounts(found.values, found.counts)
+
+
+def unique_inverse(x: ArrayLike, /) -> UniqueInverse:
+    """The distinct values, and which of them each element is. See `unique_all`.
+
+    Examples
+    --------
+    >>> nf.unique_inverse([7, 5, 7]).inverse_indices.compute()
+    array([1, 0, 1])
+    """
+    found = unique_all(x)
+    return UniqueInverse(found.values, found.inverse_indices)
+
+
+def unique_values(x: ArrayLike, /) -> Array:
+    """The distinct values in order. See `unique_all`.
+
+    Examples
+    --------
+    >>> nf.unique_values([7, 5, 7]).compute()
+    array([5, 7])
+    """
+    return unique_all(x).values
+
+
+class _Seen(NamedTuple):
+    values: NDArray[Any]
+    first: NDArray[Any]
+    counts: NDArray[Any]
+
+
+def distinct(x: ArrayLike, equal_nan: bool) -> UniqueAll:
+    """dask.array's own `unique` takes time in proportion to elements times distinct values."""
+    original = array_of(x)
+    if Settings.current().prevent_unpack:
+        raise ImplicitComputeError(
+            f"unique would compute {original!r} to find its result's shape, which prevent_unpack forbids."
+        )
+    if not original.size:
+        none = array_of(np.empty(0, I64))
+        return UniqueAll(
+            none.astype(original.dtype), none, array_of(np.empty(original.shape, I64)), none.copy()
+        )
+    array = comparable(original)
+    flat = flattened(array)
+    starts = [0, *itertools.accumulate(flat.chunks[0])]
+    chunks = zip(flat.to_delayed(), starts, strict=False)
+    parts = [delayed(_seen)(chunk, start, equal_nan) for chunk, start in chunks]
+    limit = current(Settings.current()).resources.memory_limit
+    merged = delayed(partial(_merged, equal_nan=equal_nan, limit=limit), name="unique")
+    while len(parts) > 1:
+        parts = [merged(*parts[i : i + MERGED_AT_ONCE]) for i in range(0, len(parts), MERGED_AT_ONCE)]
+    seen = parts[0].compute()
+    known = delayed(seen, traverse=False)
+    inverse = flat.map_blocks(_inverse, known, starts, equal_nan, meta=np.empty(0, I64))
+    return UniqueAll(
+        array_of(seen.values).astype(original.dtype),
+        array_of(seen.first),
+        taken_back("unique", inverse.reshape(array.shape) if array.ndim else inverse[0], [array]),
+        array_of(seen.counts),
+    )
+
+
+def _seen(chunk: NDArray[Any], start: int, equal_nan: bool) -> _Seen:
+    values, first, counts = np.unique(chunk, return_index=True, return_counts=True, equal_nan=equal_nan)
+    return _Seen(values, first + start, counts)
+
+
+def _merged(*parts: _Seen, equal_nan: bool, limit: int) -> _Seen:
+    # Joining, sorting and picking each make a copy.
+    if (needed := 4 * sum(each.nbytes for part in parts for each in part)) > limit:
+        raise MemoryLimitError(
+            f"unique needs at least {size_text(needed)} for the distinct values, and memory_limit is "
+            f"{size_text(limit)}. Raise the limit, or round the values first."
+        )
+    joined = _Seen(*map(np.concatenate, zip(*parts, strict=True)))
+    values, first, which = np.unique(joined.values, True, True, equal_nan=equal_nan)
+    counts = np.zeros(len(values), I64)
+    np.add.at(counts, which, joined.counts)
+    return _Seen(values, joined.first[first], counts)
+
+
+def _inverse(
+    chunk: NDArray[Any], seen: _Seen, starts: list[int], equal_nan: bool, block_id: Any = None
+) -> NDArray[Any]:
+    found = np.searchsorted(seen.values, chunk)
+    if equal_nan:
+        found[chunk != chunk] = len(seen.values) - 1
+    else:  # each NaN is the first of its kind
+        places = seen.first - starts[block_id[0]]
+        here = np.flatnonzero((seen.values != seen.values) & (places >= 0) & (places < len(chunk)))
+        found[places[here]] = here
+    return found
