@@ -293,6 +293,11 @@ def method(function: F, name: str | None = None) -> F:
     return function
 
 
+def attribute(name: str, getter: Callable[[Array], Any]) -> None:
+    """Give arrays a read-only property. Declare it in _methods.pyi."""
+    setattr(Array, name, property(getter))
+
+
 def is_basic(part: Any) -> bool:
     """Whether this part of a subscript is for `subscript`, and not a mask or an array of indices."""
     return not isinstance(part, Array | list | tuple | range | bool | np.bool_) and not (

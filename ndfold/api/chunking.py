@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from ndfold.array import Array, method
+from ndfold.array import Array, attribute, method
 from ndfold.expr.indexing import Pick, Shape, checked_axis, identity, slowest_first
 from ndfold.expr.node import Expr, node, nodes
 from ndfold.plan.layout import Layouts
@@ -105,10 +105,7 @@ def rechunk(x: Array, chunks: Any = "auto", block_size_limit: int | None = None,
     return Array(node("view", (x._expr,), x.dtype, picks, x.shape))
 
 
-for _name, _getter in {
-    "chunks": chunks_of,
-    "chunksize": lambda x: tuple(map(max, chunks_of(x))),
-    "numblocks": lambda x: tuple(map(len, chunks_of(x))),
-    "npartitions": lambda x: math.prod(x.numblocks),
-}.items():
-    method(property(_getter), _name)  # type: ignore[type-var]
+attribute("chunks", chunks_of)
+attribute("chunksize", lambda x: tuple(map(max, x.chunks)))
+attribute("numblocks", lambda x: tuple(map(len, x.chunks)))
+attribute("npartitions", lambda x: math.prod(x.numblocks))

@@ -9,29 +9,26 @@ from typing import Any
 
 import dask.base
 import dask.threaded
-from numpy.typing import NDArray
 
-from ndfold.api.dask_functions import asker, check_asker, stand_in
+from ndfold.api.dask_functions import asker, check_asker, computed_in_task, stand_in
 from ndfold.array import Array, method
 from ndfold.expr import listing
+from ndfold.expr.indexing import Shape
 from ndfold.runtime import collection
 from ndfold.runtime.collection import Collection
-from ndfold.runtime.execute import Computation
+from ndfold.runtime.graph import Collected
 
 
 def _collection(x: Array) -> Collection:
     key = x._expr, collection.circumstances()
     if x._cached is None or x._cached[0] != key:
-        x._cached = key, Collection(x._expr, partial(_computed, x.copy()) if x._expr.sparse else None)
+        x._cached = key, Collection(x._expr, partial(computed_in_task, x.copy()) if x._expr.sparse else None)
     return x._cached[1]
 
 
-def _computed(x: Array) -> NDArray[Any]:
-    return Computation([x._expr], [None], scheduler="sync").run()[0]
-
-
-def _rebuilt(graph: Mapping[Any, Any], *described: Any, rename: Mapping[str, str] | None = None) -> Array:
-    made, shape = described
+def _rebuilt(
+    graph: Mapping[Any, Any], made: Collected, shape: Shape, rename: Mapping[str, str] | None = None
+) -> Array:
     return Array(collection.persisted(graph, made, shape, rename))
 
 

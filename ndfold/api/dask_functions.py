@@ -13,18 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ndfold.api.interop import to_dask
-from ndfold.array import Array, method
+from ndfold.array import Array, attribute, method
 from ndfold.runtime.execute import Computation
 from ndfold.runtime.foreign import DaskArray
 
 
-def asker(depth: int = 1) -> str | None:
-    """The name of the function that called the caller, if that function is dask.array's."""
+def asker(depth: int = 1, package: str = "dask.array.") -> str | None:
+    """The name of the function that called the caller, if that function is in `package`."""
     try:
         frame = sys._getframe(depth + 1)
     except ValueError:  # the stack is not so deep
         return None
-    return frame.f_code.co_name if frame.f_globals.get("__name__", "").startswith("dask.array.") else None
+    return frame.f_code.co_name if frame.f_globals.get("__name__", "").startswith(package) else None
 
 
 def check_asker(x: Array, function: str | None) -> None:
@@ -49,6 +49,10 @@ def _name(x: Array) -> str:
     return str(stand_in(x).name)
 
 
+def computed_in_task(x: Array) -> NDArray[Any]:
+    return Computation([x._expr], [None], scheduler="sync").run()[0]
+
+
 class Reader:
     """An array whose slices are NumPy arrays, as `dask.array.from_array` needs."""
 
@@ -56,7 +60,7 @@ class Reader:
         self._x, self.shape, self.dtype, self.ndim, self.chunks = x, x.shape, x.dtype, x.ndim, x.chunks
 
     def __getitem__(self, key: Any) -> NDArray[Any]:
-        return Computation([self._x[key]._expr], [None], scheduler="sync").run()[0]
+        return computed_in_task(self._x[key])
 
 
 @method
@@ -67,5 +71,5 @@ def copy(x: Array) -> Array:
 
 
 method(to_dask, "to_dask_array")
-method(property(_name), "name")  # type: ignore[type-var]
-method(property(lambda x: np.empty((0,) * x.ndim, x.dtype)), "_meta")  # type: ignore[type-var]
+attribute("name", _name)
+attribute("_meta", lambda x: np.empty((0,) * x.ndim, x.dtype))

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ndfold.api.creation import asarray
 from ndfold.api.namespace import check_device
 from ndfold.array import Array, ArrayLike, Result, delivered, expression, method, operand, snapshot
 from ndfold.expr import dtypes, node
@@ -164,7 +165,7 @@ def conj(x: ArrayLike, /, out: Result | None = None) -> Result:
     >>> nf.conj([1 + 2j]).compute()
     array([1.-2.j])
     """
-    return conjugate(x, out)
+    return conjugate(x, out)  # which type checkers would not bind as a method
 
 
 method(conj, "conjugate")
@@ -251,10 +252,6 @@ def clip(x: ArrayLike, min: ArrayLike = None, max: ArrayLike = None, out: Result
     return delivered(expr, out)
 
 
-def _lazy(x: ArrayLike) -> Array:
-    return x if isinstance(x, Array) else Array(expression(x))
-
-
 def real(x: ArrayLike, /) -> Array:
     """The real part.
 
@@ -263,7 +260,7 @@ def real(x: ArrayLike, /) -> Array:
     >>> nf.real([1 + 2j]).compute()
     array([1.])
     """
-    return _lazy(x).real
+    return asarray(x).real
 
 
 def imag(x: ArrayLike, /) -> Array:
@@ -274,7 +271,7 @@ def imag(x: ArrayLike, /) -> Array:
     >>> nf.imag([1 + 2j]).compute()
     array([2.])
     """
-    return _lazy(x).imag
+    return asarray(x).imag
 
 
 @method
@@ -291,7 +288,7 @@ def astype(
     array([ 1, -1], dtype=int8)
     """
     check_device(device)
-    given, wanted = _lazy(x), dtypes.supported(dtype, "astype")
+    given, wanted = asarray(x), dtypes.supported(dtype, "astype")
     if casting != "unsafe" and not np.can_cast(given.dtype, wanted, casting):
         raise TypeError(f"astype: {given.dtype} does not convert to {wanted} with casting={casting!r}.")
     return given if given.dtype == wanted and not copy else Array(node.cast(expression(given), wanted))

@@ -6,7 +6,6 @@ Shapes are always known, so a mask is counted, and a lazy index computed, when i
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,9 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ndfold.api.creation import asarray
+from ndfold.api.dask_functions import asker
 from ndfold.api.elementwise import where
 from ndfold.api.views import ALL, broadcast_to, expand_dims, moveaxis
-from ndfold.array import Array, ArrayLike, check_unpacking, expression, is_basic, method, snapshot
+from ndfold.array import Array, ArrayLike, attribute, check_unpacking, expression, is_basic, method, snapshot
 from ndfold.errors import MemoryLimitError
 from ndfold.expr import rearranging
 from ndfold.expr.dtypes import BOOL
@@ -215,7 +215,7 @@ def _gathered(selection: Selection) -> Array:
 def gather(x: Array, key: Sequence[Any]) -> Array:
     # xarray hands orthogonal indices to any Dask collection. For those that NumPy reads otherwise, it
     # counts on dask.array's refusal, and then indexes an axis at a time. Only the caller tells them apart.
-    if sys._getframe(2).f_code.co_name == "_oindex_get" and sum(not isinstance(p, slice) for p in key) > 1:
+    if asker(2, "xarray.") == "_oindex_get" and sum(not isinstance(p, slice) for p in key) > 1:
         raise NotImplementedError("Orthogonal indexing takes one axis at a time.")
     return _gathered(_selection(x, key))
 
@@ -298,4 +298,4 @@ class VectorIndexer:
 
 method(gather, "_gather")
 method(scatter, "_scatter")
-method(property(VectorIndexer), "vindex")  # type: ignore[type-var]
+attribute("vindex", VectorIndexer)

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ndfold.array import Array, ArrayLike, method
+from ndfold.array import Array, ArrayLike, attribute, method
 from ndfold.expr import dtypes
 from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import MAX_RANK
@@ -207,4 +207,4 @@ def __dlpack_device__(x: Array, /) -> tuple[int, int]:
     return _DLPACK_DEVICE
 
 
-method(property(lambda _: DEVICE), "device")  # type: ignore[type-var]
+attribute("device", lambda _: DEVICE)

@@ -240,7 +240,7 @@ def _unravel_index(indices: Array, shape: Any, order: str = "C") -> tuple[Array,
 
 
 def _size(x: Array, axis: Axis = None) -> int:
-    return math.prod(x.shape[k] for k in checked_axes(axis, x.ndim))
+    return volume(x.shape, checked_axes(axis, x.ndim))
 
 
 def _inner(a: ArrayLike, b: ArrayLike) -> Array:

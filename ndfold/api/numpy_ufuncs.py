@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.api import elementwise, reductions
+from ndfold.api import elementwise, products, reductions
 from ndfold.api.creation import asarray, full
 from ndfold.api.reductions import Axis
 from ndfold.api.views import expand_dims, moveaxis
@@ -18,11 +18,10 @@ from ndfold.expr.indexing import checked_axes
 from ndfold.expr.node import Expr, Operand, broadcast, coerce
 from ndfold.expr.operations import definite, narrowed, operate
 from ndfold.expr.ops import UFUNCS
-from ndfold.reductions.products import matrix_product
 
-_OPS = {ufunc: name for name, ufunc in UFUNCS.items()}
 # Ufuncs that are an op of the table, applied to the dtypes that they resolve.
 _SAME_AS = {np.fabs: "absolute", np.degrees: "rad2deg", np.radians: "deg2rad", np.float_power: "power"}
+_OPS = {ufunc: name for name, ufunc in UFUNCS.items()} | _SAME_AS
 _REDUCTIONS: dict[np.ufunc, Callable[..., Array]] = {
     np.add: reductions.sum,
     np.multiply: reductions.prod,
@@ -45,7 +44,7 @@ def _called(ufunc: np.ufunc, given: list[Operand], dtype: Any, casting: Any) -> 
         wanted = (*[None] * len(given), None if dtype is None else np.dtype(dtype))
         takes = ufunc.resolve_dtypes((*types, None), signature=wanted, casting=casting)
         given = [coerce(x, supported(each), "scalar") for x, each in zip(given, takes, strict=False)]
-    return operate((_OPS | _SAME_AS)[ufunc], *given)
+    return operate(_OPS[ufunc], *given)
 
 
 def call(
@@ -113,7 +112,7 @@ def _vecdot(x: ArrayLike, y: ArrayLike, axis: int = -1, keepdims: bool = False, 
 
 
 def _matmul(x: ArrayLike, y: ArrayLike, out: Any = None) -> Any:
-    return into(Array(matrix_product(*map(definite, elementwise.operands(None, x, y)))), out)
+    return into(products.matmul(x, y), out)
 
 
 _WHOLE: dict[np.ufunc, Callable[..., Any]] = {np.matmul: _matmul, np.vecdot: _vecdot}
@@ -131,7 +130,7 @@ def __array_ufunc__(x: Array, ufunc: np.ufunc, how: str, /, *inputs: Any, **opti
         return reduce(ufunc, *inputs, **options)
     if how == "__call__" and ufunc in _WHOLE:
         return _WHOLE[ufunc](*inputs, **options)
-    if how not in ("__call__", "outer") or not (ufunc in _OPS or ufunc in _SAME_AS):
+    if how not in ("__call__", "outer") or ufunc not in _OPS:
         return NotImplemented
     if how == "outer":
         a, b = (Array(definite(each)) for each in elementwise.operands(None, *inputs))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ndfold.api.creation import ShapeLike
-from ndfold.array import Array, ArrayLike, expression, method
+from ndfold.array import Array, ArrayLike, attribute, expression, method
 from ndfold.expr.indexing import sparse_shape
 from ndfold.expr.node import node
 from ndfold.expr.operations import source
@@ -142,5 +142,5 @@ def _is_sparse(x: Array) -> bool:
     return looks_sparse(expression(x))
 
 
-method(property(_nnz), "nnz")  # type: ignore[type-var]
-method(property(_is_sparse), "is_sparse")  # type: ignore[type-var]
+attribute("nnz", _nnz)
+attribute("is_sparse", _is_sparse)

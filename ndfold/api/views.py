@@ -62,13 +62,13 @@ def moveaxis(x: ArrayLike, source: Axes, destination: Axes) -> Array:
     >>> nf.moveaxis(nf.ones((2, 3, 4)), 0, -1).shape
     (3, 4, 2)
     """
-    x = asarray(x)
-    moved, places = (checked_axes(_listed(axes), x.ndim) for axes in (source, destination))
+    given = asarray(x)
+    moved, places = (checked_axes(_listed(axes), given.ndim) for axes in (source, destination))
     if len(moved) != len(places):
         raise ValueError(f"moveaxis: source {source} and destination {destination} differ in length.")
     placed = dict(zip(places, moved, strict=True))
-    rest = (axis for axis in range(x.ndim) if axis not in moved)
-    return asarray(x).transpose([placed[k] if k in placed else next(rest) for k in range(x.ndim)])
+    rest = (axis for axis in range(given.ndim) if axis not in moved)
+    return given.transpose([placed[k] if k in placed else next(rest) for k in range(given.ndim)])
 
 
 def _listed(axes: Axes) -> list[int]:
