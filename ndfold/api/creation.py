@@ -19,6 +19,7 @@ from ndfold.expr.node import Expr, apply, broadcast, cast, coerce, common_dtype,
 from ndfold.expr.operations import definite, positions, source, with_grid
 from ndfold.expr.rearranging import concat
 from ndfold.storage.memory import InMemory
+from ndfold.storage.sparse.interchange import is_foreign
 
 Chunks = int | Sequence[int | None] | None
 ShapeLike = int | Sequence[int]
@@ -58,6 +59,8 @@ def asarray(
     listed = isinstance(data, list | tuple | int | float | complex)
     if dtype is not None and listed and not holds_arrays(data):
         data = np.asarray(data, dtypes.supported(dtype))
+    if copy and is_foreign(data):
+        data = data.copy()
     expr = _stacked(data, dtype, MAX_RANK) if holds_arrays(data) else expression(data)
     wanted = expr.dtype if dtype is None else dtypes.supported(dtype)
     if copy is False and (listed or wanted != expr.dtype):
@@ -218,6 +221,7 @@ def arange(
     check_device(device)
     if stop is None:
         start, stop = 0, start
+    start, stop, step = (x.item() if isinstance(x, Array | np.ndarray) else x for x in (start, stop, step))
     if not step or not all(math.isfinite(x) for x in (start, stop, step)):
         raise ValueError(f"arange needs finite bounds and a step other than 0, not {(start, stop, step)}.")
     wanted = None if dtype is None else dtypes.supported(dtype)

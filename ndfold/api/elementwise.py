@@ -203,8 +203,13 @@ def isclose(
     >>> nf.isclose([1.0, np.inf, np.nan], [1.000001, np.inf, np.nan]).compute()
     array([ True,  True, False])
     """
-    b = float(b) if type(b) is int else b if type(b) in (float, complex) else multiply(b, 1.0)
-    size = np.abs(b).item() if isinstance(b, float | complex) else absolute(b)
+    if type(b) in (int, float, complex):
+        b = float(b) if type(b) is int else b
+        size = np.abs(b).item()
+    else:
+        b = copy(b)
+        b = b.astype(dtypes.F64) if is_exact(b.dtype) else b
+        size = absolute(b)
     close: Array = less_equal(absolute(subtract(a, b)), atol + rtol * size) & isfinite(b) | equal(a, b)
     return close | isnan(a) & isnan(b) if equal_nan else close
 

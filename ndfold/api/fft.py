@@ -1,6 +1,6 @@
-"""Discrete Fourier transforms, as in `numpy.fft`, by dask.array.
+"""Discrete Fourier transforms, as in `numpy.fft`.
 
-The transformed axes must fit in memory whole.
+dask.array does the transforms, and the transformed axes must fit in memory whole.
 
 >>> nf.fft.rfft([1.0, 0.0, -1.0, 0.0]).real.compute()
 array([0., 2., 0.])

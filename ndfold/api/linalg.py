@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ndfold.api import rearranging, reductions, views
+from ndfold.api import numpy_ufuncs, rearranging, reductions, views
 from ndfold.api.delegating import array_of, chunk_bytes, slabs, taken_back
 from ndfold.api.elementwise import isfinite, where
 from ndfold.api.products import matmul as matmul, tensordot as tensordot
@@ -274,8 +274,8 @@ def outer(x1: ArrayLike, x2: ArrayLike, /) -> Any:
 
 
 def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Any:
-    """Σ conj(x1) · x2 along an axis. It is fused."""
-    return reductions.vecdot(x1, x2, axis)
+    """Σ conj(x1) · x2 along `axis` of each array, before they are broadcast. It is fused."""
+    return numpy_ufuncs.vecdot(x1, x2, axis)
 
 
 def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:

@@ -330,7 +330,7 @@ FUNCTIONS: dict[Function, Function] = {
     np.concatenate: _joining(rearranging.concat),
     np.dot: products.dot,
     np.inner: _inner,
-    np.vdot: lambda a, b: reductions.vecdot(rearranging.ravel(a), rearranging.ravel(b)),
+    np.vdot: lambda a, b: reductions.vecdot(rearranging.ravel(a), rearranging.reshape(b, np.size(a))),
     np.einsum: products.einsum,
     np.allclose: _allclose,
     np.empty_like: creation.empty_like,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.api import elementwise, products, reductions
+from ndfold.api import elementwise, reductions
 from ndfold.api.creation import asarray, full
 from ndfold.api.reductions import Axis
 from ndfold.api.views import expand_dims, moveaxis
@@ -18,6 +18,7 @@ from ndfold.expr.indexing import checked_axes
 from ndfold.expr.node import Expr, Operand, broadcast, coerce
 from ndfold.expr.operations import definite, narrowed, operate
 from ndfold.expr.ops import UFUNCS
+from ndfold.reductions.products import matrix_product
 
 # Ufuncs that are an op of the table, applied to the dtypes that they resolve.
 _SAME_AS = {np.fabs: "absolute", np.degrees: "rad2deg", np.radians: "deg2rad", np.float_power: "power"}
@@ -103,7 +104,7 @@ def reduce(
     return into(result, out)
 
 
-def _vecdot(x: ArrayLike, y: ArrayLike, axis: int = -1, keepdims: bool = False, out: Any = None) -> Any:
+def vecdot(x: ArrayLike, y: ArrayLike, axis: int = -1, keepdims: bool = False, out: Any = None) -> Any:
     a, b = moveaxis(x, axis, -1), moveaxis(y, axis, -1)
     if a.shape[-1:] != b.shape[-1:]:
         raise ValueError(f"vecdot: vectors of shapes {a.shape[-1:]} and {b.shape[-1:]} differ in length.")
@@ -112,10 +113,10 @@ def _vecdot(x: ArrayLike, y: ArrayLike, axis: int = -1, keepdims: bool = False, 
 
 
 def _matmul(x: ArrayLike, y: ArrayLike, out: Any = None) -> Any:
-    return into(products.matmul(x, y), out)
+    return into(Array(matrix_product(*map(definite, elementwise.operands(None, x, y)))), out)
 
 
-_WHOLE: dict[np.ufunc, Callable[..., Any]] = {np.matmul: _matmul, np.vecdot: _vecdot}
+_WHOLE: dict[np.ufunc, Callable[..., Any]] = {np.matmul: _matmul, np.vecdot: vecdot}
 
 
 @method

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ndfold.api.creation import ShapeLike, asarray
 from ndfold.array import Array, ArrayLike, expression, method
 from ndfold.expr.indexing import broadcast_shapes, checked_axes, checked_axis, checked_shape
@@ -72,7 +74,7 @@ def moveaxis(x: ArrayLike, source: Axes, destination: Axes) -> Array:
 
 
 def _listed(axes: Axes) -> list[int]:
-    return list(axes) if isinstance(axes, Sequence) else [axes]
+    return list(axes) if np.iterable(axes) else [axes]
 
 
 @method

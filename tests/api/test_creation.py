@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from scipy import stats
+from scipy import sparse, stats
 
 import ndfold as nf
 
@@ -47,6 +47,11 @@ def test_arange(backend, args):
     x, want = nf.arange(*args, chunks=7), np.arange(*args)
     assert_array_equal(x.compute(), want, strict=True)
     assert_array_equal(x[::-3].compute(), want[::-3], strict=True)
+
+
+@pytest.mark.parametrize("stop", [np.array(3), nf.asarray([1, 3]).max()], ids=["numpy", "lazy"])
+def test_arange_up_to_an_integer_array_gives_integers(stop):
+    assert_array_equal(nf.arange(stop).compute(), np.arange(3), strict=True)
 
 
 def test_a_slice_of_a_huge_arange(backend):
@@ -107,6 +112,14 @@ def test_lists_of_lazy_arrays_are_joined():
         joined, typed = nf.asarray([[x.sum(), 0.5], x[1:]]), nf.asarray((x, x), dtype="i1")
     assert joined.tolist() == [[3, 0.5], [1, 2]]
     assert (typed.dtype, typed.tolist()) == ("i1", [[0, 1, 2]] * 2)
+
+
+@pytest.mark.parametrize("kind", [sparse.coo_array, sparse.csr_array, sparse.csc_array])
+def test_asarray_copies_a_sparse_array_if_asked(kind):
+    matrix = kind(np.eye(2))
+    x = nf.asarray(matrix, copy=True)
+    matrix.data[:] = 5
+    assert_array_equal(x.compute(), np.eye(2))
 
 
 def test_asarray_does_not_copy():

@@ -123,6 +123,7 @@ CASES = [
     case(np.linalg.outer, REALS[0], REALS[1]),
     case(np.linalg.matmul, REALS, REALS.T),
     case(np.linalg.vecdot, REALS, REALS),
+    case(np.linalg.vecdot, SQUARES[0], SQUARES[1, 0], axis=0),
     case(np.linalg.cross, CUBE, CUBE[:, ::-1], axis=0),
     case(np.linalg.tensordot, CUBE, CUBE[0]),
 ]

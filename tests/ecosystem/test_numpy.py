@@ -63,7 +63,8 @@ np.meshgrid(v, m[:, 0], v[:2]); np.meshgrid(v, i, indexing="ij", sparse=True)
 np.dot(m, v); np.dot(t, t.mT); m.dot(2); np.inner(t, m); np.outer(v, i); np.vdot(z, z); np.dot(i > 0, i.T > 0)
 np.tensordot(t, m); np.tensordot(t, t, ([0, 2], [0, 2])); np.tensordot(v, z, 0); np.dot(z[0], z[1])
 np.einsum("ij,kj", m, z); np.einsum("...ij,...j->...i", t, v); np.einsum("bij,bkj->kbi", t, t)
-np.einsum("ji", m)
+np.einsum("ji", m); np.moveaxis(t, np.array([0, 1]), range(1, 3)); np.fft.fftshift(t, np.array([0, 2]))
+np.isclose(z + np.inf, z + np.inf); m.argsort(None)
 np.einsum("ii", i[:, 1:]); np.einsum("iji->j", t[..., :2]); np.einsum("ab,b,cab->c", m, v, t)
 np.einsum("ij,kj->ik", m, m[:, :1]); np.einsum("ij,ij->", i, i); np.einsum("i,j->j", v, v); np.cumsum(m, 1)
 """
@@ -133,6 +134,7 @@ def test_out():
         ("np.average(m, weights=v)", ValueError, "weights of shape"),
         ("np.split(v, 3)", ValueError, "equal parts"),
         ("np.vecdot(m, m[:, :1])", ValueError, "differ in length"),
+        ("np.vdot(v, v[:1])", ValueError, "Cannot reshape"),
         ("np.concatenate([m, t])", ValueError, "cannot be joined"),
         ("np.stack([m, v])", ValueError, "one shape"),
         ("m.reshape(5, -1)", ValueError, "12 elements"),
