@@ -6,6 +6,7 @@ import asyncio
 import pkgutil
 import threading
 import uuid
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from ndfold.errors import ClusterError
 from ndfold.runtime.gate import Gate, shared
 from ndfold.runtime.progress import progress_bar
 from ndfold.runtime.summary import Summary
+from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.version import __version__
 
@@ -58,13 +60,15 @@ def answers(client: Any, call: tuple[Any, ...], asked: Sequence[str], on_error: 
     async def ask(waiting: set[str]) -> Any:
         while waiting:
             running = asyncio.ensure_future(client.run(*call, workers=sorted(waiting), on_error=on_error))
-            while not (await asyncio.wait([running], timeout=0.25))[0]:
-                if gone := waiting - set(await client.nthreads()):
-                    waiting -= gone
-                    running.cancel()
-                    break
-            else:
-                return running.result()
+            try:
+                while not (await asyncio.wait([running], timeout=0.25))[0]:
+                    if gone := waiting - set(await client.nthreads()):
+                        waiting -= gone
+                        break
+                else:
+                    return running.result()
+            finally:
+                running.cancel()  # also if the client has closed, or asyncio would log the task's error
         return {}
 
     return client.sync(ask, set(asked))
@@ -104,6 +108,20 @@ def check(client: Any) -> None:
     checked.update(versions)
 
 
+def _warn_if_overcommitted(client: Any) -> None:
+    """It is not refused, since the setting also bounds what this process gathers."""
+    asked, least = (
+        Settings.current().memory_limit,
+        min(filter(None, _seen.get(client, {}).values()), default=0),
+    )
+    if asked and least and asked > least:
+        warnings.warn(
+            f"memory_limit is {size_text(asked)}, but a worker has only {size_text(least)}, so a plan that "
+            "uses it will stall or kill that worker. Leave it unset, or start larger workers.",
+            stacklevel=1,
+        )
+
+
 def run(
     client: Any,
     tasks: dict[Any, Any],
@@ -117,6 +135,7 @@ def run(
     from ndfold.runtime import dashboard  # only now, as it needs distributed
 
     check(client)
+    _warn_if_overcommitted(client)
     try:
         with dashboard.watching(client, summary) as fraction, progress_bar(summary.title, fraction, progress):
             if not keep:

@@ -1,12 +1,14 @@
 import os
 import signal
 import socket
+import threading
 import urllib.request
 
 import dask.base
 import psutil
 import pytest
 from clusters.processes import PATIENCE, alive, listening, python, until
+from distributed import Worker
 
 import ndfold as nf
 
@@ -137,6 +139,24 @@ def test_ctrl_c_cancels_the_work_and_leaves_nothing(send, tmp_path):
     assert errors.count("KeyboardInterrupt") == 1, errors
     assert not list((tmp_path / "out").iterdir())
     until(lambda: not any(map(alive, children)))
+
+
+def test_ctrl_c_while_a_cluster_starts_leaves_nothing(monkeypatch):
+    start, before = Worker.start_unsafe, listening()
+
+    async def interrupted(worker):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return await start(worker)
+
+    monkeypatch.setattr(Worker, "start_unsafe", interrupted)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            nf.cluster(processes=False, n_workers=1)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert listening() <= before
+    assert dask.base.get_scheduler() is None
 
 
 def test_a_failed_connection_leaves_threads_in_charge():

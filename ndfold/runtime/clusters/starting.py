@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
@@ -50,9 +51,24 @@ _STARTERS = {
     "slurm": managed.slurm,
     "kubernetes": managed.kubernetes,
 }
+_ON_THIS_MACHINE = ("local", "gpu")
 
 
 def start(config: Config) -> Client:
+    if config.kind not in _ON_THIS_MACHINE:
+        return _started(config)
+    # Dask cannot close a cluster that is half started, so Ctrl-C lets these few seconds pass first.
+    with ThreadPoolExecutor(1) as pool:
+        starting = pool.submit(_started, config)
+        try:
+            return starting.result()
+        except BaseException:
+            if starting.exception() is None:
+                starting.result().close()
+            raise
+
+
+def _started(config: Config) -> Client:
     with ExitStack() as unless_started:
         try:
             client = _connected(config, unless_started)
@@ -76,7 +92,7 @@ def _connected(config: Config, cleanup: ExitStack) -> Client:
         client = ClusterClient(config.label, timeout=config.start_timeout, security=security)
         cleanup.callback(client.close)
         return client
-    if config.kind in ("local", "gpu"):
+    if config.kind in _ON_THIS_MACHINE:
         # Else Dask closes, for good, a worker that its nanny is restarting 15 s after one of its deaths.
         cleanup.enter_context(dask.config.set({"distributed.deploy.lost-worker-timeout": "365 days"}))
     cluster = _STARTERS[config.kind](config)
