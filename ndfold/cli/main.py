@@ -1,4 +1,4 @@
-"""The ``ndfold`` command: dispatch, exit statuses and error lines."""
+"""The ``ndfold`` command: dispatch, signals and exit statuses."""
 
 from __future__ import annotations
 
@@ -7,49 +7,21 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import ndfold as nf
 from ndfold.cli import cluster, convert, describe, diff, info, reduce
 from ndfold.cli.arguments import Parser
+from ndfold.cli.messages import message
 from ndfold.cli.terminal import note
 
 COMMANDS = (describe, diff, reduce, convert, cluster, info)
 
 _SIGNALLED = 128  # shells report a process ended by signal n as 128 + n
-
-_EXPECTED = (
-    OSError,
-    ValueError,
-    TypeError,
-    OverflowError,
-    MemoryError,
-    ImportError,
-    nf.BackendError,
-    nf.ClusterError,
-)
-
-# The library's advice, as it applies on the command line.
-_IN_FLAGS = {
-    "pass overwrite=True": "pass --overwrite",
-    "so a name is needed": "so --name is needed",
-    "needs a value": "needs --value",
-    "with nf.save": "with -o",
-    "memory_limit is": "--memory-limit is",
-    "memory_limit must": "--memory-limit must",
-    ", or nf.save those and open them again": "",
-    "chunks=": "--chunks",
-    "chunks must": "--chunks must",
-    "stack=True": "--stack",
-    "offset=0": "--offset 0",
-    "decode=False": "--no-decode",
-    "name=": "--out-name",
-    "k must be": "--k must be",
-    "Save x.astype('float32')": "Pass --dtype float32",
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -60,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # the process is ours, so spare the collector its walks over what was imported
         gc.freeze()
         sys.unraisablehook = _signal_again
+        warnings.showwarning = _show_warning
     trouble = 1
     try:
         args = _parser().parse_args(argv)
@@ -77,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _SIGNALLED + signal.SIGPIPE
     except Exception as error:  # codecs and remote stores each have errors of their own
-        note(_message(error))
+        note(message(error))
         return trouble
     finally:
         signal.signal(signal.SIGTERM, previous)
@@ -97,6 +70,10 @@ def _parser() -> Parser:
     return parser
 
 
+def _show_warning(*args: Any, **_: Any) -> None:
+    note(f"warning: {message(args[0])}")
+
+
 def _unwind(number: int, frame: FrameType | None) -> NoReturn:
     """Exit through an exception, so that a file being written is removed."""
     sys.exit(_SIGNALLED + number)
@@ -109,14 +86,3 @@ def _signal_again(lost: sys.UnraisableHookArgs) -> None:
         threading.Timer(0.01, os.kill, (os.getpid(), number)).start()
     else:
         sys.__unraisablehook__(lost)
-
-
-def _message(error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename is not None:
-        return f"{error.filename}: {error.strerror}."
-    message = str(error)
-    if not message or not isinstance(error, _EXPECTED):
-        message = f"{type(error).__name__}: {message}".removesuffix(": ")
-    for python, flags in _IN_FLAGS.items():
-        message = message.replace(python, flags)
-    return message

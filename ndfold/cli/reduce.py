@@ -156,7 +156,7 @@ def run(args: Namespace) -> None:
         result = result.astype(np.float32)
     with _naming_files(args, OverflowError, IndexError):
         if args.output is None:
-            _print(result.compute())
+            _print(_computed(result))
         else:
             files.save(args, result, args.out_name)
 
@@ -178,6 +178,13 @@ def _naming_files(args: Namespace, *kinds: type[Exception]) -> Iterator[None]:
     except kinds as error:
         second = f" and {files.label([args.file2])}" if "file2" in args else ""
         raise ValueError(f"{files.label(args.inputs)}{second}: {error}") from error
+
+
+def _computed(result: nf.Array) -> Any:
+    try:
+        return result.compute()
+    except nf.MemoryLimitError as error:
+        raise nf.MemoryLimitError(str(error).replace("with nf.save", "with -o")) from error
 
 
 def _print(values: Any) -> None:

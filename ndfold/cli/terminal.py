@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Sequence
 
 _MAX_NAME = 120  # characters; one long name would otherwise widen every row of a table
-_LEVELS, _ASCII_LEVELS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
+_LEVELS = " ▁▂▃▄▅▆▇█"
 
 
 def printable(text: str) -> str:
@@ -28,9 +28,7 @@ def sparkline(counts: Sequence[int], width: int) -> str:
     """Bars for `counts`, merged into `width` groups. Only an empty one is blank."""
     size = len(counts) // width
     merged = [sum(counts[start : start + size]) for start in range(0, len(counts), size)]
-    drawable = "?" not in _LEVELS.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding)
-    levels, peak = _LEVELS if drawable else _ASCII_LEVELS, max(merged)
-    return "".join(levels[math.ceil((len(levels) - 1) * count / peak)] for count in merged)
+    return "".join(_LEVELS[math.ceil((len(_LEVELS) - 1) * count / max(merged))] for count in merged)
 
 
 def note(text: str) -> None:

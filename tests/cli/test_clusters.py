@@ -53,3 +53,10 @@ def test_a_cluster_stays_up_until_it_is_stopped(ndfold):
         assert process.wait(60) == 128 + signal.SIGTERM
     _, left = psutil.wait_procs(children, timeout=30)
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in left)
+
+
+def test_a_limit_beyond_a_workers_own_is_one_line_of_warning(cluster):
+    line = f"-m ndfold reduce sum y.npy --memory-limit 2GiB --cluster {cluster.scheduler_address}"
+    ended = subprocess.run([sys.executable, *line.split()], capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, ended.stdout) == (0, "10.0\n")
+    assert re.fullmatch(r"ndfold: warning: --memory-limit is 2\.00 GiB.*only 1\.00 GiB.*\n", ended.stderr)

@@ -109,4 +109,4 @@ def test_the_table(ndfold, monkeypatch):
     written = io.BytesIO()
     monkeypatch.setattr("sys.stdout", io.TextIOWrapper(written, "ascii"))
     assert ndfold("describe steps.npy --histogram --html out.html").status == 0
-    assert written.getvalue().endswith(b"@=        .        :\n")
+    assert written.getvalue().endswith(rb"\u2588\u2584        \u2581        \u2582" + b"\n")

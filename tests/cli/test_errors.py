@@ -79,7 +79,6 @@ def bad_files(x):
         ("reduce sum x.npy -o nowhere/out.npy", "nowhere/out.npy: No such file"),
         ("reduce sum large.npy -o out.npy", "large.npy: "),
         ("reduce sum wide.npy --memory-limit 1kB -o out.npy", "--memory-limit"),
-        ("reduce softmax wide.npy --memory-limit 32MiB", "with -o"),
         ("reduce logsumexp complex.npy", "complex.npy.*complex128"),
         ("reduce min model.safetensors --name empty", "model.safetensors.*empty axis"),
         ("reduce match_condition x.npy", "--condition"),
@@ -98,3 +97,22 @@ def test_bad_input_gives_one_line_and_no_file(ndfold, line, pattern):
     assert re.search(pattern, err)
     assert not re.search(r"nf\.|[a-z]=|memory_limit", err), "speaks of Python rather than flags"
     assert set(os.listdir()) == before
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("describe wide.npy --memory-limit 1kB", "Raise the limit."),
+        ("diff wide.npy wide.npy --memory-limit 1kB", "Raise the limit."),
+        ("reduce sum wide.npy --memory-limit 1kB", "Raise the limit."),
+        ("describe tall.npy --axis 1 --memory-limit 1MB", "Raise the limit."),
+        ("reduce softmax wide.npy --memory-limit 32MiB", "Write it to a file with -o instead."),
+    ],
+)
+def test_a_refusal_advises_only_what_the_command_can_do(ndfold, line, advice):
+    np.lib.format.open_memmap("tall.npy", "w+", "float64", (250_000, 1))
+    assert ndfold(line).err.endswith(f". {advice}\n")
+
+
+def test_a_path_is_not_taken_for_advice(ndfold):
+    assert "name=a/offset=0/chunks=*.npy" in ndfold("describe name=a/offset=0/chunks=*.npy").err
