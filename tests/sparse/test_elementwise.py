@@ -201,3 +201,27 @@ def test_an_integer_product_is_exact_or_raises(columns):
 def test_a_product_with_a_vector_is_compensated():
     s = nf.coo([1e16, 1.0, -1e16], [[0, 0], [0, 1], [0, 2]], (2, 4))
     assert_same((s @ np.ones(4)).compute(), [1.0, 0.0])
+
+
+SIGNED = {
+    "reciprocal": lambda x: x**-1,
+    "divide": lambda x: U / -x,
+    "floor_divide": lambda x: 1 // x,
+    "power": lambda x: x**-3,
+    "signbit": np.signbit,
+    "copysign": lambda x: np.copysign(2.0, x),
+    "arctan2": lambda x: np.arctan2(x, -1.0),
+}
+
+
+@pytest.mark.parametrize("name", SIGNED)
+def test_a_zero_times_a_negative_factor_keeps_its_sign(name):
+    s, dense = mirrored(np.random.default_rng(0), (6, 6))
+    for factor in (V, V[:1]):
+        assert_same(SIGNED[name](s * factor).sum(axis=0).compute(), SIGNED[name](dense * factor).sum(axis=0))
+
+
+def test_zeros_whose_sign_is_known_or_unseen_stay_sparse():
+    s, dense = mirrored(np.random.default_rng(0), (6, 6))
+    assert_sparse(1 / (s * U), 1 / (dense * U))
+    assert_sparse((s * V) ** 3 / U, (dense * V) ** 3 / U)

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from ndfold.backends.numpy.evaluate import constant
+from ndfold.expr import dtypes
 from ndfold.expr.dtypes import BOOL
 from ndfold.expr.functions import isfinite
 from ndfold.expr.indexing import Axes, Picks, Shape, axes_of
-from ndfold.expr.node import Expr, cast, node, nodes, scalar, view
+from ndfold.expr.node import Expr, apply, cast, node, nodes, scalar, view
 from ndfold.expr.operations import source
 from ndfold.expr.program import Instruction
 from ndfold.plan.layout import Layouts
@@ -28,6 +29,16 @@ _ANNIHILATED = {
     "bitwise_and": (0, 1),
     "divide": (0,),
     "floor_divide": (0,),
+}
+# That 0 may stand for -0.0, which these ops tell from it in these places.
+_SIGNED = {
+    "divide": (1,),
+    "floor_divide": (1,),
+    "reciprocal": (0,),
+    "power": (0,),
+    "signbit": (0,),
+    "copysign": (1,),
+    "arctan2": (0, 1),
 }
 
 
@@ -74,24 +85,40 @@ def analysed(exprs: Sequence[Expr], any_true: Callable[[Expr], bool]) -> Formula
     axes = frozenset(axis for axis, n in enumerate(shape) if n != 1)
     operands: list[Load] = []
     background: dict[Expr, Expr] = {}
+    exact: dict[Expr, Expr] = {}  # the same, with nothing simplified
     for x in nodes(*values):
         # A sparse array that is broadcast has no entries of its own here, and is only a factor.
         if x.op == "load" and isinstance(x.attr[0], Sparse) and shape and axes_of(x.attr[1]) == axes:
             operands.append(x.attr)
-            background[x] = scalar(x.attr[0].fill, x.dtype)
-        elif (args := tuple(background[arg] for arg in x.args)) == x.args and not all(
-            map(is_constant, args or [x])
-        ):
-            background[x] = x
-        else:
-            background[x] = _simplified(node(x.op, args, x.dtype, x.attr), shape, any_true)
+            background[x] = exact[x] = scalar(x.attr[0].fill, x.dtype)
+            continue
+        args = [background[arg] for arg in x.args]
+        if tuple(args) == x.args and not (args and all(map(is_constant, args))):
+            background[x] = exact[x] = x
+            continue
+        exact[x] = node(x.op, tuple(exact[arg] for arg in x.args), x.dtype, x.attr)
+        for place in _signed_places(x.op, args):
+            if _lost_its_sign(args[place], exact[x].args[place], shape, any_true):
+                args[place] = exact[x].args[place]
+        background[x] = _simplified(node(x.op, tuple(args), x.dtype, x.attr), shape, any_true)
     return Formula(shape, values, [background[x] for x in values], operands)
+
+
+def _signed_places(op: str, args: Sequence[Expr]) -> tuple[int, ...]:
+    stays_zero = op == "power" and is_constant(args[1]) and value_of(args[1]).real >= 0
+    return () if stays_zero else _SIGNED.get(op, ())
+
+
+def _lost_its_sign(simple: Expr, exact: Expr, shape: Shape, any_true: Callable[[Expr], bool]) -> bool:
+    if not is_zero(simple) or dtypes.kind(simple.dtype) != "f":
+        return False
+    if all(x.args or is_constant(x) for x in nodes(exact)):  # no factor, so it was worked out exactly
+        return False
+    return not _never(apply("signbit", exact) ^ apply("signbit", simple), shape, any_true)
 
 
 def _simplified(x: Expr, shape: Shape, any_true: Callable[[Expr], bool]) -> Expr:
     known = [value_of(arg) if is_constant(arg) else None for arg in x.args]
-    if not x.args:
-        return x
     if all(map(is_constant, x.args)):
         return scalar(constant(Instruction(x.op, (), x.dtype, x.attr), known), x.dtype)
     if x.op == "where" and known[0] is not None:
