@@ -81,3 +81,10 @@ def test_tasks_are_metered_and_enter_the_hooks(s, monkeypatch, capsys):
     assert entered == ["value"] * pages
     assert after["tasks"] - before["tasks"] == pages == capsys.readouterr().err.count("[stored values]")
     assert after["bytes_read"] - before["bytes_read"] == 16 * s.nnz
+
+
+def test_a_thread_that_ran_only_sparse_tasks_reports_its_device_and_workspace(s, monkeypatch):
+    monkeypatch.setattr(meter.TALLY, "counts", counts := meter.Counts())
+    with dask.config.set(scheduler="sync"):
+        (s * 2).to_scipy()
+    assert counts.device.startswith("CPU") and len(counts.workspaces) == 1

@@ -16,8 +16,7 @@ from ndfold.expr.program import Instruction
 from ndfold.plan.layout import Layouts
 from ndfold.plan.lowering import Lowering
 from ndfold.runtime.sparse.formula import is_constant, value_of
-from ndfold.runtime.sparse.resolver import is_sparse_source, looks_sparse
-from ndfold.storage.memory import InMemory
+from ndfold.runtime.sparse.resolver import in_memory, is_sparse_source, looks_sparse
 from ndfold.storage.sparse.edits import Edited, Edits
 from ndfold.storage.sparse.entries import Entries, Key, index_dtype
 from ndfold.storage.sparse.sorting import between
@@ -53,13 +52,9 @@ def assigned(x: Expr, key: Any, value: Operand) -> Expr:
 def _known(value: Operand, x: Expr) -> Any:
     """The values, if they are at hand."""
     expr = value if isinstance(value, Expr) else coerce(value, x.dtype, "scalar")
-    if _in_memory(expr.attr if expr.op == "source" else None):
+    if expr.op == "source" and in_memory(expr.attr):
         return expr.attr.values
     return _element(expr) if math.prod(expr.shape) == 1 else None
-
-
-def _in_memory(stored: Any) -> bool:
-    return isinstance(stored, InMemory) and not stored.on_device
 
 
 def _element(expr: Expr) -> Any:
@@ -80,10 +75,10 @@ def _element(expr: Expr) -> Any:
 
 
 def _looked_up(stored: Any, key: Key) -> Any:
-    if _in_memory(stored):
+    if in_memory(stored):
         return np.asarray(stored.values[key], stored.dtype)[()]
     held = stored.ordered(0) if isinstance(stored, Edits | Edited) else stored
-    if not isinstance(held, Ordered) or not all(map(_in_memory, held.columns)):
+    if not isinstance(held, Ordered) or not all(map(in_memory, held.columns)):
         return None
     values = between(held, key, (*key[:-1], key[-1] + 1)).values
     return values[0] if len(values) else held.fill

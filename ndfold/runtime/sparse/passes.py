@@ -53,6 +53,15 @@ class Needs(NamedTuple):
     shared: int = 0  # in each worker, beside the factors
 
 
+class Fit(NamedTuple):
+    """How a pass runs within the memory limit."""
+
+    threads: int
+    streams: bool  # its results, a window of parts at a time
+    peak: int
+    refusal: str | None
+
+
 class SparsePass:
     """`order` holds the formula's axes longer than 1, slowest first."""
 
@@ -121,16 +130,15 @@ class SparsePass:
     def _sorting_room(self) -> int:
         return self.own_limit // 2
 
-    def _fitted(self, needs: Needs) -> tuple[int, bool, int, str | None]:
-        """The threads that fit, whether results are streamed, the peak, and why nothing fits if so."""
+    def fit(self, needs: Needs) -> Fit:
         _, threads, limit, remote = self.scheduler.resources
         streams = remote or needs.returned_in_all > UNSTREAMED_BYTES
         each = needs.task + needs.returned * PARTS_PER_THREAD * streams
         fixed = needs.shared + sum(_factor_bytes(*load) for load in self._loads)
         copied = sum(a.most_entries * a.entry_bytes for a, _ in self._operands)
         sorting = min(self._sorting_room(), SORTING_COPIES * copied) * rearranges(self._operands, self.shape)
-        own = needs.result + needs.returned_in_all * (not streams)
-        threads = max(min(threads, self._parts, (limit - fixed - (own + sorting) * (not remote)) // each), 1)
+        own = 0 if remote else needs.result + needs.returned_in_all * (not streams) + sorting
+        threads = max(min(threads, self._parts, (limit - fixed - own) // each), 1)
         refusal = None
         if needs.result > self.own_limit:
             refusal = (
@@ -142,7 +150,7 @@ class SparsePass:
                 f"A task on these sparse arrays needs {size_text(fixed + each)}, of which {size_text(fixed)} "
                 f"is dense operands, and memory_limit is {size_text(limit)}. Raise the limit."
             )
-        return threads, streams, fixed + threads * each + (own + sorting) * (not remote), refusal
+        return Fit(threads, streams, fixed + threads * each + own, refusal)
 
     @property
     def _parts(self) -> int:
@@ -151,16 +159,13 @@ class SparsePass:
     def summary(self, names: Sequence[str], needs: Needs, rounds: int = 1) -> SparseSummary:
         nbytes = sum(array.most_entries * array.entry_bytes for array, _ in self._operands)
         sorts = not all(keeps_order(picks) for _, picks in self._operands)
-        shape, peak = self.formula.shape, self._fitted(needs)[2]
+        shape, peak = self.formula.shape, self.fit(needs).peak
         return SparseSummary(
             tuple(names), shape, self.entries, rounds * self._parts, rounds * nbytes, peak, sorts
         )
 
-    def refusal(self, needs: Needs) -> str | None:
-        return self._fitted(needs)[3]
-
     def check(self, needs: Needs) -> None:
-        if refusal := self.refusal(needs):
+        if refusal := self.fit(needs).refusal:
             raise MemoryLimitError(refusal)
 
     @cached_property
@@ -170,7 +175,7 @@ class SparsePass:
     def run(self, title: str, work: Work, needs: Needs, *extra: Values) -> Iterator[Any]:
         """All that `work` yields, in the pattern's order."""
         self.check(needs)
-        scheduler, (threads, streams, _, _) = self.scheduler, self._fitted(needs)
+        scheduler, (threads, streams, _, _) = self.scheduler, self.fit(needs)
         workers, _, _, remote = scheduler.resources
         arrays, picks = [*(values for values, _ in self.factors), *extra], tuple(p for _, p in self.factors)
         parts, labels = self._dealt, tuple(dict.fromkeys(array.label for array, _ in self._operands))

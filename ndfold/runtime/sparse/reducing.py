@@ -80,9 +80,6 @@ class Reductions:
     def summary(self) -> SparseSummary:
         return self._walk.summary(self._names, self.needs)
 
-    def refusal(self) -> str | None:
-        return self._walk.refusal(self.needs)
-
     def run(self) -> list[Expr]:
         self._walk.check(self.needs)
         with np.errstate(all="ignore"):
@@ -192,9 +189,6 @@ class Product:
 
     def summary(self) -> SparseSummary:
         return self._walk.summary(["matmul"], self.needs, -(-self._shape[1] // self._width))
-
-    def refusal(self) -> str | None:
-        return self._walk.refusal(self.needs)
 
     def run(self, matrix: Callable[[], Values]) -> Expr:
         self._walk.check(self.needs)

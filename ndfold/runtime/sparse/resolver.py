@@ -47,7 +47,7 @@ from ndfold.runtime.sparse.reducing import (
     stand_in,
 )
 from ndfold.storage.memory import InMemory
-from ndfold.storage.pieces import cells
+from ndfold.storage.pieces import cells, regular_cuts
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.entries import Entries, differs, index_dtype
 from ndfold.storage.sparse.sources import Ordered, Sparse
@@ -61,6 +61,10 @@ SLAB_COPIES = 8  # of a slab's entries, were it full, that the memory limit has 
 
 def is_sparse_source(x: Expr) -> bool:
     return x.op == "source" and isinstance(x.attr, Sparse)
+
+
+def in_memory(stored: Any) -> bool:
+    return isinstance(stored, InMemory) and not stored.on_device
 
 
 def looks_sparse(x: Expr) -> bool:
@@ -151,8 +155,7 @@ class Resolver:
         """Its entries, picked out of one dense slab after another."""
         room = self._scheduler.resources.memory_limit // (SLAB_COPIES * like.entry_bytes)
         slab = tile_shape(expr.shape, None, range(len(expr.shape)), max(min(room, LARGEST_FULL_FACTOR), 1))
-        cuts = tuple((*range(0, n, length), n) for n, length in zip(expr.shape, slab, strict=True))
-        for _, box in cells(cuts):
+        for _, box in cells(regular_cuts(expr.shape, slab)):
             picks = tuple(along(axis, span) for axis, span in enumerate(box))
             values = self._compute(view(expr, picks, tuple(map(len, box))))
             stored = differs(values, like.fill)
@@ -160,7 +163,7 @@ class Resolver:
             yield Entries(tuple((c + r.start).astype(index_dtype(n)) for c, r, n in places), values[stored])
 
     def _compute(self, x: Expr) -> Values:
-        if x.op == "source" and isinstance(x.attr, InMemory) and not x.attr.on_device:
+        if x.op == "source" and in_memory(x.attr):
             return np.asarray(x.attr.values, x.dtype)
         assert self._dense is not None
         return self._dense(x)
@@ -215,8 +218,9 @@ class Resolver:
     def _reductions(self, group: list[Expr]) -> list[Expr]:
         formula = self._inputs(group)
         order, kept = reduction_order(formula, group)
-        work = Reductions(self._pass(formula, order), group, kept)
-        self._note(work)
+        each = self._pass(formula, order)
+        work = Reductions(each, group, kept)
+        self._note(each, work)
         return work.supposed() if self._dense is None else work.run()
 
     def _product(self, reduce: Expr) -> Expr | None:
@@ -238,7 +242,7 @@ class Resolver:
                 continue
             each = self._pass(formula, [0, 1] if sparse.shape[0] != 1 else [1])
             work = Product(each, dense.shape[1], reduce.dtype)
-            self._note(work)
+            self._note(each, work)
             if self._dense is None:
                 return stand_in(reduce)
             product = work.run(partial(self._compute, dense))
@@ -246,8 +250,8 @@ class Resolver:
             return view(product, *subscript(np.s_[:, None], product.shape))
         return None
 
-    def _note(self, work: Reductions | Product) -> None:
-        summary, self.refusal = work.summary(), self.refusal or work.refusal()
+    def _note(self, each: SparsePass, work: Reductions | Product) -> None:
+        summary, self.refusal = work.summary(), self.refusal or each.fit(work.needs).refusal
         self.summaries.append(replace(summary, peak_memory=summary.peak_memory + self._kept_bytes))
         self._kept_bytes += work.needs.result * (not self._scheduler.resources.remote)
 

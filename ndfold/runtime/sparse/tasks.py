@@ -57,13 +57,14 @@ def run_part(context: Context, work: Work, parts: Sequence[Part], *arrays: Any) 
         for columns in batches(read, fills, context.shape, factors, context.batch):
             context.gate.check()
             results += work(backend, columns, *arrays[count:])
-        _count(context, sum(each.nbytes for each in read), ready - start, perf_counter() - ready)
+        _count(context, backend, sum(each.nbytes for each in read), ready - start, perf_counter() - ready)
     return results
 
 
-def _count(context: Context, nbytes: int, reading: float, computing: float) -> None:
+def _count(context: Context, backend: Backend, nbytes: int, reading: float, computing: float) -> None:
     counts = TALLY.counts
-    counts.backend = context.backend
+    counts.backend, counts.device = backend.name, backend.device()
+    counts.workspaces[backend.site] = backend.site.workspace.statistics
     counts.tasks += 1
     counts.bytes_read += nbytes
     counts.read_seconds += reading
