@@ -14,7 +14,6 @@ import numpy as np
 import ndfold as nf
 from benchmarks.measuring import Target, best, in_fresh_process, timed
 from benchmarks.reductions import JOBS
-from ndfold.backends import llvm
 from ndfold.backends.llvm import jit
 from ndfold.runtime import tasks
 
@@ -60,13 +59,10 @@ def gil_share(path, job):
         for owner, name in (
             (tasks, "fold_blocks"),
             (os, "preadv"),
-            (compiler, "_drive"),
-            (compiler, "_drive_all"),
+            (compiler, "drive"),
         ):
             wrapped = clocked(getattr(owner, name), "tasks" if owner is tasks else "released")
             patches.enter_context(mock.patch.object(owner, name, wrapped))
-        patches.callback(llvm._bound.cache_clear)
-        llvm._bound.cache_clear()
         for _ in range(2):  # the first round compiles
             spent.update(tasks=0.0, released=0.0)
             nf.compute(job(nf.open(path)), scheduler="sync")

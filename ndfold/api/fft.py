@@ -126,5 +126,5 @@ def ifftshift(x: ArrayLike, /, axes: int | Lengths = None) -> Array:
 
 
 def _shifted(x: Array, axes: int | Lengths, direction: int) -> Array:
-    chosen = checked_axes(tuple(axes) if np.iterable(axes) else axes, x.ndim)
+    chosen = checked_axes(axes, x.ndim)
     return roll(x, [direction * (x.shape[axis] // 2) for axis in chosen], chosen)

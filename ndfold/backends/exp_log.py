@@ -94,10 +94,21 @@ def exp(x: Expr) -> Expr:
 
 
 def exp_nonpositive(x: Expr) -> Expr:
-    """One factor is enough here: ``2**(n + 64)`` is always normal, and the series takes the rest."""
+    """One factor is enough here: ``2**(n + lift)`` is normal, or exactly 0 once the result vanishes."""
     form = _FORMATS[x.dtype]
-    value, bits = _reduced(where(_vanishes(x), 0.0, x), form.bias + 64, 2.0**-64)
-    return where(_vanishes(x), 0.0, value * bitcast(bits << form.fraction_bits, x.dtype))
+    lift = form.fraction_bits + 1
+    lowest = -(form.bias + lift) * math.log(2)
+    value, bits = _reduced(where(x < lowest, lowest, x), form.bias + lift, 2.0**-lift)
+    return value * bitcast(bits << form.fraction_bits, x.dtype)
+
+
+def _log_near_one(m: Expr, largest_s: float) -> Expr:
+    # log(1 + f) = 2 atanh(s) = 2s + 2s³/3 + ..., and 2s = f - s f keeps the first term exact.
+    f, terms = m - 1, _FORMATS[m.dtype].log_terms
+    s = f / (m + 1)
+    taylor = [Fraction(2, 2 * k + 3) for k in range(terms + 4)]
+    series = _polynomial(s * s, _economised(taylor, 0, largest_s**2, terms))
+    return _multiply_add(s, _multiply_add(s * s, series, -f), f)
 
 
 def _split_log(x: Expr) -> tuple[Expr, Expr]:
@@ -106,13 +117,8 @@ def _split_log(x: Expr) -> tuple[Expr, Expr]:
     subnormal, lift = x < 2.0 ** (1 - form.bias), form.fraction_bits + 1
     bits = bitcast(where(subnormal, x * 2.0**lift, x), form.integer)
     power = (bits - bitcast(coerce(math.sqrt(0.5), x.dtype), form.integer)) >> form.fraction_bits
-    f = bitcast(bits - (power << form.fraction_bits), x.dtype) - 1
-    n = cast(cast(power, I32), x.dtype)
-    # log(1 + f) = 2 atanh(s) = 2s + 2s³/3 + ..., and 2s = f - s f keeps the first term exact.
-    s = f / (f + 2)
-    taylor = [Fraction(2, 2 * k + 3) for k in range(form.log_terms + 4)]
-    series = _polynomial(s * s, _economised(taylor, 0, _LARGEST_S**2, form.log_terms))
-    return where(subnormal, n - lift, n), _multiply_add(s, _multiply_add(s * s, series, -f), f)
+    m, n = bitcast(bits - (power << form.fraction_bits), x.dtype), cast(cast(power, I32), x.dtype)
+    return where(subnormal, n - lift, n), _log_near_one(m, _LARGEST_S)
 
 
 def _with_edges(x: Expr, logarithm: Expr) -> Expr:
@@ -125,9 +131,16 @@ def log(x: Expr) -> Expr:
     return _with_edges(x, _multiply_add(n, high, _multiply_add(n, low, small)))
 
 
-def log_positive(x: Expr) -> Expr:
+def log_finite(x: Expr) -> Expr:
     n, small = _split_log(x)
-    return _multiply_add(n, math.log(2), small)
+    return where(x < 0, np.nan, _multiply_add(n, math.log(2), small))
+
+
+def log_finite_avx512(x: Expr) -> Expr:
+    """For float32. Its instructions take any number apart, with a mantissa from 3/4 to 3/2."""
+    m = elementwise("getmant", [x], F32)
+    n = elementwise("getexp", [x], F32) - elementwise("getexp", [m], F32)
+    return _multiply_add(where(n < -256, -256.0, n), math.log(2), _log_near_one(m, 1 / 5))
 
 
 def log2(x: Expr) -> Expr:

@@ -68,7 +68,7 @@ _RULES: list[tuple[str, str, Callable[..., Expr]]] = [
     ("right_shift", "iu", lambda x, count: _shift("shift_down", x, count)),
     ("exp", "f", exp_log.exp),
     ("exp_nonpositive", "f", exp_log.exp_nonpositive),
-    ("log_positive", "f", exp_log.log_positive),
+    ("log_finite", "f", exp_log.log_finite),
     ("log", "f", exp_log.log),
     ("log2", "f", exp_log.log2),
     ("log1p", "f", exp_log.log1p),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ndfold.backends.numpy.evaluate import number
 from ndfold.backends.schedule import Sweep
+from ndfold.expr.folds import sampled
 from ndfold.expr.indexing import Shape, dense_strides
 
 
@@ -32,9 +33,9 @@ def merged_loops(sweep: Sweep, shape: Shape) -> list[Loop]:
         ordered = sorted(axes)
         steps.append(dict(zip(ordered, dense_strides(tuple(shape[a] for a in ordered)), strict=True)))
     steps += [dict(index.attr[1]) for _, index in sweep.indices]
-    loops: list[Loop] = []
+    loops, lengths = list[Loop](), sampled(shape, sweep.reduced) if sweep.samples else shape
     for axis in sorted(sweep.axes):
-        loop = Loop(shape[axis], axis in sweep.reduced, tuple(step.get(axis, 0) for step in steps))
+        loop = Loop(lengths[axis], axis in sweep.reduced, tuple(step.get(axis, 0) for step in steps))
         spans = tuple(stride * loop.length for stride in loop.strides)
         if loop.length == 1:
             continue

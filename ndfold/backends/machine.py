@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import array
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ndfold.backends.numpy import evaluate, segments
-from ndfold.backends.protocol import OFFSETS, Backend, Launch, Line, Place
+from ndfold.backends.protocol import OFFSETS, Backend, Call, Launch, Place
 from ndfold.backends.schedule import Schedule, Sweep
 from ndfold.backends.workspace import aligned, shaped
 from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Axes, Box, Shape, volume
-from ndfold.expr.program import ENTRIES, SLICES
+from ndfold.expr.program import ENTRIES, SLICES, Instruction
 
 Tile = NDArray[Any]
 
 # Given the block and a spare tile, it gives that tile filled, or the data where it lies.
 Reader = Callable[[Box, Tile], Tile]
+
+# Given a read, an output or an index, and any spare tile for it with its place, it says where that is.
+Locator = Callable[[Instruction, Any, Place], Place]
 
 # The fixed bases are the scratch buffer and three states. Reads, outputs and indices follow.
 _SCRATCH, _STATES, _FIXED_BASES = 0, 1, 4
@@ -45,16 +47,6 @@ class Buffer(NamedTuple):
 
     memory: Tile
     address: int
-
-
-class Recording(NamedTuple):
-    """Calls for a batch. They point into the other fields, so keep all of it until they have run."""
-
-    calls: Tile
-    states: Tile  # to be filled in: for each block, the addresses of the outgoing state and the incoming ones
-    status: Tile  # how many reads failed, and the nanoseconds that they took
-    bytes_read: int
-    launches: list[Launch]
 
 
 class _Binding(NamedTuple):
@@ -133,52 +125,21 @@ class Machine:
         return [tiles[n] for n in self._outputs]
 
     def recorded(
-        self,
-        box: Box,
-        axis: int,
-        count: int,
-        outputs: Sequence[Line | None],
-        reads: Callable[[int, Tile], Line | None] | None,
-    ) -> Recording | None:
-        """The calls that `run` would make for `count` blocks from `box` on, if all can be in a batch."""
-        shape = tuple(map(len, box))
+        self, shape: Shape, scratch: int, states: Sequence[Place], locate: Locator | None = None
+    ) -> Iterator[Call]:
+        """The calls that `run` would make, if it leaves nothing to NumPy. `scratch` is a base.
+
+        `locate` is asked about each read just before the call that needs it.
+        """
         own, _, steps = self._bindings.get(shape) or self._bind(shape)
-        lines = dict(zip(self._outputs, outputs, strict=True))
-        for n, (_, _, _, (offset, sizes)) in self._indices.items():
-            start = offset + sum([size * box[k].start for k, size in sizes])
-            lines[~n] = Line(start, dict(sizes).get(axis, 0) * shape[axis])
-        status, launches, offsets, nbytes = np.zeros(2, np.int64), list[Any](), list[Line](), 0
-        for step in steps:
+        bases = [Place(scratch, 0)] * len(self._bases)
+        bases[_STATES : _STATES + len(states)] = states
+        for step in *((n,) for n in self._outputs), *((~n,) for n in self._indices), *steps:
             if not isinstance(step, tuple):
-                launches.append(step)
-                continue
-            op, _, _, attr = self._code[n := step[0]]
-            if op != "read" or reads is None or (line := reads(attr[0], own[n])) is None:
-                return None
-            lines[n], nbytes = line, nbytes + own[n].nbytes
-            if line.file is not None:
-                address, base = (
-                    self._scratch.address + self._schedule.offsets[n],
-                    len(self._bases) + len(offsets),
-                )
-                launches.append(
-                    self._backend.reader(line.file, address, own[n].nbytes, base, status.ctypes.data)
-                )
-                lines[n] = Line(address, 0)
-                offsets.append(line)
-        columns = [Line(self._scratch.address, 0)] * len(self._bases) + offsets
-        for key, line in lines.items():
-            if line is None:
-                return None
-            columns[self._places[key].base] = line
-        starts, strides = np.array([line[:2] for line in columns]).T
-        bases = np.ascontiguousarray(starts + np.arange(count)[:, None] * strides)
-        calls = np.empty((count, len(launches), 2), np.int64)
-        calls[..., 0] = [launch.table for launch in launches]
-        calls[..., 1] = bases.ctypes.data + np.arange(count)[:, None] * bases.strides[0]
-        return Recording(
-            calls.reshape(-1, 2), bases[:, _STATES:_FIXED_BASES], status, count * nbytes, launches
-        )
+                yield step, tuple(bases)
+            elif locate is not None:
+                spare = Place(scratch, self._schedule.offsets.get(key := step[0], 0))
+                bases[self._places[key].base] = locate(self._code[max(key, ~key)], own.get(key), spare)
 
     def _evaluate(self, step: tuple[int, ...], tiles: dict[int, Any], box: Box) -> None:
         instructions, outs, site = [self._code[n] for n in step], [tiles[n] for n in step], self._backend.site

@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import platform
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ndfold.backends.site import HOST, Site
 from ndfold.expr.dtypes import DType
@@ -26,15 +26,22 @@ class Place(NamedTuple):
 OFFSETS = -(2**40)  # among places, the key of a ragged block's offsets
 
 Launch = Callable[["array.array[int]"], None]  # takes the address of each base
-Batch = Callable[[Any], None]  # takes rows of two addresses: a launch's `table`, and its bases
+Call = tuple[Launch, Sequence[Place]]  # with each of its bases as a place among another launch's
 
 
-class Line(NamedTuple):
-    """Where a tile is for each block of a strip: an address or, in an open `file`, an offset."""
+class Recorder(Protocol):
+    """Joins a backend's launches and reads into a tape: one launch, which holds no GIL."""
 
-    start: int
-    step: int
-    file: int | None = None
+    def tape(self, calls: Sequence[Call]) -> Launch: ...
+
+    def reader(self, nbytes: int, runs: int, step: int) -> Launch:
+        """Reads `runs` of `nbytes` that start `step` apart.
+
+        Its bases are the tile, the offset, the file, and two int64 that count failures and nanoseconds.
+        """
+
+    def copier(self, lengths: Shape, strides: Shape, itemsize: int) -> Launch:
+        """Its bases are the tile and the first element. `strides` are in elements."""
 
 
 class Backend:
@@ -78,13 +85,8 @@ class Backend:
         """The code that it generates for a sweep. This works even where the backend cannot run."""
         return []
 
-    def batch(self) -> Batch | None:
-        """A function that makes many launches in one call, if its launches have a `table`."""
+    def recorder(self) -> Recorder | None:
         return None
-
-    def reader(self, file: int, address: int, nbytes: int, base: int, status: int) -> Launch:
-        """For a batch: a read from the offset that `base` has. At `status` it counts failures and time."""
-        raise NotImplementedError
 
     def bind(self, sweeps: Sequence[Sweep], shape: Shape, places: dict[int, Place]) -> Launch:
         """A function that runs `sweeps`, in order, on blocks of this shape."""

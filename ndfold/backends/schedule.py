@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -30,7 +31,7 @@ RECOMPUTE_COST = 12
 SWEEP_COST = 240
 SWEEP_FOLDS = 16
 SWEEP_TILES, SWEEP_ELEMENTS = 16, 2**22  # of full-size inputs, each of which needs a buffer at once
-_COSTS = {"exp": 20, "exp_nonpositive": 15, "log": 25, "log_positive": 20, "log2": 25, "log1p": 30}
+_COSTS = {"exp": 20, "exp_nonpositive": 15, "log": 25, "log_finite": 20, "log2": 25, "log1p": 30}
 
 
 class Sweep(NamedTuple):
@@ -44,6 +45,7 @@ class Sweep(NamedTuple):
     axes: Axes
     reduced: Axes
     by_slice: bool = False  # it walks a ragged block one slice at a time
+    samples: bool = False  # it has only folds named "sample". In a ragged block, those take everything
 
 
 # A sweep, or the positions of a read, of a NumPy op or of the parts of a NumPy fold.
@@ -59,6 +61,16 @@ class Schedule(NamedTuple):
     spare_bytes: int  # what a step takes from the workspace beside that
     allocated_bytes: int  # what a library allocates for one
 
+    @property
+    def native(self) -> bool:
+        """Whether it leaves nothing to NumPy."""
+        code = self.program.instructions
+        return all(isinstance(step, Sweep) or code[step[0]].op == "read" for step in self.steps)
+
+
+def cost(instructions: Iterable[Instruction]) -> int:
+    return sum([_COSTS.get(op, op not in SCALARS) for op, _, _, _ in instructions])
+
 
 @dataclass
 class _Group:
@@ -66,6 +78,7 @@ class _Group:
 
     compiled: bool
     axes: Axes
+    samples: bool
     reduced: Axes | None = None
     members: list[int] = field(default_factory=list)
     body: set[int] = field(default_factory=set)
@@ -107,14 +120,27 @@ class _Scheduler:
         return ENTRIES if self.ragged else self.axes[n] | instruction.attr[1]
 
     def cost(self, values: set[int]) -> int:
-        return sum([_COSTS.get(self.code[n].op, self.code[n].op not in SCALARS) for n in values])
+        return cost([self.code[n] for n in values])
+
+    def samples(self, n: int) -> bool:
+        return self.code[n].op == "fold" and self.code[n].attr[0] == "sample" and not self.ragged
+
+    def in_order(self) -> list[int]:
+        """The anchors. Samples and what follows from them go first, so that other folds can join those."""
+        early = set[int]()
+        for n, instruction in enumerate(self.code):
+            if self.samples(n) or early.intersection(instruction.args):
+                early.add(n)
+        for n in reversed(range(len(self.code))):
+            early.update(self.code[n].args if n in early else ())
+        return sorted(self.anchors, key=lambda n: (n not in early, n))
 
     def needs(self, values: set[int]) -> set[int]:
         return {a for n in values for a in self.code[n].args if a in self.anchors} - values
 
     def groups(self) -> list[_Group]:
         units: dict[object, list[int]] = defaultdict(list)  # the parts of a fold stay together
-        for n in sorted(self.anchors):
+        for n in self.in_order():
             op, args, _, attr = self.code[n]
             if op not in ("read", "state"):
                 units[(args, attr[:-1]) if op in ("fold", "bulk") else n].append(n)
@@ -132,7 +158,7 @@ class _Scheduler:
                 group = groups[number]
                 if (
                     group.compiled
-                    and group.axes == self.space(first)
+                    and (group.axes, group.samples) == (self.space(first), self.samples(first))
                     and (reduced is None or group.reduced in (None, reduced))
                     and group.cost + self.cost(body - group.body) <= SWEEP_COST
                     and group.folds + folds <= SWEEP_FOLDS
@@ -141,7 +167,10 @@ class _Scheduler:
                 ):
                     break
             else:
-                number, group = len(groups), _Group(self.compiled[first], self.space(first))
+                number, group = (
+                    len(groups),
+                    _Group(self.compiled[first], self.space(first), self.samples(first)),
+                )
                 groups.append(group)
             group.members += members
             group.cost += self.cost(body - group.body)
@@ -177,7 +206,15 @@ class _Scheduler:
         reduced = group.reduced or frozenset()
         by_slice = self.ragged and group.axes == ENTRIES and any(axes == SLICES for _, axes in tiles)
         return Sweep(
-            tuple(body), stores, tiles, tuple(indices), tuple(scalars), group.axes, reduced, by_slice
+            tuple(body),
+            stores,
+            tiles,
+            tuple(indices),
+            tuple(scalars),
+            group.axes,
+            reduced,
+            by_slice,
+            group.samples,
         )
 
 
@@ -193,21 +230,22 @@ def schedule(program: Program, block: Shape, backend: Backend, ragged: bool = Fa
 
     steps: list[Step] = []
     offsets: dict[int, int] = {}
-    free: dict[int, list[int]] = defaultdict(list)
+    free: dict[tuple[Axes, int], list[int]] = defaultdict(list)
     end = spare = allocated = 0
 
-    def size(n: int) -> int:
-        return aligned(volume(block, scheduler.axes[n]) * code[n].dtype.itemsize)
+    def slots(n: int) -> list[int]:
+        """Only tiles of one layout share memory, so sweeps may take turns on a part of the block."""
+        return free[scheduler.axes[n], code[n].dtype.itemsize]
 
     for number, (group, needed) in enumerate(zip(groups, needs, strict=True)):
         reads = [n for n in sorted(needed) if code[n].op == "read" and n not in offsets]
         stored = [n for n in group.members if n in last_use or code[n].op in RESULTS]
         for n in reads + stored:
             if code[n].op != "keep":
-                if not free[size(n)]:
-                    free[size(n)].append(end)
-                    end += size(n)
-                offsets[n] = free[size(n)].pop()
+                if not slots(n):
+                    slots(n).append(end)
+                    end += aligned(volume(block, scheduler.axes[n]) * code[n].dtype.itemsize)
+                offsets[n] = slots(n).pop()
         steps += [(n,) for n in reads]
         steps.append(step := scheduler.sweep(group, stored) if group.compiled else tuple(group.members))
         first, elements = code[group.members[0]], volume(block, group.axes)
@@ -224,5 +262,5 @@ def schedule(program: Program, block: Shape, backend: Backend, ragged: bool = Fa
             spare = max(spare, elementwise_bytes(first, takes, elements, backend.site))
         for n in sorted(needed):
             if last_use[n] == number and n in offsets:
-                free[size(n)].append(offsets[n])
+                slots(n).append(offsets[n])
     return Schedule(program, tuple(scheduler.axes), tuple(steps), offsets, end, spare, allocated)

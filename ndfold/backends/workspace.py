@@ -47,10 +47,8 @@ class Statistics:
 
     capacity: int = 0
     peak: int = 0  # the most that was in use at once
-    cycles: int = 0  # outermost scopes
     allocations: int = 0  # of the arena
     spills: int = 0
-    spilled: int = 0
     poisoned: int = 0
 
 
@@ -104,7 +102,6 @@ class Workspace(threading.local):
             self._arena = self._allocate(wanted)
             self.statistics.capacity = wanted
             self.statistics.allocations += 1
-        self.statistics.cycles += mode != "bypass"
 
     def release(self) -> None:
         """Give the arena back. The next cycle makes a new one."""
@@ -127,7 +124,6 @@ class Workspace(threading.local):
         if fits:
             return shaped(self._arena if nbytes else self._allocate(0), start * bool(nbytes), shape, dtype)
         statistics.spills += 1
-        statistics.spilled += nbytes
         memory = self._allocate(nbytes)
         self._outside += [memory] * (self._mode == "poison")
         return shaped(memory, 0, shape, dtype)

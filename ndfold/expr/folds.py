@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ndfold.expr.dtypes import DType, bounds
 from ndfold.expr.functions import exponent, maximum, minimum, power_of_two, two_sum
+from ndfold.expr.indexing import Axes, Shape
 from ndfold.expr.node import Expr
 
 
@@ -20,6 +21,15 @@ class Fold(NamedTuple):
     identity: Callable[[DType], tuple[Any, ...]]  # given the first part's dtype
     combine: Callable[..., Sequence[Expr]]
     ufunc: str | None = None  # the op whose NumPy reduction is this fold, if there is one
+
+
+def sampled(shape: Shape, reduced: Axes) -> Shape:
+    """The leading part of a block that holds a sixteenth or more of each slice.
+
+    The cut axis stays longer than 1, so that its loop is not dropped and the last one has no gaps.
+    """
+    cut = min((axis for axis in reduced if shape[axis] > 1), default=None)
+    return tuple(max(-(-n // 16), 2) if axis == cut else n for axis, n in enumerate(shape))
 
 
 def normalised(parts: Sequence[Expr]) -> tuple[Expr, ...]:
@@ -48,6 +58,7 @@ FOLDS = {
     "sum": Fold(lambda _: (0,), lambda a, b: [a + b], "add"),
     # Of float32 terms from 0 to 1, widened. A backend may add four of them before it widens.
     "weights": Fold(lambda _: (0,), lambda a, b: [a + b], "add"),
+    "sample": Fold(lambda _: (0,), lambda a, b: [a + b], "add"),  # a sum over `sampled`
     "product": Fold(lambda _: (1,), lambda a, b: [a * b], "multiply"),
     # The new value goes first: its NaN test is then off the running value's critical path.
     "max": Fold(lambda dtype: bounds(dtype)[:1], lambda a, b: [maximum(b, a)], "maximum"),

@@ -28,9 +28,9 @@ def exp_nonpositive(x: Expr) -> Expr:
     return elementwise("exp_nonpositive", [x], x.dtype)
 
 
-def log_positive(x: Expr) -> Expr:
-    """log without its edge cases. At 0 it is finite, at infinity positive, and below 0 anything."""
-    return elementwise("log_positive", [x], x.dtype)
+def log_finite(x: Expr) -> Expr:
+    """log for a factor of x: at 0 it is finite, at infinity positive, and at NaN anything."""
+    return elementwise("log_finite", [x], x.dtype)
 
 
 def clip(x: Expr, low: Operand, high: Operand) -> Expr:

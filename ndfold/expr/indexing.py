@@ -130,6 +130,10 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
+def _is_vector(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim == 1
+
+
 def _position(part: Any, axis: int, length: int) -> int:
     if not _is_integer(part):
         raise IndexError(
@@ -181,7 +185,7 @@ def checked_axes(axis: Any, rank: int) -> tuple[int, ...]:
     """`axis` (None, an integer or several) as non-negative axes, in the order given."""
     if axis is None:
         return tuple(range(rank))
-    listed = axis if isinstance(axis, tuple | list) else [axis]
+    listed = list(axis) if isinstance(axis, tuple | list | range) or _is_vector(axis) else [axis]
     if not all(map(_is_integer, listed)):
         raise TypeError(f"axis must be None, an integer or a tuple of integers, not {axis!r}.")
     for a in listed:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
 
 from ndfold.backends.discovery import named
 from ndfold.backends.schedule import Sweep
-from ndfold.expr.indexing import Shape, axes_of, volume
-from ndfold.expr.node import Expr
-from ndfold.plan.passes import Pass
+from ndfold.expr.indexing import Shape
 from ndfold.plan.planner import Plan
 from ndfold.sizes import size_text
 from ndfold.storage.pieces import Lazy
@@ -126,7 +123,7 @@ def explain(
             work.routine.shape,
             work.routine.block,
             split.tasks,
-            bytes_read(work),
+            work.bytes_read,
             any(isinstance(s, Sparse) for s in work.sources),
         )
         for work, split in plan.passes
@@ -163,17 +160,6 @@ def _kernels(plan: Plan) -> tuple[str, ...]:
         for step in (*routine.each_block.steps, *routine.merge.steps, *routine.finish.steps):
             found += named(plan.backend).sources(step, routine.block) if isinstance(step, Sweep) else []
     return tuple(dict.fromkeys(found))
-
-
-def bytes_read(work: Pass) -> int:
-    """A source is read again for each block along the axes that it is broadcast over."""
-    total, grid = 0, work.routine.grid
-    for number, picks in work.routine.reads:
-        source = work.sources[number]
-        if not isinstance(source, Expr):
-            repeats = volume(grid, set(range(len(grid))) - axes_of(picks))
-            total += math.prod(len(pick.source) for pick in picks) * source.dtype.itemsize * repeats
-    return total
 
 
 def _counted(n: int, noun: str) -> str:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import math
+import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ndfold.backends.machine import StateLayout
 from ndfold.backends.schedule import Schedule, schedule
-from ndfold.expr.indexing import Axes, Box, Picks, Shape, axes_of
+from ndfold.expr.indexing import Axes, Box, Picks, Shape, axes_of, volume
 from ndfold.expr.node import Expr, node
 from ndfold.expr.program import Instruction, Program, flatten
 from ndfold.plan.feeds import Concatenated, Evaluated, Feed, Regrouped, Viewed, cuts_along
@@ -33,6 +36,7 @@ class Routine(NamedTuple):
     each_block: Schedule
     merge: Schedule
     finish: Schedule
+    token: str  # the same wherever this routine goes, and quicker to compare
     spread: int = 1  # see `Job`
     feed_bytes: int = 0  # what its feeds take from the host's workspace
 
@@ -41,6 +45,11 @@ class Routine(NamedTuple):
         """How many blocks there are along each axis. An empty axis has one."""
         axes = zip(self.shape, self.block, self.phase, strict=True)
         return tuple(max(-(-(n + phase) // length), 1) for n, length, phase in axes)
+
+    @property
+    def native(self) -> bool:
+        """Whether folding and merging leave nothing to NumPy."""
+        return self.each_block.native and self.merge.native
 
     def edge(self, axis: int, blocks: int) -> int:
         """Where so many blocks end along an axis."""
@@ -69,6 +78,16 @@ class Pass:
     @property
     def stored(self) -> list[Stored]:
         return [x for x in self.sources if isinstance(x, Stored) and not isinstance(x, Feed)]
+
+    @cached_property
+    def bytes_read(self) -> int:
+        """A source is read again for each block along the axes that it is broadcast over."""
+        total, grid = 0, self.routine.grid
+        for number, picks in self.routine.reads:
+            if not isinstance(source := self.sources[number], Expr):
+                repeats = volume(grid, set(range(len(grid))) - axes_of(picks))
+                total += math.prod(len(pick.source) for pick in picks) * source.dtype.itemsize * repeats
+        return total
 
     @property
     def label(self) -> str:
@@ -171,6 +190,7 @@ def _pass(jobs: list[Job], merged: Axes) -> Pass:
         each,
         merge,
         finish,
+        uuid.uuid4().hex,
         jobs[0].spread,
     )
     names = list(dict.fromkeys(name for job in jobs for name in job.names))

@@ -92,8 +92,10 @@ def make_plan(
     room = limit - held - arrived - (results if results < limit else 0)
 
     def fitted(work: Pass, threads: int) -> tuple[Split, int]:
+        targets = (requests[p.key].target for p in work.direct if isinstance(p.key, int))
+        writes = not all(target is None or isinstance(target, InMemory) for target in targets)
         elements = settings.element_threshold or default_threshold(
-            work.routine, resources.workers * resources.threads, on_device
+            work, resources.workers * resources.threads, on_device, writes
         )
         split = chunkwise(work, Split.by_thresholds(work.routine, elements, settings.tad_threshold))
         if split.tasks > MAX_TASKS:

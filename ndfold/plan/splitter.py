@@ -11,8 +11,11 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ndfold.backends.schedule import Sweep, cost
 from ndfold.expr.indexing import Axes, Box, Shape, volume
-from ndfold.plan.passes import Routine
+from ndfold.expr.node import Expr
+from ndfold.plan.passes import Pass, Routine
+from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import Cuts
 
 # A task costs Dask 1 to 2 ms, and covers at least this many elements where there are so many.
@@ -20,6 +23,8 @@ SMALLEST_TASK = 2**22
 # Tasks stay under a second or so, for progress and retries, until there would be too many.
 LARGEST_TASK = 2**27
 TASKS_PER_THREAD = 4
+PLAIN_TASK = 2**28  # in bytes: some 10 ms of plain work. Sharing that out more finely only costs
+_OPS_PER_BYTE = 8  # that a core does while it reads
 USUAL_TASKS = 4096
 MAX_TASKS = 2**20
 LARGE_STATE = 2**20  # in bytes
@@ -34,12 +39,26 @@ def halves(span: Box, merged: Axes) -> tuple[Box, Box] | None:
     return None
 
 
-def default_threshold(routine: Routine, threads: int, on_device: bool) -> int:
+def default_threshold(work: Pass, threads: int, on_device: bool, writes: bool) -> int:
     """A device is so much faster, and its blocks so much larger, that its tasks scale with them."""
+    routine, each = work.routine, TASKS_PER_THREAD
     size = math.prod(routine.shape) // routine.spread
     scale = max(math.prod(routine.block) // routine.spread // 2**20, 1) if on_device else 1
-    shared_out = -(-size // (TASKS_PER_THREAD * threads))
+    if not on_device and not writes and (effort := _plain_effort(work)) is not None:
+        each = min(max(effort // (PLAIN_TASK * threads), 1), each)
+    shared_out = -(-size // (each * threads))
     return max(min(max(shared_out, SMALLEST_TASK * scale), LARGEST_TASK * scale), 2 * size // USUAL_TASKS)
+
+
+def _plain_effort(work: Pass) -> int | None:
+    """A pass's time as that of reading so many bytes, if it only runs kernels on local, raw data."""
+    routine = work.routine
+    raw = (isinstance(s, Expr | InMemory) or (s.files and not s.grain) for s in work.sources)
+    if not routine.native or not all(raw):
+        return None
+    sweeps = (step for step in routine.each_block.steps if isinstance(step, Sweep))
+    arithmetic = sum(volume(routine.shape, sweep.axes) * cost(sweep.body) for sweep in sweeps)
+    return max(work.bytes_read, arithmetic // _OPS_PER_BYTE)
 
 
 class Split(NamedTuple):

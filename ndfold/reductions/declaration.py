@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from ndfold.expr import dtypes
 from ndfold.expr.dtypes import BOOL, F64, I32, I64, DType
 from ndfold.expr.folds import FOLDS
+from ndfold.expr.functions import equal, maximum
 from ndfold.expr.indexing import Axes
 from ndfold.expr.node import Expr, cast, const, node, where
 from ndfold.expr.program import Instruction, Program, arguments, flatten, rebuild
@@ -45,6 +46,17 @@ class Tile:
 
     def total(self, x: Expr) -> Expr:
         return self.fold("sum", x)[0]
+
+    def centre(self, x: Expr) -> Expr:
+        """The mean of a float64 or, where that saves a sweep, a value within 4 deviations of it.
+
+        The mean of a sixteenth of the values is that near, whichever they are.
+        """
+        if self.precise or self.mask is not None:
+            return self.total(x) / maximum(self.count(), 1)
+        # Unlike a constant 1, this one varies as `x` does, so the same sweep counts it.
+        [total], [count] = self.fold("sample", x), self.fold("sample", cast(equal(x, x), F64))
+        return total / maximum(count, 1)
 
     def largest(self, x: Expr) -> Expr:
         return self.fold("max", x)[0]

@@ -15,7 +15,7 @@ from ndfold.expr.functions import (
     isfinite,
     log,
     log1p,
-    log_positive,
+    log_finite,
     maximum,
     two_sum,
     widened,
@@ -186,7 +186,7 @@ class Entropy(_Weights):
         if self.normalize:
             return super().fold(tile, x)
         x = widened(x)
-        return bounded_total(tile, cast(x, F64) * cast(where(x < 0, np.nan, log_positive(x)), F64))
+        return bounded_total(tile, cast(x, F64) * cast(log_finite(x), F64))
 
     def merge(self, a: State, b: State) -> State:
         return super().merge(a, b) if self.normalize else a + b

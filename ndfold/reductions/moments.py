@@ -25,7 +25,7 @@ class Var(Reduction):
 
     # The corrected two-pass algorithm of Chan, Golub and LeVeque (1983). Each real component
     # keeps a centre near its mean, the bias Σ(x - centre) and the squares Σ(x - centre)², in
-    # units of 2**power. The bias holds what rounding the centre lost. A 64-bit integer does not
+    # units of 2**power. The bias holds what the centre is off by. A 64-bit integer does not
     # fit a float64, so those are measured from an `origin`, the smallest of them.
     name = "var"
     ddof: float = 0
@@ -41,7 +41,7 @@ class Var(Reduction):
             parts = components(x)
         moments = []
         for part in parts:
-            centre = tile.total(part) / maximum(count, 1)
+            centre = tile.centre(part)
             gap = part - centre
             squares = bounded_total(tile, gap * gap).value()
             moments.append(State(centre=centre, bias=tile.total(gap), squares=squares))

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from ndfold.backends.protocol import Line
 from ndfold.backends.site import Site
 from ndfold.devices import assign, on_device
 from ndfold.expr.indexing import Box, Picks, Shape, as_slice, footprint, locate
 from ndfold.storage.protocol import Handle, Values
+
+
+class Lattice(NamedTuple):
+    """`start` is an address or, in an open `file`, an offset. `strides` are along the domain, in bytes."""
+
+    file: int | None
+    start: int
+    strides: Shape
 
 
 class Access:
@@ -71,24 +78,24 @@ class Access:
             tile if view is not None and _is_tile(tile := self._as_tile(view), self._site.on_device) else None
         )
 
-    def line(self, strip: Box, axis: int, length: int, spare: Values | None = None) -> Line | None:
-        """Where the tiles of a strip's blocks are, if evenly spaced. Only one with a `spare` can be read."""
-        handle, stored = self._handle(), footprint(self._picks, strip)
-        if self._windowed or not all(stored):
+    def lattice(self, box: Box) -> Lattice | None:
+        """Where the values for `box` are, if in this process's memory or in a local file."""
+        if self._windowed or not all(stored := footprint(self._picks, box)):
             return None
-        view, found = handle.view(stored), list[tuple[int | None, int]]()
-        for span in (strip[axis][:length], strip[axis][length : 2 * length]):
-            box = (*strip[:axis], span, *strip[axis + 1 :])
-            if view is not None and (tile := self.place(box)) is not None:
-                found.append((None, tile.ctypes.data))
-            elif spare is not None and (
-                at := handle.extent(footprint(self._picks, box), self.as_stored(spare))
-            ):
-                found.append(at)
-            else:
-                return None
-        (file, first), (_, second) = found
-        return Line(first, second - first, file)
+        handle = self._handle()
+        if (view := handle.view(stored)) is None:
+            found: tuple[int | None, int, Shape] | None = handle.extent(stored)
+        else:
+            usable = not on_device(view) and view.flags.aligned and view.dtype.isnative
+            found = (None, view.ctypes.data, view.strides) if usable else None
+        if found is None:
+            return None
+        (file, start, steps), strides = found, [0] * len(box)
+        for (axis, source, _), span, step in zip(self._picks, stored, steps, strict=True):
+            if axis is not None:
+                strides[axis] = step if source.step > 0 else -step
+                start += 0 if source.step > 0 else (len(span) - 1) * step
+        return Lattice(file, start, tuple(strides))
 
     def write(self, box: Box, tile: Values) -> None:
         if tile.size:

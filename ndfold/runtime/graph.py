@@ -12,7 +12,6 @@ from dask.task_spec import DataNode, Task, TaskRef
 from ndfold.devices import to_host
 from ndfold.expr.indexing import Box, Picks, footprint
 from ndfold.expr.node import Expr
-from ndfold.plan.explain import bytes_read
 from ndfold.plan.feeds import reached
 from ndfold.plan.jobs import Product
 from ndfold.plan.passes import Pass
@@ -140,7 +139,7 @@ class _PassTasks:
     def add(self) -> None:
         routine = self.fused.routine
         title = ", ".join(self.fused.names) or self.fused.label
-        self.graph.stages.append(Stage(title, self.leaf_name, len(self.leaves), bytes_read(self.fused)))
+        self.graph.stages.append(Stage(title, self.leaf_name, len(self.leaves), self.fused.bytes_read))
         roots = [(0, n) if axis in routine.merged else self.cuts[axis] for axis, n in enumerate(routine.grid)]
         for _, span in cells(tuple(roots)):
             key = self.subtree(span)

@@ -79,7 +79,9 @@ def worker_budget(limit: int) -> int:
 
 def current(settings: Settings, scheduler: Any = None, num_workers: int | None = None) -> Scheduler:
     """An explicit `scheduler`, or else the active client, or else threads."""
-    get = dask.base.get_scheduler(scheduler=scheduler) or dask.threaded.get
+    # To look for a client, Dask imports distributed, which takes a fifth of a second.
+    chosen = scheduler is not None or dask.config.get("scheduler", None) or "distributed" in sys.modules
+    get = (dask.base.get_scheduler(scheduler=scheduler) if chosen else None) or dask.threaded.get
     client, distributed = getattr(get, "__self__", None), sys.modules.get("distributed")
     if distributed is not None and isinstance(client, distributed.Client):
         by_address = clients.workers(client)

@@ -1,98 +1,70 @@
-"""Running a strip of like blocks, with their reads and merges, in one call that holds no GIL.
+"""Running a strip of blocks, with their reads and merges, in one call that holds no GIL.
 
-Along a strip, every address and file offset advances evenly. The kernels and the merge tree are
-those of a block at a time, so no bit changes.
+All strips of one form share a tape. Its kernels and its merge tree are those of a block at a time,
+so no bit changes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from time import perf_counter
 
-import numpy as np
-
-from ndfold.backends.machine import Buffer, Machine
-from ndfold.backends.protocol import Batch
+from ndfold.backends.discovery import backends
+from ndfold.backends.machine import Buffer
 from ndfold.expr.indexing import Box
-from ndfold.plan.splitter import halves
+from ndfold.plan.memory import MAX_OPEN
 from ndfold.runtime.access import Access
 from ndfold.runtime.meter import TALLY
+from ndfold.runtime.tapes import Tape, record
 from ndfold.runtime.work import Work
-from ndfold.storage.protocol import Values
 
-# Fewer blocks do not repay the set-up, and more would delay a cancellation.
-SHORTEST, LONGEST = 4, 64
+LONGEST = 64  # blocks; more would delay a cancellation
 
 
 class Strips:
-    def __init__(
-        self,
-        work: Work,
-        batch: Batch,
-        fold: Machine,
-        reads: Sequence[Access],
-        outputs: Sequence[Access],
-    ) -> None:
-        self._routine, self._gate, self._batch, self._fold = work.routine, work.gate, batch, fold
-        self._reads, self._outputs = reads, outputs
-        self.possible = True  # until one is refused, as the others would then be
+    """Those of one task."""
 
-    def run(self, blocks: Box, merge: Machine | None = None, free: Sequence[Buffer] = ()) -> int | None:
-        """Give the place in `free` of the blocks' merged state, or None to have them run one by one."""
-        long = [axis for axis, span in enumerate(blocks) if len(span) > 1]
-        if not self.possible or len(long) != 1 or not SHORTEST <= len(blocks[long[0]]) <= LONGEST:
+    def __init__(self, work: Work, accesses: Sequence[Access], scratch: Sequence[Buffer]) -> None:
+        """`accesses` are the reads and then the outputs. `scratch` is for folding and for merging."""
+        self._routine, self._gate = work.routine, work.gate
+        self._accesses, self._scratch = accesses, scratch
+        self._recorder = backends()[work.routine.backend].recorder()
+        # A strip holds on to its files, so none may be closed to make room for another.
+        self.possible = len(work.sources) <= MAX_OPEN and work.routine.native
+
+    def run(self, blocks: Box, free: Sequence[Buffer]) -> int | None:
+        """Give the place in `free` of the blocks' merged state, or None to have them run in parts."""
+        if not self.possible or self._recorder is None or math.prod(map(len, blocks)) > LONGEST:
             return None
-        [axis], whole, start = long, self._routine.elements(blocks), perf_counter()
-        count, length = len(blocks[axis]), self._routine.block[axis]
-        if len(whole[axis]) != count * length:
+        self.possible = False  # unless this one runs, as the others would be refused too
+        routine, start, box = self._routine, perf_counter(), self._routine.elements(blocks)
+        lattices = [found for access in self._accesses if (found := access.lattice(box))]
+        if len(lattices) < len(self._accesses) or not all(box):
             return None
-        first = (*whole[:axis], whole[axis][:length], *whole[axis + 1 :])
-        self.possible = False
-        places = [output.line(whole, axis, length) for output in self._outputs]
-        folds = self._fold.recorded(
-            first, axis, count, places, lambda n, spare: self._reads[n].line(whole, axis, length, spare)
-        )
-        if folds is None:
+        # The first block's end and the box's lengths say where all the others end.
+        form = [
+            (len(r), len(s), routine.edge(a, r.start + 1) - s.start)
+            for a, (r, s) in enumerate(zip(blocks, box, strict=True))
+        ]
+        layouts = [(file is None, strides) for file, _, strides in lattices]
+        slot = _slot((self._recorder, routine.token, len(free), *form, *layouts))
+        if not slot:
+            slot.append(record(self._recorder, routine, self._scratch, blocks, lattices, len(free)))
+        if (tape := slot[0]) is None:
             return None
-        calls, result = folds.calls.reshape(count, -1, 2), 0
-        if merge is not None:
-            merges = merge.recorded(first, axis, count - 1, [], None)
-            if merges is None:
-                return None
-            into, joined, order, result = _tree(count, calls.shape[1], len(merges.calls) // (count - 1))
-            addresses = np.array([buffer.address for buffer in free])
-            folds.states[:, 0], merges.states[:] = addresses[into], addresses[joined]
-            calls = np.concatenate([folds.calls, merges.calls])[order]
         self._gate.check()
-        self._batch(calls)
-        failures, nanoseconds = folds.status
-        if failures:  # read again, in the way that says what is wrong
+        reading = tape.play(box, lattices, [buffer.address for buffer in (*self._scratch, *free)])
+        if reading is None:  # read again, in the way that says what is wrong
             return None
         self.possible, counts = True, TALLY.counts
-        counts.bytes_read += folds.bytes_read
-        counts.read_seconds += nanoseconds / 1e9
-        counts.kernel_seconds += perf_counter() - start - nanoseconds / 1e9
-        return result
+        counts.bytes_read += tape.bytes_read
+        counts.read_seconds += reading
+        counts.kernel_seconds += perf_counter() - start - reading
+        return tape.root
 
 
 @lru_cache(maxsize=256)
-def _tree(count: int, fold_calls: int, merge_calls: int) -> tuple[Values, Values, Values, int]:
-    """Each block's buffer, each merge's three, the order of all their calls, and the root's buffer."""
-    free, into = list(range(count + 1))[::-1], list[int]()
-    joined, order = list[tuple[int, int, int]](), list[int]()
-
-    def state_of(span: Box) -> int:
-        if not (children := halves(span, frozenset({0}))):
-            order.extend(range(len(into) * fold_calls, (len(into) + 1) * fold_calls))
-            into.append(free.pop())
-            return into[-1]
-        a, b = map(state_of, children)
-        first = count * fold_calls + len(joined) * merge_calls
-        order.extend(range(first, first + merge_calls))
-        joined.append((free.pop(), a, b))
-        free.extend([a, b])
-        return joined[-1][0]
-
-    root = state_of((range(count),))
-    return np.array(into), np.array(joined), np.array(order), root
+def _slot(_form: Hashable) -> list[Tape | None]:
+    return []

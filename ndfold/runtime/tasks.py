@@ -13,10 +13,9 @@ import numpy as np
 
 from ndfold.backends.discovery import backends
 from ndfold.backends.machine import Buffer, Machine, Reader
-from ndfold.backends.schedule import Schedule
 from ndfold.devices import assign
 from ndfold.expr.indexing import Box, Shape, as_slice, footprint
-from ndfold.plan.memory import MAX_OPEN, state_buffers, workspace_bytes
+from ndfold.plan.memory import state_buffers, workspace_bytes
 from ndfold.plan.splitter import halves
 from ndfold.runtime.access import Access
 from ndfold.runtime.feeding import Handles
@@ -87,23 +86,25 @@ class _Task:
         self.work, self.routine, self.span, self.cleanup = work, work.routine, span, cleanup
         self.pieces: list[Values | None] = []
         self.backend = backends()[self.routine.backend]
-        self.site, size = self.backend.site, self.routine.states.nbytes
-        self.free = [self.buffer(size) for _ in range(state_buffers(self.routine, tuple(map(len, span))))]
+        self.site, routine = self.backend.site, self.routine
+        sizes = [schedule.scratch_bytes for schedule in (routine.each_block, routine.merge, routine.finish)]
+        sizes += [routine.states.nbytes] * state_buffers(routine, tuple(map(len, span)))
+        memory = self.site.workspace.take((sum(sizes),))
+        address, edges = self.site.address(memory), itertools.accumulate(sizes, initial=0)
+        buffers = [Buffer(memory[a:b], address + a) for a, b in itertools.pairwise(edges)]
+        self.scratch, self.free = buffers[:3], buffers[3:]
+
+    @cached_property
+    def each_block(self) -> Machine:
+        return Machine(self.routine.each_block, self.backend, self.routine.states, self.scratch[0])
 
     @cached_property
     def merge(self) -> Machine:
-        return self.machine(self.routine.merge)
+        return Machine(self.routine.merge, self.backend, self.routine.states, self.scratch[1])
 
     @cached_property
     def finish(self) -> Machine:
-        return self.machine(self.routine.finish)
-
-    def buffer(self, nbytes: int) -> Buffer:
-        memory = self.site.workspace.take((nbytes,))
-        return Buffer(memory, self.site.address(memory))
-
-    def machine(self, schedule: Schedule) -> Machine:
-        return Machine(schedule, self.backend, self.routine.states, self.buffer(schedule.scratch_bytes))
+        return Machine(self.routine.finish, self.backend, self.routine.states, self.scratch[2])
 
     def opened(self, output: Output) -> Access:
         piece = None
@@ -161,32 +162,32 @@ class _Folding(_Task):
         ]
         self.reads = [TALLY.counts.reading(access.read) for access in accesses]
         self.outputs = [self.opened(output) for output in work.direct]
-        self.each_block = self.machine(self.routine.each_block)
-        # A strip holds on to its files, so none may be closed to make room for another.
-        batch = self.backend.batch() if len(work.sources) <= MAX_OPEN else None
-        self.strips = batch and Strips(work, batch, self.each_block, accesses, self.outputs)
+        self.strips = Strips(work, [*accesses, *self.outputs], self.scratch[:2])
 
     def run(self) -> Yield:
-        if self.routine.merged or not self.strips:
+        if self.routine.merged or not self.strips.possible:
             return super().run()
-        pending, state = [self.span], self.free[0]
+        pending = [self.span]
         while pending:  # with nothing to merge, any order will do
-            blocks = pending.pop()
-            if not (children := halves(blocks, frozenset(range(len(blocks))))):
-                self.work.gate.check()
-                _produce(self.each_block, self.routine.elements(blocks), (state,), self.outputs, self.reads)
-            elif self.strips.run(blocks) is None:
+            if self.strips.run(blocks := pending.pop(), self.free) is not None:
+                continue
+            if children := halves(blocks, frozenset(range(len(blocks)))):
                 pending += reversed(children)
+            else:
+                self.fold(blocks, self.free[0])
         return None, self.pieces
 
     def state_of(self, blocks: Box, row: int, box: Box) -> Buffer:
+        if (root := self.strips.run(blocks, self.free)) is not None:
+            return self.free.pop(root)
         if children := halves(blocks, self.routine.merged):
-            root = self.strips.run(blocks, self.merge, self.free) if self.strips else None
-            return self.merged(children, row, box) if root is None else self.free.pop(root)
-        self.work.gate.check()
-        state = self.free.pop()
-        _produce(self.each_block, self.routine.elements(blocks), (state,), self.outputs, self.reads)
+            return self.merged(children, row, box)
+        self.fold(blocks, state := self.free.pop())
         return state
+
+    def fold(self, block: Box, state: Buffer) -> None:
+        self.work.gate.check()
+        _produce(self.each_block, self.routine.elements(block), (state,), self.outputs, self.reads)
 
 
 class _Merging(_Task):

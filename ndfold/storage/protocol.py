@@ -47,8 +47,8 @@ class Handle(Closing):
         """Fill `out`, which may have any strides."""
         raise NotImplementedError
 
-    def extent(self, box: Box, out: Values) -> tuple[int, int] | None:
-        """A descriptor, and an offset that is linear in the box's place, if one read there fills `out`."""
+    def extent(self, box: Box) -> tuple[int, int, Shape] | None:
+        """If the box is in a local file, in native byte order: a descriptor, its offset and its strides."""
         return None
 
     def write(self, box: Box, values: Values) -> None:

@@ -82,11 +82,11 @@ class OpenStrided(Handle):
     def read(self, box: Box, out: Values) -> None:
         self._transfer(out.transpose(self._order), *self._place(box), reading=True)
 
-    def extent(self, box: Box, out: Values) -> tuple[int, int] | None:
-        values, (start, steps), file = out.transpose(self._order), self._place(box), self._channel.descriptor
-        split, _, gapless = _inner_run(values.shape, steps, values.itemsize, 0)
-        plain = gapless and not split and values.flags.c_contiguous and self._array.stored_dtype == out.dtype
-        return (file, start) if plain and file is not None else None
+    def extent(self, box: Box) -> tuple[int, int, Shape] | None:
+        array, file = self._array, self._channel.descriptor
+        if file is None or not array.stored_dtype.isnative:
+            return None
+        return file, self._place(box)[0], tuple([r.step * s for r, s in zip(box, array.strides, strict=True)])
 
     def write(self, box: Box, values: Values) -> None:
         self._transfer(values.transpose(self._order), *self._place(box), reading=False)

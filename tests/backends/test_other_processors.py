@@ -11,6 +11,8 @@ from scipy.special import entr, logsumexp
 
 import ndfold as nf
 from ndfold.backends.llvm import jit
+from ndfold.backends.llvm.driver import DRIVER
+from ndfold.backends.llvm.instructions import Processor
 
 DTYPES = [np.dtype(each) for each in ("f4", "f8", "f2", ml_dtypes.bfloat16, "i1")]
 
@@ -34,8 +36,11 @@ def data(dtype):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs x86-64 code")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_baseline_x86_64_is_right(dtype, monkeypatch):
-    baseline = jit.Compiler("x86-64", "")
+@pytest.mark.parametrize("features", ["", "+avx2,+fma,+f16c"])
+def test_older_x86_64_is_right(dtype, features, monkeypatch):
+    if features and not llvm.get_host_cpu_features()["avx2"]:
+        pytest.skip("this processor has no AVX2")
+    baseline = jit.Compiler("x86-64", features)
     monkeypatch.setattr(jit, "compiler", lambda: baseline)
     lazy, expected = zip(*jobs(data(dtype)), strict=True)
     with nf.options(backend="llvm"):
@@ -50,12 +55,15 @@ def test_baseline_x86_64_is_right(dtype, monkeypatch):
         ("aarch64-unknown-linux-gnu", "generic", r"\.2d"),
     ],
 )
-def test_it_compiles_with_no_unresolved_symbol(triple, cpu, register):
+def test_it_compiles_with_no_unresolved_symbol(triple, cpu, register, monkeypatch):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=2)
+    monkeypatch.setattr(jit.compiler(), "processor", Processor(has_half=True, avx512="avx512" in cpu))
     lazy = [job for dtype in DTYPES for job, _ in jobs(data(dtype))]
     kernels = nf.explain(*lazy, backend="llvm", source=True).source
     assembly = "".join(machine.emit_assembly(llvm.parse_assembly(kernel)) for kernel in kernels)
     assert re.search(register, assembly)
+    assert ("vgetmantps" in assembly) == ("avx512" in cpu)
     assert not re.findall(r"^\s*(?:callq?|bl)\s+(\S+)", assembly, re.MULTILINE)
+    assert "read_tile" in machine.emit_assembly(llvm.parse_assembly(DRIVER))

@@ -76,7 +76,7 @@ def test_outside_learns_from_the_first_cycle_only():
     workspace = Workspace()
     for nbytes in (640, 640, 6400, 6400):
         cycle(workspace, nbytes, spill="outside")
-    assert workspace.statistics == Statistics(640, 6400, cycles=4, allocations=1, spills=3, spilled=13440)
+    assert workspace.statistics == Statistics(640, 6400, allocations=1, spills=3)
 
 
 def test_fail_refuses_what_does_not_fit():

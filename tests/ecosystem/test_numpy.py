@@ -199,3 +199,13 @@ def test_what_xarray_expects_of_a_dask_collection(program):
 def test_chunks_cover_the_shape(shape):
     chunks = nf.ones(shape).chunks
     assert tuple(map(sum, chunks)) == shape and sum(map(len, chunks)) < 10**6
+
+
+def test_axes_as_an_array_or_a_range():
+    values = np.arange(24).reshape(2, 3, 4)
+    for call in (
+        lambda x: np.transpose(x, np.argsort([2, 0, 1])),
+        lambda x: np.flip(x, range(2)),
+        lambda x: np.tensordot(x, x, (range(1, 3), np.arange(1, 3))),
+    ):
+        np.testing.assert_array_equal(call(nf.asarray(values)).compute(), call(values))

@@ -1,4 +1,5 @@
 import dask
+import numpy as np
 import pytest
 
 import ndfold as nf
@@ -31,6 +32,11 @@ def test_many_output_slices_are_split_first_and_few_last():
 def test_default_tasks_follow_the_data_and_the_workers():
     assert counts(nf.ones(10**5).sum()) == (1,)
     assert counts(nf.ones(2**28).sum()) < counts(nf.ones(2**28).sum(), workers=4)
+
+
+def test_quick_work_is_cut_no_finer_than_the_threads_need():
+    x = nf.asarray(np.broadcast_to(np.float32(1), (2**14, 2**12)))
+    assert counts(x.sum(), workers=2) < counts(nf.sin(x).sum(), workers=2)
 
 
 @pytest.mark.parametrize("shape", [(1_250_000_000, 10_000), (3_500_000, 3_500_000), (10**4, 10**4, 125_000)])

@@ -8,6 +8,7 @@ import pytest
 import ndfold as nf
 from ndfold.backends.llvm import LLVMBackend
 from ndfold.runtime.strips import Strips
+from ndfold.runtime.tapes import Tape
 
 JOBS = {
     "whole": lambda x: (x.sum(), x.argmax(), x.var()),
@@ -19,9 +20,14 @@ JOBS = {
     "a new axis": lambda x: (x[:, None] * x[7]).sum((0, 1)),
     "generated": lambda x: nf.random(x.shape, seed=1, chunks=(3, -1)).mean(),
 }
-NOT_IN_STRIPS = {
+COPIED_FROM_MEMORY = {
     "backward": lambda x: x[::-1].argmin(),
+    "backward rows": lambda x: x[:, ::-1].argmin(1),
     "gaps": lambda x: x[::2, ::2].sum(),
+    "one column": lambda x: x[:, 5].var(),
+    "cut rows": lambda x: x[:, 3:30].logsumexp(1),
+}
+NOT_IN_STRIPS = {
     "assigned": lambda x: nf.concat([x[:9] + 1, x]).sum(),
     "left to numpy": lambda x: nf.sin(x).sum(),
 }
@@ -47,22 +53,58 @@ def path(tmp_path):
     return tmp_path / "x.npy"
 
 
-@pytest.mark.parametrize("job", JOBS | NOT_IN_STRIPS)
+@pytest.mark.parametrize("job", JOBS | COPIED_FROM_MEMORY | NOT_IN_STRIPS)
 @pytest.mark.parametrize("in_memory", [False, True])
 def test_no_bit_changes(job, in_memory, path, strips, monkeypatch):
     x = nf.asarray(np.load(path) if in_memory else nf.open(path), chunks=(3, -1))
-    lazy = (JOBS | NOT_IN_STRIPS)[job](x)
+    lazy = (JOBS | COPIED_FROM_MEMORY | NOT_IN_STRIPS)[job](x)
     batched = nf.compute(lazy)
-    assert any(strips) == (job in JOBS)
-    monkeypatch.setattr(LLVMBackend, "batch", lambda _: None)
+    assert any(strips) == (job in JOBS or (in_memory and job in COPIED_FROM_MEMORY))
+    monkeypatch.setattr(LLVMBackend, "recorder", lambda _: None)
     np.testing.assert_equal(batched, nf.compute(lazy))
 
 
-def test_a_file_cut_short_during_a_strip(path, strips, monkeypatch):
-    def batch(backend, whole=LLVMBackend.batch):
-        return lambda calls: os.truncate(path, 1000) or whole(backend)(calls)
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_blocks_cut_from_long_rows(in_memory, tmp_path, strips):
+    values = np.random.default_rng(0).integers(-99, 99, (7, 3 * 4096 + 2500))
+    np.save(tmp_path / "x.npy", values)
+    x = nf.asarray(values if in_memory else nf.open(tmp_path / "x.npy"), chunks=(3, 4096))
+    for axis in None, 0, 1:
+        strips.clear()
+        np.testing.assert_equal(
+            nf.compute(x.sum(axis), x.argmax(axis)), (values.sum(axis), values.argmax(axis))
+        )
+        assert strips and all(strips)
 
-    monkeypatch.setattr(LLVMBackend, "batch", batch)
+
+def test_arrays_of_one_form_share_a_tape_and_nothing_else(strips):
+    rng = np.random.default_rng(0)
+    for _ in range(150):
+        shape = tuple(rng.integers(1, 4, 3) * 3)
+        values = (
+            rng.integers(-99, 99, shape).astype(rng.choice(["i1", "i2", "i8"])).transpose(rng.permutation(3))
+        )
+        key = tuple(slice(rng.choice([None, 1]), None, rng.choice([1, 1, 2, -1])) for _ in shape)
+        x, wanted = nf.asarray(values, chunks=int(rng.integers(2, 5)))[key], values[key]
+        with nf.options(element_threshold=int(rng.choice([8, 64, 512]))):
+            np.testing.assert_equal(
+                nf.compute(x.argmax(), x.max(1), -x), (wanted.argmax(), wanted.max(1), -wanted)
+            )
+    assert any(strips)
+
+
+def test_a_field_of_packed_records(strips):
+    records = np.zeros(1000, "i1,f4")
+    records["f1"] = np.arange(1000)
+    assert nf.asarray(records["f1"], chunks=7).sum().compute() == 499_500
+
+
+def test_a_file_cut_short_during_a_strip(path, strips, monkeypatch):
+    def play(*args, whole=Tape.play):
+        os.truncate(path, 1000)
+        return whole(*args)
+
+    monkeypatch.setattr(Tape, "play", play)
     with pytest.raises(nf.SourceChangedError):
         nf.open(path, chunks=(3, -1)).sum().compute()
     assert strips and not any(strips)

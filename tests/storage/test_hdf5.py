@@ -2,6 +2,7 @@ import gc
 import os
 import pickle
 from collections import Counter
+from functools import partial
 
 import h5py
 import netCDF4
@@ -11,6 +12,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ndfold as nf
+from ndfold.runtime import strips
+from ndfold.runtime.tapes import Tape
 from ndfold.storage.formats import Asked, dispatch
 from ndfold.storage.location import Location
 from ndfold.storage.strided import Strided
@@ -180,9 +183,9 @@ def test_a_source_that_changes_during_a_computation(path, monkeypatch, layout, c
     write(path, **layout)
     write(path.with_name("new.h5"), DATA + 1, **layout)
     os.utime(path, (0, 0))
-    x, calls, preadv = nf.open(path, chunks=(7, 40)), iter(range(10**6)), os.preadv
+    x, calls = nf.open(path, chunks=(7, 40)), iter(range(10**6))
 
-    def changing(*args):
+    def changing(read, *args):
         if next(calls) == after:
             if change == "replaced":
                 os.replace(path.with_name("new.h5"), path)
@@ -190,9 +193,11 @@ def test_a_source_that_changes_during_a_computation(path, monkeypatch, layout, c
                 path.write_bytes(
                     path.with_name("new.h5").read_bytes()[: 99 if change == "truncated" else None]
                 )
-        return preadv(*args)
+        return read(*args)
 
-    monkeypatch.setattr(os, "preadv", changing)
+    monkeypatch.setattr(os, "preadv", partial(changing, os.preadv))
+    monkeypatch.setattr(Tape, "play", lambda *args, play=Tape.play: changing(play, *args))
+    monkeypatch.setattr(strips, "LONGEST", 2)
     try:
         total = x.sum().compute()
     except nf.SourceChangedError as error:

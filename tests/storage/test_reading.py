@@ -8,6 +8,7 @@ import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
+from ndfold.runtime.tapes import Tape
 
 CODES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
 
@@ -86,13 +87,19 @@ def test_strided_reads(tmp_path, order, dtype):
 @pytest.fixture
 def reads(monkeypatch):
     """The length of each read of a file."""
-    lengths, preadv = [], os.preadv
+    lengths, preadv, play = [], os.preadv, Tape.play
+
+    def played(tape, box, lattices, buffers):
+        if any(lattice.file is not None for lattice in lattices):
+            lengths.append(tape.bytes_read)
+        return play(tape, box, lattices, buffers)
 
     def counted(*args):
         lengths.append(preadv(*args))
         return lengths[-1]
 
     monkeypatch.setattr(os, "preadv", counted)
+    monkeypatch.setattr(Tape, "play", played)
     return lengths
 
 

@@ -9,7 +9,9 @@ from functools import lru_cache
 from ndfold.backends.llvm import instructions, jit
 from ndfold.backends.llvm.kernel import kernel_source
 from ndfold.backends.llvm.loops import arrange
-from ndfold.backends.protocol import Backend, Batch, Launch, Place
+from ndfold.backends.llvm.slabs import in_slabs
+from ndfold.backends.loops import scalar_words
+from ndfold.backends.protocol import Backend, Launch, Place, Recorder
 from ndfold.backends.schedule import Sweep
 from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Shape, volume
@@ -38,14 +40,12 @@ class LLVMBackend(Backend):
         return instructions.supports(instruction.op, takes, instruction.dtype)
 
     def sources(self, sweep: Sweep, shape: Shape) -> list[str]:
-        kernel, _ = arrange(sweep, shape, defaultdict(lambda: Place(0, 0)))
-        return [kernel_source(kernel, "kernel", has_half=True)]
+        processor = instructions.Processor(True, False) if self.obstacle() else jit.compiler().processor
+        kernel, _ = arrange(sweep, shape, defaultdict(lambda: Place(0, 0)), processor.avx512)
+        return [kernel_source(kernel, "kernel", processor)]
 
-    def batch(self) -> Batch | None:
-        return jit.compiler().run_batch
-
-    def reader(self, file: int, address: int, nbytes: int, base: int, status: int) -> Launch:
-        return jit.compiler().reader([file, address, nbytes, base, status])
+    def recorder(self) -> Recorder:
+        return jit.compiler()
 
     def bind(self, sweeps: Sequence[Sweep], shape: Shape, places: dict[int, Place]) -> Launch:
         return _bound(jit.compiler(), tuple(sweeps), shape, tuple(places.items()))
@@ -53,11 +53,11 @@ class LLVMBackend(Backend):
 
 @lru_cache(maxsize=512)
 def _bound(
-    compiler: jit.Compiler, sweeps: tuple[Sweep, ...], shape: Shape, placed: tuple[tuple[int, Place], ...]
+    compiler: jit.Compiler, sweeps: tuple[Sweep, ...], shape: Shape, places: tuple[tuple[int, Place], ...]
 ) -> Launch:
-    table, places = list[int](), dict(placed)
-    for sweep in sweeps:
-        kernel, arguments = arrange(sweep, shape, places)
-        table += [compiler.address(kernel), len(arguments), *arguments]
+    rows = []
+    for sweep, part, moved, fetch_next in in_slabs(sweeps, shape, dict(places)):
+        kernel, arguments = arrange(sweep, part, moved, compiler.processor.avx512, fetch_next)
+        rows.append((compiler.address(kernel), arguments + scalar_words(sweep, shape)))
     work = sum(volume(shape, sweep.axes) * len(sweep.body) for sweep in sweeps)
-    return compiler.launcher([*table, 0], brief=work < _BRIEF)
+    return jit.Table(compiler, rows, brief=work < _BRIEF)

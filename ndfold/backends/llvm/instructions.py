@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ndfold.backends.exp_log import log_finite_avx512
 from ndfold.backends.expansions import EXPANSIONS, PORTABLE_CASTS, by_kind, has_rule
-from ndfold.backends.llvm.loops import LANES
 from ndfold.expr.dtypes import BOOL, F16, F32, FLOAT8, I32, I64, NARROW, U64, DType, kind
 from ndfold.expr.program import Instruction, trace
 
@@ -43,11 +43,14 @@ _TEMPLATES = {
     "minimum": by_kind(i="@smin", ub="@umin"),
     "absolute": by_kind(f="@fabs"),
     **{op: by_kind(f=f"@{op}") for op in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
-    # Only expansions use these. A shift's count must be less than the width.
+    # Only expansions and folds use these. A shift's count must be less than the width.
+    "unordered": _infix(f="fcmp uno"),
     "multiply_add": by_kind(f="@fmuladd"),
     "shift_up": _infix(iu="shl"),
     "shift_down": _infix(i="ashr", u="lshr"),
 }
+# Each one's immediate arguments. For getmant, 15 asks for 3/4 to 3/2, and NaN below -0.
+_AVX512 = {"getexp": [], "getmant": [("i32", "15")]}
 _STRUCTURAL = ("const", "scalar", "size", "index", "where", "bitcast", "fold", "output", "keep")
 
 
@@ -69,45 +72,48 @@ def element_type(dtype: DType) -> str:
     return "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
 
 
-def vector_type(dtype: DType) -> str:
-    return f"<{LANES} x {element_type(dtype)}>"
-
-
-def suffix(dtype: DType) -> str:
-    """How an intrinsic's name spells the vector type."""
+def suffix(dtype: DType, lanes: int) -> str:
+    """How an intrinsic's name spells a vector type."""
     element = element_type(dtype)
-    return f"v{LANES}{element if element[0] == 'i' else f'f{8 * dtype.itemsize}'}"
+    return f"v{lanes}{element if element[0] == 'i' else f'f{8 * dtype.itemsize}'}"
+
+
+class Processor(NamedTuple):
+    has_half: bool  # it converts float16 by itself
+    avx512: bool
 
 
 class Vector(NamedTuple):
     text: str
     dtype: DType
+    lanes: int
+
+    @property
+    def type(self) -> str:
+        return f"<{self.lanes} x {element_type(self.dtype)}>"
 
     def __str__(self) -> str:
-        return f"{vector_type(self.dtype)} {self.text}"
-
-
-def literal(value: Any, dtype: DType) -> Vector:
-    return _literal(np.asarray(value, dtype).tobytes(), dtype)
+        return f"{self.type} {self.text}"
 
 
 @cache
-def _literal(bits: bytes, dtype: DType) -> Vector:
+def _literal(bits: bytes, dtype: DType) -> str:
     element = element_type(dtype)
     if element[0] == "i":
         text = str(int.from_bytes(bits, "little", signed=dtype != BOOL))
     else:
         text = f"0x{np.frombuffer(bits, dtype).astype(np.float64).view(np.uint64)[0]:016X}"
-    return Vector(f"splat ({element} {text})", dtype)
+    return f"splat ({element} {text})"
 
 
 class Emitter:
     """Collects the lines of one function, and the declarations that they need."""
 
-    def __init__(self, has_half: bool) -> None:
+    def __init__(self, lanes: int, processor: Processor) -> None:
+        self.lanes = lanes  # of the vectors that it is making
         self.lines: list[str] = []
         self.declarations: set[str] = set()
-        self._has_half = has_half  # the processor converts float16 by itself
+        self.processor = processor
         self._names = 0
 
     def name(self) -> str:
@@ -127,23 +133,41 @@ class Emitter:
         self.lines.append(call)
         return ""
 
+    def vector_type(self, dtype: DType) -> str:
+        return f"<{self.lanes} x {element_type(dtype)}>"
+
+    def vector(self, instruction: str, dtype: DType) -> Vector:
+        return Vector(self.emit(instruction), dtype, self.lanes)
+
+    def literal(self, value: Any, dtype: DType) -> Vector:
+        return Vector(_literal(np.asarray(value, dtype).tobytes(), dtype), dtype, self.lanes)
+
     def splat(self, value: str, dtype: DType) -> Vector:
-        vector = vector_type(dtype)
-        first = self.emit(f"insertelement {vector} poison, {element_type(dtype)} {value}, i32 0")
-        mask = f"<{LANES} x i32> zeroinitializer"
-        return Vector(self.emit(f"shufflevector {vector} {first}, {vector} poison, {mask}"), dtype)
+        element = element_type(dtype)
+        first = self.emit(f"insertelement <1 x {element}> poison, {element} {value}, i32 0")
+        return self.shuffled(Vector(first, dtype, 1), [0] * self.lanes)
+
+    def pieces(self, x: Vector, lanes: int) -> list[Vector]:
+        return [self.shuffled(x, range(start, start + lanes)) for start in range(0, x.lanes, lanes)]
+
+    def shuffled(self, x: Vector, lanes: Sequence[int], following: str = "poison") -> Vector:
+        order = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        return Vector(self.emit(f"shufflevector {x}, {x.type} {following}, {order}"), x.dtype, len(lanes))
 
     def inline(self, function: Callable[..., Any], args: Sequence[Vector]) -> list[Vector]:
         """Emit a function that is written in the expression language."""
         return trace(function, *(arg.dtype for arg in args)).call(args, self.elementwise)
 
     def select(self, condition: Vector, a: Vector, b: Vector) -> Vector:
-        return Vector(self.emit(f"select {condition}, {a}, {b}"), a.dtype)
+        return self.vector(f"select {condition}, {a}, {b}", a.dtype)
+
+    def apply(self, op: str, dtype: DType, *args: Vector) -> Vector:
+        return self.elementwise(Instruction(op, (), dtype), args)
 
     def elementwise(self, instruction: Instruction, args: Sequence[Vector]) -> Vector:
         op, _, dtype, attr = instruction
         if op == "const":
-            return _literal(attr, dtype)
+            return Vector(_literal(attr, dtype), dtype, self.lanes)
         if op == "where":
             return self.select(*args)
         if op == "cast":
@@ -151,32 +175,40 @@ class Emitter:
         if op == "bitcast":
             return self._convert("bitcast", args[0], dtype)
         given = args[0].dtype
+        if op in _AVX512:
+            return self._avx512(op, args[0])
+        if op == "log_finite" and self.processor.avx512 and given == F32 and self.lanes >= 16:
+            return self.inline(log_finite_avx512, args)[0]
         template = _TEMPLATES.get(op, {}).get(given.kind)
         if template is None:
             return self.inline(EXPANSIONS[op][given.kind], args)[0]
-        vector = vector_type(given)
+        vector = self.vector_type(given)
         if template[0] == "@":
-            typed = [(vector, arg.text) for arg in args]
-            return Vector(self.intrinsic(f"{template[1:]}.{suffix(given)}", vector, typed), dtype)
-        return Vector(self.emit(template.format(*(arg.text for arg in args), t=vector)), dtype)
+            name, typed = f"{template[1:]}.{suffix(given, self.lanes)}", [(vector, arg.text) for arg in args]
+            return Vector(self.intrinsic(name, vector, typed), dtype, self.lanes)
+        return self.vector(template.format(*(arg.text for arg in args), t=vector), dtype)
+
+    def _avx512(self, op: str, x: Vector) -> Vector:
+        """These take one register, so LLVM cannot split them."""
+        if x.lanes > 16:
+            low, high = (self._avx512(op, part) for part in self.pieces(x, x.lanes // 2))
+            return self.shuffled(low, range(x.lanes), high.text)
+        args = [(x.type, x.text), *_AVX512[op], (x.type, "poison"), ("i16", "-1"), ("i32", "4")]
+        return x._replace(text=self.intrinsic(f"x86.avx512.mask.{op}.ps.512", x.type, args))
 
     def _convert(self, how: str, x: Vector, dtype: DType) -> Vector:
-        return Vector(self.emit(f"{how} {x} to {vector_type(dtype)}"), dtype)
+        return self.vector(f"{how} {x} to {self.vector_type(dtype)}", dtype)
 
     def _cast(self, x: Vector, dtype: DType) -> Vector:
-        half = f"<{LANES} x half>"
-        if self._has_half and x.dtype == F16:
-            return Vector(
-                self.emit(f"fpext {half} {self.emit(f'bitcast {x} to {half}')} to {vector_type(F32)}"), F32
-            )
-        if self._has_half and dtype == F16:
-            return Vector(
-                self.emit(f"bitcast {half} {self.emit(f'fptrunc {x} to {half}')} to {vector_type(F16)}"), F16
-            )
+        half, wanted = f"<{self.lanes} x half>", self.vector_type(dtype)
+        if self.processor.has_half and x.dtype == F16:
+            return self.vector(f"fpext {half} {self.emit(f'bitcast {x} to {half}')} to {wanted}", dtype)
+        if self.processor.has_half and dtype == F16:
+            return self.vector(f"bitcast {half} {self.emit(f'fptrunc {x} to {half}')} to {wanted}", dtype)
         if (x.dtype, dtype) in PORTABLE_CASTS:
             return self.inline(PORTABLE_CASTS[x.dtype, dtype], [x])[0]
         if dtype == BOOL:
-            return self.elementwise(Instruction("not_equal", (), BOOL), [x, literal(0, x.dtype)])
+            return self.apply("not_equal", BOOL, x, self.literal(0, x.dtype))
         sign, grows = (
             "s" if x.dtype.kind == "i" else "u",
             x.dtype == BOOL or dtype.itemsize > x.dtype.itemsize,
@@ -187,7 +219,7 @@ class Emitter:
         if x.dtype.kind == "f":
             # As C compilers do for NumPy: convert to int32 or int64, then drop the upper bits.
             whole = self._convert("fptosi", x, I32 if np.can_cast(dtype, I32) else I64)
-            return self._cast(Vector(self.emit(f"freeze {whole}"), whole.dtype), dtype)
+            return self._cast(self.vector(f"freeze {whole}", whole.dtype), dtype)
         if element_type(x.dtype) == element_type(dtype):
-            return Vector(x.text, dtype)
+            return x._replace(dtype=dtype)
         return self._convert(("sext" if sign == "s" else "zext") if grows else "trunc", x, dtype)

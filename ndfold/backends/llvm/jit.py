@@ -4,103 +4,24 @@ from __future__ import annotations
 
 import array
 import ctypes
+import itertools
 import threading
-import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Any
+from typing import cast
 
+import numpy as np
+
+from ndfold.backends.llvm.driver import DRIVER
+from ndfold.backends.llvm.instructions import Processor
 from ndfold.backends.llvm.kernel import kernel_source
-from ndfold.backends.llvm.loops import Kernel
-from ndfold.backends.protocol import Launch
-
-# Calls each kernel in a table of (address, argument count, arguments...) that ends with 0, so
-# that all the sweeps of a block cost one release of the GIL.
-_DRIVER = """
-define void @drive(ptr %table, ptr %bases) nounwind {
-entry:
-  br label %next
-next:
-  %row = phi ptr [%table, %entry], [%following, %call]
-  %kernel = load ptr, ptr %row
-  %done = icmp eq ptr %kernel, null
-  br i1 %done, label %end, label %call
-call:
-  %count_at = getelementptr i64, ptr %row, i64 1
-  %count = load i64, ptr %count_at
-  %arguments = getelementptr i64, ptr %row, i64 2
-  call void %kernel(ptr %arguments, ptr %bases)
-  %following = getelementptr i64, ptr %arguments, i64 %count
-  br label %next
-end:
-  ret void
-}
-
-define void @drive_all(ptr %calls, i64 %count) nounwind {
-entry:
-  br label %next
-next:
-  %i = phi i64 [0, %entry], [%following, %call]
-  %done = icmp eq i64 %i, %count
-  br i1 %done, label %end, label %call
-call:
-  %table_at = getelementptr [2 x ptr], ptr %calls, i64 %i, i64 0
-  %bases_at = getelementptr [2 x ptr], ptr %calls, i64 %i, i64 1
-  %table = load ptr, ptr %table_at
-  %bases = load ptr, ptr %bases_at
-  call void @drive(ptr %table, ptr %bases)
-  %following = add i64 %i, 1
-  br label %next
-end:
-  ret void
-}
-"""
-
-# A kernel that reads from a file. Its arguments are those of `Compiler.reader`.
-_READER = f"""
-%Arguments = type {{i64, ptr, i64, i64, ptr, ptr, ptr}}
-
-define internal i64 @nanoseconds(ptr %clock) nounwind {{
-  %time = alloca {{i64, i64}}
-  call i32 %clock(i32 {time.CLOCK_MONOTONIC}, ptr %time)
-  %both = load {{i64, i64}}, ptr %time
-  %seconds = extractvalue {{i64, i64}} %both, 0
-  %part = extractvalue {{i64, i64}} %both, 1
-  %whole = mul i64 %seconds, 1000000000
-  %now = add i64 %whole, %part
-  ret i64 %now
-}}
-
-define void @read_tile(ptr %arguments, ptr %bases) nounwind {{
-  %given = load %Arguments, ptr %arguments
-  %wide_file = extractvalue %Arguments %given, 0
-  %tile = extractvalue %Arguments %given, 1
-  %nbytes = extractvalue %Arguments %given, 2
-  %base = extractvalue %Arguments %given, 3
-  %status = extractvalue %Arguments %given, 4
-  %pread = extractvalue %Arguments %given, 5
-  %clock = extractvalue %Arguments %given, 6
-  %file = trunc i64 %wide_file to i32
-  %offset_at = getelementptr i64, ptr %bases, i64 %base
-  %offset = load i64, ptr %offset_at
-  %before = call i64 @nanoseconds(ptr %clock)
-  %got = call i64 %pread(i32 %file, ptr %tile, i64 %nbytes, i64 %offset)
-  %after = call i64 @nanoseconds(ptr %clock)
-  %short = icmp ne i64 %got, %nbytes
-  %failed = zext i1 %short to i64
-  %spent = sub i64 %after, %before
-  %first = insertelement <2 x i64> poison, i64 %failed, i32 0
-  %added = insertelement <2 x i64> %first, i64 %spent, i32 1
-  %old = load <2 x i64>, ptr %status, align 8
-  %new = add <2 x i64> %old, %added
-  store <2 x i64> %new, ptr %status, align 8
-  ret void
-}}
-"""
+from ndfold.backends.llvm.loops import Kernel, copying
+from ndfold.backends.protocol import Call, Launch
+from ndfold.expr.indexing import Shape
 
 
 class Compiler:
-    """Holds the machine code of every kernel compiled so far. It is safe across threads."""
+    """A `Recorder` that holds the code of every kernel compiled so far. It is safe across threads."""
 
     def __init__(self, cpu: str | None = None, features: str | None = None) -> None:
         import llvmlite.binding as llvm  # only now, so that the numpy backend works without it
@@ -113,20 +34,16 @@ class Compiler:
         machine = llvm.Target.from_triple(triple).create_target_machine(
             cpu=self.cpu, features=features, opt=2, jit=True
         )
-        self._has_half = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
+        has_half = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
+        self.processor = Processor(has_half, "+avx512f" in features)
         self._parse = llvm.parse_assembly
         self._engine = llvm.create_mcjit_compiler(self._parse(""), machine)
         self._addresses: dict[Kernel, int] = {}
         self._lock = threading.Lock()
-        driver = self._compile(_DRIVER + _READER, "drive")
-        drive_all, self._read_tile = map(self._engine.get_function_address, ("drive_all", "read_tile"))
-        self._drive_all = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(drive_all)
-        system = ctypes.CDLL(None)
-        self._system = [
-            ctypes.cast(f, ctypes.c_void_p).value or 0 for f in (system.pread, system.clock_gettime)
-        ]
-        self._drive = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(driver)
-        self._drive_briefly = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(driver)
+        driver = self._compile(DRIVER, "drive")
+        self._run_at, self._read = map(self._engine.get_function_address, ("run_at", "read_tile"))
+        self.drive = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(driver)
+        self.drive_briefly = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(driver)
 
     def _compile(self, source: str, name: str) -> int:
         module = self._parse(source)
@@ -139,26 +56,50 @@ class Compiler:
         with self._lock:
             if kernel not in self._addresses:
                 name = f"kernel{len(self._addresses)}"
-                self._addresses[kernel] = self._compile(kernel_source(kernel, name, self._has_half), name)
+                self._addresses[kernel] = self._compile(kernel_source(kernel, name, self.processor), name)
             return self._addresses[kernel]
 
-    def launcher(self, rows: Sequence[int], brief: bool) -> Launch:
+    def tape(self, calls: Sequence[Call]) -> Launch:
+        tables = [cast(Table, launch) for launch, _ in calls]
+        rows = [
+            (self._run_at, [table.address, len(places), *itertools.chain(*places)])
+            for table, (_, places) in zip(tables, calls, strict=True)
+        ]
+        return Table(self, rows, brief=len(tables) == 1 and tables[0].brief, called=set(tables))
+
+    def reader(self, nbytes: int, runs: int, step: int) -> Launch:
+        return Table(self, [(self._read, [nbytes, runs, step, *_system_functions()])])
+
+    def copier(self, lengths: Shape, strides: Shape, itemsize: int) -> Launch:
+        kernel, arguments = copying(lengths, strides, np.dtype(f"u{itemsize}"))
+        return Table(self, [(self.address(kernel), arguments)])
+
+
+class Table:
+    """A launch: kernels' addresses, with their arguments."""
+
+    def __init__(
+        self,
+        compiler: Compiler,
+        rows: Sequence[tuple[int, list[int]]],
+        brief: bool = False,
+        called: Iterable[Table] = (),
+    ) -> None:
         """`brief` work keeps the GIL, since getting it back can take longer than the work."""
-        table, drive = array.array("q", rows), self._drive_briefly if brief else self._drive
+        words = (word for kernel, arguments in rows for word in (kernel, len(arguments), *arguments))
+        self._words = array.array("q", [*words, 0])
+        self._compiler, self._called = compiler, called  # the words point into these
+        self.address, self.brief = self._words.buffer_info()[0], brief
 
-        def launch(bases: array.array[int], owner: Compiler = self) -> None:  # its code must outlive this
-            drive(table.buffer_info()[0], bases.buffer_info()[0])
+    def __call__(self, bases: array.array[int]) -> None:
+        drive = self._compiler.drive_briefly if self.brief else self._compiler.drive
+        drive(self.address, bases.buffer_info()[0])
 
-        vars(launch)["table"] = table.buffer_info()[0]
-        return launch
 
-    def reader(self, arguments: Sequence[int]) -> Launch:
-        """See `Backend.reader`."""
-        given = [*arguments, *self._system]
-        return self.launcher([self._read_tile, len(given), *given, 0], brief=False)
-
-    def run_batch(self, calls: Any) -> None:
-        self._drive_all(calls.ctypes.data, calls.size // 2)
+@cache
+def _system_functions() -> list[int]:
+    system = ctypes.CDLL(None)
+    return [ctypes.cast(f, ctypes.c_void_p).value or 0 for f in (system.pread, system.clock_gettime)]
 
 
 @cache

@@ -9,15 +9,21 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ndfold.backends.loops import Loop, merged_loops, place_keys, scalar_words
+from ndfold.backends.loops import Loop, merged_loops, place_keys
 from ndfold.backends.protocol import OFFSETS, Place
 from ndfold.backends.schedule import Sweep
-from ndfold.expr.indexing import Shape
+from ndfold.expr.dtypes import DType
+from ndfold.expr.indexing import Shape, dense_strides, volume
 from ndfold.expr.program import ENTRIES, SLICES, Instruction
 
-# LLVM splits these vectors to suit the host, which gives it independent chains to overlap.
-# Sixteen lanes were a fifth slower with AVX-512, and about as fast with AVX2.
-LANES = 32
+# LLVM splits vectors to suit the host, which gives it independent chains to overlap. Four of them
+# are a fifth faster than two, so a fold takes more lanes at a turn than its running values have.
+LANES, RUNNING_LANES, WIDE_TURN = 32, 16, 64
+FEW_LANES = 8  # for little work, such as merging states: it compiles in a third of the time
+
+# How far ahead to fetch, in bytes. The processor's own prefetcher is a tenth slower, and more so
+# when a fold goes down columns, a band of rows at a time.
+_AHEAD, _AHEAD_IN_ROWS = 4096, 512
 
 # In units of the work on one vector: moving its lanes one by one, and folding them together.
 _GATHER_COST = 2
@@ -42,11 +48,18 @@ class Kernel(NamedTuple):
     kept: int
     reduced: int
     lanes_reduced: bool
+    lanes: int  # of a running value, and of a masked vector
+    turn: int  # the lanes of each whole turn: a multiple of those
     ragged: bool = False  # the last tile holds offsets, which say where each slice's lanes are
 
 
-def arrange(sweep: Sweep, shape: Shape, places: dict[int, Place]) -> tuple[Kernel, list[int]]:
-    """The kernel for a block of this shape, and its arguments."""
+def arrange(
+    sweep: Sweep, shape: Shape, places: dict[int, Place], wide: bool, fetch_next: bool = False
+) -> tuple[Kernel, list[int]]:
+    """The kernel for a block of this shape, and its arguments before the scalars.
+
+    `wide` is for 512-bit registers. With `fetch_next`, it fetches what follows its tiles as it works.
+    """
     if sweep.by_slice:
         return _by_slice(sweep, shape, places)
     tiles, loops = len(sweep.operands), merged_loops(sweep, shape)
@@ -67,22 +80,49 @@ def arrange(sweep: Sweep, shape: Shape, places: dict[int, Place]) -> tuple[Kerne
     reduced = [loop for loop in loops if loop.reduced] or [single] * folds
     nest = [*kept, *reduced, lane]
 
+    if lane.reduced:
+        narrow = all(i.dtype.itemsize < 8 for i in sweep.body if i.op in ("tile", "index"))
+        lanes, turn = RUNNING_LANES, WIDE_TURN if wide and narrow else LANES
+    else:
+        minor = OFFSETS not in places and LANES * volume(shape, sweep.axes) <= math.prod(shape)
+        lanes = turn = 1 if lane.length == 1 else FEW_LANES if minor or lane.length <= FEW_LANES else LANES
+
+    ahead = [_AHEAD_IN_ROWS if folds and not lane.reduced else _AHEAD] * len(lane.strides)
+    for op, _, dtype, k in sweep.body if fetch_next else ():
+        if op == "tile" and sweep.operands[k][1] == sweep.axes:
+            ahead[k] = volume(shape, sweep.axes) * dtype.itemsize
     spacing = tuple(min(stride, SCATTERED) for stride in lane.strides[:tiles])
     counts = len(sweep.indices), len(sweep.scalars), len(kept), len(reduced)
     arguments = [loop.length for loop in nest]
     for k, key in enumerate(place_keys(sweep)):
-        arguments += [*places[key], *(loop.strides[k] for loop in nest)]
-    arguments += scalar_words(sweep, shape)
-    return Kernel(sweep.body, sweep.stores, spacing, *counts, lane.reduced), arguments
+        arguments += [*places[key], ahead[k], *(loop.strides[k] for loop in nest)]
+    return Kernel(sweep.body, sweep.stores, spacing, *counts, lane.reduced, lanes, turn), arguments
+
+
+def copying(lengths: Shape, strides: Shape, dtype: DType) -> tuple[Kernel, list[int]]:
+    """A kernel that fills the tile at base 0 from strided memory at base 1. Gathers would be slower."""
+    body = (Instruction("tile", (), dtype, 1),)
+    kernel = Kernel(body, ((0, 0),), (ADJACENT, SCATTERED), 0, 0, len(lengths) - 1, 0, False, 1, 1)
+    return kernel, [*lengths, 0, 0, 0, *dense_strides(lengths), 1, 0, 0, *strides]
 
 
 def _by_slice(sweep: Sweep, shape: Shape, places: dict[int, Place]) -> tuple[Kernel, list[int]]:
     tiles = [*((places[n], axes) for n, axes in sweep.operands), (places[OFFSETS], SLICES)]
     arguments = [shape[0], 0]
     for place, axes in tiles:
-        arguments += [*place, int(axes == SLICES), int(axes == ENTRIES)]
+        arguments += [*place, _AHEAD, int(axes == SLICES), int(axes == ENTRIES)]
     spacing = tuple(ADJACENT if axes == ENTRIES else SAME for _, axes in tiles)
     kernel = Kernel(
-        sweep.body, sweep.stores, spacing, 0, len(sweep.scalars), 1, 0, lanes_reduced=True, ragged=True
+        sweep.body,
+        sweep.stores,
+        spacing,
+        0,
+        len(sweep.scalars),
+        1,
+        0,
+        True,
+        RUNNING_LANES,
+        LANES,
+        ragged=True,
     )
-    return kernel, arguments + scalar_words(sweep, shape)
+    return kernel, arguments

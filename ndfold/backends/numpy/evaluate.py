@@ -14,7 +14,7 @@ from ndfold.backends.numpy import subnormals
 from ndfold.backends.site import Site
 from ndfold.backends.workspace import ALIGNMENT
 from ndfold.expr.dtypes import F32, DType
-from ndfold.expr.folds import FOLDS
+from ndfold.expr.folds import FOLDS, sampled
 from ndfold.expr.indexing import Axes, Box, Shape, volume
 from ndfold.expr.ops import UFUNCS
 from ndfold.expr.program import Instruction, Program, trace
@@ -82,8 +82,8 @@ def _apply(instruction: Instruction, args: Sequence[Any], out: Tile) -> None:
             out.real, out.imag = args
         case "exp_nonpositive":
             np.exp(args[0], out=out)
-        case "log_positive":
-            np.log(np.maximum(args[0], np.finfo(out.dtype).smallest_subnormal, out=out), out=out)
+        case "log_finite":
+            np.maximum(np.log(args[0], out=out), out.dtype.type(-1000), out=out)
         case "require":
             if not np.all(args[0]):
                 error, message = instruction.attr
@@ -115,6 +115,9 @@ def fold_bytes(name: str, takes: tuple[DType, ...], elements: int, site: Site) -
 def _fold(name: str, args: Sequence[Any], axes: Axes, kept: Shape, box: Box, site: Site) -> Sequence[Any]:
     fold = FOLDS[name]
     shape = tuple(len(box[axis]) if axis in axes else n for axis, n in enumerate(kept))
+    if name == "sample":
+        shape = sampled(shape, axes)
+        args = [arg[tuple(map(slice, shape))] if arg.ndim else arg for arg in args]
     identity = fold.identity(args[0].dtype)
     if fold.ufunc and not site.on_device:  # CuPy's ufuncs do not reduce in a stated order
         out = site.workspace.take(kept, args[0].dtype)

@@ -1,0 +1,114 @@
+"""The fixed part of the native code. Each function has a kernel's signature."""
+
+import time
+
+# Calls each kernel in a table of (address, argument count, arguments...) that ends with 0, so
+# that all the sweeps of a block cost one release of the GIL.
+_DRIVE = """
+define void @drive(ptr %table, ptr %bases) nounwind {
+entry:
+  br label %next
+next:
+  %row = phi ptr [%table, %entry], [%following, %call]
+  %kernel = load ptr, ptr %row
+  %done = icmp eq ptr %kernel, null
+  br i1 %done, label %end, label %call
+call:
+  %count_at = getelementptr i64, ptr %row, i64 1
+  %count = load i64, ptr %count_at
+  %arguments = getelementptr i64, ptr %row, i64 2
+  call void %kernel(ptr %arguments, ptr %bases)
+  %following = getelementptr i64, ptr %arguments, i64 %count
+  br label %next
+end:
+  ret void
+}
+"""
+
+# Drives another table. Its arguments are that table, a count, and a place for each of its bases.
+_RUN_AT = """
+define void @run_at(ptr %arguments, ptr %outer) nounwind {
+entry:
+  %head = load {ptr, i64}, ptr %arguments
+  %table = extractvalue {ptr, i64} %head, 0
+  %count = extractvalue {ptr, i64} %head, 1
+  %bases = alloca i64, i64 %count
+  br label %next
+next:
+  %i = phi i64 [0, %entry], [%following, %next]
+  %following = add i64 %i, 1
+  %place_at = getelementptr {i64, i64}, ptr %arguments, i64 %following
+  %place = load {i64, i64}, ptr %place_at
+  %base = extractvalue {i64, i64} %place, 0
+  %offset = extractvalue {i64, i64} %place, 1
+  %origin_at = getelementptr i64, ptr %outer, i64 %base
+  %origin = load i64, ptr %origin_at
+  %address = add i64 %origin, %offset
+  %slot = getelementptr i64, ptr %bases, i64 %i
+  store i64 %address, ptr %slot
+  %more = icmp slt i64 %following, %count
+  br i1 %more, label %next, label %end
+end:
+  call void @drive(ptr %table, ptr %bases)
+  ret void
+}
+"""
+
+# See `Recorder.reader`. After that one's arguments come the C library's pread and clock_gettime.
+_READ_TILE = f"""
+%Arguments = type {{i64, i64, i64, ptr, ptr}}
+%Bases = type {{ptr, i64, i64, ptr}}
+
+define internal i64 @nanoseconds(ptr %clock) nounwind {{
+  %time = alloca {{i64, i64}}
+  call i32 %clock(i32 {time.CLOCK_MONOTONIC}, ptr %time)
+  %both = load {{i64, i64}}, ptr %time
+  %seconds = extractvalue {{i64, i64}} %both, 0
+  %part = extractvalue {{i64, i64}} %both, 1
+  %whole = mul i64 %seconds, 1000000000
+  %now = add i64 %whole, %part
+  ret i64 %now
+}}
+
+define void @read_tile(ptr %arguments, ptr %bases) nounwind {{
+entry:
+  %given = load %Arguments, ptr %arguments
+  %nbytes = extractvalue %Arguments %given, 0
+  %runs = extractvalue %Arguments %given, 1
+  %step = extractvalue %Arguments %given, 2
+  %pread = extractvalue %Arguments %given, 3
+  %clock = extractvalue %Arguments %given, 4
+  %places = load %Bases, ptr %bases
+  %tile = extractvalue %Bases %places, 0
+  %first = extractvalue %Bases %places, 1
+  %wide_file = extractvalue %Bases %places, 2
+  %status = extractvalue %Bases %places, 3
+  %file = trunc i64 %wide_file to i32
+  %before = call i64 @nanoseconds(ptr %clock)
+  br label %next
+next:
+  %left = phi i64 [%runs, %entry], [%fewer, %next]
+  %into = phi ptr [%tile, %entry], [%filled, %next]
+  %offset = phi i64 [%first, %entry], [%following, %next]
+  %got = call i64 %pread(i32 %file, ptr %into, i64 %nbytes, i64 %offset)
+  %fewer = sub i64 %left, 1
+  %filled = getelementptr i8, ptr %into, i64 %nbytes
+  %following = add i64 %offset, %step
+  %short = icmp ne i64 %got, %nbytes
+  %last = icmp eq i64 %fewer, 0
+  %stop = or i1 %short, %last
+  br i1 %stop, label %end, label %next
+end:
+  %after = call i64 @nanoseconds(ptr %clock)
+  %failed = zext i1 %short to i64
+  %spent = sub i64 %after, %before
+  %half = insertelement <2 x i64> poison, i64 %failed, i32 0
+  %added = insertelement <2 x i64> %half, i64 %spent, i32 1
+  %old = load <2 x i64>, ptr %status, align 8
+  %new = add <2 x i64> %old, %added
+  store <2 x i64> %new, ptr %status, align 8
+  ret void
+}}
+"""
+
+DRIVER = _DRIVE + _RUN_AT + _READ_TILE

@@ -1,0 +1,181 @@
+"""The part of a kernel that walks its tiles: arguments, loops, loads and stores.
+
+`loops.arrange` lays out the arguments: the loops' lengths; for each tile and then each index, its
+base, its offset, how far ahead to fetch and a stride for each loop; and the scalars' bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import count
+
+from ndfold.backends.llvm.instructions import Emitter, Processor, Vector, element_type, suffix
+from ndfold.backends.llvm.loops import ADJACENT, SAME, Kernel
+from ndfold.expr.dtypes import BOOL, I64, DType, unsigned
+
+Offsets = list[str]  # for each tile, in elements, and then for each index
+Running = list[Vector]  # the parts of every fold
+Mask = Vector | None  # which lanes count, at the end of a row
+
+_CACHE_LINE = 64
+
+
+def _in_memory(dtype: DType) -> DType:
+    return unsigned(dtype) if dtype == BOOL else dtype
+
+
+class Walker(Emitter):
+    def __init__(self, kernel: Kernel, processor: Processor) -> None:
+        super().__init__(kernel.lanes, processor)
+        self.kernel, self.block = kernel, "%entry"
+        self.lane = kernel.kept + kernel.reduced  # the number of the loop across lanes
+        slots = count()
+
+        def argument() -> str:
+            return self.word("%arguments", str(next(slots)))
+
+        self.lengths = [argument() for _ in range(self.lane + 1)]
+        self.starts, self.ahead, self.strides = [], [], []
+        for k in range(len(kernel.spacing) + kernel.indices):
+            is_tile = k < len(kernel.spacing)
+            start = self.emit(f"add i64 {self.word('%bases', argument())}, {argument()}")
+            self.starts.append(self.emit(f"inttoptr i64 {start} to ptr") if is_tile else start)
+            self.ahead.append(argument())
+            self.strides.append([argument() for _ in self.lengths])
+            if is_tile and kernel.spacing[k] in (SAME, ADJACENT):
+                self.strides[k][self.lane] = str(kernel.spacing[k])
+        self.scalars = [argument() for _ in range(kernel.scalars)]
+
+    def word(self, table: str, slot: str) -> str:
+        return self.emit(f"load i64, ptr {self.emit(f'getelementptr i64, ptr {table}, i64 {slot}')}")
+
+    def scalar(self, number: int, dtype: DType) -> Vector:
+        word, bits = self.scalars[number], "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
+        value = word if bits == "i64" else self.emit(f"trunc i64 {word} to {bits}")
+        return self.splat(self.emit(f"bitcast {bits} {value} to {element_type(dtype)}"), dtype)
+
+    # Loops
+
+    def loop(
+        self, stop: str, step: int, running: Running, turn: Callable[[str, Running], Running]
+    ) -> Running:
+        """``for i in range(0, stop, step): running = turn(i, running)``."""
+        before, (inside, after, i) = self.block, (self.name() for _ in range(3))
+        carried = [value._replace(text=self.name()) for value in running]
+        self.lines.append(f"br i1 {self.emit(f'icmp sgt i64 {stop}, 0')}, label {inside}, label {after}")
+        self.enter(inside)
+        top = len(self.lines)
+        turned = turn(i, carried)
+        following = self.emit(f"add nuw nsw i64 {i}, {step}")
+        self.lines.append(
+            f"br i1 {self.emit(f'icmp slt i64 {following}, {stop}')}, label {inside}, label {after}"
+        )
+        merges = [
+            f"phi {a.type} [{a.text}, {before}], [{b.text}, {self.block}]"
+            for a, b in zip(running, turned, strict=True)
+        ]
+        self.lines[top:top] = [
+            f"{i} = phi i64 [0, {before}], [{following}, {self.block}]",
+            *(f"{value.text} = {merge}" for value, merge in zip(carried, merges, strict=True)),
+        ]
+        self.enter(after)
+        return [value._replace(text=self.emit(merge)) for value, merge in zip(running, merges, strict=True)]
+
+    def enter(self, block: str) -> None:
+        self.block = block
+        self.lines.append(f"{block[1:]}:")
+
+    def advanced(self, at: Offsets, loop: int, i: str) -> Offsets:
+        moves = [self.emit(f"mul i64 {i}, {strides[loop]}") for strides in self.strides]
+        return [self.emit(f"add i64 {offset}, {move}") for offset, move in zip(at, moves, strict=True)]
+
+    def nest(
+        self, loops: range, at: Offsets, running: Running, inner: Callable[[Offsets, Running], Running]
+    ) -> Running:
+        if not loops:
+            return inner(at, running)
+
+        def turn(i: str, carried: Running) -> Running:
+            return self.nest(loops[1:], self.advanced(at, loops[0], i), carried, inner)
+
+        return self.loop(self.lengths[loops[0]], 1, running, turn)
+
+    def across_lanes(
+        self, at: Offsets, running: Running, inner: Callable[[Offsets, Running, Mask], Running]
+    ) -> Running:
+        """The loop across lanes: whole turns, and then masked vectors for what is left."""
+        length, turn = self.lengths[self.lane], self.kernel.turn
+        whole, left = self.emit(f"and i64 {length}, {-turn}"), self.emit(f"and i64 {length}, {turn - 1}")
+        running = self.loop(
+            whole, turn, running, lambda i, r: inner(self.advanced(at, self.lane, i), r, None)
+        )
+
+        def masked(i: str, carried: Running) -> Running:
+            mask = self.apply(
+                "less", BOOL, self.lane_numbers(), self.splat(self.emit(f"sub i64 {left}, {i}"), I64)
+            )
+            return inner(self.advanced(at, self.lane, self.emit(f"add i64 {whole}, {i}")), carried, mask)
+
+        return running if turn == 1 else self.loop(left, self.lanes, running, masked)
+
+    def lane_numbers(self) -> Vector:
+        return Vector(f"<{', '.join(f'i64 {lane}' for lane in range(self.lanes))}>", I64, self.lanes)
+
+    def lane_steps(self, k: int) -> Vector:
+        return self.apply("multiply", I64, self.lane_numbers(), self.splat(self.strides[k][self.lane], I64))
+
+    def index(self, number: int, at: Offsets) -> Vector:
+        k = len(self.kernel.spacing) + number
+        first = self.splat(self.emit(f"add i64 {self.starts[k]}, {at[k]}"), I64)
+        return self.apply("add", I64, first, self.lane_steps(k))
+
+    # Memory
+
+    def pointer(self, k: int, offset: str, dtype: DType) -> str:
+        return self.emit(f"getelementptr {element_type(dtype)}, ptr {self.starts[k]}, i64 {offset}")
+
+    def masked(self, k: int, pointer: str, dtype: DType, mask: Mask) -> tuple[str, list[tuple[str, str]]]:
+        """The end of a masked intrinsic's name, and its arguments that say where to go."""
+        where, end = ("ptr", pointer), "p0"
+        if self.kernel.spacing[k] != ADJACENT:
+            pointers = self.emit(f"getelementptr {element_type(dtype)}, ptr {pointer}, {self.lane_steps(k)}")
+            where, end = (f"<{self.lanes} x ptr>", pointers), f"v{self.lanes}p0"
+        lanes = mask or self.literal(True, BOOL)
+        return f"{suffix(dtype, self.lanes)}.{end}", [where, ("i32", "1"), (lanes.type, lanes.text)]
+
+    def prefetch(self, k: int, pointer: str, dtype: DType) -> None:
+        ahead = self.emit(f"getelementptr i8, ptr {pointer}, i64 {self.ahead[k]}")
+        for offset in range(0, self.lanes * dtype.itemsize, _CACHE_LINE):
+            line = self.emit(f"getelementptr i8, ptr {ahead}, i64 {offset}")
+            self.intrinsic("prefetch.p0", "void", [("ptr", line), ("i32", "0"), ("i32", "3"), ("i32", "1")])
+
+    def load(self, k: int, offset: str, dtype: DType, mask: Mask) -> Vector:
+        stored, spacing = _in_memory(dtype), self.kernel.spacing[k]
+        pointer, vector = self.pointer(k, offset, stored), self.vector_type(stored)
+        if spacing == SAME or self.lanes == 1:
+            value = self.splat(self.emit(f"load {element_type(stored)}, ptr {pointer}, align 1"), stored)
+            return self.retyped(value, dtype)
+        if spacing == ADJACENT:
+            self.prefetch(k, pointer, dtype)
+        if spacing == ADJACENT and mask is None:
+            return self.retyped(self.vector(f"load {vector}, ptr {pointer}, align 1", stored), dtype)
+        end, args = self.masked(k, pointer, stored, mask)
+        name = "load" if spacing == ADJACENT else "gather"
+        text = self.intrinsic(f"masked.{name}.{end}", vector, [*args, (vector, "zeroinitializer")])
+        return self.retyped(Vector(text, stored, self.lanes), dtype)
+
+    def store(self, k: int, offset: str, value: Vector, mask: Mask) -> None:
+        value, spacing = self.retyped(value, _in_memory(value.dtype)), self.kernel.spacing[k]
+        pointer = self.pointer(k, offset, value.dtype)
+        if spacing == SAME or self.lanes == 1:
+            first = self.emit(f"extractelement {value}, i32 0")
+            self.lines.append(f"store {element_type(value.dtype)} {first}, ptr {pointer}, align 1")
+        elif spacing == ADJACENT and mask is None:
+            self.lines.append(f"store {value}, ptr {pointer}, align 1")
+        else:
+            end, args = self.masked(k, pointer, value.dtype, mask)
+            name = "store" if spacing == ADJACENT else "scatter"
+            self.intrinsic(f"masked.{name}.{end}", "void", [(value.type, value.text), *args])
+
+    def retyped(self, value: Vector, dtype: DType) -> Vector:
+        return value if value.dtype == dtype else self.apply("cast", dtype, value)

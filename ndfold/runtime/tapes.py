@@ -1,0 +1,142 @@
+"""The calls for a strip of blocks, recorded with addresses that count from a few origins."""
+
+from __future__ import annotations
+
+import array
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from ndfold.backends.discovery import backends
+from ndfold.backends.machine import Buffer, Machine, Tile
+from ndfold.backends.protocol import Call, Launch, Place, Recorder
+from ndfold.expr.indexing import Box, Shape
+from ndfold.expr.program import Instruction
+from ndfold.plan.passes import Routine
+from ndfold.plan.splitter import halves
+from ndfold.runtime.access import Lattice
+
+_SHORTEST_RUN = 2**14  # in bytes; shorter ones may be better read together with their gaps
+
+# The first origins. A start and a file for each read and output follow the states, and indices come last.
+_FAILURES, _NANOSECONDS, _ITSELF, _FOLD_SCRATCH, _MERGE_SCRATCH, _STATES = range(6)
+
+
+class Tape(NamedTuple):
+    launch: Launch
+    root: int  # which of the states ends with the result
+    indices: list[tuple[int, tuple[tuple[int, int], ...]]]  # the `attr` of each
+    bytes_read: int
+
+    def play(self, box: Box, lattices: Sequence[Lattice], buffers: Sequence[int]) -> float | None:
+        """The seconds spent reading, or None if a read failed. `buffers` are the scratch and the states."""
+        origins = array.array("q", [0, 0, 0, *buffers])
+        origins.extend([word for file, start, _ in lattices for word in (start, file or 0)])
+        origins.extend([first + sum([n * box[a].start for a, n in steps]) for first, steps in self.indices])
+        origins[_ITSELF] = origins.buffer_info()[0]
+        self.launch(origins)
+        return None if origins[_FAILURES] else origins[_NANOSECONDS] / 1e9
+
+
+def record(
+    recorder: Recorder,
+    routine: Routine,
+    scratch: Sequence[Buffer],
+    blocks: Box,
+    lattices: Sequence[Lattice],
+    states: int,
+) -> Tape | None:
+    """None if some tile lies in a way that only Python can move."""
+    made = _Recording(recorder, routine, scratch, routine.elements(blocks), lattices, states)
+    try:
+        root = made.state_of(blocks).base - _STATES
+    except _UnrecordableError:
+        return None
+    return Tape(recorder.tape(made.calls), root, [index.attr for index in made.indices], made.bytes_read)
+
+
+class _Recording:
+    def __init__(
+        self,
+        recorder: Recorder,
+        routine: Routine,
+        scratch: Sequence[Buffer],
+        whole: Box,
+        lattices: Sequence[Lattice],
+        states: int,
+    ) -> None:
+        self.recorder, self.routine, self.whole, self.lattices = recorder, routine, whole, lattices
+        self.fold, self.merge = (
+            Machine(schedule, backends()[routine.backend], routine.states, buffer)
+            for schedule, buffer in zip((routine.each_block, routine.merge), scratch, strict=True)
+        )
+        self.free, self.first_array = [Place(_STATES + n, 0) for n in range(states)], _STATES + states
+        self.calls, self.indices, self.bytes_read = list[Call](), dict[Instruction, int](), 0
+
+    def state_of(self, span: Box) -> Place:
+        routine = self.routine
+        if not (children := halves(span, routine.merged or frozenset(range(len(span))))):
+            box, state = routine.elements(span), self.free.pop()
+            moves = [own.start - first.start for own, first in zip(box, self.whole, strict=True)]
+            locate = partial(self.locate, moves)
+            for call in self.fold.recorded(tuple(map(len, box)), _FOLD_SCRATCH, [state], locate):
+                self.calls.append(call)  # one at a time, since `locate` adds the reads between them
+            return state
+        if not routine.merged:
+            self.free.append(self.state_of(children[0]))
+            return self.state_of(children[1])
+        a, b, state = *map(self.state_of, children), self.free.pop()
+        shape = tuple(map(min, routine.block, map(len, self.whole)))
+        self.calls += self.merge.recorded(shape, _MERGE_SCRATCH, (state, a, b))
+        self.free += a, b
+        return state
+
+    def locate(self, moves: list[int], instruction: Instruction, tile: Tile, spare: Place) -> Place:
+        """For a block that starts `moves` past the first."""
+        op, _, _, attr = instruction
+        if op == "index":
+            number = 2 * len(self.lattices) + self.indices.setdefault(instruction, len(self.indices))
+            return Place(self.first_array + number, sum(size * moves[axis] for axis, size in attr[1]))
+        number = attr[0] + len(self.routine.reads) * (op == "output")
+        file, _, strides = self.lattices[number]
+        stored = Place(self.first_array + 2 * number, sum(map(operator.mul, moves, strides)))
+        loops = _loops(tile.shape, strides, tile.itemsize)
+        self.bytes_read += tile.nbytes * (op == "read")
+        if file is None and loops == [(tile.size, tile.itemsize)]:
+            return stored
+        if op == "output":
+            raise _UnrecordableError
+        if file is None:
+            self.calls.append((_copier(self.recorder, loops, tile.itemsize), (spare, stored)))
+        else:
+            bases = spare, stored, Place(stored.base + 1, 0), Place(_ITSELF, 0)
+            self.calls.append((_reader(self.recorder, loops, tile.itemsize), bases))
+        return spare
+
+
+class _UnrecordableError(Exception):
+    pass
+
+
+def _copier(recorder: Recorder, loops: list[tuple[int, int]], itemsize: int) -> Launch:
+    if any(stride % itemsize for _, stride in loops):
+        raise _UnrecordableError
+    return recorder.copier(tuple(n for n, _ in loops), tuple(step // itemsize for _, step in loops), itemsize)
+
+
+def _reader(recorder: Recorder, loops: list[tuple[int, int]], itemsize: int) -> Launch:
+    *outer, (length, stride) = loops
+    if stride != itemsize or len(outer) > 1 or (outer and length * itemsize < _SHORTEST_RUN):
+        raise _UnrecordableError
+    return recorder.reader(length * itemsize, *(outer or [(1, 0)])[0])
+
+
+def _loops(shape: Shape, strides: Shape, itemsize: int) -> list[tuple[int, int]]:
+    """The lengths and strides of the fewest loops that visit a tile's elements in C order."""
+    loops: list[tuple[int, int]] = []
+    for length, stride in zip(shape, strides, strict=True):
+        if length > 1:
+            outer = loops.pop()[0] if loops and loops[-1][1] == length * stride else 1
+            loops.append((outer * length, stride))
+    return loops or [(1, itemsize)]
