@@ -9,14 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ndfold.backends.llvm.instructions import Processor, Vector
-from ndfold.backends.llvm.loops import WIDE_TURN, Kernel
+from ndfold.backends.llvm.loops import BAND, WIDE_TURN, Kernel
 from ndfold.backends.llvm.walking import Mask, Offsets, Running, Walker
 from ndfold.expr.dtypes import BOOL, F32, F64, I32
 from ndfold.expr.folds import FOLDS
 
 T = TypeVar("T")
-
-_BAND = 4  # rows that a fold down columns takes at once
 
 
 def kernel_source(kernel: Kernel, name: str, processor: Processor) -> str:
@@ -71,7 +69,7 @@ class _Builder(Walker):
             def band(first: str, _: Running) -> Running:
                 left = self.emit(f"sub i64 {rows}, {first}")
                 self.lengths[reduced[0]] = self.intrinsic(
-                    "smin.i64", "i64", [("i64", left), ("i64", str(_BAND))]
+                    "smin.i64", "i64", [("i64", left), ("i64", str(BAND))]
                 )
                 fresh = self.splat(self.emit(f"icmp eq i64 {first}, 0"), BOOL)
 
@@ -85,9 +83,7 @@ class _Builder(Walker):
 
                 return self.across_lanes(self.advanced(at, reduced[0], first), [], resumed)
 
-            return self.loop(
-                self.intrinsic("smax.i64", "i64", [("i64", rows), ("i64", "1")]), _BAND, [], band
-            )
+            return self.loop(self.intrinsic("smax.i64", "i64", [("i64", rows), ("i64", "1")]), BAND, [], band)
 
         origin = ["0"] * len(self.starts)
         if self.kernel.lanes_reduced:

@@ -21,15 +21,17 @@ from ndfold.expr.program import ENTRIES, SLICES, Instruction
 LANES, RUNNING_LANES, WIDE_TURN = 32, 16, 64
 FEW_LANES = 8  # for little work, such as merging states: it compiles in a third of the time
 
-# How far ahead to fetch, in bytes. The processor's own prefetcher is a tenth slower, and more so
-# when a fold goes down columns, a band of rows at a time.
-_AHEAD, _AHEAD_IN_ROWS = 4096, 512
+BAND = 4  # rows that a fold down columns takes at once
+
+# How far ahead to fetch, in bytes. The processor's own prefetcher is a tenth slower.
+_AHEAD = 4096
 
 # In units of the work on one vector: moving its lanes one by one, and folding them together.
 _GATHER_COST = 2
 _LANE_FOLD_COST = 6
 
-SAME, ADJACENT, SCATTERED = range(3)  # where a tile's values for neighbouring lanes lie
+# How far apart a tile's values for neighbouring lanes lie. Short of SCATTERED, that is their stride.
+SAME, ADJACENT, SCATTERED = 0, 1, 5
 
 
 class Kernel(NamedTuple):
@@ -87,10 +89,13 @@ def arrange(
         minor = OFFSETS not in places and LANES * volume(shape, sweep.axes) <= math.prod(shape)
         lanes = turn = 1 if lane.length == 1 else FEW_LANES if minor or lane.length <= FEW_LANES else LANES
 
-    ahead = [_AHEAD_IN_ROWS if folds and not lane.reduced else _AHEAD] * len(lane.strides)
-    for op, _, dtype, k in sweep.body if fetch_next else ():
-        if op == "tile" and sweep.operands[k][1] == sweep.axes:
+    ahead = [_AHEAD] * len(lane.strides)
+    for op, _, dtype, k in sweep.body:
+        if op == "tile" and fetch_next and sweep.operands[k][1] == sweep.axes:
             ahead[k] = volume(shape, sweep.axes) * dtype.itemsize
+        elif op == "tile" and folds and not lane.reduced:  # along long rows, or else the next band
+            row = reduced[0].strides[k] * dtype.itemsize
+            ahead[k] = _AHEAD // 2 if row > 2 * _AHEAD else max(BAND * row, _AHEAD)
     spacing = tuple(min(stride, SCATTERED) for stride in lane.strides[:tiles])
     counts = len(sweep.indices), len(sweep.scalars), len(kept), len(reduced)
     arguments = [loop.length for loop in nest]
@@ -100,10 +105,12 @@ def arrange(
 
 
 def copying(lengths: Shape, strides: Shape, dtype: DType) -> tuple[Kernel, list[int]]:
-    """A kernel that fills the tile at base 0 from strided memory at base 1. Gathers would be slower."""
+    """A kernel that fills the tile at base 0 from strided memory at base 1."""
+    spacing = strides[-1] if SAME <= strides[-1] < SCATTERED and lengths[-1] >= LANES else SCATTERED
+    lanes = 1 if spacing == SCATTERED else LANES  # a gather would be slower
     body = (Instruction("tile", (), dtype, 1),)
-    kernel = Kernel(body, ((0, 0),), (ADJACENT, SCATTERED), 0, 0, len(lengths) - 1, 0, False, 1, 1)
-    return kernel, [*lengths, 0, 0, 0, *dense_strides(lengths), 1, 0, 0, *strides]
+    kernel = Kernel(body, ((0, 0),), (ADJACENT, spacing), 0, 0, len(lengths) - 1, 0, False, lanes, lanes)
+    return kernel, [*lengths, 0, 0, 0, *dense_strides(lengths), 1, 0, _AHEAD, *strides]
 
 
 def _by_slice(sweep: Sweep, shape: Shape, places: dict[int, Place]) -> tuple[Kernel, list[int]]:

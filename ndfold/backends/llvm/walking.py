@@ -10,7 +10,7 @@ from collections.abc import Callable
 from itertools import count
 
 from ndfold.backends.llvm.instructions import Emitter, Processor, Vector, element_type, suffix
-from ndfold.backends.llvm.loops import ADJACENT, SAME, Kernel
+from ndfold.backends.llvm.loops import ADJACENT, SAME, SCATTERED, Kernel
 from ndfold.expr.dtypes import BOOL, I64, DType, unsigned
 
 Offsets = list[str]  # for each tile, in elements, and then for each index
@@ -42,7 +42,7 @@ class Walker(Emitter):
             self.starts.append(self.emit(f"inttoptr i64 {start} to ptr") if is_tile else start)
             self.ahead.append(argument())
             self.strides.append([argument() for _ in self.lengths])
-            if is_tile and kernel.spacing[k] in (SAME, ADJACENT):
+            if is_tile and kernel.spacing[k] != SCATTERED:
                 self.strides[k][self.lane] = str(kernel.spacing[k])
         self.scalars = [argument() for _ in range(kernel.scalars)]
 
@@ -145,7 +145,7 @@ class Walker(Emitter):
 
     def prefetch(self, k: int, pointer: str, dtype: DType) -> None:
         ahead = self.emit(f"getelementptr i8, ptr {pointer}, i64 {self.ahead[k]}")
-        for offset in range(0, self.lanes * dtype.itemsize, _CACHE_LINE):
+        for offset in range(0, self.lanes * self.kernel.spacing[k] * dtype.itemsize, _CACHE_LINE):
             line = self.emit(f"getelementptr i8, ptr {ahead}, i64 {offset}")
             self.intrinsic("prefetch.p0", "void", [("ptr", line), ("i32", "0"), ("i32", "3"), ("i32", "1")])
 
@@ -155,14 +155,24 @@ class Walker(Emitter):
         if spacing == SAME or self.lanes == 1:
             value = self.splat(self.emit(f"load {element_type(stored)}, ptr {pointer}, align 1"), stored)
             return self.retyped(value, dtype)
-        if spacing == ADJACENT:
+        if spacing != SCATTERED:
             self.prefetch(k, pointer, dtype)
         if spacing == ADJACENT and mask is None:
             return self.retyped(self.vector(f"load {vector}, ptr {pointer}, align 1", stored), dtype)
+        if spacing != SCATTERED and mask is None:
+            return self.retyped(self.spaced(pointer, spacing, stored), dtype)
         end, args = self.masked(k, pointer, stored, mask)
         name = "load" if spacing == ADJACENT else "gather"
         text = self.intrinsic(f"masked.{name}.{end}", vector, [*args, (vector, "zeroinitializer")])
         return self.retyped(Vector(text, stored, self.lanes), dtype)
+
+    def spaced(self, pointer: str, stride: int, dtype: DType) -> Vector:
+        """Load values with their gaps, but nothing past the last, and shuffle the gaps out."""
+        wanted, lanes = range(0, self.lanes * stride, stride), self.lanes * stride
+        run, bits = f"<{lanes} x {element_type(dtype)}>", (f"i1 {int(i <= wanted[-1])}" for i in range(lanes))
+        args = [("ptr", pointer), ("i32", "1"), (f"<{lanes} x i1>", f"<{', '.join(bits)}>"), (run, "poison")]
+        text = self.intrinsic(f"masked.load.{suffix(dtype, lanes)}.p0", run, args)
+        return self.shuffled(Vector(text, dtype, lanes), wanted)
 
     def store(self, k: int, offset: str, value: Vector, mask: Mask) -> None:
         value, spacing = self.retyped(value, _in_memory(value.dtype)), self.kernel.spacing[k]
