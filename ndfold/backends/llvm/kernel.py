@@ -62,36 +62,54 @@ class _Builder(Walker):
             self.store_folds(at, running, mask)
             return []
 
-        def in_bands(at: Offsets, _: Running) -> Running:
-            """A few rows at a time, end to end. Between bands, running values wait in their tiles."""
-            rows = self.lengths[reduced[0]]
-
-            def band(first: str, _: Running) -> Running:
-                left = self.emit(f"sub i64 {rows}, {first}")
-                self.lengths[reduced[0]] = self.intrinsic(
-                    "smin.i64", "i64", [("i64", left), ("i64", str(BAND))]
-                )
-                fresh = self.splat(self.emit(f"icmp eq i64 {first}, 0"), BOOL)
-
-                def resumed(at: Offsets, _: Running, mask: Mask) -> Running:
-                    parts = zip(self.identities(), self.fold_tiles(), strict=True)
-                    start = [self.select(fresh, x, self.load(k, at[k], x.dtype, mask)) for x, k in parts]
-                    self.store_folds(
-                        at, self.nest(reduced, at, start, lambda o, r: self.body(o, r, mask)), mask
-                    )
-                    return []
-
-                return self.across_lanes(self.advanced(at, reduced[0], first), [], resumed)
-
-            return self.loop(self.intrinsic("smax.i64", "i64", [("i64", rows), ("i64", "1")]), BAND, [], band)
-
         origin = ["0"] * len(self.starts)
         if self.kernel.lanes_reduced:
             self.nest(kept, origin, [], slice_across_lanes)
         elif reduced and None not in self.fold_tiles():
-            self.nest(kept, origin, [], in_bands)
+            self.nest(kept, origin, [], self.in_bands)
         else:
             self.nest(kept, origin, [], lambda at, _: self.across_lanes(at, [], slice_in_each_lane))
+
+    def in_bands(self, at: Offsets, _: Running) -> Running:
+        """A few rows at a time, end to end. Between bands, running values wait in their tiles."""
+        down, ahead = self.kernel.kept, list(self.ahead)
+        rows = self.lengths[down]
+
+        def band(first: str, _: Running) -> Running:
+            left, corner = self.emit(f"sub i64 {rows}, {first}"), self.advanced(at, down, first)
+            depth = self.intrinsic("smin.i64", "i64", [("i64", left), ("i64", str(BAND))])
+            fresh = self.splat(self.emit(f"icmp eq i64 {first}, 0"), BOOL)
+
+            def columns(top: Offsets, _: Running, mask: Mask) -> Running:
+                def row(i: str, running: Running) -> Running:
+                    self.ahead = self.in_address_order(ahead, corner, top, i)
+                    inner, body = range(down + 1, self.lane), partial(self.body, mask=mask)
+                    return self.nest(inner, self.advanced(top, down, i), running, body)
+
+                parts = zip(self.identities(), self.fold_tiles(), strict=True)
+                self.ahead = ahead
+                start = [self.select(fresh, x, self.load(k, top[k], x.dtype, mask)) for x, k in parts]
+                self.store_folds(top, self.loop(depth, 1, start, row), mask)
+                return []
+
+            return self.across_lanes(corner, [], columns)
+
+        return self.loop(self.intrinsic("smax.i64", "i64", [("i64", rows), ("i64", "1")]), BAND, [], band)
+
+    def in_address_order(self, ahead: list[str], corner: Offsets, top: Offsets, row: str) -> list[str]:
+        """How far ahead a band's `row` fetches, for the next band to come as one stream and not several."""
+        found = list(ahead)
+        for op, _, dtype, k in self.kernel.body:
+            if op == "tile" and self.kernel.reduced == 1:
+                stride, width = self.strides[k][self.kernel.kept], self.lanes * self.kernel.spacing[k]
+                along = self.emit(f"mul i64 {self.emit(f'sub i64 {top[k]}, {corner[k]}')}, {BAND - 1}")
+                back = self.emit(f"mul i64 {row}, {self.emit(f'sub i64 {stride}, {width}')}")
+                size = self.emit(
+                    f"select i1 {self.emit(f'icmp eq i64 {stride}, 0')}, i64 0, i64 {dtype.itemsize}"
+                )
+                shift = self.emit(f"mul i64 {self.emit(f'sub i64 {along}, {back}')}, {size}")
+                found[k] = self.emit(f"add i64 {ahead[k]}, {shift}")
+        return found
 
     def body(self, at: Offsets, running: Running, mask: Mask) -> Running:
         """The work on a whole turn, or on one masked vector."""

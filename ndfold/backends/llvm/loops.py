@@ -93,9 +93,9 @@ def arrange(
     for op, _, dtype, k in sweep.body:
         if op == "tile" and fetch_next and sweep.operands[k][1] == sweep.axes:
             ahead[k] = volume(shape, sweep.axes) * dtype.itemsize
-        elif op == "tile" and folds and not lane.reduced:  # along long rows, or else the next band
-            row = reduced[0].strides[k] * dtype.itemsize
-            ahead[k] = _AHEAD // 2 if row > 2 * _AHEAD else max(BAND * row, _AHEAD)
+        elif op == "tile" and folds and not lane.reduced:  # the next band, if it has rows
+            band = BAND * reduced[0].strides[k] * dtype.itemsize
+            ahead[k] = band and max(band, _AHEAD)
     spacing = tuple(min(stride, SCATTERED) for stride in lane.strides[:tiles])
     counts = len(sweep.indices), len(sweep.scalars), len(kept), len(reduced)
     arguments = [loop.length for loop in nest]
