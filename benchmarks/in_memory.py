@@ -9,6 +9,8 @@ import ndfold as nf
 from benchmarks.measuring import RUNS, Target, best
 from benchmarks.reductions import JOBS, PEER_TOLERANCE
 
+SPIN = 0.03  # seconds. PyTorch's threads keep the cores busy for about half of this after each call
+
 
 def torch_jobs(torch):
     def entropy(x):
@@ -45,6 +47,7 @@ def run(data):
             lambda ours=ours: nf.compute(ours(nf.asarray(values)))[0],
             partial(theirs, tensor),
             partial(torch.compile(theirs), tensor),
+            pause=SPIN,
         )
         for _, expected in others:
             np.testing.assert_allclose(result, np.asarray(expected, "f8"), 10 * PEER_TOLERANCE, err_msg=name)

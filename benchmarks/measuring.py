@@ -37,13 +37,13 @@ def timed(function, *args):
     return time.perf_counter() - start, result
 
 
-def best(*calls, runs=RUNS):
+def best(*calls, runs=RUNS, pause=0):
     """For each call, the seconds and the result of its fastest run.
 
     A first round warms the page cache and compiles. The calls take turns, so that a machine
-    whose speed drifts treats them alike.
+    whose speed drifts treats them alike. `pause` comes before each.
     """
-    rounds = [[timed(call) for call in calls] for _ in range(runs + 1)]
+    rounds = [[time.sleep(pause) or timed(call) for call in calls] for _ in range(runs + 1)]
     return [min(each, key=operator.itemgetter(0)) for each in zip(*rounds[1:], strict=True)]
 
 

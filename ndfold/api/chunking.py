@@ -11,7 +11,7 @@ from ndfold.expr.node import Expr, node, nodes
 from ndfold.plan.layout import Layouts
 from ndfold.runtime.foreign import DASK_LABEL, dask_array
 from ndfold.settings import Settings
-from ndfold.storage.staging import tile_shape
+from ndfold.storage.pieces import tile_shape
 
 CHUNK_BYTES = 2**25
 LIMIT_SHARE = 16  # a chunk that we choose takes at most this part of memory_limit

@@ -17,7 +17,7 @@ from ndfold.runtime.foreign import DaskArray
 from ndfold.runtime.scheduler import current
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
-from ndfold.storage.staging import tile_shape
+from ndfold.storage.pieces import tile_shape
 
 SLAB_BYTES = 2**25
 # A slab is in memory this many times over: read, handed on, worked on, returned and read back.

@@ -16,10 +16,11 @@ from ndfold.expr.node import Expr
 from ndfold.expr.operations import source, with_grid
 from ndfold.runtime import saving
 from ndfold.storage.formats import Asked, dispatch, raw
-from ndfold.storage.formats.sparse_joining import JoinedSparse
+from ndfold.storage.globs import matching
 from ndfold.storage.joined import Joined
-from ndfold.storage.location import Location, PathLike, matching
+from ndfold.storage.location import Location, PathLike
 from ndfold.storage.protocol import Stored
+from ndfold.storage.sparse.joining import JoinedSparse
 from ndfold.storage.sparse.sorting import Unordered
 
 Paths = PathLike | Sequence[PathLike]

@@ -15,7 +15,8 @@ import ndfold as nf
 from ndfold.api.files import opened_and_refused
 from ndfold.cli.arguments import Parser
 from ndfold.cli.terminal import note
-from ndfold.storage.location import Location, natural
+from ndfold.storage.globs import natural
+from ndfold.storage.location import Location
 
 INPUT = "a .npy, .npz, safetensors, Zarr, HDF5, NetCDF, ND4J, .mtx or .tns file, a URL, or a quoted glob"
 OUTPUT = "a path or URL that ends in .npy, .zarr, .h5, .hdf5 or .safetensors"

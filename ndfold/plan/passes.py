@@ -16,6 +16,7 @@ from ndfold.backends.schedule import Schedule, schedule
 from ndfold.expr.indexing import Axes, Box, Picks, Shape, axes_of, volume
 from ndfold.expr.node import Expr, node
 from ndfold.expr.program import Instruction, Program, flatten
+from ndfold.plan.connecting import Connections
 from ndfold.plan.feeds import Concatenated, Evaluated, Feed, Regrouped, Viewed, cuts_along
 from ndfold.plan.jobs import EARLIER, Job, Product
 from ndfold.plan.layout import Layouts, chunk_span
@@ -23,7 +24,8 @@ from ndfold.storage.memory import InMemory
 from ndfold.storage.protocol import Stored
 
 
-class Routine(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Routine:
     """What a worker needs in order to run any part of a pass."""
 
     backend: str
@@ -40,13 +42,13 @@ class Routine(NamedTuple):
     spread: int = 1  # see `Job`
     feed_bytes: int = 0  # what its feeds take from the host's workspace
 
-    @property
+    @cached_property
     def grid(self) -> Shape:
         """How many blocks there are along each axis. An empty axis has one."""
         axes = zip(self.shape, self.block, self.phase, strict=True)
         return tuple(max(-(-(n + phase) // length), 1) for n, length, phase in axes)
 
-    @property
+    @cached_property
     def native(self) -> bool:
         """Whether folding and merging leave nothing to NumPy."""
         return self.each_block.native and self.merge.native
@@ -109,23 +111,12 @@ def fuse(jobs: Sequence[Job]) -> list[Pass]:
 
 def _sharing_inputs(jobs: Sequence[Job]) -> list[list[Job]]:
     """Jobs of one level and one grid, grouped where common inputs connect them."""
-    parents = {job: job for job in jobs}
-    users: dict[Any, Job] = {}
-
-    def root(job: Job) -> Job:
-        while parents[job] is not job:
-            parents[job] = parents[parents[job]]
-            job = parents[job]
-        return job
-
+    connections, groups = Connections(), defaultdict(list)
     for job in jobs:
         for source in job.inputs or [None]:
-            parents[root(job)] = root(
-                users.setdefault((job.level, job.shape, job.block, job.phase, source), job)
-            )
-    groups: dict[Job, list[Job]] = defaultdict(list)
+            connections.link(job, (job.level, job.shape, job.block, job.phase, source))
     for job in sorted(jobs, key=lambda job: job.level):
-        groups[root(job)].append(job)
+        groups[connections.root(job)].append(job)
     return list(groups.values())
 
 
@@ -244,7 +235,7 @@ def _with_feeds(work: Pass, inner: dict[Expr, Job]) -> Pass:
 
     for number in range(len(sources)):
         describe(number)
-    work.routine = work.routine._replace(feed_bytes=max(scratch.values(), default=0))
+    work.routine = replace(work.routine, feed_bytes=max(scratch.values(), default=0))
     return work
 
 

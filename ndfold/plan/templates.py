@@ -17,6 +17,7 @@ from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Shape
 from ndfold.expr.listing import rebuilt
 from ndfold.expr.node import Expr, node, nodes
+from ndfold.plan.connecting import Connections
 from ndfold.plan.jobs import Product, Request, make_jobs
 from ndfold.plan.passes import Pass, fuse
 from ndfold.storage.protocol import Stored
@@ -51,25 +52,16 @@ def _connected(requests: Sequence[Request]) -> list[list[int]]:
     """The requests' numbers, grouped where data connects them. Generated data is all one."""
     if len(requests) == 1:
         return [[0]]
-    parents: dict[Any, Any] = {}
-
-    def root(x: Any) -> Any:
-        while (parent := parents.get(x, x)) is not x:
-            parents[x] = parents.get(parent, parent)
-            x = parents[x]
-        return x
-
-    data = set[Expr]()
+    connections, data = Connections(), set[Expr]()
     for x in nodes(*(request.expr for request in requests)):
         links = [None] if x.op == "index" else [arg for arg in x.args if arg in data]
         if links or x.op == "source":
             data.add(x)
         for link in links:
-            if (other := root(link)) is not (own := root(x)):
-                parents[own] = other
+            connections.link(x, link)
     groups = defaultdict(list)
     for number, request in enumerate(requests):
-        groups[root(request.expr if request.expr in data else None)].append(number)
+        groups[connections.root(request.expr if request.expr in data else None)].append(number)
     return list(groups.values())
 
 

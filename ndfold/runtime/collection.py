@@ -9,7 +9,7 @@ from typing import Any
 from dask.task_spec import Task
 
 from ndfold.errors import MemoryLimitError
-from ndfold.expr.indexing import Box, Shape, dense_strides, identity
+from ndfold.expr.indexing import Box, Shape, identity
 from ndfold.expr.node import Expr
 from ndfold.expr.operations import source
 from ndfold.plan.jobs import Request
@@ -21,7 +21,7 @@ from ndfold.runtime.selection import selected
 from ndfold.runtime.work import Output
 from ndfold.settings import Settings
 from ndfold.storage.pieces import Persisted
-from ndfold.storage.protocol import Values
+from ndfold.storage.protocol import Values, byte_strides
 
 
 def checked_scheduler() -> Scheduler:
@@ -72,5 +72,5 @@ def persisted(
     graph: Mapping[Any, Any], made: Collected, shape: Shape, rename: Mapping[str, str] | None
 ) -> Expr:
     dtype, name = made.output.dtype, (rename or {}).get(made.name, made.name)
-    strides = tuple(dtype.itemsize * stride for stride in dense_strides(shape, made.output.order))
+    strides = byte_strides(shape, dtype, made.output.order)
     return source(Persisted(name, shape, dtype, strides, made.cuts, graph, made.output.on_device))

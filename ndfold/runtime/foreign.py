@@ -22,7 +22,6 @@ from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import (
     Shape,
     checked_shape,
-    dense_strides,
 )
 from ndfold.expr.node import Expr, scalar, walk
 from ndfold.expr.operations import source, transpose
@@ -30,7 +29,7 @@ from ndfold.runtime.dlpack import from_dlpack
 from ndfold.settings import Settings
 from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import Cuts, Lazy, cells, regular_cuts
-from ndfold.storage.protocol import Values
+from ndfold.storage.protocol import Values, byte_strides
 from ndfold.storage.sparse.interchange import from_foreign, is_foreign
 
 DaskArray = Any  # dask.array is imported only when it is used, as that takes long
@@ -118,7 +117,7 @@ def from_dask(
             token,
             shape,
             dtype,
-            tuple(dtype.itemsize * stride for stride in dense_strides(shape)),
+            byte_strides(shape, dtype),
             cuts,
             graph,
             on_device(example),

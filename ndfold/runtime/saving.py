@@ -29,11 +29,12 @@ from ndfold.storage import journal
 from ndfold.storage.drafts import workbench
 from ndfold.storage.formats import WantedSparse, dispatch
 from ndfold.storage.location import Location
+from ndfold.storage.pieces import cuts_within, run_length, tile_shape
 from ndfold.storage.protocol import Stored, Wanted
 from ndfold.storage.publish import scratch_for, sized
 from ndfold.storage.sparse.entries import Entries
 from ndfold.storage.sparse.sources import PAGE, Sparse
-from ndfold.storage.staging import TILE_BYTES, Staged, cuts_within, run_length, tile_shape
+from ndfold.storage.staging import TILE_BYTES, Staged
 
 CHUNK_BYTES = 2**22  # large enough to hide the cost of a file or a request, and quick to decode
 KEPT_CHUNK_BYTES = range(2**18, 2**26)  # a source's chunks of such a size are kept

@@ -16,9 +16,8 @@ import numpy as np
 
 from ndfold.expr.dtypes import F32, FLOAT8, DType
 from ndfold.expr.indexing import Box, Shape, checked_axis, checked_shape, slowest_first
-from ndfold.storage.pieces import overlaps
+from ndfold.storage.pieces import overlaps, tile_shape
 from ndfold.storage.protocol import Handle, Stored, Values
-from ndfold.storage.staging import tile_shape
 
 _OPEN_PARTS = 2  # that one task keeps open
 _BUNDLE = 64  # parts that are pickled together

@@ -9,9 +9,8 @@ from ndfold.devices import assign, on_device, settle
 from ndfold.expr.dtypes import F16, NARROW, supported
 from ndfold.expr.indexing import Box, Shape, as_slice, slowest_first
 from ndfold.storage.mapped import as_file
-from ndfold.storage.pieces import Cuts, regular_cuts
+from ndfold.storage.pieces import Cuts, regular_cuts, tile_shape
 from ndfold.storage.protocol import Handle, Stored, Values
-from ndfold.storage.staging import tile_shape
 
 PIECE_BYTES = 2**22
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,38 @@ Cuts = tuple[tuple[int, ...], ...]  # for each axis, where its pieces start, and
 def regular_cuts(shape: Shape, piece: Shape) -> Cuts:
     """Pieces of one shape, except at the far ends."""
     return tuple((*range(0, max(n, 1), length), n) for n, length in zip(shape, piece, strict=True))
+
+
+def run_length(block: Shape, shape: Shape, order: Sequence[int]) -> int:
+    """How many of a block's elements lie together in an array whose axes run in `order`."""
+    run = 1
+    for axis in reversed(order):
+        run *= min(block[axis], shape[axis])
+        if block[axis] < shape[axis]:
+            break
+    return run
+
+
+def tile_shape(shape: Shape, grain: Shape | None, order: Sequence[int], elements: int) -> Shape:
+    """About so many elements, in whole chunks that lie together when axes run in `order`."""
+    tile = [max(min(length, n), 1) for length, n in zip(grain or (1,) * len(shape), shape, strict=True)]
+    for axis in reversed(order):
+        tile[axis] = max(min(tile[axis] * max(elements // math.prod(tile), 1), shape[axis]), 1)
+        if tile[axis] < shape[axis]:
+            break
+    return tuple(tile)
+
+
+def cuts_within(region: Box, tile: Shape) -> Cuts:
+    """Where tiles of the target cut a region of it, in the region's own positions."""
+    cuts = []
+    for span, length in zip(region, tile, strict=True):
+        edges = [0]
+        while edges[-1] < len(span):
+            boundary = (span[edges[-1]] // length + 1) * length
+            edges.append(min(-((span.start - boundary) // span.step), len(span)))
+        cuts.append(tuple(edges))
+    return tuple(cuts)
 
 
 def cells(cuts: Cuts, within: Box | None = None) -> Iterator[tuple[tuple[int, ...], Box]]:

@@ -17,44 +17,12 @@ import numpy as np
 from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Box, Shape, take
 from ndfold.storage.blobs import Blob
-from ndfold.storage.pieces import Cuts, overlaps
+from ndfold.storage.pieces import Cuts, overlaps, run_length, tile_shape
 from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
 from ndfold.storage.strided import OpenStrided, Strided
 
 TILE_BYTES = 2**24  # unless one chunk is larger
 LONG_RUN = 2**11  # elements that take about as long to write as the call takes to make
-
-
-def run_length(block: Shape, shape: Shape, order: Sequence[int]) -> int:
-    """How many of a block's elements lie together in an array whose axes run in `order`."""
-    run = 1
-    for axis in reversed(order):
-        run *= min(block[axis], shape[axis])
-        if block[axis] < shape[axis]:
-            break
-    return run
-
-
-def tile_shape(shape: Shape, grain: Shape | None, order: Sequence[int], elements: int) -> Shape:
-    """About so many elements, in whole chunks that lie together when axes run in `order`."""
-    tile = [max(min(length, n), 1) for length, n in zip(grain or (1,) * len(shape), shape, strict=True)]
-    for axis in reversed(order):
-        tile[axis] = max(min(tile[axis] * max(elements // math.prod(tile), 1), shape[axis]), 1)
-        if tile[axis] < shape[axis]:
-            break
-    return tuple(tile)
-
-
-def cuts_within(region: Box, tile: Shape) -> Cuts:
-    """Where tiles of the target cut a region of it, in the region's own positions."""
-    cuts = []
-    for span, length in zip(region, tile, strict=True):
-        edges = [0]
-        while edges[-1] < len(span):
-            boundary = (span[edges[-1]] // length + 1) * length
-            edges.append(min(-((span.start - boundary) // span.step), len(span)))
-        cuts.append(tuple(edges))
-    return tuple(cuts)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from ndfold.expr.dtypes import NARROW, DType, supported, unsigned
 from ndfold.expr.indexing import Box, Shape, dense_strides, slowest_first
 from ndfold.storage.blobs import Blob, Channel, LocalFile
-from ndfold.storage.protocol import Handle, Stored, Values
+from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
 
 
 @dataclass(frozen=True)
@@ -28,21 +28,22 @@ class Strided(Stored):
     label: str = field(compare=False)
     # A write may read and write back small gaps, because no one else is writing them.
     owns_gaps: bool = False
+    narrow: DType | None = None  # the float that its swapped integers stand for
 
     @classmethod
     def dense(
         cls, blob: Blob, offset: int, shape: Shape, dtype: DType, label: str, fortran: bool = False
     ) -> Strided:
-        strides = dense_strides(shape, range(len(shape))[:: -1 if fortran else 1])
-        return cls(blob, offset, shape, dtype, tuple(dtype.itemsize * stride for stride in strides), label)
+        strides = byte_strides(shape, dtype, range(len(shape))[:: -1 if fortran else 1])
+        return cls(blob, offset, shape, dtype, strides, label)
 
     def __post_init__(self) -> None:
         stored = self.stored_dtype
-        dtype = stored if stored.isnative else supported(stored)
+        dtype = self.narrow if self.narrow is not None else stored if stored.isnative else supported(stored)
         if dtype in NARROW and not stored.isnative:
             # Swapped as integers. ml_dtypes' casts ignore byte order, and to unpickle one of its
             # dtypes in the other order changes the order of that dtype for the whole process.
-            stored = unsigned(dtype).newbyteorder("S")
+            stored, vars(self)["narrow"] = unsigned(dtype).newbyteorder("S"), dtype
         token = (self.blob, self.offset, self.shape, str(stored), str(dtype), self.strides)
         vars(self).update(stored_dtype=stored, dtype=dtype, token=token)
 
@@ -54,10 +55,7 @@ class Strided(Stored):
         steps = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
         if any(n > 1 and stride != dense * self.dtype.itemsize for n, stride, dense in steps):
             return None
-        stored = self.stored_dtype  # which is not as it was given, for a narrow float that is swapped
-        if stored.kind != self.dtype.kind:
-            return None
-        return Strided.dense(self.blob, self.offset, shape, stored, self.label)
+        return replace(self, shape=shape, strides=byte_strides(shape, self.dtype))
 
     def handle_bytes(self, box_bytes: int) -> int:
         return self.blob.staging_bytes + self.blob.channel_bytes(max(box_bytes, self.blob.staging_bytes))
@@ -98,7 +96,7 @@ class OpenStrided(Handle):
 
     def _transfer(self, values: Values, start: int, steps: Shape, reading: bool) -> None:
         array, shape, channel = self._array, values.shape, self._channel
-        if array.stored_dtype.kind != array.dtype.kind:
+        if array.narrow is not None:
             values = values.view(unsigned(array.dtype))
         gap = array.blob.max_gap if reading or array.owns_gaps else 0
         split, span, gapless = _inner_run(shape, steps, values.itemsize, gap)

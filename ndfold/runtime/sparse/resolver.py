@@ -47,11 +47,10 @@ from ndfold.runtime.sparse.reducing import (
     stand_in,
 )
 from ndfold.storage.memory import InMemory
-from ndfold.storage.pieces import cells, regular_cuts
+from ndfold.storage.pieces import cells, regular_cuts, tile_shape
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.entries import Entries, differs, index_dtype
 from ndfold.storage.sparse.sources import Ordered, Sparse
-from ndfold.storage.staging import tile_shape
 
 LARGEST_CHECK = 2**36  # elements of a dense operand that are worth reading to keep a product sparse
 LARGEST_FULL_FACTOR = 2**22  # elements; beyond it, a dense operand that is not broadcast is streamed

@@ -1,0 +1,72 @@
+"""The files that a pattern names, in the order that people number them."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from ndfold.storage.location import Location, PathLike
+
+_NUMBER = re.compile(r"((?<![0-9])[-+])?([0-9]+(?:\.[0-9]+)*)")
+
+
+def matching(given: PathLike, options: Mapping[str, Any] | None) -> list[Location] | None:
+    """What a glob matches, in natural order, or None if `given` is a plain name."""
+    pattern = Location.of(given, options)
+    if not re.search(r"[*?[]", pattern.label):
+        return None
+    if pattern.is_local:
+        if os.path.exists(pattern.path):
+            return None
+        text = os.path.expanduser(pattern.label)
+        # Brackets that match nothing as a set of characters may be part of a folder's name.
+        names = glob.glob(text, recursive=True) or glob.glob(text.replace("[", "[[]"), recursive=True)
+    else:
+        filesystem, path = pattern.filesystem()
+        with pattern.reporting():
+            if filesystem.exists(path):
+                return None
+            found = filesystem.glob(path)
+        # What fsspec took off the front may hold a host and a user.
+        front = pattern.path.removesuffix(path)
+        names = [filesystem.unstrip_protocol(n) if front == pattern.path else front + n for n in found]
+    if not names:
+        raise FileNotFoundError(f"No file matches {pattern.label}.")
+    names.sort(key=natural)
+    for first, other in zip(names, _by_value(names), strict=True):
+        if first != other:
+            raise ValueError(
+                f"{pattern.label}: the order of {Location.of(first).label} and {Location.of(other).label} "
+                "depends on whether their numbers have signs and decimal points. Pass a list of paths."
+            )
+    return [Location.of(name, options) for name in names]
+
+
+def _by_value(names: list[str]) -> list[str]:
+    """Sorted as if -2 and 0.25 were numbers. A dash that all have in the same place only separates."""
+    parts = {name: _NUMBER.split(name) for name in names}  # text, sign, digits, text...
+    signs: dict[tuple[int, str], set[str | None]] = {}
+    for split in parts.values():
+        for i in range(0, len(split) - 1, 3):
+            signs.setdefault((i, split[i]), set()).add(split[i + 1])
+
+    def key(name: str) -> list[Any]:
+        split, found = parts[name], list[Any]()
+        for i in range(0, len(split) - 1, 3):
+            text, sign, digits = split[i], split[i + 1] or "", split[i + 2]
+            if len(signs[i, text]) == 1:
+                text, sign = text + sign, ""
+            first, *rest = digits.split(".") if digits.count(".") > 1 else [digits]  # 1.2.10 is no decimal
+            found += [text, (Decimal(sign + first), *map(int, rest))]
+        return [*found, split[-1]]
+
+    return sorted(names, key=key)
+
+
+def natural(name: str) -> tuple[list[Any], str]:
+    """Sorts part2 before part10."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))], name
