@@ -15,7 +15,7 @@ from ndfold.expr.dtypes import supported
 from ndfold.expr.indexing import checked_shape
 from ndfold.storage import journal
 from ndfold.storage.blobs import Blob, LocalFile, blob_at
-from ndfold.storage.drafts import flush, hidden_beside
+from ndfold.storage.drafts import flush, record_beside
 from ndfold.storage.formats import Asked, Members, check_recordable, dispatch
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored, Wanted, byte_strides
@@ -122,7 +122,7 @@ class _InPlace(journal.Destination):
 
 
 def _in_place(location: Location) -> _InPlace:
-    return _InPlace(location.label, location.path, hidden_beside(location.path, "journal"))
+    return _InPlace(location.label, location.path, record_beside(location.path, "journal"))
 
 
 def destination(location: Location, name: str | None) -> journal.Destination:
