@@ -11,6 +11,7 @@ import dask.base
 import dask.threaded
 
 from ndfold.api.dask_functions import asker, check_asker, computed_in_task, stand_in
+from ndfold.api.xarray_writing import teach_xarray
 from ndfold.array import Array, method
 from ndfold.expr import listing
 from ndfold.expr.indexing import Shape
@@ -35,6 +36,7 @@ def _rebuilt(
 @method
 def __dask_graph__(x: Array) -> Mapping[Any, Any]:
     check_asker(x, asker(2))  # that is, of `dask.is_dask_collection`
+    teach_xarray()
     graph = _collection(x).graph
     return graph if x._stand_in is None else {**graph, **x._stand_in[1].dask}
 

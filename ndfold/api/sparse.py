@@ -105,7 +105,10 @@ def to_sparse(x: ArrayLike, *, scheduler: Any = None) -> Any:
     >>> float((nf.coo([1.0], [[0, 1]], (2, 2)) + 1).to_sparse().fill_value)
     1.0
     """
-    import sparse  # only now: it is optional
+    try:
+        import sparse
+    except ImportError as error:
+        raise ImportError("to_sparse needs pydata/sparse. Run: pip install sparse") from error
 
     like, batches = _entries(x, "to_sparse", scheduler)
     coords, values = gathered(like, batches)

@@ -184,4 +184,9 @@ def save(args: Namespace, arrays: nf.Array | dict[str, nf.Array], name: str | No
         if not chunks:
             raise ValueError(f"--chunks has {len(args.chunks)} lengths, and no array has as many axes.")
     options = dict(args.out_storage_option or args.storage_option)
-    nf.save(arrays, args.output, args.overwrite, name=name, chunks=chunks, storage_options=options)
+    try:
+        nf.save(arrays, args.output, args.overwrite, name=name, chunks=chunks, storage_options=options)
+    except ValueError as error:
+        if "so a name is needed" not in str(error):
+            raise
+        raise ValueError(str(error).replace("so a name is", "so --out-name is")) from error

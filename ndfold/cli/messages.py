@@ -33,6 +33,7 @@ _IN_FLAGS = {
     "Pass stack=True": "Pass --stack",
     "pass offset=0": "pass --offset 0",
     " decode=False": " --no-decode",
+    "pass ignore_index=": "pass --ignore-index",
     "by name=": "by --out-name",
     "k must be from": "--k must be from",
     "Save x.astype('float32')": "Pass --dtype float32",

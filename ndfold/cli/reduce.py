@@ -191,5 +191,5 @@ def _print(values: Any) -> None:
     """Every value, as `numpy.loadtxt` reads them: a vector as a column, and otherwise a row to a line."""
     width = values.shape[-1] if values.ndim > 1 else 1
     lines = math.prod(values.shape[:-1]) if values.ndim > 1 else values.size
-    for row in values.reshape(lines, width):
+    for row in (values.astype(np.uint8) if values.dtype == bool else values).reshape(lines, width):
         print(" ".join(map(str, row)))

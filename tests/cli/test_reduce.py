@@ -88,3 +88,15 @@ def test_replacing_a_file_needs_overwrite(ndfold, x):
     np.testing.assert_array_equal(np.load("x.npy"), x)
     assert ndfold("reduce max x.npy --axis 0 -o x.npy --overwrite").status == 0
     np.testing.assert_array_equal(np.load("x.npy"), x.max(0))
+
+
+def test_booleans_print_as_loadtxt_reads_them(ndfold):
+    np.save("flags.npy", [[0, 0], [0, 3]])
+    _, printed, _ = ndfold("reduce any flags.npy --axis 0")
+    assert np.loadtxt(io.StringIO(printed)).tolist() == [0, 1]
+
+
+def test_a_target_with_several_arrays_asks_for_its_own_flag(ndfold, x):
+    nf.save({"a": [1], "b": [2]}, "both.safetensors")
+    status, _, error = ndfold("reduce sum x.npy -o both.safetensors --overwrite")
+    assert status and "--out-name is needed" in error

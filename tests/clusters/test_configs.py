@@ -25,8 +25,7 @@ def test_each_named_config_is_valid(name, monkeypatch):
 
 def test_a_wheel_has_the_configs_and_import_leaves_distributed_alone(tmp_path):
     source = tmp_path / "source"
-    for folder in ("ndfold", "cluster_configs"):
-        shutil.copytree(ROOT / folder, source / folder, symlinks=True, ignore=lambda *_: ["__pycache__"])
+    shutil.copytree(ROOT / "ndfold", source / "ndfold", symlinks=True, ignore=lambda *_: ["__pycache__"])
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, source)
     build = "from setuptools.build_meta import build_wheel; build_wheel('..')"

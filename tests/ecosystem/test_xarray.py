@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -177,3 +179,22 @@ def test_data_ten_times_the_memory_limit(tmp_path):
             tracemalloc.stop()
     np.testing.assert_allclose(result, expected, rtol=1e-6)
     assert peak < limit
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")
+def test_xarray_writes_lazy_variables(name, tmp_path):
+    xr.Dataset({"heat": EAGER}).to_netcdf(tmp_path / "in.nc", encoding={"heat": {"zlib": True}})
+    WRITERS[name](xr.Dataset({"old": EAGER}), tmp_path / name)
+    with nf.open_dataset(tmp_path / "in.nc") as data:
+        WRITERS[name](data.assign(anomaly=data.heat - data.heat.mean("time")), tmp_path / name, mode="w")
+    with xr.open_dataset(tmp_path / name) as written:
+        xr.testing.assert_allclose(
+            written, xr.Dataset({"heat": EAGER, "anomaly": EAGER - EAGER.mean("time")})
+        )
+
+
+def test_the_first_thing_that_xarray_does_may_be_to_write(tmp_path):
+    write = "import ndfold as nf, xarray as xr; xr.Dataset({'x': ('n', nf.arange(3))}).to_netcdf('out.nc')"
+    subprocess.run([sys.executable, "-c", write], cwd=tmp_path, check=True)
+    assert nf.open(tmp_path / "out.nc", "x").compute().tolist() == [0, 1, 2]

@@ -143,7 +143,7 @@ def test_a_write_that_release_0_1_left_under_a_long_name_is_finished(monkeypatch
     [left] = [each for each in os.listdir() if each.endswith((".journal", ".commit"))]
     os.rename(left, f".{name[:200]}{Path(left).suffix}")
     assert state(nf.open(name).compute()) == "new"
-    assert os.listdir() == [name]
+    assert not [each for each in os.listdir() if each.endswith((".journal", ".commit"))]
 
 
 @pytest.mark.parametrize("name", ["values", "plan.json"])

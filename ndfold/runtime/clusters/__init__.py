@@ -1,1 +1,1 @@
-"""Clusters from configs. `named` is a link to the folder cluster_configs, which it puts in the wheel."""
+"""Clusters from configs. `named` holds those that come with ndfold."""

@@ -95,7 +95,7 @@ def _read(path: Path) -> dict[Any, Any]:
             + _choices(str(path), names())
         ) from None
     except (OSError, yaml.YAMLError) as error:
-        raise ClusterError(f"{path} cannot be read as YAML: {error}") from None
+        raise ClusterError(f"{path} cannot be read as YAML: {' '.join(str(error).split())}") from None
     if not isinstance(found, dict):
         raise ClusterError(f"{path} must hold keys and values, such as 'n_workers: 2'.")
     return {str(key).replace("-", "_"): value for key, value in found.items()}
