@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import importlib
 import os
+import weakref
 from typing import Any
 
 from ndfold.api import files
+from ndfold.array import expression
 from ndfold.errors import FormatError
 from ndfold.storage.location import PathLike
 
@@ -70,6 +72,8 @@ def open_dataset(
                     f"{os.fspath(path)}: only {arrays[member].shape} of {name!r}'s {variable.shape} "
                     f"was ever written. Leave it out with drop_variables=[{name!r}]."
                 )
+            # xarray refuses to write over a NetCDF file that it has open, so its variable must outlive ours.
+            weakref.finalize(expression(arrays[member]), id, variable.variable.copy(deep=False))
             variable.variable.data = arrays[member].astype(variable.dtype)  # booleans are stored as int8
     except BaseException:
         dataset.close()

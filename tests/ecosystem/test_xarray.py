@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 import tracemalloc
@@ -198,3 +199,15 @@ def test_the_first_thing_that_xarray_does_may_be_to_write(tmp_path):
     write = "import ndfold as nf, xarray as xr; xr.Dataset({'x': ('n', nf.arange(3))}).to_netcdf('out.nc')"
     subprocess.run([sys.executable, "-c", write], cwd=tmp_path, check=True)
     assert nf.open(tmp_path / "out.nc", "x").compute().tolist() == [0, 1, 2]
+
+
+def test_xarray_does_not_write_over_a_file_that_it_is_to_read(tmp_path):
+    xr.Dataset({"heat": EAGER}).to_netcdf(path := tmp_path / "own.nc")
+    doubled = nf.open_dataset(path) * 2
+    gc.collect()
+    with pytest.raises(PermissionError):
+        doubled.to_netcdf(path)
+    xr.testing.assert_allclose(doubled.heat.compute(), EAGER.rename("heat") * 2)
+    del doubled
+    gc.collect()
+    xr.Dataset({"other": EAGER}).to_netcdf(path)
