@@ -22,7 +22,7 @@ from ndfold.expr.functions import (
 )
 from ndfold.expr.node import Expr, cast, require, where
 from ndfold.reductions.declaration import Reduction, State, Tile
-from ndfold.reductions.totals import bounded_total
+from ndfold.reductions.totals import bounded_total, total_of_weighted
 
 
 class _Weights(Reduction):
@@ -186,7 +186,7 @@ class Entropy(_Weights):
         if self.normalize:
             return super().fold(tile, x)
         x = widened(x)
-        return bounded_total(tile, cast(x, F64) * cast(log_finite(x), F64))
+        return total_of_weighted(tile, x, log_finite(x))
 
     def merge(self, a: State, b: State) -> State:
         return super().merge(a, b) if self.normalize else a + b

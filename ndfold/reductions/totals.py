@@ -26,6 +26,8 @@ from ndfold.reductions.declaration import State, Tile
 
 # Fewer than 2**63 terms of this size cannot overflow. Larger ones are scaled down first.
 _SAFE_TERM = 2.0**959
+# Products below this size may have been rounded as subnormals. They are lifted by 2**_LIFT first.
+_SMALL_TERM, _LIFT = 2.0**-900, 100
 # Counts of wraps and exponents stop here, so that doubling a state never wraps them in turn.
 SATURATED = 2**61
 
@@ -135,26 +137,47 @@ def bounded_total(tile: Tile, term: Expr, power: Expr | None = None) -> Total:
     return Total(high=high, low=low, power=power)
 
 
+def _either(condition: Expr, a: Total, b: Total, power: int) -> Total:
+    """`a` where `condition` holds, and elsewhere ``b * 2**power``."""
+    assert a.low is not None and b.low is not None
+    high, low = where(condition, a.high, b.high), where(condition, a.low, b.low)
+    return Total(high=high, low=low, power=where(condition, 0, power))
+
+
+def total_of_weighted(tile: Tile, x: Expr, weight: Expr) -> Total:
+    """``Σ x * weight`` in one sweep, for terms whose sum does not cancel its way back from an overflow."""
+    x, weight = cast(x, F64), cast(weight, F64)
+    plain = bounded_total(tile, x * weight)
+    if not tile.precise:
+        return plain
+    lifted = bounded_total(tile, x * 2.0**_LIFT * weight)
+    return _either(~(abs(lifted.high) < _SMALL_TERM), plain, lifted, -_LIFT)
+
+
 def total_of_products(tile: Tile, *terms: Sequence[Expr]) -> Total:
     """The total of every term, each the product of one or two float64 factors."""
 
-    def added(scale: Expr | None) -> Expr:
+    def products(scale: Expr | None) -> list[Expr]:
         scaled = [[x if scale is None else x * scale for x in factors] for factors in terms]
-        return reduce(operator.add, (reduce(operator.mul, factors) for factors in scaled))
+        return [reduce(operator.mul, factors) for factors in scaled]
 
+    plain = reduce(operator.add, products(None))
     if not tile.precise:
-        return bounded_total(tile, added(None))
+        return bounded_total(tile, plain)
     degree = len(terms[0])
     drop = {1: 64, 2: 546}[degree]  # brings the largest possible term under _SAFE_TERM
-    plain = added(None)
     if degree == 1:  # a second total is hidden by the wait for memory, and a second sweep is not
-        total, scaled = (bounded_total(tile, x) for x in (plain, added(const(2.0**-drop, F64))))
-        assert total.low is not None and scaled.low is not None
-        safe = abs(total.high) + abs(total.low) <= _SAFE_TERM
-        high, low = where(safe, total.high, scaled.high), where(safe, total.low, scaled.low)
-        return Total(high=high, low=low, power=where(safe, 0, drop))
-    shift = where(maximum(tile.largest(plain), -tile.smallest(plain)) <= _SAFE_TERM, 0, drop)
-    total = bounded_total(tile, added(power_of_two(-shift)), shift * degree)
+        total = bounded_total(tile, plain)
+        scaled = bounded_total(tile, reduce(operator.add, products(const(2.0**-drop, F64))))
+        assert total.low is not None
+        return _either(abs(total.high) + abs(total.low) <= _SAFE_TERM, total, scaled, drop)
+    size = maximum(tile.largest(plain), -tile.smallest(plain))
+    widest = size if len(terms) == 1 else tile.largest(reduce(maximum, map(abs, products(None))))
+    small = widest < _SMALL_TERM
+    shift = where(small, -_LIFT, where(size <= _SAFE_TERM, 0, drop))
+    # A lifted factor overflows only beside a zero.
+    lifted = (where(small & isnan(product), 0.0, product) for product in products(power_of_two(-shift)))
+    total = bounded_total(tile, reduce(operator.add, lifted), shift * degree)
     # Scaling can turn inf * tiny into inf * 0, and then the extremes tell the truth.
     total.high = where(isnan(total.high), tile.largest(plain) + tile.smallest(plain), total.high)
     return total

@@ -3,6 +3,7 @@
 import math
 from fractions import Fraction
 
+import mpmath
 import numpy as np
 import pytest
 from reductions.comparing import calls, check
@@ -208,3 +209,17 @@ def test_bits_do_not_depend_on_thresholds_or_threads(backend):
 def test_an_infinity_times_a_tiny_value_stays_infinite(backend, sign):
     assert nf.vecdot([sign * np.inf, 2.0], [1e-300, 3.0]).compute() == sign * np.inf
     assert np.isnan(nf.vecdot([np.inf, -np.inf], [1e-300, 1e-300]).compute())
+
+
+@pytest.mark.parametrize("chunks", [None, 700])
+def test_subnormal_products_keep_their_bits(backend, chunks):
+    def array(value, last):
+        return nf.asarray(np.append(np.full(2**14, value), last), chunks=chunks)
+
+    with mpmath.workprec(100):
+        tiny, a, b = map(mpmath.mpf, (1e-313, 1e-155, 3e-157))
+        entropy, dot = float(-(2**14) * tiny * mpmath.log(tiny)), float(2**14 * a * b)
+    assert nf.entropy(array(1e-313, 1)).compute() == pytest.approx(entropy, rel=1e-14, abs=0)
+    assert nf.vecdot(array(1e-155, 1e300), array(3e-157, 0)).compute() == pytest.approx(dot, rel=1e-15, abs=0)
+    cancelling = nf.vecdot(array(1e-155j, 1e140 + 1e140j), array(3e-157j, 1e140 - 1e140j)).compute()
+    assert cancelling.imag == pytest.approx(-2e280) and cancelling.real == pytest.approx(dot, rel=1e-9, abs=0)

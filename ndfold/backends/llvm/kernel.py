@@ -98,17 +98,18 @@ class _Builder(Walker):
 
     def in_address_order(self, ahead: list[str], corner: Offsets, top: Offsets, row: str) -> list[str]:
         """How far ahead a band's `row` fetches, for the next band to come as one stream and not several."""
-        found = list(ahead)
+        found, down = list(ahead), self.kernel.kept
+        several = self.emit(f"icmp sgt i64 {self.lengths[down]}, {BAND}")
         for op, _, dtype, k in self.kernel.body:
             if op == "tile" and self.kernel.reduced == 1:
-                stride, width = self.strides[k][self.kernel.kept], self.lanes * self.kernel.spacing[k]
+                stride, width = self.strides[k][down], self.lanes * self.kernel.spacing[k]
                 along = self.emit(f"mul i64 {self.emit(f'sub i64 {top[k]}, {corner[k]}')}, {BAND - 1}")
                 back = self.emit(f"mul i64 {row}, {self.emit(f'sub i64 {stride}, {width}')}")
-                size = self.emit(
-                    f"select i1 {self.emit(f'icmp eq i64 {stride}, 0')}, i64 0, i64 {dtype.itemsize}"
+                shift = self.emit(f"mul i64 {self.emit(f'sub i64 {along}, {back}')}, {dtype.itemsize}")
+                banded = self.emit(f"and i1 {several}, {self.emit(f'icmp ne i64 {stride}, 0')}")
+                found[k] = self.emit(
+                    f"add i64 {ahead[k]}, {self.emit(f'select i1 {banded}, i64 {shift}, i64 0')}"
                 )
-                shift = self.emit(f"mul i64 {self.emit(f'sub i64 {along}, {back}')}, {size}")
-                found[k] = self.emit(f"add i64 {ahead[k]}, {shift}")
         return found
 
     def body(self, at: Offsets, running: Running, mask: Mask) -> Running:

@@ -82,9 +82,10 @@ def arrange(
     reduced = [loop for loop in loops if loop.reduced] or [single] * folds
     nest = [*kept, *reduced, lane]
 
+    spacing = tuple(min(stride, SCATTERED) for stride in lane.strides[:tiles])
     if lane.reduced:
         narrow = all(i.dtype.itemsize < 8 for i in sweep.body if i.op in ("tile", "index"))
-        lanes, turn = RUNNING_LANES, WIDE_TURN if wide and narrow else LANES
+        lanes, turn = RUNNING_LANES, WIDE_TURN if wide and narrow and SCATTERED not in spacing else LANES
     else:
         minor = OFFSETS not in places and LANES * volume(shape, sweep.axes) <= math.prod(shape)
         lanes = turn = 1 if lane.length == 1 else FEW_LANES if minor or lane.length <= FEW_LANES else LANES
@@ -93,10 +94,9 @@ def arrange(
     for op, _, dtype, k in sweep.body:
         if op == "tile" and fetch_next and sweep.operands[k][1] == sweep.axes:
             ahead[k] = volume(shape, sweep.axes) * dtype.itemsize
-        elif op == "tile" and folds and not lane.reduced:  # the next band, if it has rows
+        elif op == "tile" and not lane.reduced and folds and reduced[0].length > BAND:  # the next band
             band = BAND * reduced[0].strides[k] * dtype.itemsize
-            ahead[k] = band and max(band, _AHEAD)
-    spacing = tuple(min(stride, SCATTERED) for stride in lane.strides[:tiles])
+            ahead[k] = max(band, _AHEAD)
     counts = len(sweep.indices), len(sweep.scalars), len(kept), len(reduced)
     arguments = [loop.length for loop in nest]
     for k, key in enumerate(place_keys(sweep)):
@@ -106,11 +106,14 @@ def arrange(
 
 def copying(lengths: Shape, strides: Shape, dtype: DType) -> tuple[Kernel, list[int]]:
     """A kernel that fills the tile at base 0 from strided memory at base 1."""
-    spacing = strides[-1] if SAME <= strides[-1] < SCATTERED and lengths[-1] >= LANES else SCATTERED
-    lanes = 1 if spacing == SCATTERED else LANES  # a gather would be slower
+    close = SAME <= strides[-1] < SCATTERED and lengths[-1] >= (3 if strides[-1] == ADJACENT else FEW_LANES)
+    spacing, ahead = strides[-1] if close else SCATTERED, _AHEAD
+    lanes = 1 if not close else LANES if lengths[-1] >= LANES else FEW_LANES  # a gather would be slower
+    if len(lengths) > 1 and lengths[-1] * dtype.itemsize < _AHEAD:  # what follows a short row is a gap
+        ahead = strides[-2] * dtype.itemsize * -(-_AHEAD // max(lengths[-1] * dtype.itemsize, 128))
     body = (Instruction("tile", (), dtype, 1),)
     kernel = Kernel(body, ((0, 0),), (ADJACENT, spacing), 0, 0, len(lengths) - 1, 0, False, lanes, lanes)
-    return kernel, [*lengths, 0, 0, 0, *dense_strides(lengths), 1, 0, _AHEAD, *strides]
+    return kernel, [*lengths, 0, 0, 0, *dense_strides(lengths), 1, 0, ahead, *strides]
 
 
 def _by_slice(sweep: Sweep, shape: Shape, places: dict[int, Place]) -> tuple[Kernel, list[int]]:
