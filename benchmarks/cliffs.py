@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 
 import ndfold as nf
-from benchmarks.measuring import Target, best
+from benchmarks.measuring import RUNS, Target, best
 from benchmarks.peer import CHUNK_MIB
 
 NBYTES = 2**28
@@ -69,13 +69,13 @@ def chunked(values, mib):
 
 
 def run(data):
-    print(f"{'':<30}{'ndfold':>8}{'NumPy':>9}{'dask':>9}{'ratio':>8}   seconds, best of 3")
+    print(f"{'':<30}{'ndfold':>8}{'NumPy':>9}{'dask':>9}{'ratio':>8}   seconds, best of {RUNS}")
     ratios = []
     for case, values, jobs in cases(data):
         arrays = [values, *(chunked(values, mib) for mib in CHUNK_MIB)]
         for name, ours, theirs in jobs:
             calls = [(ours, nf.asarray(values)), *((theirs, x) for x in arrays)]
-            seconds, alone, *shared = (s for s, _ in best(*(lambda f=f, x=x: f(x) for f, x in calls), runs=3))
+            seconds, alone, *shared = (s for s, _ in best(*(lambda f=f, x=x: f(x) for f, x in calls)))
             ratios.append(min(alone, *shared) / seconds)
             times = f"{seconds:8.3f} {alone:8.3f} {min(shared):8.3f}"
             print(f"{case + ', ' + name:<30}{times} {ratios[-1]:6.2f}x", flush=True)

@@ -12,7 +12,7 @@ import dask.array as da
 import numpy as np
 
 import ndfold as nf
-from benchmarks.measuring import Target, best, in_fresh_process, timed
+from benchmarks.measuring import RUNS, Target, best, in_fresh_process, timed
 from benchmarks.reductions import JOBS
 from ndfold.backends.llvm import jit
 from ndfold.runtime import tasks
@@ -35,7 +35,7 @@ def read_through(path):
 def cold(path, name):
     """A job's rate over that of only reading, each with the file out of the page cache."""
     calls = partial(read_through, path), lambda: nf.compute(JOBS[name][0](nf.open(path)))
-    rounds = [[evict(path) or timed(call)[0] for call in calls] for _ in range(5)]
+    rounds = [[evict(path) or timed(call)[0] for call in calls] for _ in range(2 * RUNS)]
     disk, ours = (path.stat().st_size / min(seconds) / 1e9 for seconds in zip(*rounds, strict=True))
     print(f"cold page cache: reading {disk:.2f} GB/s, {name} {ours:.2f} GB/s")
     return Target(f"{name} with a cold page cache, over the disk's rate", ours / disk, "at least", 0.9, "x")
