@@ -19,7 +19,7 @@ from ndfold.expr.program import ENTRIES, SLICES, Instruction
 # LLVM splits vectors to suit the host, which gives it independent chains to overlap. Four of them
 # are a fifth faster than two, so a fold takes more lanes at a turn than its running values have.
 LANES, RUNNING_LANES, WIDE_TURN = 32, 16, 64
-FEW_LANES = 8  # for little work, such as merging states: it compiles in a third of the time
+FEW_LANES = 8  # for little work, such as merging states: it compiles sooner
 
 BAND = 4  # rows that a fold down columns takes at once
 
