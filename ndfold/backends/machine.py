@@ -134,12 +134,21 @@ class Machine:
         own, _, steps = self._bindings.get(shape) or self._bind(shape)
         bases = [Place(scratch, 0)] * len(self._bases)
         bases[_STATES : _STATES + len(states)] = states
-        for step in *((n,) for n in self._outputs), *((~n,) for n in self._indices), *steps:
-            if not isinstance(step, tuple):
+
+        def place(key: int, n: int) -> None:
+            assert locate is not None
+            spare = Place(scratch, self._schedule.offsets.get(key, 0))
+            bases[self._places[key].base] = locate(self._code[n], own.get(key), spare)
+
+        for n in self._outputs:
+            place(n, n)
+        for n in self._indices:
+            place(~n, n)
+        for step in steps:
+            if isinstance(step, tuple):
+                place(step[0], step[0])
+            else:
                 yield step, tuple(bases)
-            elif locate is not None:
-                spare = Place(scratch, self._schedule.offsets.get(key := step[0], 0))
-                bases[self._places[key].base] = locate(self._code[max(key, ~key)], own.get(key), spare)
 
     def _evaluate(self, step: tuple[int, ...], tiles: dict[int, Any], box: Box) -> None:
         instructions, outs, site = [self._code[n] for n in step], [tiles[n] for n in step], self._backend.site

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ndfold.expr.indexing import Axes, Picks, Shape, locate, take, volume
 from ndfold.plan.domain import JOINT_BLOCK, LARGE_BLOCK, Domain
+from ndfold.storage.pieces import run_length
 
 # The most that `chunks=` or one stored chunk can ask for. Integer sums need tiles under 2**31.
 LARGEST_BLOCK = 2**28
@@ -70,19 +71,14 @@ def choose_grid(
     if output is not None and output.grain:
         joint = _grains(domain, [*inputs, output])
         aligned = _block(domain, order, reduced, fastest, joint, elements)
-        if not inputs or _run(domain, order, aligned) >= min(_run(domain, order, block), SHORT_RUN):
+        run, aligned_run = (run_length(tuple(each), tuple(domain.shape), order) for each in (block, aligned))
+        if not inputs or aligned_run >= min(run, SHORT_RUN):
             grains, block = joint, aligned
     cut = [
         length < n and axis not in domain.chunks
         for axis, (length, n) in enumerate(zip(block, domain.shape, strict=True))
     ]
     return order, block, [grain.phase if is_cut else 0 for grain, is_cut in zip(grains, cut, strict=True)]
-
-
-def _run(domain: Domain, order: Sequence[int], block: Sequence[int]) -> int:
-    """How many of a block's elements lie together."""
-    last_cut = max((i for i, axis in enumerate(order) if block[axis] < domain.shape[axis]), default=0)
-    return volume(block, order[last_cut:])
 
 
 def _grains(domain: Domain, arrays: Iterable[Traffic]) -> list[Grain]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from ndfold.backends.discovery import named
 from ndfold.backends.machine import Reader, Tile
+from ndfold.backends.protocol import Backend
 from ndfold.backends.schedule import Schedule, Sweep
 from ndfold.backends.site import Site
 from ndfold.backends.workspace import Statistics
@@ -34,6 +35,10 @@ class Counts:
     backend: str = ""
     device: str = ""
     workspaces: dict[Site, Statistics] = field(default_factory=dict)
+
+    def running_on(self, backend: Backend) -> None:
+        self.backend, self.device = backend.name, backend.device()
+        self.workspaces[backend.site] = backend.site.workspace.statistics
 
     def reading(self, read: Reader) -> Reader:
         def counted(box: Box, spare: Tile) -> Tile:
@@ -76,9 +81,8 @@ def snapshot() -> dict[str, Any]:
 
 @contextmanager
 def metered(work: Work, span: Box) -> Iterator[None]:
-    counts, backend = TALLY.counts, named(work.routine.backend)
-    counts.backend, counts.device, before = backend.name, backend.device(), replace(counts)
-    counts.workspaces[backend.site] = backend.site.workspace.statistics
+    counts, before = TALLY.counts, replace(TALLY.counts)
+    counts.running_on(named(work.routine.backend))
     if work.settings.debug:
         _report(work, span, _steps(work.routine.each_block))
     yield

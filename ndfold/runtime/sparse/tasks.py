@@ -63,8 +63,7 @@ def run_part(context: Context, work: Work, parts: Sequence[Part], *arrays: Any) 
 
 def _count(context: Context, backend: Backend, nbytes: int, reading: float, computing: float) -> None:
     counts = TALLY.counts
-    counts.backend, counts.device = backend.name, backend.device()
-    counts.workspaces[backend.site] = backend.site.workspace.statistics
+    counts.running_on(backend)
     counts.tasks += 1
     counts.bytes_read += nbytes
     counts.read_seconds += reading

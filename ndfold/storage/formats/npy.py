@@ -6,7 +6,7 @@ import io
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from numpy.lib import format as npy_format
 
@@ -18,7 +18,7 @@ from ndfold.storage.blobs import Blob, LocalFile, blob_at
 from ndfold.storage.drafts import flush, record_beside
 from ndfold.storage.formats import Asked, Members, check_recordable, dispatch
 from ndfold.storage.location import Location
-from ndfold.storage.protocol import Stored, Wanted, byte_strides
+from ndfold.storage.protocol import Stored, Wanted
 from ndfold.storage.publish import published, sized
 from ndfold.storage.strided import Strided
 
@@ -77,8 +77,7 @@ def array(blob: Blob, label: str, storing: bool = False) -> Strided:
             f"{label} {cause}, or its header is wrong: shape {shape} of {dtype} takes "
             f"{declared:,} bytes, and the file holds {held:,}."
         )
-    strides = byte_strides(shape, dtype, range(len(shape))[:: -1 if fortran else 1])
-    return Strided(blob, head.tell(), shape, dtype, strides, label, owns_gaps=storing)
+    return replace(Strided.dense(blob, head.tell(), shape, dtype, label, fortran), owns_gaps=storing)
 
 
 @contextmanager
