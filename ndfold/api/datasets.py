@@ -8,8 +8,9 @@ import weakref
 from typing import Any
 
 from ndfold.api import files
-from ndfold.array import expression
+from ndfold.array import Array, expression
 from ndfold.errors import FormatError
+from ndfold.storage import matching
 from ndfold.storage.location import PathLike
 
 
@@ -54,7 +55,7 @@ def open_dataset(
             f"open_dataset does not take {min(refused)}=. ndfold chooses its own blocks, "
             "and decode=False gives the stored values."
         )
-    arrays, _ = files.opened_and_refused(path, decode, storage_options)
+    arrays, _ = files.arrays_of(matching.variables(files.locations(path, storage_options)), decode)
     if os.path.isdir(path) or os.fspath(path).rstrip("/").endswith(".zarr"):
         options.setdefault("engine", "zarr")
     named = {"group": group, "storage_options": storage_options}
@@ -74,8 +75,16 @@ def open_dataset(
                 )
             # xarray refuses to write over a NetCDF file that it has open, so its variable must outlive ours.
             weakref.finalize(expression(arrays[member]), id, variable.variable.copy(deep=False))
-            variable.variable.data = arrays[member].astype(variable.dtype)  # booleans are stored as int8
+            variable.variable.data = _as_xarray_has_it(arrays[member], variable)
     except BaseException:
         dataset.close()
         raise
     return dataset
+
+
+def _as_xarray_has_it(x: Array, variable: Any) -> Array:
+    """`x` in the variable's dtype, as for booleans that are stored as int8, unless that would lose a NaN."""
+    if x.dtype.kind != "f" or variable.dtype.kind in "fc":
+        return x.astype(variable.dtype)
+    variable.encoding.pop("dtype", None)  # xarray applies no valid range, and would write integers
+    return x

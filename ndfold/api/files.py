@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from numpy.typing import DTypeLike, NDArray
 
 from ndfold.api.creation import Chunks, ShapeLike
-from ndfold.api.sparse import todense
 from ndfold.array import Array, ArrayLike, expression, method, operand, write_into
 from ndfold.errors import FormatError
-from ndfold.expr.node import Expr
-from ndfold.expr.operations import source, with_grid
+from ndfold.expr.operations import with_grid
 from ndfold.runtime import saving
-from ndfold.storage.formats import Asked, dispatch, raw
-from ndfold.storage.globs import matching
-from ndfold.storage.joined import Joined
+from ndfold.storage import globs, matching
+from ndfold.storage.formats import NotNumericError, raw
 from ndfold.storage.location import Location, PathLike
-from ndfold.storage.protocol import Stored
-from ndfold.storage.sparse.joining import JoinedSparse
-from ndfold.storage.sparse.sorting import Unordered
+from ndfold.storage.variables import Variable
 
 Paths = PathLike | Sequence[PathLike]
 Options = Mapping[str, Any] | None
@@ -82,13 +78,12 @@ def open(
     """
     if dtype is None and (shape is not None or offset is not None):
         raise ValueError("shape and offset describe raw binary, which also needs a dtype.")
-    parts = [
-        dispatch.member(Asked(each, name, decode))
-        if dtype is None
-        else raw.array(each, dtype, shape, offset, order)
-        for each in _locations(path, storage_options)
-    ]
-    return Array(with_grid(_joined(parts, axis, stack), chunks))
+    places = locations(path, storage_options)
+    if dtype is None:
+        found = matching.variable(places, name, axis, stack)
+    else:
+        found = Variable([raw.array(each, dtype, shape, offset, order) for each in places], axis, stack)
+    return Array(with_grid(found.values(decode), chunks))
 
 
 def open_all(path: Paths, *, decode: bool = True, storage_options: Options = None) -> dict[str, Array]:
@@ -103,39 +98,31 @@ def open_all(path: Paths, *, decode: bool = True, storage_options: Options = Non
     >>> nf.open_all("layer.npz")
     {'w': ndfold.Array(shape=(2, 3), dtype=float64), 'b': ndfold.Array(shape=(3,), dtype=float64)}
     """
-    arrays, refused = opened_and_refused(path, decode, storage_options)
-    if refused and not arrays:
-        raise refused[0]
+    arrays, refused = arrays_of(matching.variables(locations(path, storage_options)), decode)
+    for error in refused.values():
+        if not arrays or not isinstance(error, FormatError):
+            raise error
+    for error in refused.values():
+        if not isinstance(error, NotNumericError):
+            warnings.warn(f"open_all left out a member: {error}", stacklevel=2)
     return arrays
 
 
-def opened_and_refused(
-    path: Paths, decode: bool, options: Options, axis: int = 0, stack: bool = False
-) -> tuple[dict[str, Array], list[FormatError]]:
-    """The arrays of a file or of several joined, and why each of the first's other members is none."""
-    locations = _locations(path, options)
-    files = [dispatch.members(Asked(location, None, decode)) for location in locations]
-    names = [name for name, member in files[0].items() if isinstance(member, Stored)]
-    # Files that hold one array each need not agree on its name.
-    lone = all(sum(isinstance(member, Stored) for member in found.values()) == 1 for found in files)
-    for found, location in zip(files, locations, strict=True):
-        extra = {name for name, member in found.items() if isinstance(member, Stored)}.difference(names)
-        if extra and not lone:
-            raise ValueError(
-                f"{location.label} has {min(extra)!r} and {locations[0].label} does not, "
-                "so they cannot be joined."
-            )
-    arrays = {}
-    for name in names:
-        parts = [
-            dispatch.picked(found, None if lone else name, location.label)
-            for found, location in zip(files, locations, strict=True)
-        ]
-        arrays[name] = Array(_joined(parts, axis, stack))
-    return arrays, [member for member in files[0].values() if isinstance(member, FormatError)]
+def arrays_of(found: matching.Variables, decode: bool) -> tuple[dict[str, Array], dict[str, ValueError]]:
+    """The members that are arrays, and the reason why each of the others is none."""
+    arrays, refused = {}, {}
+    for name, member in found.items():
+        if not isinstance(member, Variable):
+            refused[name] = member
+            continue
+        try:
+            arrays[name] = Array(member.values(decode))
+        except FormatError as error:
+            refused[name] = error
+    return arrays, refused
 
 
-def _locations(path: Paths, options: Options) -> list[Location]:
+def locations(path: Paths, options: Options) -> list[Location]:
     is_one = isinstance(path, str | bytes | os.PathLike) or hasattr(path, "readline")
     given: list[Any] = list(path) if not is_one and isinstance(path, Iterable) else [path]
     if any(hasattr(each, "readline") for each in given):
@@ -143,15 +130,10 @@ def _locations(path: Paths, options: Options) -> list[Location]:
     if not given:
         raise ValueError("The list of paths is empty.")
     return [
-        location for each in given for location in matching(each, options) or [Location.of(each, options)]
+        location
+        for each in given
+        for location in globs.matching(each, options) or [Location.of(each, options)]
     ]
-
-
-def _joined(parts: list[Stored], axis: int, stack: bool) -> Expr:
-    join = JoinedSparse if any(part.sparse for part in parts) else Joined
-    stored = parts[0] if len(parts) == 1 and not stack else join(parts, axis, stack)
-    expr = source(stored)
-    return expression(todense(Array(expr))) if isinstance(stored, Unordered) and stored.dense else expr
 
 
 @method

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 import ndfold as nf
-from ndfold.api.files import opened_and_refused
+from ndfold.api.files import arrays_of, locations
 from ndfold.cli.arguments import Parser
 from ndfold.cli.terminal import note
+from ndfold.storage import matching
 from ndfold.storage.globs import natural
 from ndfold.storage.location import Location
 
@@ -111,12 +112,14 @@ def one_array(args: Namespace, paths: Sequence[str], name: str | None) -> nf.Arr
     )
 
 
-def members(args: Namespace, paths: Sequence[str]) -> tuple[dict[str, nf.Array], list[nf.FormatError]]:
+def members(args: Namespace, paths: Sequence[str]) -> tuple[dict[str, nf.Array], list[ValueError]]:
     """Every numeric array by name, and why each other member is none."""
     if args.raw is not None:
         return {os.path.splitext(Location.of(paths[0]).name)[0]: one_array(args, paths, None)}, []
     _check(args, paths)
-    return opened_and_refused(paths, args.decode, dict(args.storage_option), args.join_axis, args.stack)
+    found = matching.variables(locations(paths, dict(args.storage_option)), args.join_axis, args.stack)
+    arrays, refused = arrays_of(found, args.decode)
+    return arrays, list(refused.values())
 
 
 def chosen_arrays(args: Namespace, paths: Sequence[str]) -> dict[str, nf.Array]:

@@ -34,20 +34,6 @@ def hidden_beside(path: str, role: str) -> str:
     return os.path.join(folder, f".{name}.{role}")
 
 
-def record_beside(path: str, role: str) -> str:
-    """The folder that holds a local target's unfinished write.
-
-    Release 0.1 cut a long name short there. Such a folder is this target's if no other name starts so.
-    """
-    folder, name = os.path.split(path)
-    start = os.fsdecode(os.fsencode(name)[:_LONGEST_NAME])
-    if start != name and os.path.lexists(cut := os.path.join(folder, f".{start}.{role}")):
-        alike = {other for other in os.listdir(folder) if os.fsencode(other).startswith(os.fsencode(start))}
-        if alike <= {name}:
-            return cut
-    return hidden_beside(path, role)
-
-
 @contextmanager
 def locked(path: str) -> Iterator[None]:
     """Hold a file's lock. The system releases it however the process ends."""

@@ -83,7 +83,7 @@ class Joined(Stored):
     def __init__(self, parts: Sequence[Stored], axis: int, stack: bool) -> None:
         self.seam = seam = Seam(parts, axis, stack)
         self.label, self.shape = seam.label, checked_shape(seam.shape, seam.label)
-        self.parts, self.dtype = _Parts(tuple(parts)), _common_dtype(parts)
+        self.parts, self.dtype = _Parts(tuple(parts)), common_dtype([part.dtype for part in parts])
 
         model = max(parts, key=lambda part: part.nbytes)
         if stack:
@@ -118,8 +118,8 @@ class Joined(Stored):
         return _OpenJoined(self)
 
 
-def _common_dtype(parts: Sequence[Stored]) -> DType:
-    dtypes = dict.fromkeys(part.dtype for part in parts)
+def common_dtype(given: Sequence[DType]) -> DType:
+    dtypes = dict.fromkeys(given)
     if len(dtypes) > 1:  # NumPy would put int8 in an 8-bit float, which rounds it
         dtypes = dict.fromkeys(F32 if dtype in FLOAT8 else dtype for dtype in dtypes)
     return reduce(np.promote_types, dtypes)

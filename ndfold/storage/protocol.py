@@ -7,9 +7,10 @@ A box is one ascending range per axis.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ndfold.expr.dtypes import DType
@@ -56,6 +57,21 @@ class Handle(Closing):
         raise NotImplementedError
 
 
+class Description(NamedTuple):
+    """What a file says about one of its arrays, beside the shape and the dtype."""
+
+    name: str | None = None  # None in a format that holds one array, and gives it no name
+    dimensions: tuple[str | None, ...] | None = None  # the names of its axes
+    attrs: Mapping[str, Any] = {}
+    # Whether the attributes say how to decode the values. NetCDF adds default fill values to CF's rules.
+    convention: Literal["cf", "netcdf"] | None = None
+
+    @property
+    def is_coordinate(self) -> bool:
+        """Whether the array labels the positions along a dimension, which then shares its name."""
+        return self.name is not None and self.dimensions == (self.name.rpartition("/")[2],)
+
+
 class Stored:
     """An array that can be read or written."""
 
@@ -68,6 +84,16 @@ class Stored:
     on_device = False  # its values are in a GPU's memory
     sparse = False
     write_elements: int = 0  # it is slow to write in boxes smaller than this
+    description = Description()
+
+    def described(self, description: Description) -> Self:
+        """Attach a description to an array that has just been made."""
+        vars(self)["description"] = description
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tasks do not need the description, and its attributes may be large."""
+        return {key: value for key, value in vars(self).items() if key != "description"}
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -91,6 +117,15 @@ class Stored:
 
     def open(self) -> Handle:
         raise NotImplementedError
+
+    def load(self, box: Box | None = None) -> Values:
+        """The values of a small box, or of all of a small array, read in this thread."""
+        box = tuple(map(range, self.shape)) if box is None else box
+        values = np.empty([len(span) for span in box], self.dtype)
+        if values.size:
+            with self.open() as handle:
+                handle.read(box, values)
+        return values
 
 
 class Wanted(NamedTuple):

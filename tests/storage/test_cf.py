@@ -1,17 +1,16 @@
 import pickle
-import tracemalloc
 
 import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
+from dask.base import tokenize
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
-from ndfold.storage.formats import Asked, dispatch
-from ndfold.storage.formats.cf import decoded
-from ndfold.storage.location import Location
 from ndfold.storage.memory import InMemory
+from ndfold.storage.protocol import Description
+from ndfold.storage.variables import Variable
 
 pytestmark = pytest.mark.filterwarnings("ignore::xarray.SerializationWarning")
 
@@ -28,13 +27,9 @@ PACKINGS = [
 ]
 
 
-def read(stored):
-    if isinstance(stored, InMemory):
-        return stored.values
-    out = np.empty(stored.shape, stored.dtype)
-    with stored.open() as handle:
-        handle.read(tuple(map(range, stored.shape)), out)
-    return out
+def decoded(data, attrs):
+    stored = InMemory(np.asarray(data)).described(Description("x", None, attrs, "cf"))
+    return nf.Array(Variable([stored]).values())
 
 
 @pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "f2", "f4", "f8"])
@@ -55,28 +50,29 @@ def test_dtypes_and_bits_are_xarrays(dtype, packing):
     ]:
         attrs = packing | marks
         expected = xr.decode_cf(xr.Dataset({"x": ("n", data, attrs)})).x.values
-        actual = read(pickle.loads(pickle.dumps(decoded(InMemory(data), attrs))))
+        if dtype in ("i4", "u4", "i8") and expected.dtype.kind == "f":
+            # xarray rounds before it compares, and so takes a large mark's neighbours for the mark.
+            signed = {key: marks[key] for key in marks.keys() & sign}
+            unmarked = xr.decode_cf(xr.Dataset({"x": ("n", data, packing | signed)})).x.values
+            seen = data.view(dtype.translate(str.maketrans("iu", "ui"))) if signed else data
+            listed = np.ravel(marks.get("missing_value", [])).tolist()
+            missing = [each in listed for each in seen.tolist()] | (data == marks.get("_FillValue", np.nan))
+            expected = np.where(missing, expected, unmarked.astype(expected.dtype))
+        actual = pickle.loads(pickle.dumps(decoded(data, attrs))).compute()
         assert (actual.dtype, actual.tobytes()) == (expected.dtype, expected.tobytes()), attrs
 
 
 def test_an_integer_scale_loses_nothing():
     scale = {"scale_factor": np.int16(2)}
-    assert_array_equal(read(decoded(InMemory(np.array([1, 2], "i2")), scale)), np.int16([2, 4]), strict=True)
-    assert_array_equal(read(decoded(InMemory(np.array([1.25])), scale)), [2.5])
-    assert_array_equal(read(decoded(InMemory(np.int16([1, 2])), scale | {"_FillValue": 1})), [np.nan, 4])
-
-
-def test_only_the_same_decoding_has_the_same_token():
-    stored = InMemory(np.arange(3.0))
-    assert decoded(stored, {"units": "K", "_FillValue": np.nan}) is stored
-    variants = [*PACKINGS, {"_FillValue": 1}, {"_FillValue": 2}]
-    assert len({decoded(stored, attrs).token for attrs in variants * 2}) == len(variants)
+    assert_array_equal(decoded(np.int16([1, 2]), scale).compute(), np.int16([2, 4]), strict=True)
+    assert_array_equal(decoded([1.25], scale).compute(), [2.5])
+    assert_array_equal(decoded(np.int16([1, 2]), scale | {"_FillValue": 1}).compute(), [np.nan, 4])
 
 
 @pytest.mark.parametrize("scale", ["0.1", [1.0, 2.0], []], ids=repr)
 def test_a_scale_that_is_no_number_is_refused(scale):
     with pytest.raises(nf.FormatError, match=r"scale_factor.*decode=False"):
-        decoded(InMemory(np.arange(3)), {"scale_factor": scale})
+        decoded(np.arange(3), {"scale_factor": scale})
 
 
 @pytest.mark.parametrize("kind", ["NETCDF4", "NETCDF3_CLASSIC"])
@@ -98,15 +94,118 @@ def test_packed_values_have_their_physical_mean(tmp_path, kind, number):
     assert_array_equal(nf.open(path, "time").compute(), np.int32([0, 1]), strict=True)
 
 
-def test_a_read_allocates_no_more_than_it_declares(tmp_path):
-    np.save(tmp_path / "x.npy", np.zeros(2**21, "i2"))
-    plain = dispatch.member(Asked(Location.of(tmp_path / "x.npy")))
-    stored = decoded(plain, {"_FillValue": 0, "missing_value": 1, "scale_factor": 0.5})
-    assert (stored.files, stored.strides) == (plain.files, plain.strides)
-    out = np.empty(stored.shape, stored.dtype)
-    tracemalloc.start()
-    with stored.open() as handle:
-        handle.read((range(out.size),), out)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak <= stored.handle_bytes(out.nbytes)
+KINDS = ["NETCDF4", "NETCDF4_CLASSIC", "NETCDF3_CLASSIC", "NETCDF3_64BIT_DATA"]
+nan = np.nan
+
+
+def written(path, kind, dtype, values, length=None, **attrs):
+    """A variable whose first stored values are these."""
+    with netCDF4.Dataset(path, "w", format=kind) as file:
+        file.createDimension("n", length or len(values))
+        variable = file.createVariable("v", dtype, "n", fill_value=attrs.pop("_FillValue", None))
+        variable.set_auto_maskandscale(False)
+        variable[: len(values)] = values
+        variable.setncatts(attrs)
+    return path
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_float_that_was_never_written_is_missing(tmp_path, kind, dtype, backend):
+    x = nf.open(path := written(tmp_path / "v.nc", kind, dtype, [2, 4], length=3))
+    assert_array_equal(x.compute(), np.array([2, 4, nan], dtype), strict=True)
+    assert x.mean(skipna=True).compute() == float(nf.open_dataset(path).v.mean()) == 3
+    assert nf.open(path, decode=False)[2].compute() == 9.969209968386869e36
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_default_fill_counts_only_where_netcdf_says(tmp_path, kind):
+    path = tmp_path / "v.nc"
+    plain = nf.open(written(path, kind, "i2", [2], length=2))
+    assert_array_equal(plain.compute(), np.int16([2, -32767]), strict=True)
+    assert_array_equal(
+        nf.open(written(path, kind, "i2", [2], length=2, scale_factor=0.5)).compute(), [1, nan]
+    )
+    assert_array_equal(nf.open(written(path, kind, "i1", [-127], scale_factor=2.0)).compute(), [-254])
+    replaced = nf.open(written(path, kind, "f8", [9.969209968386869e36], length=2, _FillValue=-1))
+    assert_array_equal(replaced.compute(), [9.969209968386869e36, nan])
+
+
+@pytest.mark.parametrize("name", ["x.h5", "x.zarr"])
+def test_other_formats_have_no_default_fill(tmp_path, name):
+    nf.save([9.969209968386869e36], tmp_path / name, name="x")
+    assert nf.open(tmp_path / name).compute() == 9.969209968386869e36
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", ["i2", "i4", "f4", "f8"])
+@pytest.mark.parametrize("limits", [{"valid_range": [0, 100]}, {"valid_min": 0, "valid_max": 100}], ids=str)
+def test_values_outside_a_valid_range_are_missing(tmp_path, kind, dtype, limits):
+    attrs = {key: np.array(value, dtype) for key, value in limits.items()}
+    path = written(tmp_path / "v.nc", kind, dtype, [20, 40, 30000, -1, 0, 100], **attrs)
+    assert nf.open(path)[:3].mean(skipna=True).compute() == 30
+    for x in nf.open(path).compute(), nf.open_dataset(path).v.values:
+        assert_array_equal(x, [20, 40, nan, nan, 0, 100])
+
+
+@pytest.mark.parametrize(
+    ("data", "attrs", "expected"),
+    [
+        (np.int16([1, 200]), {"valid_max": np.int16(100), "scale_factor": f4(0.5)}, f4([0.5, nan])),
+        # Limits of the scale's type are physical values.
+        (np.int16([0, 100, 101]), {"valid_max": f4(1), "scale_factor": f4(0.01)}, f4([0, 1, nan])),
+        (np.int16([-3, -2, 1]), {"valid_range": [0.0, 1.0], "scale_factor": -0.5}, f8([nan, 1, nan])),
+        (np.int16([0, 5]), {"valid_range": f4([150, 1e9]), "add_offset": f4(148)}, f8([nan, 153])),
+        (np.int8([-56, -55]), {"valid_range": np.int8([0, -56]), "_Unsigned": "true"}, f4([200, nan])),
+        (np.int8([-56, -55]), {"valid_range": np.int16([0, 200]), "_Unsigned": "true"}, f4([200, nan])),
+        (f4([0.1, 0.2]), {"valid_max": 0.1}, f4([0.1, nan])),
+        # These exclude nothing, or cannot be about these numbers.
+        (np.uint8([0, 255]), {"valid_range": np.uint8([0, 255])}, np.uint8([0, 255])),
+        (np.int8([-1, 5]), {"valid_range": np.int16([0, 255])}, np.int8([-1, 5])),
+        (np.int16([-1, 5]), {"valid_range": np.int16([0, -2])}, np.int16([-1, 5])),
+        (np.int16([-1, 5]), {"valid_range": "0 to 1"}, np.int16([-1, 5])),
+        # A mark is compared with the stored value, before any rounding.
+        (np.int64([2**63 - 2, 2**63 - 1]), {"_FillValue": 2**63 - 1}, f8([2.0**63, nan])),
+        (np.uint64([2**64 - 1, 2**64 - 2]), {"missing_value": 2**64 - 2}, f8([2.0**64, nan])),
+        (np.int32([2**31 - 2]), {"_FillValue": 2**31 - 1, "scale_factor": f4(1)}, f4([2.0**31])),
+        (f4([1e20, 1]), {"missing_value": f8(1e20)}, f4([nan, 1])),
+        (f4([-999, 1]), {"missing_value": "-999"}, f4([nan, 1])),
+        (np.float16([np.inf, 0]), {"missing_value": [1e20, 1e-20]}, np.float16([np.inf, 0])),
+        *[(np.int8([-1]), {"_Unsigned": each}, np.uint8([255])) for each in ("True", "TRUE", b"true")],
+    ],
+    ids=str,
+)
+def test_limits_and_marks(data, attrs, expected):
+    assert_array_equal(decoded(data, attrs).compute(), expected, strict=True)
+
+
+def write_dataset(dataset, path):
+    if path.suffix == ".nc":
+        return dataset.to_netcdf(path)
+    return dataset.to_zarr(path, zarr_format=int(path.stem[-1]), consolidated=False)
+
+
+@pytest.mark.parametrize("name", ["t.nc", "v2.zarr", "v3.zarr"])
+def test_a_missing_time_is_nan_and_other_times_stay_exact(tmp_path, name):
+    times = np.array(["2020-01-01", "NaT", "2020-01-03"], "M8[ns]")
+    exact = times[0] + np.array([0, 1, 2**53 + 1], "m8[ns]")
+    dataset = xr.Dataset({"t": ("n", times), "lag": ("n", times - times[0]), "exact": ("n", exact)})
+    write_dataset(dataset, tmp_path / name)
+    found = nf.open_all(tmp_path / name)
+    for each in "t", "lag":
+        assert_array_equal(found[each].compute(), [0, nan, 2])
+    assert_array_equal(found["exact"].compute(), np.int64([0, 1, 2**53 + 1]), strict=True)
+
+
+def test_times_too_many_to_search_may_be_missing():
+    times = np.arange(2**20 + 1)
+    times[-1] = -(2**63)
+    assert decoded(times, {"units": "s since 1970-01-01"}).min(skipna=True).compute() == 0
+    assert decoded(times, {"units": "m"}).dtype == np.int64
+
+
+def test_decoding_fuses_with_a_read_of_the_stored_values(tmp_path):
+    path = written(tmp_path / "v.nc", "NETCDF4", "i2", np.arange(1000), scale_factor=0.5, _FillValue=7)
+    plan = nf.open(path).mean(skipna=True).explain()
+    assert (len(plan.passes), plan.bytes_read) == (1, 2000)
+    assert tokenize(nf.open(path)) == tokenize(nf.open(path)) != tokenize(nf.open(path, decode=False))

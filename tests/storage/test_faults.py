@@ -16,7 +16,6 @@ from numpy.testing import assert_array_equal
 import ndfold as nf
 from ndfold.runtime import saving
 from ndfold.storage.drafts import workbench
-from ndfold.storage.formats.zarr import publishing
 
 # Forks for each request, which saves importing ndfold again. The child dies before its nth call
 # that changes the disk.
@@ -130,20 +129,6 @@ def test_long_names_that_begin_alike_have_their_own_journals(monkeypatch):
         patched.setattr(saving, "_copy", Mock(side_effect=KeyboardInterrupt))
         nf.store(NEW, first)
     assert [state(nf.open(name).compute()) for name in (second, first)] == ["old", "new"]
-
-
-@pytest.mark.parametrize("suffix", [".npy", ".zarr"])
-def test_a_write_that_release_0_1_left_under_a_long_name_is_finished(monkeypatch, suffix):
-    name = "x" * 240 + suffix
-    nf.save(OLD, name)
-    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(saving, "_copy", Mock(side_effect=KeyboardInterrupt))
-        patched.setattr(publishing, "_move_in", Mock(side_effect=KeyboardInterrupt))
-        nf.store(NEW, name) if suffix == ".npy" else nf.save(NEW, name, overwrite=True)
-    [left] = [each for each in os.listdir() if each.endswith((".journal", ".commit"))]
-    os.rename(left, f".{name[:200]}{Path(left).suffix}")
-    assert state(nf.open(name).compute()) == "new"
-    assert not [each for each in os.listdir() if each.endswith((".journal", ".commit"))]
 
 
 @pytest.mark.parametrize("name", ["values", "plan.json"])

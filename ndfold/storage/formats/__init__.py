@@ -3,7 +3,9 @@
 A module has whichever of these its format allows:
 
     members(blob, asked) -> Members
-        Reads headers only. Zarr, which is a folder, takes just `asked`.
+        Reads headers only. Zarr, which is a folder, takes just `asked`. The values are as stored.
+    groups(blob, asked) -> Groups
+        The attributes of the file itself, under the name "", and of each group in it.
     create(location, arrays: {name: Wanted}, overwrite) -> a context of {name: Stored}
         Targets to fill, which are published if the block ends well. A name may be None.
         Zarr also takes a `WantedSparse`, which it writes itself and gives no target for.
@@ -14,7 +16,9 @@ A module has whichever of these its format allows:
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ndfold.errors import FormatError
 from ndfold.expr.dtypes import F16, NARROW, DType
@@ -26,6 +30,27 @@ from ndfold.storage.sparse.sources import Sparse
 
 # A member that is no numeric array is the error that asking for it raises.
 Members = dict[str, Stored | FormatError]
+Groups = dict[str, dict[str, Any]]
+
+
+class NotNumericError(FormatError):
+    """A member is sound, but holds text or something else that is not numbers."""
+
+
+class Opaque(NamedTuple):
+    """A tensor whose dtype only its format knows. Its bytes can still be copied and compared."""
+
+    code: str
+    shape: Shape
+    content: Stored  # a vector of its bytes
+
+
+class OpaqueTensor(FormatError):
+    """The error for such a tensor, which also tells where it is."""
+
+    def __init__(self, message: str, tensor: Opaque | None = None) -> None:
+        super().__init__(message)
+        self.tensor = tensor
 
 
 class Asked(NamedTuple):
@@ -33,7 +58,7 @@ class Asked(NamedTuple):
 
     location: Location
     name: str | None = None
-    decode: bool = True
+    detailed: bool = False  # describe each array in full, and not just by what decoding needs
 
 
 class WantedSparse(NamedTuple):
@@ -51,3 +76,18 @@ def check_recordable(dtype: DType, label: str, kind: str) -> None:
         raise TypeError(
             f"{label}: {kind} cannot record the dtype {dtype}. Save x.astype('float32'), or use .safetensors."
         )
+
+
+def json_value(value: Any, owner: str) -> Any:
+    """An attribute in Python's own types. An array of one value becomes that value, as in netCDF4."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufSUO":
+        return json_value(value.item() if value.size == 1 else value.tolist(), owner)
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, list):
+        return [json_value(each, owner) for each in value]
+    if value is None or isinstance(value, str | int | float | dict):
+        return value
+    if getattr(value, "shape", ()) is None:  # HDF5's attribute with no value, which is netCDF's empty text
+        return ""
+    raise TypeError(f"{owner} is of a type that only HDF5 can hold. Write to a .h5 file.")

@@ -1,106 +1,233 @@
-"""The CF conventions for packed and missing values, with the dtypes and the bits that xarray gives."""
+"""The CF conventions for packed and missing values, as an expression that fuses with what follows it.
+
+Unpacking gives the dtypes and the bits that xarray gives. Values are found to be missing before
+they are converted, so no rounding can make a number look like a mark.
+"""
 
 from __future__ import annotations
 
+import math
+import operator
+import re
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import F32, F64, I64, DType
-from ndfold.expr.indexing import Box
-from ndfold.storage.protocol import Handle, Stored, Values
+from ndfold.expr.dtypes import F32, F64, I64, DType, bounds
+from ndfold.expr.functions import equal
+from ndfold.expr.node import Expr, cast, scalar, where
+from ndfold.expr.operations import operate
+from ndfold.storage.protocol import Stored
 
 PACKING = ("scale_factor", "add_offset")
 MARKS = ("_FillValue", "missing_value")
-ATTRIBUTES = (*PACKING, *MARKS, "_Unsigned")
-MASKING = (*MARKS, "valid_min", "valid_max", "valid_range")  # these have the dtype of the stored values
+RANGES = ("valid_min", "valid_max", "valid_range")
+MASKING = (*MARKS, *RANGES)  # these have the dtype of the stored values
+UNITS = ("units", "calendar")
+ATTRIBUTES = (*PACKING, *MASKING, *UNITS, "_Unsigned", "dtype")  # all that this module looks at
+
+NAT = -(2**63)  # NumPy's missing time, which xarray writes with no attribute to say so
+SEARCHED_TIMES = 2**20  # the most times that are read to see whether one is NaT
+
+_FLOAT_FILL = 9.969209968386869e36
+_CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
 
 
-def decoded(stored: Stored, attrs: Mapping[str, Any]) -> Stored:
-    """The physical values. Raises `FormatError` if a scale or an offset is not one number."""
-    if stored.dtype.kind not in "iufc":
-        return stored
+class Decoding(NamedTuple):
+    """How stored numbers become physical ones. Marks and limits are numbers of the dtype `seen_as`."""
+
+    stored: DType
+    seen_as: DType  # `stored`, or the same bits with the other sign
+    dtype: DType
+    marks: tuple[Any, ...] = ()
+    low: Any = None
+    high: Any = None
+    scale: Any = None
+    offset: Any = None
+
+    @property
+    def is_packed(self) -> bool:
+        return self.scale is not None or self.offset is not None
+
+    def missing(self, x: Expr) -> Expr | None:
+        """Where stored values are missing, or None if none can be."""
+        seen = cast(x, self.seen_as)
+        tests = [equal(seen, scalar(mark, self.seen_as)) for mark in self.marks]
+        if self.low is not None:
+            tests.append(seen < scalar(self.low, self.seen_as))
+        if self.high is not None:
+            tests.append(seen > scalar(self.high, self.seen_as))
+        return reduce(operator.or_, tests) if tests else None
+
+    def applied(self, x: Expr) -> Expr:
+        values = cast(cast(x, self.seen_as), self.dtype)
+        for op, number in ("multiply", self.scale), ("add", self.offset):
+            if number is not None:
+                typed = scalar(number, number.dtype) if isinstance(number, np.generic) else number
+                values = cast(operate(op, values, typed), self.dtype)
+        if (missing := self.missing(x)) is None:
+            return values
+        nan = complex(math.nan, math.nan) if self.dtype.kind == "c" else math.nan
+        return where(missing, nan, values)
+
+
+def decoding(stored: Stored) -> Decoding | None:
+    """What its attributes ask for, or None if the stored values are the physical ones."""
+    _, _, attrs, convention = stored.description
+    if convention is None or stored.sparse or stored.dtype.kind not in "iufc":
+        return None
     scale, offset = (_number(attrs.get(key), key, stored.label) for key in PACKING)
     seen_as = _signedness(stored.dtype, attrs.get("_Unsigned"))
-    fills, missing = (_marks(attrs.get(key)) for key in MARKS)
-    if seen_as != stored.dtype:  # _FillValue names a bit pattern, and missing_value a number
-        missing = [mark for mark in missing if mark not in fills]
-        fills = [mark.astype(seen_as).item() if mark.dtype.kind in "iu" else mark for mark in fills]
-    marks = fills + missing
+    declared = _declared_marks(stored, seen_as)
+    unwritten = [] if (fill := implied_fill(stored)) is None else [fill.astype(seen_as)]
+    marks = tuple(dict.fromkeys(_as_stored(declared + unwritten, seen_as)))
+    low, high = _limits(attrs, stored.dtype, seen_as, scale, offset)
+    masked = bool(declared or unwritten) or (low, high) != (None, None)
 
-    packed = scale is not None or offset is not None
-    if seen_as.kind in "fc" and not marks and any(key in attrs for key in MARKS):
+    if seen_as.kind in "fc" and not declared and any(key in attrs for key in MARKS):
         dtype = seen_as  # xarray does not widen floats whose only mark is NaN
-    elif packed:
-        dtype = _unpacked(seen_as, scale, offset, bool(marks))
-    elif marks and seen_as.kind in "iu":
+    elif scale is not None or offset is not None:
+        dtype = _unpacked(seen_as, scale, offset, masked)
+    elif masked and seen_as.kind in "iu":
         dtype = F32 if seen_as.itemsize <= 2 else F64
     else:
         dtype = seen_as
-    if dtype == stored.dtype and not marks and not packed:
-        return stored
-    numbers = tuple(dict.fromkeys(mark for mark in marks if isinstance(mark, np.number | int)))
-    return _Decoded(stored, seen_as, dtype, numbers, scale, offset)
+    found = Decoding(stored.dtype, seen_as, dtype, marks, low, high, scale, offset)
+    return None if found == Decoding(stored.dtype, stored.dtype, stored.dtype) else found
 
 
-def kept(label: str, attrs: Mapping[str, Any], stored: DType | None, new: DType) -> list[str]:
-    """The attributes that still apply once new values replace an array's. `stored` is None if unknown.
+def with_missing_times(found: Decoding | None, stored: Stored) -> Decoding | None:
+    """`found`, with NaT as one more mark if the array may hold it.
 
-    Floats are taken to be decoded, with NaN where they are missing. Integers can only be marked.
+    No attribute tells, and float64 would round nanoseconds. So times stay integers if a look at them
+    finds no NaT.
     """
-    packing = [each for each in PACKING if each in attrs]
-    stale = {*ATTRIBUTES, *MASKING, "actual_range"}
-    if stored is not None and stored.kind in "iu":
-        stored = stored.newbyteorder("=")
-        _check_replacement(label, attrs, packing, stored, new)
-        if new.kind in "iu" and not packing and (new == stored or "_Unsigned" not in attrs):
-            stale -= {"_Unsigned", *(each for each in MASKING if _fits(attrs.get(each), new))}
-    if _text(attrs.get("dtype")) == "bool" and (stored is None or new != stored):  # xarray would cast to it
-        stale.add("dtype")
-    return [each for each in attrs if each not in stale]
+    _, _, attrs, convention = stored.description
+    if convention is None or stored.sparse or stored.dtype != I64 or not is_time(attrs):
+        return found
+    if found is None and math.prod(stored.shape) <= SEARCHED_TIMES and NAT not in stored.load():
+        return None
+    found = found or Decoding(I64, I64, F64)
+    if found.seen_as != I64 or found.dtype.kind != "f":
+        return found
+    return found._replace(marks=tuple(dict.fromkeys([*found.marks, NAT])))
 
 
-def _fits(value: Any, dtype: DType) -> bool:
-    flat, limits = np.ravel(value), np.iinfo(dtype)
-    return flat.dtype.kind in "iuf" and all(
-        limits.min <= n <= limits.max and n % 1 == 0 for n in flat.tolist()
-    )
+def default_fill(dtype: DType) -> Any:
+    """What netCDF stores where nothing was written, unless the variable has a ``_FillValue``."""
+    if dtype.kind == "f":
+        return _FLOAT_FILL
+    wide = dtype.itemsize == 8
+    return np.iinfo(dtype).max - wide if dtype.kind == "u" else np.iinfo(dtype).min + 1 + wide
 
 
-def _check_replacement(
-    label: str, attrs: Mapping[str, Any], packing: list[str], stored: DType, new: DType
-) -> None:
-    """Refuse to replace integers with values that would lose what gives them their meaning."""
-    is_time = " since " in _text(attrs.get("units")) or _text(attrs.get("dtype")).startswith("timedelta")
-    # With no mark, xarray writes a missing time as the lowest int64, which is no time as a float.
-    hides_nat = stored == I64 and not any(each in attrs for each in MARKS)
-    rounds = new.itemsize < min(2 * stored.itemsize, F64.itemsize)
-    if is_time and not packing and new.kind not in "iu" and (hides_nat or rounds):
-        raise ValueError(
-            f"{label} holds times as {stored}, and {new} could round them or lose the missing ones. "
-            "Save integers, or choose another name."
-        )
-    if packing and new == stored:
-        raise ValueError(
-            f"{label} is packed as {new} with {' and '.join(packing)}, which a save does not keep, so new "
-            f"{new} values could not be unpacked. Save the decoded values, or choose another name."
-        )
+def implied_fill(stored: Stored) -> Any:
+    """The default fill, if it marks a missing value in this array, and otherwise None.
+
+    Plain integers stay integers, and every value of a byte is needed, so neither has one.
+    """
+    _, _, attrs, convention = stored.description
+    dtype = stored.dtype
+    is_packed = dtype.kind in "iu" and dtype.itemsize > 1 and any(key in attrs for key in PACKING)
+    # With the other sign, the default would be an ordinary value in the middle of the range.
+    is_packed = is_packed and _signedness(dtype, attrs.get("_Unsigned")) == dtype
+    if convention == "netcdf" and "_FillValue" not in attrs and (dtype in (F32, F64) or is_packed):
+        return dtype.type(default_fill(dtype))
+    return None
 
 
-def check_store(label: str, attrs: Mapping[str, Any], stored: DType, new: DType) -> None:
-    """Decoded values have NaN in place of a mark, and a cast would make a number of it."""
-    marks = [mark for each in MARKS for mark in _marks(attrs.get(each))]
-    if marks and stored.kind in "iu" and new.kind not in "biu":
-        raise TypeError(
-            f"{label} holds {stored} with {marks[0]} for a missing value, so it cannot take {new}. Compute "
-            f"on it with decode=False, or store nf.where(nf.isnan(x), {marks[0]}, x).astype('{stored}')."
-        )
+def is_time(attrs: Mapping[str, Any]) -> bool:
+    return " since " in text(attrs.get("units")) or text(attrs.get("dtype")).startswith("timedelta")
 
 
-def _text(value: Any) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+def units(attrs: Mapping[str, Any]) -> str | None:
+    """The units with their calendar, in one spelling, so that they can be compared. None if not given."""
+    if "units" not in attrs or not (words := " ".join(text(attrs["units"]).split())):
+        return None
+    unit, since, epoch = words.partition(" since ")
+    if not since:
+        return words
+    epoch = re.sub(r"([ T]0+(:0+)*(\.0*)?)? ?(Z|UTC|\+00:?00)?$", "", epoch).replace("T", " ")
+    epoch = re.sub(r"-(\d)\b", r"-0\1", epoch)
+    calendar = text(attrs.get("calendar", "standard")).lower()
+    calendar = _CALENDARS.get(calendar, calendar)
+    if calendar == "proleptic_gregorian" and re.match(r"(1[6-9]|[2-9]\d)\d\d-", epoch):
+        calendar = "standard"  # the two differ only before 1582
+    spelled = f"{unit.lower().removesuffix('s')}s since {epoch}"
+    return spelled if calendar == "standard" else f"{spelled} in the {calendar} calendar"
+
+
+def text(value: Any) -> str:
+    """An attribute as text. Some writers of HDF5 store a string as an array of one."""
+    value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def marks_in(value: Any) -> list[Any]:
+    """The values that an attribute gives for a missing one. NaN needs no replacing."""
+    found = []
+    for mark in np.ravel(value):
+        if isinstance(mark, str | bytes):
+            with suppress(ValueError):
+                mark = np.float64(text(mark))
+        if isinstance(mark, np.generic) and mark == mark:
+            found.append(mark)
+    return found
+
+
+def _declared_marks(stored: Stored, seen_as: DType) -> list[Any]:
+    fills, missing = (marks_in(stored.description.attrs.get(key)) for key in MARKS)
+    if any(isinstance(fill, str | bytes) for fill in fills):
+        raise FormatError(f"{stored.label}: its _FillValue is not a number. Open it with decode=False.")
+    if seen_as == stored.dtype:
+        return fills + missing
+    # _FillValue names a bit pattern, and missing_value a number.
+    return [fill.astype(seen_as) if fill.dtype.kind in "iu" else fill for fill in fills] + missing
+
+
+def _as_stored(numbers: list[Any], dtype: DType) -> list[Any]:
+    """Those that `dtype` can hold. A float is rounded, as it was when it was stored among the values."""
+    given = [each.item() for each in numbers if isinstance(each, np.number)]
+    given = [each for each in given if dtype.kind == "c" or not isinstance(each, complex)]
+    if dtype.kind in "iu":
+        low, high = bounds(dtype)
+        return [int(each) for each in given if low <= each <= high and each % 1 == 0]
+    with np.errstate(all="ignore"):
+        rounded = [(each, dtype.type(each).item()) for each in given]
+    return [near for each, near in rounded if near == each or (near and np.isfinite(near))]
+
+
+def _limits(attrs: Mapping[str, Any], stored: DType, seen_as: DType, scale: Any, offset: Any) -> list[Any]:
+    """The lowest and the highest valid stored value, each None if it would exclude nothing."""
+    pair = np.ravel(attrs.get("valid_range", ()))
+    given = list(pair) if pair.size == 2 else [np.ravel(attrs.get(key, ())) for key in RANGES[:2]]
+    ends = [np.ravel(end)[0] if np.size(end) == 1 and end.dtype.kind in "iuf" else None for end in given]
+    if seen_as.kind == "c" or ends == [None, None]:
+        return [None, None]
+    packing = {np.asarray(each).dtype for each in (scale, offset) if each is not None} - {stored}
+    if all(end is None or (end.dtype.kind == "f" and end.dtype in packing) for end in ends) and scale != 0:
+        ends = _packed_limits(ends, seen_as, 1 if scale is None else scale, offset or 0)
+    elif seen_as != stored:  # as for _FillValue, a limit of the stored type is a bit pattern
+        ends = [end.astype(seen_as) if end is not None and _as_stored([end], stored) else end for end in ends]
+    low, high = (None if end is None else next(iter(_as_stored([end], seen_as)), None) for end in ends)
+    # Limits that the dtype cannot hold, or that are reversed, were meant for other numbers than these.
+    unfit = (low is None, high is None) != tuple(end is None for end in ends)
+    if unfit or (low is not None and high is not None and low > high):
+        return [None, None]
+    return [None if end == last else end for end, last in zip((low, high), bounds(seen_as), strict=True)]
+
+
+def _packed_limits(ends: list[Any], dtype: DType, scale: Any, offset: Any) -> list[Any]:
+    """Limits that have the scale's type, and not the stored one, are physical values. This packs them."""
+    packed = [None if end is None else (np.float64(end) - offset) / scale for end in ends]
+    if dtype.kind in "iu":
+        low, high = bounds(dtype)
+        packed = [np.rint(end) if end is not None and low <= end <= high else None for end in packed]
+    return packed[::-1] if scale < 0 else packed
 
 
 def _number(value: Any, key: str, label: str) -> Any:
@@ -115,13 +242,8 @@ def _number(value: Any, key: str, label: str) -> Any:
     return value if np.isscalar(value) else flat[0]
 
 
-def _marks(value: Any) -> list[Any]:
-    """The values that stand for a missing one. NaN needs no replacing."""
-    return [mark for mark in np.ravel(value) if isinstance(mark, np.generic) and mark == mark]
-
-
 def _signedness(dtype: DType, unsigned: Any) -> DType:
-    kind = {("i", "true"): "u", ("u", "false"): "i"}.get((dtype.kind, _text(unsigned)))
+    kind = {("i", "true"): "u", ("u", "false"): "i"}.get((dtype.kind, text(unsigned).strip().lower()))
     return np.dtype(f"{kind}{dtype.itemsize}") if kind else dtype
 
 
@@ -134,53 +256,3 @@ def _unpacked(stored: DType, scale: Any, offset: Any, masked: bool) -> DType:
         return F32 if single and not (stored.kind in "iu" and stored.itemsize == 4) else F64
     # Where an integer scale's type cannot hold the values, xarray fails or cuts them short.
     return of_scale if of_scale.kind == "f" or (np.can_cast(stored, of_scale) and not masked) else F64
-
-
-class _Decoded(Stored):
-    def __init__(
-        self, stored: Stored, seen_as: DType, dtype: DType, marks: tuple[Any, ...], scale: Any, offset: Any
-    ) -> None:
-        self.stored, self.seen_as, self.dtype = stored, seen_as, dtype
-        self.marks, self.scale, self.offset = marks, scale, offset
-        self.label, self.shape = stored.label, stored.shape
-        self.strides, self.grain = stored.strides, stored.grain
-        numbers = tuple((type(n).__name__, str(n)) for n in (scale, offset, *marks))
-        self.token = (stored.token, str(seen_as), str(dtype), numbers)
-
-    @property
-    def files(self) -> tuple[str, ...]:
-        return self.stored.files
-
-    def handle_bytes(self, box_bytes: int) -> int:
-        count = box_bytes // self.dtype.itemsize
-        packed = count * self.seen_as.itemsize
-        return self.stored.handle_bytes(packed) + packed + count * bool(self.marks)
-
-    def open(self) -> Handle:
-        return _OpenDecoded(self, self.stored.open())
-
-
-class _OpenDecoded(Handle):
-    def __init__(self, array: _Decoded, inner: Handle) -> None:
-        self._array, self._inner = array, inner
-
-    def close(self) -> None:
-        self._inner.close()
-
-    def read(self, box: Box, out: Values) -> None:
-        array = self._array
-        packed = self._inner.view(box)
-        if packed is None:
-            packed = out if out.dtype == array.stored.dtype else np.empty_like(out, array.stored.dtype)
-            self._inner.read(box, packed)
-        with np.errstate(all="ignore"):
-            if packed is not out:
-                out[...] = packed if array.seen_as == array.stored.dtype else packed.view(array.seen_as)
-            for mark in array.marks:  # compared after the conversion, as xarray does
-                np.copyto(
-                    out, complex(np.nan, np.nan) if out.dtype.kind == "c" else np.nan, where=out == mark
-                )
-            if array.scale is not None:
-                out *= array.scale
-            if array.offset is not None:
-                out += array.offset

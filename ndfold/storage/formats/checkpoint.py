@@ -7,7 +7,7 @@ import re
 
 from ndfold.errors import FormatError
 from ndfold.storage.blobs import Blob, blob_at
-from ndfold.storage.formats import Asked, Members, dispatch, safetensors
+from ndfold.storage.formats import Asked, Groups, Members, dispatch, safetensors
 from ndfold.storage.location import Location
 
 MAX_INDEX = safetensors.MAX_HEADER  # it names the tensors that a header would
@@ -18,13 +18,20 @@ _LEAVES = re.compile(r"^[/~]|(^|/)\.\.(/|$)|[\\:%?#]")
 def members(blob: Blob, asked: Asked) -> Members:
     homes = _weight_map(blob)
     names = list(homes) if asked.name is None else [dispatch.chosen(homes, asked.name, blob.label)]
-    shards = {home: _shard(asked.location, home) for home in dict.fromkeys(homes[name] for name in names)}
+    needed = dict.fromkeys(homes[name] for name in names)
+    shards = {home: safetensors.members(_shard(asked.location, home), asked) for home in needed}
     for name in names:
         if name not in shards[homes[name]]:
             raise FormatError(
                 f"{blob.label} says that {name!r} is in {homes[name]}, which has no such tensor."
             )
     return {name: shards[homes[name]][name] for name in names}
+
+
+def groups(blob: Blob, asked: Asked) -> Groups:
+    """The metadata of all the shards together."""
+    shards = (_shard(asked.location, home) for home in dict.fromkeys(_weight_map(blob).values()))
+    return {"": dict(pair for shard in shards for pair in safetensors.groups(shard, asked)[""].items())}
 
 
 def _weight_map(blob: Blob) -> dict[str, str]:
@@ -43,7 +50,7 @@ def _weight_map(blob: Blob) -> dict[str, str]:
     raise FormatError(f'{refusal}: it has no "weight_map" from names of tensors to names of files.')
 
 
-def _shard(index: Location, name: str) -> Members:
+def _shard(index: Location, name: str) -> Blob:
     owner = f"{index.label}: the shard {name[:200]!r}"
     if _LEAVES.search(name) or not name.isprintable():
         raise FormatError(f"{owner} is not a plain name within the index's folder.")
@@ -53,7 +60,6 @@ def _shard(index: Location, name: str) -> Members:
             f"{owner} is a PyTorch pickle, which ndfold never loads. Use the safetensors files."
         )
     try:
-        blob = blob_at(location)
+        return blob_at(location)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         raise FormatError(f"{owner} is missing. Fetch it into the index's folder.") from None
-    return safetensors.members(blob, Asked(location))

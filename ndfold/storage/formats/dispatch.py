@@ -10,18 +10,19 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ndfold.errors import FormatError
-from ndfold.storage.blobs import blob_at
-from ndfold.storage.formats import Asked, Members, WantedSparse
+from ndfold.storage.blobs import Blob, blob_at
+from ndfold.storage.formats import Asked, Groups, Members, WantedSparse
 from ndfold.storage.journal import Destination
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored, Wanted
 
-_HEAD_BYTES = 2056  # HDF5's signature may follow a user block
+HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_HEAD_BYTES = 2048
 _NPY = rb"\x93NUMPY|\x93NDFLD"
 _SIGNATURES = {
     _NPY: "npy",
     rb".{4}\0{4}\{": "safetensors",  # the header's length may begin with any bytes
-    rb"(|.{512}|.{1024}|.{2048})\x89HDF\r\n\x1a\n": "hdf5",
+    rb"(|.{512}|.{1024})" + HDF5_SIGNATURE: "hdf5",
     rb"CDF[\x01\x02\x05]": "netcdf3",
     rb"PK(\x03\x04|\x05\x06)": "npz",
     rb"\0.(JAVACPP|HEAP|DIRECT|LONG_SHAPE|MIXED_DATA_TYPES)": "nd4j",
@@ -34,7 +35,8 @@ _MISTAKEN = {
     rb"\x1f\x8b": "compressed with gzip: unpack it first",
     rb"\Z": "empty",
 }
-_TEXT = {".mtx": "matrix_market", ".tns": "frostt"}  # which may be gzipped
+_TEXT = {".mtx": "matrix_market", ".tns": "frostt"}
+_COMPRESSED = (".gz", ".bz2", ".xz")  # which may follow the suffix of a text file
 _READ_BY_SUFFIX = {".safetensors": "safetensors", ".json": "checkpoint", **_TEXT}
 _WRITTEN = {".npy": "npy", ".zarr": "zarr", ".h5": "hdf5", ".hdf5": "hdf5", ".safetensors": "safetensors"}
 _READABLE = (
@@ -79,22 +81,47 @@ def _is_folder(location: Location) -> bool:
 
 def members(asked: Asked) -> Members:
     """The arrays in a file or a folder, by name. Only headers are read."""
-    location = asked.location
+    name, blob = _recognized(asked.location)
+    found: Members = _format(name).members(asked) if blob is None else _format(name).members(blob, asked)
+    return found
+
+
+def groups(location: Location) -> Groups:
+    """The attributes of a file, under the name "", and of each group in it."""
+    name, blob = _recognized(location)
+    if not hasattr(module := _format(name), "groups"):
+        return {}
+    found: Groups = module.groups(Asked(location)) if blob is None else module.groups(blob, Asked(location))
+    return found
+
+
+def _recognized(location: Location) -> tuple[str, Blob | None]:
+    """The name of the format, and the file unless it is a folder."""
     if _is_folder(location):
-        in_folder: Members = _format("zarr").members(asked)
-        return in_folder
+        return "zarr", None
     blob = blob_at(location)
     if location.name in _ZARR_METADATA:
         raise FormatError(f"{location.label} is the metadata of a Zarr store. Open the folder that holds it.")
     with blob.stream() as file:
         head = file.read(_HEAD_BYTES)
     name = next((name for start, name in _SIGNATURES.items() if re.match(start, head, re.DOTALL)), None)
-    name = name or next((_TEXT[end] for end in _TEXT if location.name.lower().endswith(f"{end}.gz")), None)
+    if name is None and location.suffix in _COMPRESSED:
+        name = _TEXT.get(os.path.splitext(location.stem)[1].lower())
     mistake = next((what for start, what in _MISTAKEN.items() if re.match(start, head)), None)
-    if name is None and (mistake or location.suffix not in _READ_BY_SUFFIX):
+    name = name or (None if mistake else _READ_BY_SUFFIX.get(location.suffix))
+    if name is None and not _has_user_block(blob):
         raise FormatError(f"{location.label} is {mistake or 'in an unknown format'}. {_READABLE}")
-    found: Members = _format(name or _READ_BY_SUFFIX[location.suffix]).members(blob, asked)
-    return found
+    return name or "hdf5", blob
+
+
+def _has_user_block(blob: Blob) -> bool:
+    """HDF5's signature may follow other bytes, at any power of two from 512."""
+    with blob.stream() as file:
+        for power in range(9, blob.size.bit_length()):
+            file.seek(2**power)
+            if file.read(len(HDF5_SIGNATURE)) == HDF5_SIGNATURE:
+                return True
+    return False
 
 
 def member(asked: Asked) -> Stored:
@@ -153,7 +180,7 @@ def destination(location: Location, name: str | None) -> Destination:
         )
     kind = "zarr" if _is_folder(location) else "npy" if _is_npy(location) else None
     if kind is None:
-        member(Asked(location, name, decode=False))  # a missing or damaged file is the first thing to report
+        member(Asked(location, name))  # a missing or damaged file is the first thing to report
         raise ValueError(f"{location.label}: store writes into .npy files and Zarr arrays. Use save.")
     found: Destination = _format(kind).destination(location, name)
     return found

@@ -15,15 +15,15 @@ import h5py
 from ndfold.errors import FormatError
 from ndfold.expr.dtypes import DType
 from ndfold.storage.blobs import Blob, LocalFile
-from ndfold.storage.formats import Asked, cf, check_recordable
+from ndfold.storage.formats import Asked, cf, check_recordable, replacing
+from ndfold.storage.formats.dispatch import HDF5_SIGNATURE
 from ndfold.storage.formats.hdf5_library import opened
-from ndfold.storage.formats.hdf5_members import members as members
+from ndfold.storage.formats.hdf5_members import groups as groups, members as members
 from ndfold.storage.location import Location, naming
 from ndfold.storage.protocol import Stored, Wanted
 from ndfold.storage.publish import already_exists, existing, published, sized
 from ndfold.storage.strided import Strided
 
-SIGNATURE = b"\x89HDF\r\n\x1a\n"
 UNNAMED = "data"
 # The attributes by which the library and netCDF tie a dataset to its dimensions.
 _STRUCTURAL = {"DIMENSION_LIST", "DIMENSION_LABELS", "_Netcdf4Coordinates", "_Netcdf4Dimid"}
@@ -57,13 +57,13 @@ def create(
         with naming(label):
             start, offsets = _lay_out(draft, kept, replaced, placed)
         # The signature goes last, so the draft that a killed process leaves does not open.
-        _put(draft, start, bytes(len(SIGNATURE)))
+        _put(draft, start, bytes(len(HDF5_SIGNATURE)))
         blob = LocalFile.for_writing(draft, label)
         yield {
             name: Strided.dense(blob, offset, wanted.shape, wanted.dtype, f"{label}[{paths[name]!r}]")
             for (name, wanted), offset in zip(arrays.items(), offsets, strict=True)
         }
-        _put(draft, start, SIGNATURE)
+        _put(draft, start, HDF5_SIGNATURE)
         _check_closed(location)
 
 
@@ -92,7 +92,7 @@ def _paths(names: Iterable[str | None], kept: Blob | None, location: Location) -
 
 
 def _only_array(kept: Blob | None, location: Location) -> str:
-    found = members(kept, Asked(location, decode=False)) if kept else {}
+    found = members(kept, Asked(location)) if kept else {}
     if len(found) > 1:
         raise ValueError(
             f"{location.label} holds {len(found):,} members, such as {min(found)!r} and {max(found)!r}. "
@@ -117,7 +117,7 @@ def _replaced(kept: Blob, arrays: Mapping[str, Wanted], overwrite: bool) -> dict
         values, dtype = {key: value for key, (value, _) in attrs.items()}, arrays[path].dtype
         replaced[path] = {
             key: (values[key], dtype) if key in cf.MASKING else attrs[key]
-            for key in cf.kept(f"{kept.label}[{path!r}]", values, stored, dtype)
+            for key in replacing.kept(f"{kept.label}[{path!r}]", values, stored, dtype)
         }
     return replaced
 

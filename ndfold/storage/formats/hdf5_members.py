@@ -13,26 +13,24 @@ from ndfold.errors import FormatError
 from ndfold.expr.dtypes import DType, supported
 from ndfold.expr.indexing import Shape, checked_shape
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats import Asked, Members, cf
+from ndfold.storage.formats import Asked, Groups, Members, NotNumericError, cf
+from ndfold.storage.formats.hdf5_descriptions import ONLY_A_DIMENSION, RENAMED, Describer, attributes
 from ndfold.storage.formats.hdf5_library import ThroughLibrary, check_filters, opened, translated
 from ndfold.storage.protocol import Stored
 from ndfold.storage.strided import Strided
-
-_ONLY_A_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
-_RENAMED = "_nc4_non_coord_"  # netCDF's prefix for a variable whose name a dimension has taken
-_FLOAT_FILL = 9.969209968386869e36  # netCDF's default
 
 Lengths = dict[Any, int]  # of netCDF's unlimited dimensions
 
 
 def members(blob: Blob, asked: Asked) -> Members:
     with opened(blob) as file:
+        describe = Describer(file, asked.detailed)
         # The length of an unlimited dimension takes a look at every variable. Otherwise one will do.
         with suppress(FormatError), translated(blob.label):
             path = (asked.name or "").strip("/").encode()
             item = _item(file, path, blob.label) if path and b"\0" not in path else None
             if _is_variable(item) and not _unlimited(item):
-                return {_name(path): _member(blob, path, item, {}, asked.decode)}
+                return {_name(path): _member(blob, path, item, {}, describe)}
 
         lengths: Lengths = {}
         found: Members = {}
@@ -41,22 +39,28 @@ def members(blob: Blob, asked: Asked) -> Members:
             if isinstance(item, FormatError):
                 found[_name(path)] = item
             elif _is_variable(item):
-                found[_name(path)] = _member(blob, path, item, {}, asked.decode)
+                found[_name(path)] = _member(blob, path, item, {}, describe)
                 for axis, dimension in _unlimited(item).items():
                     lengths[dimension] = max(lengths.get(dimension, 0), item.shape[axis])
                     growing.append(path)
         for path in dict.fromkeys(growing):
-            found[_name(path)] = _member(blob, path, file[path], lengths, asked.decode)
+            found[_name(path)] = _member(blob, path, file[path], lengths, describe)
         return found
+
+
+def groups(blob: Blob, asked: Asked) -> Groups:
+    with opened(blob) as file:
+        found = ((path, item) for path, item in _walk(file, blob) if isinstance(item, h5py.Group))
+        return {_name(path.rstrip(b"/")): attributes(group) for path, group in found}
 
 
 def _name(path: bytes) -> str:
     folder, slash, name = path.decode(errors="backslashreplace").rpartition("/")
-    return folder + slash + name.removeprefix(_RENAMED)
+    return folder + slash + name.removeprefix(RENAMED)
 
 
 def _walk(file: h5py.File, blob: Blob) -> Iterator[tuple[bytes, Any]]:
-    """Everything but groups. A group with several names is listed under one, a hard link's if it can be."""
+    """Everything in the file. A group with several names is listed under one, a hard link's if it can be."""
     pending, seen = [b""], set()
     linked: list[bytes] = []
     while pending or linked:
@@ -65,6 +69,7 @@ def _walk(file: h5py.File, blob: Blob) -> Iterator[tuple[bytes, Any]]:
         if (address := h5py.h5o.get_info(group.id).addr) in seen:
             continue
         seen.add(address)
+        yield prefix, group
         for name in list(group.id):
             path = prefix + name
             try:
@@ -94,7 +99,7 @@ def _is_variable(item: Any) -> bool:
     if not isinstance(item, h5py.Dataset):
         return False
     name = item.attrs.get("NAME")
-    return not (isinstance(name, bytes) and name.startswith(_ONLY_A_DIMENSION))
+    return not (isinstance(name, bytes) and name.startswith(ONLY_A_DIMENSION))
 
 
 def _unlimited(dataset: h5py.Dataset) -> dict[int, Any]:
@@ -120,21 +125,19 @@ def _unlimited(dataset: h5py.Dataset) -> dict[int, Any]:
 
 
 def _member(
-    blob: Blob, path: bytes, dataset: h5py.Dataset, lengths: Lengths, decode: bool
+    blob: Blob, path: bytes, dataset: h5py.Dataset, lengths: Lengths, describe: Describer
 ) -> Stored | FormatError:
     label = f"{blob.label}[{_name(path)!r}]"
     try:
         with translated(label):
-            stored = _array(blob, path, dataset, lengths, label)
-            attrs = {key: dataset.attrs[key] for key in cf.ATTRIBUTES if decode and key in dataset.attrs}
-            return cf.decoded(stored, attrs)
+            return _array(blob, path, dataset, lengths, label).described(describe(dataset, _name(path)))
     except FormatError as error:
-        return FormatError(str(error))  # its traceback would keep the library's objects alive
+        return type(error)(str(error))  # its traceback would keep the library's objects alive
 
 
 def _array(blob: Blob, path: bytes, dataset: h5py.Dataset, lengths: Lengths, label: str) -> Stored:
     if dataset.shape is None:
-        raise FormatError(f"{label} has no shape and no values.")
+        raise NotNumericError(f"{label} has no shape and no values.")
     if dataset.is_virtual or dataset.external:
         kind = "a virtual dataset" if dataset.is_virtual else "in external storage"
         raise FormatError(
@@ -146,8 +149,8 @@ def _array(blob: Blob, path: bytes, dataset: h5py.Dataset, lengths: Lengths, lab
         dtype = supported(dataset.dtype, label)
         shape = checked_shape([grown.get(a, n) for a, n in enumerate(dataset.shape)], label, dtype.itemsize)
     except (TypeError, ValueError) as error:
-        cause = str(error)
-        raise FormatError(cause if cause.startswith(label) else f"{label}: {cause}") from None
+        cause, refusal = str(error), NotNumericError if isinstance(error, TypeError) else FormatError
+        raise refusal(cause if cause.startswith(label) else f"{label}: {cause}") from None
     check_filters(dataset, label)
     if (offset := _offset(dataset, shape)) is None:
         fill = _fill(dataset, dtype) if shape != dataset.shape else None
@@ -176,7 +179,4 @@ def _fill(dataset: h5py.Dataset, dtype: DType) -> Any:
     properties = dataset.id.get_create_plist()
     if properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED or dtype.kind not in "iuf":
         return dataset.fillvalue
-    if dtype.kind == "f":
-        return _FLOAT_FILL
-    wide = dtype.itemsize == 8
-    return np.iinfo(dtype).max - wide if dtype.kind == "u" else np.iinfo(dtype).min + 1 + wide
+    return cf.default_fill(dtype)

@@ -17,8 +17,8 @@ from ndfold.errors import FormatError
 from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Shape, checked_shape
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats import Asked, Members, cf
-from ndfold.storage.protocol import Stored, byte_strides
+from ndfold.storage.formats import Asked, Groups, Members, NotNumericError
+from ndfold.storage.protocol import Description, Stored, byte_strides
 from ndfold.storage.strided import Strided
 
 MAX_HEADER = 2**24  # room for tens of thousands of variables with their attributes
@@ -34,6 +34,7 @@ T = TypeVar("T")
 class _Variable(NamedTuple):
     in_records: bool
     shape: Shape  # within one record, if it is in records
+    dimensions: tuple[str, ...]
     attrs: dict[str, Any]
     dtype: DType
     declared: int  # the header's own figure for `size`
@@ -52,16 +53,21 @@ def members(blob: Blob, asked: Asked) -> Members:
     for name, variable in header.variables.items():
         try:
             stored = _array(blob, variable, records, step, f"{blob.label}[{name!r}]")
-            found[name] = cf.decoded(stored, variable.attrs) if asked.decode else stored
+            found[name] = stored.described(Description(name, variable.dimensions, variable.attrs, "netcdf"))
         except FormatError as error:
             found[name] = error
     return found
 
 
+def groups(blob: Blob, asked: Asked) -> Groups:
+    with blob.stream() as file:
+        return {"": _Header(file, blob).attrs}
+
+
 def _array(blob: Blob, variable: _Variable, records: int, step: int, label: str) -> Stored:
     shape, dtype = variable.shape, variable.dtype
     if dtype.kind == "S":
-        raise FormatError(f"{label} holds text, not numbers.")
+        raise NotNumericError(f"{label} holds text, not numbers.")
     strides = byte_strides(shape, dtype)
     if variable.in_records:
         shape, strides = (records, *shape), (step, *strides)
@@ -117,11 +123,14 @@ class _Header:
         self._width = 8 if self._version == 5 else 4  # of counts and lengths
         records = self._number(self._width)
         self.records = None if records == 256**self._width - 1 else records
-        self._lengths = list(self._list(_DIMENSIONS, lambda: self._number(self._width)).values())
-        if self._lengths.count(0) > 1:
+        # Variables refer to dimensions by position, so two of those may share a name.
+        self._dimensions = self._list(_DIMENSIONS, lambda: self._number(self._width))
+        if sum(not length for _, length in self._dimensions) > 1:
             raise self.damaged("more than one dimension is unlimited")
-        self._list(_ATTRIBUTES, self._attribute)
-        self.variables = self._list(_VARIABLES, self._variable)
+        self.attrs = dict(self._list(_ATTRIBUTES, self._attribute))
+        self.variables = dict(listed := self._list(_VARIABLES, self._variable))
+        if len(self.variables) < len(listed):
+            raise self.damaged("a name appears twice")
 
     def damaged(self, cause: str) -> FormatError:
         return FormatError(f"{self._blob.label}: the NetCDF header is damaged or truncated ({cause}).")
@@ -140,19 +149,18 @@ class _Header:
     def _number(self, width: int) -> int:
         return int.from_bytes(self._take(width), "big")
 
-    def _list(self, tag: int, entry: Callable[[], T]) -> dict[str, T]:
+    def _list(self, tag: int, entry: Callable[[], T]) -> list[tuple[str, T]]:
         given, count = self._number(4), self._number(self._width)
         if given != tag and (given or count):
             raise self.damaged("a list has the wrong tag")
         self._expect(count * 3 * 4)  # each has at least a name's length, a name and a number
-        entries: dict[str, T] = {}
-        for _ in range(count):
-            name = self._take(self._number(self._width)).decode(errors="backslashreplace")
-            if not name or (name in entries and tag == _VARIABLES):
-                raise self.damaged("a name is empty or appears twice")
-            # Dimensions are referred to by position, whatever their names.
-            entries[str(len(entries)) if tag == _DIMENSIONS else name] = entry()
-        return entries
+        return [(self._name(), entry()) for _ in range(count)]
+
+    def _name(self) -> str:
+        """Some writers count the NUL that ends a name in C."""
+        if not (name := self._take(self._number(self._width)).rstrip(b"\0")):
+            raise self.damaged("a name is empty")
+        return name.decode(errors="backslashreplace")
 
     def _dtype(self) -> DType:
         code = self._number(4)
@@ -163,18 +171,23 @@ class _Header:
     def _attribute(self) -> Any:
         dtype = self._dtype()
         data = self._take(self._number(self._width) * dtype.itemsize)
-        return data.rstrip(b"\0") if dtype.kind == "S" else np.frombuffer(data, dtype)
+        return (
+            np.bytes_(data.rstrip(b"\0"))
+            if dtype.kind == "S"
+            else np.frombuffer(data, dtype).astype(dtype.name)
+        )
 
     def _variable(self) -> _Variable:
         rank = self._number(self._width)
         if rank > MAX_DIMENSIONS:
             raise self.damaged(f"{rank:,} dimensions is more than the limit of {MAX_DIMENSIONS:,}")
         numbers = [self._number(self._width) for _ in range(rank)]
-        if any(number >= len(self._lengths) for number in numbers):
+        if any(number >= len(self._dimensions) for number in numbers):
             raise self.damaged("a variable has a dimension that is not listed")
-        shape = tuple(self._lengths[number] for number in numbers)
+        names = tuple(self._dimensions[number][0] for number in numbers)
+        shape = tuple(self._dimensions[number][1] for number in numbers)
         if 0 in shape[1:]:
             raise self.damaged("the unlimited dimension is not a variable's first")
-        attrs, dtype = self._list(_ATTRIBUTES, self._attribute), self._dtype()
+        attrs, dtype = dict(self._list(_ATTRIBUTES, self._attribute)), self._dtype()
         declared, begin = self._number(self._width), self._number(4 if self._version == 1 else 8)
-        return _Variable(0 in shape, shape[0 in shape :], attrs, dtype, declared, begin)
+        return _Variable(0 in shape, shape[0 in shape :], names, attrs, dtype, declared, begin)

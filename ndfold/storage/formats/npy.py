@@ -15,8 +15,8 @@ from ndfold.expr.dtypes import supported
 from ndfold.expr.indexing import checked_shape
 from ndfold.storage import journal
 from ndfold.storage.blobs import Blob, LocalFile, blob_at
-from ndfold.storage.drafts import flush, record_beside
-from ndfold.storage.formats import Asked, Members, check_recordable, dispatch
+from ndfold.storage.drafts import flush, hidden_beside
+from ndfold.storage.formats import Asked, Members, NotNumericError, check_recordable, dispatch
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored, Wanted
 from ndfold.storage.publish import published, sized
@@ -25,10 +25,6 @@ from ndfold.storage.strided import Strided
 MAGIC = b"\x93NUMPY"
 CHANGING = b"\x93NDFLD"  # stands in its place during a store, so that no reader takes the file as whole
 MAX_HEADER = 10_000  # NumPy's own limit. A numeric array of rank 32 needs under 1,000 bytes.
-
-
-class NotNumericError(FormatError):
-    """The file is sound, but holds values that ndfold does not compute on."""
 
 
 def members(blob: Blob, asked: Asked) -> Members:
@@ -121,7 +117,7 @@ class _InPlace(journal.Destination):
 
 
 def _in_place(location: Location) -> _InPlace:
-    return _InPlace(location.label, location.path, record_beside(location.path, "journal"))
+    return _InPlace(location.label, location.path, hidden_beside(location.path, "journal"))
 
 
 def destination(location: Location, name: str | None) -> journal.Destination:

@@ -9,9 +9,9 @@ from typing import BinaryIO
 
 from ndfold.errors import FormatError
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats import Asked, Members, npy, npz_sparse
+from ndfold.storage.formats import Asked, Members, NotNumericError, npy, npz_sparse
 from ndfold.storage.formats.zipped import Member
-from ndfold.storage.protocol import Stored
+from ndfold.storage.protocol import Description, Stored
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of the name and the extras
 _END = struct.Struct("<10xH10x")  # the count of entries, in the record that only a comment may follow
@@ -79,7 +79,7 @@ def _member(file: BinaryIO, blob: Blob, entry: zipfile.ZipInfo) -> Member | Form
     if signature != b"PK\3\4" or own_name != entry.orig_filename or start + packed > blob.size:
         raise damaged
     if not entry.filename.endswith(".npy"):
-        return FormatError(f"{owner} is not a .npy file.")
+        return NotNumericError(f"{owner} is not a .npy file.")
     deflated = entry.compress_type == zipfile.ZIP_DEFLATED
     if entry.flag_bits & _ENCRYPTED or not (deflated or entry.compress_type == zipfile.ZIP_STORED):
         raise FormatError(
@@ -92,7 +92,7 @@ def _member(file: BinaryIO, blob: Blob, entry: zipfile.ZipInfo) -> Member | Form
 
 def _array(member: Member) -> Stored | FormatError:
     try:
-        return npy.array(member, member.label)
-    except npy.NotNumericError as error:
+        return npy.array(member, member.label).described(Description(member.name))
+    except NotNumericError as error:
         # Only these: to pass over a damaged array would make the others look like all that was saved.
         return error

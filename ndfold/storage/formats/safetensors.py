@@ -14,9 +14,9 @@ from ndfold.errors import FormatError
 from ndfold.expr.dtypes import BF16, BOOL, C64, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, DType
 from ndfold.expr.indexing import MAX_SIZE, Shape, checked_shape
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats import Asked, Members, dispatch
+from ndfold.storage.formats import Asked, Groups, Members, Opaque, OpaqueTensor, dispatch
 from ndfold.storage.location import Location
-from ndfold.storage.protocol import Stored, Wanted
+from ndfold.storage.protocol import Description, Stored, Wanted
 from ndfold.storage.publish import already_exists, existing, published, sized
 from ndfold.storage.strided import Strided
 
@@ -48,15 +48,22 @@ class _Tensor(NamedTuple):
 
 def members(blob: Blob, asked: Asked) -> Members:
     found: Members = {}
-    for name, (code, shape, _, start) in _header(blob)[0].items():
+    for name, (code, shape, nbytes, start) in _header(blob)[0].items():
         label = f"{blob.label}[{name!r}]"
         if code in DTYPES:
-            found[name] = Strided.dense(blob, start, shape, DTYPES[code], label)
+            found[name] = Strided.dense(blob, start, shape, DTYPES[code], label).described(Description(name))
         else:
-            found[name] = FormatError(
-                f"{label} has the dtype {code[:40]!r}. ndfold reads {', '.join(DTYPES)}."
+            content = Strided.dense(blob, start, (nbytes,), np.dtype(np.uint8), label)
+            found[name] = OpaqueTensor(
+                f"{label} has the dtype {code[:40]!r}. ndfold computes on {', '.join(DTYPES)}.",
+                Opaque(code, shape, content),
             )
     return found
+
+
+def groups(blob: Blob, asked: Asked) -> Groups:
+    metadata = _header(blob)[1]
+    return {"": metadata if isinstance(metadata, dict) else {}}
 
 
 def _header(blob: Blob) -> tuple[dict[str, _Tensor], Any]:

@@ -5,6 +5,6 @@ here, because the library neither tells when a chunk changed nor replaces an arr
 """
 
 from ndfold.storage.formats.zarr.creating import create
-from ndfold.storage.formats.zarr.opening import destination, is_group, members
+from ndfold.storage.formats.zarr.opening import destination, groups, is_group, members
 
-__all__ = ["create", "destination", "is_group", "members"]
+__all__ = ["create", "destination", "groups", "is_group", "members"]

@@ -30,7 +30,7 @@ from ndfold.storage.formats.zarr.coding import described
 from ndfold.storage.formats.zarr.files import join
 from ndfold.storage.formats.zarr.nodes import COO, ID, V2_ARRAY, V2_ATTRS, V2_GROUP, V3, Document, Node
 from ndfold.storage.location import Location
-from ndfold.storage.protocol import Stored, Values, Wanted
+from ndfold.storage.protocol import Wanted
 from ndfold.storage.sparse.entries import (
     Coordinates,
     Entries,
@@ -148,20 +148,12 @@ def opened(node: Node, found: Members, label: str) -> Ordered:
     for array, lengths, dtype in expected:
         if (array.shape, array.dtype) != (lengths, dtype):
             raise _damaged(label, f"{array.label} should have shape {lengths} and dtype {dtype}")
-    firsts = tuple(_whole(fences).T)
+    firsts = tuple(fences.load().T)
     _check(firsts, shape, label, FENCES)
     firsts = tuple(np.ascontiguousarray(c, index_dtype(n)) for c, n in zip(firsts, shape, strict=True))
-    made = _Checked(shape, _whole(fill), columns, firsts, page, label)
+    made = _Checked(shape, fill.load(), columns, firsts, page, label)
     made.token = shape, tuple(array.token for array in (*columns, fences, fill))
     return made
-
-
-def _whole(array: Stored) -> Values:
-    values = np.empty(array.shape, array.dtype)
-    if values.size:
-        with array.open() as handle:
-            handle.read(tuple(map(range, array.shape)), values)
-    return values
 
 
 def _check(coords: Coordinates, shape: Shape, label: str, where: str) -> None:

@@ -16,7 +16,7 @@ import zarr
 from zarr.storage import MemoryStore
 
 from ndfold.expr.dtypes import DType
-from ndfold.storage.formats import WantedSparse, cf, check_recordable
+from ndfold.storage.formats import WantedSparse, check_recordable, replacing
 from ndfold.storage.formats.zarr import coo, publishing
 from ndfold.storage.formats.zarr.arrays import Target
 from ndfold.storage.formats.zarr.coding import described, layout_of
@@ -110,7 +110,7 @@ def _kept(old: Node | None, dtype: DType, label: str) -> Document:
     if old is None:
         return {}
     attrs = {key: value for key, value in old.xarray_attrs.items() if key not in (COO, V2_DIMENSIONS)}
-    return {key: attrs[key] for key in cf.kept(label, attrs, _dtype_of(old), dtype)}
+    return {key: attrs[key] for key in replacing.kept(label, attrs, _dtype_of(old), dtype)}
 
 
 def _dtype_of(node: Node) -> DType | None:

@@ -6,9 +6,11 @@ import json
 import posixpath
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ndfold.errors import FormatError
+from ndfold.expr.node import walk
 from ndfold.storage.formats.zarr.files import Files, below, files_at, join
 from ndfold.storage.location import Location
 
@@ -40,6 +42,12 @@ class Node(NamedTuple):
     @property
     def is_sparse(self) -> bool:
         return COO in self.attrs
+
+    @property
+    def holds_no_numbers(self) -> bool:
+        """Whether its dtype is one of text, times or records."""
+        dtype = self.document.get("data_type", self.document.get("dtype"))
+        return isinstance(dtype, dict | list) or bool(re.match(r"string|bytes|[<>|][MmOSUV]", str(dtype)))
 
     @property
     def dimensions(self) -> Any:
@@ -78,6 +86,14 @@ def node_at(files: Files, name: str) -> Node | None:
     return None
 
 
+def is_complete(files: Files, node: Node) -> bool:
+    # S3 refuses an absent key to those who may not list.
+    with suppress(PermissionError, FormatError):
+        mark = {ID: node.attrs.get(ID), "lengths": node.document["shape"]}
+        return ID in node.attrs and document_at(files, COMPLETE) == mark
+    return False
+
+
 def is_name(name: str) -> bool:
     """Whether it stays inside a group, and clear of the files that describe one."""
     reserved = ("", ".", "..", V3, V2_ARRAY, V2_GROUP, V2_ATTRS, V2_CONSOLIDATED)
@@ -103,6 +119,18 @@ def array_names(files: Files, group: str = "") -> Iterator[str]:
         else:
             if node is not None:
                 yield from [name] if node.is_array else array_names(files, name)
+
+
+def group_names(files: Files) -> list[str]:
+    """The groups below the root, with those that are empty where the store can be listed."""
+    if files.location.is_web:
+        return sorted({group for name in array_names(files) for group in ancestors(name)[1:]})
+
+    def inside(group: str) -> list[str]:
+        names = (join(group, each) for each in files.names(group) if is_name(each))
+        return [name for name in names if (node := node_at(files, name)) and not node.is_array]
+
+    return sorted(walk([""], inside))[1:]
 
 
 def _consolidated(files: Files) -> list[str]:

@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from functools import partial
 
 from ndfold.errors import FormatError
-from ndfold.storage.drafts import flush, locked, record_beside, workbench
+from ndfold.storage.drafts import flush, hidden_beside, locked, workbench
 from ndfold.storage.formats.zarr.coding import described, layout_of
 from ndfold.storage.formats.zarr.files import Files, LocalFiles, RemoteFiles, below, join
 from ndfold.storage.formats.zarr.nodes import (
@@ -49,7 +49,7 @@ def drafted(root: Location, plan: Plan, check: Callable[[], object]) -> Abstract
 
 def is_pending(root: Location) -> bool:
     if root.is_local:
-        return any(os.path.lexists(record_beside(anchor, "commit")) for anchor in _anchors(root))
+        return any(os.path.lexists(hidden_beside(anchor, "commit")) for anchor in _anchors(root))
     return _remote_record(RemoteFiles(root)) is not None
 
 
@@ -87,7 +87,7 @@ def _anchors(root: Location) -> tuple[str, str]:
 @contextmanager
 def _local_drafts(root: Location, plan: Plan, check: Callable[[], object]) -> Iterator[Drafts]:
     anchor = _anchors(root)["" not in plan and os.path.isdir(root.path)]
-    pending = record_beside(anchor, "commit")
+    pending = hidden_beside(anchor, "commit")
     for name in plan:
         _check_movable(root, name)
     # While `folder` is away as `pending`, the first keeps other writers from removing its parent.
@@ -141,7 +141,7 @@ def _renamed(folder: str, target: str) -> bool:
 
 
 def _recover_local(root: Location, anchor: str) -> None:
-    pending = record_beside(anchor, "commit")
+    pending = hidden_beside(anchor, "commit")
     if not os.path.lexists(pending):
         return
     with ExitStack() as held:

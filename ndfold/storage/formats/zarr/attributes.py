@@ -1,0 +1,69 @@
+"""Attributes as Zarr holds them, in JSON, and as the other formats do, with NumPy's types."""
+
+from __future__ import annotations
+
+import base64
+import struct
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from ndfold.expr.dtypes import F64, I64, DType
+from ndfold.storage.formats import cf, json_value
+from ndfold.storage.formats.zarr.nodes import COO, ID, V2_DIMENSIONS, Document, Node
+from ndfold.storage.protocol import Description
+
+# NCZarr's record of the dtypes of attributes, which xarray hides. A scale's dtype decides that of the values.
+TYPES = "_nczarr_attr"
+
+
+def description(node: Node, name: str | None) -> Description:
+    """CF's rules apply to the arrays that xarray would open: those whose axes have names."""
+    attrs = {
+        key: value for key, value in node.xarray_attrs.items() if key not in (COO, ID, TYPES, V2_DIMENSIONS)
+    }
+    if "_FillValue" in attrs and node.is_array:
+        with suppress(ValueError, TypeError, struct.error):
+            attrs["_FillValue"] = _number(attrs["_FillValue"])
+    with suppress(KeyError, AttributeError, TypeError, ValueError, OverflowError):
+        types = {key: np.dtype(dtype) for key, dtype in node.attrs[TYPES]["types"].items() if key in attrs}
+        attrs |= {key: np.array(attrs[key], dtype)[()] for key, dtype in types.items() if dtype.kind in "iuf"}
+    if node.version == 3 and node.document.get("shape") == []:
+        return Description(name, (), attrs, "cf")
+    if not isinstance(node.dimensions, list):
+        return Description(name, None, attrs)
+    is_made_up = node.dimensions and all(str(d).endswith(f"_dim_{k}") for k, d in enumerate(node.dimensions))
+    return Description(name, None if is_made_up else tuple(node.dimensions), attrs, "cf")
+
+
+def made_up_dimensions(name: str, rank: int) -> list[str]:
+    return [f"{name.rpartition('/')[2]}_dim_{k}" for k in range(rank)]
+
+
+def encoded(attrs: Mapping[str, Any], label: str, dtype: DType | None = None) -> Document:
+    """The attributes of a group, or of an array of `dtype`, as JSON."""
+    found = {key: json_value(value, f"{label}: the attribute {key!r}") for key, value in attrs.items()}
+    if dtype is not None and dtype.kind in "fc" and "_FillValue" in attrs:
+        [fill, *_] = cf.marks_in(attrs["_FillValue"]) or [np.nan]
+        found["_FillValue"] = (
+            [_in_base64(fill.real), _in_base64(fill.imag)] if dtype.kind == "c" else _in_base64(fill)
+        )
+    typed = {key: value.dtype for key, value in attrs.items() if isinstance(value, np.ndarray | np.generic)}
+    types = {key: each.str for key, each in typed.items() if each.kind in "iuf" and each not in (I64, F64)}
+    types.pop("_FillValue", None)  # it has the array's own
+    return found | {TYPES: {"types": types}} if types else found
+
+
+def _in_base64(number: float) -> str:
+    return base64.b64encode(struct.pack("<d", number)).decode()
+
+
+def _number(written: Any) -> Any:
+    """xarray writes a float as its eight bytes in base 64, and a complex number as two of those."""
+    if isinstance(written, list):
+        return complex(*map(_number, written))
+    if isinstance(written, str):
+        return struct.unpack("<d", base64.b64decode(written))[0] if len(written) == 12 else float(written)
+    return written

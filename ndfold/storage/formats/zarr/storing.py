@@ -1,0 +1,82 @@
+"""Changing part of an array in place."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ndfold.errors import FormatError
+from ndfold.expr.dtypes import DType
+from ndfold.storage import journal
+from ndfold.storage.formats import cf, replacing
+from ndfold.storage.formats.zarr.arrays import Target
+from ndfold.storage.formats.zarr.attributes import description
+from ndfold.storage.formats.zarr.coding import described
+from ndfold.storage.formats.zarr.files import Files, files_at
+from ndfold.storage.formats.zarr.nodes import OWN, Node, is_complete, node_at
+from ndfold.storage.location import Location
+from ndfold.storage.staging import Staged
+
+
+@dataclass(frozen=True)
+class _InPlace(journal.Destination):
+    location: Location
+
+    def node(self) -> Node:
+        if (node := node_at(files_at(self.location), "")) is None:
+            raise FormatError(f"{self.label} was removed. Nothing was stored.")
+        return node
+
+    def target(self) -> Target:
+        node = self.node()
+        complete = is_complete(files_at(self.location), node)
+        return Target(self.location, described(node.document), complete, self.journal)
+
+    def check_dtype(self, dtype: DType) -> None:
+        replacing.check_store(self.label, self.node().xarray_attrs, self.target().dtype, dtype)
+
+    def versions(self, staged: Staged) -> dict[str, Any]:
+        target, files = self.target(), files_at(self.location)
+        keys = (target.layout.key(index) for index, *_ in target.pieces(staged.region))
+        return {key: _version(files, key) for key in keys}
+
+    def foreign(self, staged: Staged, versions: dict[str, Any]) -> str | None:
+        target, files = self.target(), files_at(self.location)
+        for box, values in staged.read(range(staged.tiles)):
+            for index, within, place, _ in target.pieces(box):
+                key = target.layout.key(index)
+                if _version(files, key) != versions.get(key) and not target.holds(key, within, values[place]):
+                    return str(key)
+        return None
+
+
+def _version(files: Files, key: str) -> list[int]:
+    """Less the inode, so that an array can be moved to another disk with its journal."""
+    return [] if (stamp := files.stamp(key)) is None else list(stamp.identity[1:])
+
+
+def in_place(location: Location, file: str) -> _InPlace:
+    path = location.path
+    return _InPlace(location.label, os.path.join(path, file), os.path.join(path, OWN, "journal"), location)
+
+
+def prepared(location: Location, file: str) -> _InPlace:
+    """The array whose metadata is in `file`, with a folder for its journal."""
+    found = in_place(location, file)
+    said = description(found.node(), None)
+    if said.convention and (packing := [each for each in (*cf.PACKING, "_Unsigned") if each in said.attrs]):
+        raise ValueError(
+            f"{location.label} is packed with {' and '.join(packing)}, which store does not apply. "
+            "Use save, which writes the values as they are."
+        )
+    # Readers tell a deleted chunk by the time of the array's folder. So a store works one level
+    # down, in a folder that stays, and whose making leaves that time as it was.
+    path = location.path
+    before = os.stat(path)
+    with suppress(FileExistsError):
+        os.mkdir(os.path.dirname(found.journal))
+        with suppress(PermissionError):  # only an owner may set times
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    return found

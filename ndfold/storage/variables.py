@@ -1,0 +1,156 @@
+"""An array of one file, or of several joined, with what the files say about it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from ndfold.expr.dtypes import BOOL, F64, is_exact
+from ndfold.expr.functions import equal, isnan
+from ndfold.expr.node import Expr, cast, node, require
+from ndfold.expr.operations import source
+from ndfold.expr.rearranging import concat
+from ndfold.storage.formats import cf
+from ndfold.storage.joined import Joined, common_dtype
+from ndfold.storage.pieces import cells, regular_cuts, tile_shape
+from ndfold.storage.protocol import Description, Stored
+from ndfold.storage.sparse.joining import JoinedSparse
+from ndfold.storage.sparse.sorting import Unordered
+
+STACKED = "file"  # the name of the dimension that stacking adds
+_COMPARED = 2**20  # elements at a time
+
+
+class Variable:
+    """`parts` lie end to end along `axis` or, with `stack`, along a new axis there."""
+
+    def __init__(self, parts: Sequence[Stored], axis: int = 0, stack: bool = False) -> None:
+        self.parts, self._axis, self._stack = parts, axis, stack
+        _check_agreement(parts)
+        self.stored = self._joined(parts)
+
+    @cached_property
+    def description(self) -> Description:
+        """Of several files, the attributes that none contradicts."""
+        first, *others = (part.description for part in self.parts)
+        dimensions = first.dimensions
+        if self._stack and dimensions is not None:
+            at = self._axis % (len(dimensions) + 1)
+            dimensions = (*dimensions[:at], STACKED, *dimensions[at:])
+        # Units may be spelled in several ways, and are known to agree.
+        agreed = {
+            key: value
+            for key, value in first.attrs.items()
+            if key in cf.UNITS or all(same_attribute(each.attrs.get(key, value), value) for each in others)
+        }
+        return first._replace(dimensions=dimensions, attrs=agreed)
+
+    @cached_property
+    def _runs(self) -> list[tuple[cf.Decoding | None, Stored]]:
+        """Neighbouring files that are decoded alike are one source."""
+        runs = [(found, list(parts)) for found, parts in itertools.groupby(self.parts, cf.decoding)]
+        joined = [(found, self.stored if len(runs) == 1 else self._joined(parts)) for found, parts in runs]
+        return [(cf.with_missing_times(found, stored), stored) for found, stored in joined]
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether the same stored number means the same in every file."""
+        return len(self._runs) == 1
+
+    @property
+    def decoding(self) -> cf.Decoding | None:
+        """That of every file, if the variable is uniform."""
+        return self._runs[0][0] if self.is_uniform else None
+
+    def values(self, decode: bool = True) -> Expr:
+        if not decode:
+            return _expression(self.stored)
+        return self._concatenated([_decoded(found, stored) for found, stored in self._runs])
+
+    def exact_values(self, decode: bool, message: str) -> Expr:
+        """As `values`, but where float64 would round a 64-bit integer, computing raises this message."""
+        values = self.values(decode)
+        wide = {part.dtype for part in self.parts if is_exact(part.dtype) and part.dtype.itemsize == 8}
+        if not wide or is_exact(values.dtype) or any(found and found.is_packed for found, _ in self._runs):
+            return values
+        checks = []
+        for _, parts in itertools.groupby(self.parts, lambda part: (part.dtype, cf.decoding(part))):
+            stored = self._joined(list(parts))
+            found = cf.with_missing_times(cf.decoding(stored), stored) if decode else None
+            given, converted = (
+                cast(source(stored), found.seen_as if found else stored.dtype),
+                _decoded(found, stored),
+            )
+            near = cast(converted, F64)
+            checks.append(isnan(near) | _holds(near, given))
+        return require(self._concatenated(checks), values, ValueError, message)
+
+    def _joined(self, parts: Sequence[Stored]) -> Stored:
+        if len(parts) == 1 and not self._stack:
+            return parts[0]
+        join = JoinedSparse if any(part.sparse for part in parts) else Joined
+        return join(parts, self._axis, self._stack).described(parts[0].description)
+
+    def _concatenated(self, runs: list[Expr]) -> Expr:
+        if len(runs) == 1:
+            return runs[0]
+        dtype = common_dtype([run.dtype for run in runs])
+        return concat([cast(run, dtype) for run in runs], self._axis % len(self.stored.shape))
+
+
+def _expression(stored: Stored) -> Expr:
+    expr = source(stored)
+    is_dense = isinstance(stored, Unordered) and stored.dense
+    return node("dense", (expr,), expr.dtype, None, expr.shape) if is_dense else expr
+
+
+def _decoded(found: cf.Decoding | None, stored: Stored) -> Expr:
+    return _expression(stored) if found is None else found.applied(source(stored))
+
+
+def _holds(near: Expr, given: Expr) -> Expr:
+    """Whether a float64 is exactly the number that it was made from."""
+    if not is_exact(given.dtype) or given.dtype == BOOL:
+        return equal(near, near)
+    return (near < float(np.iinfo(given.dtype).max + 1)) & equal(cast(near, given.dtype), given)
+
+
+def disagreement(a: Description, b: Description) -> tuple[str, str, str] | None:
+    """What the two say differently, "dimensions" or "units", and what each says. Silence agrees with all."""
+    pairs = zip(a.dimensions or (), b.dimensions or (), strict=False)
+    if any(ours and theirs and ours != theirs for ours, theirs in pairs):
+        return "dimensions", str(a.dimensions), str(b.dimensions)
+    units = cf.units(a.attrs), cf.units(b.attrs)
+    return ("units", repr(units[0]), repr(units[1])) if all(units) and units[0] != units[1] else None
+
+
+def _check_agreement(parts: Sequence[Stored]) -> None:
+    said = {(part.description.dimensions, cf.units(part.description.attrs)): part for part in parts[::-1]}
+    for second, first in itertools.combinations(said.values(), 2) if len(parts) > 1 else ():
+        if found := disagreement(second.description, first.description):
+            what, ours, theirs = found
+            raise ValueError(
+                f"{second.label} has the {what} {ours} and {first.label} has {theirs}, so they cannot be "
+                "joined. Open them one by one, make them agree, and join them with nf.concat."
+            )
+
+
+def same_attribute(a: object, b: object) -> bool:
+    """They are compared as text, since NaN equals nothing."""
+    first, second = (each.tolist() if isinstance(each, np.ndarray | np.generic) else each for each in (a, b))
+    return repr(first) == repr(second)
+
+
+def same_values(a: Stored, b: Stored) -> bool:
+    """Whether two arrays hold the same numbers with the same meaning. It reads until they differ."""
+    if a.shape != b.shape or a.sparse or b.sparse or disagreement(a.description, b.description):
+        return False
+    packings = [(found.scale, found.offset) if (found := cf.decoding(x)) else (None, None) for x in (a, b)]
+    tile = tile_shape(a.shape, a.grain, range(len(a.shape)), _COMPARED)
+    return packings[0] == packings[1] and all(
+        np.array_equal(a.load(box), b.load(box), equal_nan=True)
+        for _, box in cells(regular_cuts(a.shape, tile))
+    )
