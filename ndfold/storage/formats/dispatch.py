@@ -167,9 +167,9 @@ def is_zarr_group(location: Location) -> bool:
 
 
 def create(
-    location: Location, arrays: Mapping[str | None, Wanted | WantedSparse], overwrite: bool
+    location: Location, arrays: Mapping[str | None, Wanted | WantedSparse], terms: Any
 ) -> AbstractContextManager[dict[str | None, Stored]]:
-    made: AbstractContextManager[Any] = _format(written_as(location)).create(location, arrays, overwrite)
+    made: AbstractContextManager[Any] = _format(written_as(location)).create(location, arrays, terms)
     return made
 
 

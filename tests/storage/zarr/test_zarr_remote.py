@@ -11,6 +11,8 @@ from numpy.testing import assert_array_equal
 from storage.zarr import zarr_faults as faults
 
 import ndfold as nf
+from ndfold.storage.formats.zarr.files import RemoteFiles
+from ndfold.storage.location import Location
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -99,3 +101,12 @@ def test_a_killed_save_over_its_source(bucket):
         "ndfold_complete",
         "zarr.json",
     ]
+
+
+def test_a_key_is_created_only_once(bucket, tmp_path):
+    for location in Location.of(*bucket[:2]), Location.of(f"memory://{tmp_path.name}"):
+        files = RemoteFiles(location)
+        files.create("a/b", b"first")
+        with pytest.raises(FileExistsError, match="a/b exists"):
+            files.create("a/b", b"second")
+        assert files.read("a/b") == b"first"

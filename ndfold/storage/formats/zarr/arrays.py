@@ -104,6 +104,10 @@ class Source(_Array):
         return self.location, self.snapshot
 
     @property
+    def files(self) -> tuple[str, ...]:
+        return (self.location.path,) if self.location.is_local else ()
+
+    @property
     def kept(self) -> int:
         return max(min(KEPT_BYTES // self.coder.nbytes, KEPT_CHUNKS, self.layout.chunks), 1)
 

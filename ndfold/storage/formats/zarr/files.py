@@ -167,6 +167,18 @@ class RemoteFiles(Files):
         with self.location.reporting(writing=True):
             self._filesystem.pipe_file(self.path(key), data)
 
+    def create(self, key: str, data: bytes) -> None:
+        """Write a file unless it exists, which raises `FileExistsError`. S3 decides that in one step."""
+        with self.location.reporting(writing=True):
+            try:
+                self._filesystem.pipe_file(self.path(key), data, mode="create")
+                return
+            except OSError as error:
+                # Not every server words its refusal so that fsspec knows it.
+                if not isinstance(error, FileExistsError) and not self._filesystem.exists(self.path(key)):
+                    raise
+        raise FileExistsError(f"{self.location.child(key).label} exists.")
+
     def copy(self, key: str, to: str) -> None:
         with self.location.reporting():
             self._filesystem.cp_file(self.path(key), self.path(to))
