@@ -142,6 +142,7 @@ def save(
     path: PathLike,
     overwrite: bool = False,
     *,
+    replace: bool = False,
     name: str | None = None,
     chunks: Chunks | Mapping[str, Chunks] = None,
     storage_options: Options = None,
@@ -162,6 +163,9 @@ def save(
     overwrite : bool
         Whether an existing array may be replaced. Its descriptive attributes are kept, and so are a
         container's other members.
+    replace : bool
+        Replace a whole Zarr group, HDF5 file or safetensors file, so that it holds these arrays and
+        nothing of the old one. It implies `overwrite`.
     name : str, optional
         The array's name in a container.
     chunks : int or tuple of int, optional
@@ -180,17 +184,14 @@ def save(
     """
     if isinstance(x, str | os.PathLike):
         raise TypeError("save takes the array first and then the path: nf.save(x, path).")
-    arrays: Mapping[Any, ArrayLike] = x if isinstance(x, Mapping) else {name: x}
     if isinstance(x, Mapping) and (name is not None or not x or None in x):
         raise ValueError(
             "To save a dict, give it at least one array, each under a name, and leave out name=."
         )
-    if not all(each is None or (isinstance(each, str) and each) for each in arrays):
-        raise TypeError(
-            f"An array's name must be text that is not empty, unlike one of {list(arrays)!r:.200}."
-        )
-    exprs = {each: expression(array) for each, array in arrays.items()}
-    saving.save(exprs, Location.of(path, storage_options), overwrite, chunks, scheduler)
+    if not isinstance(x, saving.Contents):
+        arrays: Mapping[Any, ArrayLike] = x if isinstance(x, Mapping) else {name: x}
+        x = saving.Contents({each: expression(array) for each, array in arrays.items()})
+    saving.save(x, Location.of(path, storage_options), overwrite, replace, chunks, scheduler)
 
 
 @method

@@ -9,23 +9,37 @@ import numpy as np
 
 import ndfold as nf
 from ndfold.array import expression
-from ndfold.cli import files
+from ndfold.cli import casting, files, merging
 from ndfold.cli.arguments import Parser, add_settings
-from ndfold.expr import dtypes
-from ndfold.expr.node import require
-from ndfold.storage.formats.dispatch import is_zarr_group, written_as
-from ndfold.storage.location import Location
+from ndfold.expr.node import Expr
+from ndfold.runtime.saving import Contents
+from ndfold.storage.formats import Groups, Opaque, OpaqueTensor, cf, dispatch, replacing
+from ndfold.storage.protocol import Description, Stored
+from ndfold.storage.variables import Variable, agreed, same_values
+
+_WITH_ATTRIBUTES = ("zarr", "hdf5")  # the formats that can say how an array's values are packed
 
 
 def configure(parser: Parser) -> None:
-    parser.epilog = "Only values are copied, and no attributes. OUT appears whole or not at all."
+    parser.epilog = (
+        "Stored values, packing, attributes, dimension names and metadata are copied as far as OUT's format "
+        "holds them. OUT appears whole or not at all."
+    )
     parser.add_argument("inputs", metavar="IN", nargs="+", help=f"{files.INPUT}; several are joined")
     parser.add_argument("output", metavar="OUT", help=files.OUTPUT)
-    parser.add_argument("--name", metavar="NAME", help="copy this array only; default: every numeric one")
+    parser.add_argument("--name", metavar="NAME", help="copy this array only; default: every member")
+    files.add_exclude(parser)
     parser.add_argument(
         "--dtype",
         type=files.dtype,
         help="cast, refusing values that do not fit; of several arrays, only those of its kind",
+    )
+    parser.add_argument(
+        "--cast",
+        metavar="NAME",
+        action="append",
+        default=[],
+        help="with --dtype, cast only this array or those that match a pattern; repeat it for several",
     )
     files.add_opening(parser)
     files.add_saving(parser)
@@ -34,61 +48,129 @@ def configure(parser: Parser) -> None:
 
 
 def run(args: Namespace) -> None:
-    output = Location.of(args.output, dict(args.out_storage_option or args.storage_option))
-    kind = written_as(output)
-    arrays = files.chosen_arrays(args, args.inputs)
-    if len(arrays) > 1 and (kind == "npy" or args.out_name is not None):
-        holder = "a .npy file holds" if kind == "npy" else "--out-name names"
-        raise ValueError(
-            f"{files.label(args.inputs)} holds {len(arrays):,} arrays and {holder} one, so --name is needed. "
-            f"It has: {', '.join(map(repr, list(arrays)[:20]))}{', and more' * (len(arrays) > 20)}."
-        )
-    if args.dtype is not None:
-        arrays = _cast(arrays, args.dtype)
-    if len(arrays) > 1:
-        files.save(args, arrays, None)
-    else:
-        [(name, x)] = arrays.items()
-        # A .npy file or a Zarr store can be the array itself, whereas the others must call it something.
-        is_member = args.name is not None or output.path == Location.of(args.inputs[0]).path
-        named = kind not in ("npy", "zarr") or (is_member and is_zarr_group(output))
-        files.save(args, x, args.out_name or (name if named else None))
+    if args.cast and args.dtype is None:
+        raise ValueError("--cast names the arrays that --dtype casts, so it needs --dtype.")
+    kind = dispatch.written_as(files.output(args))
+    arrays, opaque = _members(args, kind)
+    cast = set() if args.dtype is None else casting.chosen(arrays, args.dtype, args.cast, bool(opaque))
+    groups = _groups(args, kind)
+    names = _names(args, kind, [*arrays, *opaque], groups)
+    values: dict[str | None, Expr | Opaque] = {names[name]: tensor for name, tensor in opaque.items()}
+    described: dict[str | None, Description] = {}
+    for name, array in arrays.items():
+        dtype = args.dtype if name in cast else None
+        values[names[name]], described[names[name]] = _copy(array, name, kind, args.decode, dtype)
+    contents, replace = Contents(values, described, {} if None in values else groups), args.replace
+    if not replace and None not in values:
+        contents, replace = _into_existing(args, kind, contents)
+    files.write(args, contents, replace)
 
 
-def _cast(arrays: dict[str, nf.Array], dtype: np.dtype[Any]) -> dict[str, nf.Array]:
-    """Narrowing a checkpoint's weights should leave its indices and masks alone."""
-    chosen = {name for name, x in arrays.items() if len(arrays) == 1 or _kind(x.dtype) == _kind(dtype)}
-    if not chosen:
-        raise ValueError(f"--dtype {dtype} is of another kind than every array. To cast one, pass --name.")
-    return {name: _checked(x, dtype, name) if name in chosen else x for name, x in arrays.items()}
+def _members(args: Namespace, kind: str) -> tuple[dict[str, Variable], dict[str, Opaque]]:
+    """The arrays to copy, and the tensors to copy as bytes. Any other member is refused."""
+    if args.name is not None:
+        return {args.name: files.variable(args, args.inputs, args.name, detailed=True)}, {}
+    found = files.variables(args, args.inputs, detailed=True)
+    for pattern in args.exclude:
+        if not files.matched(found, pattern):
+            raise ValueError(f"--exclude {pattern} matches no member of {files.label(args.inputs)}.")
+    excluded = {name for pattern in args.exclude for name in files.matched(found, pattern)}
+    arrays, opaque = {}, {}
+    for name, member in found.items():
+        if name in excluded:
+            continue
+        if isinstance(member, Variable):
+            arrays[name] = member
+        elif isinstance(member, OpaqueTensor) and member.tensor is not None and kind == "safetensors":
+            opaque[name] = member.tensor
+        elif args.replace or not _in_place(args):  # in place, it stays as it is
+            advice = f" To copy the other members without it, pass --exclude {name}." * (len(found) > 1)
+            raise ValueError(f"{member}{advice}")
+    if not arrays and not opaque:
+        raise ValueError(f"{files.label(args.inputs)} holds no arrays to copy.")
+    return arrays, opaque
 
 
-def _checked(x: nf.Array, dtype: np.dtype[Any], name: str) -> nf.Array:
-    """`x` cast, with an error in the same pass where that does more than round."""
-    result = x.astype(dtype)
-    if dtype == x.dtype or (dtype not in dtypes.NARROW and np.can_cast(x.dtype, dtype)):
-        return result
-    message = f"{name!r} has values that do not fit in {dtype}. Choose a wider --dtype."
-    return nf.Array(require(expression(_fits(x, dtype)), expression(result), ValueError, message))
+def _in_place(args: Namespace) -> bool:
+    return [each.path for each in files.places(args, args.inputs)] == [files.output(args).path]
 
 
-def _fits(x: nf.Array, dtype: np.dtype[Any]) -> nf.Array:
-    if x.dtype.kind == "c":
-        part = dtypes.real(dtype)
-        imaginary = _fits(x.imag, part) if dtype.kind == "c" else (x.imag == 0) | nf.isnan(x.real)
-        return _fits(x.real, part) & imaginary
-    if not dtypes.is_exact(dtype):
-        wide, result = x.astype(dtypes.F64), x.astype(dtype).astype(dtypes.F64)
-        return (nf.isnan(wide) == nf.isnan(result)) & (nf.isinf(wide) == nf.isinf(result))
-    if dtype == dtypes.BOOL:
-        return (x.astype(dtypes.F64) == 0) | (x.astype(dtypes.F64) == 1)
-    low, high = dtypes.bounds(dtype)
-    if dtypes.is_exact(x.dtype):
-        least, most = dtypes.bounds(x.dtype)
-        return (x >= max(int(low), int(least))) & (x <= min(int(high), int(most)))
-    whole = nf.trunc(x.astype(dtypes.F64))
-    return (whole >= float(low)) & (whole < float(high + 1))  # both are exact, which `high` may not be
+def _groups(args: Namespace, kind: str) -> Groups:
+    """The input's, with the attributes that its files agree on. One array takes only metadata along."""
+    if args.raw is not None or kind == "npy" or (args.name is not None and kind != "safetensors"):
+        return {}
+    first, *others = map(dispatch.groups, files.places(args, args.inputs))
+    found = {name: agreed([attrs, *(each.get(name, {}) for each in others)]) for name, attrs in first.items()}
+    return {
+        name: attrs
+        for name, attrs in found.items()
+        if not any(files.matched([name], p) for p in args.exclude)
+    }
 
 
-def _kind(dtype: np.dtype[Any]) -> str:
-    return dtypes.kind(dtype).replace("u", "i")
+def _names(args: Namespace, kind: str, names: list[str], groups: Groups) -> dict[str, str | None]:
+    """What each array is called in the output, where None makes it the whole .npy file or Zarr store."""
+    if len(names) > 1:
+        if kind == "npy" or args.out_name is not None:
+            holder = "a .npy file holds" if kind == "npy" else "--out-name names"
+            raise ValueError(
+                f"{files.label(args.inputs)} holds {len(names):,} arrays and {holder} one, so --name is "
+                f"needed. It has: {', '.join(map(repr, names[:20]))}{', and more' * (len(names) > 20)}."
+            )
+        return {name: name for name in names}
+    [name] = names
+    is_member = (args.name is not None or bool(groups)) and dispatch.is_zarr_group(files.output(args))
+    is_named = kind not in ("npy", "zarr") or is_member or any(groups.values())
+    return {name: args.out_name or (name if is_named else None)}
+
+
+def _copy(
+    array: Variable, name: str, kind: str, decode: bool, dtype: np.dtype[Any] | None
+) -> tuple[Expr, Description]:
+    """The values to write, and what to say about them.
+
+    They stay as stored where the output can say what they mean, and are otherwise decoded.
+    """
+    said, stored = array.description, array.stored.dtype
+    is_alike = len(array.parts) == 1 or array.is_uniform
+    stays = dtype is None or dtype == stored
+    if stays and kind in _WITH_ATTRIBUTES and is_alike:
+        return _values(array, name, False), said
+    is_marked = is_alike and stored.kind in "iu" and not said.attrs.keys() & {*cf.PACKING, "_Unsigned"}
+    # Integers keep their marks through a cast to other integers.
+    keeps_marks = is_marked and kind in _WITH_ATTRIBUTES and dtype is not None and dtype.kind in "iu"
+    values = _values(array, name, decode and not keeps_marks)
+    if dtype is not None:
+        values = expression(casting.checked(nf.Array(values), dtype, name))
+    attrs = replacing.after_cast(said.attrs, stored if keeps_marks else None, values.dtype)
+    return values, said._replace(attrs=attrs, convention=said.convention and "cf")
+
+
+def _values(array: Variable, name: str, decode: bool) -> Expr:
+    return array.exact_values(
+        decode,
+        f"{name!r} has integers that float64 would round. To keep them, convert one file at a time to "
+        "Zarr or HDF5, or pass --no-decode.",
+    )
+
+
+def _into_existing(args: Namespace, kind: str, contents: Contents) -> tuple[Contents, bool]:
+    """What to write into a container that may hold other members, and whether to replace all of it."""
+    target = files.output(args)
+    old = merging.members_of(target)
+    stored = {name: each for name, each in old.items() if isinstance(each, Stored)}
+    # HDF5 ties datasets to their coordinates, which can therefore be replaced only with the whole file.
+    tied = [name for name, each in stored.items() if kind == "hdf5" and each.description.dimensions]
+    if not old or (old.keys() <= contents.arrays.keys() and args.name is None):
+        return contents, bool(args.overwrite and tied and contents.groups)
+    arrays = dict(contents.arrays)
+    if coordinates := {name: each for name, each in stored.items() if each.description.is_coordinate}:
+        members = files.variables(args, args.inputs, detailed=True).items()
+        own = {name: each.stored for name, each in members if isinstance(each, Variable)}
+        written = {name: said for name, said in contents.descriptions.items() if name is not None}
+        merging.check_coordinates(stored, written, own, target.label)
+        for name in coordinates.keys() & own.keys() & set(tied):
+            if len(arrays) > 1 and same_values(own[name], coordinates[name]):
+                arrays.pop(name, None)
+    groups = merging.merged(target, contents.groups, args.overwrite)
+    return contents._replace(arrays=arrays, groups=groups), False

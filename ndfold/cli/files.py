@@ -6,18 +6,23 @@ import json
 import os
 import re
 from argparse import ArgumentTypeError, Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 
 import ndfold as nf
 from ndfold.api.files import arrays_of, locations
+from ndfold.array import expression
 from ndfold.cli.arguments import Parser
 from ndfold.cli.terminal import note
+from ndfold.runtime.saving import Contents
 from ndfold.storage import matching
+from ndfold.storage.formats import raw
 from ndfold.storage.globs import natural
 from ndfold.storage.location import Location
+from ndfold.storage.variables import Variable
 
 INPUT = "a .npy, .npz, safetensors, Zarr, HDF5, NetCDF, ND4J, .mtx or .tns file, a URL, or a quoted glob"
 OUTPUT = "a path or URL that ends in .npy, .zarr, .h5, .hdf5 or .safetensors"
@@ -83,6 +88,9 @@ def add_saving(parser: Parser) -> None:
     )
     group.add_argument("--overwrite", action="store_true", help="replace an array that exists")
     group.add_argument(
+        "--replace", action="store_true", help="replace all of OUT, with its other arrays and its attributes"
+    )
+    group.add_argument(
         "--out-storage-option",
         metavar="KEY=VALUE",
         type=_option,
@@ -91,34 +99,52 @@ def add_saving(parser: Parser) -> None:
     )
 
 
+def add_exclude(parser: Parser) -> None:
+    parser.add_argument(
+        "--exclude",
+        metavar="NAME",
+        action="append",
+        default=[],
+        help="leave out this member, or those that match a pattern such as 'head.*'; repeat it for several",
+    )
+
+
+def matched(names: Iterable[str], pattern: str) -> list[str]:
+    return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+
+
 def label(paths: Sequence[str]) -> str:
     """What a message calls the input, with no credentials."""
     return Location.of(paths[0]).label + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
 
 
-def one_array(args: Namespace, paths: Sequence[str], name: str | None) -> nf.Array:
+def places(args: Namespace, paths: Sequence[str]) -> list[Location]:
+    return locations(paths, dict(args.storage_option))
+
+
+def variable(args: Namespace, paths: Sequence[str], name: str | None, detailed: bool = False) -> Variable:
     _check(args, paths)
-    return nf.open(
-        paths,
-        name,
-        axis=args.join_axis,
-        stack=args.stack,
-        decode=args.decode,
-        dtype=args.raw,
-        shape=args.shape,
-        offset=args.offset,
-        order=args.order or "C",
-        storage_options=dict(args.storage_option),
-    )
+    if args.raw is None:
+        return matching.variable(places(args, paths), name, args.join_axis, args.stack, detailed)
+    layout = args.raw, args.shape, args.offset, args.order or "C"
+    return Variable([raw.array(each, *layout) for each in places(args, paths)], args.join_axis, args.stack)
+
+
+def variables(args: Namespace, paths: Sequence[str], detailed: bool = False) -> matching.Variables:
+    """Every member by name, as an array or as the reason why it is none."""
+    if args.raw is not None:
+        return {Location.of(paths[0]).stem: variable(args, paths, None)}
+    _check(args, paths)
+    return matching.variables(places(args, paths), args.join_axis, args.stack, detailed)
+
+
+def one_array(args: Namespace, paths: Sequence[str], name: str | None) -> nf.Array:
+    return nf.Array(variable(args, paths, name).values(args.decode))
 
 
 def members(args: Namespace, paths: Sequence[str]) -> tuple[dict[str, nf.Array], list[ValueError]]:
     """Every numeric array by name, and why each other member is none."""
-    if args.raw is not None:
-        return {os.path.splitext(Location.of(paths[0]).name)[0]: one_array(args, paths, None)}, []
-    _check(args, paths)
-    found = matching.variables(locations(paths, dict(args.storage_option)), args.join_axis, args.stack)
-    arrays, refused = arrays_of(found, args.decode)
+    arrays, refused = arrays_of(variables(args, paths), args.decode)
     return arrays, list(refused.values())
 
 
@@ -179,16 +205,26 @@ def _check(args: Namespace, paths: Sequence[str]) -> None:
         note("files are joined in the order given. To have 2 come before 10, put the glob in quotes.")
 
 
-def save(args: Namespace, arrays: nf.Array | dict[str, nf.Array], name: str | None) -> None:
+def output(args: Namespace) -> Location:
+    return Location.of(args.output, dict(args.out_storage_option or args.storage_option))
+
+
+def save(args: Namespace, x: nf.Array, name: str | None) -> None:
+    write(args, Contents({name: expression(x)}), args.replace)
+
+
+def write(args: Namespace, contents: Contents, replace: bool) -> None:
     """Of several arrays, --chunks applies to those with as many axes. One length is for every axis."""
     chunks: Any = args.chunks[0] if args.chunks and len(args.chunks) == 1 else args.chunks
-    if isinstance(chunks, tuple) and isinstance(arrays, dict):
-        chunks = {each: chunks for each, x in arrays.items() if x.ndim == len(chunks)}
+    if isinstance(chunks, tuple) and len(contents.arrays) > 1:
+        chunks = {each: chunks for each, x in contents.arrays.items() if len(x.shape) == len(chunks)}
         if not chunks:
             raise ValueError(f"--chunks has {len(args.chunks)} lengths, and no array has as many axes.")
-    options = dict(args.out_storage_option or args.storage_option)
     try:
-        nf.save(arrays, args.output, args.overwrite, name=name, chunks=chunks, storage_options=options)
+        options = output(args).options
+        nf.save(
+            contents, args.output, args.overwrite, replace=replace, chunks=chunks, storage_options=options
+        )
     except ValueError as error:
         if "so a name is needed" not in str(error):
             raise

@@ -19,6 +19,7 @@ _EXPECTED = (
 # Whole phrases, since a message also quotes paths, such as name=a/part.npy.
 _IN_FLAGS = {
     "pass overwrite=True": "pass --overwrite",
+    "pass replace=True": "pass --replace",
     "so a name is needed": "so --name is needed",
     "needs a value": "needs --value",
     "memory_limit is": "--memory-limit is",

@@ -63,10 +63,4 @@ def _overlaps(stored: Stored, values: Values, written: Mapping | None) -> bool:
         return True
     if isinstance(stored, InMemory) and may_overlap(stored.values, values):
         return True
-    if written is None or stored.on_device:
-        return False
-    read = mapping(stored.values) if isinstance(stored, InMemory) else None
-    try:
-        return any(os.path.samefile(file, written.path) for file in ([read.path] if read else stored.files))
-    except FileNotFoundError:  # renamed or unlinked since it was mapped, so it cannot be ruled out
-        return True
+    return written is not None and stored.may_read(written.path)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from dask.task_spec import Task
@@ -16,7 +16,7 @@ from dask.task_spec import Task
 from ndfold.errors import MemoryLimitError
 from ndfold.expr.indexing import Box, Shape, along, slowest_first, subscript
 from ndfold.expr.node import Expr, Operand, view
-from ndfold.expr.operations import checked_chunks, fitted, narrowed
+from ndfold.expr.operations import assign, checked_chunks, fitted, narrowed, source
 from ndfold.plan.layout import Layouts
 from ndfold.plan.splitter import TASKS_PER_THREAD, USUAL_TASKS
 from ndfold.runtime import scheduler as schedulers
@@ -25,13 +25,13 @@ from ndfold.runtime.gate import Gate
 from ndfold.runtime.sparse.resolver import looks_sparse
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
-from ndfold.storage import journal
+from ndfold.storage import journal, origins
 from ndfold.storage.drafts import workbench
-from ndfold.storage.formats import WantedSparse, dispatch
+from ndfold.storage.formats import Asked, Opaque, Terms, WantedSparse, dispatch
 from ndfold.storage.location import Location
 from ndfold.storage.pieces import cuts_within, run_length, tile_shape
-from ndfold.storage.protocol import Stored, Wanted
-from ndfold.storage.publish import scratch_for, sized
+from ndfold.storage.protocol import Description, Stored, Wanted
+from ndfold.storage.publish import is_shared, scratch_for, sized, write_target
 from ndfold.storage.sparse.entries import Entries
 from ndfold.storage.sparse.sources import PAGE, Sparse
 from ndfold.storage.staging import TILE_BYTES, Staged
@@ -41,22 +41,42 @@ KEPT_CHUNK_BYTES = range(2**18, 2**26)  # a source's chunks of such a size are k
 SHORT_WRITE_BYTES = 2**10  # a call for each of these takes longer than staging and copying
 
 
+class Contents(NamedTuple):
+    """What is to be saved. The name None stands for the only array of a file."""
+
+    arrays: Mapping[str | None, Expr | Opaque]
+    descriptions: Mapping[str | None, Description] = {}  # these arrays get no other attributes or dimensions
+    groups: Mapping[str, dict[str, Any]] = {}  # nor do these groups
+
+
 def save(
-    exprs: Mapping[str | None, Expr], location: Location, overwrite: bool, chunks: Any, scheduler: Any
+    contents: Contents, location: Location, overwrite: bool, replace: bool, chunks: Any, scheduler: Any
 ) -> None:
-    if chunks is not None and dispatch.written_as(location) != "zarr":
+    arrays, overwrite = contents.arrays, overwrite or replace
+    if not all(name is None or (isinstance(name, str) and name) for name in arrays):
+        raise TypeError(
+            f"An array's name must be text that is not empty, unlike one of {list(arrays)!r:.200}."
+        )
+    kind, location = dispatch.written_as(location), write_target(location)
+    if chunks is not None and kind != "zarr":
         raise ValueError(f"{location.label}: only Zarr is saved in chunks, so leave out chunks=.")
-    layouts = Layouts()
-    by_name = chunks if isinstance(chunks, Mapping) else dict.fromkeys(exprs, chunks)
-    if unknown := [name for name in by_name if name not in exprs]:
+    by_name = chunks if isinstance(chunks, Mapping) else dict.fromkeys(arrays, chunks)
+    if unknown := [name for name in by_name if name not in arrays]:
         raise ValueError(f"chunks names {unknown[0]!r}, which is not among the arrays to save.")
-    wanted = {
-        name: _wanted_sparse(expr, by_name.get(name), location.label, scheduler)
-        if expr.shape and dispatch.written_as(location) == "zarr" and looks_sparse(expr)
-        else _wanted(expr, by_name.get(name), layouts)
-        for name, expr in exprs.items()
-    }
-    with dispatch.create(location, wanted, overwrite) as made, ExitStack() as cleanup:
+    exprs = {name: expr for name, expr in arrays.items() if isinstance(expr, Expr)}
+    layouts, wanted = Layouts(), dict[str | None, Any](arrays)
+    for name, expr in exprs.items():
+        if expr.shape and kind == "zarr" and looks_sparse(expr):
+            wanted[name] = _wanted_sparse(expr, by_name.get(name), location.label, scheduler)
+        else:
+            wanted[name] = _wanted(expr, by_name.get(name), layouts)
+        wanted[name] = wanted[name]._replace(origin=origins.origin(expr, contents.descriptions.get(name)))
+        if overwrite:
+            exprs[name] = origins.unrounded(expr)
+    terms = Terms(
+        overwrite, replace, contents.groups, overwrite and origins.may_read(exprs.values(), location)
+    )
+    with dispatch.create(location, wanted, terms) as made, ExitStack() as cleanup:
         if not made:
             return
         values, targets = [exprs[name] for name in made], list(made.values())
@@ -113,7 +133,7 @@ def _wanted(expr: Expr, chunks: Any, layouts: Layouts) -> Wanted:
         small = math.prod(block) * expr.dtype.itemsize < CHUNK_BYTES
         order = slowest_first(layout.strides) if 0 not in strides else list(range(len(shape)))
         block = tile_shape(shape, block if small else None, order, CHUNK_BYTES // expr.dtype.itemsize)
-    return Wanted(shape, expr.dtype, fortran, block)
+    return Wanted(shape, expr.dtype, fortran, block, chunks is not None)
 
 
 def _wanted_sparse(expr: Expr, chunks: Any, label: str, scheduler: Any) -> WantedSparse:
@@ -143,11 +163,15 @@ def _clipped(block: Shape, shape: Shape) -> Shape:
 def store(value: Operand, location: Location, name: str | None, region: Any, scheduler: Any) -> None:
     destination = dispatch.destination(location, name)
     target = destination.target()
-    picks, shape = subscript(... if region is None else region, target.shape)
+    key = ... if region is None else region
+    picks, shape = subscript(key, target.shape)
     destination.check_dtype(value.dtype if isinstance(value, Expr) else np.result_type(type(value)))
     expr = fitted(narrowed(value, target.dtype, target.label, "safe"), shape)
     if not math.prod(shape):
         return
+    if is_shared(write_target(location)):  # the other names keep the old file
+        whole = assign(source(dispatch.member(Asked(location, name))), key, expr)
+        return save(Contents({None: whole}), location, True, False, None, scheduler)
     # Give the values the target's rank and direction.
     box = tuple(span if span.step > 0 else span[::-1] for _, span, _ in picks)
     inverse = [along(0, range(1))] * len(shape)
@@ -155,9 +179,18 @@ def store(value: Operand, location: Location, name: str | None, region: Any, sch
         if axis is not None:
             inverse[axis] = along(k, range(len(span))[:: 1 if span.step > 0 else -1])
     expr = view(expr, tuple(inverse), tuple(map(len, box)))
-    with workbench(destination.journal, target.label) as folder:
+    # Values that come from the target must be read and written with no other store in between.
+    exclusive = origins.may_read([expr], location)
+    with ExitStack() as held:
+        if exclusive:
+            held.enter_context(destination.held())
+            journal.finish(destination)
+        folder = held.enter_context(workbench(destination.journal, target.label))
         staged = _staged(os.path.join(folder, journal.VALUES), target, box, scheduler)
         staged = _fill([expr], [staged], scheduler)[0]
+        journal.prepare(folder, staged, target)
+        if not exclusive:
+            held.enter_context(destination.held())
         journal.commit(destination, folder, staged, partial(_copy, scheduler=scheduler), target)
 
 

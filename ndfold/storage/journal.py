@@ -13,6 +13,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,10 @@ class Destination:
     label: str
     lock: str  # an existing file
     journal: str  # a folder
+
+    def held(self) -> AbstractContextManager[None]:
+        """Have the array to oneself, in order to store into it."""
+        return locked(self.lock)
 
     def target(self) -> Stored:
         """The array as it is now, for writing."""
@@ -59,14 +64,8 @@ class Destination:
         return None
 
 
-def commit(
-    destination: Destination,
-    folder: str,
-    staged: Staged,
-    copy: Callable[[Staged, Stored], None],
-    target: Stored,
-) -> None:
-    """Apply `staged`, which is the file `VALUES` in `folder` and was cut to suit `target`."""
+def prepare(folder: str, staged: Staged, target: Stored) -> None:
+    """Complete the journal whose file `VALUES`, in `folder`, is `staged`, which was cut to suit `target`."""
     plan = {
         "version": VERSION,
         "target": _described(target),
@@ -78,22 +77,31 @@ def commit(
         json.dump(plan, file)
     for name in (PLAN, VALUES):
         flush(os.path.join(folder, name))
-    with locked(destination.lock):
-        _finish(destination)
-        if _described(destination.target()) != _described(target):
-            raise FormatError(f"{destination.label} was replaced by a different array. Nothing was stored.")
-        if versions := destination.versions(staged):
-            with open(os.path.join(folder, VERSIONS), "x", encoding="ascii") as file:
-                json.dump(versions, file)
-            flush(file.name)
-        os.rename(folder, destination.journal)
-        flush(os.path.dirname(destination.journal))
-        destination.mark(True)
-        try:
-            _finish(destination, copy)
-        except OSError as error:
-            advice = "The store is incomplete, and will be finished when the array is next opened"
-            raise OSError(error.errno, f"{error.strerror or error}. {advice}", destination.label) from None
+
+
+def commit(
+    destination: Destination,
+    folder: str,
+    staged: Staged,
+    copy: Callable[[Staged, Stored], None],
+    target: Stored,
+) -> None:
+    """Apply the journal that was prepared in `folder`. The caller holds the destination."""
+    finish(destination)
+    if _described(destination.target()) != _described(target):
+        raise FormatError(f"{destination.label} was replaced by a different array. Nothing was stored.")
+    if versions := destination.versions(staged):
+        with open(os.path.join(folder, VERSIONS), "x", encoding="ascii") as file:
+            json.dump(versions, file)
+        flush(file.name)
+    os.rename(folder, destination.journal)
+    flush(os.path.dirname(destination.journal))
+    destination.mark(True)
+    try:
+        finish(destination, copy)
+    except OSError as error:
+        advice = "The store is incomplete, and will be finished when the array is next opened"
+        raise OSError(error.errno, f"{error.strerror or error}. {advice}", destination.label) from None
 
 
 def recover(destination: Destination) -> None:
@@ -102,7 +110,7 @@ def recover(destination: Destination) -> None:
         return
     try:
         with locked(destination.lock):
-            _finish(destination)
+            finish(destination)
     except OSError as error:
         if not destination.is_marked():  # only a journal that is no longer needed
             return
@@ -112,7 +120,8 @@ def recover(destination: Destination) -> None:
         ) from None
 
 
-def _finish(destination: Destination, copy: Callable[[Staged, Stored], None] | None = None) -> None:
+def finish(destination: Destination, copy: Callable[[Staged, Stored], None] | None = None) -> None:
+    """Apply the array's journal, if it has one. The caller holds the lock."""
     if destination.is_marked():
         target = destination.target()
         staged = _journalled(destination, target)

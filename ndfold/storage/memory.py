@@ -8,7 +8,7 @@ from functools import cached_property
 from ndfold.devices import assign, on_device, settle
 from ndfold.expr.dtypes import F16, NARROW, supported
 from ndfold.expr.indexing import Box, Shape, as_slice, slowest_first
-from ndfold.storage.mapped import as_file
+from ndfold.storage.mapped import as_file, mapping
 from ndfold.storage.pieces import Cuts, regular_cuts, tile_shape
 from ndfold.storage.protocol import Handle, Stored, Values
 
@@ -43,6 +43,11 @@ class InMemory(Stored, Handle):
     def travels(self) -> bool:
         """Whether workers are sent its values. They open a memory map's file for themselves."""
         return self.on_device or as_file(self.values) is None
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        mapped = None if self.on_device else mapping(self.values)
+        return () if mapped is None else (mapped.path,)
 
     def reshaped(self, shape: Shape) -> Stored | None:
         if not self.values.flags.c_contiguous:

@@ -106,6 +106,9 @@ class Lazy(Persisted):
     def handle_bytes(self, box_bytes: int) -> int:
         return self.working_bytes
 
+    def may_read(self, path: str) -> bool:
+        return True
+
 
 class Pieces(Handle):
     """The pieces that one task was given."""

@@ -7,6 +7,7 @@ A box is one ascending range per axis.
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
@@ -97,8 +98,15 @@ class Stored:
 
     @property
     def files(self) -> tuple[str, ...]:
-        """The local files that hold its values as they are, and that a memory map could change."""
+        """The local files or folders that hold its values."""
         return ()
+
+    def may_read(self, path: str) -> bool:
+        """Whether reading it may read this local file, or something in this folder."""
+        try:
+            return any(file.startswith(path + os.sep) or os.path.samefile(file, path) for file in self.files)
+        except FileNotFoundError:  # one was renamed or unlinked, so it cannot be ruled out
+            return True
 
     @property
     def nbytes(self) -> int:
@@ -128,6 +136,14 @@ class Stored:
         return values
 
 
+class Origin(NamedTuple):
+    """Where values that are being saved come from, which decides the attributes that they get."""
+
+    given: Description | None = None  # they are to have exactly this description
+    copied: Description | None = None  # they are those of this array, as it was opened
+    sources: Sequence[Description] = ()  # they are computed from these arrays
+
+
 class Wanted(NamedTuple):
     """An array that is about to be saved."""
 
@@ -135,3 +151,5 @@ class Wanted(NamedTuple):
     dtype: DType
     fortran: bool  # its values come in Fortran order, which a format may keep
     chunks: Shape  # for a format that has them
+    chunks_chosen: bool = False  # by the user. Otherwise those of an array that it replaces come first.
+    origin: Origin = Origin()

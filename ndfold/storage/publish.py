@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import shutil
 import stat
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 from ndfold.errors import SourceChangedError
 from ndfold.sizes import size_text
@@ -17,12 +18,43 @@ from ndfold.storage.blobs import Blob, LocalFile, blob_at
 from ndfold.storage.drafts import flush, hidden_beside, locked, temporary_directory, workbench
 from ndfold.storage.location import Location, naming
 
+_HASH = re.compile("[0-9a-f]{40}")
+
 
 def scratch_for(location: Location) -> AbstractContextManager[str]:
     """A folder for work in progress: beside a local target, or else in Dask's temporary one."""
     if location.is_local:
         return workbench(location.path, location.label)
     return tempfile.TemporaryDirectory(prefix="ndfold-", dir=temporary_directory())
+
+
+def write_target(location: Location) -> Location:
+    """Where a write to a name belongs: at the end of its links, unless they lead into a cache.
+
+    Hugging Face's cache, git-annex and DVC keep each content once, under its hash and mostly with no
+    suffix, and any number of names link to it. There the last link is replaced, and the others keep
+    their content.
+    """
+    if not location.is_local or not os.path.isfile(location.path):
+        return location
+    name = os.path.basename(location.path)
+    if name.lower().endswith(location.suffix) and not _HASH.search(name):
+        return location
+    link = os.path.expanduser(location.label)
+    while os.path.islink(link) and os.path.islink(ahead := _followed(link)):
+        link = ahead
+    folder = os.path.realpath(os.path.dirname(link))
+    return Location(os.path.join(folder, os.path.basename(link)), location.label)
+
+
+def _followed(link: str) -> str:
+    return os.path.join(os.path.dirname(link), os.readlink(link))
+
+
+def is_shared(location: Location) -> bool:
+    """Whether changing this file in place would show under another name, of a cache or a hard link."""
+    path = location.path
+    return location.is_local and os.path.isfile(path) and (os.path.islink(path) or os.stat(path).st_nlink > 1)
 
 
 def existing(location: Location) -> Blob | None:
@@ -51,22 +83,22 @@ def sized(path: str, size: int, label: str) -> LocalFile:
 
 @contextmanager
 def published(
-    location: Location, overwrite: bool, based_on: Blob | None = None, container: bool = False
+    location: Location, overwrite: bool, based_on: Blob | None = None, dependent: bool = False
 ) -> Iterator[str]:
     """The path at which to make a draft, which replaces the target when the block succeeds.
 
-    A `container` carries over part of the old file. `based_on` is that file or None, and must stay so.
+    A `dependent` draft is made from the old file. `based_on` is that file or None, and must stay so.
     """
     if location.is_web:
         raise ValueError(
             f"{location.label}: a web server can only be read. Save to a path or an object store."
         )
-    _check(location, overwrite, based_on, container)
+    _check(location, overwrite, based_on, dependent)
     with scratch_for(location) as folder:
         draft = os.path.join(folder, "draft")
         yield draft
         if not location.is_local:
-            _check(location, overwrite, based_on, container)
+            _check(location, overwrite, based_on, dependent)
             _upload(draft, location)
             return
         flush(draft)
@@ -74,10 +106,8 @@ def published(
             with ExitStack() as held:
                 if os.path.isfile(location.path):
                     os.chmod(draft, stat.S_IMODE(os.stat(location.path).st_mode))
-                    held.enter_context(
-                        locked(location.path) if os.access(location.path, os.W_OK) else nullcontext()
-                    )
-                _check(location, overwrite, based_on, container)
+                    held.enter_context(locked(location.path))
+                _check(location, overwrite, based_on, dependent)
                 os.replace(draft, location.path)
         flush(os.path.dirname(location.path))
 
@@ -98,14 +128,22 @@ def _upload(draft: str, location: Location) -> None:
             raise
 
 
-def _check(location: Location, overwrite: bool, based_on: Blob | None, container: bool) -> None:
+def _check(location: Location, overwrite: bool, based_on: Blob | None, dependent: bool) -> None:
     now = existing(location)
-    if container and now != based_on:
+    if dependent and now != based_on:
         raise SourceChangedError(
             f"{location.label} changed during the save, and was left as it now is. Save again."
         )
     if now is not None and not overwrite:
         raise already_exists(location.label)
+    if now is not None and location.is_local:
+        check_writable(location.path, location.label)
+
+
+def check_writable(path: str, label: str) -> None:
+    """A rename asks only for the folder's permission, so it would replace a read-only file."""
+    with naming(label):
+        open(path, "r+b").close()
 
 
 def _linked(draft: str, target: str) -> bool:

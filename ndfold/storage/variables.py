@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -41,12 +42,10 @@ class Variable:
             at = self._axis % (len(dimensions) + 1)
             dimensions = (*dimensions[:at], STACKED, *dimensions[at:])
         # Units may be spelled in several ways, and are known to agree.
-        agreed = {
-            key: value
-            for key, value in first.attrs.items()
-            if key in cf.UNITS or all(same_attribute(each.attrs.get(key, value), value) for each in others)
-        }
-        return first._replace(dimensions=dimensions, attrs=agreed)
+        units = {key: first.attrs[key] for key in cf.UNITS if key in first.attrs}
+        return first._replace(
+            dimensions=dimensions, attrs=agreed([first.attrs, *(each.attrs for each in others)]) | units
+        )
 
     @cached_property
     def _runs(self) -> list[tuple[cf.Decoding | None, Stored]]:
@@ -138,10 +137,18 @@ def _check_agreement(parts: Sequence[Stored]) -> None:
             )
 
 
-def same_attribute(a: object, b: object) -> bool:
-    """They are compared as text, since NaN equals nothing."""
-    first, second = (each.tolist() if isinstance(each, np.ndarray | np.generic) else each for each in (a, b))
-    return repr(first) == repr(second)
+def agreed(attrs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The attributes of the first that no other contradicts."""
+
+    def spelled(value: object) -> str:  # as text, since NaN equals nothing
+        return repr(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)
+
+    first, *others = attrs
+    return {
+        key: value
+        for key, value in first.items()
+        if all(spelled(each[key]) == spelled(value) for each in others if key in each)
+    }
 
 
 def same_values(a: Stored, b: Stored) -> bool:

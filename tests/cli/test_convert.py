@@ -32,11 +32,12 @@ def test_there_and_back(ndfold, x, middle):
 
 
 @pytest.mark.parametrize("out", CONTAINERS)
-def test_every_numeric_member_is_copied(ndfold, x, out):
+def test_no_member_is_left_out_unasked(ndfold, x, out):
     np.savez("all.npz", x=x, ids=np.arange(3), words=np.array(["a"]))
-    status, printed, err = ndfold(f"convert all.npz {out}")
-    [line] = err.splitlines()
-    assert (status, printed) == (0, "") and line.startswith("ndfold: left out: ") and "words" in line
+    status, _, err = ndfold(f"convert all.npz {out}")
+    assert status == 1 and "--exclude words" in err and not os.path.exists(out)
+    assert "matches no member" in ndfold(f"convert all.npz {out} --exclude wards").err
+    assert ndfold(f"convert all.npz {out} --exclude w*") == QUIET
     np.testing.assert_equal(CONTAINERS[out](out), {"x": x, "ids": np.arange(3)})
 
 

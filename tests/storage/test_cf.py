@@ -51,13 +51,13 @@ def test_dtypes_and_bits_are_xarrays(dtype, packing):
         attrs = packing | marks
         expected = xr.decode_cf(xr.Dataset({"x": ("n", data, attrs)})).x.values
         if dtype in ("i4", "u4", "i8") and expected.dtype.kind == "f":
-            # xarray rounds before it compares, and so takes a large mark's neighbours for the mark.
+            # xarray rounds before it compares, so it misses a large mark or takes its neighbours for it.
             signed = {key: marks[key] for key in marks.keys() & sign}
             unmarked = xr.decode_cf(xr.Dataset({"x": ("n", data, packing | signed)})).x.values
             seen = data.view(dtype.translate(str.maketrans("iu", "ui"))) if signed else data
             listed = np.ravel(marks.get("missing_value", [])).tolist()
             missing = [each in listed for each in seen.tolist()] | (data == marks.get("_FillValue", np.nan))
-            expected = np.where(missing, expected, unmarked.astype(expected.dtype))
+            expected = np.where(missing, np.nan, unmarked.astype(expected.dtype))
         actual = pickle.loads(pickle.dumps(decoded(data, attrs))).compute()
         assert (actual.dtype, actual.tobytes()) == (expected.dtype, expected.tobytes()), attrs
 

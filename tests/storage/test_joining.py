@@ -2,9 +2,11 @@ import os
 import pickle
 import resource
 
+import h5py
 import ml_dtypes
 import numpy as np
 import pytest
+import xarray as xr
 from dask.base import tokenize
 from numpy.testing import assert_array_equal
 from safetensors.numpy import save_file
@@ -233,3 +235,85 @@ def test_an_open_file_is_no_list_of_paths():
         for given in file, [file]:
             with pytest.raises(TypeError, match="not an open file"):
                 nf.open(given)
+
+
+def monthly(n, path, *, dims=("time", "lat", "lon"), units="days since 2000-01-01", lat=(10.0, 20.0), **more):
+    tas = xr.DataArray(np.arange(8.0).reshape(2, 2, 2) + 8 * n, dims=("time", "lat", "lon"))
+    coords = {"time": ("time", [2 * n, 2 * n + 1], {"units": units}), "lat": list(lat), "height": 2.0}
+    made = xr.Dataset({"tas": tas.transpose(*dims), "lat_bounds": (("lat", "b"), np.eye(2)), **more}, coords)
+    if path.endswith(".zarr"):
+        return made.to_zarr(path, consolidated=False)
+    made.to_netcdf(path, format="NETCDF3_CLASSIC" if path.endswith(".cdf") else "NETCDF4")
+
+
+each_dataset_format = pytest.mark.parametrize("suffix", ["nc", "cdf", "zarr"])
+
+
+@each_dataset_format
+def test_what_the_files_share_is_taken_once(suffix):
+    for n, units in enumerate(["days since 2000-01-01", "day since 2000-1-1 00:00:00"]):
+        monthly(n, f"m{n}.{suffix}", units=units, late=(("lat", "time"), np.full((2, 2), n)))
+    [found] = nf.compute(nf.open_all(f"m*.{suffix}"))
+    expected = {
+        "time": range(4),
+        "lat": [10, 20],
+        "height": 2,
+        "lat_bounds": np.eye(2),
+        "late": [[0, 0, 1, 1]] * 2,
+    }
+    for name, values in (expected | {"tas": np.arange(16).reshape(4, 2, 2)}).items():
+        assert_array_equal(found[name], values)
+    assert nf.open(f"m*.{suffix}", "lat").shape == (2,)
+    assert nf.open(f"m*.{suffix}", "lat", stack=True).shape == (2, 2)
+
+
+@each_dataset_format
+@pytest.mark.parametrize(
+    ("change", "name", "message"),
+    [
+        ({"units": "days since 2001-01-01"}, "time", "units 'days since 2001-01-01'"),
+        ({"units": "hours since 2000-01-01"}, "time", "units 'hours since"),
+        ({"dims": ("time", "lon", "lat")}, "tas", r"dimensions \('time', 'lon', 'lat'\)"),
+        ({"lat": (20.0, 10.0)}, None, r"lat.* differs from"),
+    ],
+)
+def test_files_that_disagree_are_not_joined(suffix, change, name, message):
+    monthly(0, f"m0.{suffix}")
+    monthly(1, f"m1.{suffix}", **change)
+    with pytest.raises(ValueError, match=message):
+        nf.open_all(f"m*.{suffix}")
+    for stack in (False, True) if name else ():
+        with pytest.raises(ValueError, match=message):
+            nf.open(f"m*.{suffix}", name, stack=stack)
+
+
+def test_calendars_must_agree():
+    for n, calendar in enumerate(["gregorian", "proleptic_gregorian", "noleap"]):
+        with h5py.File(f"{n}.h5", "w") as file:
+            file.create_dataset("t", data=[n]).attrs.update(units="days since 2000-01-01", calendar=calendar)
+    assert nf.open("[01].h5").compute().tolist() == [0, 1]
+    with pytest.raises(ValueError, match="noleap"):
+        nf.open("*.h5")
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "h5", "zarr"])
+def test_arrays_with_different_names_are_not_one(suffix):
+    for n, name in enumerate("ab"):
+        nf.save([n], f"m-{n}.{suffix}", name=name)
+    assert nf.compute(nf.open_all(f"m-*.{suffix}")) == ({"a": [0], "b": [1]},)
+    with pytest.raises(ValueError, match="different names"):
+        nf.open(f"m-*.{suffix}")
+    np.save("more.npy", [7])
+    assert nf.open_all(["more.npy", f"m-0.{suffix}"])["a"].compute().tolist() == [7, 0]
+
+
+@pytest.mark.parametrize(("axis", "stack"), [(0, False), (-1, False), (1, True)])
+def test_each_file_has_its_own_packing(axis, stack):
+    scales, stored = [0.5, 0.5, 2.0, None], np.int16([[1, 2], [3, -1]])
+    for n, scale in enumerate(scales):
+        with h5py.File(f"{n}.h5", "w") as file:
+            attrs = {"scale_factor": scale, "_FillValue": -1} if scale else {}
+            file.create_dataset("x", data=stored).attrs.update(attrs)
+    parts = [np.where(stored == -1, np.nan, stored * scale) if scale else stored for scale in scales]
+    expected = (np.stack if stack else np.concatenate)(parts, axis)
+    assert_array_equal(nf.open("*.h5", axis=axis, stack=stack).compute(), expected, strict=True)

@@ -6,16 +6,17 @@ A module has whichever of these its format allows:
         Reads headers only. Zarr, which is a folder, takes just `asked`. The values are as stored.
     groups(blob, asked) -> Groups
         The attributes of the file itself, under the name "", and of each group in it.
-    create(location, arrays: {name: Wanted}, overwrite) -> a context of {name: Stored}
+    create(location, arrays: {name: Wanted}, terms) -> a context of {name: Stored}
         Targets to fill, which are published if the block ends well. A name may be None.
         Zarr also takes a `WantedSparse`, which it writes itself and gives no target for.
+        Likewise safetensors takes an `Opaque`.
     destination(location, name) -> Destination
         An existing array, to be changed in place, once any earlier store into it is finished.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ from ndfold.errors import FormatError
 from ndfold.expr.dtypes import F16, NARROW, DType
 from ndfold.expr.indexing import Shape
 from ndfold.storage.location import Location
-from ndfold.storage.protocol import Stored
+from ndfold.storage.protocol import Origin, Stored
 from ndfold.storage.sparse.entries import Entries
 from ndfold.storage.sparse.sources import Sparse
 
@@ -68,6 +69,16 @@ class WantedSparse(NamedTuple):
     dtype: DType
     page: int
     entries: Callable[[], tuple[Sparse, Iterator[Entries]]]  # computes an array like it, and them in order
+    origin: Origin = Origin()
+
+
+class Terms(NamedTuple):
+    """What a save may do to the file that is already there."""
+
+    overwrite: bool = False  # replace the arrays that have the same names
+    replace: bool = False  # replace the whole container, with its other members and its attributes
+    groups: Mapping[str, dict[str, Any]] = {}  # give the groups of these names exactly these attributes
+    reads_target: bool = False  # the values depend on that file, so it must not change before the save ends
 
 
 def check_recordable(dtype: DType, label: str, kind: str) -> None:

@@ -21,14 +21,15 @@ from ndfold.expr.dtypes import F32, F64, I64, DType, bounds
 from ndfold.expr.functions import equal
 from ndfold.expr.node import Expr, cast, scalar, where
 from ndfold.expr.operations import operate
-from ndfold.storage.protocol import Stored
+from ndfold.storage.protocol import Description, Stored
 
 PACKING = ("scale_factor", "add_offset")
 MARKS = ("_FillValue", "missing_value")
 RANGES = ("valid_min", "valid_max", "valid_range")
 MASKING = (*MARKS, *RANGES)  # these have the dtype of the stored values
 UNITS = ("units", "calendar")
-ATTRIBUTES = (*PACKING, *MASKING, *UNITS, "_Unsigned", "dtype")  # all that this module looks at
+DECODING = (*PACKING, *MASKING, "_Unsigned")
+ATTRIBUTES = (*DECODING, *UNITS, "dtype")  # all that this module looks at
 
 NAT = -(2**63)  # NumPy's missing time, which xarray writes with no attribute to say so
 SEARCHED_TIMES = 2**20  # the most times that are read to see whether one is NaT
@@ -83,7 +84,9 @@ def decoding(stored: Stored) -> Decoding | None:
     scale, offset = (_number(attrs.get(key), key, stored.label) for key in PACKING)
     seen_as = _signedness(stored.dtype, attrs.get("_Unsigned"))
     declared = _declared_marks(stored, seen_as)
-    unwritten = [] if (fill := implied_fill(stored)) is None else [fill.astype(seen_as)]
+    unwritten = (
+        [] if (fill := implied_fill(stored.description, stored.dtype)) is None else [fill.astype(seen_as)]
+    )
     marks = tuple(dict.fromkeys(_as_stored(declared + unwritten, seen_as)))
     low, high = _limits(attrs, stored.dtype, seen_as, scale, offset)
     masked = bool(declared or unwritten) or (low, high) != (None, None)
@@ -125,13 +128,19 @@ def default_fill(dtype: DType) -> Any:
     return np.iinfo(dtype).max - wide if dtype.kind == "u" else np.iinfo(dtype).min + 1 + wide
 
 
-def implied_fill(stored: Stored) -> Any:
+def is_default_fill(value: Any, dtype: DType) -> bool:
+    """An array whose own fill value is netCDF's default was written by netCDF, or copied from such a one."""
+    return (
+        dtype.kind in "iuf" and dtype.itemsize > 1 and bool(np.asarray(value).item() == default_fill(dtype))
+    )
+
+
+def implied_fill(description: Description, dtype: DType) -> Any:
     """The default fill, if it marks a missing value in this array, and otherwise None.
 
     Plain integers stay integers, and every value of a byte is needed, so neither has one.
     """
-    _, _, attrs, convention = stored.description
-    dtype = stored.dtype
+    _, _, attrs, convention = description
     is_packed = dtype.kind in "iu" and dtype.itemsize > 1 and any(key in attrs for key in PACKING)
     # With the other sign, the default would be an ordinary value in the middle of the range.
     is_packed = is_packed and _signedness(dtype, attrs.get("_Unsigned")) == dtype

@@ -11,12 +11,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import h5py
+import numpy as np
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import DType
 from ndfold.storage.blobs import Blob, LocalFile
-from ndfold.storage.formats import Asked, cf, check_recordable, replacing
+from ndfold.storage.formats import Asked, Terms, cf, check_recordable, replacing
 from ndfold.storage.formats.dispatch import HDF5_SIGNATURE
+from ndfold.storage.formats.hdf5_descriptions import LABELS, attach_dimensions, attributes, set_attributes
 from ndfold.storage.formats.hdf5_library import opened
 from ndfold.storage.formats.hdf5_members import groups as groups, members as members
 from ndfold.storage.location import Location, naming
@@ -25,37 +26,36 @@ from ndfold.storage.publish import already_exists, existing, published, sized
 from ndfold.storage.strided import Strided
 
 UNNAMED = "data"
-# The attributes by which the library and netCDF tie a dataset to its dimensions.
-_STRUCTURAL = {"DIMENSION_LIST", "DIMENSION_LABELS", "_Netcdf4Coordinates", "_Netcdf4Dimid"}
+_IS_DIMENSION = "other members use it as a dimension"
 
-Attributes = dict[str, tuple[Any, DType]]
+Attributes = Mapping[str, Any]
 
 
 @contextmanager
 def create(
-    location: Location, arrays: Mapping[str | None, Wanted], overwrite: bool
+    location: Location, arrays: Mapping[str | None, Wanted], terms: Terms
 ) -> Iterator[dict[str | None, Stored]]:
     label = location.label
     for wanted in arrays.values():
         check_recordable(wanted.dtype, label, "HDF5")
     old = existing(location)
     _check_closed(location)
-    kept = old if old is not None and old.size else None
-    if old is not None and kept is None and not overwrite:
+    kept = old if old is not None and old.size and not terms.replace else None
+    if old is not None and kept is None and not terms.overwrite:
         raise already_exists(label)
     try:
         paths = _paths(arrays, kept, location)
         placed = {paths[name]: wanted for name, wanted in arrays.items()}
-        replaced = _replaced(kept, placed, overwrite) if kept else {}
+        replaced = _replaced(kept, placed, terms.overwrite) if kept else {}
     except FormatError as error:
         raise FormatError(f"{error} Its members cannot be kept: remove it, or save elsewhere.") from None
 
-    with published(location, old is not None, based_on=old, container=True) as draft:
+    with published(location, old is not None, based_on=old, dependent=True) as draft:
         # The library extends a file without asking whether the disk has room.
         added = sum(math.prod(wanted.shape) * wanted.dtype.itemsize for wanted in arrays.values())
         sized(draft, (kept.size if kept else 0) + added, label)
         with naming(label):
-            start, offsets = _lay_out(draft, kept, replaced, placed)
+            start, offsets = _lay_out(draft, kept, replaced, placed, terms.groups)
         # The signature goes last, so the draft that a killed process leaves does not open.
         _put(draft, start, bytes(len(HDF5_SIGNATURE)))
         blob = LocalFile.for_writing(draft, label)
@@ -106,25 +106,23 @@ def _replaced(kept: Blob, arrays: Mapping[str, Wanted], overwrite: bool) -> dict
     with opened(kept) as file:
         obstacles = {path: _obstacle(file, path) for path in arrays}
         taken = [path for path in arrays if not obstacles[path] and path in file]
-        old = {path: (_attributes(file[path]), file[path].dtype) for path in taken}
+        old = {path: (attributes(file[path]), file[path].dtype) for path in taken}
     for path, obstacle in obstacles.items():
-        if obstacle:
-            raise ValueError(f"{kept.label}: cannot save as {path!r}, because {obstacle}. Use another name.")
+        if obstacle == _IS_DIMENSION and not overwrite:
+            taken.append(path)
+        elif obstacle:
+            raise ValueError(
+                f"{kept.label}: cannot save as {path!r}, because {obstacle}. Use another name, "
+                "or pass replace=True to replace the whole file."
+            )
     if taken and not overwrite:
         raise already_exists(f"{kept.label}[{taken[0]!r}]")
-    replaced = {}
-    for path, (attrs, stored) in old.items():
-        values, dtype = {key: value for key, (value, _) in attrs.items()}, arrays[path].dtype
-        replaced[path] = {
-            key: (values[key], dtype) if key in cf.MASKING else attrs[key]
-            for key in replacing.kept(f"{kept.label}[{path!r}]", values, stored, dtype)
-        }
-    return replaced
-
-
-def _attributes(dataset: h5py.Dataset) -> Attributes:
-    attrs, structural = dataset.attrs, _STRUCTURAL | ({"CLASS", "NAME"} if dataset.is_scale else set())
-    return {key: (attrs[key], attrs.get_id(key).dtype) for key in attrs if key not in structural}
+    return {
+        path: replacing.kept(
+            f"{kept.label}[{path!r}]", attrs, stored, arrays[path].dtype, arrays[path].origin
+        )
+        for path, (attrs, stored) in old.items()
+    }
 
 
 def _obstacle(file: h5py.File, path: str) -> str | None:
@@ -136,23 +134,42 @@ def _obstacle(file: h5py.File, path: str) -> str | None:
             return f"{part!r} is a link"
         if not isinstance(file[part], h5py.Dataset if part == path else h5py.Group):
             return f"{part!r} is a {type(file[part]).__name__.lower()}"
-    return "other members use it as a dimension" if "REFERENCE_LIST" in file[path].attrs else None
+    return _IS_DIMENSION if "REFERENCE_LIST" in file[path].attrs else None
 
 
 def _lay_out(
-    draft: str, kept: Blob | None, replaced: Mapping[str, Attributes], arrays: Mapping[str, Wanted]
+    draft: str,
+    kept: Blob | None,
+    replaced: Mapping[str, Attributes],
+    arrays: Mapping[str, Wanted],
+    groups: Mapping[str, Attributes],
 ) -> tuple[int, list[int]]:
     """Where the signature is, and where the values of each array go."""
     if kept is not None:
         with kept.stream() as source, open(draft, "wb") as copy:
             shutil.copyfileobj(source, copy, kept.staging_bytes)
-    with open(draft, "r+b" if kept else "w+b") as stream, h5py.File(stream, "r+" if kept else "w") as file:
+    given = {path: wanted.origin.given for path, wanted in arrays.items() if wanted.origin.given is not None}
+    attrs = {path: said.attrs for path, said in given.items()} | dict(replaced)
+    # Tracking the order of attributes also makes room for those of more than 64 KiB.
+    ordered = {"track_order": True} if groups.get("") and not kept else {}
+    with (
+        open(draft, "r+b" if kept else "w+b") as stream,
+        h5py.File(stream, "r+" if kept else "w", **ordered) as file,
+    ):
         # All of them go first, so that their space is used again.
         scales = {path: _remove(file, path, arrays[path]) for path in replaced}
-        offsets = [_allocate(file, path, wanted, bool(replaced.get(path))) for path, wanted in arrays.items()]
-        for path, attrs in replaced.items():
-            for key, (value, dtype) in attrs.items():
-                file[path].attrs.create(key, value, dtype=dtype)
+        for path in sorted(groups):
+            is_new = path and path not in file
+            set_attributes(
+                file.create_group(path, track_order=True) if is_new else file[path or "/"], groups[path]
+            )
+        offsets = [_allocate(file, path, wanted, bool(attrs.get(path))) for path, wanted in arrays.items()]
+        for path in arrays:
+            fits = len(attrs.get(path, {}).get(LABELS, ())) == len(arrays[path].shape)
+            set_attributes(file[path], {k: v for k, v in attrs.get(path, {}).items() if k != LABELS or fits})
+        named = {path: said.dimensions for path, said in given.items() if said.dimensions}
+        attach_dimensions(file, named)
+        for path in scales.keys() - named.keys():
             for axis, scale in scales[path]:
                 file[path].dims[axis].attach_scale(scale)
         return file.userblock_size, offsets
@@ -164,6 +181,10 @@ def _allocate(file: h5py.File, path: str, wanted: Wanted, has_attributes: bool) 
     early.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     early.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
     early.set_obj_track_times(False)
+    if (given := wanted.origin.given) is not None and (
+        fill := cf.implied_fill(given, wanted.dtype)
+    ) is not None:
+        early.set_fill_value(np.array([fill]))
     if has_attributes:  # which also makes room for those of more than 64 KiB
         early.set_attr_creation_order(h5py.h5p.CRT_ORDER_TRACKED | h5py.h5p.CRT_ORDER_INDEXED)
     link.set_create_intermediate_group(True)

@@ -1,10 +1,15 @@
-"""Reading the attributes of HDF5 objects, and the names of a dataset's dimensions."""
+"""The attributes of HDF5 objects and the names of a dataset's dimensions, read and written."""
 
 from __future__ import annotations
 
+import json
+import posixpath
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import h5py
+import numpy as np
 
 from ndfold.storage.formats import cf
 from ndfold.storage.protocol import Description
@@ -19,9 +24,74 @@ _STRUCTURAL = {"DIMENSION_LIST", "REFERENCE_LIST", *_OF_NETCDF}
 
 def attributes(item: h5py.Dataset | h5py.Group) -> dict[str, Any]:
     """Those that describe it to a reader."""
+    return {key: item.attrs[key] for key in _descriptive(item)}
+
+
+def _descriptive(item: h5py.Dataset | h5py.Group) -> list[str]:
     is_scale = isinstance(item, h5py.Dataset) and item.is_scale
     hidden = _STRUCTURAL | {"CLASS", "NAME"} if is_scale else _STRUCTURAL
-    return {key: item.attrs[key] for key in item.attrs if key not in hidden}
+    return [key for key in item.attrs if key not in hidden]
+
+
+def set_attributes(item: h5py.Dataset | h5py.Group, attrs: Mapping[str, Any]) -> None:
+    """Give it exactly these descriptive attributes."""
+    for key in _descriptive(item):
+        del item.attrs[key]
+    for key, value in attrs.items():
+        item.attrs[key] = _storable(value)
+    if isinstance(item, h5py.Dataset) and item.dtype.kind in "iuf":
+        # netCDF expects a mark to have the dtype of the values.
+        for key in attrs.keys() & cf.MARKS:
+            given = np.asarray(attrs[key])
+            with np.errstate(all="ignore"):
+                if given.dtype.kind in "iuf" and (
+                    item.dtype.kind == "f" or (given.astype(item.dtype) == given).all()
+                ):
+                    item.attrs[key] = given.astype(item.dtype)
+
+
+def _storable(value: Any) -> Any:
+    """What JSON can hold and HDF5 cannot, such as a mapping or a ragged list, is written as JSON text."""
+    if not (value is None or isinstance(value, dict | list | int)):
+        return value
+    if isinstance(value, list) and value and all(isinstance(each, str) for each in value):
+        return value
+    with suppress(ValueError):
+        if (numbers := np.asarray(value)).dtype.kind in "biuf":
+            return numbers
+    return json.dumps(value)
+
+
+def attach_dimensions(file: h5py.File, named: Mapping[str, Sequence[str | None]]) -> None:
+    """Name the axes of datasets as netCDF does, by attaching a dimension scale to each."""
+    coordinates = {path for path, names in named.items() if tuple(names) == (posixpath.basename(path),)}
+    for path in coordinates:
+        file[path].make_scale(posixpath.basename(path))
+    for path in sorted(named.keys() - coordinates):
+        dataset = file[path]
+        labelled = LABELS in dataset.attrs  # then a dimension with no coordinate needs no scale
+        for axis, name in enumerate(named[path]):
+            scale = _scale(dataset.parent, name, dataset.shape[axis], not labelled) if name else None
+            if scale is not None:
+                dataset.dims[axis].attach_scale(scale)
+            elif name and not labelled:
+                dataset.dims[axis].label = name
+
+
+def _scale(group: h5py.Group, name: str, length: int, make: bool) -> h5py.Dataset | None:
+    """The scale of that name in the group or the nearest one around it. Failing that, `make` adds one."""
+    if "/" in name:
+        return None
+    outer = group
+    while name not in outer and outer.name != "/":
+        outer = outer.parent
+    if isinstance(found := outer.get(name), h5py.Dataset) and found.is_scale and found.shape == (length,):
+        return found
+    if not make or name in group:
+        return None
+    made = group.create_dataset(name, (length,), ">f4")
+    made.make_scale(f"{ONLY_A_DIMENSION.decode()}.{length:10}")
+    return made
 
 
 class Describer:
@@ -39,12 +109,11 @@ class Describer:
             said = Description(name, self._dimensions(dataset, name), attributes(dataset), "cf")
         else:
             said = Description(name, None, {key: dataset.attrs[key] for key in keys & {*cf.ATTRIBUTES}}, "cf")
-        is_netcdf = self._is_netcdf or keys & _OF_NETCDF or self._has_netcdf_fill(dataset)
+        # Older releases of netCDF did not sign their files.
+        is_netcdf = (
+            self._is_netcdf or keys & _OF_NETCDF or cf.is_default_fill(dataset.fillvalue, dataset.dtype)
+        )
         return said._replace(convention="netcdf") if is_netcdf else said
-
-    def _has_netcdf_fill(self, dataset: h5py.Dataset) -> bool:
-        """Older releases of netCDF did not sign their files."""
-        return dataset.dtype.kind == "f" and bool(float(dataset.fillvalue) == cf.default_fill(dataset.dtype))
 
     def _dimensions(self, dataset: h5py.Dataset, name: str) -> tuple[str | None, ...] | None:
         """The names of the scales that are attached, as in NetCDF, or else the labels."""

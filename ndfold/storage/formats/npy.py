@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import math
+import os
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,22 +18,25 @@ from ndfold.expr.indexing import checked_shape
 from ndfold.storage import journal
 from ndfold.storage.blobs import Blob, LocalFile, blob_at
 from ndfold.storage.drafts import flush, hidden_beside
-from ndfold.storage.formats import Asked, Members, NotNumericError, check_recordable, dispatch
+from ndfold.storage.formats import Asked, Members, NotNumericError, Terms, check_recordable, dispatch
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored, Wanted
-from ndfold.storage.publish import published, sized
+from ndfold.storage.publish import existing, published, sized
 from ndfold.storage.strided import Strided
 
 MAGIC = b"\x93NUMPY"
 CHANGING = b"\x93NDFLD"  # stands in its place during a store, so that no reader takes the file as whole
 MAX_HEADER = 10_000  # NumPy's own limit. A numeric array of rank 32 needs under 1,000 bytes.
+_COARSEST_CLOCK = 2  # seconds, as on FAT
 
 
 def members(blob: Blob, asked: Asked) -> Members:
     location = asked.location
-    if location.is_local:
-        journal.recover(_in_place(location))
+    while location.is_local:
+        journal.recover(found := _in_place(location))
         blob = blob_at(location)
+        if not found.is_marked():  # otherwise another store has begun
+            break
     return {location.stem: array(blob, location.label)}
 
 
@@ -78,19 +83,20 @@ def array(blob: Blob, label: str, storing: bool = False) -> Strided:
 
 @contextmanager
 def create(
-    location: Location, arrays: Mapping[str | None, Wanted], overwrite: bool
+    location: Location, arrays: Mapping[str | None, Wanted], terms: Terms
 ) -> Iterator[dict[str | None, Stored]]:
     label = location.label
     if list(arrays) != [None]:
         raise ValueError(
             f"{label}: a .npy file holds one array, with no name. Use .zarr, .h5 or .safetensors."
         )
-    shape, dtype, fortran, _ = arrays[None]
+    shape, dtype, fortran, *_ = arrays[None]
     check_recordable(dtype, label, ".npy")
     header = io.BytesIO()
     fields = {"descr": npy_format.dtype_to_descr(dtype), "fortran_order": fortran, "shape": shape}
     npy_format.write_array_header_1_0(header, fields)
-    with published(location, overwrite) as draft:
+    old = existing(location) if terms.reads_target else None
+    with published(location, terms.overwrite, old, terms.reads_target) as draft:
         blob = sized(draft, header.tell() + math.prod(shape) * dtype.itemsize, label)
         yield {None: Strided.dense(blob, header.tell(), shape, dtype, label, fortran)}
         # The header goes last, so the draft that a killed process leaves does not open.
@@ -111,9 +117,18 @@ class _InPlace(journal.Destination):
 
     def mark(self, changing: bool) -> None:
         flush(self.lock)
-        with open(self.lock, "r+b") as file:
-            file.write(CHANGING if changing else MAGIC)
+        before = os.stat(self.lock).st_mtime_ns
+        self._begin_with(CHANGING if changing else MAGIC)
+        # Readers tell a change by the file's time, which a coarse clock may not have moved yet.
+        deadline = time.monotonic() + _COARSEST_CLOCK
+        while changing and os.stat(self.lock).st_mtime_ns == before and time.monotonic() < deadline:
+            time.sleep(0.001)
+            self._begin_with(CHANGING)
         flush(self.lock)
+
+    def _begin_with(self, magic: bytes) -> None:
+        with open(self.lock, "r+b") as file:
+            file.write(magic)
 
 
 def _in_place(location: Location) -> _InPlace:

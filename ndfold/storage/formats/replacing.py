@@ -8,24 +8,51 @@ from typing import Any
 import numpy as np
 
 from ndfold.expr.dtypes import F64, I64, DType
-from ndfold.storage.formats.cf import MARKS, MASKING, PACKING, is_time, marks_in, text
+from ndfold.storage.formats import cf
+from ndfold.storage.protocol import Origin
 
 
-def kept(label: str, attrs: Mapping[str, Any], stored: DType | None, new: DType) -> list[str]:
-    """The attributes that still apply once new values replace an array's. `stored` is None if unknown.
+def kept(
+    label: str, attrs: Mapping[str, Any], stored: DType | None, new: DType, origin: Origin
+) -> dict[str, Any]:
+    """The attributes for values that replace an array with these. `stored` is its dtype, if known."""
+    if origin.given is not None:
+        return dict(origin.given.attrs)
+    if (units := _other_units(attrs, origin)) is not None:
+        return units
+    if stored is not None and stored.kind in "iu":
+        _check_replacement(label, attrs, stored.newbyteorder("="), new, origin)
+    found = after_cast(attrs, stored, new)
+    # A range is about the old values, and would hide new ones that have nothing to do with them.
+    if not any(key in source.attrs for source in origin.sources for key in cf.RANGES):
+        found = {key: value for key, value in found.items() if key not in cf.RANGES}
+    return found
+
+
+def after_cast(attrs: Mapping[str, Any], stored: DType | None, new: DType) -> dict[str, Any]:
+    """Those that still apply when the dtype becomes `new`.
 
     Floats are taken to be decoded, with NaN where they are missing. Integers can only be marked.
     """
-    packing = [each for each in PACKING if each in attrs]
-    stale = {*PACKING, *MASKING, "_Unsigned", "actual_range"}
-    if stored is not None and stored.kind in "iu":
-        stored = stored.newbyteorder("=")
-        _check_replacement(label, attrs, packing, stored, new)
-        if new.kind in "iu" and not packing and (new == stored or "_Unsigned" not in attrs):
-            stale -= {"_Unsigned", *(each for each in MASKING if _fits(attrs.get(each), new))}
-    if text(attrs.get("dtype")) == "bool" and (stored is None or new != stored):  # xarray would cast to it
+    stale = {*cf.DECODING, "actual_range"}
+    same = stored is not None and new == stored.newbyteorder("=")
+    plain = stored is not None and stored.kind in "iu" and not any(key in attrs for key in cf.PACKING)
+    if plain and new.kind in "iu" and (same or "_Unsigned" not in attrs):
+        stale -= {"_Unsigned", *(key for key in cf.MASKING if _fits(attrs.get(key), new))}
+    if cf.text(attrs.get("dtype")) == "bool" and not same:  # xarray would cast to it
         stale.add("dtype")
-    return [each for each in attrs if each not in stale]
+    return {key: value for key, value in attrs.items() if key not in stale}
+
+
+def _other_units(attrs: Mapping[str, Any], origin: Origin) -> dict[str, Any] | None:
+    """The new values' own units, if they are known and are not the old ones."""
+    times = [each for each in origin.sources if cf.is_time(attrs) and cf.is_time(each.attrs)]
+    said = {cf.units(each.attrs): each.attrs for each in ([origin.copied] if origin.copied else times)}
+    said.pop(None, None)
+    if not said or cf.units(attrs) is None or cf.units(attrs) in said:
+        return None
+    own, *others = said.values()
+    return {} if others else {key: own[key] for key in cf.UNITS if key in own}
 
 
 def _fits(value: Any, dtype: DType) -> bool:
@@ -36,13 +63,14 @@ def _fits(value: Any, dtype: DType) -> bool:
 
 
 def _check_replacement(
-    label: str, attrs: Mapping[str, Any], packing: list[str], stored: DType, new: DType
+    label: str, attrs: Mapping[str, Any], stored: DType, new: DType, origin: Origin
 ) -> None:
     """Refuse to replace integers with values that would lose what gives them their meaning."""
-    # With no mark, xarray writes a missing time as the lowest int64, which is no time as a float.
-    hides_nat = stored == I64 and not any(each in attrs for each in MARKS)
+    packing = [key for key in cf.PACKING if key in attrs]
+    # With no mark, xarray writes a missing time as the lowest int64. Only decoding makes that a NaN.
+    hides_nat = stored == I64 and not any(key in attrs for key in cf.MARKS) and origin.copied is None
     rounds = new.itemsize < min(2 * stored.itemsize, F64.itemsize)
-    if is_time(attrs) and not packing and new.kind not in "iu" and (hides_nat or rounds):
+    if cf.is_time(attrs) and not packing and new.kind not in "iu" and (hides_nat or rounds):
         raise ValueError(
             f"{label} holds times as {stored}, and {new} could round them or lose the missing ones. "
             "Save integers, or choose another name."
@@ -56,7 +84,7 @@ def _check_replacement(
 
 def check_store(label: str, attrs: Mapping[str, Any], stored: DType, new: DType) -> None:
     """Decoded values have NaN in place of a mark, and a cast would make a number of it."""
-    marks = [mark for each in MARKS for mark in marks_in(attrs.get(each))]
+    marks = [mark for each in cf.MARKS for mark in cf.marks_in(attrs.get(each))]
     if marks and stored.kind in "iu" and new.kind not in "biu":
         raise TypeError(
             f"{label} holds {stored} with {marks[0]} for a missing value, so it cannot take {new}. Compute "

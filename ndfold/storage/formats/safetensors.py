@@ -14,7 +14,7 @@ from ndfold.errors import FormatError
 from ndfold.expr.dtypes import BF16, BOOL, C64, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, DType
 from ndfold.expr.indexing import MAX_SIZE, Shape, checked_shape
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats import Asked, Groups, Members, Opaque, OpaqueTensor, dispatch
+from ndfold.storage.formats import Asked, Groups, Members, Opaque, OpaqueTensor, Terms, dispatch, json_value
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Description, Stored, Wanted
 from ndfold.storage.publish import already_exists, existing, published, sized
@@ -22,6 +22,7 @@ from ndfold.storage.strided import Strided
 
 MAX_HEADER = 100_000_000  # the reference implementation's limit
 _METADATA = "__metadata__"
+_COPIED_BYTES = 2**22  # at a time
 _LFS_POINTER = b"version "
 
 DTYPES: dict[str, DType] = {
@@ -48,16 +49,13 @@ class _Tensor(NamedTuple):
 
 def members(blob: Blob, asked: Asked) -> Members:
     found: Members = {}
-    for name, (code, shape, nbytes, start) in _header(blob)[0].items():
-        label = f"{blob.label}[{name!r}]"
+    for name, tensor in _header(blob)[0].items():
+        label, (code, shape, _, start) = f"{blob.label}[{name!r}]", tensor
         if code in DTYPES:
             found[name] = Strided.dense(blob, start, shape, DTYPES[code], label).described(Description(name))
         else:
-            content = Strided.dense(blob, start, (nbytes,), np.dtype(np.uint8), label)
-            found[name] = OpaqueTensor(
-                f"{label} has the dtype {code[:40]!r}. ndfold computes on {', '.join(DTYPES)}.",
-                Opaque(code, shape, content),
-            )
+            message = f"{label} has the dtype {code[:40]!r}. ndfold computes on {', '.join(DTYPES)}."
+            found[name] = OpaqueTensor(message, Opaque(code, shape, _content(blob, tensor)))
     return found
 
 
@@ -133,36 +131,50 @@ def _parse(entry: Any, start: int, owner: str) -> _Tensor:
 
 @contextmanager
 def create(
-    location: Location, arrays: Mapping[str | None, Wanted], overwrite: bool
+    location: Location, arrays: Mapping[str | None, Wanted | Opaque], terms: Terms
 ) -> Iterator[dict[str | None, Stored]]:
     """The file is written anew, with a copy of whatever else the old one holds."""
     label, old = location.label, existing(location)
-    if old is not None and not old.size and not overwrite:
+    if old is not None and not old.size and not terms.overwrite:
         raise already_exists(label)
-    held, metadata = _header(old) if old is not None and old.size else ({}, None)
+    held, metadata = _header(old) if old is not None and old.size and not terms.replace else ({}, None)
+    if "" in terms.groups:
+        metadata = {key: _as_text(value, label, key) for key, value in terms.groups[""].items()} or None
     names = {key: key or (dispatch.chosen(held, None, label) if held else "data") for key in arrays}
     new = {names[key]: _wanted(names[key], wanted, label) for key, wanted in arrays.items()}
-    if not overwrite and (taken := new.keys() & held.keys()):
+    if not terms.overwrite and (taken := new.keys() & held.keys()):
         raise already_exists(f"{label}[{min(taken)!r}]")
     header, placed = _laid_out(held | new, metadata, label)
-    with published(location, old is not None, based_on=old, container=True) as draft:
+    copied = {names[key]: each.content for key, each in arrays.items() if isinstance(each, Opaque)}
+    if old is not None:
+        copied |= {name: _content(old, held[name]) for name in held if name not in new}
+    with published(location, old is not None, based_on=old, dependent=True) as draft:
         blob = sized(draft, len(header) + sum(tensor.nbytes for tensor in placed.values()), label)
         yield {
             key: Strided.dense(
-                blob, placed[name].start, arrays[key].shape, arrays[key].dtype, f"{label}[{name!r}]"
+                blob, placed[names[key]].start, each.shape, each.dtype, f"{label}[{names[key]!r}]"
             )
-            for key, name in names.items()
+            for key, each in arrays.items()
+            if isinstance(each, Wanted)
         }
-        if old is not None:
-            _copy(old, blob, [(held[name], placed[name].start) for name in held if name not in new])
+        for name, content in copied.items():
+            _copy(content, _content(blob, placed[name]))
         # The header goes last, so the draft that a killed process leaves does not open.
         with blob.open() as file:
             file.write(memoryview(header), [0], len(header))
 
 
-def _wanted(name: str, array: Wanted, label: str) -> _Tensor:
+def _as_text(value: Any, label: str, key: str) -> str:
+    """Metadata holds only text, so any other attribute is written as JSON."""
+    plain = json_value(value, f"{label}: the attribute {key!r}")
+    return plain if isinstance(plain, str) else json.dumps(plain)
+
+
+def _wanted(name: str, array: Wanted | Opaque, label: str) -> _Tensor:
     if name == _METADATA:
         raise ValueError(f"{label}: safetensors reserves the name {_METADATA!r}. Choose another.")
+    if isinstance(array, Opaque):
+        return _Tensor(array.code, array.shape, array.content.nbytes)
     if array.dtype not in _CODES:
         raise TypeError(f"{label}: safetensors cannot hold the dtype {array.dtype}. Use astype, or .npy.")
     return _Tensor(_CODES[array.dtype], array.shape, math.prod(array.shape) * array.dtype.itemsize)
@@ -188,11 +200,14 @@ def _alignment(tensor: _Tensor) -> int:
     return DTYPES[tensor.code].itemsize if tensor.code in DTYPES else math.gcd(tensor.nbytes, 8)
 
 
-def _copy(old: Blob, new: Blob, moves: list[tuple[_Tensor, int]]) -> None:
-    buffer = memoryview(bytearray(old.staging_bytes))
-    with old.open() as source, new.open() as target:
-        for tensor, start in moves:
-            for done in range(0, tensor.nbytes, len(buffer)):
-                count = min(len(buffer), tensor.nbytes - done)
-                source.read(buffer, [tensor.start + done], count)
-                target.write(buffer, [start + done], count)
+def _content(blob: Blob, tensor: _Tensor) -> Stored:
+    return Strided.dense(blob, tensor.start, (tensor.nbytes,), np.dtype(np.uint8), blob.label)
+
+
+def _copy(content: Stored, target: Stored) -> None:
+    buffer = np.empty(min(content.nbytes, _COPIED_BYTES), np.uint8)
+    with content.open() as reader, target.open() as writer:
+        for start in range(0, content.nbytes, _COPIED_BYTES):
+            span = range(content.nbytes)[start : start + _COPIED_BYTES]
+            reader.read((span,), buffer[: len(span)])
+            writer.write((span,), buffer[: len(span)])

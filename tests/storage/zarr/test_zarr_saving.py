@@ -172,7 +172,7 @@ def test_replacing_keeps_what_values_mean(path, version):
     }
     old.to_zarr(path, zarr_format=version, encoding=encoding)
     with pytest.raises(ValueError, match="holds times as int64"):
-        nf.save(nf.open(path, "t").astype("f8"), path, True, name="t")
+        nf.save(nf.open(path, "t", decode=False).astype("f8"), path, True, name="t")
     with pytest.raises(TypeError, match=r"nf\.where\(nf\.isnan\(x\), -9, x\)"):
         nf.store(nf.open(path, "n"), path, name="n")
     for decode in False, True:

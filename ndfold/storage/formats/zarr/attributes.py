@@ -30,12 +30,15 @@ def description(node: Node, name: str | None) -> Description:
     with suppress(KeyError, AttributeError, TypeError, ValueError, OverflowError):
         types = {key: np.dtype(dtype) for key, dtype in node.attrs[TYPES]["types"].items() if key in attrs}
         attrs |= {key: np.array(attrs[key], dtype)[()] for key, dtype in types.items() if dtype.kind in "iuf"}
-    if node.version == 3 and node.document.get("shape") == []:
-        return Description(name, (), attrs, "cf")
-    if not isinstance(node.dimensions, list):
+    dimensions = [] if node.version == 3 and node.document.get("shape") == [] else node.dimensions
+    if not isinstance(dimensions, list):
         return Description(name, None, attrs)
-    is_made_up = node.dimensions and all(str(d).endswith(f"_dim_{k}") for k, d in enumerate(node.dimensions))
-    return Description(name, None if is_made_up else tuple(node.dimensions), attrs, "cf")
+    is_made_up = dimensions and all(str(each).endswith(f"_dim_{k}") for k, each in enumerate(dimensions))
+    found = Description(name, None if is_made_up else tuple(dimensions), attrs, "cf")
+    with suppress(KeyError, TypeError, ValueError):
+        if cf.is_default_fill(node.document["fill_value"], np.dtype(node.document["data_type"])):
+            return found._replace(convention="netcdf")
+    return found
 
 
 def made_up_dimensions(name: str, rank: int) -> list[str]:

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import chain, repeat
@@ -27,8 +27,9 @@ from ndfold.expr.indexing import Shape, sparse_shape
 from ndfold.storage.formats import Members, WantedSparse, dispatch
 from ndfold.storage.formats.zarr.arrays import Target
 from ndfold.storage.formats.zarr.coding import described
+from ndfold.storage.formats.zarr.documents import Documents, of_array, of_group
 from ndfold.storage.formats.zarr.files import join
-from ndfold.storage.formats.zarr.nodes import COO, ID, V2_ARRAY, V2_ATTRS, V2_GROUP, V3, Document, Node
+from ndfold.storage.formats.zarr.nodes import COO, ID, Document, Node
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Wanted
 from ndfold.storage.sparse.entries import (
@@ -46,24 +47,16 @@ VALUES, FENCES, FILL = "values", "fences", "fill_value"
 MEMBER = re.compile(rf"coords_\d+|{VALUES}|{FENCES}|{FILL}")
 _ENDLESS = 2**56  # the length of a column while its true one is unknown
 
-Documents = dict[str, Document]
-
 
 def _columns(shape: Shape) -> list[str]:
     return [*(f"coords_{axis}" for axis in range(len(shape))), VALUES]
 
 
-def written(
-    wanted: WantedSparse,
-    draft: Location,
-    scratch: str,
-    describe: Callable[[Wanted, str], Documents],
-    kept: Document,
-) -> Documents:
+def written(wanted: WantedSparse, draft: Location, scratch: str, version: int, kept: Document) -> Documents:
     """Write the chunks, and give the metadata by file name, with the file that makes it a group last."""
 
     def target(name: str, array: Wanted) -> Target:
-        *_, document = describe(array, name).values()
+        *_, document = of_array(array, name, version).values()
         return Target(draft.child(name), described(document), False, scratch)
 
     like, batches = wanted.entries()
@@ -90,12 +83,10 @@ def written(
     documents = {
         join(name, file): document
         for name, array in arrays.items()
-        for file, document in describe(array, name).items()
+        for file, document in of_array(array, name, version).items()
     }
     attrs = kept | {COO: {"version": VERSION, "shape": list(shape)}, ID: uuid.uuid4().hex}
-    if join(VALUES, V2_ARRAY) in documents:
-        return documents | {V2_ATTRS: attrs, V2_GROUP: {"zarr_format": 2}}
-    return documents | {V3: {"zarr_format": 3, "node_type": "group", "attributes": attrs}}
+    return documents | of_group(version, attrs)
 
 
 def _in_pages(batches: Iterable[Entries], page: int) -> Iterator[Entries]:

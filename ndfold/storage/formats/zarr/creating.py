@@ -1,35 +1,29 @@
-"""New arrays: where they may go, and the metadata that they get."""
+"""New arrays and groups: where they may go, and what they replace."""
 
 from __future__ import annotations
 
-import json
 import re
-import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
-import numpy as np
-import zarr
-from zarr.storage import MemoryStore
-
+from ndfold.errors import SourceChangedError
 from ndfold.expr.dtypes import DType
-from ndfold.storage.formats import WantedSparse, check_recordable, replacing
-from ndfold.storage.formats.zarr import coo, publishing
+from ndfold.storage.drafts import locked
+from ndfold.storage.formats import Terms, WantedSparse, check_recordable, replacing
+from ndfold.storage.formats.zarr import coo, documents, publishing
 from ndfold.storage.formats.zarr.arrays import Target
+from ndfold.storage.formats.zarr.attributes import description, encoded
 from ndfold.storage.formats.zarr.coding import described, layout_of
-from ndfold.storage.formats.zarr.files import Files, files_at, join
+from ndfold.storage.formats.zarr.files import Files, below, files_at, join
+from ndfold.storage.formats.zarr.groups import is_consolidated, tree
 from ndfold.storage.formats.zarr.nodes import (
     COMPLETE,
-    COO,
     ID,
     OWN,
     V2_ARRAY,
-    V2_DIMENSIONS,
     V3,
-    Document,
     Node,
     ancestors,
     is_name,
@@ -39,7 +33,7 @@ from ndfold.storage.formats.zarr.nodes import (
 )
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored, Wanted
-from ndfold.storage.publish import already_exists
+from ndfold.storage.publish import already_exists, check_writable
 
 # Hidden files, metadata, chunks in either key encoding, and the library's unfinished writes.
 _OF_AN_ARRAY = re.compile(rf"\..*|zarr\.json|{COMPLETE}|(c|\d+)(\.\d+)*|.*\.partial")
@@ -47,9 +41,60 @@ _OF_AN_ARRAY = re.compile(rf"\..*|zarr\.json|{COMPLETE}|(c|\d+)(\.\d+)*|.*\.part
 
 @contextmanager
 def create(
-    location: Location, arrays: Mapping[str | None, Wanted | WantedSparse], overwrite: bool
+    location: Location, arrays: Mapping[str | None, Wanted | WantedSparse], terms: Terms
 ) -> Iterator[dict[str | None, Stored]]:
     root, inner = rooted(location)
+    names = _names(location, inner, arrays)
+    groups = {join(inner, name): encoded(attrs, location.label) for name, attrs in terms.groups.items()}
+    if bad := [name for name in groups if name and not is_name(name)]:
+        raise ValueError(f"{location.label}: {bad[0]!r} cannot be the name of a Zarr group.")
+    publishing.recover(root)
+    files = files_at(root)
+    # Each of these takes the place of what is there in one step.
+    units = [inner] if terms.replace else list(names.values())
+    old = _replaced(files, units, groups, terms)
+    state = _state(files, names.values()) if terms.reads_target else None
+    version = 3 if (top := node_at(files, "")) is None else top.version
+
+    def check() -> None:
+        _replaced(files, units, groups, terms)
+        if state is not None and _state(files, names.values()) != state:
+            raise SourceChangedError(
+                f"{location.label} changed during the save, and was left as it now is. Save again."
+            )
+
+    attrs, made = {}, {}
+    for given, name in names.items():
+        wanted, node = arrays[given], None if terms.replace else old[name]
+        before = {} if node is None else description(node, name).attrs
+        attrs[name] = replacing.kept(
+            label_of(files, name), before, _dtype_of(node), wanted.dtype, wanted.origin
+        )
+        if isinstance(wanted, Wanted):
+            made[name] = documents.of_array(wanted, name, version, node, attrs[name])
+    plan: publishing.Plan = {unit: {} for unit in units}
+    with publishing.drafted(root, plan, {} if terms.replace else groups, check) as (drafts, scratch):
+        if terms.replace:
+            drafts = {name: _within(drafts[inner], name, inner, files) for name in names.values()}
+        for given, name in names.items():
+            if isinstance(wanted := arrays[given], WantedSparse):  # its metadata waits for its count
+                own = encoded(attrs[name], label_of(files, name))
+                made[name] = coo.written(wanted, drafts[name], scratch, version, own)
+        if terms.replace:
+            plan[inner] = tree(inner, version, made, groups, is_consolidated(files, inner))
+        else:
+            plan |= made
+        yield {
+            given: Target(
+                drafts[name], described(made[name][V3 if version == 3 else V2_ARRAY]), False, scratch
+            )
+            for given, name in names.items()
+            if isinstance(arrays[given], Wanted)
+        }
+
+
+def _names(location: Location, inner: str, arrays: Mapping[str | None, Any]) -> dict[str | None, str]:
+    """Each array's name within the store, whose group `inner` the location names."""
     names = {given: join(inner, (given or "").strip("/")) for given in arrays}
     uses = Counter(names.values())
     for given, name in names.items():
@@ -58,70 +103,75 @@ def create(
         if uses[name] > 1 or any(group in uses for group in ancestors(name)):
             raise ValueError(f"{location.label}: {name!r} would lie in or on another of the arrays.")
         check_recordable(arrays[given].dtype, location.label, "Zarr")
-    publishing.recover(root)
-    files = files_at(root)
-    check = partial(_replaced, files, list(names.values()), overwrite)
-    old, group = check(), node_at(files, "")
-    kept = {
-        name: _kept(old[name], arrays[given].dtype, label_of(files, name)) for given, name in names.items()
-    }
-    version = 3 if group is None else group.version
-    plan = {
-        name: _documents(wanted, name, version, old[name], kept[name]) if isinstance(wanted, Wanted) else {}
-        for name, wanted in zip(names.values(), arrays.values(), strict=True)
-    }
-    with publishing.drafted(root, plan, check) as (drafts, scratch):
-        for given, name in names.items():
-            if isinstance(wanted := arrays[given], WantedSparse):  # its metadata waits for its count
-                describe = partial(_documents, version=version, old=None, kept={})
-                plan[name] = coo.written(wanted, drafts[name], scratch, describe, kept[name])
-        yield {
-            given: Target(
-                drafts[name], described(plan[name][V3 if version == 3 else V2_ARRAY]), False, scratch
-            )
-            for given, name in names.items()
-            if isinstance(arrays[given], Wanted)
-        }
+    return names
 
 
-def _replaced(files: Files, names: list[str], overwrite: bool) -> dict[str, Node | None]:
-    """The array that each new one replaces, if any. Nothing else may be in the way."""
-    for group in sorted({group for name in names for group in ancestors(name)}):
+def _within(draft: Location, name: str, group: str, files: Files) -> Location:
+    """The place of a member in the draft of its whole group."""
+    place = below(draft, name.removeprefix(group).lstrip("/"))
+    return Location(place.path, label_of(files, name), place.options)
+
+
+def _replaced(files: Files, names: list[str], groups: Iterable[str], terms: Terms) -> dict[str, Node | None]:
+    """What is now under each name, if anything. Only what `terms` allow to go may be in the way."""
+    holders = {group for name in names for group in ancestors(name)}.union(() if terms.replace else groups)
+    for group in sorted(holders):
         if (node := _node_or_nothing(files, group)) is not None and node.is_array:
             raise FileExistsError(f"{label_of(files, group)} is an array, so it cannot hold named arrays.")
     old = {name: _node_or_nothing(files, name) for name in names}
     for name, node in old.items():
-        if node is not None and not node.is_array:
+        label = label_of(files, name)
+        if node is None:
+            continue
+        if not node.is_array and not terms.replace:
             raise FileExistsError(
-                f"{label_of(files, name)} is a group. Say which array in it to save, by name=."
+                f"{label} is a group. Say which array in it to save, by name=, or pass replace=True."
             )
-        if node is not None and not overwrite:
-            raise already_exists(label_of(files, name))
-        if node is not None and (stranger := _stranger(files, name, node)):
+        if not terms.overwrite:
+            raise already_exists(label)
+        if stranger := _stranger(files, name, node):
+            kind = "array" if node.is_array else "group"
             raise FileExistsError(
-                f"{label_of(files, name)} holds {stranger!r}, which is no part of the array and would be "
-                "lost with it. Move that out, or choose another name."
+                f"{label} holds {stranger!r}, which is no part of the {kind} "
+                "and would be lost with it. Move that out, or choose another name."
             )
     return old
 
 
-def _kept(old: Node | None, dtype: DType, label: str) -> Document:
-    """The attributes that pass to a new array from the one it replaces."""
-    if old is None:
-        return {}
-    attrs = {key: value for key, value in old.xarray_attrs.items() if key not in (COO, V2_DIMENSIONS)}
-    return {key: attrs[key] for key in replacing.kept(label, attrs, _dtype_of(old), dtype)}
+def _state(files: Files, names: Iterable[str]) -> list[Any]:
+    """Something that differs once any of these arrays has been replaced or stored into."""
+    found = []
+    for name in names:
+        if (node := node_at(files, name)) is None:
+            continue
+        metadata = files.location.child(join(name, node.file))
+        with locked(metadata.path) if metadata.is_local else nullcontext():  # wait for a store
+            stamps = (files.stamp(join(name, key)) for key in (node.file, *[OWN] * metadata.is_local))
+            found.append((name, node.attrs.get(ID), [stamp and stamp.identity for stamp in stamps]))
+    return found
 
 
-def _dtype_of(node: Node) -> DType | None:
+def _dtype_of(node: Node | None) -> DType | None:
     with suppress(Exception):  # an array that cannot be read may still be replaced
-        return layout_of(described(node.document)).dtype
+        return None if node is None else layout_of(described(node.document)).dtype
     return None
 
 
 def _stranger(files: Files, name: str, node: Node) -> str | None:
-    own = [_OF_AN_ARRAY, *[coo.MEMBER] * node.is_sparse]
-    return next((each for each in files.names(name) if not any(p.fullmatch(each) for p in own)), None)
+    """A file below a node that is no part of Zarr. A read-only node on the way is refused."""
+    if files.location.is_local:
+        check_writable(files.location.child(join(name, node.file)).path, label_of(files, name))
+    if node.is_array:
+        own = [_OF_AN_ARRAY, *[coo.MEMBER] * node.is_sparse]
+        return next((each for each in files.names(name) if not any(p.fullmatch(each) for p in own)), None)
+    for each in files.names(name):
+        if each == V3 or each.startswith("."):
+            continue
+        if (member := node_at(files, join(name, each))) is None:
+            return each
+        if found := _stranger(files, join(name, each), member):
+            return join(each, found)
+    return None
 
 
 def _node_or_nothing(files: Files, name: str) -> Node | None:
@@ -133,29 +183,3 @@ def _node_or_nothing(files: Files, name: str) -> Node | None:
             "Remove it, or choose another name."
         )
     return None
-
-
-def _documents(
-    wanted: Wanted, name: str, version: int, old: Node | None, kept: Document
-) -> dict[str, Document]:
-    """An array's metadata by file name, with the file that makes it an array last."""
-    shape, dtype, _, chunks = wanted
-    # The id tells two saves apart in a store that knows a file only by its content.
-    attrs: Document = kept | {ID: uuid.uuid4().hex}
-    # xarray refuses a whole group if one member's axes have no names.
-    dimensions = [f"{name.rpartition('/')[2]}_dim_{k}" for k in range(len(shape))] if name else None
-    if old is not None and old.dimensions and old.document.get("shape") == list(shape):
-        dimensions = old.dimensions
-    settings: dict[str, Any] = {"fill_value": np.nan if dtype.kind == "f" else None, "attributes": attrs}
-    if version == 3:
-        codec = {"name": "zstd", "configuration": {"level": 0, "checksum": True}}
-        settings |= {"zarr_format": 3, "compressors": codec, "dimension_names": dimensions}
-    else:
-        if dimensions is not None:
-            attrs[V2_DIMENSIONS] = dimensions
-        settings["fill_value"] = attrs.pop("_FillValue", settings["fill_value"])
-        settings |= {"zarr_format": 2, "compressors": {"id": "zstd", "level": 0}, "order": "C"}
-    held: dict[str, Any] = {}
-    zarr.create_array(MemoryStore(held), shape=shape, dtype=dtype, chunks=chunks, **settings)
-    mark = {COMPLETE: {ID: attrs[ID], "lengths": list(shape)}}
-    return mark | {file: json.loads(held[file].to_bytes()) for file in sorted(held, key=V2_ARRAY.__eq__)}

@@ -2,7 +2,8 @@
 
 A save is decided at one step: when its plan, the new arrays' metadata by name, appears where
 readers look for it. Until then the store is untouched. From then on every step can be repeated,
-and whoever finds the plan carries it out.
+and whoever finds the plan carries it out. A whole group is published as if it were one array.
+New attributes for groups that stay are recorded before the plan, and set after the arrays.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from ndfold.errors import FormatError
 from ndfold.storage.drafts import flush, hidden_beside, locked, workbench
 from ndfold.storage.formats.zarr.coding import described, layout_of
 from ndfold.storage.formats.zarr.files import Files, LocalFiles, RemoteFiles, below, join
+from ndfold.storage.formats.zarr.groups import set_attributes
 from ndfold.storage.formats.zarr.nodes import (
     OWN,
     V2_ARRAY,
@@ -35,16 +37,19 @@ from ndfold.storage.formats.zarr.nodes import (
 from ndfold.storage.location import Location, naming
 
 Plan = dict[str, dict[str, Document]]
+Attributes = dict[str, Document]  # of groups, by name
 Drafts = tuple[dict[str, Location], str]  # where to write each array's chunks, and a scratch folder
 
-PLAN = "plan.json"
+PLAN, GROUPS = "plan.json", "groups.json"
 REMOTE_PLAN = join(OWN, PLAN)
 REQUESTS = 16
 
 
-def drafted(root: Location, plan: Plan, check: Callable[[], object]) -> AbstractContextManager[Drafts]:
+def drafted(
+    root: Location, plan: Plan, groups: Attributes, check: Callable[[], object]
+) -> AbstractContextManager[Drafts]:
     """Drafts that are published if the block ends well, and `check` still raises nothing."""
-    return (_local_drafts if root.is_local else _remote_drafts)(root, plan, check)
+    return (_local_drafts if root.is_local else _remote_drafts)(root, plan, groups, check)
 
 
 def is_pending(root: Location) -> bool:
@@ -71,12 +76,16 @@ def recover(root: Location) -> None:
 @contextmanager
 def _unlisted(files: Files, name: str, documents: dict[str, Document]) -> Iterator[None]:
     """While an array is replaced, no consolidated metadata describes it."""
-    if name and not is_name(name):
-        raise FormatError(f"{files.location.label}: the plan of an interrupted save is damaged.")
+    _check_name(files, name)
     version = 3 if V3 in documents else 2
     register(files, name, version, {})
     yield
     register(files, name, version, documents)
+
+
+def _check_name(files: Files, name: str) -> None:
+    if name and not is_name(name):
+        raise FormatError(f"{files.location.label}: the plan of an interrupted save is damaged.")
 
 
 def _anchors(root: Location) -> tuple[str, str]:
@@ -85,7 +94,9 @@ def _anchors(root: Location) -> tuple[str, str]:
 
 
 @contextmanager
-def _local_drafts(root: Location, plan: Plan, check: Callable[[], object]) -> Iterator[Drafts]:
+def _local_drafts(
+    root: Location, plan: Plan, groups: Attributes, check: Callable[[], object]
+) -> Iterator[Drafts]:
     anchor = _anchors(root)["" not in plan and os.path.isdir(root.path)]
     pending = hidden_beside(anchor, "commit")
     for name in plan:
@@ -108,6 +119,8 @@ def _local_drafts(root: Location, plan: Plan, check: Callable[[], object]) -> It
         files = LocalFiles(Location(pending, root.label), pending)
         try:
             check()
+            if groups:
+                write_document(files, GROUPS, groups)
             write_document(files, PLAN, plan)
         except BaseException:
             os.rename(pending, folder)
@@ -159,7 +172,8 @@ def _recover_local(root: Location, anchor: str) -> None:
 
 def _move_in(root: Location, pending: str) -> None:
     files = LocalFiles(root, pending)
-    plan = document_at(LocalFiles(Location(pending, pending), pending), PLAN) or {}
+    records = LocalFiles(Location(pending, pending), pending)
+    plan = document_at(records, PLAN) or {}
     for n, (name, documents) in enumerate(plan.items()):
         new, path = f"{pending}/new{n}", below(root, name).path
         with _unlisted(files, name, documents), ExitStack() as held:
@@ -173,15 +187,27 @@ def _move_in(root: Location, pending: str) -> None:
                 os.rename(new, path)
         for group in ancestors(name):
             flush(below(root, group).path)
+    groups = (document_at(records, GROUPS) or {}) if plan else {}
+    _describe(files, groups)
+    for group in groups:
+        flush(below(root, group).path)
     flush(os.path.dirname(root.path))
 
 
+def _describe(files: Files, groups: Attributes) -> None:
+    for name in sorted(groups):
+        _check_name(files, name)
+        set_attributes(files, name, groups[name])
+
+
 @contextmanager
-def _remote_drafts(root: Location, plan: Plan, check: Callable[[], object]) -> Iterator[Drafts]:
+def _remote_drafts(
+    root: Location, plan: Plan, groups: Attributes, check: Callable[[], object]
+) -> Iterator[Drafts]:
     # Drafts of the same arrays share a prefix, so that a save clears those of killed ones.
     files, shared = RemoteFiles(root), uuid.uuid5(uuid.NAMESPACE_URL, repr(sorted(plan))).hex
     draft = join(shared, uuid.uuid4().hex)
-    record = {"draft": draft, "arrays": plan}
+    record = {"draft": draft, "arrays": plan, "groups": groups}
     try:
         places = {name: root.child(join(OWN, draft, str(n))).path for n, name in enumerate(plan)}
         yield (
@@ -191,7 +217,8 @@ def _remote_drafts(root: Location, plan: Plan, check: Callable[[], object]) -> I
         recover(root)
         check()
         for n, (name, documents) in enumerate(plan.items()):
-            chunks = sum(layout_of(described(each)).chunks for each in documents.values() if "shape" in each)
+            arrays = (each for file, each in documents.items() if _is_metadata(file) and "shape" in each)
+            chunks = sum(layout_of(described(each)).chunks for each in arrays)
             if len(files.keys(join(OWN, draft, str(n)))) != chunks:
                 raise OSError(
                     f"{below(root, name).label} was left as it is, because new chunks went missing. "
@@ -225,6 +252,7 @@ def _copy_in(files: RemoteFiles, record: Document) -> None:
             if any(document_at(files, join(name, file)) != new for file, new in documents.items()):
                 _replace(files, join(draft, str(n)), name, documents, record)
     if _remote_record(files) == record:
+        _describe(files, record.get("groups", {}))
         files.remove(REMOTE_PLAN)
     _remove(files, draft, files.keys(draft))
 
@@ -236,14 +264,20 @@ def _replace(
     if _remote_record(files) != record:  # another has finished, and the draft may be going
         return
     try:
-        _remove(files, name, old & {V3, V2_ARRAY, V2_GROUP})  # without these, no reader sees an array
-        _remove(files, name, old - chunks - {V3, V2_ARRAY, V2_GROUP, *documents})
+        _remove(
+            files, name, metadata := set(filter(_is_metadata, old))
+        )  # without these, no reader sees an array
+        _remove(files, name, old - chunks - metadata - documents.keys())
         _for_each(lambda key: files.copy(join(draft, key), join(name, key)), chunks)
     except FileNotFoundError:
         if _remote_record(files) == record:
             raise
     for file, document in documents.items():
         write_document(files, join(name, file), document)
+
+
+def _is_metadata(key: str) -> bool:
+    return key.rpartition("/")[2] in (V3, V2_ARRAY, V2_GROUP)
 
 
 def _remove(files: RemoteFiles, prefix: str, keys: Iterable[str]) -> None:

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from ndfold.errors import FormatError
 from ndfold.expr.dtypes import DType
 from ndfold.storage import journal
+from ndfold.storage.drafts import locked
 from ndfold.storage.formats import cf, replacing
+from ndfold.storage.formats.zarr import publishing
 from ndfold.storage.formats.zarr.arrays import Target
 from ndfold.storage.formats.zarr.attributes import description
 from ndfold.storage.formats.zarr.coding import described
 from ndfold.storage.formats.zarr.files import Files, files_at
-from ndfold.storage.formats.zarr.nodes import OWN, Node, is_complete, node_at
+from ndfold.storage.formats.zarr.nodes import OWN, Node, is_complete, node_at, rooted
 from ndfold.storage.location import Location
 from ndfold.storage.staging import Staged
 
@@ -23,6 +26,17 @@ from ndfold.storage.staging import Staged
 @dataclass(frozen=True)
 class _InPlace(journal.Destination):
     location: Location
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """A save that is being published has already checked that the array did not change."""
+        root = rooted(self.location)[0]
+        while True:
+            with locked(self.lock):
+                if not publishing.is_pending(root):
+                    yield
+                    return
+            publishing.recover(root)
 
     def node(self) -> Node:
         if (node := node_at(files_at(self.location), "")) is None:

@@ -1,0 +1,87 @@
+"""Which arrays ``convert --dtype`` casts, and the check that their values fit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import ndfold as nf
+from ndfold.array import expression
+from ndfold.cli import files
+from ndfold.expr import dtypes
+from ndfold.expr.node import require
+from ndfold.storage.formats import cf
+from ndfold.storage.variables import Variable
+
+
+def chosen(
+    arrays: Mapping[str, Variable], dtype: np.dtype[Any], patterns: Sequence[str], opaque: bool
+) -> set[str]:
+    """The names of the arrays to cast. `opaque` says that there are also tensors of an unknown dtype.
+
+    Narrowing a checkpoint's weights should leave its indices and masks alone, and narrowing a
+    dataset its coordinates and times.
+    """
+    for pattern in patterns:
+        if not files.matched(arrays, pattern):
+            raise ValueError(f"--cast {pattern} matches no array.")
+    if patterns or (len(arrays) == 1 and not opaque):
+        return {name for pattern in patterns or ["*"] for name in files.matched(arrays, pattern)}
+    found = {name for name, each in arrays.items() if _kind_of(each) == _kind(dtype)}
+    if not found:
+        raise ValueError(f"--dtype {dtype} is of another kind than every array. Name some with --cast.")
+    if opaque or _is_quantised(arrays, found):
+        raise ValueError(
+            f"--dtype {dtype} would cast quantised weights or their scales, whose dtypes are part of their "
+            "meaning. Name the tensors to cast, as in --cast '*.bias'."
+        )
+    return found
+
+
+def _kind_of(array: Variable) -> str | None:
+    said = array.description
+    if said.is_coordinate or cf.is_time(said.attrs):
+        return None
+    is_packed = any(key in part.description.attrs for part in array.parts for key in cf.PACKING)
+    return "f" if is_packed and said.convention else _kind(array.stored.dtype)
+
+
+def _is_quantised(arrays: Mapping[str, Variable], names: set[str]) -> bool:
+    """8-bit floats stand beside other floats, or matrices of bytes beside tensors that are named scales."""
+    cast = {arrays[name].stored.dtype for name in names}
+    stored = (each.stored for each in arrays.values() if each.description.convention is None)
+    has_bytes = any(each.dtype.name in ("int8", "uint8") and len(each.shape) > 1 for each in stored)
+    return (len(cast) > 1 and bool(cast & dtypes.FLOAT8)) or (has_bytes and any("scale" in n for n in names))
+
+
+def checked(x: nf.Array, dtype: np.dtype[Any], name: str) -> nf.Array:
+    """`x` cast, with an error in the same pass where that does more than round."""
+    result = x.astype(dtype)
+    if dtype == x.dtype or (dtype not in dtypes.NARROW and np.can_cast(x.dtype, dtype)):
+        return result
+    message = f"{name!r} has values that do not fit in {dtype}. Choose a wider --dtype."
+    return nf.Array(require(expression(_fits(x, dtype)), expression(result), ValueError, message))
+
+
+def _fits(x: nf.Array, dtype: np.dtype[Any]) -> nf.Array:
+    if x.dtype.kind == "c":
+        part = dtypes.real(dtype)
+        imaginary = _fits(x.imag, part) if dtype.kind == "c" else (x.imag == 0) | nf.isnan(x.real)
+        return _fits(x.real, part) & imaginary
+    if not dtypes.is_exact(dtype):
+        wide, result = x.astype(dtypes.F64), x.astype(dtype).astype(dtypes.F64)
+        return (nf.isnan(wide) == nf.isnan(result)) & (nf.isinf(wide) == nf.isinf(result))
+    if dtype == dtypes.BOOL:
+        return (x.astype(dtypes.F64) == 0) | (x.astype(dtypes.F64) == 1)
+    low, high = dtypes.bounds(dtype)
+    if dtypes.is_exact(x.dtype):
+        least, most = dtypes.bounds(x.dtype)
+        return (x >= max(int(low), int(least))) & (x <= min(int(high), int(most)))
+    whole = nf.trunc(x.astype(dtypes.F64))
+    return (whole >= float(low)) & (whole < float(high + 1))  # both are exact, which `high` may not be
+
+
+def _kind(dtype: np.dtype[Any]) -> str:
+    return dtypes.kind(dtype).replace("u", "i")

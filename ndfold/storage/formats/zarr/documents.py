@@ -1,0 +1,144 @@
+"""The metadata that a new array gets: its own by default, or the layout of the array that it replaces."""
+
+from __future__ import annotations
+
+import json
+import math
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.codecs import TransposeCodec
+from zarr.storage import MemoryStore, StorePath
+
+from ndfold.expr.indexing import Shape
+from ndfold.storage.formats import cf
+from ndfold.storage.formats.zarr.attributes import encoded, made_up_dimensions
+from ndfold.storage.formats.zarr.nodes import (
+    COMPLETE,
+    ID,
+    V2_ARRAY,
+    V2_ATTRS,
+    V2_DIMENSIONS,
+    V2_GROUP,
+    V3,
+    Document,
+    Node,
+)
+from ndfold.storage.protocol import Wanted
+
+Documents = dict[str, Document]  # by file name, with the file that makes the folder a node last
+
+_LOSSLESS = {"zstd", "blosc", "gzip", "zlib", "lz4", "bz2", "lzma", "crc32c"}
+# An old array's files are kept in shape unless that would make very many small ones.
+_MANY_FILES = 1000
+_SMALL_FILE = 2**18
+
+
+def of_group(version: int, attrs: Document) -> Documents:
+    if version == 2:
+        return {V2_ATTRS: attrs, V2_GROUP: {"zarr_format": 2}}
+    return {V3: {"zarr_format": 3, "node_type": "group", "attributes": attrs}}
+
+
+def of_array(
+    wanted: Wanted, name: str, version: int, old: Node | None = None, attrs: Mapping[str, Any] | None = None
+) -> Documents:
+    shape, dtype, own = wanted.shape, wanted.dtype, dict(attrs or {})
+    dimensions = _dimensions(wanted, name, old)
+    zstd = {"name": "zstd", "configuration": {"level": 0, "checksum": True}}
+    settings: dict[str, Any] = {
+        "chunks": wanted.chunks,
+        "compressors": zstd if version == 3 else {"id": "zstd", "level": 0},
+        "fill_value": np.nan if dtype.kind == "f" else None,
+        **({"dimension_names": dimensions} if version == 3 else {"order": "C"}),
+        **({} if old is None or old.version != version else _layout(old, wanted, dimensions is not None)),
+    }
+    if (given := wanted.origin.given) is not None and (fill := cf.implied_fill(given, dtype)) is not None:
+        settings["fill_value"] = fill
+    if version == 2 and dimensions is not None:
+        if marks := cf.marks_in(own.pop("_FillValue", None)):  # where xarray looks for it
+            settings["fill_value"] = marks[0].astype(dtype)
+        own[V2_DIMENSIONS] = dimensions
+    # The id tells two saves apart in a store that knows a file only by its content.
+    written = encoded(own, name, dtype) | {ID: uuid.uuid4().hex}
+    held: dict[str, Any] = {}
+    store = MemoryStore(held)
+    zarr.create_array(store, shape=shape, dtype=dtype, zarr_format=version, attributes=written, **settings)  # type: ignore[arg-type]
+    mark = {COMPLETE: {ID: written[ID], "lengths": list(shape)}}
+    return mark | {file: json.loads(held[file].to_bytes()) for file in sorted(held, key=V2_ARRAY.__eq__)}
+
+
+def _dimensions(wanted: Wanted, name: str, old: Node | None) -> list[str] | None:
+    """xarray refuses a whole group if one member's axes have no names, and decodes only those that have."""
+    given, made_up = wanted.origin.given, made_up_dimensions(name, len(wanted.shape))
+    if given is not None and given.dimensions is not None:
+        return [own or other for own, other in zip(given.dimensions, made_up, strict=True)]
+    needs_decoding = False
+    if given is not None and (given.convention == "netcdf" or any(key in given.attrs for key in cf.DECODING)):
+        if given.convention is None:  # those attributes were not applied before, and must not be now
+            return None
+        needs_decoding = True
+    if old is not None and old.dimensions and old.document.get("shape") == list(wanted.shape):
+        return list(old.dimensions)
+    is_named = bool(name) and (old is None or old.dimensions is not None or old.is_sparse)
+    return made_up if is_named or needs_decoding else None
+
+
+def _layout(old: Node, wanted: Wanted, has_dimensions: bool) -> dict[str, Any]:
+    """How the old array lies in its files, as far as that suits the new one and loses no bit."""
+    array = None
+    with suppress(Exception):  # an array that cannot be read may still be replaced
+        array = zarr.Array.from_dict(StorePath(MemoryStore()), old.document)
+    if array is None:
+        return {}
+    metadata: Any = array.metadata
+    found: dict[str, Any] = {}
+    if old.version == 2:
+        found["chunk_key_encoding"] = {"name": "v2", "separator": metadata.dimension_separator}
+        found["order"] = metadata.order
+        names = [each.codec_id for each in array.compressors]  # type: ignore[union-attr]
+        compressors: list[Any] = list(array.compressors)
+    else:
+        found["chunk_key_encoding"] = metadata.chunk_key_encoding
+        compressors = [each.to_dict() for each in array.compressors]  # type: ignore[union-attr]
+        names = [each["name"] for each in compressors]
+        for each in compressors:
+            if each["name"] == "blosc":
+                each["configuration"]["typesize"] = wanted.dtype.itemsize
+    if _LOSSLESS.issuperset(names):
+        found["compressors"] = compressors or None
+    # In version 2, xarray takes the fill value of an array with dimensions to mean a missing value.
+    if array.dtype == wanted.dtype and (old.version == 3 or not has_dimensions):
+        found["fill_value"] = array.fill_value
+    if array.ndim == len(wanted.shape) > 0:
+        found |= _files(array, wanted)
+        if old.version == 3:
+            found["filters"] = [each for each in array.filters if isinstance(each, TransposeCodec)]
+    return found
+
+
+def _files(old: zarr.Array[Any], wanted: Wanted) -> dict[str, Any]:
+    """The old chunks and shards. Shards grow to hold whole chunks, if the user chose others."""
+    chunks = wanted.chunks if wanted.chunks_chosen else old.chunks
+    file = (
+        chunks
+        if old.shards is None
+        else tuple(-(-n // k) * k for n, k in zip(old.shards, chunks, strict=True))
+    )
+    count, before = _count(wanted.shape, file), _count(old.shape, old.shards or old.chunks)
+    if 0 in file or (
+        count > max(_MANY_FILES, 2 * before) and math.prod(file) * wanted.dtype.itemsize < _SMALL_FILE
+    ):
+        return {}
+    if old.shards is None:
+        return {"chunks": chunks}
+    sharding: Any = old.metadata.codecs[0]  # type: ignore[union-attr]
+    return {"chunks": chunks, "shards": {"shape": file, "index_location": sharding.index_location}}
+
+
+def _count(shape: Shape, file: Shape) -> int:
+    return math.prod(-(-n // max(k, 1)) for n, k in zip(shape, file, strict=True))

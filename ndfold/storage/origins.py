@@ -1,0 +1,61 @@
+"""Where the values of an expression come from, as far as a write needs to know."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+
+from ndfold.errors import FormatError
+from ndfold.expr.node import Expr, node, nodes
+from ndfold.storage.location import Location
+from ndfold.storage.protocol import Description, Origin, Stored
+from ndfold.storage.variables import Variable
+
+_REARRANGING = ("view", "grid", "regroup")
+
+
+def sources_of(*exprs: Expr) -> list[Stored]:
+    return [x.attr for x in nodes(*exprs) if x.op == "source"]
+
+
+def origin(expr: Expr, given: Description | None = None) -> Origin:
+    if given is not None:
+        return Origin(given)
+    opened = _opened(expr)
+    copied = None if opened is None else opened.description
+    return Origin(None, copied, [each.description for each in sources_of(expr)])
+
+
+def unrounded(expr: Expr) -> Expr:
+    """`expr`, which raises if it is an opened array whose integers were rounded to make room for NaN."""
+    if expr.op in _REARRANGING and _opened(expr) is not None:
+        return node(expr.op, (unrounded(expr.args[0]),), expr.dtype, expr.attr, expr.shape)
+    if expr.op == "source" or (opened := _opened(expr)) is None:
+        return expr
+    return opened.exact_values(
+        True,
+        f"{opened.stored.label} has integers that were rounded to float64 to mark its missing values, so "
+        "nothing was replaced. To save them exactly, open it with decode=False.",
+    )
+
+
+def _opened(expr: Expr) -> Variable | None:
+    """The array of a file, if `expr` is that or a part of it, as stored or decoded."""
+    while expr.op in _REARRANGING:
+        expr = expr.args[0]
+    sources = sources_of(expr)
+    if len(sources) != 1 or not sources[0].description.attrs:
+        return None
+    found = Variable(sources)
+    with suppress(FormatError):  # what cannot be decoded was opened as stored
+        if expr.op == "source" or expr is found.values():
+            return found
+    return None
+
+
+def may_read(exprs: Iterable[Expr], location: Location) -> bool:
+    """Whether computing them may read a local file, or anything in a local folder."""
+    if not location.is_local or not os.path.exists(location.path):
+        return False
+    return any(each.may_read(location.path) for each in sources_of(*exprs))
