@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ndfold.errors import ImplicitComputeError
-from ndfold.expr import listing, operations
+from ndfold.expr import listing
 from ndfold.expr.dtypes import DType
 from ndfold.expr.indexing import Shape, along, checked_axes, checked_axis, subscript
-from ndfold.expr.node import Expr, Operand, broadcast, imag
+from ndfold.expr.node import Expr, Operand, broadcast, cast, imag
 from ndfold.expr.operations import definite, narrowed, operate
 from ndfold.reductions.products import matrix_product
-from ndfold.runtime import buffers, foreign
+from ndfold.runtime import buffers, intake
 from ndfold.runtime.bindings import Binding, Part
 from ndfold.runtime.collection import Collection
 from ndfold.runtime.execute import Computation
 from ndfold.runtime.sparse.resolver import looks_sparse
 from ndfold.settings import Settings
-from ndfold.storage.mapped import mapping
-from ndfold.storage.memory import InMemory
 
 F = TypeVar("F", bound=Callable[..., Any])
 ArrayLike = Any  # an Array, or what `numpy.asarray` takes
@@ -40,8 +38,6 @@ if TYPE_CHECKING:
 else:
     Methods, Result = object, TypeVar("Result")
 
-SNAPSHOT_BYTES = 2**24  # a larger NumPy operand is data, and a copy of it could exhaust the memory
-
 
 def _unary(op: str) -> Callable[[Array], Array]:
     return lambda x: Array(operate(op, x._expr))
@@ -49,7 +45,7 @@ def _unary(op: str) -> Callable[[Array], Array]:
 
 def _binary(op: str) -> Operator:
     def forward(x: Array, y: ArrayLike) -> Any:
-        return NotImplemented if goes_first(y) else Array(operate(op, x._expr, snapshot(y)))
+        return NotImplemented if goes_first(y) else Array(operate(op, x._expr, operand(y)))
 
     return forward
 
@@ -58,10 +54,10 @@ def _arithmetic(op: str) -> tuple[Operator, Operator, Operator]:
     """An operator, its reflection, and its in-place form, which keeps the shape and the dtype."""
 
     def in_place(x: Array, y: ArrayLike) -> Array:
-        x._binding.rebind(broadcast(narrowed(operate(op, x._expr, snapshot(y)), x.dtype, op), x.shape))
+        x._binding.rebind(broadcast(narrowed(operate(op, x._expr, operand(y)), x.dtype, op), x.shape))
         return x
 
-    return _binary(op), lambda x, y: Array(operate(op, snapshot(y), x._expr)), in_place
+    return _binary(op), lambda x, y: Array(operate(op, operand(y), x._expr)), in_place
 
 
 class Array(Methods):
@@ -176,13 +172,13 @@ class Array(Methods):
     def __setitem__(self, key: Any, value: ArrayLike) -> None:
         parts = key if isinstance(key, tuple) else (key,)
         if not all(map(is_basic, parts)):
-            self._scatter(parts, snapshot(value, "value"))
+            self._scatter(parts, operand(value, "value"))
         # ``x[key] += y`` ends by assigning the view, which has already written through, to itself.
         elif not (
             isinstance(value, Array)
             and self._binding.picked(*subscript(key, self.shape)).is_same(value._binding)
         ):
-            self._binding.assign(key, snapshot(value, "value"))
+            self._binding.assign(key, operand(value, "value"))
 
     # Operators
 
@@ -214,13 +210,13 @@ class Array(Methods):
     def __matmul__(self, other: ArrayLike) -> Array:
         if goes_first(other):
             return NotImplemented
-        return Array(matrix_product(self._expr, definite(snapshot(other))))
+        return Array(matrix_product(self._expr, expression(other)))
 
     def __rmatmul__(self, other: ArrayLike) -> Array:
-        return Array(matrix_product(definite(snapshot(other)), self._expr))
+        return Array(matrix_product(expression(other), self._expr))
 
     def __imatmul__(self, other: ArrayLike) -> Array:
-        product = matrix_product(self._expr, definite(snapshot(other)))
+        product = matrix_product(self._expr, expression(other))
         if product.shape != self.shape:
             raise ValueError(f"@= would change shape {self.shape} to {product.shape}. Write x = x @ y.")
         self._binding.rebind(narrowed(product, self.dtype, "matmul"))
@@ -323,44 +319,40 @@ def check_unpacking(x: Array) -> None:
         )
 
 
-def snapshot(data: ArrayLike, owner: str = "data") -> Operand:
-    """As `operand`, with the values that a small NumPy array has now: the caller may reuse it."""
-    found = operand(data, owner)
-    if isinstance(data, Array) or not isinstance(found, Expr) or not isinstance(found.attr, InMemory):
-        return found
-    values = found.attr.values
-    if found.attr.on_device or values.nbytes > SNAPSHOT_BYTES or mapping(values):
-        return found
-    return operations.source(InMemory(values.copy(order="K"), owner))
+def operand(data: ArrayLike, owner: str = "data", share: bool = False) -> Operand:
+    """An expression for `data`, unless it is a Python number, whose dtype is still open.
 
-
-def operand(data: ArrayLike, owner: str = "data") -> Operand:
-    """An expression for `data`, unless it is a Python number, whose dtype is still open."""
+    It has the values that `data` has now. To `share` them is safe only for work that is done at once.
+    """
     if isinstance(data, Array):
         return data._expr
     if isinstance(data, bool | int | float | complex) and not isinstance(data, np.generic):
         return data
     if holds_arrays(data):
         raise TypeError(f"{owner}: the lazy arrays in it would be loaded whole. Wrap it in nf.asarray.")
-    return foreign.from_data(data, owner)
+    return intake.from_data(data, owner, share)
 
 
 def holds_arrays(data: Any) -> bool:
     """Whether `data` is a list or a tuple with a lazy array in it, at any depth."""
-    pending, seen = [data] * isinstance(data, list | tuple), set()
-    while pending:
-        items = pending.pop()
-        kinds = set(map(type, items))
-        if any(issubclass(kind, Array) for kind in kinds):
-            return True
-        if id(items) not in seen and any(issubclass(kind, list | tuple) for kind in kinds):
-            seen.add(id(items))
-            pending += [item for item in items if isinstance(item, list | tuple)]
-    return False
+    return any(isinstance(each, Array) for each in intake.arrays_in(data))
 
 
-def expression(data: ArrayLike, owner: str = "data") -> Expr:
-    return definite(operand(data, owner))
+def expression(data: ArrayLike, owner: str = "data", share: bool = False) -> Expr:
+    return definite(operand(data, owner, share))
+
+
+def as_lazy(data: ArrayLike) -> Array:
+    """A function's argument as a lazy array: itself if it is one, and otherwise its values of now."""
+    if isinstance(data, Array):
+        return data
+    return Array(stacked(data) if holds_arrays(data) else expression(data))
+
+
+def stacked(items: Sequence[Any], dtype: DType | None = None) -> Expr:
+    """Nested lists with lazy arrays in them, joined lazily. Numbers are converted straight to `dtype`."""
+    parts = [stacked(x, dtype) if holds_arrays(x) else expression(intake.typed(x, dtype)) for x in items]
+    return intake.stacked([x if dtype is None else cast(x, dtype) for x in parts], "asarray")
 
 
 def write_into(value: Operand, target: Any, owner: str, region: Any = None, **scheduling: Any) -> None:

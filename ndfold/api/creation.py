@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ndfold.api.namespace import check_device
-from ndfold.array import Array, ArrayLike, expression, holds_arrays, snapshot
+from ndfold.array import Array, ArrayLike, expression, holds_arrays, operand, stacked
 from ndfold.expr import dtypes
 from ndfold.expr.dtypes import F32, F64, I64, U64
 from ndfold.expr.functions import equal, log1p, sqrt
-from ndfold.expr.indexing import MAX_RANK, MAX_SIZE, checked_shape
-from ndfold.expr.node import Expr, apply, broadcast, cast, coerce, common_dtype, scalar, where
+from ndfold.expr.indexing import MAX_SIZE, checked_shape
+from ndfold.expr.node import Expr, apply, broadcast, cast, coerce, scalar, where
 from ndfold.expr.operations import definite, positions, source, with_grid
-from ndfold.expr.rearranging import concat
+from ndfold.runtime import intake
 from ndfold.storage.memory import InMemory
+from ndfold.storage.sliced import Sliced
 from ndfold.storage.sparse.interchange import is_foreign
 
 Chunks = int | Sequence[int | None] | None
@@ -35,19 +36,22 @@ def asarray(
 ) -> Array:
     """Wrap data without copying, hashing or reading it.
 
-    Later changes to a NumPy array show in later computations.
+    Later changes to `data` show in later computations. Other functions take the values that an array
+    in memory has when they are called, and so copy it.
 
     Parameters
     ----------
     data : array_like
-        A NumPy, CuPy, sparse or Dask array, a memory map, a number, or lists of those.
+        A NumPy, CuPy, sparse or Dask array, a memory map, a number, or lists of those. Also any object
+        with a shape, a dtype and slices, such as an array of zarr, h5py or netCDF4. That is read when
+        it is computed on, and its masked floats become NaN.
     chunks : int or tuple of int, optional
         The shape of a block, with -1 for a whole axis. It is rarely worth choosing.
     dtype : dtype, optional
         Convert to this, lazily.
     device : {None, "cpu"}
     copy : bool, optional
-        With True, later changes to `data` do not show: an array in memory is copied now.
+        With True, later changes to `data` do not show: it is copied now, unless it is lazy.
         With False, what cannot be shared raises ValueError.
 
     Examples
@@ -56,35 +60,23 @@ def asarray(
     array([4, 6])
     """
     check_device(device)
+    wanted = None if dtype is None else dtypes.supported(dtype)
     listed = isinstance(data, list | tuple | int | float | complex)
-    if dtype is not None and listed and not holds_arrays(data):
-        data = np.asarray(data, dtypes.supported(dtype))
-    if copy and is_foreign(data):
-        data = data.copy()
-    expr = _stacked(data, dtype, MAX_RANK) if holds_arrays(data) else expression(data)
-    wanted = expr.dtype if dtype is None else dtypes.supported(dtype)
-    if copy is False and (listed or wanted != expr.dtype):
+    if holds_arrays(data):
+        expr = stacked(data, wanted)
+    else:
+        expr = expression(intake.typed(data, wanted), share=not (copy and is_foreign(data)))
+    if copy is False and (listed or (wanted is not None and wanted != expr.dtype)):
         raise ValueError("asarray: a list, a number or a change of dtype needs a copy. Leave out copy=False.")
+    wanted = expr.dtype if wanted is None else wanted
     if isinstance(data, Array):
         if chunks is None and wanted == expr.dtype and not copy:
             return data
-    elif copy and not listed:
-        expr = source(InMemory(expr.attr.values.copy(order="K"))) if isinstance(expr.attr, InMemory) else expr
+    elif copy and not listed and isinstance(expr.attr, InMemory):
+        expr = source(InMemory(intake.copied(expr.attr.values)))
+    elif copy and isinstance(expr.attr, Sliced):
+        expr = expression(Array(expr).persist())
     return Array(with_grid(cast(expr, wanted), chunks))
-
-
-def _stacked(items: Sequence[Any], dtype: DTypeLike | None, depth: int) -> Expr:
-    """Nested lists with lazy arrays in them, joined lazily."""
-    if not depth:
-        raise ValueError(f"asarray: the lists nest more deeply than the limit of {MAX_RANK} axes.")
-    parts = [
-        _stacked(x, dtype, depth - 1) if holds_arrays(x) else expression(asarray(x, dtype=dtype))
-        for x in items
-    ]
-    if len(shapes := dict.fromkeys(x.shape for x in parts)) > 1:
-        raise ValueError(f"asarray: a list holds shapes {' and '.join(map(str, list(shapes)[:2]))}.")
-    common = common_dtype(*{x.dtype: x for x in parts}.values())
-    return concat([broadcast(cast(x, common), (1, *x.shape)) for x in parts], 0)
 
 
 def full(
@@ -103,7 +95,7 @@ def full(
     np.float64(9.0)
     """
     check_device(device)
-    value = snapshot(fill_value, "fill_value")
+    value = operand(fill_value, "fill_value")
     value = definite(value) if dtype is None else coerce(value, dtypes.supported(dtype), "scalar")
     return Array(with_grid(broadcast(value, checked_shape(shape)), chunks))
 
@@ -150,7 +142,7 @@ def full_like(
     >>> nf.full_like([1, 2], 7).compute()
     array([7, 7])
     """
-    like = expression(x)
+    like = expression(x, share=True)
     return full(
         like.shape if shape is None else shape,
         fill_value,

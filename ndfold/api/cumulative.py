@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from ndfold.api.delegating import array_of, chunk_bytes, chunked, flattened, taken_back
 from ndfold.api.elementwise import isnan, where
@@ -20,7 +22,8 @@ def cumulative_sum(
 ) -> Array:
     """Running sums along `axis`, which only a vector may leave out.
 
-    Floats are added in float64, and integers wrap as NumPy's do. `include_initial` puts a 0 first.
+    Floats are added in float64, and integers that do not fit raise `OverflowError`.
+    `include_initial` puts a 0 first.
 
     Examples
     --------
@@ -94,8 +97,24 @@ def _running(
         x = where(isnan(x), _IDENTITIES[name], x)
     da, given = dask_array(), (flattened if axis is None else chunked)(x.astype(wanted).astype(wide))
     result = getattr(da, name)(given, axis=along, dtype=wide) if x.size else given
+    if x.size and wide.kind in "iu":
+        beside = given if name == "cumsum" else da.cumprod(given.astype(dtypes.F64), axis=along)
+        result = da.map_blocks(_unwrapped, result, beside, name, meta=result)
     if initial:
         shape, chunks = ((*each[:along], 1, *each[along + 1 :]) for each in (given.shape, given.chunks))
         first = da.full(shape, np.array(_IDENTITIES[name], wide), dtype=wide, chunks=chunks)
         result = da.concatenate([first, result], along)
     return taken_back(name, result, [x], 2 * chunk_bytes(given)).astype(wanted)
+
+
+def _unwrapped(result: NDArray[Any], beside: NDArray[Any], name: str) -> NDArray[Any]:
+    """Running integers, if none has wrapped. `beside` has the terms of sums, or products as floats."""
+    if name == "cumprod":
+        wrapped = ~(np.abs(beside - result) < 2.0 ** (8 * result.itemsize - 2))
+    elif result.dtype.kind == "u":
+        wrapped = result < beside
+    else:  # a sum has wrapped if its sign is that of neither the sum before it nor its term
+        wrapped = ((result - beside) ^ result) & (beside ^ result) < 0
+    if wrapped.any():
+        raise OverflowError(f"The {name} does not fit in {result.dtype}. Give a wider dtype, or a float.")
+    return result

@@ -102,7 +102,7 @@ def reduction(declared: type[Reduction]) -> Callable[..., Any]:
             raise TypeError(f"{name}{signature}: {error}.") from None
         bound.apply_defaults()
         given = dict(bound.arguments)
-        exprs = [expression(given.pop(each), each) for each in inputs]
+        exprs = [expression(given.pop(each), each, share=given["out"] is not None) for each in inputs]
         axis, keepdims, where, skipna, out = map(given.pop, ("axis", *_OPTIONS))
         for key, value in given.items():
             if type(value).__hash__ is None:

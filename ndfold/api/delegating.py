@@ -6,13 +6,15 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ndfold.array import Array, ArrayLike, expression
 from ndfold.errors import MemoryLimitError
 from ndfold.expr.indexing import Shape, slowest_first
 from ndfold.expr.node import Expr, nodes
 from ndfold.plan.explain import delegated
 from ndfold.plan.layout import Layouts
-from ndfold.runtime import dask_export, foreign
+from ndfold.runtime import dask_export, foreign, intake
 from ndfold.runtime.foreign import DaskArray
 from ndfold.runtime.scheduler import current
 from ndfold.settings import Settings
@@ -26,6 +28,15 @@ COPIES = 6
 
 def array_of(data: ArrayLike, owner: str = "data") -> Array:
     return Array(expression(data, owner))
+
+
+def fixed(argument: Any) -> Any:
+    """An argument that dask.array passes on to a function, with the values that it has now."""
+    if type(argument) in (list, tuple):
+        return type(argument)(map(fixed, argument))
+    if type(argument) is np.ndarray:
+        return intake.snapshot(argument, argument)
+    return argument.copy() if isinstance(argument, np.ma.MaskedArray) else argument
 
 
 def taken_back(
@@ -92,7 +103,8 @@ def in_dask(name: str, /, *args: Any, **options: Any) -> Array:
         if isinstance(value, Array):
             inputs.append(value)
             return chunked(value)
-        return type(value)(map(sent, value)) if type(value) in (list, tuple) else value
+        intake.check_unmasked(value, f"numpy.{name}")
+        return type(value)(map(sent, value)) if type(value) in (list, tuple) else fixed(value)
 
     function = getattr(foreign.dask_array(), name)
     result = function(*map(sent, args), **{key: sent(value) for key, value in options.items()})

@@ -8,9 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ndfold.api.creation import asarray
 from ndfold.api.namespace import check_device
-from ndfold.array import Array, ArrayLike, Result, delivered, expression, method, operand, snapshot
+from ndfold.array import Array, ArrayLike, Result, as_lazy, delivered, expression, method, operand
 from ndfold.expr import dtypes, node
 from ndfold.expr.dtypes import I64, bounds, is_exact
 from ndfold.expr.operations import definite, operate
@@ -40,8 +39,8 @@ class Binary(Protocol):
 
 
 def operands(out: Any, *given: ArrayLike) -> list[node.Operand]:
-    """Snapshots, unless the work is done at once."""
-    return [snapshot(x) if out is None else operand(x) for x in given]
+    """With `out`, the work is done at once, so nothing needs copying."""
+    return [operand(x, share=out is not None) for x in given]
 
 
 def _describe(function: Any, name: str, op: str, example: tuple[Any, ...], summary: str | None) -> None:
@@ -265,7 +264,7 @@ def real(x: ArrayLike, /) -> Array:
     >>> nf.real([1 + 2j]).compute()
     array([1.])
     """
-    return asarray(x).real
+    return as_lazy(x).real
 
 
 def imag(x: ArrayLike, /) -> Array:
@@ -276,7 +275,7 @@ def imag(x: ArrayLike, /) -> Array:
     >>> nf.imag([1 + 2j]).compute()
     array([2.])
     """
-    return asarray(x).imag
+    return as_lazy(x).imag
 
 
 @method
@@ -293,7 +292,7 @@ def astype(
     array([ 1, -1], dtype=int8)
     """
     check_device(device)
-    given, wanted = asarray(x), dtypes.supported(dtype, "astype")
+    given, wanted = as_lazy(x), dtypes.supported(dtype, "astype")
     if casting != "unsafe" and not np.can_cast(given.dtype, wanted, casting):
         raise TypeError(f"astype: {given.dtype} does not convert to {wanted} with casting={casting!r}.")
     return given if given.dtype == wanted and not copy else Array(node.cast(expression(given), wanted))

@@ -190,7 +190,7 @@ def save(
         )
     if not isinstance(x, saving.Contents):
         arrays: Mapping[Any, ArrayLike] = x if isinstance(x, Mapping) else {name: x}
-        x = saving.Contents({each: expression(array) for each, array in arrays.items()})
+        x = saving.Contents({each: expression(array, share=True) for each, array in arrays.items()})
     saving.save(x, Location.of(path, storage_options), overwrite, replace, chunks, scheduler)
 
 
@@ -230,11 +230,11 @@ def store(
     array([0, 3, 2, 6, 4, 9])
     """
     if isinstance(target, str | os.PathLike):
-        saving.store(operand(x), Location.of(target), name, region, scheduler)
+        saving.store(operand(x, share=True), Location.of(target), name, region, scheduler)
     elif isinstance(target, Array) or type(target).__module__.startswith("zarr."):
         raise TypeError(
             "target must be a NumPy array or a path. To change a file, use nf.store(x, path, region=...). "
             "To change a lazy array, assign to it: x[...] = y."
         )
     else:
-        write_into(operand(x), target, "target", region, scheduler=scheduler)
+        write_into(operand(x, share=True), target, "target", region, scheduler=scheduler)

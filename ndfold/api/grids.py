@@ -7,10 +7,10 @@ from typing import Literal
 
 from numpy.typing import DTypeLike
 
-from ndfold.api.creation import arange, asarray, zeros
+from ndfold.api.creation import arange, zeros
 from ndfold.api.elementwise import where
 from ndfold.api.views import broadcast_arrays, expand_dims
-from ndfold.array import Array, ArrayLike
+from ndfold.array import Array, ArrayLike, as_lazy
 from ndfold.expr.indexing import checked_shape
 
 
@@ -55,7 +55,7 @@ def tril(x: ArrayLike, /, k: int = 0) -> Array:
     >>> nf.tril([[1, 2], [3, 4]]).compute().tolist()
     [[1, 0], [3, 4]]
     """
-    return _triangle(asarray(x), k, lower=True)
+    return _triangle(as_lazy(x), k, lower=True)
 
 
 def triu(x: ArrayLike, /, k: int = 0) -> Array:
@@ -66,7 +66,7 @@ def triu(x: ArrayLike, /, k: int = 0) -> Array:
     >>> nf.triu([[1, 2], [3, 4]]).compute().tolist()
     [[1, 2], [0, 4]]
     """
-    return _triangle(asarray(x), k, lower=False)
+    return _triangle(as_lazy(x), k, lower=False)
 
 
 def meshgrid(*arrays: ArrayLike, indexing: Literal["xy", "ij"] = "xy", sparse: bool = False) -> list[Array]:
@@ -86,7 +86,7 @@ def meshgrid(*arrays: ArrayLike, indexing: Literal["xy", "ij"] = "xy", sparse: b
     if indexing == "xy":
         axes[:2] = axes[:2][::-1]
     vectors = [
-        expand_dims(asarray(x).flatten(), [other for other in axes if other != axis])
+        expand_dims(as_lazy(x).flatten(), [other for other in axes if other != axis])
         for x, axis in zip(arrays, axes, strict=True)
     ]
     return vectors if sparse else broadcast_arrays(*vectors)

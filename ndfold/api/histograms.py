@@ -16,6 +16,7 @@ from ndfold.expr.node import Expr, broadcast, cast, require, scalar
 from ndfold.expr.operations import indexed, positions
 from ndfold.reductions import extremes, order
 from ndfold.reductions.apply import reduced
+from ndfold.runtime.intake import numpy_array
 
 _BINWISE = (..., None)  # the bins are one more axis
 
@@ -62,7 +63,7 @@ def histogram(
     data = cast(data, np.dtype("u1")) if data.dtype == dtypes.BOOL else data
     data = data if is_exact(data.dtype) else widened(data)
     mask = mask_of([data], where, skipna)
-    bins = np.asarray(bins)
+    bins = numpy_array(bins, "bins")
     if not bins.ndim and bins >= 1 and range is not None and any(isinstance(end, Array) for end in range):
         ends = [widened(expression(end, "range")) for end in range]
         edges = _edges(*(cast(end, node.common_dtype(*ends)) for end in ends), bins=operator.index(bins))

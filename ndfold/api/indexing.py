@@ -16,14 +16,25 @@ from ndfold.api.creation import asarray
 from ndfold.api.dask_functions import asker
 from ndfold.api.elementwise import where
 from ndfold.api.views import ALL, broadcast_to, expand_dims, moveaxis
-from ndfold.array import Array, ArrayLike, attribute, check_unpacking, expression, is_basic, method, snapshot
+from ndfold.array import (
+    Array,
+    ArrayLike,
+    as_lazy,
+    attribute,
+    check_unpacking,
+    expression,
+    is_basic,
+    method,
+    operand,
+)
 from ndfold.errors import MemoryLimitError
 from ndfold.expr import rearranging
 from ndfold.expr.dtypes import BOOL
 from ndfold.expr.indexing import Shape, checked_axis
 from ndfold.expr.node import Operand, coerce
-from ndfold.expr.operations import definite, fitted, squeeze
-from ndfold.runtime.execute import gathered, sparse_entries
+from ndfold.expr.operations import fitted, squeeze
+from ndfold.runtime.execute import gathered, keep_values, sparse_entries, varying_sources
+from ndfold.runtime.intake import numpy_array
 from ndfold.runtime.scheduler import free_memory
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
@@ -70,10 +81,19 @@ def nonzero(x: ArrayLike, /) -> tuple[Array, ...]:
     >>> nf.compute(*nf.nonzero([[0, 7], [5, 0]]))
     (array([0, 1]), array([1, 0]))
     """
-    mask = asarray(x).astype(BOOL)
+    mask = asarray(x).astype(BOOL)  # shared, since it is read at once
     if not mask.ndim:
         raise ValueError("nonzero needs at least one axis. Reshape the array to (1,).")
+    _keep_together(mask, mask)
     return tuple(map(asarray, _positions(mask)))
+
+
+def _keep_together(x: Array, *indices: Any) -> None:
+    """A lazy index is computed now and `x` later, and both must see the same random values."""
+    lazy = [each for each in indices if isinstance(each, Array)]
+    if varying_sources(*map(expression, lazy)):
+        check_unpacking(lazy[0])
+        keep_values([expression(each) for each in lazy], [expression(x)])
 
 
 def _positions(mask: Array | NDArray[np.bool_]) -> tuple[Indices, ...]:
@@ -125,8 +145,9 @@ def take(x: ArrayLike, indices: ArrayLike, axis: int | None = None, *, mode: str
     >>> nf.take([10, 20, 30], [2, -3, 2]).compute()
     array([30, 10, 30])
     """
-    given = asarray(x).ravel() if axis is None else asarray(x)
-    along, listed = checked_axis(0 if axis is None else axis, given.ndim), np.asarray(indices)
+    given = as_lazy(x).ravel() if axis is None else as_lazy(x)
+    _keep_together(given, indices)
+    along, listed = checked_axis(0 if axis is None else axis, given.ndim), numpy_array(indices, "indices")
     listed = listed.astype(np.intp) if listed.dtype == BOOL else listed
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"take: mode must be 'raise', 'wrap' or 'clip', not {mode!r}.")
@@ -145,6 +166,7 @@ class Selection(NamedTuple):
     def indices(self) -> list[Indices]:
         """One array for each indexed axis, all of one shape."""
         found: list[Indices] = []
+        _keep_together(self.view, *(part for _, part in self.arrays))
         for axis, part in self.arrays:
             if part.dtype == BOOL:
                 found += _positions(part)
@@ -194,8 +216,8 @@ def _selection(x: Array, key: Sequence[Any], leading: bool = False) -> Selection
 
 def _as_array(part: Any) -> Any:
     if isinstance(part, list | tuple | range | bool | np.ndarray | np.generic):
-        return np.asarray(part, None if np.size(part) or isinstance(part, np.ndarray) else np.intp)
-    return asarray(part)
+        return numpy_array(part, "index", None if np.size(part) or isinstance(part, np.ndarray) else np.intp)
+    return as_lazy(part)
 
 
 def _moved(x: Array, count: int, source: int, destination: int) -> Array:
@@ -237,7 +259,7 @@ def _scatter(selection: Selection, value: Operand) -> None:
     if values.shape[:rank] == (1,) * rank:
         same = broadcast_to(Array(squeeze(expression(values), range(rank))), rest)
         if len(arrays) == 1 and (mask := arrays[0][1]).dtype == BOOL and mask.size:  # nothing to count
-            return _assign_where(view, Array(definite(snapshot(mask))), same)
+            return _assign_where(view, as_lazy(mask), same)
     indices = selection.indices()
     shape, size = indices[0].shape, indices[0].size
     if any(n not in (1, m) for n, m in zip(values.shape, shape + rest, strict=True)):
@@ -293,7 +315,7 @@ class VectorIndexer:
         if all(map(is_basic, parts)):
             self._x[key] = value
         else:
-            _scatter(_selection(self._x, parts, leading=True), snapshot(value, "value"))
+            _scatter(_selection(self._x, parts, leading=True), operand(value, "value"))
 
 
 method(gather, "_gather")

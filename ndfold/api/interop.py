@@ -10,12 +10,12 @@ import dask.base
 from numpy.typing import DTypeLike
 
 from ndfold.api.chunking import chunks_of, rechunk
-from ndfold.api.creation import Chunks
-from ndfold.api.delegating import array_of, chunk_bytes, taken_back
+from ndfold.api.creation import Chunks, asarray
+from ndfold.api.delegating import array_of, chunk_bytes, fixed, taken_back
 from ndfold.array import Array, ArrayLike, expression, method
 from ndfold.devices import to_host
 from ndfold.expr.operations import checked_chunks
-from ndfold.runtime import dask_export, dlpack, foreign
+from ndfold.runtime import dask_export, foreign
 
 
 @method
@@ -67,7 +67,7 @@ def map_blocks(
 ) -> Array:
     """Apply a function of NumPy arrays to each block, through `dask.array.map_blocks`.
 
-    The function may be called more than once for a block, and must give the same result each time.
+    One computation calls the function once for each block, unless a worker is lost.
 
     Parameters
     ----------
@@ -107,7 +107,8 @@ def map_blocks(
     for name, value in options.items():
         if isinstance(value, Array):
             raise TypeError(f"map_blocks: pass the lazy array {name} by position, or compute it first.")
-    blocks = (given.get(n, arg) for n, arg in enumerate(args))
+    blocks = (given[n] if n in given else fixed(arg) for n, arg in enumerate(args))
+    options = {name: fixed(value) for name, value in options.items()}
     result = foreign.dask_array().map_blocks(function, *blocks, dtype=dtype, **options)
     back = taken_back("map_blocks", result, arrays.values(), chunk_bytes(*given.values(), result))
     return back if back.chunks == result.chunks or back.shape != result.shape else back.rechunk(result.chunks)
@@ -149,9 +150,11 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
         raise ValueError(f"device must be None or 'cpu', not {device!r}.")
     if isinstance(x, Array):
         return x.copy()
-    expr = dlpack.from_dlpack(x)
-    if device is not None and expr.attr.on_device:
+    if not hasattr(x, "__dlpack__"):
+        raise TypeError(f"data: a {type(x).__name__} has no __dlpack__ method. Use nf.asarray.")
+    expr = expression(x, share=True)
+    if device is not None and getattr(expr.attr, "on_device", False):
         if copy is False:
             raise BufferError("An array on a GPU cannot come to the CPU without a copy.")
-        return array_of(to_host(expr.attr.values))
-    return array_of(expr.attr.values.copy()) if copy else Array(expr)
+        return asarray(to_host(expr.attr.values))
+    return asarray(expr.attr.values, copy=True) if copy and expr.op == "source" else Array(expr)

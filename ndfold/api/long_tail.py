@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from ndfold.api import cumulative, fft, linalg, rearranging, sets, sorting, views
-from ndfold.api.delegating import array_of, chunk_bytes, in_dask, slabs, taken_back
+from ndfold.api.delegating import array_of, chunk_bytes, fixed, in_dask, slabs, taken_back
 from ndfold.array import Array, ArrayLike
 from ndfold.expr.dtypes import is_exact
 from ndfold.expr.indexing import checked_axis
 from ndfold.runtime.foreign import dask_array
+from ndfold.runtime.intake import numpy_array
 
 Function = Callable[..., Any]
 
@@ -59,7 +60,7 @@ def _unique(
 
 
 def _digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> Array:
-    return in_dask("digitize", array_of(x), np.asarray(bins), right)
+    return in_dask("digitize", array_of(x), numpy_array(bins, "bins"), right)
 
 
 def _pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", kwargs: Any = None) -> Array:
@@ -95,9 +96,10 @@ def _apply_along_axis(
     array, name = array_of(x), "apply_along_axis"
     axis = checked_axis(axis, array.ndim)
     given = slabs(name, array, [axis])
+    args, kwargs = fixed(args), {key: fixed(value) for key, value in (kwargs or {}).items()}
 
     def each(values: Any) -> Any:
-        return function(values, *args, **kwargs or {})
+        return function(values, *args, **kwargs)
 
     # dask.array would try a slice of length 1, and so mistake the shape of a sort.
     with np.errstate(all="ignore"):

@@ -27,10 +27,12 @@ from ndfold.api.creation import asarray
 from ndfold.api.long_tail import as_numpy_calls
 from ndfold.api.numpy_ufuncs import into, reduce
 from ndfold.api.reductions import Axis
-from ndfold.array import Array, ArrayLike, expression, method, wraps_arrays
+from ndfold.array import Array, ArrayLike, as_lazy, expression, method, wraps_arrays
 from ndfold.expr.dtypes import F64, floating, is_exact
 from ndfold.expr.indexing import checked_axes, checked_shape, volume
 from ndfold.expr.node import require
+from ndfold.runtime.execute import keep_values
+from ndfold.runtime.intake import numpy_array
 
 Function = Callable[..., Any]
 
@@ -67,12 +69,12 @@ def _ptp(x: ArrayLike, axis: Axis = None, out: Any = None, keepdims: bool = Fals
 def _average(
     x: ArrayLike, axis: Axis = None, weights: ArrayLike = None, returned: bool = False, keepdims: bool = False
 ) -> Any:
-    values = asarray(x)
+    values = as_lazy(x)
     axes = checked_axes(axis, values.ndim)
     if weights is None:
         mean = values.mean(axes, keepdims=keepdims)
         return (mean, creation.full_like(mean, volume(values.shape, axes))) if returned else mean
-    scales = asarray(weights)
+    scales = as_lazy(weights)
     if scales.shape != values.shape:
         if axis is None or scales.shape != tuple(values.shape[k] for k in axes):
             raise ValueError(
@@ -100,7 +102,7 @@ def _quantiles(whole: int, skipna: bool) -> Function:
         if method != "linear":
             raise TypeError(f"Quantiles of a lazy array have method='linear' only, not {method!r}.")
         # A Python number stays one, so that it leaves the dtype to `x`.
-        fractions = q if type(q) in (int, float) else np.asarray(q)
+        fractions = q if type(q) in (int, float) else numpy_array(q, "q")
         return order.quantile(x, fractions / whole, axis, keepdims=keepdims, skipna=skipna)
 
     return function
@@ -113,15 +115,16 @@ def _median(
 
 
 def _bincount(x: ArrayLike, weights: ArrayLike = None, minlength: int = 0) -> Array:
-    values = asarray(x)
+    values = as_lazy(x)
     if not is_exact(values.dtype):
         raise TypeError(f"bincount counts integers, not {values.dtype}. Use np.histogram.")
     if values.ndim != 1 or (weights is not None and np.shape(weights) != values.shape):
         raise ValueError(f"bincount needs a vector, and weights of its shape. It has shape {values.shape}.")
+    keep_values([expression(values)])
     low, high = np.asarray(asarray([values.min(), values.max()])).tolist() if values.size else (0, -1)
     if low < 0 or minlength < 0:
         raise ValueError(f"bincount: values and minlength must be at least 0, not {min(low, minlength)}.")
-    length, scales = max(high + 1, minlength), None if weights is None else asarray(weights, dtype=F64)
+    length, scales = max(high + 1, minlength), None if weights is None else as_lazy(weights).astype(F64)
     if not length:
         return creation.zeros(0, np.intp)
     return histograms.histogram(values, np.arange(length + 1), weights=scales)[0]
@@ -131,7 +134,8 @@ def _select(conditions: Sequence[ArrayLike], choices: Sequence[ArrayLike], /, de
     if not 0 < len(conditions) == len(choices):
         raise ValueError(f"select has {len(conditions)} conditions for {len(choices)} choices.")
     types = (x if np.isscalar(x) else asarray(x) for x in (*choices, default))
-    chosen = asarray(default, dtype=namespace.result_type(*types, np.bool_))
+    dtype = namespace.result_type(*types, np.bool_)
+    chosen = asarray(default, dtype=dtype, copy=True)
     for condition, choice in zip(conditions[::-1], choices[::-1], strict=True):
         chosen = elementwise.where(condition, choice, chosen)
     return chosen
@@ -145,7 +149,9 @@ def _rot90(x: Array, k: int = 1, axes: Sequence[int] = (0, 1)) -> Array:
 
 
 def _delete(x: ArrayLike, obj: Any, axis: int | None = None) -> Array:
-    kept = np.delete(np.arange(np.size(x, axis)), obj if isinstance(obj, slice) else np.asarray(obj).tolist())
+    kept = np.delete(
+        np.arange(np.size(x, axis)), obj if isinstance(obj, slice) else numpy_array(obj, "obj").tolist()
+    )
     return indexing.take(x, kept, axis)
 
 
@@ -162,7 +168,7 @@ def _clip(
 
 
 def _nan_to_num(x: ArrayLike, nan: float = 0, posinf: Any = None, neginf: Any = None) -> Array:
-    values = asarray(x).copy()
+    values = as_lazy(x).copy()
     if not is_exact(values.dtype):
         limits = namespace.finfo(values)
         for part in [values.real, values.imag][: 1 + (values.dtype.kind == "c")]:
@@ -199,8 +205,8 @@ def _joining(join: Function) -> Function:
 
 
 def _of_rank(x: ArrayLike, rank: int) -> Any:
-    """`x` with axes added as NumPy does. A NumPy array stays one, for the join to take a snapshot of."""
-    given = x if isinstance(x, np.ndarray) else asarray(x)
+    """`x` with axes added as NumPy does."""
+    given = as_lazy(x)
     if rank == 3 and given.ndim in (1, 2):
         given = given[..., None]
     return given[(*[None] * (rank - given.ndim), ...)]
@@ -219,7 +225,7 @@ def _hstack(arrays: Sequence[ArrayLike]) -> Array:
 
 
 def _split(x: ArrayLike, indices_or_sections: Any, axis: int = 0, *, evenly: bool) -> list[Array]:
-    given, cuts = asarray(x), np.asarray(indices_or_sections).tolist()
+    given, cuts = as_lazy(x), numpy_array(indices_or_sections, "split").tolist()
     [axis] = checked_axes(axis, given.ndim)
     if not isinstance(cuts, list):
         length, extra = divmod(given.shape[axis], max(cuts, 1))

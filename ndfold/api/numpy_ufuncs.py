@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from ndfold.api import elementwise, reductions
-from ndfold.api.creation import asarray, full
+from ndfold.api.creation import full
 from ndfold.api.reductions import Axis
 from ndfold.api.views import expand_dims, moveaxis
-from ndfold.array import Array, ArrayLike, delivered, expression, goes_first, method
+from ndfold.array import Array, ArrayLike, as_lazy, delivered, expression, goes_first, method
 from ndfold.expr import node
 from ndfold.expr.dtypes import BOOL, supported
 from ndfold.expr.indexing import checked_axes
@@ -62,7 +62,9 @@ def call(
         result = coerce(result, supported(out.dtype, "out"))
     if where is not True and out is not None:  # without `out`, NumPy leaves the other values unset
         [mask] = elementwise.operands(None, where)
-        result = node.where(definite(mask), narrowed(result, supported(out.dtype), "out"), expression(out))
+        result = node.where(
+            definite(mask), narrowed(result, supported(out.dtype), "out"), expression(out, share=True)
+        )
     return into(Array(result), out)
 
 
@@ -85,7 +87,7 @@ def reduce(
     where: ArrayLike = True,
     **more: Any,
 ) -> Any:
-    given, mask = asarray(x), None if where is True else where
+    given, mask = as_lazy(x), None if where is True else where
     if ufunc in (np.add, np.multiply):
         more["dtype"] = dtype
     elif dtype is not None:

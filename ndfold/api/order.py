@@ -22,6 +22,7 @@ from ndfold.plan.domain import LARGE_BLOCK
 from ndfold.plan.layout import Layouts
 from ndfold.reductions import order
 from ndfold.reductions.apply import reduced
+from ndfold.runtime.intake import numpy_array
 
 MAX_QUANTILES = 2**14  # in one call; each has bins of its own
 _BINS = 2**18  # that one block counts in, over all its slices and ranks
@@ -85,7 +86,7 @@ def _between(low: Expr, high: Expr, part: Expr, dtype: DType) -> Expr:
 def _quantiles(
     data: ArrayLike, q: Any, axis: Axis, keepdims: bool, where: ArrayLike, skipna: bool, name: str
 ) -> Array:
-    x, fractions = expression(data), np.asarray(q)
+    x, fractions = expression(data), numpy_array(q, "q")
     if x.dtype.kind == "c":
         raise TypeError(f"{name} is not defined for {x.dtype}. Take the real part or the magnitude first.")
     if fractions.dtype.kind not in "biuf" or not ((fractions >= 0) & (fractions <= 1)).all():

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.api.creation import ShapeLike, asarray, full
+from ndfold.api.creation import ShapeLike, full
 from ndfold.api.views import Axes, broadcast_to, expand_dims, moveaxis, sliced
-from ndfold.array import Array, ArrayLike, expression, method, snapshot
+from ndfold.array import Array, ArrayLike, as_lazy, expression, method
 from ndfold.expr import rearranging
 from ndfold.expr.indexing import Shape, checked_axis, checked_shape
 from ndfold.expr.node import cast, common_dtype
-from ndfold.expr.operations import definite
 from ndfold.runtime.bindings import Reshaped
+from ndfold.runtime.intake import numpy_array
 
 
 def _resolved(shape: ShapeLike, x: Array) -> Shape:
@@ -49,7 +49,7 @@ def reshape(x: ArrayLike, /, shape: ShapeLike, order: str = "C", *, copy: bool |
     >>> nf.reshape(nf.arange(6), (-1, 3)).compute().tolist()
     [[0, 1, 2], [3, 4, 5]]
     """
-    given = asarray(x)
+    given = as_lazy(x)
     wanted = _resolved(shape, given)
     if order == "F":
         return reshape(given.T, wanted[::-1], copy=copy).T
@@ -82,7 +82,7 @@ def ravel(x: ArrayLike, /, order: str = "C") -> Array:
     >>> nf.ravel([[1, 2], [3, 4]], order="F").compute()
     array([1, 3, 2, 4])
     """
-    given = asarray(x)
+    given = as_lazy(x)
     strides = (given.T if order == "F" else given)._binding.reshaped_strides((given.size,))
     return reshape(given, -1, order, copy=(given.size > 1 and strides != (1,)) or None)  # as NumPy does
 
@@ -94,12 +94,10 @@ def flatten(x: Array, /, order: str = "C") -> Array:
 
 
 def together(arrays: Iterable[ArrayLike], owner: str) -> list[Array]:
-    """The arrays to be combined. What meets a lazy array may be a buffer that a loop reuses."""
     listed = list(arrays)
     if not listed:
         raise ValueError(f"{owner} needs at least one array.")
-    lazy = any(isinstance(x, Array) for x in listed)
-    return [Array(definite(snapshot(x, owner)) if lazy else expression(x, owner)) for x in listed]
+    return [Array(expression(x, owner)) for x in listed]
 
 
 def concat(arrays: Iterable[ArrayLike], /, axis: int | None = 0) -> Array:
@@ -144,10 +142,10 @@ def roll(x: ArrayLike, /, shift: Axes, axis: Axes | None = None) -> Array:
     >>> nf.roll(nf.arange(5), 2).compute()
     array([3, 4, 0, 1, 2])
     """
-    rolled = asarray(x).copy()
+    rolled = as_lazy(x).copy()
     if axis is None:
         return reshape(roll(rolled.ravel(), shift, 0), rolled.shape, copy=True)
-    for places, along in np.broadcast(shift, axis):
+    for places, along in np.broadcast(numpy_array(shift, "shift"), axis):
         along = checked_axis(along, rolled.ndim)
         if cut := -operator.index(places) % max(rolled.shape[along], 1):
             rolled = concat(
@@ -174,7 +172,7 @@ def tile(x: ArrayLike, repetitions: ShapeLike, /) -> Array:
     >>> nf.tile([1, 2], (2, 2)).compute().tolist()
     [[1, 2, 1, 2], [1, 2, 1, 2]]
     """
-    tiled, counts = asarray(x), checked_shape(repetitions, "repetitions")
+    tiled, counts = as_lazy(x), checked_shape(repetitions, "repetitions")
     tiled = expand_dims(tiled, range(len(counts) - tiled.ndim)).copy()
     for axis, times in enumerate(counts, tiled.ndim - len(counts)):
         tiled = _stretched(tiled, axis, times, inner=False)
@@ -192,8 +190,8 @@ def repeat(x: ArrayLike, repeats: ArrayLike, axis: int | None = None) -> Array:
     >>> nf.repeat([1, 2], 2).compute(), nf.repeat([1, 2], [0, 3]).compute()
     (array([1, 1, 2, 2]), array([2, 2, 2]))
     """
-    given = asarray(x).ravel() if axis is None else asarray(x)
-    along, counts = checked_axis(0 if axis is None else axis, given.ndim), np.asarray(repeats)
+    given = as_lazy(x).ravel() if axis is None else as_lazy(x)
+    along, counts = checked_axis(0 if axis is None else axis, given.ndim), numpy_array(repeats, "repeats")
     length = given.shape[along]
     if counts.size and counts.dtype.kind not in "biu":
         raise TypeError(f"repeats must be integers, not {counts.dtype}.")
@@ -214,7 +212,7 @@ def diff(
     >>> nf.diff([1, 4, 9], prepend=0).compute()
     array([1, 3, 5])
     """
-    values = asarray(x).copy()
+    values = as_lazy(x).copy()
     axis = checked_axis(axis, values.ndim)
     if operator.index(n) < 0:
         raise ValueError(f"diff: n must be at least 0, not {n}.")
@@ -249,10 +247,12 @@ def pad(
     >>> nf.pad([1, 2, 3], (1, 2), mode="reflect").compute()
     array([2, 1, 2, 3, 2, 1])
     """
-    padded = asarray(x).copy()
+    padded = as_lazy(x).copy()
     if mode != "constant" and mode not in PAD_MODES:
         raise ValueError(f"pad: mode must be constant, {', '.join(PAD_MODES)}, not {mode!r}.")
-    widths, fills = (np.broadcast_to(each, (padded.ndim, 2)) for each in (pad_width, constant_values))
+    widths, fills = (
+        np.broadcast_to(numpy_array(each, "pad"), (padded.ndim, 2)) for each in (pad_width, constant_values)
+    )
     for axis, n in enumerate(padded.shape):
         before, after = checked_shape(widths[axis].tolist(), "pad_width")
         if not before + after:

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import numpy as np
 from numpy.typing import DTypeLike
 
-from ndfold.array import ArrayLike, Result, delivered, expression, method, operand
+from ndfold.array import Array, ArrayLike, Result, delivered, expression, method, operand
 from ndfold.expr.dtypes import C128, F64, bounds, is_exact, supported
 from ndfold.expr.node import Expr, Operand, broadcast, cast, coerce, common_dtype, require, scalar
 from ndfold.reductions import conditions, entropies, extremes, moments, pairs, sums
@@ -52,10 +53,15 @@ def _published(
 
     def function(*args: P.args, **kwargs: P.kwargs) -> Result:
         try:
-            signature.bind(*args, **kwargs)
+            bound = signature.bind(*args, **kwargs)
         except TypeError as error:  # Python's own message would name the family
             raise TypeError(f"{function.__name__}(): {error}.") from None
-        return family(declaration, *args, **kwargs)
+        if kwargs.get("out") is None:
+            return family(declaration, *args, **kwargs)
+        for name in bound.arguments.keys() & {"x", "y", "where"}:  # the work is done at once
+            if isinstance(given := bound.arguments[name], np.ndarray):
+                bound.arguments[name] = Array(expression(given, name, share=True))
+        return family(declaration, *bound.args, **bound.kwargs)
 
     whole = inspect.signature(family)
     signature = whole.replace(parameters=list(whole.parameters.values())[1:])

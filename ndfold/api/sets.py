@@ -10,7 +10,6 @@ import numpy as np
 from dask.delayed import delayed
 from numpy.typing import NDArray
 
-from ndfold.api.creation import asarray
 from ndfold.api.delegating import (
     array_of,
     flattened,
@@ -18,9 +17,10 @@ from ndfold.api.delegating import (
     taken_back,
 )
 from ndfold.api.sorting import comparable
-from ndfold.array import Array, ArrayLike
+from ndfold.array import Array, ArrayLike, as_lazy, expression
 from ndfold.errors import ImplicitComputeError, MemoryLimitError
 from ndfold.expr.dtypes import I64
+from ndfold.runtime.execute import keep_values
 from ndfold.runtime.scheduler import current
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
@@ -36,7 +36,7 @@ def isin(x: ArrayLike, values: ArrayLike, /, *, invert: bool = False) -> Array:
     >>> nf.isin([1, 2, 3], [3, 1]).compute()
     array([ True, False,  True])
     """
-    return in_dask("isin", asarray(x), values, invert=invert)
+    return in_dask("isin", as_lazy(x), values, invert=invert)
 
 
 class UniqueAll(NamedTuple):
@@ -123,6 +123,7 @@ def distinct(x: ArrayLike, equal_nan: bool) -> UniqueAll:
         return UniqueAll(
             none.astype(original.dtype), none, array_of(np.empty(original.shape, I64)), none.copy()
         )
+    keep_values([expression(original)])  # the inverse is computed later
     array = comparable(original)
     flat = flattened(array)
     starts = [0, *itertools.accumulate(flat.chunks[0])]

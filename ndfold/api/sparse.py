@@ -13,6 +13,7 @@ from ndfold.expr.indexing import sparse_shape
 from ndfold.expr.node import node
 from ndfold.expr.operations import source
 from ndfold.runtime.execute import gathered, sparse_entries
+from ndfold.runtime.intake import numpy_array
 from ndfold.runtime.sparse.resolver import looks_sparse
 from ndfold.storage.sparse.entries import Entries
 from ndfold.storage.sparse.interchange import from_columns
@@ -42,7 +43,8 @@ def coo(
     >>> s.max(axis=1).compute(), s.nnz
     (array([0., 0.]), 2)
     """
-    lengths, listed, given = sparse_shape(shape), np.asarray(indices), np.asarray(values)
+    lengths, listed = sparse_shape(shape), numpy_array(indices, "indices").copy()
+    given, fill_value = numpy_array(values, "values").copy(), numpy_array(fill_value, "fill_value")[()]
     if not listed.size or (listed.ndim == 1 and len(lengths) == 1):
         listed = listed.reshape(-1, len(lengths)).astype(listed.dtype if listed.size else int)
     if listed.dtype.kind not in "iu":
@@ -65,7 +67,7 @@ def coo(
 
 
 def _entries(x: ArrayLike, what: str, scheduler: Any = None) -> tuple[Sparse, Iterator[Entries]]:
-    found = sparse_entries(expression(x), scheduler)
+    found = sparse_entries(expression(x, share=True), scheduler)
     if found is None:
         raise ValueError(
             f"{what} needs a sparse array, and this one is dense, or no longer has one fill value. "

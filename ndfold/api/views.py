@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ndfold.api.creation import ShapeLike, asarray
-from ndfold.array import Array, ArrayLike, expression, method
+from ndfold.api.creation import ShapeLike
+from ndfold.array import Array, ArrayLike, as_lazy, expression, method
 from ndfold.expr.indexing import broadcast_shapes, checked_axes, checked_axis, checked_shape
 from ndfold.expr.node import broadcast
 
@@ -28,7 +28,7 @@ def transpose(x: ArrayLike, /, axes: Sequence[int] | None = None) -> Array:
     >>> nf.transpose(nf.ones((2, 3, 4)), (2, 0, 1)).shape
     (4, 2, 3)
     """
-    return asarray(x).transpose(axes)
+    return as_lazy(x).transpose(axes)
 
 
 permute_dims = transpose
@@ -42,7 +42,7 @@ def matrix_transpose(x: ArrayLike, /) -> Array:
     >>> nf.matrix_transpose(nf.ones((2, 3, 4))).shape
     (2, 4, 3)
     """
-    return asarray(x).mT
+    return as_lazy(x).mT
 
 
 def swapaxes(x: ArrayLike, axis1: int, axis2: int) -> Array:
@@ -53,7 +53,7 @@ def swapaxes(x: ArrayLike, axis1: int, axis2: int) -> Array:
     >>> nf.swapaxes(nf.ones((2, 3, 4)), 0, -1).shape
     (4, 3, 2)
     """
-    return asarray(x).swapaxes(axis1, axis2)
+    return as_lazy(x).swapaxes(axis1, axis2)
 
 
 def moveaxis(x: ArrayLike, source: Axes, destination: Axes) -> Array:
@@ -64,7 +64,7 @@ def moveaxis(x: ArrayLike, source: Axes, destination: Axes) -> Array:
     >>> nf.moveaxis(nf.ones((2, 3, 4)), 0, -1).shape
     (3, 4, 2)
     """
-    given = asarray(x)
+    given = as_lazy(x)
     moved, places = (checked_axes(_listed(axes), given.ndim) for axes in (source, destination))
     if len(moved) != len(places):
         raise ValueError(f"moveaxis: source {source} and destination {destination} differ in length.")
@@ -86,7 +86,7 @@ def squeeze(x: ArrayLike, /, axis: Axes | None = None) -> Array:
     >>> nf.squeeze(nf.ones((1, 3, 1)), axis=0).shape
     (3, 1)
     """
-    given = asarray(x)
+    given = as_lazy(x)
     ones = [k for k, n in enumerate(given.shape) if n == 1]
     axes = ones if axis is None else checked_axes(axis, given.ndim)
     if not set(axes) <= set(ones):
@@ -102,7 +102,7 @@ def expand_dims(x: ArrayLike, /, axis: Axes = 0) -> Array:
     >>> nf.expand_dims(nf.ones(3), (0, -1)).shape
     (1, 3, 1)
     """
-    given = asarray(x)
+    given = as_lazy(x)
     rank = given.ndim + len(_listed(axis))
     axes = checked_axes(_listed(axis), rank)
     return given[(*(None if k in axes else ALL for k in range(rank)), ...)]
@@ -116,7 +116,7 @@ def flip(x: ArrayLike, /, axis: Axes | None = None) -> Array:
     >>> nf.flip([[1, 2], [3, 4]], axis=1).compute().tolist()
     [[2, 1], [4, 3]]
     """
-    given = asarray(x)
+    given = as_lazy(x)
     axes = checked_axes(axis, given.ndim)
     return given[(*(slice(None, None, -1) if k in axes else ALL for k in range(given.ndim)), ...)]
 
@@ -129,7 +129,7 @@ def unstack(x: ArrayLike, /, *, axis: int = 0) -> tuple[Array, ...]:
     >>> nf.compute(*nf.unstack([[1, 2], [3, 4]], axis=1))
     (array([1, 3]), array([2, 4]))
     """
-    given = asarray(x)
+    given = as_lazy(x)
     axis = checked_axis(axis, given.ndim)
     return tuple(sliced(given, axis, i) for i in range(given.shape[axis]))
 

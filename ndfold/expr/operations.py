@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import ml_dtypes
 import numpy as np
 
-from ndfold.expr.dtypes import I64, DType, bounds, is_exact, supported
+from ndfold.expr.dtypes import F64, FLOAT8, I64, DType, bounds, is_exact, supported
 from ndfold.expr.indexing import Shape, along, dense_strides, point, subscript
 from ndfold.expr.node import (
     Expr,
@@ -47,6 +48,13 @@ def operate(op: str, *operands: Operand) -> Expr:
             (math.inf if x > 0 else -math.inf) if isinstance(x, int) and not low <= x <= high else x
             for x in operands
         )
+    if op in COMPARISONS and arrays[0].dtype in FLOAT8:
+        # Most of these dtypes have no infinity, so a number beyond their range would become NaN.
+        limits = ml_dtypes.finfo(arrays[0].dtype)
+        if any(
+            isinstance(x, int | float) and not float(limits.min) <= x <= float(limits.max) for x in operands
+        ):
+            operands = tuple(cast(x, F64) if isinstance(x, Expr) else x for x in operands)
     if op == "power" and type(operands[1]) in (int, float) and operands[1] in _POWERS:
         dtype = signature(op, (arrays[0].dtype, type(operands[1]).__name__))[1]
         if operands[1] == 2 or not is_exact(dtype):

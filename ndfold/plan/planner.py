@@ -19,6 +19,7 @@ from ndfold.plan.templates import make_passes
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.storage.memory import InMemory
+from ndfold.storage.sliced import Sliced
 
 _WAYS_OUT = {
     "result": ("the result", "Write it to a file with nf.save instead."),
@@ -87,7 +88,9 @@ def make_plan(
     results = -(-sum(size for n, size in sizes.items() if n not in resident) // resources.workers)
     device_room = device_limit - kept * bool(resident)
     # A worker holds its share of the arrays that came with the graph where Dask cannot spill it.
-    sent = {s for work in passes for s in work.stored if remote and isinstance(s, InMemory) and s.travels}
+    sent = {
+        s for work in passes for s in work.stored if remote and isinstance(s, InMemory | Sliced) and s.travels
+    }
     arrived = -(-sum(s.nbytes for s in sent) // resources.workers)
     room = limit - held - arrived - (results if results < limit else 0)
 

@@ -19,6 +19,7 @@ from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import Lazy
 from ndfold.storage.protocol import Stored, Values
 from ndfold.storage.publish import sized
+from ndfold.storage.sliced import Sliced
 from ndfold.storage.staging import Staged
 
 
@@ -59,7 +60,7 @@ def _store_through_file(expr: Expr, values: Values, parent: str | None, **schedu
 
 
 def _overlaps(stored: Stored, values: Values, written: Mapping | None) -> bool:
-    if isinstance(stored, Lazy):  # its tasks may read anything
+    if isinstance(stored, Lazy | Sliced):  # another library's code may read anything
         return True
     if isinstance(stored, InMemory) and may_overlap(stored.values, values):
         return True

@@ -58,7 +58,8 @@ def _pieces(expr: Expr, chunk: Shape) -> tuple[str, Cuts, Mapping[Any, Any]]:
     if plan.refusal:
         raise MemoryLimitError(plan.refusal)
     most = math.prod(chunk)
-    graph = Graph(replace(plan, passes=[(w, _finer(w, split, most)) for w, split in plan.passes]), {})
+    passes = [(work, _finer(work, split, most)) for work, split in plan.passes]
+    graph = Graph(replace(plan, passes=passes), {}, scheduler.resources.remote)
     if plan.threads == resources.threads:
         graph.gate.limit = None
     return graph.collected[0].name, graph.collected[0].cuts, graph.tasks

@@ -1,4 +1,4 @@
-"""The memory of PyTorch, JAX and other DLPack arrays, as sources."""
+"""The memory of PyTorch, JAX and other DLPack arrays."""
 
 from __future__ import annotations
 
@@ -10,12 +10,7 @@ import numpy as np
 
 from ndfold.expr import dtypes
 from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import (
-    checked_shape,
-)
-from ndfold.expr.node import Expr
-from ndfold.expr.operations import source
-from ndfold.storage.memory import InMemory
+from ndfold.storage.protocol import Values
 
 # From dlpack.h: device types, the type codes that NumPy lacks, and where a tensor's code lies.
 _CUDA_DEVICES = (2, 13)
@@ -56,10 +51,8 @@ class _Relabelled:
         return capsule
 
 
-def from_dlpack(data: Any, owner: str = "data") -> Expr:
-    """The memory of a PyTorch, JAX or other DLPack array as a source, with no copy."""
-    if not hasattr(data, "__dlpack__"):
-        raise TypeError(f"{owner}: a {type(data).__name__} has no __dlpack__ method. Use nf.asarray.")
+def shared(data: Any, owner: str) -> Values:
+    """The memory of a PyTorch, JAX or other DLPack array, as a NumPy or CuPy array."""
     if hasattr(data, "resolve_neg"):  # PyTorch's
         data = data.detach().resolve_conj().resolve_neg()  # DLPack has no gradient and no pending sign
     exporter = _Relabelled(data)
@@ -77,5 +70,5 @@ def from_dlpack(data: Any, owner: str = "data") -> Expr:
         raise BufferError(
             f"{owner} cannot be shared through DLPack ({error}). Make it a dense array on the CPU first."
         ) from error
-    checked_shape(values.shape, owner)
-    return source(InMemory(values if exporter.narrow is None else values.view(exporter.narrow), owner))
+    found: Values = values if exporter.narrow is None else values.view(exporter.narrow)
+    return found

@@ -9,10 +9,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+from dask.task_spec import DataNode
+
 from ndfold.backends.discovery import named
 from ndfold.errors import MemoryLimitError
 from ndfold.expr.dtypes import BF16
-from ndfold.expr.node import Expr
+from ndfold.expr.node import Expr, walk
 from ndfold.expr.operations import source
 from ndfold.plan.explain import Explanation, explain
 from ndfold.plan.jobs import Request
@@ -20,6 +22,7 @@ from ndfold.plan.planner import Plan, make_plan
 from ndfold.runtime import clients
 from ndfold.runtime.collection import persisted
 from ndfold.runtime.graph import Graph
+from ndfold.runtime.rereading import keep_pieces, spill_tasks
 from ndfold.runtime.scheduler import Scheduler, current, free_memory
 from ndfold.runtime.selection import selected, supposed
 from ndfold.runtime.sparse.resolver import Resolver
@@ -28,7 +31,8 @@ from ndfold.runtime.work import Output
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.storage.memory import InMemory
-from ndfold.storage.pieces import Persisted
+from ndfold.storage.origins import sources_of
+from ndfold.storage.pieces import Lazy, Persisted, cells
 from ndfold.storage.protocol import Stored, Values
 from ndfold.storage.sparse.entries import Entries, concatenated, nothing
 from ndfold.storage.sparse.sources import Sparse
@@ -57,6 +61,8 @@ class Computation:
             self._scheduler, partial(_densely, **scheduling) if sparse == "run" else None
         )
         if sparse != "done" and any(expr.sparse for expr in exprs):
+            if sparse == "run":
+                keep_values([source(each) for each in varying_sources(*exprs)], **scheduling)
             exprs = self._resolver.resolved(exprs)
         remote = self._scheduler.resources.remote
         # Dask loses the dtype of bfloat16 when it moves a CuPy array.
@@ -128,6 +134,27 @@ class Computation:
         )
         return persisted(dict(zip(keys, futures, strict=True)), made, request.expr.shape, None)
 
+    def keep(self, sources: Sequence[Lazy]) -> None:
+        """Compute the pieces of `sources` that the plan reads, and have all later plans use these values."""
+        graph = Graph(self.plan, {})
+        results = (key for made in graph.collected.values() for key in made.piece_keys())
+        needed = set(walk(results, lambda key: getattr(graph.tasks.get(key), "dependencies", ())))
+        fresh = {
+            each: [i for i, _ in cells(each.cuts) if (each.token, *i) in needed and i not in each.kept]
+            for each in sources
+        }
+        spills = {key: task for each in sources for key, task in spill_tasks(each, fresh[each]).items()}
+        if not (keys := list(spills)):
+            return
+        tasks = graph.tasks | spills
+        if (client := self._scheduler.client) is None:
+            held = list(map(DataNode, keys, self._scheduler.run(tasks, keys, graph.gate, self.plan.threads)))
+        else:
+            progress = self.plan.settings.progress
+            held = clients.run(client, tasks, keys, graph.gate, Summary.of(tasks), progress, keep=True)
+        for each, indices in fresh.items():
+            keep_pieces(each, indices, dict(zip(keys, held, strict=True)))
+
     def _summary(self, graph: Graph) -> Summary:
         if self.plan.settings.verbose:
             print(explain(self.plan, len(graph.tasks)), file=sys.stderr)
@@ -159,6 +186,22 @@ class Computation:
 _NOWHERE = Stored()
 
 
+def keep_values(exprs: Sequence[Expr], later: Sequence[Expr] = (), **scheduling: Any) -> None:
+    """Fix the values of dask arrays that might vary, for work that computes `exprs` now and again.
+
+    Those in the `later` expressions are fixed with them, if they share a task.
+    """
+    if varying := varying_sources(*exprs):
+        keys = {key for each in varying for key in each.graph}
+        linked = [each for each in varying_sources(*exprs, *later) if not keys.isdisjoint(each.graph)]
+        both = [*exprs, *later]
+        Computation(both, [None] * len(both), sparse="done", **scheduling).keep(linked)
+
+
+def varying_sources(*exprs: Expr) -> list[Lazy]:
+    return [each for each in sources_of(*exprs) if isinstance(each, Lazy) and not each.reread]
+
+
 def _densely(expr: Expr, **scheduling: Any) -> Values:
     return Computation([expr], [None], sparse="done", **scheduling).run()[0]
 
@@ -166,7 +209,10 @@ def _densely(expr: Expr, **scheduling: Any) -> Values:
 def sparse_entries(expr: Expr, scheduler: Any = None) -> tuple[Sparse, Iterator[Entries]] | None:
     """An array like `expr` and its entries in order, as they are computed, if it has one fill value."""
     chosen = current(Settings.current(), scheduler)
-    return Resolver(chosen, partial(_densely, scheduler=scheduler)).entries(expr) if expr.sparse else None
+    if not expr.sparse:
+        return None
+    keep_values([source(each) for each in varying_sources(expr)], scheduler=scheduler)
+    return Resolver(chosen, partial(_densely, scheduler=scheduler)).entries(expr)
 
 
 def gathered(like: Sparse, batches: Iterator[Entries]) -> Entries:

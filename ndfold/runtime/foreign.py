@@ -1,17 +1,16 @@
-"""Arrays of other libraries, as sources."""
+"""Dask arrays, as sources."""
 
 from __future__ import annotations
 
 import importlib
 import itertools
 import math
-import os
 import sys
 import uuid
 from typing import Any
 
-import dask.base
 import dask.config
+import dask.core
 import numpy as np
 from dask.task_spec import Alias, Task, TaskRef
 
@@ -23,14 +22,14 @@ from ndfold.expr.indexing import (
     Shape,
     checked_shape,
 )
-from ndfold.expr.node import Expr, scalar, walk
-from ndfold.expr.operations import source, transpose
-from ndfold.runtime.dlpack import from_dlpack
+from ndfold.expr.node import Expr, walk
+from ndfold.expr.operations import source
+from ndfold.runtime.repeatable import is_repeatable
+from ndfold.runtime.spilling import loaded, spilled
 from ndfold.settings import Settings
 from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import Cuts, Lazy, cells, regular_cuts
 from ndfold.storage.protocol import Values, byte_strides
-from ndfold.storage.sparse.interchange import from_foreign, is_foreign
 
 DaskArray = Any  # dask.array is imported only when it is used, as that takes long
 DASK_LABEL = "dask array"
@@ -42,33 +41,6 @@ def dask_array() -> Any:
 
 def is_dask_array(data: object) -> bool:
     return isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ()))
-
-
-def from_data(data: Any, owner: str) -> Expr:
-    """Any library's array, or what `numpy.asarray` takes, as a source."""
-    if isinstance(data, str | os.PathLike):
-        raise TypeError(f"{owner}: {data!r} is not of a numeric dtype. To read a file, use nf.open.")
-    if isinstance(data, np.ma.MaskedArray):
-        raise TypeError(
-            f"{owner}: a mask would be lost. Pass x.filled(np.nan) with skipna=True, "
-            "or x.data with where=~x.mask."
-        )
-    if is_foreign(data):
-        stored, transposed = from_foreign(data)
-        return transpose(source(stored), (1, 0)) if transposed else source(stored)
-    if dask.base.is_dask_collection(data):
-        return from_dask(data, owner)
-    if hasattr(data, "__dlpack__") and not (isinstance(data, np.ndarray) or on_device(data)):
-        return from_dlpack(data, owner)
-    if on_device(data) and data.device.id != 0:
-        raise ValueError(
-            f"{owner} is on GPU {data.device.id}, and a process computes on its first visible GPU."
-        )
-    values = data if on_device(data) else np.asarray(data)
-    if isinstance(data, np.generic):
-        return scalar(data, dtypes.supported(values.dtype, owner))
-    checked_shape(values.shape, owner)
-    return source(InMemory(values, owner))
 
 
 def from_dask(
@@ -98,6 +70,9 @@ def from_dask(
                 f"{owner}: finding the shape of this dask array would compute it, which prevent_unpack "
                 "forbids. Call .compute_chunk_sizes() on it."
             )
+        if not is_repeatable(_optimized(array)):  # its chunks might have other sizes the next time
+            held = array.map_blocks(spilled, meta=example).persist()
+            array = held.map_blocks(loaded, meta=example)
         array = array.copy().compute_chunk_sizes()
     shape = checked_shape(array.shape, owner)
     if not math.prod(shape):
@@ -109,9 +84,14 @@ def from_dask(
     if array.chunks != chunk_lengths(cuts):
         array = array.rechunk(chunk_lengths(cuts), method="tasks")
     token = f"chunk-{uuid.uuid4().hex}"
-    graph = _checked_graph(array, token, cuts, dtype, owner)
+    graph = _optimized(array)
     # The tasks of a peer-to-peer rechunk find each other by name, so they cannot be renamed.
     named = any(isinstance(task, Task) and "shuffle" in type(task).__module__ for task in graph.values())
+    repeatable = not named and is_repeatable(graph)
+    if not named and not repeatable:
+        # Fusing would copy a task that another dask array shares, and the two copies might differ.
+        graph = _optimized(array, fused=False)
+    graph = _checked_graph(array, graph, token, cuts, dtype, owner)
     return source(
         Lazy(
             token,
@@ -125,7 +105,7 @@ def from_dask(
             None if grain == shape else grain,
             steps,
             working_bytes,
-            reread and not named,
+            reread and repeatable,
         )
     )
 
@@ -134,11 +114,20 @@ def chunk_lengths(cuts: Cuts) -> tuple[Shape, ...]:
     return tuple(tuple(b - a for a, b in itertools.pairwise(edges)) for edges in cuts)
 
 
-def _checked_graph(array: DaskArray, token: str, cuts: Cuts, dtype: DType, owner: str) -> dict[Any, Any]:
-    """The tasks that `array` needs, and for each chunk one that holds it to what was declared."""
-    given = array.__dask_graph__()
-    with dask.config.set({"optimization.fuse.active": True}):  # that also makes every task a `Task`
-        graph = dict(array.__dask_optimize__(given, array.__dask_keys__()))
+def _optimized(array: DaskArray, fused: bool = True) -> dict[Any, Any]:
+    """Its graph, in which every task is a `Task`."""
+    given, keys = array.__dask_graph__(), list(dask.core.flatten(array.__dask_keys__()))
+    if not fused:  # Dask fuses no task whose result is asked for
+        given = dict(given.cull(set(keys)))
+        keys = list(given)
+    with dask.config.set({"optimization.fuse.active": True}):
+        return dict(array.__dask_optimize__(given, keys))
+
+
+def _checked_graph(
+    array: DaskArray, graph: dict[Any, Any], token: str, cuts: Cuts, dtype: DType, owner: str
+) -> dict[Any, Any]:
+    """The tasks of `graph` that `array` needs, and for each chunk one that holds it to what was declared."""
     roots = []
     for index, box in cells(cuts):
         key, chunk = (token, *index), (array.name, *index)
@@ -148,7 +137,7 @@ def _checked_graph(array: DaskArray, token: str, cuts: Cuts, dtype: DType, owner
         roots.append(key)
     needed = walk(roots, lambda key: graph[key].dependencies if key in graph else ())
     # Optimising leaves futures out, and a cluster keeps their values only while they are referred to.
-    futures = dict(given) if any(key not in graph for key in needed) else {}
+    futures = dict(array.__dask_graph__()) if any(key not in graph for key in needed) else {}
     return {key: graph.get(key, futures.get(key)) for key in needed if key in graph or key in futures}
 
 

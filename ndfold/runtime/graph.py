@@ -19,13 +19,14 @@ from ndfold.plan.planner import Plan
 from ndfold.plan.splitter import Split, halves
 from ndfold.runtime import tasks
 from ndfold.runtime.gate import Gate
-from ndfold.runtime.rereading import renew
+from ndfold.runtime.rereading import renew, to_spill
 from ndfold.runtime.summary import Stage
 from ndfold.runtime.work import Output, Work
 from ndfold.storage.mapped import as_file
 from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import Cuts, Persisted, cells
 from ndfold.storage.protocol import Stored
+from ndfold.storage.sliced import Sliced
 
 
 class Collected(NamedTuple):
@@ -49,7 +50,9 @@ class Graph:
     expression was last computed.
     """
 
-    def __init__(self, plan: Plan, targets: Mapping[Any, Stored]) -> None:
+    def __init__(self, plan: Plan, targets: Mapping[Any, Stored], sent: bool | None = None) -> None:
+        """`sent` says whether the graph will go to other processes, if not as the plan supposes."""
+        self._sent = plan.resources.remote if sent is None else sent
         self.tasks: dict[Any, Any] = {}
         self.collected: dict[int, Collected] = {}
         self.writers: list[Any] = []  # the keys that must be computed for `targets` to be filled
@@ -59,8 +62,9 @@ class Graph:
         for stored in (*targets.values(), *(each for fused, _ in plan.passes for each in fused.sources)):
             if isinstance(stored, Stored):
                 stored.settle()
+        spilling = to_spill([fused.sources for fused, _ in plan.passes])
         for fused, split in plan.passes:
-            renew(fused.sources, self._held, self.tasks)
+            renew(fused.sources, spilling, self._held, self.tasks)
             _PassTasks(self, fused, split).add()
 
     def add(self, key: Any, function: Any, *args: Any) -> Any:
@@ -85,6 +89,9 @@ class Graph:
             self._held[source] = source.token, source.cuts
             self.tasks.update(source.graph)
             return None
+        if isinstance(source, Sliced) and self._sent and source.travels:
+            self._held[source] = f"array-{uuid.uuid4().hex}", source.cuts
+            return None
         if not self.plan.resources.remote or not isinstance(source, InMemory):
             return source
         file = None if source.on_device else as_file(source.values)
@@ -99,6 +106,8 @@ class Graph:
             key = (name, *index)
             if isinstance(source, InMemory) and key not in self.tasks:
                 self.tasks[key] = DataNode(key, to_host(source.view(place)))
+            elif isinstance(source, Sliced) and key not in self.tasks:
+                self.tasks[key] = DataNode(key, source.load(place))
             yield key, place
 
 

@@ -1,34 +1,94 @@
-"""A copy of a dask array's tasks for each pass.
+"""A dask array's tasks, for a plan that may read it in several passes.
 
 Dask keeps a result until its last user has run. With one set of keys, ``x - x.mean(0)`` would
-therefore hold all of `x` while the mean is found.
+therefore hold all of `x` while the mean is found. So each pass gets its own copy of the tasks or,
+if they might give other values the second time, of tasks that load what the first time spilled.
 """
 
 from __future__ import annotations
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dask.task_spec import Alias, Task, TaskRef
 
-from ndfold.expr.node import Expr
+from ndfold.expr.indexing import Shape
+from ndfold.expr.node import Expr, walk
+from ndfold.runtime.spilling import loaded, spilled
 from ndfold.storage.pieces import Cuts, Lazy, cells
 
+HELD_BYTES = 2**23  # an array of this size may wait in memory
 
-def renew(sources: Sequence[Any], held: dict[Any, tuple[str, Cuts]], tasks: dict[Any, Any]) -> None:
-    """Add copies of a pass's lazy `sources` to `tasks`, and note their names in `held`."""
-    lazy = [source for source in sources if isinstance(source, Lazy) and source.reread]
+
+def to_spill(passes: Sequence[Sequence[Any]]) -> set[Lazy]:
+    """Given the sources of each pass, those that are computed once and would pile up in memory."""
+    once = [[each for each in sources if isinstance(each, Lazy) and not each.reread] for sources in passes]
+    uses = Counter(each for sources in once for each in sources)
+    users = Counter(key for each in uses for key in each.graph) if len(uses) > 1 else Counter[Any]()
+    waits = (any(isinstance(each, Expr) for each in sources) for sources in passes)
+    late = {each for sources, is_late in zip(once, waits, strict=True) if is_late for each in sources}
+    return {
+        each
+        for each, count in uses.items()
+        if each.nbytes > HELD_BYTES
+        and (count > 1 or each in late or any(users[key] > 1 for key in each.graph))
+    }
+
+
+def spill_tasks(source: Lazy, indices: Iterable[Shape]) -> dict[Any, Any]:
+    keys: dict[Any, Any] = {_spill_key(source, index): (source.token, *index) for index in indices}
+    return {key: Task(key, spilled, TaskRef(piece)) for key, piece in keys.items()}
+
+
+def _load_tasks(source: Lazy, indices: Iterable[Shape], name: str) -> dict[Any, Any]:
+    keys: dict[Any, Any] = {(name, *index): _spill_key(source, index) for index in indices}
+    return {key: Task(key, loaded, TaskRef(spill)) for key, spill in keys.items()}
+
+
+def _spill_key(source: Lazy, index: Shape) -> Any:
+    return f"spill-{source.token}", *index
+
+
+def keep_pieces(source: Lazy, indices: Sequence[Shape], results: Mapping[Any, Any]) -> None:
+    """From now on, load these pieces from the `results` of their spill tasks.
+
+    All its pieces get a new name, because a scheduler that knows a key ignores a new task for it.
+    """
+    name, everything = f"chunk-{uuid.uuid4().hex}", [index for index, _ in cells(source.cuts)]
+    pieces: dict[Any, Any] = {(name, *index): (source.token, *index) for index in everything}
+    graph = {key: results[key] for key in (_spill_key(source, index) for index in indices)}
+    graph |= {**source.graph, **{key: Alias(key, old) for key, old in pieces.items()}}
+    graph |= _load_tasks(source, indices, name)
+    needed = set(walk(pieces, lambda key: getattr(graph.get(key), "dependencies", ())))
+    source.token, source.graph = name, {key: task for key, task in graph.items() if key in needed}
+    source.kept = source.kept.union(indices)
+    source.reread = len(source.kept) == len(everything)
+
+
+def renew(
+    sources: Sequence[Any], spilling: set[Lazy], held: dict[Any, tuple[str, Cuts]], tasks: dict[Any, Any]
+) -> None:
+    """Add the tasks for a pass's lazy `sources` to `tasks`, and note their names in `held`."""
+    lazy = [each for each in sources if isinstance(each, Lazy) and (each.reread or each in spilling)]
     if not lazy:
         return
     suffix, start = uuid.uuid4().hex, None
     earlier = [held[source] for source in sources if isinstance(source, Expr) and source in held]
-    if earlier:  # chunks that were read before the earlier passes ended would pile up
+    awaited: list[Any] = [(name, *index) for name, cuts in earlier for index, _ in cells(cuts)]
+    repeated = {source: source.graph for source in lazy}
+    for source in spilling.intersection(lazy):
+        indices = [index for index, _ in cells(source.cuts)]
+        spills = spill_tasks(source, indices)
+        tasks.update({**source.graph, **spills})
+        awaited += spills  # which has Dask spill each chunk soon, and not when it is first loaded
+        repeated[source] = _load_tasks(source, indices, source.token)
+    if awaited:  # chunks that were read before the earlier passes ended would pile up
         start = f"ready-{suffix}"
-        awaited = (TaskRef((name, *index)) for name, cuts in earlier for index, _ in cells(cuts))
-        tasks[start] = Task(start, _last, *awaited, None)
-    for source in lazy:
-        tasks.update(_copied(source.graph, suffix, start))
+        tasks[start] = Task(start, _last, *map(TaskRef, awaited), None)
+    for source, graph in repeated.items():
+        tasks.update(_copied(graph, suffix, start))
         held[source] = _renamed(source.token, suffix), source.cuts
 
 

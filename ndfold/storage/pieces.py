@@ -101,7 +101,9 @@ class Lazy(Persisted):
     grain: Shape | None = None
     steps: tuple[str, ...] = ()  # what dask.array does in `graph`, for `explain`
     working_bytes: int = 0  # what one of those tasks is known to need
-    reread: bool = True  # each pass computes them again, so that none is held for a later one
+    # Each pass computes them again, so that none is held for a later one. Otherwise they are computed once.
+    reread: bool = True
+    kept: frozenset[Shape] = frozenset()  # the pieces that have been computed once and for all
 
     def handle_bytes(self, box_bytes: int) -> int:
         return self.working_bytes

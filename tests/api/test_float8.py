@@ -101,3 +101,8 @@ def test_softmax_and_pairs(backend, dtype):
 def test_on_a_cluster(client, dtype):
     values = np.array([[1, 2], [8, 4]]).astype(dtype)
     assert_same(nf.asarray(values).max(axis=0).compute(), values[1])
+
+
+def test_a_number_beyond_the_range_compares_as_itself(dtype):
+    x = nf.asarray([1, 2], dtype=dtype)
+    assert all(nf.compute(*(each.all() for each in (x < 10**39, x > -1e9, x != 1e39, x < np.inf))))

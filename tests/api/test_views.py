@@ -6,7 +6,6 @@ import scipy.sparse
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
-from ndfold.array import SNAPSHOT_BYTES
 from ndfold.expr.node import nodes
 
 VIEWS = [
@@ -151,10 +150,3 @@ def test_a_reused_buffer(step):
         lazy, mirror = step(lazy, buffer), step(mirror, buffer)
     buffer[:] = -1
     assert_array_equal(lazy.compute(), mirror)
-
-
-def test_large_operands_and_memory_maps_are_not_copied(tmp_path):
-    for data in np.zeros(SNAPSHOT_BYTES + 1, "u1"), np.memmap(tmp_path / "m", "u1", "w+", shape=4):
-        x = nf.ones((), "u1") + data
-        data[0] = 5
-        assert int(x[0]) == 6

@@ -69,7 +69,7 @@ def test_chunks_that_are_not_what_they_should_be_are_refused():
 
 @pytest.mark.parametrize("scheduler", ["sync", "threads"])
 @pytest.mark.parametrize("chunks", [(256, 4096), (2**13, 128)])
-def test_a_later_pass_reads_again_and_holds_few_chunks(scheduler, chunks):
+def test_a_later_pass_holds_few_chunks(scheduler, chunks):
     alive, counts, lock = weakref.WeakValueDictionary(), [], threading.Lock()
 
     def read(block_id):
@@ -84,7 +84,7 @@ def test_a_later_pass_reads_again_and_holds_few_chunks(scheduler, chunks):
     x = nf.asarray(d)
     got = (x - x.mean()).norm2().compute(scheduler=scheduler, num_workers=2)
     assert got == pytest.approx(2**12.5 * np.arange(32).std())
-    assert len(counts) == 2 * 32
+    assert len(counts) == 32
     assert max(counts) <= 4
 
 

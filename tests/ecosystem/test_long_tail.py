@@ -251,3 +251,24 @@ def test_storing_over_what_dask_array_reads():
     expected = z[::-1].copy()
     nf.store(nf.sort(nf.asarray(z, chunks=(100, -1)))[::-1], z)
     np.testing.assert_array_equal(z, expected)
+
+
+@pytest.mark.parametrize("chunks", [1, None])
+@pytest.mark.parametrize(
+    ("name", "dtype", "fitting", "next_term"),
+    [
+        ("cumsum", "i8", [2**62, -(2**62), 2**62, 2**62 - 1], 1),
+        ("cumsum", "i8", [-(2**62), -(2**62)], -1),
+        ("cumsum", "u8", [2**63, 2**63 - 1], 1),
+        ("cumsum", "i1", [100, 27], 1),
+        ("cumprod", "i8", [-(2**31), 2**32], -1),
+        ("cumprod", "u8", [2**32, 2**31], 2),
+        ("cumprod", "i1", [-2, 64], 2),
+    ],
+)
+def test_running_integers_are_exact_or_raise(name, dtype, fitting, next_term, chunks):
+    function, values = getattr(nf, name), np.array([*fitting, next_term, 0], dtype)
+    found = function(nf.asarray(values[:-2], chunks), dtype=dtype).compute()
+    assert found.tolist() == getattr(np, name)(np.array(fitting, object)).tolist()
+    with pytest.raises(OverflowError, match=name):
+        function(nf.asarray(values, chunks), dtype=dtype).compute()

@@ -1,0 +1,43 @@
+"""Telling whether a dask array's tasks give the same values each time that they run.
+
+Only reading and NumPy's arithmetic are trusted to. A user's function may draw random numbers, and no
+look at it could show that it does not.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+_PACKAGES = {"builtins", "operator", "_operator", "functools", "toolz", "cytoolz", "copyreg", "cloudpickle"}
+_PACKAGES |= {"numpy", "ml_dtypes", "dask", "xarray", "ndfold"}
+# Objects that stand for stored data, or for work of ours on it. What they hold need not be looked at.
+_DATA = ("zarr.", "h5py.", "netCDF4.", "tensorstore", "xarray.core.indexing", "distributed.client", "ndfold.")
+
+
+def is_repeatable(graph: Mapping[Any, Any]) -> bool:
+    """Pickling visits every function and object that a task holds, however deeply, so it does the looking."""
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            _Inspector(nowhere).dump(list(graph.values()))
+    except Exception:  # whatever cannot be pickled is not known to be harmless either
+        return False
+    return True
+
+
+class _Inspector(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        is_code = isinstance(value, type | FunctionType | BuiltinFunctionType)
+        module = getattr(value if is_code else type(value), "__module__", None) or "builtins"
+        if isinstance(value, np.ufunc) and vars(np).get(value.__name__) is not value:
+            module = "another ufunc"  # numpy.frompyfunc makes one of any function
+        elif not is_code and (isinstance(value, np.ndarray | np.ufunc) or module.startswith(_DATA)):
+            return tuple, ()
+        if module.partition(".")[0] not in _PACKAGES or "random" in module:
+            raise TypeError(f"{module} may give other values the next time.")
+        return super().reducer_override(value)

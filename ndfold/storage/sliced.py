@@ -1,0 +1,133 @@
+"""Another library's open array, such as one of zarr, h5py, netCDF4 or tensorstore, read by slicing it."""
+
+from __future__ import annotations
+
+import pickle
+import threading
+import uuid
+from contextlib import nullcontext
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from ndfold.expr.dtypes import DType, supported
+from ndfold.expr.indexing import Box, Shape, checked_shape
+from ndfold.storage.memory import PIECE_BYTES
+from ndfold.storage.pieces import Cuts, regular_cuts, tile_shape
+from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
+
+_THREAD_SAFE = ("zarr", "h5py", "tensorstore")
+# Any other library reads on one thread at a time. netCDF4 needs that even of different files.
+_ONE_AT_A_TIME = threading.RLock()
+_REFERENCE_BYTES = 2**18  # an array whose pickle is longer holds its values, and not just where they are
+_CHUNK_COPIES = 20  # zarr decodes ten chunks at once, and holds each both compressed and decoded
+
+
+def is_sliceable(data: Any) -> bool:
+    """Whether it has a shape, a dtype and slices, and may not be in memory."""
+    if not (hasattr(type(data), "__getitem__") and hasattr(data, "shape") and hasattr(data, "dtype")):
+        return False
+    # Arrays that compute, as those of pandas do, are in memory. xarray knows whether its own are.
+    computes = hasattr(type(data), "__array_ufunc__") or hasattr(type(data), "__array_interface__")
+    return not (computes and getattr(data, "_in_memory", True))
+
+
+class Sliced(Stored, Handle):
+    """Nothing is read until a task needs it, so the array must stay open."""
+
+    def __init__(self, array: Any, owner: str = "data") -> None:
+        if hasattr(array, "aszarr"):  # tifffile's series, whose items are pages and not pixels
+            import zarr  # only now: it is slow to import
+
+            array = zarr.open_array(array.aszarr(level=0), mode="r")
+        self._array, self._library = array, type(array).__module__.partition(".")[0]
+        self.label, self.token = f"{self._library} {type(array).__name__}", uuid.uuid4().hex
+        self.dtype = supported(_dtype(array), owner)
+        self.shape = checked_shape(array.shape, owner)
+        self.strides, self.grain = byte_strides(self.shape, self.dtype), _chunks(array, len(self.shape))
+        # tensorstore counts positions from an origin, which a slice moves.
+        self._origin = tuple(array.origin) if self._library == "tensorstore" else (0,) * len(self.shape)
+
+    @cached_property
+    def travels(self) -> bool:
+        """Whether workers must be sent its values, because they cannot open it for themselves."""
+        try:
+            cloudpickle.dump(self._array, _ShortFile())
+        except (pickle.PicklingError, TypeError, ValueError, NotImplementedError, OverflowError):
+            return True
+        return self._library == "tensorstore" and "memory" in repr(self._array.kvstore)
+
+    @cached_property
+    def cuts(self) -> Cuts:
+        """The pieces in which it is sent."""
+        order, elements = range(len(self.shape)), PIECE_BYTES // self.dtype.itemsize
+        return regular_cuts(self.shape, tile_shape(self.shape, self.grain, order, elements))
+
+    def may_read(self, path: str) -> bool:
+        return True
+
+    def handle_bytes(self, box_bytes: int) -> int:
+        """The slice with its mask, and the chunks that the library decodes for it."""
+        chunk = int(np.prod(self.grain)) * self.dtype.itemsize if self.grain else 0
+        return 2 * box_bytes + min(_CHUNK_COPIES * chunk, 2 * max(box_bytes, chunk))
+
+    def open(self) -> Handle:
+        return self
+
+    def read(self, box: Box, out: Values) -> None:
+        key = tuple(slice(r[0] + at, r[-1] + at + 1, r.step) for r, at in zip(box, self._origin, strict=True))
+        try:
+            with nullcontext() if self._library in _THREAD_SAFE else _ONE_AT_A_TIME:
+                values = np.asanyarray(self._array[key or ...])
+        except Exception as error:
+            error.add_note(f"ndfold reads a {self.label} when it computes, so it must still be open then.")
+            raise
+        if values is np.ma.masked:  # a masked scalar has no dtype of its own
+            values = np.ma.masked_all((), self.dtype)
+        if values.shape != out.shape or not np.can_cast(values.dtype, self.dtype):
+            raise ValueError(
+                f"A slice of the {self.label} has shape {values.shape} and dtype {values.dtype}, where "
+                f"{out.shape} and {self.dtype} were expected. Has the array changed?"
+            )
+        out[...] = values
+        if np.ma.is_masked(values):
+            if self.dtype.kind not in "fc":
+                raise TypeError(
+                    f"The {self.label} has masked values, and {self.dtype} has no NaN to stand for them. "
+                    "Open its file with nf.open, or turn its masking off."
+                )
+            out[np.ma.getmaskarray(values)] = np.nan
+
+
+def _dtype(array: Any) -> DType:
+    if hasattr(array, "set_auto_scale"):
+        # netCDF4 names the stored dtype, and its slices may be unpacked. An empty one tells which.
+        array = np.asanyarray(array[(slice(0),) * array.ndim or ...])
+    found: DType = np.dtype(getattr(array.dtype, "numpy_dtype", array.dtype))
+    return found
+
+
+def _chunks(array: Any, rank: int) -> Shape | None:
+    """The shape of its stored chunks, under the name that its library gives that."""
+    if hasattr(array, "chunk_layout"):
+        found = array.chunk_layout.read_chunk.shape
+    elif hasattr(array, "chunking"):
+        found = array.chunking()
+    else:
+        found = getattr(array, "chunks", None) or getattr(array, "encoding", {}).get("chunksizes")
+    is_shape = isinstance(found, tuple | list) and all(isinstance(n, Integral) and int(n) > 0 for n in found)
+    return tuple(map(int, found)) if is_shape and len(found) == rank else None
+
+
+class _ShortFile:
+    """Stops a pickle that grows long, before it has copied much."""
+
+    _left = _REFERENCE_BYTES
+
+    def write(self, data: Any) -> None:
+        self._left -= memoryview(data).nbytes
+        if self._left < 0:
+            raise OverflowError
