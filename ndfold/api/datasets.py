@@ -32,7 +32,7 @@ def open_dataset(
     group : str, optional
         A group inside the file.
     decode : bool
-        Apply ``scale_factor``, ``add_offset``, ``_FillValue`` and ``missing_value``.
+        Follow the CF conventions: unpack the values, and give NaN for those that are missing.
     storage_options : dict, optional
         For fsspec, if `path` is the URL of a Zarr store.
     **options

@@ -39,8 +39,9 @@ def open(
 ) -> Array:
     """An array in a .npy, .npz, safetensors, Zarr, HDF5, NetCDF, ND4J, Matrix Market, FROSTT or raw file.
 
-    Only headers are read, except that a FROSTT .tns file is scanned for its shape. These give a sparse
-    array: .mtx files of coordinates and .tns files, either of which may end in .gz; the .npz files of
+    Only headers are read, except that a FROSTT .tns file is scanned for its shape, short arrays of times
+    are searched for NaT, and coordinates that joined files share are compared. These give a sparse
+    array: .mtx files of coordinates and .tns files, either of which may be compressed; the .npz files of
     SciPy and pydata/sparse; and a sparse array that `save` wrote to Zarr. All but the last are sorted
     when first computed on, in Dask's ``temporary-directory`` if they do not fit in memory.
 
@@ -55,7 +56,7 @@ def open(
     stack : bool
         Join them along a new axis instead.
     decode : bool
-        Apply ``scale_factor``, ``add_offset``, ``_FillValue`` and ``missing_value``, as xarray does.
+        Follow the CF conventions: unpack the values, and give NaN for those that are missing.
     dtype, shape, offset, order : optional
         A `dtype` reads the file as raw binary. One length of `shape` may be -1. Without an
         `offset`, in bytes, the array must fill the file.
@@ -87,10 +88,11 @@ def open(
 
 
 def open_all(path: Paths, *, decode: bool = True, storage_options: Options = None) -> dict[str, Array]:
-    """Every numeric array in a file, by name. Only headers are read.
+    """Every numeric array in a file, by name.
 
     The array of a format that holds just one is named after the file. Of several files, those
-    with the same name are joined along their first axis. The parameters are `open`'s.
+    with the same name are joined along their first axis, and one that all share, such as a latitude,
+    is given once. The parameters are `open`'s.
 
     Examples
     --------
@@ -207,7 +209,8 @@ def store(
 
     `x` is broadcast to the region. If it reads the target, the new values are all computed
     before any is written, which gives NumPy's result. A store into a file that is interrupted is
-    finished when the file is next opened.
+    finished when the file is next opened. If `x` reads a file that another process has stored into
+    since it was opened, `SourceChangedError` is raised and nothing is written.
 
     Parameters
     ----------

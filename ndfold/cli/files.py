@@ -60,7 +60,7 @@ def add_opening(parser: Parser) -> None:
         "--no-decode",
         dest="decode",
         action="store_false",
-        help="ignore scale_factor, add_offset and fill values",
+        help="use the stored values: unpack nothing, and take none for missing",
     )
     group.add_argument(
         "--raw", metavar="DTYPE", type=dtype, help="read bare values, such as float32 or '>i2'"

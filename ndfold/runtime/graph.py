@@ -25,7 +25,7 @@ from ndfold.runtime.work import Output, Work
 from ndfold.storage.mapped import as_file
 from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import Cuts, Persisted, cells
-from ndfold.storage.protocol import Stored
+from ndfold.storage.protocol import Checksummed, Stored
 from ndfold.storage.sliced import Sliced
 
 
@@ -58,6 +58,7 @@ class Graph:
         self.writers: list[Any] = []  # the keys that must be computed for `targets` to be filled
         self.plan, self.gate, self.targets = plan, Gate(plan.threads), targets
         self.stages: list[Stage] = []
+        self.verified: dict[Checksummed, Any] = {}  # the key of the task that verifies each
         self._held: dict[Any, tuple[str, Cuts]] = {}  # the sources that come in pieces
         for stored in (*targets.values(), *(each for fused, _ in plan.passes for each in fused.sources)):
             if isinstance(stored, Stored):
@@ -157,6 +158,24 @@ class _PassTasks:
                 self.graph.writers.append(key)
         for number, made in self.collected.items():
             self.graph.register(self.products[number], made)
+        if any(getattr(source, "has_checksums", False) for source in self.fused.sources):
+            self.verify()
+
+    def verify(self) -> None:
+        """Add a task for each checksum that no leaf can finish, and have the last leaf wait for them."""
+        fused, awaited = self.fused, dict[Any, None]()
+        whole = tuple(map(range, fused.routine.shape))
+        for read, picks in fused.routine.reads:
+            for number, box in reached(fused.sources, read, footprint(picks, whole, windowed=True)):
+                source = fused.sources[number]
+                for each in source.checksums(box) if isinstance(source, Stored) else ():
+                    if each not in self.graph.verified:
+                        key = self.name("verify"), len(self.graph.verified)
+                        self.graph.verified[each] = self.graph.add(key, tasks.verify, each, self.graph.gate)
+                    awaited[self.graph.verified[each]] = None
+        if awaited and self.leaves:
+            leaf = self.leaf_name, *next(reversed(self.leaves.values()))
+            self.graph.add(leaf, tasks.last, *map(TaskRef, awaited), self.graph.tasks[leaf])
 
     def subtree(self, span: Box) -> Any:
         if span in self.leaves:

@@ -17,6 +17,7 @@ from dask.task_spec import Alias, Task, TaskRef
 from ndfold.expr.indexing import Shape
 from ndfold.expr.node import Expr, walk
 from ndfold.runtime.spilling import loaded, spilled
+from ndfold.runtime.tasks import last
 from ndfold.storage.pieces import Cuts, Lazy, cells
 
 HELD_BYTES = 2**23  # an array of this size may wait in memory
@@ -86,7 +87,7 @@ def renew(
         repeated[source] = _load_tasks(source, indices, source.token)
     if awaited:  # chunks that were read before the earlier passes ended would pile up
         start = f"ready-{suffix}"
-        tasks[start] = Task(start, _last, *map(TaskRef, awaited), None)
+        tasks[start] = Task(start, last, *map(TaskRef, awaited), None)
     for source, graph in repeated.items():
         tasks.update(_copied(graph, suffix, start))
         held[source] = _renamed(source.token, suffix), source.cuts
@@ -101,16 +102,12 @@ def _copied(graph: Mapping[Any, Any], suffix: str, start: str | None) -> dict[An
         if isinstance(task, Alias):
             copy[name] = Alias(name, names.get(task.target, task.target))
         elif start is not None and not any(each in names for each in task.dependencies):
-            copy[name] = Task(name, _last, TaskRef(start), task)
+            copy[name] = Task(name, last, TaskRef(start), task)
         else:  # a bare list or dict of results takes no new key, so it is wrapped in a task
-            task = task if type(task) is Task else Task(key, _last, task)
+            task = task if type(task) is Task else Task(key, last, task)
             copy[name] = task.substitute(names, key=name)
     return copy
 
 
 def _renamed(key: Any, suffix: str) -> Any:
     return (f"{key[0]}-{suffix}", *key[1:]) if isinstance(key, tuple) else f"{key}-{suffix}"
-
-
-def _last(*values: Any) -> Any:
-    return values[-1]

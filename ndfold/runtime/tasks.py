@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
@@ -19,11 +20,12 @@ from ndfold.plan.memory import state_buffers, workspace_bytes
 from ndfold.plan.splitter import halves
 from ndfold.runtime.access import Access
 from ndfold.runtime.feeding import Handles
+from ndfold.runtime.gate import Gate
 from ndfold.runtime.meter import TALLY, metered
 from ndfold.runtime.strips import Strips
 from ndfold.runtime.work import Output, Work
 from ndfold.storage.pieces import Pieces
-from ndfold.storage.protocol import Handle, Values
+from ndfold.storage.protocol import Checksummed, Handle, Values
 
 # The states of a task's output blocks, one a row, unless it finished them; and its pieces of the
 # direct outputs, then of the finished ones.
@@ -53,6 +55,15 @@ def join(output: Output, shape: Shape, boxes: Sequence[Box], *pieces: Values) ->
     for box, piece in zip(boxes, pieces, strict=True):
         whole[tuple(map(as_slice, box))] = piece
     return whole
+
+
+def verify(checksummed: Checksummed, gate: Gate) -> None:
+    checksummed.verify(gate.check)
+
+
+def last(*values: Any) -> Any:
+    """The last argument. A task that calls this waits for the others."""
+    return values[-1]
 
 
 def without_pieces(result: Yield) -> Yield:

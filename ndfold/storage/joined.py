@@ -17,7 +17,7 @@ import numpy as np
 from ndfold.expr.dtypes import F32, FLOAT8, DType
 from ndfold.expr.indexing import Box, Shape, checked_axis, checked_shape, slowest_first
 from ndfold.storage.pieces import overlaps, tile_shape
-from ndfold.storage.protocol import Handle, Stored, Values
+from ndfold.storage.protocol import Checksummed, Handle, Stored, Values
 
 _OPEN_PARTS = 2  # that one task keeps open
 _BUNDLE = 64  # parts that are pickled together
@@ -85,6 +85,8 @@ class Joined(Stored):
         self.label, self.shape = seam.label, checked_shape(seam.shape, seam.label)
         self.parts, self.dtype = _Parts(tuple(parts)), common_dtype([part.dtype for part in parts])
 
+        self.has_checksums = any(part.has_checksums for part in parts)
+
         model = max(parts, key=lambda part: part.nbytes)
         if stack:
             self.strides = seam.put(model.strides, sum(model.strides) * max(model.shape, default=1) + 1)
@@ -110,6 +112,18 @@ class Joined(Stored):
     def files(self) -> tuple[str, ...]:
         return tuple(file for part in self.parts for file in part.files)
 
+    def checksums(self, box: Box) -> list[Checksummed]:
+        return [
+            each for number, within, _ in self.overlaps(box) for each in self.parts[number].checksums(within)
+        ]
+
+    def overlaps(self, box: Box) -> Iterator[tuple[int, Box, Any]]:
+        """For each part that a box touches: its number, the shared box within it, and that within `box`."""
+        axis = self.seam.axis
+        cuts: Any = tuple(self.seam.edges if k == axis else (0, n) for k, n in enumerate(self.shape))
+        for index, within, place in overlaps(cuts, box):
+            yield index[axis], within[:axis] + within[axis + 1 :] if self.seam.stack else within, place
+
     def handle_bytes(self, box_bytes: int) -> int:
         converted = any(part.dtype != self.dtype for part in self.parts)
         return _OPEN_PARTS * max(part.handle_bytes(box_bytes) for part in self.parts) + converted * box_bytes
@@ -128,21 +142,19 @@ def common_dtype(given: Sequence[DType]) -> DType:
 class _OpenJoined(Handle):
     def __init__(self, joined: Joined) -> None:
         self._joined = joined
-        self._cuts: Any = tuple(
-            joined.seam.edges if axis == joined.seam.axis else (0, n) for axis, n in enumerate(joined.shape)
-        )
         self._opened: dict[int, Handle] = {}
 
     def read(self, box: Box, out: Values) -> None:
-        axis = self._joined.seam.axis
-        for index, within, place in overlaps(self._cuts, box):
-            part, values = self._joined.parts[index[axis]], out[place]
-            if self._joined.seam.stack:
-                within, values = within[:axis] + within[axis + 1 :], values.squeeze(axis)
+        seam = self._joined.seam
+        for number, within, place in self._joined.overlaps(box):
+            part, values = (
+                self._joined.parts[number],
+                out[place].squeeze(seam.axis) if seam.stack else out[place],
+            )
             if part.dtype == values.dtype:
-                self._handle(index[axis]).read(within, values)
+                self._handle(number).read(within, values)
             else:
-                self._handle(index[axis]).read(within, unconverted := np.empty(values.shape, part.dtype))
+                self._handle(number).read(within, unconverted := np.empty(values.shape, part.dtype))
                 values[...] = unconverted
 
     def _handle(self, number: int) -> Handle:

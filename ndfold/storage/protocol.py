@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -73,6 +73,16 @@ class Description(NamedTuple):
         return self.name is not None and self.dimensions == (self.name.rpartition("/")[2],)
 
 
+class Checksummed:
+    """Bytes with one checksum for them all, which no reader of a part can check."""
+
+    is_checked_by_readers = True  # it is short, or can only be read from its start
+
+    def verify(self, interrupt: Callable[[], None] = lambda: None) -> None:
+        """Read them all, and raise if they are damaged. `interrupt` is called often, and may raise."""
+        raise NotImplementedError
+
+
 class Stored:
     """An array that can be read or written."""
 
@@ -84,6 +94,7 @@ class Stored:
     grain: Shape | None = None  # the shape of the chunks in which it is decoded or encoded, if any
     on_device = False  # its values are in a GPU's memory
     sparse = False
+    has_checksums = False  # `checksums` may give some
     write_elements: int = 0  # it is slow to write in boxes smaller than this
     description = Description()
 
@@ -115,6 +126,10 @@ class Stored:
     def reshaped(self, shape: Shape) -> Stored | None:
         """The same elements in C order, if other strides are all that it takes."""
         return None
+
+    def checksums(self, box: Box) -> list[Checksummed]:
+        """What to verify along with reading a box. Reading a small part of something verifies nothing."""
+        return []
 
     def settle(self) -> None:
         """Wait for what any stream of a device is still doing to it. Tasks have streams of their own."""

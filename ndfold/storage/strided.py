@@ -13,7 +13,7 @@ import numpy as np
 from ndfold.expr.dtypes import NARROW, DType, supported, unsigned
 from ndfold.expr.indexing import Box, Shape, dense_strides, slowest_first
 from ndfold.storage.blobs import Blob, Channel, LocalFile
-from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
+from ndfold.storage.protocol import Checksummed, Handle, Stored, Values, byte_strides
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,13 @@ class Strided(Stored):
             stored, vars(self)["narrow"] = unsigned(dtype).newbyteorder("S"), dtype
         token = (self.blob, self.offset, self.shape, str(stored), str(dtype), self.strides)
         vars(self).update(stored_dtype=stored, dtype=dtype, token=token)
+        vars(self)["has_checksums"] = (
+            isinstance(self.blob, Checksummed) and not self.blob.is_checked_by_readers
+        )
+
+    def checksums(self, box: Box) -> list[Checksummed]:
+        is_most = 2 * math.prod(map(len, box)) >= math.prod(self.shape)
+        return [self.blob] if isinstance(self.blob, Checksummed) and self.has_checksums and is_most else []
 
     @property
     def files(self) -> tuple[str, ...]:

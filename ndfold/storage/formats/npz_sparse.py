@@ -101,6 +101,9 @@ class SparseArchive(Unordered):
         return math.prod(self._arrays["data"].shape)
 
     def batches(self) -> Iterator[Entries]:
+        for array in self._arrays.values():
+            for member in array.checksums(tuple(map(range, array.shape))):
+                member.verify()
         handles: dict[Any, Any] = {}
         with ExitStack() as closing:
 

@@ -15,15 +15,16 @@ import threading
 import weakref
 import zlib
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ndfold.errors import FormatError
 from ndfold.storage.blobs import Blob, Channel
 from ndfold.storage.drafts import temporary_directory
+from ndfold.storage.protocol import Checksummed
 
-CHECKED_BYTES = 2**25  # a larger stored member is shared among tasks, so none could finish its CRC
+CHECKED_BYTES = 2**20  # a larger stored member may be shared among tasks, so none could finish its CRC
 MIN_SPACING = 2**20  # between snapshots, in inflated bytes
 MEMBER_SNAPSHOTS = 256
 MAX_SNAPSHOTS = 512  # in a process. Each holds zlib's 40 KiB and part of a piece.
@@ -34,7 +35,7 @@ _STEP = 2**18  # inflated bytes taken from it at once
 
 
 @dataclass(frozen=True)
-class Member(Blob):
+class Member(Blob, Checksummed):
     archive: Blob
     name: str
     start: int
@@ -44,6 +45,7 @@ class Member(Blob):
     deflated: bool
 
     def __post_init__(self) -> None:
+        vars(self)["is_checked_by_readers"] = self.deflated or self.full_size <= CHECKED_BYTES
         if not self.deflated:
             vars(self).update(max_gap=self.archive.max_gap, staging_bytes=self.archive.staging_bytes)
 
@@ -67,6 +69,18 @@ class Member(Blob):
     def damaged(self, cause: object) -> FormatError:
         return FormatError(f"{self.label} is damaged ({cause}).")
 
+    def verify(self, interrupt: Callable[[], None] = lambda: None) -> None:
+        if self.is_checked_by_readers or (progress := _progress(self)).verified:
+            return
+        buffer, crc = memoryview(bytearray(self.staging_bytes)), 0
+        with self.open() as channel:
+            for start in range(0, self.size, len(buffer)):
+                interrupt()
+                channel.read(part := buffer[: self.size - start], [start], len(part))
+                crc = zlib.crc32(part, crc)
+        self.check(self.size, crc)
+        progress.verified = True
+
     def check(self, position: int, crc: int) -> None:
         """`crc` is that of everything before `position`."""
         if position == self.size and crc != self.crc:
@@ -84,7 +98,7 @@ class _Window(Channel):
     def read(self, packed: memoryview, offsets: Iterable[int], span: int) -> None:
         member, starts = self._member, list(offsets)
         self._archive.read(packed, [member.start + start for start in starts], span)
-        if member.size > CHECKED_BYTES:
+        if not member.is_checked_by_readers:
             return
         if not self._checked and 0 < starts[0] <= _PIECE:  # readers of values pass over the header
             header = memoryview(bytearray(starts[0]))
@@ -123,6 +137,7 @@ class _Progress:
         self.spacing = max(MIN_SPACING, -(-size // MEMBER_SNAPSHOTS))
         self.snapshots: dict[int, _Cursor] = {}  # by position // spacing
         self.allowance = 2 * size  # bytes that may yet be skipped. Reading earns more.
+        self.verified = False
         self.unpacked: _Unpacked | None = None
         self.travelling = threading.Lock()  # so that one thread goes far, and the others use its snapshots
 
