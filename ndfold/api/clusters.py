@@ -42,6 +42,6 @@ def cluster(name_or_yaml: str | os.PathLike[str] = "laptop", **overrides: Any) -
     np.int64(10)
     """
     config = configs.load(name_or_yaml, overrides)
-    from ndfold.runtime.clusters.starting import start  # only now, as it needs distributed
+    from ndfold.runtime.clusters.starting import start  # only now, as distributed is slow to import
 
     return start(config)

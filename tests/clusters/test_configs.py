@@ -85,7 +85,6 @@ def test_a_file_is_only_data(text, message, tmp_path):
 @pytest.mark.parametrize(
     ("name", "module", "package"),
     [
-        ("laptop", "distributed", r"ndfold\[distributed\]"),
         ("gpu", "dask_cuda", r"ndfold\[cuda12\]"),
         ("slurm", "dask_jobqueue", r"ndfold\[slurm\]"),
     ],

@@ -127,14 +127,6 @@ def test_a_scheduler_without_routes_computes_and_serves_no_page(small_cluster):
             site.text("ndfold")
 
 
-def test_a_scheduler_without_its_optional_packages_serves_the_page(small_cluster, monkeypatch):
-    for name in ("bokeh", "prometheus_client"):
-        monkeypatch.setitem(sys.modules, name, None)
-    with small_cluster() as (client, site):
-        assert nf.arange(5).sum().compute(scheduler=client) == 10
-        assert site.data()["endings"]["done"] == 1
-
-
 def test_a_task_that_finishes_twice_counts_once():
     ledger = Ledger()
     ledger.begin("span", "client", SUMMARY)
@@ -151,3 +143,8 @@ def test_the_history_is_bounded_and_the_totals_are_not():
     figures = ledger.figures()
     assert [int(c["span"]) for c in figures["recent"]] == list(reversed(range(HISTORY, 2 * HISTORY)))
     assert figures["endings"]["done"] == 2 * HISTORY
+
+
+@pytest.mark.parametrize("page", ["status", "workers", "tasks", "system", "graph", "groups"])
+def test_dasks_own_pages_are_drawn_by_bokeh(site, page):
+    assert "Bokeh.safely" in site.text(page)

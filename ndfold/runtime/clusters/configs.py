@@ -25,7 +25,7 @@ class Kind(NamedTuple):
     """The keys are listed because Dask takes others, such as `preload`, as code to run."""
 
     keys: str
-    needs: Mapping[str, str]  # modules besides distributed, and what to install for each
+    needs: Mapping[str, str]  # optional modules, and what to install for each
     required: tuple[str, ...] = ()
 
 
@@ -111,7 +111,7 @@ def _check(label: str, kind: Kind, given: Mapping[str, Any]) -> None:
     for key in kind.required:
         if not given.get(key):
             raise ClusterError(f"{label} needs {key}. Pass {key}=..., or set it in a copy of the config.")
-    for module, package in {"distributed": "ndfold[distributed]", **kind.needs}.items():
+    for module, package in kind.needs.items():
         if find_spec(module) is None:
             raise ClusterError(
                 f"{label} needs {module}, which is not installed. Run: pip install '{package}'"

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from importlib.resources import files
-from importlib.util import find_spec
 from typing import Any
 
 from tornado.web import RedirectHandler, RequestHandler
+
+from ndfold.runtime.dashboard.prometheus import Metrics
 
 Figures = Callable[[], dict[str, Any]]
 
@@ -52,9 +53,7 @@ def add_routes(scheduler: Any, figures: Figures) -> None:
         routes += [(prefix + path, _File, {"name": n, "kind": kind}) for path, (n, kind) in _FILES.items()]
         routes.append((prefix + r"ndfold/data\.json", _Data, {"figures": figures}))
         routes.append((prefix + "ndfold/", RedirectHandler, {"url": "../ndfold"}))
-    if (prefix := _prefix_of(application, "metrics")) is not None and find_spec("prometheus_client"):
-        from ndfold.runtime.dashboard.prometheus import Metrics  # only now, as it needs prometheus_client
-
+    if (prefix := _prefix_of(application, "metrics")) is not None:
         routes.append(
             (prefix + "metrics", Metrics, {"dask_server": scheduler, "extra": {"figures": figures}})
         )

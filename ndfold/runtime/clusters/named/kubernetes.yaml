@@ -2,7 +2,7 @@
 # no TLS: it has no address outside Kubernetes, but any pod can reach it unless a NetworkPolicy forbids.
 # The dashboard stays on the pod's loopback. From outside, both are reached through port-forwards.
 kind: kubernetes
-image:  # one with this release of ndfold[distributed]
+image:  # one with this release of ndfold
 namespace:  # by default, that of the current context
 n_workers: 4
 threads_per_worker: 2
