@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from fractions import Fraction
 from typing import Any, NoReturn
 
 from ndfold.backends.discovery import backends
 from ndfold.cli.terminal import printable
+
+# The ends of the names of those storage options that are text, even when they look like a number.
+_TEXT_OPTION = re.compile(
+    "(key|secret|token|pass(word|wd|phrase)?|user|name|account|(^|_)id"
+    "|profile|project|region|bucket|host|revision|version)$",
+    re.IGNORECASE,
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -20,7 +29,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(allow_abbrev=False, **kwargs)
         # argparse would take the values -1e-3, -inf and -1,0 for flags.
-        self._negative_number_matcher = re.compile(r"-(\.?\d|inf)")
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf)", re.IGNORECASE)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """Flags may stand between a command's files."""
@@ -36,7 +45,17 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"ndfold: {printable(message)} (see '{self.prog} --help')\n")
 
 
-# argparse quotes its name in an error.
+# argparse quotes the names of these two in its errors.
+def number(text: str) -> float:
+    """A float, or an int if it is written as one or a float could not tell it from the next integer."""
+    with suppress(ValueError):
+        return int(text)
+    rounded = float(text)
+    if 2**53 <= abs(rounded) <= 2**64 and (exact := Fraction(text)).denominator == 1:
+        return int(exact)
+    return rounded
+
+
 def axes(text: str) -> list[int]:
     return [int(part) for part in text.split(",")]
 
@@ -47,6 +66,17 @@ def fractions(text: str) -> tuple[float, ...]:
         if all(0 <= value <= 1 for value in values):
             return values
     raise argparse.ArgumentTypeError(f"takes numbers from 0 to 1, such as 0.5,0.99, and not {text!r}")
+
+
+def storage_option(text: str) -> tuple[str, Any]:
+    """Credentials and names are passed on as typed. Any other value is read as JSON, if it is that."""
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError("write it as KEY=VALUE")  # and do not repeat what may be a secret
+    if not _TEXT_OPTION.search(key):
+        with suppress(ValueError):
+            return key, json.loads(value.lower() if value in ("True", "False") else value)
+    return key, value
 
 
 def check_axes(chosen: Sequence[int], rank: int) -> None:

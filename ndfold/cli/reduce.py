@@ -6,7 +6,7 @@ import inspect
 import math
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 import ndfold as nf
 from ndfold.api.reductions import REDUCTIONS, Axis
 from ndfold.cli import files
-from ndfold.cli.arguments import Parser, add_settings, axes, check_axes, fractions
+from ndfold.cli.arguments import Parser, add_settings, axes, check_axes, fractions, number
 from ndfold.expr.dtypes import F16, NARROW
 from ndfold.reductions.conditions import CONDITIONS
 from ndfold.runtime.sparse.resolver import LARGEST_CHECK
@@ -53,14 +53,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-# argparse quotes the names of these two in its errors.
-def number(text: str) -> float:
-    """Integers stay integers, which keeps those beyond 2**53 exact."""
-    with suppress(ValueError):
-        return int(text)
-    return float(text)
-
-
+# argparse quotes its name in an error.
 def condition(text: str) -> str:
     return {str(mode): name for mode, name in enumerate(CONDITIONS)}.get(text, text)
 
@@ -75,7 +68,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "help": "%(choices)s; or ND4J's mode 0 to 15",
     },
     "value": {"type": number, "help": "what the condition compares with"},
-    "eps": {"type": float, "help": "the absolute tolerance of eps_eq and eps_ne; default: %(default)s"},
+    "eps": {"type": number, "help": "the absolute tolerance of eps_eq and eps_ne; default: %(default)s"},
     "mean": {"type": number, "help": "default: the mean of each slice"},
     "ddof": {"type": number, "help": "taken from the count before dividing; default: %(default)s"},
     "q": {"type": fractions, "required": True, "metavar": "Q,Q", "help": "from 0 to 1, such as 0.5,0.99"},

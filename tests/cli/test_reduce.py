@@ -66,6 +66,31 @@ def test_tensors_of_a_checkpoint(ndfold, line, printed):
     assert ndfold(f"reduce {line}") == (0, printed, "")
 
 
+@pytest.mark.parametrize(
+    ("values", "flags"),
+    [
+        ([2**53, 2**53 + 1], "--condition eq --value 9007199254740993"),
+        ([2**53, 2**53 + 1], "--condition eq --value 9007199254740993.0"),
+        ([2**53, 2**53 + 1], "--condition eq --value 9.007199254740993e15"),
+        ([-(2**53), -(2**53) - 1], "--condition eq --value -9007199254740993"),
+        ([10**18 + 1, 10**18], "--condition eq --value 1e18"),
+        ([2**64 - 2, 2**64 - 1], "--condition eq --value 18446744073709551615.0"),
+        ([2**53 + 2, 2**53 + 1], "--condition eps_eq --value 0 --eps 9007199254740993"),
+        ([2**53 + 1, 2**53 + 2], "--condition eps_ne --value 0 --eps 9007199254740993"),
+        ([8, 10], "--condition eq --value 010"),
+        ([2, 3], "--condition gt --value 2.5"),
+        ([3.0, 1.5], "--condition eps_eq --value 1 --eps 1"),
+        ([0.0, 1e18], "--condition eq --value 1e18"),
+        ([0.0, 1e300], "--condition eq --value 1e300"),
+        ([0.0, -np.inf], "--condition eq --value -Inf"),
+    ],
+)
+def test_a_number_in_a_flag_keeps_every_digit(ndfold, values, flags):
+    """Only the second value meets each condition."""
+    np.save("values.npy", values)
+    assert ndfold(f"reduce first_index values.npy {flags}") == (0, "1\n", "")
+
+
 def test_cross_entropy_takes_a_file_of_labels(ndfold, x):
     np.save("labels.npy", [[0, 2, 1, -100, 3]] * 3)
     assert ndfold("reduce cross_entropy x.npy labels.npy --axis 1 --ignore-index -100 -o out.npy").status == 0
