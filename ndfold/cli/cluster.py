@@ -11,22 +11,28 @@ import yaml
 import ndfold as nf
 from ndfold.cli.arguments import Parser
 from ndfold.cli.terminal import table
+from ndfold.runtime.clusters import values
 
 
 def _override(text: str) -> tuple[str, Any]:
-    key, equals, value = text.partition("=")
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    key = name.replace("-", "_")
     try:
-        if equals:
-            return key.replace("-", "_"), yaml.safe_load(value)
+        return key, values.from_argument(key, value)
     except yaml.YAMLError:
-        pass
-    raise ArgumentTypeError(f"{text!r} is not KEY=VALUE, with the value as in YAML")
+        raise ArgumentTypeError(f"the value of {name} cannot be read as YAML: {value!r}") from None
 
 
 def configure(parser: Parser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a name, such as laptop or slurm, or a YAML file")
     parser.add_argument(
-        "overrides", metavar="KEY=VALUE", nargs="*", type=_override, help="such as n_workers=4"
+        "overrides",
+        metavar="KEY=VALUE",
+        nargs="*",
+        type=_override,
+        help="such as n_workers=4 or hosts=[a,b]",
     )
     parser.set_defaults(run=run)
 

@@ -14,6 +14,7 @@ import yaml
 from dask.utils import parse_timedelta
 
 from ndfold.errors import ClusterError
+from ndfold.runtime.clusters import values
 
 NAMED = Path(__file__).with_name("named")
 LOOPBACK = "127.0.0.1"
@@ -49,7 +50,15 @@ KINDS = {
     "kubernetes": Kind(_KUBERNETES, {"dask_kubernetes": "ndfold[kubernetes]"}, ("image",)),
 }
 _RUNNING = Kind("security", {})
-_LEAST = {"n_workers": 0, "threads_per_worker": 1, "workers_per_host": 1, "cores": 1}
+_LEAST = {
+    "n_workers": 0,
+    "threads_per_worker": 1,
+    "workers_per_host": 1,
+    "cores": 1,
+    "port": 1,
+    "scheduler_port": 0,
+}
+_LISTS = ("hosts", "job_extra_directives", "job_script_prologue")
 
 
 class Config(NamedTuple):
@@ -85,10 +94,10 @@ def load(source: str | os.PathLike[str], overrides: dict[str, Any]) -> Config:
         ) from None
 
 
-def _read(path: Path) -> dict[Any, Any]:
+def _read(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            found = yaml.safe_load(file)
+            found = values.from_file(file)
     except FileNotFoundError:
         raise ClusterError(
             f"{str(path)!r} is not a YAML file, a scheduler's address or a named config. "
@@ -96,9 +105,9 @@ def _read(path: Path) -> dict[Any, Any]:
         ) from None
     except (OSError, yaml.YAMLError) as error:
         raise ClusterError(f"{path} cannot be read as YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(found, dict):
+    if found is None:
         raise ClusterError(f"{path} must hold keys and values, such as 'n_workers: 2'.")
-    return {str(key).replace("-", "_"): value for key, value in found.items()}
+    return found
 
 
 def _check(label: str, kind: Kind, given: Mapping[str, Any]) -> None:
@@ -106,8 +115,13 @@ def _check(label: str, kind: Kind, given: Mapping[str, Any]) -> None:
     for key, value in given.items():
         if key not in keys:
             raise ClusterError(f"{label}: there is no key {key!r}. {_choices(key, keys)}")
-        if key in _LEAST and value is not None and not (isinstance(value, int) and value >= _LEAST[key]):
+        if value in (None, ""):
+            continue
+        if key in _LEAST and not (type(value) is int and value >= _LEAST[key]):
             raise ClusterError(f"{label}: {key} must be a whole number from {_LEAST[key]}, not {value!r}.")
+        # dask-jobqueue would make each character of one string a line of the job's script.
+        if key in _LISTS and not (isinstance(value, list | tuple) and all(isinstance(v, str) for v in value)):
+            raise ClusterError(f"{label}: {key} must be a list of text, such as ['a', 'b'], not {value!r}.")
     for key in kind.required:
         if not given.get(key):
             raise ClusterError(f"{label} needs {key}. Pass {key}=..., or set it in a copy of the config.")

@@ -89,8 +89,6 @@ def _taken(options: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
 def start(config: Config) -> Cluster:
     """The scheduler runs on the first host, and workers on all of them."""
     options, hosts = config.options, config.options["hosts"]
-    if not isinstance(hosts, list | tuple):
-        raise ValueError(f"hosts must be a list of names, not {hosts!r}")
     security = credentials(options.get("security", True))
     shared = {"dashboard_address": PRIVATE_PORT, "interface": options.get("interface")}
     if security is not None:

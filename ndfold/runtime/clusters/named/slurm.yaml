@@ -6,7 +6,7 @@ n_workers: 4
 cores: 8  # of each job
 memory: 16GiB  # of each job
 processes: 2  # workers in each job
-walltime: "01:00:00"  # quoted, or YAML may read a number
+walltime: "01:00:00"
 queue:
 account:
 interface:  # such as ib0
