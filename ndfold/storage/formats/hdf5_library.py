@@ -12,6 +12,9 @@ import math
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import h5py
@@ -61,10 +64,10 @@ def _file(blob: Blob, cached: int) -> Iterator[h5py.File]:
         with translated(blob.label):
             file = h5py.File(stream, "r", rdcc_nbytes=cached)
         with file:
-            cache = file.id.get_mdc_config()
-            cache.set_initial_size = True
-            cache.min_size = cache.initial_size = cache.max_size = _METADATA_CACHE
-            file.id.set_mdc_config(cache)
+            config = file.id.get_mdc_config()
+            config.set_initial_size = True
+            config.min_size = config.initial_size = config.max_size = _METADATA_CACHE
+            file.id.set_mdc_config(config)
             yield file
 
 
@@ -75,12 +78,26 @@ def opened(blob: Blob) -> Iterator[h5py.File]:
         yield file
 
 
+@cache
+def _add_installed_filters() -> None:
+    """Tell the library of the filters that the hdf5plugin and netCDF4 packages bring.
+
+    Importing netCDF4 is not enough. It names its plugins in an environment variable, unless that
+    is set already, and the library reads the variable only once.
+    """
+    with suppress(ImportError):
+        importlib.import_module("hdf5plugin")  # which registers its filters
+    netcdf = find_spec("netCDF4")
+    # Some releases of the library stop searching at a folder that does not exist, as the default one may not.
+    if netcdf and netcdf.origin and (plugins := Path(netcdf.origin).with_name("plugins")).is_dir():
+        h5py.h5pl.prepend(bytes(plugins))
+
+
 def check_filters(dataset: h5py.Dataset, label: str) -> None:
     properties = dataset.id.get_create_plist()
     for code, _, _, name in map(properties.get_filter, range(properties.get_nfilters())):
         if not h5py.h5z.filter_avail(code):
-            with suppress(ImportError):
-                importlib.import_module("hdf5plugin")  # which registers its filters
+            _add_installed_filters()
         if not h5py.h5z.filter_avail(code):
             known_as = f" ({name.decode(errors='replace')[:60]})" * bool(name)
             raise FormatError(
