@@ -1,9 +1,12 @@
 """Matrix Market and FROSTT files."""
 
+import bz2
 import gzip
 import io
+import lzma
 import os
 import random
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,7 @@ from numpy.testing import assert_array_equal
 from storage.conftest import s3, s3_endpoint  # noqa: F401
 
 import ndfold as nf
+from ndfold.cli.main import main
 from ndfold.storage.formats import tables
 from ndfold.storage.location import Location
 
@@ -22,6 +26,7 @@ MTX = f"{BANNER} real general\n% a note\n2 3 3\n2 3 4.5\n1 1 -1e2\n2 3 1\n"
 TNS = "# a note\n2 3 4.5\n1 1 -1e2\n2 3 1\n"
 DENSE = np.array([[-100, 0, 0], [0, 0, 5.5]])
 TEXTS = pytest.mark.parametrize(("name", "text"), [("x.mtx", MTX), ("x.tns", TNS)], ids=["mtx", "tns"])
+COMPRESS = {".gz": partial(gzip.compress, mtime=0), ".bz2": bz2.compress, ".xz": lzma.compress}
 
 
 @pytest.fixture(autouse=True)
@@ -30,13 +35,18 @@ def small_batches(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "BATCH", 90)
 
 
+def packed(suffix, text):
+    return COMPRESS.get(suffix, bytes)(text.encode())
+
+
 def opened(name, text):
-    Path(name).write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode())
+    Path(name).write_bytes(packed(Path(name).suffix, text))
     return nf.open(name)
 
 
 def assert_as_scipy(path):
-    with (gzip.open if str(path).endswith(".gz") else open)(path, "rt") as file:  # SciPy takes no bare CR
+    opener = {".gz": gzip.open, ".bz2": bz2.open}.get(Path(path).suffix, open)
+    with opener(path, "rt") as file:  # SciPy takes no bare CR
         x, expected = nf.open(path), scipy.io.mmread(io.StringIO(file.read()))
     assert x.is_sparse == scipy.sparse.issparse(expected)
     assert_array_equal(x.compute(), expected.toarray() if x.is_sparse else expected, strict=True)
@@ -78,7 +88,7 @@ def test_small_cases(text, expected):
 
 
 @TEXTS
-@pytest.mark.parametrize("suffix", ["", ".gz"])
+@pytest.mark.parametrize("suffix", ["", *COMPRESS])
 @pytest.mark.parametrize(
     ("old", "new"), [("\n", "\r\n"), ("\n", "\r"), (" ", " \t "), ("\n", " \n\n  "), ("5\n", "5\n{} é\n")]
 )
@@ -140,21 +150,22 @@ def test_a_changed_file_is_an_error(name, text):
 
 
 @TEXTS
-def test_on_s3(name, text, s3):  # noqa: F811
-    filesystem, path = Location.of(url := f"{s3[0]}/{name}.gz", s3[1]).filesystem()
-    filesystem.pipe_file(path, gzip.compress(text.encode()))
+@pytest.mark.parametrize("suffix", COMPRESS)
+def test_on_s3(name, text, suffix, s3):  # noqa: F811
+    filesystem, path = Location.of(url := f"{s3[0]}/{name}{suffix}", s3[1]).filesystem()
+    filesystem.pipe_file(path, packed(suffix, text))
     x, later = (nf.open(url, storage_options=s3[1]) for _ in range(2))
     assert_array_equal(x.compute(), DENSE)
-    filesystem.pipe_file(path, gzip.compress(text.replace("4.5", "7.5").encode()))
+    filesystem.pipe_file(path, packed(suffix, text.replace("4.5", "7.5")))
     with pytest.raises(nf.SourceChangedError):
         later.compute()
 
 
 @TEXTS
-@pytest.mark.parametrize("suffix", ["", ".gz"])
+@pytest.mark.parametrize("suffix", ["", *COMPRESS])
 def test_damage_gives_values_or_a_format_error(name, text, suffix):
     rng, refused = random.Random(0), 0
-    whole = gzip.compress(text.encode(), mtime=0) if suffix else text.encode()
+    whole = packed(suffix, text)
     for _ in range(150):
         at = rng.randrange(len(whole))
         Path(name + suffix).write_bytes(
@@ -171,8 +182,50 @@ def test_damage_gives_values_or_a_format_error(name, text, suffix):
 
 
 @TEXTS
-@pytest.mark.parametrize("packed", [False, True], ids=["unpacked by a browser", "gzipped"])
-def test_a_gz_name_in_any_case(name, text, packed):
-    path = Path(f"{name}.gz".upper())
-    path.write_bytes(gzip.compress(text.encode()) if packed else text.encode())
+@pytest.mark.parametrize("suffix", COMPRESS)
+@pytest.mark.parametrize("compressed", [False, True], ids=["unpacked by a browser", "compressed"])
+def test_a_compressed_name_in_any_case(name, text, suffix, compressed):
+    path = Path(f"{name}{suffix}".upper())
+    path.write_bytes(packed(suffix, text) if compressed else text.encode())
     assert_array_equal(nf.open(path).compute(), DENSE)
+    assert list(nf.open_all(path)) == ["X"]
+
+
+@TEXTS
+@pytest.mark.parametrize("suffix", COMPRESS)
+def test_commands_read_a_compressed_file(name, text, suffix, capsys):
+    Path(name + suffix).write_bytes(packed(suffix, text))
+    assert main(["reduce", "sum", name + suffix, "--name", "x"]) == 0
+    assert capsys.readouterr().out == f"{DENSE.sum()}\n"
+    assert main(["convert", name + suffix, "out.safetensors"]) == 0
+    assert_array_equal(nf.open("out.safetensors", "x").compute(), DENSE)
+
+
+@TEXTS
+@pytest.mark.parametrize("suffix", COMPRESS)
+def test_a_file_that_is_cut_anywhere_is_refused(name, text, suffix):
+    whole = packed(suffix, text)
+    for length in range(1, len(whole)):
+        Path(name + suffix).write_bytes(whole[:length])
+        with pytest.raises(nf.FormatError, match=name):
+            nf.open(name + suffix).compute()
+
+
+@pytest.mark.parametrize("suffix", COMPRESS)
+@pytest.mark.parametrize("padding", [0, 4, 2**14])
+def test_every_stream_of_a_file_is_read(suffix, padding):
+    values = np.random.default_rng(0).random(3000)
+    text = "".join(f"{n} {value}\n" for n, value in enumerate(values, 1))
+    streams = [packed(suffix, part) + bytes(padding) for part in (text[:30_001], "", text[30_001:])]
+    Path(f"x.tns{suffix}").write_bytes(b"".join(streams))
+    assert_array_equal(nf.open(f"x.tns{suffix}").compute(), values)
+
+
+@pytest.mark.parametrize("suffix", COMPRESS)
+@pytest.mark.parametrize("at", [0, 20])
+def test_damage_to_a_later_stream_is_not_taken_for_the_end(suffix, at):
+    second = bytearray(packed(suffix, TNS))
+    second[at] ^= 0xFF
+    Path(f"x.tns{suffix}").write_bytes(packed(suffix, TNS) + second)
+    with pytest.raises(nf.FormatError, match="damaged or truncated"):
+        nf.open(f"x.tns{suffix}").compute()

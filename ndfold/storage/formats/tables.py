@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import bisect
+import bz2
 import gzip
 import io
+import lzma
 import os
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 import numpy as np
 
@@ -23,18 +26,71 @@ BATCH = 2**19  # characters, and the most that a line may have
 
 
 def stem(location: Location) -> str:
-    return os.path.splitext(location.name.removesuffix(".gz"))[0]
+    return os.path.splitext(re.sub(r"(?i)\.(gz|bz2|xz)$", "", location.name))[0]
 
 
 @contextmanager
 def text_of(blob: Blob) -> Iterator[TextIO]:
+    """The first bytes tell how a file is compressed, since a browser may unpack it and keep its name."""
     with blob.stream() as stream:
         file = io.BufferedReader(stream, blob.staging_bytes // 4)  # type: ignore[type-var]
-        unpacked = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        head = file.peek()
+        unpacked: Any = file
+        if head.startswith(b"\x1f\x8b"):
+            unpacked = gzip.GzipFile(fileobj=file)
+        elif head.startswith(b"BZh"):
+            unpacked = io.BufferedReader(_Streams(file, bz2.BZ2Decompressor, blob.label))
+        elif head.startswith(b"\xfd7zXZ\0"):
+            unpacked = io.BufferedReader(_Streams(file, lzma.LZMADecompressor, blob.label))
         try:
             yield io.TextIOWrapper(unpacked, "utf-8-sig", "replace")
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise FormatError(f"{blob.label} is damaged or truncated ({error}).") from None
+            raise _damaged(blob.label, error) from None
+
+
+class _Streams(io.RawIOBase):
+    """What bzip2 or xz streams hold, one after another as parallel compressors write them.
+
+    BZ2File and LZMAFile take damage at the start of a later stream for the end of the file, which
+    would silently drop the remaining rows.
+    """
+
+    def __init__(
+        self, file: BinaryIO, start: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor], label: str
+    ) -> None:
+        self._file, self._start, self._label = file, start, label
+        self._stream = start()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        unpacked = b""
+        while not unpacked:
+            packed = b""
+            if self._stream.eof:
+                if not (packed := self._after_padding()):
+                    return 0
+                self._stream = self._start()
+            elif self._stream.needs_input and not (packed := self._file.read(io.DEFAULT_BUFFER_SIZE)):
+                raise _damaged(self._label, "it ends inside a compressed stream")
+            try:
+                unpacked = self._stream.decompress(packed, len(buffer))
+            except (OSError, lzma.LZMAError) as error:
+                raise _damaged(self._label, error) from None
+        buffer[: len(unpacked)] = unpacked
+        return len(unpacked)
+
+    def _after_padding(self) -> bytes:
+        """The first bytes of the next stream, if there is one. Zeros may follow a stream."""
+        packed = self._stream.unused_data.lstrip(b"\0")
+        while not packed and (more := self._file.read(io.DEFAULT_BUFFER_SIZE)):
+            packed = more.lstrip(b"\0")
+        return packed
+
+
+def _damaged(label: str, cause: Exception | str) -> FormatError:
+    return FormatError(f"{label} is damaged or truncated ({cause}).")
 
 
 def wrong_line(label: str, number: int, line: str, problem: str) -> FormatError:
