@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
-from argparse import ArgumentTypeError, Namespace
+from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -15,11 +14,12 @@ import numpy as np
 import ndfold as nf
 from ndfold.api.files import arrays_of, locations
 from ndfold.array import expression
-from ndfold.cli.arguments import Parser
+from ndfold.cli.arguments import Parser, storage_option
 from ndfold.cli.terminal import note
 from ndfold.runtime.saving import Contents
 from ndfold.storage import matching
 from ndfold.storage.formats import raw
+from ndfold.storage.formats.tables import stem
 from ndfold.storage.globs import natural
 from ndfold.storage.location import Location
 from ndfold.storage.variables import Variable
@@ -27,7 +27,6 @@ from ndfold.storage.variables import Variable
 INPUT = "a .npy, .npz, safetensors, Zarr, HDF5, NetCDF, ND4J, .mtx or .tns file, a URL, or a quoted glob"
 OUTPUT = "a path or URL that ends in .npy, .zarr, .h5, .hdf5 or .safetensors"
 
-_ALWAYS_TEXT = re.compile("key|secret|token|pass|user|name|account")
 _ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 
 
@@ -38,18 +37,6 @@ def dtype(text: str) -> np.dtype[Any]:
 
 def lengths(text: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.split("[,x]", text))
-
-
-def _option(text: str) -> tuple[str, Any]:
-    key, equals, value = text.partition("=")
-    if not key or not equals:
-        raise ArgumentTypeError("write it as KEY=VALUE")  # and do not repeat what may be a secret
-    if _ALWAYS_TEXT.search(key):
-        return key, value
-    try:
-        return key, json.loads(value.lower() if value in ("True", "False") else value)
-    except ValueError:
-        return key, value
 
 
 def add_opening(parser: Parser) -> None:
@@ -73,7 +60,7 @@ def add_opening(parser: Parser) -> None:
     group.add_argument(
         "--storage-option",
         metavar="KEY=VALUE",
-        type=_option,
+        type=storage_option,
         action="append",
         default=[],
         help="for a URL, such as anon=true; VALUE is JSON or text; repeat it for several",
@@ -93,7 +80,7 @@ def add_saving(parser: Parser) -> None:
     group.add_argument(
         "--out-storage-option",
         metavar="KEY=VALUE",
-        type=_option,
+        type=storage_option,
         action="append",
         help="for OUT; default: as --storage-option",
     )
@@ -191,7 +178,7 @@ def _in_folder(args: Namespace, folder: str) -> dict[str, nf.Array]:
             continue
         for reason in refused:
             note(f"left out: {reason}")
-        lone = list(arrays) == [os.path.splitext(entry.removesuffix(".gz"))[0]]
+        lone = list(arrays) == [stem(Location.of(entry))]
         tensors |= {entry if lone else f"{entry}/{name}": x for name, x in arrays.items()}
     if not tensors:
         raise ValueError(f"{folder} is a folder with no array files directly in it.")

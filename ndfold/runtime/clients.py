@@ -132,7 +132,7 @@ def run(
     keep: bool = False,
 ) -> Any:
     """The values of `keys` or, to `keep` them on the workers, their finished futures."""
-    from ndfold.runtime import dashboard  # only now, as it needs distributed
+    from ndfold.runtime import dashboard  # only now, as distributed is slow to import
 
     check(client)
     _warn_if_overcommitted(client)
