@@ -113,8 +113,15 @@ def _unwrapped(result: NDArray[Any], beside: NDArray[Any], name: str) -> NDArray
         wrapped = ~(np.abs(beside - result) < 2.0 ** (8 * result.itemsize - 2))
     elif result.dtype.kind == "u":
         wrapped = result < beside
+    elif _is_modest(result) and _is_modest(beside):
+        return result  # no step was large enough to wrap, which is quicker to see
     else:  # a sum has wrapped if its sign is that of neither the sum before it nor its term
         wrapped = ((result - beside) ^ result) & (beside ^ result) < 0
     if wrapped.any():
         raise OverflowError(f"The {name} does not fit in {result.dtype}. Give a wider dtype, or a float.")
     return result
+
+
+def _is_modest(values: NDArray[Any]) -> bool:
+    limit = np.iinfo(values.dtype).max // 2
+    return bool(-limit < values.min(initial=0) and values.max(initial=0) < limit)

@@ -13,6 +13,7 @@ from ndfold.cli import files
 from ndfold.expr import dtypes
 from ndfold.expr.node import require
 from ndfold.storage.formats import cf
+from ndfold.storage.formats.units import is_time
 from ndfold.storage.variables import Variable
 
 
@@ -42,7 +43,7 @@ def chosen(
 
 def _kind_of(array: Variable) -> str | None:
     said = array.description
-    if said.is_coordinate or cf.is_time(said.attrs):
+    if said.is_coordinate or is_time(said.attrs):
         return None
     is_packed = any(key in part.description.attrs for part in array.parts for key in cf.PACKING)
     return "f" if is_packed and said.convention else _kind(array.stored.dtype)

@@ -13,7 +13,7 @@ from ndfold.cli import casting, files, merging
 from ndfold.cli.arguments import Parser, add_settings
 from ndfold.expr.node import Expr
 from ndfold.runtime.saving import Contents
-from ndfold.storage.formats import Groups, Opaque, OpaqueTensor, cf, dispatch, replacing
+from ndfold.storage.formats import Detail, Groups, Opaque, OpaqueTensor, cf, dispatch, replacing
 from ndfold.storage.protocol import Description, Stored
 from ndfold.storage.variables import Variable, agreed, same_values
 
@@ -69,8 +69,8 @@ def run(args: Namespace) -> None:
 def _members(args: Namespace, kind: str) -> tuple[dict[str, Variable], dict[str, Opaque]]:
     """The arrays to copy, and the tensors to copy as bytes. Any other member is refused."""
     if args.name is not None:
-        return {args.name: files.variable(args, args.inputs, args.name, detailed=True)}, {}
-    found = files.variables(args, args.inputs, detailed=True)
+        return {args.name: files.variable(args, args.inputs, args.name, detail=Detail.COPYING)}, {}
+    found = files.variables(args, args.inputs, detail=Detail.COPYING)
     for pattern in args.exclude:
         if not files.matched(found, pattern):
             raise ValueError(f"--exclude {pattern} matches no member of {files.label(args.inputs)}.")
@@ -165,7 +165,7 @@ def _into_existing(args: Namespace, kind: str, contents: Contents) -> tuple[Cont
         return contents, bool(args.overwrite and tied and contents.groups)
     arrays = dict(contents.arrays)
     if coordinates := {name: each for name, each in stored.items() if each.description.is_coordinate}:
-        members = files.variables(args, args.inputs, detailed=True).items()
+        members = files.variables(args, args.inputs, detail=Detail.COPYING).items()
         own = {name: each.stored for name, each in members if isinstance(each, Variable)}
         written = {name: said for name, said in contents.descriptions.items() if name is not None}
         merging.check_coordinates(stored, written, own, target.label)

@@ -13,7 +13,7 @@ from ndfold.cli.differences import Difference, Tensor, sizes
 from ndfold.cli.formatting import cell, counted, shape_text, strict_json
 from ndfold.cli.terminal import note, shortened, table
 from ndfold.expr.operations import source
-from ndfold.storage.formats import Opaque, OpaqueTensor
+from ndfold.storage.formats import Detail, Opaque, OpaqueTensor
 from ndfold.storage.matching import Variables
 from ndfold.storage.variables import Variable, disagreement
 
@@ -98,13 +98,13 @@ def _pairs(args: Namespace) -> dict[str, Pair]:
 
 
 def _chosen(args: Namespace, path: str, name: str | None) -> Variables:
-    found = files.variables(args, [path], detailed=True)
+    found = files.variables(args, [path], detail=Detail.JOINING)
     if name is not None:
         if _opaque(found.get(name)) is not None:
             return {name: found[name]}
         if len(arrays := _arrays(found)) == 1 and name not in found:
             return {each: found[each] for each in arrays}
-        return {name: files.variable(args, [path], name, detailed=True)}
+        return {name: files.variable(args, [path], name, detail=Detail.JOINING)}
     if not _arrays(found) and not any(map(_opaque, found.values())):
         raise next(iter(found.values()), ValueError(f"{files.label([path])} holds no arrays."))  # type: ignore[misc]
     excluded = {each for pattern in args.exclude for each in files.matched(found, pattern)}

@@ -18,7 +18,7 @@ from ndfold.cli.arguments import Parser, storage_option
 from ndfold.cli.terminal import note
 from ndfold.runtime.saving import Contents
 from ndfold.storage import matching
-from ndfold.storage.formats import raw
+from ndfold.storage.formats import Detail, raw
 from ndfold.storage.formats.tables import stem
 from ndfold.storage.globs import natural
 from ndfold.storage.location import Location
@@ -109,20 +109,22 @@ def places(args: Namespace, paths: Sequence[str]) -> list[Location]:
     return locations(paths, dict(args.storage_option))
 
 
-def variable(args: Namespace, paths: Sequence[str], name: str | None, detailed: bool = False) -> Variable:
+def variable(
+    args: Namespace, paths: Sequence[str], name: str | None, detail: Detail = Detail.DECODING
+) -> Variable:
     _check(args, paths)
     if args.raw is None:
-        return matching.variable(places(args, paths), name, args.join_axis, args.stack, detailed)
+        return matching.variable(places(args, paths), name, args.join_axis, args.stack, detail)
     layout = args.raw, args.shape, args.offset, args.order or "C"
     return Variable([raw.array(each, *layout) for each in places(args, paths)], args.join_axis, args.stack)
 
 
-def variables(args: Namespace, paths: Sequence[str], detailed: bool = False) -> matching.Variables:
+def variables(args: Namespace, paths: Sequence[str], detail: Detail = Detail.DECODING) -> matching.Variables:
     """Every member by name, as an array or as the reason why it is none."""
     if args.raw is not None:
         return {Location.of(paths[0]).stem: variable(args, paths, None)}
     _check(args, paths)
-    return matching.variables(places(args, paths), args.join_axis, args.stack, detailed)
+    return matching.variables(places(args, paths), args.join_axis, args.stack, detail)
 
 
 def one_array(args: Namespace, paths: Sequence[str], name: str | None) -> nf.Array:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from ndfold.errors import FormatError
-from ndfold.storage.formats import Asked, Groups, Members, dispatch
+from ndfold.storage.formats import Asked, Detail, Groups, Members, dispatch
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Description, Stored
 from ndfold.storage.variables import same_values
@@ -17,7 +17,7 @@ from ndfold.storage.variables import same_values
 def members_of(target: Location) -> Members:
     """A target that cannot be read has none here. The save then says what is in its way."""
     with suppress(FileNotFoundError, NotADirectoryError, FormatError):
-        return dispatch.members(Asked(target, detailed=True))
+        return dispatch.members(Asked(target, detail=Detail.JOINING))
     return {}
 
 

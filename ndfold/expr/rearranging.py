@@ -43,7 +43,26 @@ class Regroup(NamedTuple):
 
 def _regrouped(x: Expr, how: Regroup) -> Expr:
     shape = (*x.shape[: how.start], *how.new, *x.shape[how.start + len(how.old) :])
-    return node("regroup", (x,), x.dtype, how, checked_shape(shape, itemsize=0))
+    shape = checked_shape(shape, itemsize=0)
+    # A formula of one stored array, such as its decoding, is applied afterwards, where it fuses.
+    base = x.args[0] if x.op == "view" else x
+    formula = walk([base], lambda e: e.args if e.op in _ELEMENTWISE else ())
+    arrays = [e for e in formula if e.op not in _ELEMENTWISE and not _is_number(e)]
+    if base.op not in _ELEMENTWISE or x.sparse or [e.op for e in arrays] != ["source"]:
+        return node("regroup", (x,), x.dtype, how, shape)
+    seen = view(arrays[0], x.attr, x.shape) if x.op == "view" else arrays[0]
+    made = {arrays[0]: node("regroup", (seen,), seen.dtype, how, shape)}
+    for e in formula:
+        if e.op in _ELEMENTWISE:
+            made[e] = node(e.op, tuple(made[arg] for arg in e.args), e.dtype, e.attr, shape)
+        elif _is_number(e):
+            made[e] = view(e.args[0], e.attr, shape)
+    return made[base]
+
+
+def _is_number(x: Expr) -> bool:
+    """Whether it is one value, broadcast."""
+    return x.op == "view" and all(pick.axis is None for pick in x.attr)
 
 
 def reshape(x: Expr, shape: Shape) -> Expr:
@@ -85,7 +104,7 @@ def _with_reshaped_leaves(root: Expr, shape: Shape) -> Expr | None:
     for x in walk([root], lambda e: e.args if e.op in _ELEMENTWISE else ()):
         if x.op in _ELEMENTWISE:
             made[x] = node(x.op, tuple(made[arg] for arg in x.args), x.dtype, x.attr, shape)
-        elif x.op == "view" and all(pick.axis is None for pick in x.attr):
+        elif _is_number(x):
             made[x] = view(x.args[0], x.attr, shape)
         elif x.op == "index" and x.attr == (0, tuple(enumerate(dense_strides(x.shape)))):
             made[x] = positions(shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
 import pickle
@@ -84,7 +85,6 @@ class Joined(Stored):
         self.seam = seam = Seam(parts, axis, stack)
         self.label, self.shape = seam.label, checked_shape(seam.shape, seam.label)
         self.parts, self.dtype = _Parts(tuple(parts)), common_dtype([part.dtype for part in parts])
-
         self.has_checksums = any(part.has_checksums for part in parts)
 
         model = max(parts, key=lambda part: part.nbytes)
@@ -168,3 +168,23 @@ class _OpenJoined(Handle):
         with ExitStack() as closing:
             for handle in self._opened.values():
                 closing.callback(handle.close)
+
+
+class ByPart(Stored, Handle):
+    """A vector along the joined axis, which has one number for each part."""
+
+    def __init__(self, joined: Joined, numbers: Values) -> None:
+        self._edges, self._numbers = joined.seam.edges, numbers
+        self.label, self.token = (
+            joined.label,
+            hashlib.sha256(self._edges.tobytes() + numbers.tobytes()).hexdigest(),
+        )
+        self.shape, self.dtype, self.strides = (self._edges[-1],), numbers.dtype, (numbers.itemsize,)
+
+    def open(self) -> Handle:
+        return self
+
+    def read(self, box: Box, out: Values) -> None:
+        cuts: Any = (self._edges,)
+        for (number,), _, place in overlaps(cuts, box):
+            out[place] = self._numbers[number]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ndfold.errors import FormatError
-from ndfold.storage.formats import Asked, Members, dispatch
+from ndfold.storage.formats import Asked, Detail, Members, dispatch
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored
 from ndfold.storage.variables import Variable, same_values
@@ -19,11 +19,11 @@ def variable(
     name: str | None,
     axis: int = 0,
     stack: bool = False,
-    detailed: bool = False,
+    detail: Detail = Detail.DECODING,
 ) -> Variable:
     """The array of that name in each file, or else the only one."""
     several = len(locations) > 1
-    parts = [dispatch.member(Asked(location, name, detailed or several)) for location in locations]
+    parts = [dispatch.member(Asked(location, name, _detail(detail, locations))) for location in locations]
     named = {part.description.name: part for part in parts if part.description.name is not None}
     if len(named) > 1:
         first, second, *_ = named.values()
@@ -32,19 +32,17 @@ def variable(
             "nf.open_all gives each under its own, and nf.concat joins any arrays."
         )
     if several and not stack and parts[0].description.dimensions is not None:
-        along = _joined_dimension(dispatch.members(Asked(locations[0], None, True)), axis)
+        along = _joined_dimension(dispatch.members(Asked(locations[0], None, Detail.JOINING)), axis)
         if along not in parts[0].description.dimensions and along is not None and _are_alike(parts):
             return Variable(parts[:1])
     return Variable(parts, axis, stack)
 
 
 def variables(
-    locations: Sequence[Location], axis: int = 0, stack: bool = False, detailed: bool = False
+    locations: Sequence[Location], axis: int = 0, stack: bool = False, detail: Detail = Detail.DECODING
 ) -> Variables:
     """Every member of the files, by name. Those of one name are joined."""
-    files = [
-        dispatch.members(Asked(location, None, detailed or len(locations) > 1)) for location in locations
-    ]
+    files = [dispatch.members(Asked(location, None, _detail(detail, locations))) for location in locations]
     along = None if stack or len(files) == 1 else _joined_dimension(files[0], axis)
     by_name = _by_name(files, locations)
     # A dimension that the main arrays are not joined along must be the same in every file.
@@ -64,6 +62,10 @@ def variables(
         except ValueError as error:
             found[name] = error
     return found
+
+
+def _detail(wanted: Detail, locations: Sequence[Location]) -> Detail:
+    return max(wanted, Detail.JOINING) if len(locations) > 1 else wanted
 
 
 def _by_name(files: list[Members], locations: Sequence[Location]) -> dict[str, list[Stored | FormatError]]:

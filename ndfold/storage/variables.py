@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from ndfold.expr.dtypes import BOOL, F64, is_exact
 from ndfold.expr.functions import equal, isnan
-from ndfold.expr.node import Expr, cast, node, require
+from ndfold.expr.indexing import along
+from ndfold.expr.node import Expr, cast, node, require, view
 from ndfold.expr.operations import source
 from ndfold.expr.rearranging import concat
 from ndfold.storage.formats import cf
-from ndfold.storage.joined import Joined, common_dtype
+from ndfold.storage.formats.units import UNITS, units_of
+from ndfold.storage.joined import ByPart, Joined, common_dtype
 from ndfold.storage.pieces import cells, regular_cuts, tile_shape
-from ndfold.storage.protocol import Description, Stored
+from ndfold.storage.protocol import Description, Stored, Values
 from ndfold.storage.sparse.joining import JoinedSparse
 from ndfold.storage.sparse.sorting import Unordered
 
@@ -42,22 +44,31 @@ class Variable:
             at = self._axis % (len(dimensions) + 1)
             dimensions = (*dimensions[:at], STACKED, *dimensions[at:])
         # Units may be spelled in several ways, and are known to agree.
-        units = {key: first.attrs[key] for key in cf.UNITS if key in first.attrs}
+        units = {key: first.attrs[key] for key in UNITS if key in first.attrs}
         return first._replace(
             dimensions=dimensions, attrs=agreed([first.attrs, *(each.attrs for each in others)]) | units
         )
 
     @cached_property
+    def _decodings(self) -> list[cf.Decoding | None]:
+        return list(map(cf.decoding, self.parts))
+
+    @cached_property
     def _runs(self) -> list[tuple[cf.Decoding | None, Stored]]:
-        """Neighbouring files that are decoded alike are one source."""
-        runs = [(found, list(parts)) for found, parts in itertools.groupby(self.parts, cf.decoding)]
-        joined = [(found, self.stored if len(runs) == 1 else self._joined(parts)) for found, parts in runs]
-        return [(cf.with_missing_times(found, stored), stored) for found, stored in joined]
+        """Neighbouring files whose decodings have one form are one source, which is decoded in one kernel."""
+        runs = []
+        pairs = zip(self.parts, self._decodings, strict=True)
+        for _, run in itertools.groupby(pairs, lambda pair: pair[1] and pair[1].form):
+            parts, decodings = zip(*run, strict=True)
+            stored = self.stored if len(parts) == len(self.parts) else self._joined(parts)
+            found = decodings[0] and cf.merged(decodings, partial(_by_part, stored))
+            runs.append((cf.with_missing_times(found, stored), stored))
+        return runs
 
     @property
     def is_uniform(self) -> bool:
         """Whether the same stored number means the same in every file."""
-        return len(self._runs) == 1
+        return all(each == self._decodings[0] for each in self._decodings)
 
     @property
     def decoding(self) -> cf.Decoding | None:
@@ -100,6 +111,13 @@ class Variable:
         return concat([cast(run, dtype) for run in runs], self._axis % len(self.stored.shape))
 
 
+def _by_part(joined: Stored, numbers: Values) -> Expr:
+    """Each file's number, wherever that file lies in the joined array."""
+    assert isinstance(joined, Joined)
+    axis, shape = joined.seam.axis, joined.shape
+    return view(source(ByPart(joined, numbers)), (along(axis, range(shape[axis])),), shape)
+
+
 def _expression(stored: Stored) -> Expr:
     expr = source(stored)
     is_dense = isinstance(stored, Unordered) and stored.dense
@@ -122,12 +140,12 @@ def disagreement(a: Description, b: Description) -> tuple[str, str, str] | None:
     pairs = zip(a.dimensions or (), b.dimensions or (), strict=False)
     if any(ours and theirs and ours != theirs for ours, theirs in pairs):
         return "dimensions", str(a.dimensions), str(b.dimensions)
-    units = cf.units(a.attrs), cf.units(b.attrs)
+    units = units_of(a.attrs), units_of(b.attrs)
     return ("units", repr(units[0]), repr(units[1])) if all(units) and units[0] != units[1] else None
 
 
 def _check_agreement(parts: Sequence[Stored]) -> None:
-    said = {(part.description.dimensions, cf.units(part.description.attrs)): part for part in parts[::-1]}
+    said = {(part.description.dimensions, units_of(part.description.attrs)): part for part in parts[::-1]}
     for second, first in itertools.combinations(said.values(), 2) if len(parts) > 1 else ():
         if found := disagreement(second.description, first.description):
             what, ours, theirs = found

@@ -309,7 +309,7 @@ def test_arrays_with_different_names_are_not_one(suffix):
 
 @pytest.mark.parametrize(("axis", "stack"), [(0, False), (-1, False), (1, True)])
 def test_each_file_has_its_own_packing(axis, stack):
-    scales, stored = [0.5, 0.5, 2.0, None], np.int16([[1, 2], [3, -1]])
+    scales, stored = [0.5, 0.25, 2.0, None], np.int16([[1, 2], [3, -1]])
     for n, scale in enumerate(scales):
         with h5py.File(f"{n}.h5", "w") as file:
             attrs = {"scale_factor": scale, "_FillValue": -1} if scale else {}
@@ -317,3 +317,22 @@ def test_each_file_has_its_own_packing(axis, stack):
     parts = [np.where(stored == -1, np.nan, stored * scale) if scale else stored for scale in scales]
     expected = (np.stack if stack else np.concatenate)(parts, axis)
     assert_array_equal(nf.open("*.h5", axis=axis, stack=stack).compute(), expected, strict=True)
+
+
+@pytest.mark.parametrize("where", ["threads", "cluster"])
+def test_files_that_differ_only_in_numbers_are_decoded_as_one(where, request):
+    if where == "cluster":
+        request.getfixturevalue("client")
+    for n in range(5):
+        with h5py.File(f"{n}.h5", "w") as file:
+            numbers = {
+                "scale_factor": np.float32(n / 7),
+                "add_offset": np.float32(n),
+                "_FillValue": n,
+                "valid_max": 9 - n,
+            }
+            file.create_dataset("x", data=np.arange(3 * n, dtype="i2").reshape(n, 3)).attrs.update(numbers)
+    x, expected = nf.open("*.h5"), np.concatenate([nf.open(f"{n}.h5").compute() for n in range(5)])
+    assert_array_equal(x.compute(), expected, strict=True)
+    assert_array_equal(x[::-3].T.compute(), expected[::-3].T)
+    assert_array_equal(x[[7, 0, 3]].ravel().compute(), expected[[7, 0, 3]].ravel())

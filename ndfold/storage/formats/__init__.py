@@ -17,6 +17,7 @@ A module has whichever of these its format allows:
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,12 +55,20 @@ class OpaqueTensor(FormatError):
         self.tensor = tensor
 
 
+class Detail(IntEnum):
+    """How much of each array's description is needed. In HDF5, more takes longer to read."""
+
+    DECODING = 0  # the attributes of the CF conventions
+    JOINING = 1  # and the names of the dimensions
+    COPYING = 2  # and all the other attributes
+
+
 class Asked(NamedTuple):
     """With a `name`, a format may give just that member, if it has it."""
 
     location: Location
     name: str | None = None
-    detailed: bool = False  # describe each array in full, and not just by what decoding needs
+    detail: Detail = Detail.DECODING
 
 
 class WantedSparse(NamedTuple):

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
 from typing import Any, NamedTuple
@@ -19,15 +18,15 @@ import numpy as np
 from ndfold.errors import FormatError
 from ndfold.expr.dtypes import F32, F64, I64, DType, bounds
 from ndfold.expr.functions import equal
-from ndfold.expr.node import Expr, cast, scalar, where
+from ndfold.expr.node import Expr, cast, coerce, scalar, where
 from ndfold.expr.operations import operate
-from ndfold.storage.protocol import Description, Stored
+from ndfold.storage.formats.units import UNITS, is_time, text
+from ndfold.storage.protocol import Description, Stored, Values
 
 PACKING = ("scale_factor", "add_offset")
 MARKS = ("_FillValue", "missing_value")
 RANGES = ("valid_min", "valid_max", "valid_range")
 MASKING = (*MARKS, *RANGES)  # these have the dtype of the stored values
-UNITS = ("units", "calendar")
 DECODING = (*PACKING, *MASKING, "_Unsigned")
 ATTRIBUTES = (*DECODING, *UNITS, "dtype")  # all that this module looks at
 
@@ -35,11 +34,14 @@ NAT = -(2**63)  # NumPy's missing time, which xarray writes with no attribute to
 SEARCHED_TIMES = 2**20  # the most times that are read to see whether one is NaT
 
 _FLOAT_FILL = 9.969209968386869e36
-_CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
 
 
 class Decoding(NamedTuple):
-    """How stored numbers become physical ones. Marks and limits are numbers of the dtype `seen_as`."""
+    """How stored numbers become physical ones.
+
+    Marks and limits are numbers of the dtype `seen_as`. For joined files that differ in a number, it
+    is an expression that gives each file's own.
+    """
 
     stored: DType
     seen_as: DType  # `stored`, or the same bits with the other sign
@@ -54,14 +56,19 @@ class Decoding(NamedTuple):
     def is_packed(self) -> bool:
         return self.scale is not None or self.offset is not None
 
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """Decodings of one form differ at most in their numbers."""
+        return self.stored, self.seen_as, self.dtype, len(self.marks), *map(type, self[4:])
+
     def missing(self, x: Expr) -> Expr | None:
         """Where stored values are missing, or None if none can be."""
         seen = cast(x, self.seen_as)
-        tests = [equal(seen, scalar(mark, self.seen_as)) for mark in self.marks]
+        tests = [equal(seen, coerce(mark, self.seen_as, "scalar")) for mark in self.marks]
         if self.low is not None:
-            tests.append(seen < scalar(self.low, self.seen_as))
+            tests.append(seen < coerce(self.low, self.seen_as, "scalar"))
         if self.high is not None:
-            tests.append(seen > scalar(self.high, self.seen_as))
+            tests.append(seen > coerce(self.high, self.seen_as, "scalar"))
         return reduce(operator.or_, tests) if tests else None
 
     def applied(self, x: Expr) -> Expr:
@@ -74,6 +81,25 @@ class Decoding(NamedTuple):
             return values
         nan = complex(math.nan, math.nan) if self.dtype.kind == "c" else math.nan
         return where(missing, nan, values)
+
+
+def merged(found: Sequence[Decoding], by_file: Callable[[Values], Expr]) -> Decoding:
+    """One decoding from those of several files, all of one form. `by_file` spreads a number for each."""
+    first = found[0]
+
+    def each_own(numbers: Sequence[Any], dtype: DType) -> Any:
+        if all(number == numbers[0] for number in numbers):
+            return numbers[0]
+        return by_file(np.array(numbers, getattr(numbers[0], "dtype", dtype)))
+
+    _, _, _, marks, low, high, scale, offset = zip(*found, strict=True)
+    return first._replace(
+        marks=tuple(each_own(each, first.seen_as) for each in zip(*marks, strict=True)),
+        low=each_own(low, first.seen_as),
+        high=each_own(high, first.seen_as),
+        scale=each_own(scale, first.dtype),
+        offset=each_own(offset, first.dtype),
+    )
 
 
 def decoding(stored: Stored) -> Decoding | None:
@@ -147,33 +173,6 @@ def implied_fill(description: Description, dtype: DType) -> Any:
     if convention == "netcdf" and "_FillValue" not in attrs and (dtype in (F32, F64) or is_packed):
         return dtype.type(default_fill(dtype))
     return None
-
-
-def is_time(attrs: Mapping[str, Any]) -> bool:
-    return " since " in text(attrs.get("units")) or text(attrs.get("dtype")).startswith("timedelta")
-
-
-def units(attrs: Mapping[str, Any]) -> str | None:
-    """The units with their calendar, in one spelling, so that they can be compared. None if not given."""
-    if "units" not in attrs or not (words := " ".join(text(attrs["units"]).split())):
-        return None
-    unit, since, epoch = words.partition(" since ")
-    if not since:
-        return words
-    epoch = re.sub(r"([ T]0+(:0+)*(\.0*)?)? ?(Z|UTC|\+00:?00)?$", "", epoch).replace("T", " ")
-    epoch = re.sub(r"-(\d)\b", r"-0\1", epoch)
-    calendar = text(attrs.get("calendar", "standard")).lower()
-    calendar = _CALENDARS.get(calendar, calendar)
-    if calendar == "proleptic_gregorian" and re.match(r"(1[6-9]|[2-9]\d)\d\d-", epoch):
-        calendar = "standard"  # the two differ only before 1582
-    spelled = f"{unit.lower().removesuffix('s')}s since {epoch}"
-    return spelled if calendar == "standard" else f"{spelled} in the {calendar} calendar"
-
-
-def text(value: Any) -> str:
-    """An attribute as text. Some writers of HDF5 store a string as an array of one."""
-    value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
-    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def marks_in(value: Any) -> list[Any]:

@@ -11,7 +11,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ndfold.storage.formats import cf
+from ndfold.storage.formats import Detail, cf
+from ndfold.storage.formats.units import text
 from ndfold.storage.protocol import Description
 
 ONLY_A_DIMENSION = b"This is a netCDF dimension but not a netCDF variable"
@@ -95,42 +96,40 @@ def _scale(group: h5py.Group, name: str, length: int, make: bool) -> h5py.Datase
 
 
 class Describer:
-    """Describes the datasets of one open file: in full, or else only as far as decoding needs."""
+    """Describes the datasets of one open file, in as much detail as is needed."""
 
-    def __init__(self, file: h5py.File, detailed: bool) -> None:
-        self._file, self._detailed = file, detailed
+    def __init__(self, file: h5py.File, detail: Detail) -> None:
+        self._file, self._detail = file, detail
         self._is_netcdf = "_NCProperties" in file.attrs
         # The names of dimension scales, since the library searches the file to find one.
         self._names: dict[Any, str] = {}
 
     def __call__(self, dataset: h5py.Dataset, name: str) -> Description:
         keys = set(dataset.attrs)
-        if self._detailed:
-            said = Description(name, self._dimensions(dataset, name), attributes(dataset), "cf")
-        else:
-            said = Description(name, None, {key: dataset.attrs[key] for key in keys & {*cf.ATTRIBUTES}}, "cf")
+        wanted = _descriptive(dataset) if self._detail >= Detail.COPYING else keys & {*cf.ATTRIBUTES}
+        dimensions = self._dimensions(dataset, name, keys) if self._detail >= Detail.JOINING else None
+        said = Description(name, dimensions, {key: dataset.attrs[key] for key in wanted}, "cf")
         # Older releases of netCDF did not sign their files.
         is_netcdf = (
             self._is_netcdf or keys & _OF_NETCDF or cf.is_default_fill(dataset.fillvalue, dataset.dtype)
         )
         return said._replace(convention="netcdf") if is_netcdf else said
 
-    def _dimensions(self, dataset: h5py.Dataset, name: str) -> tuple[str | None, ...] | None:
+    def _dimensions(self, dataset: h5py.Dataset, name: str, keys: set[str]) -> tuple[str | None, ...] | None:
         """The names of the scales that are attached, as in NetCDF, or else the labels."""
-        if dataset.is_scale and dataset.ndim == 1:
+        rank = dataset.ndim
+        if rank == 1 and "CLASS" in keys and dataset.is_scale:
             return (name.rpartition("/")[2],)
-        if not dataset.ndim:
-            return ()
-        attached = dataset.attrs.get("DIMENSION_LIST", [()] * dataset.ndim)
-        labels = dataset.attrs.get(LABELS, [""] * dataset.ndim)
+        attached: Any = dataset.attrs["DIMENSION_LIST"] if "DIMENSION_LIST" in keys else [()] * rank
+        labels = dataset.attrs[LABELS] if LABELS in keys else [""] * rank
         names = tuple(
-            self._name_of(scales[0]) if len(scales) else cf.text(label) or None
+            self._name_of(scales[0]) if len(scales) else text(label) or None
             for scales, label in zip(attached, labels, strict=False)
         )
-        return names if any(names) and len(names) == dataset.ndim else None
+        return names if (any(names) or not rank) and len(names) == rank else None
 
     def _name_of(self, reference: h5py.Reference) -> str:
-        scale = self._file[reference]
-        if scale.id not in self._names:
-            self._names[scale.id] = cf.text(scale.name).rpartition("/")[2]
-        return self._names[scale.id]
+        scale = h5py.h5r.dereference(reference, self._file.id)
+        if scale not in self._names:
+            self._names[scale] = text(h5py.h5i.get_name(scale)).rpartition("/")[2]
+        return self._names[scale]

@@ -24,7 +24,7 @@ Lengths = dict[Any, int]  # of netCDF's unlimited dimensions
 
 def members(blob: Blob, asked: Asked) -> Members:
     with opened(blob) as file:
-        describe = Describer(file, asked.detailed)
+        describe = Describer(file, asked.detail)
         # The length of an unlimited dimension takes a look at every variable. Otherwise one will do.
         with suppress(FormatError), translated(blob.label):
             path = (asked.name or "").strip("/").encode()

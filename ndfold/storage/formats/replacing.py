@@ -9,6 +9,7 @@ import numpy as np
 
 from ndfold.expr.dtypes import F64, I64, DType
 from ndfold.storage.formats import cf
+from ndfold.storage.formats.units import UNITS, is_time, text, units_of
 from ndfold.storage.protocol import Origin
 
 
@@ -39,20 +40,20 @@ def after_cast(attrs: Mapping[str, Any], stored: DType | None, new: DType) -> di
     plain = stored is not None and stored.kind in "iu" and not any(key in attrs for key in cf.PACKING)
     if plain and new.kind in "iu" and (same or "_Unsigned" not in attrs):
         stale -= {"_Unsigned", *(key for key in cf.MASKING if _fits(attrs.get(key), new))}
-    if cf.text(attrs.get("dtype")) == "bool" and not same:  # xarray would cast to it
+    if text(attrs.get("dtype")) == "bool" and not same:  # xarray would cast to it
         stale.add("dtype")
     return {key: value for key, value in attrs.items() if key not in stale}
 
 
 def _other_units(attrs: Mapping[str, Any], origin: Origin) -> dict[str, Any] | None:
     """The new values' own units, if they are known and are not the old ones."""
-    times = [each for each in origin.sources if cf.is_time(attrs) and cf.is_time(each.attrs)]
-    said = {cf.units(each.attrs): each.attrs for each in ([origin.copied] if origin.copied else times)}
+    times = [each for each in origin.sources if is_time(attrs) and is_time(each.attrs)]
+    said = {units_of(each.attrs): each.attrs for each in ([origin.copied] if origin.copied else times)}
     said.pop(None, None)
-    if not said or cf.units(attrs) is None or cf.units(attrs) in said:
+    if not said or units_of(attrs) is None or units_of(attrs) in said:
         return None
     own, *others = said.values()
-    return {} if others else {key: own[key] for key in cf.UNITS if key in own}
+    return {} if others else {key: own[key] for key in UNITS if key in own}
 
 
 def _fits(value: Any, dtype: DType) -> bool:
@@ -70,7 +71,7 @@ def _check_replacement(
     # With no mark, xarray writes a missing time as the lowest int64. Only decoding makes that a NaN.
     hides_nat = stored == I64 and not any(key in attrs for key in cf.MARKS) and origin.copied is None
     rounds = new.itemsize < min(2 * stored.itemsize, F64.itemsize)
-    if cf.is_time(attrs) and not packing and new.kind not in "iu" and (hides_nat or rounds):
+    if is_time(attrs) and not packing and new.kind not in "iu" and (hides_nat or rounds):
         raise ValueError(
             f"{label} holds times as {stored}, and {new} could round them or lose the missing ones. "
             "Save integers, or choose another name."
