@@ -10,29 +10,21 @@ import errno
 import io
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, ClassVar, NamedTuple
+from typing import Any, BinaryIO, ClassVar
 
 from ndfold.errors import FormatError, SourceChangedError
-from ndfold.sizes import size_text
 from ndfold.storage.location import Location, naming
 from ndfold.storage.protocol import Closing
+from ndfold.storage.remote import connect, pinned
+from ndfold.storage.versions import UNKNOWN_SIZE, Version, host
 
-
-class Version(NamedTuple):
-    size: int
-    stamp: Any  # when it was modified and its inode, or its ETag
-
-    @classmethod
-    def of(cls, file: int | str) -> Version:
-        status = os.stat(file)
-        return cls(status.st_size, (status.st_mtime_ns, status.st_ino))
-
-    def check(self, now: Version, label: str) -> None:
-        if now != self:
-            sizes = f" (size {size_text(self.size)}, now {size_text(now.size)})" * (self.size != now.size)
-            raise SourceChangedError(f"{label} changed after it was opened{sizes}. Open it again.")
+NO_VERSIONS = (
+    "the server gives neither an ETag nor a date, so a change while it is read could go unnoticed. "
+    "If it may change, download it first."
+)
 
 
 class Channel(Closing):
@@ -76,10 +68,7 @@ class Blob:
 def blob_at(location: Location) -> Blob:
     """The file or object as it is now."""
     if not location.is_local:
-        file = RemoteFile(location, _remote_version(location))
-        if location.is_web:
-            _check_ranges(file)
-        return file
+        return _remote_file(pinned(location))
     with naming(location.label):
         mode = os.stat(location.path).st_mode
         if stat.S_ISREG(mode):
@@ -106,6 +95,7 @@ class _Versioned(Blob):
 @dataclass(frozen=True)
 class LocalFile(_Versioned):
     writable: bool = field(default=False, kw_only=True)  # then it is expected to change
+    opened_on: str = field(default_factory=host, kw_only=True, compare=False, repr=False)
 
     @classmethod
     def for_writing(cls, path: str, label: str) -> LocalFile:
@@ -113,6 +103,12 @@ class LocalFile(_Versioned):
 
     def open(self) -> Channel:
         return _OpenFile(self)
+
+    def is_at(self, now: Version) -> bool:
+        """Whether a file of that version is this one. Another host may have a copy, with its own inode."""
+        if self.writable or now == self.version:
+            return True
+        return now.content == self.version.content and host() != self.opened_on
 
 
 class _OpenFile(Channel):
@@ -126,14 +122,14 @@ class _OpenFile(Channel):
             raise SourceChangedError(
                 f"{file.label} is missing. It was removed, or this worker cannot see {file.location.path}."
             ) from None
-        if not file.writable and Version.of(self.descriptor) != file.version:
+        if not file.is_at(Version.of(self.descriptor)):
             self.close()
 
     def close(self) -> None:
         now = Version.of(self.descriptor)
         os.close(self.descriptor)
-        if not self._file.writable:
-            self._file.version.check(now, self._file.label)
+        if not self._file.is_at(now):
+            raise self._file.version.error(now, self._file.label)
 
     def read(self, packed: memoryview, offsets: Iterable[int], span: int) -> None:
         for i, offset in enumerate(offsets):
@@ -167,74 +163,64 @@ class RemoteFile(_Versioned):
         return 2 * moved
 
 
+def _remote_file(location: Location) -> RemoteFile:
+    store = connect(location)
+    version = store.stat(store.root)
+    if store.is_unsettled(version):
+        store.wait_past(store.root, version.modified)
+    if location.is_web and not 0 <= version.size <= 1:
+        # This fails if the server would answer each read with the whole file.
+        [(_, said)] = store.read(store.root, [(1, 1)])
+        if version.size == UNKNOWN_SIZE and said is not None:
+            version = said
+    if version.size == UNKNOWN_SIZE:
+        raise OSError(f"{location.label}: the server does not give its size, so it cannot be read in ranges.")
+    if not version.shows_changes:
+        location.warn(NO_VERSIONS)
+    return RemoteFile(location, version)
+
+
 class _OpenRemote(Channel):
     def __init__(self, file: RemoteFile) -> None:
         self._file = file
-        self._filesystem, self._path = file.location.filesystem()
+        with self._still_there():
+            self._store = connect(file.location)
+        self._is_confirmed = True  # every response so far gave the version of its bytes
 
     def read(self, packed: memoryview, offsets: Iterable[int], span: int) -> None:
-        starts = list(offsets)
-        ends = [start + span for start in starts]
+        file = self._file
         try:
-            with self._file.location.reporting():
-                for i, data in enumerate(
-                    self._filesystem.cat_ranges([self._path] * len(starts), starts, ends)
-                ):
-                    if isinstance(data, BaseException):
-                        raise data
-                    if len(data) != span:
-                        raise OSError(f"asked for {span:,} bytes and got {len(data):,}.")
-                    packed[i * span : (i + 1) * span] = data
+            with self._still_there():
+                replies = self._store.read(self._store.root, [(start, span) for start in offsets])
+            for i, (data, version) in enumerate(replies):
+                if version is not None and not file.version.agrees(version):
+                    raise file.version.error(version, file.label)
+                self._is_confirmed &= version is not None and version.content == file.version.content
+                if len(data) != span:
+                    raise OSError(f"{file.label}: asked for {span:,} bytes and got {len(data):,}.")
+                packed[i * span : (i + 1) * span] = data
+        except (ConnectionError, SourceChangedError):
+            raise
         except OSError:
             self._check()  # a change is the likeliest cause
             raise
 
     def close(self) -> None:
-        self._check()
+        if not self._is_confirmed:
+            self._check()
 
     def _check(self) -> None:
+        with self._still_there():
+            now = self._store.stat(self._store.root)
+        if not self._file.version.agrees(now):
+            raise self._file.version.error(now, self._file.label)
+
+    @contextmanager
+    def _still_there(self) -> Iterator[None]:
         try:
-            now = _remote_version(self._file.location)
-        except FileNotFoundError:
+            yield
+        except (FileNotFoundError, IsADirectoryError):
             raise SourceChangedError(f"{self._file.label} was removed after it was opened.") from None
-        self._file.version.check(now, self._file.label)
-
-
-def _check_ranges(file: RemoteFile) -> None:
-    """A server that ignores ranges would answer each read with the whole file."""
-    filesystem, path = file.location.filesystem()
-    with file.location.reporting(), filesystem.open(path, size=file.size, cache_type="none") as probe:
-        try:
-            probe.seek(1)  # from anywhere but the start, fsspec refuses such an answer unread
-            probe.read(1)
-        except ValueError:
-            raise OSError("the server does not support ranged reads. Download the file first.") from None
-
-
-# What fsspec's file systems call the things that tell one content from another.
-_STAMPS = (
-    "etag",
-    "generation",
-    "md5hash",
-    "sha256",
-    "blob_id",
-    "lastmodified",
-    "last-modified",
-    "last_modified",
-    "mtime",
-    "created",
-)
-
-
-def _remote_version(location: Location) -> Version:
-    filesystem, path = location.filesystem()
-    with location.reporting():
-        info = {key.lower(): value for key, value in filesystem.info(path).items()}
-    if info.get("type") == "directory":
-        raise IsADirectoryError(f"{location.label} is a folder.")
-    if info.get("size") is None:
-        raise OSError(f"{location.label}: the server does not give its size, so it cannot be read in ranges.")
-    return Version(info["size"], next((str(info[key]) for key in _STAMPS if info.get(key)), None))
 
 
 class _Stream(io.RawIOBase):

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from ndfold.storage.location import Location, PathLike
+from ndfold.storage.location import Location, PathLike, together
+from ndfold.storage.remote import Store, connect, pinned
 
 _NUMBER = re.compile(r"((?<![0-9])[-+])?([0-9]+(?:\.[0-9]+)*)")
 
@@ -26,14 +27,10 @@ def matching(given: PathLike, options: Mapping[str, Any] | None) -> list[Locatio
         # Brackets that match nothing as a set of characters may be part of a folder's name.
         names = glob.glob(text, recursive=True) or glob.glob(text.replace("[", "[[]"), recursive=True)
     else:
-        filesystem, path = pattern.filesystem()
-        with pattern.reporting():
-            if filesystem.exists(path):
-                return None
-            found = filesystem.glob(path)
-        # What fsspec took off the front may hold a host and a user.
-        front = pattern.path.removesuffix(path)
-        names = [filesystem.unstrip_protocol(n) if front == pattern.path else front + n for n in found]
+        store = connect(pattern := pinned(pattern))
+        if store.exists(store.root):
+            return None
+        names = [_url(pattern, store, path) for path in store.glob(store.root)]
     if not names:
         raise FileNotFoundError(f"No file matches {pattern.label}.")
     names.sort(key=natural)
@@ -43,7 +40,13 @@ def matching(given: PathLike, options: Mapping[str, Any] | None) -> list[Locatio
                 f"{pattern.label}: the order of {Location.of(first).label} and {Location.of(other).label} "
                 "depends on whether their numbers have signs and decimal points. Pass a list of paths."
             )
-    return [Location.of(name, options) for name in names]
+    return together(Location.of(name, options) for name in names)
+
+
+def _url(pattern: Location, store: Store, path: str) -> str:
+    """The URL of a match. What fsspec took off the pattern may hold a host, a user and other layers."""
+    front, found, back = pattern.path.partition(store.root)
+    return front + path + back if found else str(store.filesystem.unstrip_protocol(path))
 
 
 def _by_value(names: list[str]) -> list[str]:

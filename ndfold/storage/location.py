@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
 
 from ndfold.errors import FormatError, SourceChangedError
+from ndfold.storage.failures import is_transient, status_of
 
 PathLike = str | os.PathLike[str]
+
+# The layers of a chained URL that keep copies, and those that look inside a file.
+CACHES = ("simplecache", "filecache", "blockcache", "cached")
+ARCHIVES = ("zip", "tar", "libarchive")
 
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 # A question mark with no equals sign after it is a wildcard, except on the web.
 _QUERY = re.compile(r"\?[^/\s]*=\S*")
+_LAYER = re.compile(r"([a-z]\w*)(://[^?]*?)?::(?![^/]*\])(.+)")  # the colons of an IPv6 address are no link
+_CACHED = rf"(?:(?:{'|'.join(CACHES)})(?:://)?::)*"
 _PUBLIC_OPTION = re.compile("endpoint|region|host")
 _PACKAGES = {"s3": "ndfold[s3]", "gs": "gcsfs", "gcs": "gcsfs", "http": "aiohttp", "https": "aiohttp"}
 
@@ -28,6 +37,8 @@ class Location:
     path: str = field(repr=False)  # absolute with links resolved, or a URL
     label: str = field(compare=False)
     options: Mapping[str, Any] = field(default_factory=dict, hash=False, repr=False)
+    # Locations that are opened together share this, so that one open gives one warning.
+    warned: list[str] = field(default_factory=list, compare=False, repr=False)
 
     @classmethod
     def of(cls, given: PathLike, options: Mapping[str, Any] | None = None) -> Location:
@@ -46,6 +57,26 @@ class Location:
         return _is_web(self.path)
 
     @property
+    def is_archived(self) -> bool:
+        """Whether it lies inside another file, as in ``zip://a.npy::s3://bucket/x.zip``."""
+        return re.match(rf"{_CACHED}({'|'.join(ARCHIVES)})(://.*)?::", self.path) is not None
+
+    @property
+    def protocol(self) -> str:
+        """That of a URL's first layer."""
+        return self.path.partition(":")[0]
+
+    @property
+    def inner(self) -> Location | None:
+        """What the first layer of a chained URL reads from, with the options that fsspec would give it."""
+        if self.is_local or _is_web(self.path.partition("::")[0]) or not (layer := _LAYER.match(self.path)):
+            return None
+        path = layer[3] if _is_url(layer[3]) else f"file://{layer[3]}"
+        protocols = [each.partition(":")[0] for each in path.split("::")]
+        below = {each: self.options[each] for each in protocols[1:] if each in self.options}
+        return replace(self, path=path, options={**self.options.get(protocols[0], {}), **below})
+
+    @property
     def name(self) -> str:
         """The last part of the name that was given, which a link's target may not share."""
         return os.path.basename(self.label.rstrip("/"))
@@ -60,13 +91,22 @@ class Location:
         return os.path.splitext(self.name)[1].lower()
 
     def child(self, name: str) -> Location:
+        if self.is_archived:
+            return replace(self, path=_in_archive(self.path, name), label=_in_archive(self.label, name))
         address, query = _split(self.path)
-        return Location(f"{address}/{name}{query}", f"{self.label.rstrip('/')}/{name}", self.options)
+        return replace(self, path=f"{address}/{name}{query}", label=f"{self.label.rstrip('/')}/{name}")
 
     def sibling(self, name: str) -> Location:
         """Beside the name that was given. A model cache links each name to a blob elsewhere."""
         address, query = (self.label, "") if self.is_local else _split(self.path)
-        return Location.of(os.path.join(os.path.dirname(address), name) + query, self.options)
+        beside = Location.of(os.path.join(os.path.dirname(address), name) + query, self.options)
+        return replace(beside, warned=self.warned)
+
+    def warn(self, problem: str) -> None:
+        """Say that a change could go unnoticed, unless this open has said so already."""
+        if not self.warned:
+            self.warned.append(problem)
+            warnings.warn(f"{self.label}: {problem}", stacklevel=2)
 
     def filesystem(self) -> tuple[Any, str]:
         """Its fsspec file system, which remembers no listings, and its path there."""
@@ -76,7 +116,7 @@ class Location:
             with self.reporting():
                 return fsspec.url_to_fs(self.path, **{"use_listings_cache": False, **self.options})  # type: ignore[no-any-return]
         except ImportError as error:
-            package = _PACKAGES.get(self.path.partition("://")[0])
+            package = _PACKAGES.get(self.protocol)
             advice = f"Run: pip install '{package}'" if package else str(error)
             raise ImportError(f"{self.label} needs a package that is not installed. {advice}") from None
 
@@ -96,11 +136,16 @@ class Location:
             finally:
                 reported.__context__ = None  # a worker would send it along, if it could be pickled
 
+    def cause_of(self, error: BaseException) -> BaseException:
+        """fsspec reports every failure of a web server as a missing file, with the reason as its cause."""
+        is_disguised = isinstance(error, FileNotFoundError) and re.search(r"(^|::)https?://", self.path)
+        return error.__cause__ or error if is_disguised else error
+
     def _reported(self, error: Exception, writing: bool) -> OSError:
-        # fsspec reports every failure of a web server as a missing file, with the reason as its cause.
-        cause = error.__cause__ if self.is_web and error.__cause__ is not None else error
-        status = getattr(cause, "status", None)
-        if status == 404 or isinstance(cause, FileNotFoundError):
+        status = status_of(cause := self.cause_of(error))
+        if isinstance(cause, IsADirectoryError):
+            return IsADirectoryError(f"{self.label} is a folder.")
+        if status == 404 or isinstance(cause, FileNotFoundError | NotADirectoryError):
             if writing:
                 return FileNotFoundError(
                     f"{self.label} cannot be saved: its bucket or folder does not exist."
@@ -110,8 +155,12 @@ class Location:
         for secret in sorted(self._secrets(), key=len, reverse=True):
             text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", text)
         text = _QUERY.sub("", _USER.sub("", text))
-        kind = PermissionError if status in (401, 403) or isinstance(cause, PermissionError) else OSError
-        return kind(text if text.startswith(self.label) else f"{self.label}: {text}")
+        text = text if text.startswith(self.label) else f"{self.label}: {text}"
+        if is_transient(cause):
+            advice = " The server may be busy or down: try again later."
+            return ConnectionError(text if text.endswith(advice) else text.rstrip(".") + "." + advice)
+        is_refusal = status in (401, 403) or isinstance(cause, PermissionError)
+        return PermissionError(text) if is_refusal else OSError(text)
 
     def _secrets(self) -> set[str]:
         found = {part for user in _USER.findall(self.path) for part in user[:-1].split(":")}
@@ -123,6 +172,12 @@ class Location:
             elif isinstance(value, str) and not _PUBLIC_OPTION.search(str(key)):
                 found.add(value)
         return {form for secret in found if secret for form in (secret, unquote(secret))}
+
+
+def together(locations: Iterable[Location]) -> list[Location]:
+    """The same locations, as the parts of one open."""
+    warned: list[str] = []
+    return [replace(location, warned=warned) for location in locations]
 
 
 @contextmanager
@@ -144,9 +199,18 @@ def _split(path: str) -> tuple[str, str]:
     return address, mark + query
 
 
+def _in_archive(url: str, name: str) -> str:
+    """The URL of a name below the member of an archive that `url` names."""
+
+    def extended(layer: re.Match[str]) -> str:
+        return f"{layer[1]}://{posixpath.join(layer[2] or '', name)}::"
+
+    return re.sub(rf"\b({'|'.join(ARCHIVES)})(?:://(.*?))?::", extended, url, count=1)
+
+
 def _is_url(text: str) -> bool:
     return re.match(r"[A-Za-z][\w+.:-]*://", text) is not None
 
 
 def _is_web(text: str) -> bool:
-    return text.startswith(("http://", "https://"))
+    return re.match(rf"{_CACHED}https?://", text) is not None

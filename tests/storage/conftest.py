@@ -4,6 +4,10 @@ import urllib.request
 import uuid
 
 import pytest
+from storage.servers import Website
+
+from ndfold.storage import failures
+from ndfold.storage.formats.zarr import snapshots
 
 # Set on import, before any fixture starts a cluster, so that worker processes inherit them.
 os.environ.update(
@@ -11,6 +15,7 @@ os.environ.update(
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing",
     AWS_DEFAULT_REGION="us-east-1",
+    HF_HUB_DISABLE_TELEMETRY="1",
 )
 
 
@@ -39,3 +44,25 @@ def s3(s3_endpoint):
         "client_kwargs": {"region_name": "us-east-1"},
     }
     return f"s3://{bucket}", options
+
+
+@pytest.fixture(params=["threads", "cluster"])
+def anywhere(request):
+    if request.param == "cluster":
+        request.getfixturevalue("client")
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """A web server on loopback that serves a folder. Retries in this process hardly pause."""
+    monkeypatch.setattr(failures, "FIRST_PAUSE", 0.001)
+    (tmp_path / "site").mkdir()
+    with Website(tmp_path / "site") as server:
+        yield server
+
+
+@pytest.fixture
+def huge(monkeypatch):
+    """Has an array of a few chunks treated as one that has too many to record."""
+    for name in "LISTED", "LOOKED_AT", "LOOKED_AT_UNDATED", "SAMPLED":
+        monkeypatch.setattr(snapshots, name, 0)

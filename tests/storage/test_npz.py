@@ -166,7 +166,7 @@ def test_a_damaged_member_is_not_passed_over(path, content):
 
 @pytest.mark.parametrize(
     ("name", "what"),
-    [("archive/data.pkl", "PyTorch"), ("a/.zarray", "Zarr"), ("zarr.json", "Zarr"), ("a.csv", "no .npy")],
+    [("archive/data.pkl", "PyTorch"), ("a.csv", "no .npy")],
 )
 def test_other_archives_are_named(path, name, what):
     archive(path, {name: "{}"})

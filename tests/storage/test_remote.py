@@ -63,12 +63,6 @@ def web():
         server.shutdown()
 
 
-@pytest.fixture(params=["threads", "cluster"])
-def anywhere(request):
-    if request.param == "cluster":
-        request.getfixturevalue("client")
-
-
 class Bucket:
     def __init__(self, url, options):
         self.url, self.options = url, options

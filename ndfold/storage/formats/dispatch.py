@@ -9,12 +9,13 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ndfold.errors import FormatError
+from ndfold.errors import FormatError, SourceChangedError
 from ndfold.storage.blobs import Blob, blob_at
 from ndfold.storage.formats import Asked, Groups, Members, WantedSparse
 from ndfold.storage.journal import Destination
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored, Wanted
+from ndfold.storage.remote import pinned
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _HEAD_BYTES = 2048
@@ -65,15 +66,9 @@ def _is_zarr_root(location: Location) -> bool:
 
 
 def _is_folder(location: Location) -> bool:
+    """Whether it is a folder, as far as can be told without a request."""
     if not location.is_local:
-        if _in_zarr(location):  # a web server answers for a folder as it does for a file
-            return True
-        filesystem, path = location.filesystem()
-        try:
-            with location.reporting():
-                return bool(filesystem.info(path)["type"] == "directory")
-        except FileNotFoundError:
-            return False
+        return _in_zarr(location) and location.suffix != ".zip"
     if not os.path.exists(location.path):
         return _in_zarr(location)  # an interrupted save may have left it under another name
     return os.path.isdir(location.path)
@@ -81,6 +76,7 @@ def _is_folder(location: Location) -> bool:
 
 def members(asked: Asked) -> Members:
     """The arrays in a file or a folder, by name. Only headers are read."""
+    asked = asked._replace(location=pinned(asked.location))
     name, blob = _recognized(asked.location)
     found: Members = _format(name).members(asked) if blob is None else _format(name).members(blob, asked)
     return found
@@ -88,7 +84,7 @@ def members(asked: Asked) -> Members:
 
 def groups(location: Location) -> Groups:
     """The attributes of a file, under the name "", and of each group in it."""
-    name, blob = _recognized(location)
+    name, blob = _recognized(location := pinned(location))
     if not hasattr(module := _format(name), "groups"):
         return {}
     found: Groups = module.groups(Asked(location)) if blob is None else module.groups(blob, Asked(location))
@@ -99,6 +95,27 @@ def _recognized(location: Location) -> tuple[str, Blob | None]:
     """The name of the format, and the file unless it is a folder."""
     if _is_folder(location):
         return "zarr", None
+    try:
+        return _file_format(location)
+    except (ConnectionError, SourceChangedError):
+        raise
+    except (OSError, FormatError) as error:
+        # For a folder, a web server gives an index page or any of several errors.
+        if location.is_local or not (isinstance(error, IsADirectoryError) or _holds_zarr(location)):
+            raise
+    return "zarr", None
+
+
+def _holds_zarr(location: Location) -> bool:
+    try:
+        return bool(_format("zarr.opening").is_node(location))
+    except (ConnectionError, SourceChangedError):
+        raise
+    except (OSError, FormatError):
+        return False
+
+
+def _file_format(location: Location) -> tuple[str, Blob]:
     blob = blob_at(location)
     if location.name in _ZARR_METADATA:
         raise FormatError(f"{location.label} is the metadata of a Zarr store. Open the folder that holds it.")

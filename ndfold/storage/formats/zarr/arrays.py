@@ -6,16 +6,20 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ndfold.errors import FormatError, SourceChangedError
 from ndfold.expr.indexing import Box, Shape, as_slice
+from ndfold.storage.blobs import LocalFile
 from ndfold.storage.drafts import flush
+from ndfold.storage.formats.zarr import zips
+from ndfold.storage.formats.zarr.checking import CheckedFiles
 from ndfold.storage.formats.zarr.coding import Coder, Layout, layout_of
-from ndfold.storage.formats.zarr.files import Files, Stamp, files_at
+from ndfold.storage.formats.zarr.files import Files, files_at
 from ndfold.storage.formats.zarr.nodes import COMPLETE, ancestors
+from ndfold.storage.formats.zarr.snapshots import Snapshot
 from ndfold.storage.location import Location
 from ndfold.storage.pieces import overlaps
 from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
@@ -27,15 +31,6 @@ REQUESTS = 8  # that a task has under way at once, if remote chunks are small
 _NO_CHUNK = 2**64 - 1  # in a shard's index
 
 Index = tuple[int, ...]
-
-
-class Snapshot(NamedTuple):
-    """An array as it was opened. A listing of its chunks could take minutes, so a time stands for it."""
-
-    file: str  # that holds its metadata
-    metadata: Stamp
-    folder: Stamp | None
-    time: int
 
 
 @dataclass(frozen=True)
@@ -94,17 +89,20 @@ class _Array(Stored):
 
 @dataclass(frozen=True)
 class Source(_Array):
-    snapshot: Snapshot
+    snapshot: Snapshot | zips.Folder
 
     @property
     def coder(self) -> Coder:
         return self.layout.chunk
 
     def _token(self) -> Any:
-        return self.location, self.snapshot
+        return self.location, self.snapshot.token if isinstance(self.snapshot, Snapshot) else self.snapshot
 
     @property
     def files(self) -> tuple[str, ...]:
+        if isinstance(self.snapshot, zips.Folder):
+            archive = self.snapshot.archive
+            return (archive.location.path,) if isinstance(archive, LocalFile) else ()
         return (self.location.path,) if self.location.is_local else ()
 
     @property
@@ -118,29 +116,27 @@ class Source(_Array):
     def handle_bytes(self, box_bytes: int) -> int:
         coder, index = self.coder, self.layout.index
         working = coder.working_bytes + (0 if self.location.is_local else coder.nbytes)
+        if isinstance(self.snapshot, zips.Folder):
+            working += zips.working_bytes(self.snapshot.archive, coder.nbytes, index is not None)
         indexes = KEPT_INDEXES * index.nbytes + index.working_bytes if index else 0
         return self.kept * coder.nbytes + self.requests * working + indexes
 
     def open(self) -> Handle:
-        return _Reader(self)
+        if isinstance(self.snapshot, zips.Folder):
+            return _Reader(self, zips.ZippedFiles(self.location, self.snapshot))
+        return _Reader(self, CheckedFiles(self.location, self.snapshot))
 
 
 class _Reader(Handle):
-    def __init__(self, source: Source) -> None:
-        self._source, self._layout, self._files = source, source.layout, files_at(source.location)
+    def __init__(self, source: Source, files: Files) -> None:
+        self._source, self._layout, self._files = source, source.layout, files
         self._kept: dict[Index, Values] = {}
         self._indexes: dict[str, Values | None] = {}
         self._keeping, self._indexing = Lock(), Lock()
         self._is_small = source.layout.chunks <= source.kept
 
     def close(self) -> None:
-        snapshot = self._source.snapshot
-        now = self._files.stamp(snapshot.file)
-        if now is None or now.identity != snapshot.metadata.identity:
-            what = "changed after it was opened. Open it again"
-            raise SourceChangedError(
-                f"{self._source.label} {what if now else 'was removed, or this worker cannot see it'}."
-            )
+        self._files.close()
 
     def read(self, box: Box, out: Values) -> None:
         def move(piece: tuple[Index, Any, Any, bool]) -> None:
@@ -177,44 +173,23 @@ class _Reader(Handle):
     def _encoded(self, index: Index) -> tuple[str, bytes | None]:
         layout = self._layout
         if layout.index is None:
-            return (key := layout.key(index)), self._fetch(key)
+            return (key := layout.key(index)), self._files.read(key)
         places = list(map(divmod, index, layout.per_shard))
         key = layout.key(tuple(shard for shard, _ in places))
         with self._indexing:
             if key not in self._indexes:
-                data = self._fetch(key, layout.index_start, layout.index_length)
+                data = self._files.read(key, layout.index_start, layout.index_length)
                 table = None if data is None else self._source.decoded(layout.index, key, data)
                 _remember(self._indexes, key, table, KEPT_INDEXES)
             table = self._indexes[key]
         if table is None:
             return key, None
         start, length = map(int, table[tuple(within for _, within in places)])
-        return key, None if start == _NO_CHUNK else self._fetch(key, start, length)
-
-    def _fetch(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
-        """Bytes as they were at the open. The stamp is taken last, so it shows a change made meanwhile."""
-        data, label = self._files.read(key, start, length), self._source.label
-        if data is None and start <= 0 and not self._may_have_held(key):
-            return None
-        now = None if data is None else self._files.stamp(key)
-        if data is None or now is None or now.changed > self._source.snapshot.time:
-            raise SourceChangedError(
-                f"{label} changed after it was opened (at the chunk {key}). Open it again."
-            )
-        if length is not None and len(data) > length:
-            raise OSError(f"{label}: to read shards, the server must support ranged reads.")
-        return data
-
-    def _may_have_held(self, key: str) -> bool:
-        """Whether the folder of an absent chunk has changed. An object store keeps no such record."""
-        snapshot = self._source.snapshot
-        if snapshot.folder is None:
-            return False
-        for folder in reversed(ancestors(key)[1:]):
-            if (now := self._files.stamp(folder)) is not None:
-                return now.changed > snapshot.time
-        now = self._files.stamp("")
-        return now is None or now.identity[:2] != snapshot.folder.identity[:2]
+        if start == _NO_CHUNK:
+            return key, None
+        if (data := self._files.read(key, start, length)) is None:
+            raise SourceChangedError(f"{self._source.label}: the shard {key} was removed while it was read.")
+        return key, data
 
 
 def _remember(known: dict[Any, Any], key: Any, value: Any, limit: int) -> None:

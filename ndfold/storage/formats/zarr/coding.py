@@ -140,6 +140,7 @@ class Layout:
             self.index = Coder(_one_chunk(document, (*self.per_shard, 2), **kind))
             self.index_length = len(self.index.encode(np.zeros(self.index.shape, np.uint64)))
             self.index_start = 0 if shard["index_location"] == "start" else -self.index_length
+        self.grid = tuple(-(-n // k) for n, k in zip(self.shape, self.file.shape, strict=True))  # of files
         self.chunks = math.prod(-(-n // k) for n, k in zip(self.shape, self.chunk.shape, strict=True))
 
 

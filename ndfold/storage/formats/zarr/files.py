@@ -6,39 +6,19 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from datetime import datetime
-from email.utils import parsedate_to_datetime
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from ndfold.storage.location import Location
+from ndfold.storage.protocol import Closing
+from ndfold.storage.remote import connect
+from ndfold.storage.versions import SECOND, Version
 
-SECOND = 10**9
 # Linux stamps files by CLOCK_REALTIME_COARSE, which lags by a few milliseconds.
 _FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
-# What fsspec's file systems call the time of the last change.
-_TIMES = ("lastmodified", "last-modified", "last_modified", "mtime", "updated", "created")
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-
-
-class Stamp(NamedTuple):
-    identity: tuple[Any, ...]  # differs once the file is rewritten or replaced
-    changed: int  # in nanoseconds, or 0 if the store does not say
-
-
-def moment(recent: int) -> int:
-    """A time that parts the stamps of all earlier changes from those of all later ones.
-
-    It waits for the store's clock to tick. `recent` is a stamp from there, which shows whether
-    that clock counts whole seconds, and that it is at least so far on.
-    """
-    now = time.time_ns()
-    if recent and recent % SECOND == 0:
-        now += SECOND - 1 - now % SECOND
-    while (left := now - time.clock_gettime_ns(_FILE_CLOCK)) >= 0:
-        time.sleep(max(left / SECOND, 0.001))
-    return max(now, recent)
+_NO_SUCH_KEY = "ndfold_absent"
 
 
 def join(*names: str) -> str:
@@ -49,17 +29,62 @@ def below(location: Location, name: str) -> Location:
     return location.child(name) if name else location
 
 
-class Files:
+class Files(Closing):
     """What lies below one location, by key."""
+
+    is_immutable = False
 
     def __init__(self, location: Location) -> None:
         self.location = location
+
+    def below(self, name: str) -> Files:
+        return files_at(below(self.location, name))
 
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         """None if there is no such file. A negative `start` counts from the end."""
         raise NotImplementedError
 
-    def stamp(self, key: str) -> Stamp | None:
+    def read_versioned(self, key: str, start: int, length: int | None) -> tuple[bytes | None, Version | None]:
+        """The version is taken last, so that it shows a change made during the read."""
+        data = self.read(key, start, length)
+        version = None if data is None else self.stamp(key)
+        return (None, None) if version is None else (data, version)
+
+    def stamp(self, key: str) -> Version | None:
+        raise NotImplementedError
+
+    def stamps(self, keys: Sequence[str]) -> dict[str, Version | None]:
+        """A file that is refused counts as absent here. Reading it tells the two apart."""
+        return {key: self._stamp_if_allowed(key) for key in keys}
+
+    def _stamp_if_allowed(self, key: str) -> Version | None:
+        try:
+            return self.stamp(key)
+        except PermissionError:
+            return None
+
+    def listing(self, expected: int, limit: int) -> dict[str, Version] | None:
+        """The version of every file, if a listing of at most `limit` gives them sooner than `stamps`."""
+        return None
+
+    def hides(self, present: str) -> bool:
+        """Whether the store refuses keys that it does not have, while it gives the key `present`."""
+        return False
+
+    def now(self) -> int | None:
+        """The time on the store's clock, or None if that is unknown."""
+        return time.time_ns()
+
+    def is_unsettled(self, versions: Iterable[Version]) -> bool:
+        """Whether any of these files could yet be rewritten and keep its version."""
+        raise NotImplementedError
+
+    def moment(self, present: str, recent: int) -> int | None:
+        """A time that parts the dates of all earlier changes from those of all later ones.
+
+        It waits for the store's clock to tick, and is None if that cannot be read. `present` is any
+        key, and `recent` a date from there, which shows that the clock is at least so far on.
+        """
         raise NotImplementedError
 
     def names(self, key: str) -> list[str]:
@@ -92,12 +117,25 @@ class LocalFiles(Files):
             return file.read(size - start if length is None else min(length, size - start))
         return None
 
-    def stamp(self, key: str) -> Stamp | None:
-        with suppress(*_ABSENT):
+    def stamp(self, key: str) -> Version | None:
+        try:
             status = os.stat(self._path(key))
-            # Unlike the time of modification, ctime is not carried over by a copy or a move.
-            return Stamp((status.st_ino, status.st_mtime_ns, status.st_size), status.st_ctime_ns)
-        return None
+        except _ABSENT:
+            return None
+        return Version(status.st_size, status.st_mtime_ns, "", status.st_ino, status.st_ctime_ns)
+
+    def is_unsettled(self, versions: Iterable[Version]) -> bool:
+        newest = max(version.changed for version in versions)
+        # A file system's clock ticks every few milliseconds, or else every second.
+        return newest > time.time_ns() - (SECOND // 10 if newest % SECOND else 2 * SECOND)
+
+    def moment(self, present: str, recent: int) -> int:
+        now = time.time_ns()
+        if recent and recent % SECOND == 0:
+            now += SECOND - 1 - now % SECOND
+        while (left := now - time.clock_gettime_ns(_FILE_CLOCK)) >= 0:
+            time.sleep(max(left / SECOND, 0.001))
+        return max(now, recent)
 
     def names(self, key: str) -> list[str]:
         with suppress(FileNotFoundError):
@@ -122,45 +160,75 @@ class LocalFiles(Files):
 class RemoteFiles(Files):
     def __init__(self, location: Location) -> None:
         super().__init__(location)
-        self._filesystem, self._root = location.filesystem()
+        self._store = connect(location)
+        self._filesystem, self.is_immutable = self._store.filesystem, self._store.is_immutable
 
     def path(self, key: str) -> str:
-        root, mark, query = self._root.partition("?") if self.location.is_web else (self._root, "", "")
+        root = self._store.root
+        root, mark, query = root.partition("?") if self.location.is_web else (root, "", "")
         return join(root, key) + mark + query
 
-    @contextmanager
-    def _if_present(self) -> Iterator[None]:
-        with (
-            suppress(FileNotFoundError),
-            self.location.reporting(),
-            suppress(IsADirectoryError, NotADirectoryError),
-        ):
-            yield
+    def _reply(self, key: str, start: int, length: int | None) -> tuple[bytes | None, Version | None]:
+        with suppress(*_ABSENT):
+            return self._store.read(self.path(key), [None if length is None else (start, length)])[0]
+        return None, None
 
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
-        span = {} if length is None else {"start": start, "end": None if start < 0 else start + length}
-        with self._if_present():
-            return bytes(self._filesystem.cat_file(self.path(key), **span))
+        return self._reply(key, start, length)[0]
+
+    def read_versioned(self, key: str, start: int, length: int | None) -> tuple[bytes | None, Version | None]:
+        data, version = self._reply(key, start, length)
+        if data is not None and version is None:
+            version = self.stamp(key)
+        return (None, None) if version is None else (data, version)
+
+    def stamp(self, key: str) -> Version | None:
+        with suppress(*_ABSENT):
+            return self._store.stat(self.path(key))
         return None
 
-    def stamp(self, key: str) -> Stamp | None:
-        with self._if_present():
-            info = {name.lower(): value for name, value in self._filesystem.info(self.path(key)).items()}
-            changed = next((_nanoseconds(info[name]) for name in _TIMES if info.get(name)), 0)
-            return Stamp((info.get("etag"), changed, info.get("size")), changed)
+    def stamps(self, keys: Sequence[str]) -> dict[str, Version | None]:
+        with ThreadPoolExecutor(self._store.requests) as pool:
+            return dict(zip(keys, pool.map(self._stamp_if_allowed, keys), strict=True))
+
+    def listing(self, expected: int, limit: int) -> dict[str, Version] | None:
+        prefix = self.path("") and self.path("") + "/"
+        with suppress(PermissionError):
+            found = self._store.listing(self.path(""), expected, limit)
+            return found and {path.removeprefix(prefix): version for path, version in found.items()}
         return None
+
+    def hides(self, present: str) -> bool:
+        """S3 does so for those who may not list, and so do the web servers in front of it."""
+        try:
+            self.stamp(_NO_SUCH_KEY)
+        except PermissionError:
+            return self.stamp(present) is not None
+        return False
+
+    def now(self) -> int | None:
+        return self._store.now()
+
+    def is_unsettled(self, versions: Iterable[Version]) -> bool:
+        # A date that is all there is may come from another clock, and so be more recent than it seems.
+        return any(
+            self._store.is_unsettled(each) or (each.modified and not each.modified % SECOND and not each.tag)
+            for each in versions
+        )
+
+    def moment(self, present: str, recent: int) -> int | None:
+        return self._store.wait_past(self.path(present), max(recent, self.now() or 0))
 
     def names(self, key: str) -> list[str]:
-        with self._if_present():
-            paths = {path.rstrip("/") for path in self._filesystem.ls(self.path(key), detail=False)}
+        with suppress(*_ABSENT):
+            paths = {path.rstrip("/") for path in self._store.names(self.path(key))}
             return sorted(path.rpartition("/")[2] for path in paths - {self.path(key)})
         return []
 
     def keys(self, key: str) -> set[str]:
         """Every file below a prefix, relative to it."""
         prefix = self.path(key) + "/"
-        with self.location.reporting():
-            found = [path for path in self._filesystem.find(self.path(key)) if path.startswith(prefix)]
+        found = [path for path in self._store.find(self.path(key)) if path.startswith(prefix)]
         return {path.removeprefix(prefix) for path in found if not path.endswith("/")}
 
     def write(self, key: str, data: bytes) -> None:
@@ -184,14 +252,5 @@ class RemoteFiles(Files):
             self._filesystem.cp_file(self.path(key), self.path(to))
 
     def remove(self, key: str) -> None:
-        with self._if_present():
+        with suppress(*_ABSENT), self.location.reporting():
             self._filesystem.rm_file(self.path(key))
-
-
-def _nanoseconds(when: datetime | str | float) -> int:
-    if isinstance(when, str):
-        try:
-            when = datetime.fromisoformat(when) if when[0].isdigit() else parsedate_to_datetime(when)
-        except ValueError:
-            return 0
-    return round((when.timestamp() if isinstance(when, datetime) else when) * 10**6) * 1000

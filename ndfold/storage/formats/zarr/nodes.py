@@ -7,11 +7,12 @@ import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ndfold.errors import FormatError
 from ndfold.expr.node import walk
-from ndfold.storage.formats.zarr.files import Files, below, files_at, join
+from ndfold.storage.formats.zarr.files import Files, RemoteFiles, below, files_at, join
 from ndfold.storage.location import Location
 
 Document = dict[str, Any]
@@ -79,11 +80,32 @@ def write_document(files: Files, key: str, document: Document) -> None:
 
 
 def node_at(files: Files, name: str) -> Node | None:
+    refusal = None
     for file in (V3, V2_ARRAY, V2_GROUP):
-        if (document := document_at(files, join(name, file))) is not None:
-            attrs = document.get("attributes") if file == V3 else document_at(files, join(name, V2_ATTRS))
-            return Node(file, document, attrs or {})
+        try:
+            document = document_at(files, key := join(name, file))
+        except PermissionError as error:  # which is some servers' answer for a key that they do not have
+            refusal = refusal or error
+            continue
+        if document is None:
+            continue
+        if refusal and not files.hides(key):
+            break
+        attrs = document.get("attributes") if file == V3 else _optional(files, join(name, V2_ATTRS), key)
+        return Node(file, document, attrs or {})
+    if refusal:
+        raise refusal
     return None
+
+
+def _optional(files: Files, key: str, present: str) -> Document | None:
+    """A document that need not exist, beside the key `present`, which does."""
+    try:
+        return document_at(files, key)
+    except PermissionError:
+        if not files.hides(present):
+            raise
+        return None
 
 
 def is_complete(files: Files, node: Node) -> bool:
@@ -108,10 +130,19 @@ def ancestors(name: str) -> list[str]:
 
 def array_names(files: Files, group: str = "") -> Iterator[str]:
     """Below a group, whatever is an array or has damaged metadata."""
-    if files.location.is_web and (known := _consolidated(files)):
+    if not group and _is_served(files) and (known := _consolidated(files)):
         yield from filter(is_name, known)  # a web server need not list its folders
         return
-    for name in (join(group, each) for each in files.names(group) if is_name(each)):
+    try:
+        held = files.names(group)
+    except PermissionError as error:
+        if not group and (known := _consolidated(files)):
+            yield from filter(is_name, known)
+            return
+        raise PermissionError(
+            f"{str(error).rstrip('.')}. A group that cannot be listed needs the name of an array."
+        ) from None
+    for name in (join(group, each) for each in held if is_name(each)):
         try:
             node = node_at(files, name)
         except FormatError:
@@ -123,23 +154,34 @@ def array_names(files: Files, group: str = "") -> Iterator[str]:
 
 def group_names(files: Files) -> list[str]:
     """The groups below the root, with those that are empty where the store can be listed."""
-    if files.location.is_web:
-        return sorted({group for name in array_names(files) for group in ancestors(name)[1:]})
 
     def inside(group: str) -> list[str]:
         names = (join(group, each) for each in files.names(group) if is_name(each))
         return [name for name in names if (node := node_at(files, name)) and not node.is_array]
 
-    return sorted(walk([""], inside))[1:]
+    try:
+        if not _is_served(files):
+            return sorted(walk([""], inside))[1:]
+        arrays = list(array_names(files))
+    except PermissionError:
+        arrays = _consolidated(files)
+    return sorted({group for name in arrays for group in ancestors(name)[1:]})
+
+
+def _is_served(files: Files) -> bool:
+    """Whether its folders are a web server's, and not those of an archive there."""
+    return isinstance(files, RemoteFiles) and files.location.is_web
 
 
 def _consolidated(files: Files) -> list[str]:
-    if (group := document_at(files, V3)) is not None:
-        entries = (group.get("consolidated_metadata") or {}).get("metadata", {})
+    if (group := node_at(files, "")) is None:
+        return []
+    if group.version == 3:
+        entries = (group.document.get("consolidated_metadata") or {}).get("metadata", {})
         dense = [name for name, entry in entries.items() if entry.get("node_type") == "array"]
         sparse = {name for name, entry in entries.items() if COO in (entry.get("attributes") or {})}
     else:
-        entries = (document_at(files, V2_CONSOLIDATED) or {}).get("metadata", {})
+        entries = (_optional(files, V2_CONSOLIDATED, group.file) or {}).get("metadata", {})
         dense = [key.removesuffix(f"/{V2_ARRAY}") for key in entries if key.endswith(f"/{V2_ARRAY}")]
         sparse = {posixpath.dirname(key) for key, entry in entries.items() if COO in entry}
     return [*sparse, *(name for name in dense if posixpath.dirname(name) not in sparse)]
@@ -147,13 +189,15 @@ def _consolidated(files: Files) -> list[str]:
 
 def rooted(location: Location) -> tuple[Location, str]:
     """The store that a path such as ``run.zarr/a/b`` lies in, and its name there."""
-    if location.is_web:  # where nothing is saved, so an array's surroundings do not matter
+    if (
+        location.is_web or location.is_archived
+    ):  # where nothing is saved, so an array's surroundings do not matter
         return location, ""
     ends = [match.end() for match in re.finditer(r"\.zarr(?=/|$)", location.path, re.IGNORECASE)]
     for end in ends:
         name = location.path[end + 1 :]
         label = location.label.rstrip("/").removesuffix(f"/{name}") if name else location.label
-        root = Location(location.path[:end], label, location.options)
+        root = replace(location, path=location.path[:end], label=label)
         if end == ends[-1] or node_at(files_at(root), "") is not None:
             return root, name
     return location, ""

@@ -7,12 +7,13 @@ import os
 
 from ndfold.errors import FormatError, SourceChangedError
 from ndfold.storage import journal
+from ndfold.storage.blobs import Blob
 from ndfold.storage.formats import Asked, Groups, Members, NotNumericError, dispatch
-from ndfold.storage.formats.zarr import coo, publishing
-from ndfold.storage.formats.zarr.arrays import Snapshot, Source
+from ndfold.storage.formats.zarr import coo, publishing, snapshots, zips
+from ndfold.storage.formats.zarr.arrays import Source
 from ndfold.storage.formats.zarr.attributes import description
 from ndfold.storage.formats.zarr.coding import described, layout_of
-from ndfold.storage.formats.zarr.files import Files, below, files_at, moment
+from ndfold.storage.formats.zarr.files import Files, LocalFiles, files_at
 from ndfold.storage.formats.zarr.nodes import (
     Node,
     array_names,
@@ -30,9 +31,10 @@ from ndfold.storage.protocol import Stored
 def members(asked: Asked) -> Members:
     location = asked.location
     while True:
-        publishing.recover(root := rooted(location)[0])
+        if publishing.is_pending(root := rooted(location)[0]):
+            publishing.recover(root)
         try:
-            found = _as_they_are(_places(files_at(location), asked.name), location)
+            found = _as_they_are(_places(files_at(location), asked.name, location.stem), location)
         except (FileNotFoundError, FormatError):
             if not publishing.is_pending(root):
                 raise
@@ -42,22 +44,43 @@ def members(asked: Asked) -> Members:
 
 
 def groups(asked: Asked) -> Groups:
-    files = files_at(asked.location)
-    nodes = ((name, node_at(files, name)) for name in ("", *group_names(files)))
-    return {name: dict(description(node, name).attrs) for name, node in nodes if node and not node.is_array}
+    return _groups(files_at(asked.location))
+
+
+def zipped_members(archive: Blob, asked: Asked) -> Members:
+    location = asked.location
+    places = _places(zips.store_in(archive, location), asked.name, location.stem.removesuffix(".zarr"))
+    found = _as_they_are(places, location)
+    assert found is not None, "an archive that has changed cannot be read at all"
+    return found
+
+
+def zipped_groups(archive: Blob, asked: Asked) -> Groups:
+    return _groups(zips.store_in(archive, asked.location))
+
+
+def _groups(files: Files) -> Groups:
+    if (root := node_at(files, "")) is not None and root.is_array:
+        return {}
+    nodes = {"": root} | {name: node_at(files, name) for name in group_names(files)}
+    return {n: dict(description(node, n).attrs) for n, node in nodes.items() if node and not node.is_array}
+
+
+def is_node(location: Location) -> bool:
+    return node_at(files_at(location), "") is not None
 
 
 def is_group(location: Location) -> bool:
     return (node := node_at(files_at(location), "")) is not None and not node.is_array
 
 
-def _as_they_are(places: dict[str, Location], group: Location) -> Members | None:
+def _as_they_are(places: dict[str, Files], group: Location) -> Members | None:
     """None if a writer got in the way."""
     found = Members()
-    nodes: dict[str, tuple[Files, Node]] = {}
-    for name, place in places.items():
+    nodes: dict[str, Node] = {}
+    for name, files in places.items():
+        place = files.location
         try:
-            files = files_at(place)
             if (node := node_at(files, "")) is None:
                 raise FormatError(f"{place.label} is listed in its group, but has no metadata.")
             if node.is_sparse:
@@ -66,33 +89,42 @@ def _as_they_are(places: dict[str, Location], group: Location) -> Members | None
                 found[name] = sparse.described(description(node, None if place == group else name))
                 continue
             _check(node, place.label)
-            if place.is_local:
+            if isinstance(files, LocalFiles):
                 journal.recover(in_place(place, node.file))
-            nodes[name] = files, node
+            nodes[name] = node
         except FormatError as error:
             found[name] = error
-    stamps = {name: files.stamp(node.file) for name, (files, node) in nodes.items()}
-    time = moment(max((stamp.changed for stamp in stamps.values() if stamp), default=0))
-    for name, (files, node) in nodes.items():
-        place, stamp = files.location, stamps[name]
-        # Compared as text, since a NaN in an attribute equals nothing.
-        if repr(node_at(files, "")) != repr(node) or (
-            place.is_local and in_place(place, node.file).is_marked()
-        ):
+    taken = snapshots.taken(
+        {
+            name: (places[name], node.file, layout_of(described(node.document)))
+            for name, node in nodes.items()
+            if not isinstance(places[name], zips.ZippedFiles)
+        }
+    )
+    for name, node in nodes.items():
+        files, place = places[name], places[name].location
+        snapshot = files.folder if isinstance(files, zips.ZippedFiles) else taken[name]
+        if name in taken and _has_changed(files, node):
             return None
-        if stamp is None:
+        if snapshot is None:
             raise OSError(f"{place.label}: the server does not say which version of {node.file} it holds.")
-        snapshot = Snapshot(node.file, stamp, files.stamp("") if place.is_local else None, time)
         source = Source(place, described(node.document), is_complete(files, node), snapshot)
         found[name] = source.described(description(node, None if place == group else name))
     return dict(sorted(found.items()))
+
+
+def _has_changed(files: Files, node: Node) -> bool:
+    # Compared as text, since a NaN in an attribute equals nothing.
+    return repr(node_at(files, "")) != repr(node) or (
+        isinstance(files, LocalFiles) and in_place(files.location, node.file).is_marked()
+    )
 
 
 def _sparse(files: Files, node: Node) -> Stored | None:
     """None if a writer got in the way. Each save gives the group a new id."""
     place = files.location
     try:
-        found = _as_they_are({name: place.child(name) for name in coo.member_names(node, place.label)}, place)
+        found = _as_they_are({name: files.below(name) for name in coo.member_names(node, place.label)}, place)
         made = None if found is None else coo.opened(node, found, place.label)
     except (FormatError, SourceChangedError):
         if repr(node_at(files, "")) == repr(node):
@@ -101,10 +133,16 @@ def _sparse(files: Files, node: Node) -> Stored | None:
     return made if repr(node_at(files, "")) == repr(node) else None
 
 
-def _places(files: Files, name: str | None) -> dict[str, Location]:
+def _places(files: Files, name: str | None, stem: str) -> dict[str, Files]:
+    """The files of each array that may be meant. A store that is one array is named `stem`."""
     location, name = files.location, (name or "").strip("/")
-    if is_name(name) and (node := node_at(files, name)) is not None and node.is_array:
-        return {name: location.child(name)}
+    if is_name(name):
+        try:
+            if (node := node_at(files, name)) is not None and node.is_array:
+                return {name: files.below(name)}
+        except PermissionError:
+            if name != stem:
+                raise
     if (node := node_at(files, "")) is None:
         if not any(is_name(each) for each in files.names("")) and not os.path.isdir(location.path):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), location.label)
@@ -113,8 +151,8 @@ def _places(files: Files, name: str | None) -> dict[str, Location]:
             f"To join the files in it, give a pattern such as {location.child('*.npy').label}."
         )
     if node.is_array:
-        return {location.stem: location}
-    return {each: below(location, each) for each in array_names(files)}
+        return {stem: files}
+    return {each: files.below(each) for each in array_names(files)}
 
 
 def _check(node: Node, label: str) -> None:
@@ -132,5 +170,5 @@ def destination(location: Location, name: str | None) -> journal.Destination:
             f"{source.label} is a sparse array, which store cannot change in place. "
             "Open it, assign to it, and save it with overwrite=True."
         )
-    assert isinstance(source, Source)
+    assert isinstance(source, Source) and isinstance(source.snapshot, snapshots.Snapshot)
     return prepared(source.location, source.snapshot.file)

@@ -1,0 +1,131 @@
+"""Recording how arrays are when they are opened, so that a later change to any chunk can be told.
+
+The surest record is the version of every chunk, which needs no clock. It comes from a listing, or
+else from a look at each chunk. Either could take minutes, so each open has an allowance. Past it,
+a time on the store's clock stands in, and a chunk with a later date has changed.
+"""
+
+from __future__ import annotations
+
+import math
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ndfold.storage.blobs import NO_VERSIONS
+from ndfold.storage.formats.zarr.coding import Layout
+from ndfold.storage.formats.zarr.files import Files
+from ndfold.storage.formats.zarr.inventory import Inventory
+from ndfold.storage.versions import SECOND, Version, host
+
+# The allowances of one open, in chunks. Its smallest arrays are served first.
+LISTED = 10_000  # ten pages of S3's
+LOOKED_AT = 512  # about a second of requests, or a few milliseconds on a local disk
+LOOKED_AT_UNDATED = 4096  # where no time can stand in
+SAMPLED = 256  # of an array that is past that too, so that a rewrite of much of it shows
+
+SLACK = 2 * SECOND  # by which a date may lead its own store's clock. Some servers round them up.
+
+_TOO_MANY = (
+    "it has too many chunks to ask for each one's version, and the store's dates cannot stand in, so "
+    "a change to a chunk before its first read could go unnoticed. If it may change, copy it first."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    file: str  # that holds the array's metadata
+    metadata: Version
+    chunks: Inventory
+    time: int | None = None  # that stands for the chunks which the inventory lacks
+    folder: Version | None = None  # the array's own, if it is local
+    hides: bool = False  # the server refuses a key that it does not have
+    opened_on: str = field(default_factory=host)
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+def taken(arrays: Mapping[str, tuple[Files, str, Layout]]) -> dict[str, Snapshot | None]:
+    """Given each array's files, the name of its metadata and its layout. It is None if that file is gone."""
+    found: dict[str, Snapshot | None] = {}
+    survey = _Survey()
+    for name in sorted(arrays, key=lambda name: math.prod(arrays[name][2].grid)):
+        found[name] = survey.snapshot(*arrays[name])
+    time = survey.wait()
+    for name, snapshot in found.items():
+        if snapshot is not None and not snapshot.chunks.is_whole:
+            files = arrays[name][0]
+            if time is not None and _is_dated(files, snapshot.metadata):
+                found[name] = replace(snapshot, time=time)
+            else:
+                files.location.warn(_TOO_MANY)
+    return found
+
+
+def _is_dated(files: Files, metadata: Version) -> bool:
+    """Whether the store has a clock, and dates its files by it."""
+    now = files.now()
+    return now is not None and 0 < (metadata.changed or metadata.modified) <= now + SLACK
+
+
+class _Survey:
+    """One open's look at its arrays, which share the allowances and any wait for the store's clock."""
+
+    def __init__(self) -> None:
+        self._listed = self._looked_at = 0
+        self._awaited: tuple[Files, str, int] | None = None
+
+    def snapshot(self, files: Files, file: str, layout: Layout) -> Snapshot | None:
+        if (metadata := files.stamp(file)) is None:
+            return None
+        if files.is_immutable:
+            return Snapshot(file, metadata, Inventory({}, True))
+        if not metadata.shows_changes:
+            files.location.warn(NO_VERSIONS)
+        is_dated, count = _is_dated(files, metadata), math.prod(layout.grid)
+        folder = files.stamp("") if files.location.is_local else None
+        versions: Mapping[str, Version | None] | None = files.listing(count, LISTED - self._listed)
+        # A listing is of no use if it gives versions in another form than a read does.
+        if versions and (listed := versions.get(file)) and listed.content == metadata.content:
+            self._listed += len(versions)
+            is_whole, hides = True, False
+        else:
+            hides = files.hides(file)
+            numbers = self._chosen(count, is_dated or not metadata.shows_changes)
+            versions, is_whole = files.stamps(_keys(layout, numbers)), len(numbers) == count
+            if hides and len(versions) > 1 and is_whole and not any(versions.values()):
+                files.location.warn(
+                    "the server refuses every chunk, as it does those that it does not have, so all "
+                    "values are read as the fill value. If it has any, check your access to them."
+                )
+        present = [metadata, *filter(None, versions.values())]
+        if (is_dated and not is_whole) or files.is_unsettled(present):
+            newest = metadata.changed or metadata.modified if is_dated else 0
+            if self._awaited is None or newest > self._awaited[2]:
+                self._awaited = files, file, newest
+        return Snapshot(file, metadata, Inventory(versions, is_whole), None, folder, hides)
+
+    def _chosen(self, count: int, is_dated: bool) -> range:
+        """The numbers of the chunks to look at."""
+        left = (LOOKED_AT if is_dated else LOOKED_AT_UNDATED) - self._looked_at
+        # An array of one chunk, such as a coordinate, costs little more than its metadata did.
+        wanted = count if count <= max(left, 1) else 0 if is_dated else min(left, SAMPLED)
+        numbers = range(count - 1, -1, -math.ceil(count / wanted)) if wanted > 0 else range(0)
+        self._looked_at += len(numbers)
+        return numbers
+
+    def wait(self) -> int | None:
+        """A time that parts all earlier changes from all later ones, if an array needs that."""
+        if self._awaited is None:
+            return None
+        files, file, newest = self._awaited
+        return files.moment(file, newest)
+
+
+def _keys(layout: Layout, numbers: range) -> list[str]:
+    if not layout.grid or not numbers:
+        return [layout.key(()) for _ in numbers]
+    return list(
+        map(layout.key, zip(*(axis.tolist() for axis in np.unravel_index(numbers, layout.grid)), strict=True))
+    )

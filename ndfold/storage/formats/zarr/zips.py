@@ -1,0 +1,174 @@
+"""A Zarr store inside a zip archive. The archive's version stands for that of every file in it."""
+
+from __future__ import annotations
+
+import posixpath
+import zipfile
+import zlib
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from ndfold.errors import FormatError
+from ndfold.storage.blobs import Blob, Channel, LocalFile
+from ndfold.storage.formats import zip_directory
+from ndfold.storage.formats.zarr.files import Files, below, join
+from ndfold.storage.formats.zarr.nodes import OWN, V2_ARRAY, V2_GROUP, V3
+from ndfold.storage.formats.zipped import Member
+from ndfold.storage.location import Location
+
+VERIFIED_BYTES = 2**25  # a larger remote shard is not fetched whole just for its CRC
+COMPARED_NAMES = 512  # at once, and in all if each takes a request
+_EXTRAS = 128  # more than the usual extra fields of a header take, so that one read gets it and the data
+_UNFINISHED = (f"{OWN}/journal/plan.json", f"{OWN}.commit/plan.json")
+
+
+class Folder(NamedTuple):
+    """Where an array or a group lies in an archive."""
+
+    archive: Blob
+    path: str
+
+
+class _Directory:
+    """What a process knows of one archive."""
+
+    def __init__(self, archive: Blob) -> None:
+        with archive.stream() as file:
+            self.listed = entries = zip_directory.entries_of(file, archive)
+        # Of two entries with one name, the later one holds, as it does for zarr's ZipStore.
+        self.entries = {_name(entry): entry for entry in entries if not entry.is_dir()}
+        self.children: dict[str, set[str]] = {}
+        for path in self.entries:
+            while path.strip("/"):
+                path, name = posixpath.split(path)
+                self.children.setdefault(path, set()).add(name)
+        self.shards: dict[str, Member] = {}  # those that have been verified
+
+
+def _name(entry: zipfile.ZipInfo) -> str:
+    """The zip program writes names in UTF-8 without saying so."""
+    try:
+        return entry.filename.encode("cp437").decode().removeprefix("./")
+    except UnicodeError:
+        return entry.filename.removeprefix("./")
+
+
+_directory = lru_cache(maxsize=32)(_Directory)
+
+
+def store_in(archive: Blob, location: Location) -> ZippedFiles:
+    """The one store that an archive holds, at its top or in a folder."""
+    names = _directory(archive).entries
+    nodes = {posixpath.dirname(n) for n in names if posixpath.basename(n) in (V3, V2_ARRAY, V2_GROUP)}
+    root = min(sorted(nodes), key=len, default="")
+    if other := min((node for node in nodes if root and not f"{node}/".startswith(f"{root}/")), default=""):
+        raise FormatError(f"{archive.label} holds several Zarr stores, {root} and {other}. Unzip it first.")
+    if any(name.endswith(_UNFINISHED) for name in names):
+        raise FormatError(
+            f"{archive.label} was zipped during a write that did not finish. Unzip it, and open that."
+        )
+    if isinstance(archive, LocalFile) or len(names) <= COMPARED_NAMES:
+        _compare_names(archive, _directory(archive).listed)
+    return ZippedFiles(location, Folder(archive, root))
+
+
+def _compare_names(archive: Blob, entries: list[zipfile.ZipInfo]) -> None:
+    """No CRC covers a name, and a chunk whose name is damaged would seem absent. But each is stored twice."""
+    span = max(map(zip_directory.header_bytes, entries))
+    with archive.open() as channel:
+        for first in range(0, len(entries), COMPARED_NAMES):
+            batch = entries[first : first + COMPARED_NAMES]
+            headers = memoryview(bytearray(span * len(batch)))
+            channel.read(headers, [min(max(e.header_offset, 0), archive.size - span) for e in batch], span)
+            for i, entry in enumerate(batch):
+                zip_directory.data_start(archive, entry, _name(entry), bytes(headers[i * span :][:span]))
+
+
+def working_bytes(archive: Blob, chunk_bytes: int, is_sharded: bool) -> int:
+    """What reading one chunk may allocate beside its bytes."""
+    step = _step(archive) if is_sharded else 0  # once for a CRC, and an inflater's input and output
+    return 2 * chunk_bytes + 4 * step + archive.channel_bytes(max(chunk_bytes, step))
+
+
+def _step(archive: Blob) -> int:
+    """How many bytes are read at once for a CRC."""
+    return max(2**20, archive.staging_bytes // 4)
+
+
+class ZippedFiles(Files):
+    def __init__(self, location: Location, folder: Folder) -> None:
+        super().__init__(location)
+        self.folder, self._directory = folder, _directory(folder.archive)
+
+    def below(self, name: str) -> ZippedFiles:
+        folder = self.folder._replace(path=join(self.folder.path, name))
+        return ZippedFiles(below(self.location, name), folder)
+
+    def names(self, key: str) -> list[str]:
+        return sorted(self._directory.children.get(join(self.folder.path, key), ()))
+
+    def close(self) -> None:
+        """An archive that has changed is an error even if only absent chunks were read."""
+        with self.folder.archive.open() as channel:
+            _bytes(channel, 0, 1)
+
+    def read(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
+        name = join(self.folder.path, key)
+        if (entry := self._directory.entries.get(name)) is None:
+            return None
+        if length is None:
+            return _unpacked(*self._located(name, entry, _EXTRAS + entry.compress_size))
+        if (shard := self._directory.shards.get(name)) is None:
+            shard = self._directory.shards[name] = _verified(self._located(name, entry, 0)[0])
+        start = max(shard.size + start, 0) if start < 0 else min(start, shard.size)
+        with shard.open() as channel:
+            return bytes(_bytes(channel, start, min(length, shard.size - start)))
+
+    def _located(self, name: str, entry: zipfile.ZipInfo, ahead: int) -> tuple[Member, memoryview]:
+        """A member, and those of its bytes that came in reading `ahead` of its name."""
+        archive, offset, named = self.folder.archive, entry.header_offset, zip_directory.header_bytes(entry)
+        with archive.open() as channel:
+            data = _bytes(channel, offset, min(named + ahead, archive.size - offset) if offset >= 0 else 0)
+        start = zip_directory.data_start(archive, entry, name, bytes(data[:named]))
+        member = zip_directory.member_at(archive, entry, name, start)
+        return member, data[start - offset :][: member.packed_size]
+
+
+def _bytes(channel: Channel, start: int, length: int) -> memoryview:
+    data = memoryview(bytearray(max(length, 0)))
+    if data:
+        channel.read(data, [start], length)
+    return data
+
+
+def _unpacked(member: Member, packed: memoryview) -> bytes:
+    if len(packed) < member.packed_size:
+        with member.archive.open() as channel:
+            packed = _bytes(channel, member.start, member.packed_size)
+    try:
+        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        data = inflater.decompress(packed, member.size + 1) if member.deflated else bytes(packed)
+    except zlib.error as error:
+        raise member.damaged(error) from None
+    _check(member, [data])
+    return data
+
+
+def _verified(shard: Member) -> Member:
+    """A CRC covers a whole shard, of which a task reads only parts."""
+    if isinstance(shard.archive, LocalFile) or shard.deflated or shard.size <= VERIFIED_BYTES:
+        step = _step(shard.archive)
+        with shard.open() as channel:
+            _check(
+                shard, (_bytes(channel, at, min(step, shard.size - at)) for at in range(0, shard.size, step))
+            )
+    return shard
+
+
+def _check(member: Member, pieces: Iterable[bytes | memoryview]) -> None:
+    size = crc = 0
+    for piece in pieces:
+        size, crc = size + len(piece), zlib.crc32(piece, crc)
+    if (size, crc) != (member.size, member.crc):
+        raise member.damaged("its bytes do not match their CRC")

@@ -1,0 +1,59 @@
+"""The Hugging Face Hub, where a branch moves and a commit does not."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from ndfold.errors import SourceChangedError
+from ndfold.storage import failures
+from ndfold.storage.location import Location
+from ndfold.storage.remote.store import Reply, Span, Store
+from ndfold.storage.versions import Version
+
+_AT_A_COMMIT = re.compile(r"([^/@]+/){1,2}[^/@]+@[0-9a-f]{40}(/|$)")
+_GONE = ("RepositoryNotFoundError", "RevisionNotFoundError")
+
+
+class Hub(Store):
+    def __init__(self, location: Location, filesystem: Any, root: str) -> None:
+        super().__init__(location, filesystem, root)
+        self.is_immutable = _AT_A_COMMIT.match(root) is not None
+
+    def pinned(self) -> str:
+        """The URL with the commit that its branch or tag is now at. A bucket has no commits."""
+        if self.is_immutable or self.root.startswith("buckets/"):
+            return self.location.path
+        place = self.retried(lambda: self.filesystem.resolve_path(self.root))
+        library = importlib.import_module("huggingface_hub")  # which only such a URL needs
+        api = library.HfApi(endpoint=self.filesystem.endpoint, token=self.filesystem.token)
+        about = self.retried(
+            lambda: api.repo_info(place.repo_id, revision=place.revision, repo_type=place.repo_type)
+        )
+        repository = place.unresolve().removesuffix(place.path_in_repo).rstrip("/").partition("@")[0]
+        return f"hf://{repository}@{about.sha}/{place.path_in_repo}".rstrip("/")
+
+    def _stat(self, path: str) -> Version:
+        try:
+            return super()._stat(path)
+        except Exception as error:
+            if self.is_immutable and any(type(each).__name__ in _GONE for each in (error, error.__cause__)):
+                raise self._gone() from None
+            raise
+
+    def read(self, path: str, spans: Sequence[Span]) -> list[Reply]:
+        """Listings are retried here, and the library itself retries the requests for bytes."""
+        version = self.stat(path)
+        with self.location.reporting():
+            results = self._read(path, spans)
+            for error in (each for each in results if isinstance(each, BaseException)):
+                raise self._gone() if failures.status_of(error) == 404 else error
+        said = version if self.is_immutable else None
+        return [Reply(each.data, said) for each in results if isinstance(each, Reply)]
+
+    def _gone(self) -> SourceChangedError:
+        return SourceChangedError(
+            f"{self.location.label} is no longer on the hub at that commit, or is hidden from this token."
+        )

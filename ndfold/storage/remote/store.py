@@ -1,0 +1,185 @@
+"""A store that fsspec serves. Subclasses know more about the protocols that are used most."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from ndfold.storage import failures
+from ndfold.storage.location import Location
+from ndfold.storage.versions import SECOND, Version
+
+T = TypeVar("T")
+
+# The first byte, which counts from the end if it is negative, and a length. None is the whole file.
+Span = tuple[int, int] | None
+
+_PATIENT = {"s3", "gs", "gcs", "abfs", "az"}  # the protocols whose libraries retry by themselves
+_TICK_MARGIN = 0.02  # seconds, since the clock that dates files may lag a little
+_TICK_POLL = 0.25
+_TICK_PATIENCE = 1.5  # after which a clock that has not ticked stands still
+
+
+class Reply(NamedTuple):
+    data: bytes
+    version: Version | None = None  # of these very bytes, if the response says
+
+
+class Store:
+    """Each request is retried if its failure may pass, and then fails as `Location.reporting` has it."""
+
+    is_immutable = False  # a path never has other contents
+    requests = 16  # small ones that it is worth having under way at once
+
+    def __init__(self, location: Location, filesystem: Any, root: str) -> None:
+        self.location, self.filesystem, self.root = location, filesystem, root
+        self._is_patient = location.protocol in _PATIENT
+
+    def retried(self, request: Callable[[], T]) -> T:
+        with self.location.reporting():
+            for attempt in range(1, failures.ATTEMPTS):
+                try:
+                    return request()
+                except Exception as error:
+                    if not self._should_retry(cause := self.location.cause_of(error)):
+                        raise
+                    time.sleep(failures.pause(attempt, cause))
+            return request()
+
+    def _should_retry(self, error: BaseException) -> bool:
+        if self._is_patient:
+            return isinstance(error, failures.CutShortError)
+        return failures.is_transient(error)
+
+    def stat(self, path: str) -> Version:
+        """A file's version now. Raises `FileNotFoundError` or `IsADirectoryError` if there is no file."""
+        return self.retried(partial(self._stat, path))
+
+    def _stat(self, path: str) -> Version:
+        self._forget(path)
+        if (info := self.filesystem.info(path)).get("type") == "directory":
+            raise IsADirectoryError(path)
+        return Version.from_info(info)
+
+    def _forget(self, path: str) -> None:
+        """Some file systems remember their listings even when they are told not to."""
+        if not self.is_immutable:
+            self.filesystem.invalidate_cache(path)
+
+    def read(self, path: str, spans: Sequence[Span]) -> list[Reply]:
+        """Parts of a file. A retry asks only for those that failed."""
+        replies: dict[Span, Reply] = {}
+
+        def attempt() -> None:
+            missing = [span for span in spans if span not in replies]
+            results = dict(zip(missing, self._read(path, missing), strict=True))
+            replies.update({span: each for span, each in results.items() if isinstance(each, Reply)})
+            for each in results.values():
+                if isinstance(each, BaseException):
+                    raise each
+
+        self.retried(attempt)
+        return [replies[span] for span in spans]
+
+    def _read(self, path: str, spans: Sequence[Span]) -> Sequence[Reply | BaseException]:
+        starts = [span and span[0] for span in spans]
+        ends = [sum(span) if span and span[0] >= 0 else None for span in spans]
+        results = self.filesystem.cat_ranges([path] * len(spans), starts, ends)
+        return [each if isinstance(each, BaseException) else Reply(bytes(each)) for each in results]
+
+    def _together(self, requests: Iterable[Coroutine[Any, Any, T]]) -> list[T | BaseException]:
+        """Run requests at once on the event loop of the file system."""
+        from fsspec.asyn import sync  # only now: it is slow to import, and local files do without it
+
+        async def gathered() -> list[T | BaseException]:
+            return await asyncio.gather(*requests, return_exceptions=True)
+
+        results: list[T | BaseException] = sync(self.filesystem.loop, gathered)
+        return results
+
+    def _alone(self, request: Coroutine[Any, Any, T]) -> T:
+        [result] = self._together([request])
+        if isinstance(result, BaseException):
+            raise result
+        return result
+
+    def download(self, path: str, target: str) -> None:
+        self.retried(partial(self.filesystem.get_file, path, target))
+
+    def names(self, path: str) -> list[str]:
+        """The paths of what a folder holds."""
+        self._forget(path)
+        return self.retried(lambda: list(self.filesystem.ls(path, detail=False)))
+
+    def find(self, path: str) -> list[str]:
+        """The paths of all the files below a folder."""
+        self._forget(path)
+        return self.retried(lambda: list(self.filesystem.find(path)))
+
+    def listing(self, path: str, expected: int, limit: int) -> dict[str, Version] | None:
+        """The version of each file below a folder, or None if it would take over `limit` entries to list."""
+        if expected > limit:
+            return None
+        self._forget(path)
+        found = self.retried(lambda: self.filesystem.find(path, detail=True))
+        return {name: Version.from_info(info) for name, info in found.items()}
+
+    def glob(self, pattern: str) -> list[str]:
+        """fsspec passes over a folder that fails to list, so this uses a file system that does not."""
+        kind, options = type(self.filesystem), self.filesystem.storage_options
+        strict = kind(*self.filesystem.storage_args, **options, skip_instance_cache=True)
+        walk = "_walk" if strict.async_impl else "walk"
+        setattr(strict, walk, partial(getattr(strict, walk), on_error=self._raise_unless_absent))
+        return self.retried(lambda: list(strict.glob(pattern)))
+
+    def _raise_unless_absent(self, error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):
+            raise error
+
+    def exists(self, path: str) -> bool:
+        with suppress(FileNotFoundError, PermissionError):  # a server may refuse what it does not have
+            with suppress(IsADirectoryError):
+                self.stat(path)
+            return True
+        return False
+
+    def now(self) -> int | None:
+        """The time on the store's clock at its latest response, or None if it does not say.
+
+        fsspec does not pass that on, so the reader's clock stands in unless a subclass knows better.
+        """
+        return time.time_ns()
+
+    def is_unsettled(self, version: Version) -> bool:
+        """Whether a file could yet be rewritten and keep this version, its date being in whole seconds."""
+        now = self.now()
+        is_recent = now is not None and abs(now - now % SECOND - version.modified) <= SECOND
+        return is_recent and version.modified % SECOND == 0 and not version.tag
+
+    def wait_past(self, path: str, moment: int) -> int | None:
+        """Wait for the store's clock to leave the second of `moment`, and give the last time before its own.
+
+        All earlier changes are dated by then, and all later ones after. It is None if the clock
+        cannot be read or stands still. `path` is any file.
+        """
+        pause = 1 - time.time() % 1 + _TICK_MARGIN  # which is enough if the two clocks agree
+        if (now := self.now()) is None:
+            time.sleep(pause)
+            return None
+        deadline = time.monotonic() + max(moment - now, 0) / SECOND + _TICK_PATIENCE
+        while now // SECOND <= moment // SECOND:
+            if time.monotonic() > deadline:
+                return None
+            time.sleep(pause)
+            self.stat(path)
+            now, pause = self.now() or now, _TICK_POLL
+        return now - now % SECOND - 1
+
+
+def range_header(span: tuple[int, int]) -> str:
+    start, length = span
+    return f"bytes={start}" if start < 0 else f"bytes={start}-{start + length - 1}"

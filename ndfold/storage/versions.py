@@ -1,0 +1,96 @@
+"""What tells one content of a file from another."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Mapping
+from datetime import datetime
+from email.utils import parsedate_to_datetime
+from typing import Any, NamedTuple
+
+from ndfold.errors import SourceChangedError
+from ndfold.sizes import size_text
+
+SECOND = 10**9
+UNKNOWN_SIZE = -1
+
+# What fsspec's file systems call the name of a content, and the time of the last change.
+_TAGS = ("etag", "generation", "md5hash", "sha256", "blob_id", "xet_hash", "modify")
+_TIMES = ("lastmodified", "last-modified", "last_modified", "mtime", "updated", "created")
+
+
+class Version(NamedTuple):
+    """Times are in nanoseconds, by the store's clock. What a store does not say is 0 or empty."""
+
+    size: int
+    modified: int = 0
+    tag: str = ""  # an ETag or a hash
+    inode: int = 0
+    changed: int = 0  # the inode's ctime, which a copy or a move does not carry over
+
+    @classmethod
+    def of(cls, file: int | str) -> Version:
+        """A local file's version. Its ctime is left out, because a new link or mode changes that too."""
+        status = os.stat(file)
+        return cls(status.st_size, status.st_mtime_ns, inode=status.st_ino)
+
+    @classmethod
+    def from_info(cls, info: Mapping[str, Any]) -> Version:
+        """A remote file's version, from what fsspec says of it or from the headers of a response."""
+        info = {name.lower(): value for name, value in info.items()}
+        tag, time = (next((info[n] for n in names if info.get(n)), "") for names in (_TAGS, _TIMES))
+        modified, size = nanoseconds(time), info.get("size")
+        # A listing and a header may quote one tag differently. A date that cannot be read serves as a tag.
+        tag = str(tag or ("" if modified else time)).removeprefix("W/").strip('"')
+        return cls(UNKNOWN_SIZE if size is None else int(size), modified, tag)
+
+    @property
+    def shows_changes(self) -> bool:
+        return bool(self.tag or self.modified)
+
+    @property
+    def content(self) -> str:
+        """The part that a copy of the file shares, and that a listing and a read agree on."""
+        return self.tag or f"{self.size} {self.modified}"
+
+    @property
+    def identity(self) -> tuple[int, int, int]:
+        return self.inode, self.modified, self.size
+
+    def agrees(self, other: Version) -> bool:
+        """Whether nothing that both versions give differs."""
+        if self.size != other.size and UNKNOWN_SIZE not in (self.size, other.size):
+            return False
+        if self.tag and other.tag:
+            return self.tag == other.tag
+        pairs = (self.modified, other.modified), (self.inode, other.inode)
+        return all(mine == theirs for mine, theirs in pairs if mine and theirs)
+
+    def error(self, now: Version, label: str) -> SourceChangedError:
+        sizes = ""
+        if now.size not in (self.size, UNKNOWN_SIZE):
+            sizes = f" (size {size_text(self.size)}, now {size_text(now.size)})"
+        return SourceChangedError(f"{label} changed after it was opened{sizes}. Open it again.")
+
+
+def nanoseconds(when: datetime | str | float) -> int:
+    """A time since 1970, or 0 for text that is not a date."""
+    if isinstance(when, str):
+        try:
+            when = datetime.fromisoformat(when) if when[:1].isdigit() else parsedate_to_datetime(when)
+        except ValueError:
+            return 0
+    return round((when.timestamp() if isinstance(when, datetime) else when) * 10**6) * 1000
+
+
+def host() -> str:
+    """What is equal for processes in which a path leads to the same file, so that its inode is the same.
+
+    A host's name would not do on Linux, because containers may share it and yet have disks of their own.
+    """
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as boot:
+            return boot.read().strip() + os.readlink("/proc/self/ns/mnt")
+    except OSError:
+        return socket.gethostname()

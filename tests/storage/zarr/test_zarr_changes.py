@@ -1,0 +1,247 @@
+"""A remote source that changes is an error, and one that does not change is read."""
+
+import os
+import pickle
+import shutil
+import time
+import warnings
+
+import numpy as np
+import pytest
+import s3fs
+import zarr
+from numpy.testing import assert_array_equal
+
+import ndfold as nf
+from ndfold.storage.formats import Asked, dispatch
+from ndfold.storage.formats.zarr import snapshots
+from ndfold.storage.formats.zarr.files import LocalFiles
+from ndfold.storage.location import Location
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:ndfold", "ignore:Consolidated metadata")
+
+# The last two rows are the fill value, so their chunks are not stored.
+VALUES = np.vstack([np.arange(1.0, 25).reshape(4, 6), np.zeros((2, 6))])
+KINDS = {"v3": {}, "v2": {"zarr_format": 2}, "shards": {"shards": (2, 6)}}
+CHANGES = {"rewritten": (np.s_[2:4], -1), "deleted": (np.s_[2:4], 0), "added": (np.s_[4:], 5)}
+BOTH = {"ETag", "Last-Modified"}
+
+
+def create(path, kind="v3", **more):
+    return zarr.create_array(path, data=VALUES, chunks=(2, 3), compressors=None, **KINDS[kind], **more)
+
+
+def redate(folder, seconds, pattern="*"):
+    for path in folder.rglob(pattern):
+        os.utime(path, (time.time() + seconds,) * 2)
+
+
+def assert_noticed(x, array, change):
+    region, value = CHANGES[change]
+    array[region] = value
+    with pytest.raises(nf.SourceChangedError, match="at the chunk"):
+        x.compute()
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_etags_alone_show_a_change(site, anywhere, kind, change):
+    array = create(site.folder / "x.zarr", kind)
+    x = nf.open(f"{site.url}/x.zarr")
+    assert_array_equal(x[:2].compute(), VALUES[:2])
+    assert_noticed(x, array, change)
+    assert_array_equal(nf.open(f"{site.url}/x.zarr").compute(), array[...])
+
+
+def test_a_change_between_two_passes(site):
+    array = create(site.folder / "x.zarr")
+    x = nf.open(f"{site.url}/x.zarr", chunks=(2, 3))
+
+    def rewrite(*request):
+        if request[0] == "GET" and site.requests.count(request) == 2:  # the second pass has begun
+            array[...] = 7
+
+    site.requests.clear()
+    site.fault = rewrite
+    with pytest.raises(nf.SourceChangedError), nf.options(element_threshold=1):
+        abs(x - x.mean()).sum().compute(scheduler="sync")
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"), [("v3", "deleted"), ("v2", "added"), ("shards", "deleted"), ("shards", "rewritten")]
+)
+def test_a_change_on_s3(s3, anywhere, kind, change):
+    url, options = f"{s3[0]}/data/x", s3[1]
+    array = create(url, kind, storage_options=options)
+    x = nf.open(url, storage_options=options)
+    assert_array_equal(x.compute(), VALUES)
+    assert_noticed(x, array, change)
+
+
+def test_a_shard_that_shrinks_after_its_index_was_read(s3):
+    array = create(url := f"{s3[0]}/x.zarr", "shards", storage_options=s3[1])
+    source, out = dispatch.member(Asked(Location.of(url, s3[1]))), np.empty((2, 3))
+    with source.open() as handle:
+        handle.read((range(2), range(3)), out)
+        Location.of(url, s3[1]).filesystem()[0].pipe_file(f"{array.store.path}/c/0/0", b"short")
+        with pytest.raises(nf.SourceChangedError, match="c/0/0"):
+            handle.read((range(2), range(3, 6)), out)
+
+
+def test_a_listing_of_several_pages_and_one_that_is_too_long(s3, monkeypatch):
+    url, options = f"{s3[0]}/x.zarr", s3[1]
+    array, call = create(url, storage_options=options), s3fs.S3FileSystem._call_s3
+
+    def in_small_pages(self, method, *args, **kwargs):
+        return call(self, method, *args, **({"MaxKeys": 2} if method == "list_objects_v2" else {}) | kwargs)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", in_small_pages)
+    listed = nf.open(url, storage_options=options)
+    monkeypatch.setattr(snapshots, "LISTED", 0)
+    monkeypatch.setattr(snapshots, "LOOKED_AT", 0)
+    dated = nf.open(url, storage_options=options)
+    assert_array_equal(listed[2:].compute(), VALUES[2:])
+    assert_noticed(dated, array, "rewritten")
+    assert_noticed(listed, array, "deleted")
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_in_any_other_store(tmp_path, change):
+    array = create(url := f"memory://{tmp_path.name}/x")
+    x = nf.open(url)
+    assert_array_equal(x.compute(), VALUES)
+    assert_noticed(x, array, change)
+
+
+@pytest.mark.parametrize(("skew", "is_huge"), [(-3600.5, True), (3600.5, True), (-3600, False)])
+def test_the_servers_clock_need_not_agree(site, request, skew, is_huge):
+    if is_huge:
+        request.getfixturevalue("huge")
+    site.headers, site.skew = {"Last-Modified"}, skew
+    array = create(site.folder / "x.zarr")
+    x = nf.open(f"{site.url}/x.zarr")
+    assert_array_equal(x[:2].compute(), VALUES[:2])
+    assert_noticed(x, array, "rewritten")
+
+
+def test_a_single_file_that_is_rewritten_within_its_second(site):
+    site.headers = {"Last-Modified"}
+    np.save(site.folder / "x.npy", VALUES)
+    x = nf.open(f"{site.url}/x.npy")
+    np.save(site.folder / "x.npy", -VALUES)
+    with pytest.raises(nf.SourceChangedError):
+        x.compute()
+
+
+@pytest.mark.parametrize("is_huge", [False, True])
+def test_a_chunk_dated_in_the_future(site, request, is_huge):
+    if is_huge:
+        request.getfixturevalue("huge")
+    site.headers = BOTH
+    array = create(site.folder / "x.zarr")
+    redate(site.folder, -60)
+    redate(site.folder / "x.zarr/c", 3600)
+    for x in (opened := [nf.open(f"{site.url}/x.zarr"), nf.open(site.folder / "x.zarr")]):
+        assert_array_equal(x.compute(), VALUES)
+    for x in opened:
+        assert_noticed(x, array, "rewritten")
+
+
+def test_a_disk_whose_clock_is_ahead(tmp_path, monkeypatch):
+    stamp = LocalFiles.stamp
+
+    def ahead(files, key):
+        return (found := stamp(files, key)) and found._replace(changed=found.changed + 3600 * 10**9)
+
+    monkeypatch.setattr(LocalFiles, "stamp", ahead)
+    monkeypatch.setattr(snapshots, "LOOKED_AT", 0)
+    array = create(tmp_path / "x.zarr")
+    x = nf.open(tmp_path / "x.zarr")
+    assert_array_equal(x.compute(), VALUES)
+    assert_noticed(x, array, "rewritten")
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_change_to_a_huge_local_array(tmp_path, huge, kind, change):
+    array = create(tmp_path / "x.zarr", kind)
+    x = nf.open(tmp_path / "x.zarr")
+    assert_array_equal(x.compute(), VALUES)
+    assert_noticed(x, array, change)
+
+
+def test_a_chunk_replaced_by_an_older_one(site):
+    site.headers = BOTH
+    create(site.folder / "x.zarr")
+    redate(site.folder, -60)
+    x = nf.open(f"{site.url}/x.zarr")
+    shutil.copy2(site.folder / "x.zarr/c/0/0", site.folder / "x.zarr/c/1/1")
+    with pytest.raises(nf.SourceChangedError, match="c/1/1"):
+        x.compute()
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_huge_array_with_etags_alone_warns_and_remembers_what_it_read(site, huge, change):
+    array = create(site.folder / "x.zarr")
+    with pytest.warns(UserWarning, match="too many chunks"):
+        x = nf.open(f"{site.url}/x.zarr")
+    assert_array_equal(x.compute(), VALUES)
+    assert_noticed(x, array, change)
+
+
+def test_a_sample_shows_that_a_huge_array_was_rewritten(site, huge, monkeypatch):
+    monkeypatch.setattr(snapshots, "LOOKED_AT_UNDATED", 3)
+    monkeypatch.setattr(snapshots, "SAMPLED", 3)
+    array = create(site.folder / "x.zarr")
+    with pytest.warns(UserWarning, match="too many chunks"):
+        x = nf.open(f"{site.url}/x.zarr")
+    assert_noticed(x, array, "rewritten")
+
+
+@pytest.mark.parametrize("clock", [None, lambda: 4e9], ids=["no date", "stopped"])
+def test_dates_are_no_use_without_the_servers_clock(site, huge, clock):
+    site.headers, site.clock = BOTH, clock
+    create(site.folder / "x.zarr")
+    with pytest.warns(UserWarning, match="too many chunks"):
+        assert_array_equal(nf.open(f"{site.url}/x.zarr").compute(), VALUES)
+
+
+def test_a_server_that_describes_a_file_in_two_ways(site):
+    def describe(method, path):
+        site.headers = {"ETag"} if method == "HEAD" else BOTH if "c/0" in path else set()
+
+    array = create(site.folder / "x.zarr")
+    site.fault = describe
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ndfold.storage.formats.zarr.arrays.REQUESTS", 1)
+        x = nf.open(f"{site.url}/x.zarr")
+        assert_array_equal(x.compute(scheduler="sync"), VALUES)
+        assert_noticed(x, array, "rewritten")
+
+
+@pytest.mark.parametrize("name", ["g.zarr", "*.npy", "1.npy"])
+def test_a_server_with_no_versions_gives_one_warning_for_an_open(site, name):
+    site.headers, site.lists = set(), True
+    nf.save({"a": VALUES, "b/c": VALUES}, site.folder / "g.zarr", chunks=2)
+    for part in 1, 2:
+        np.save(site.folder / f"{part}.npy", VALUES)
+    for _ in range(2):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for x in nf.open_all(f"{site.url}/{name}").values():
+                assert_array_equal(x[:6].compute(), VALUES)
+        assert ["neither an ETag nor a date" in str(each.message) for each in caught] == [True]
+
+
+def test_a_chunk_takes_one_request_and_a_huge_open_only_a_few(site):
+    site.headers = BOTH
+    create(site.folder / "x.zarr")
+    zarr.create_array(site.folder / "huge.zarr", shape=(10**6, 10**6), chunks=(10, 10), dtype="f4")
+    redate(site.folder, -60)
+    x = nf.open(f"{site.url}/x.zarr")
+    site.requests.clear()
+    x.compute()
+    assert len([path for _, path in site.requests if "/c/" in path]) == 6
+    site.requests.clear()
+    source = dispatch.member(Asked(Location.of(f"{site.url}/huge.zarr")))
+    assert len(site.requests) < 12 and len(pickle.dumps(source)) < 2000

@@ -1,0 +1,118 @@
+"""Stores at ordinary URLs, and on servers that refuse what they do not have."""
+
+import numpy as np
+import pytest
+import zarr
+from numpy.testing import assert_array_equal
+
+import ndfold as nf
+from ndfold.storage.formats import dispatch
+from ndfold.storage.location import Location
+
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
+
+VALUES = np.array([[1.0, 2, 3, 4], [5, 6, 0, 0]])  # the last chunk is not stored
+
+
+def group(path, version=3):
+    made = zarr.open_group(path, mode="w", zarr_format=version, attributes={"title": "t"})
+    made.create_array("a/b", data=VALUES, chunks=(1, 2))
+    zarr.consolidate_metadata(path)
+    for empty in path.glob("a/**/.zattrs"):
+        empty.unlink()
+    return made["a/b"]
+
+
+@pytest.fixture(params=["web", "s3"])
+def hiding(request, site):
+    """The URL and options of a group on a server that answers 403 for absent keys."""
+    site.absent = 403
+    if request.param == "web":
+        return f"{site.url}/bucket/data", {}
+    options, site.headers = site.as_s3(), {"ETag"}
+    return "s3://bucket/data", options
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("folders", ["absent", "listed", "listed without ranges"])
+def test_a_url_need_not_say_zarr(site, version, folders):
+    site.lists, site.ranges = "listed" in folders, "without" not in folders
+    group(site.folder / "data", version)
+    for url in f"{site.url}/data", f"{site.url}/data/a/b/", f"{site.url}/data?token=1":
+        assert_array_equal(nf.open(url).compute(), VALUES)
+    with pytest.raises(FileNotFoundError, match="other does not exist"):
+        nf.open(f"{site.url}/other")
+
+
+def test_a_page_that_is_no_store_keeps_its_own_error(site):
+    (site.folder / "page").write_text("<html></html>")
+    with pytest.raises(nf.FormatError, match="page is in an unknown format"):
+        nf.open(f"{site.url}/page")
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_absent_keys_may_be_refused(site, hiding, anywhere, version):
+    url, options = hiding
+    group(site.folder / "bucket/data", version)
+    assert_array_equal(nf.open(url, "a/b", storage_options=options).compute(), VALUES)
+    assert_array_equal(nf.open(f"{url}/a/b", "b", storage_options=options).compute(), VALUES)
+    assert list(nf.open_all(url, storage_options=options)) == ["a/b"]
+    assert dispatch.groups(Location.of(url, options)) == {"": {"title": "t"}, "a": {}}
+    with pytest.raises(PermissionError):
+        nf.open(f"{url}/other", storage_options=options)
+
+
+def test_a_group_that_cannot_be_listed_needs_a_name(site, hiding):
+    nf.save({"a": VALUES}, site.folder / "g.zarr")
+    (site.folder / "bucket").mkdir()
+    (site.folder / "g.zarr").rename(site.folder / "bucket/data")
+    assert_array_equal(nf.open(hiding[0], "a", storage_options=hiding[1]).compute(), VALUES)
+    with pytest.raises(PermissionError, match="needs the name of an array"):
+        nf.open_all(hiding[0], storage_options=hiding[1])
+
+
+@pytest.mark.filterwarnings("ignore:.*too many chunks")
+@pytest.mark.parametrize("is_huge", [False, True])
+def test_lost_access_is_never_the_fill_value(site, hiding, request, is_huge):
+    if is_huge:
+        request.getfixturevalue("huge")
+    group(site.folder / "bucket/data")
+    x = nf.open(hiding[0], "a/b", storage_options=hiding[1])
+    assert x[1, 2:].compute().tolist() == [0, 0]
+    site.fail(403)
+    with pytest.raises(PermissionError):
+        x[0].compute()
+
+
+def test_a_chunk_that_is_refused_or_deleted_after_the_open(site, hiding):
+    array = group(site.folder / "bucket/data")
+    x = nf.open(hiding[0], "a/b", storage_options=hiding[1])
+    site.fail(403, "c/0/1")
+    array[1] = 0
+    for row in x:
+        with pytest.raises(nf.SourceChangedError):
+            row.compute()
+
+
+@pytest.mark.parametrize("refused", ["c/0/1", r"\.zattrs"])
+def test_a_refusal_is_an_error_where_absent_keys_are_not_refused(site, refused):
+    group(site.folder / "g.zarr", 2 if "zattrs" in refused else 3)
+    site.fail(403, refused)
+    with pytest.raises(PermissionError, match="HTTP status 403"):
+        nf.open(f"{site.url}/g.zarr", "a/b").compute()
+
+
+def test_an_array_whose_chunks_are_all_refused_gives_a_warning(site, hiding):
+    group(site.folder / "bucket/data")
+    site.fail(403, "/c/")
+    with pytest.warns(UserWarning, match="refuses every chunk"):
+        nf.open(hiding[0], "a/b", storage_options=hiding[1])
+
+
+@pytest.mark.parametrize("status", [403, 404, 405])
+def test_a_server_need_not_answer_head(site, status):
+    group(site.folder / "g.zarr")
+    np.save(site.folder / "x.npy", VALUES)
+    site.fail(status, method="HEAD")
+    for name in "g.zarr", "x.npy":
+        assert_array_equal(nf.open(f"{site.url}/{name}").compute(), VALUES)
