@@ -68,14 +68,14 @@ class CheckedFiles(Files):
         return asked.agrees(version) and self._is_as_opened(key, asked)
 
     def _is_as_opened(self, key: str, version: Version | None) -> bool:
-        snapshot, now = self._snapshot, digest(version)
+        snapshot = self._snapshot
         if self._files.is_immutable:
             return True
         if (then := snapshot.chunks.get(key)) is not None:
-            return now == then or (are_copies(now, then) and self._is_copy)
+            return (now := digest(version)) == then or (are_copies(now, then) and self._is_copy)
         if snapshot.folder is not None and snapshot.time is not None:
             return not (self._may_have_held(key) if version is None else self._is_newer(version))
-        seen = _first_seen(snapshot.token)
+        seen, now = _first_seen(snapshot.token), digest(version)
         if key in seen:
             return seen[key] == now
         if version is not None and self._is_newer(version):
