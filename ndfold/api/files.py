@@ -16,7 +16,7 @@ from ndfold.expr.operations import with_grid
 from ndfold.runtime import saving
 from ndfold.storage import globs, matching
 from ndfold.storage.formats import NotNumericError, raw
-from ndfold.storage.location import Location, PathLike
+from ndfold.storage.location import Location, PathLike, together
 from ndfold.storage.variables import Variable
 
 Paths = PathLike | Sequence[PathLike]
@@ -131,11 +131,11 @@ def locations(path: Paths, options: Options) -> list[Location]:
         raise TypeError("Give a path or a URL, and not an open file: each task opens it for itself.")
     if not given:
         raise ValueError("The list of paths is empty.")
-    return [
+    return together(
         location
         for each in given
         for location in globs.matching(each, options) or [Location.of(each, options)]
-    ]
+    )
 
 
 @method

@@ -180,7 +180,7 @@ def _in_folder(args: Namespace, folder: str) -> dict[str, nf.Array]:
             continue
         for reason in refused:
             note(f"left out: {reason}")
-        lone = list(arrays) == [stem(Location.of(entry))]
+        lone = list(arrays) == [stem(Location.of(entry)).removesuffix(".zarr")]
         tensors |= {entry if lone else f"{entry}/{name}": x for name, x in arrays.items()}
     if not tensors:
         raise ValueError(f"{folder} is a folder with no array files directly in it.")

@@ -27,7 +27,7 @@ _QUERY = re.compile(r"\?[^/\s]*=\S*")
 _LAYER = re.compile(r"([a-z]\w*)(://[^?]*?)?::(?![^/]*\])(.+)")  # the colons of an IPv6 address are no link
 _CACHED = rf"(?:(?:{'|'.join(CACHES)})(?:://)?::)*"
 _PUBLIC_OPTION = re.compile("endpoint|region|host")
-_PACKAGES = {"s3": "ndfold[s3]", "gs": "gcsfs", "gcs": "gcsfs", "http": "aiohttp", "https": "aiohttp"}
+_PACKAGES = {"s3": "ndfold[s3]", "hf": "ndfold[hub]", "gs": "gcsfs", "gcs": "gcsfs"}
 
 
 @dataclass(frozen=True)

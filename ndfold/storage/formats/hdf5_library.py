@@ -40,6 +40,9 @@ def translated(label: str) -> Iterator[None]:
         yield
     except (OSError, KeyError, RuntimeError, TypeError, ValueError, OverflowError) as error:
         from_stream = isinstance(error, OSError) and (error.errno or type(error) is not OSError)
+        from_stream = from_stream or (
+            isinstance(error, OSError) and "://" in str(error)
+        )  # a remote store's own
         if from_stream or isinstance(error, FormatError):
             raise
         raise FormatError(f"{label} is damaged or truncated. HDF5 says: {str(error)[:300]}") from None

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import time
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -142,7 +143,8 @@ def test_a_chunk_dated_in_the_future(site, request, is_huge):
     redate(site.folder, -60)
     redate(site.folder / "x.zarr/c", 3600)
     for x in (opened := [nf.open(f"{site.url}/x.zarr"), nf.open(site.folder / "x.zarr")]):
-        assert_array_equal(x.compute(), VALUES)
+        with pytest.warns(match="whether it was deleted") if is_huge and x is opened[0] else nullcontext():
+            assert_array_equal(x.compute(), VALUES)
     for x in opened:
         assert_noticed(x, array, "rewritten")
 

@@ -1,16 +1,21 @@
 import functools
 import http.server
 import itertools
+import json
 import threading
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import s3fs
+import xarray as xr
 import zarr
 from numpy.testing import assert_array_equal
 from storage.zarr import zarr_faults as faults
 
 import ndfold as nf
+from ndfold.cli.main import main
+from ndfold.storage.formats.zarr import publishing
 from ndfold.storage.formats.zarr.files import RemoteFiles
 from ndfold.storage.location import Location
 
@@ -110,3 +115,34 @@ def test_a_key_is_created_only_once(bucket, tmp_path):
         with pytest.raises(FileExistsError, match="a/b exists"):
             files.create("a/b", b"second")
         assert files.read("a/b") == b"first"
+
+
+def test_two_saves_at_once_never_blend(bucket, monkeypatch):
+    url, options, _ = bucket
+    create = RemoteFiles.create
+
+    def overtaken(*args):
+        monkeypatch.undo()
+        with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+            patched.setattr(publishing, "_copy_in", Mock(side_effect=KeyboardInterrupt))
+            nf.save([2] * 4, url, overwrite=True, chunks=1, storage_options=options)
+        create(*args)
+
+    monkeypatch.setattr(RemoteFiles, "create", overtaken)
+    with pytest.raises(OSError, match="Another save"):
+        nf.save([1] * 4, url, overwrite=True, chunks=1, storage_options=options)
+    assert nf.open(url, storage_options=options).compute().tolist() == [2] * 4
+
+
+def test_a_dataset_with_nan_in_its_attributes_is_copied(bucket, tmp_path):
+    url, options, filesystem = bucket
+    xr.Dataset({"v": ("n", [1.0], {"a": np.nan})}, attrs={"b": np.nan}).to_netcdf(tmp_path / "x.nc")
+    flags = [
+        f"--out-storage-option={key}={json.dumps(value) if isinstance(value, dict) else value}"
+        for key, value in options.items()
+    ]
+    for how in "--overwrite", "--overwrite", "--replace":
+        assert main(["convert", str(tmp_path / "x.nc"), url, how, *flags]) == 0
+        group = zarr.open_group(url, mode="r", storage_options=options)
+        assert np.isnan([group.attrs["b"], group["v"].attrs["a"]]).all() and group["v"][0] == 1
+        assert not filesystem.find(f"{url}/.ndfold")

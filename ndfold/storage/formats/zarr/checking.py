@@ -52,6 +52,12 @@ class CheckedFiles(Files):
             raise SourceChangedError(
                 f"{self.location.label} changed after it was opened (at the chunk {key}). Open it again."
             )
+        snapshot = self._snapshot
+        if data is None and snapshot.folder is None and snapshot.chunks.get(key) is None:
+            self.location.warn(
+                f"the chunk {key} is absent, and is read as the fill value. The array has too many chunks "
+                "for the open to record, so the store cannot show whether it was deleted since."
+            )
         return data
 
     def _is_hidden(self, key: str) -> bool:

@@ -9,6 +9,7 @@ New attributes for groups that stay are recorded before the plan, and set after 
 from __future__ import annotations
 
 import errno
+import json
 import os
 import stat
 import uuid
@@ -66,6 +67,8 @@ def recover(root: Location) -> None:
                 _recover_local(root, anchor)
         elif (record := _remote_record(files := RemoteFiles(root))) is not None:
             _copy_in(files, record)
+    except ConnectionError:
+        raise
     except OSError as error:
         raise FormatError(
             f"{root.label}: a save was interrupted, and cannot be finished now ({error.strerror or error}). "
@@ -214,23 +217,35 @@ def _remote_drafts(
             {name: Location(path, below(root, name).label, root.options) for name, path in places.items()},
             "",
         )
-        recover(root)
-        check()
-        for n, (name, documents) in enumerate(plan.items()):
-            arrays = (each for file, each in documents.items() if _is_metadata(file) and "shape" in each)
-            chunks = sum(layout_of(described(each)).chunks for each in arrays)
-            if len(files.keys(join(OWN, draft, str(n)))) != chunks:
-                raise OSError(
-                    f"{below(root, name).label} was left as it is, because new chunks went missing. "
-                    "Another save may have replaced it meanwhile, or a worker sees a different store."
-                )
+        while True:
+            recover(root)
+            check()
+            _check_drafts(files, draft, plan)
+            with suppress(FileExistsError):  # another save was decided first
+                files.create(REMOTE_PLAN, json.dumps(record, indent=2).encode())
+                break
     except BaseException:
         with suppress(OSError):
-            _remove(files, join(OWN, draft), files.keys(join(OWN, draft)))
+            if not _is_current(files, record):  # a request that failed may yet have arrived
+                _remove(files, join(OWN, draft), files.keys(join(OWN, draft)))
         raise
-    write_document(files, REMOTE_PLAN, record)
     _copy_in(files, record)
-    _remove(files, join(OWN, shared), files.keys(join(OWN, shared)))
+
+
+def _check_drafts(files: RemoteFiles, draft: str, plan: Plan) -> None:
+    for n, (name, documents) in enumerate(plan.items()):
+        arrays = (each for file, each in documents.items() if _is_metadata(file) and "shape" in each)
+        chunks = sum(layout_of(described(each)).chunks for each in arrays)
+        if len(files.keys(join(OWN, draft, str(n)))) != chunks:
+            raise OSError(
+                f"{below(files.location, name).label} was left as it is, because new chunks went missing. "
+                "Another save may have replaced it meanwhile, or a worker sees a different store."
+            )
+
+
+def _is_current(files: RemoteFiles, record: Document) -> bool:
+    """Whether that save is decided and not yet finished."""
+    return bool((_remote_record(files) or {}).get("draft") == record["draft"])
 
 
 def _remote_record(files: RemoteFiles) -> Document | None:
@@ -251,8 +266,11 @@ def _copy_in(files: RemoteFiles, record: Document) -> None:
         with _unlisted(files, name, documents):
             if any(document_at(files, join(name, file)) != new for file, new in documents.items()):
                 _replace(files, join(draft, str(n)), name, documents, record)
-    if _remote_record(files) == record:
+    if _is_current(files, record):
         _describe(files, record.get("groups", {}))
+        # Rival drafts go while the plan still keeps their saves from being decided.
+        shared, _, own = draft.rpartition("/")
+        _remove(files, shared, [key for key in files.keys(shared) if not key.startswith(f"{own}/")])
         files.remove(REMOTE_PLAN)
     _remove(files, draft, files.keys(draft))
 
@@ -261,17 +279,17 @@ def _replace(
     files: RemoteFiles, draft: str, name: str, documents: dict[str, Document], record: Document
 ) -> None:
     chunks, old = files.keys(draft), {key for key in files.keys(name) if not key.startswith(OWN)}
-    if _remote_record(files) != record:  # another has finished, and the draft may be going
+    if not _is_current(files, record):  # another has finished, and the draft may be going
         return
+    metadata = set(filter(_is_metadata, old))
     try:
-        _remove(
-            files, name, metadata := set(filter(_is_metadata, old))
-        )  # without these, no reader sees an array
+        _remove(files, name, metadata)  # without these, no reader sees an array
         _remove(files, name, old - chunks - metadata - documents.keys())
         _for_each(lambda key: files.copy(join(draft, key), join(name, key)), chunks)
     except FileNotFoundError:
-        if _remote_record(files) == record:
+        if _is_current(files, record):
             raise
+        return
     for file, document in documents.items():
         write_document(files, join(name, file), document)
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ndfold.errors import FormatError
+from ndfold.errors import SourceChangedError
 from ndfold.expr.dtypes import DType
 from ndfold.storage import journal
 from ndfold.storage.drafts import locked
@@ -32,7 +32,10 @@ class _InPlace(journal.Destination):
         """A save that is being published has already checked that the array did not change."""
         root = rooted(self.location)[0]
         while True:
-            with locked(self.lock):
+            with ExitStack() as held:
+                with _unless_replaced(self.label):
+                    held.enter_context(locked(self.lock))
+                    os.stat(os.path.dirname(self.journal))  # which an array that replaced this one lacks
                 if not publishing.is_pending(root):
                     yield
                     return
@@ -40,7 +43,7 @@ class _InPlace(journal.Destination):
 
     def node(self) -> Node:
         if (node := node_at(files_at(self.location), "")) is None:
-            raise FormatError(f"{self.label} was removed. Nothing was stored.")
+            raise _replaced(self.label)
         return node
 
     def target(self) -> Target:
@@ -66,6 +69,19 @@ class _InPlace(journal.Destination):
         return None
 
 
+@contextmanager
+def _unless_replaced(label: str) -> Iterator[None]:
+    """An array's folder is away for a moment while a save replaces it."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise _replaced(label) from None
+
+
+def _replaced(label: str) -> SourceChangedError:
+    return SourceChangedError(f"{label} was removed or replaced meanwhile. Nothing was stored.")
+
+
 def _version(files: Files, key: str) -> list[int]:
     """Less the inode, so that an array can be moved to another disk with its journal."""
     return [] if (stamp := files.stamp(key)) is None else list(stamp.identity[1:])
@@ -88,8 +104,8 @@ def prepared(location: Location, file: str) -> _InPlace:
     # Readers tell a deleted chunk by the time of the array's folder. So a store works one level
     # down, in a folder that stays, and whose making leaves that time as it was.
     path = location.path
-    before = os.stat(path)
-    with suppress(FileExistsError):
+    with _unless_replaced(location.label), suppress(FileExistsError):
+        before = os.stat(path)
         os.mkdir(os.path.dirname(found.journal))
         with suppress(PermissionError):  # only an owner may set times
             os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
