@@ -265,6 +265,8 @@ def linspace(
     check_device(device)
     if any(isinstance(end, Array) or np.ndim(end) for end in (start, stop)):
         raise TypeError("linspace: start and stop must be numbers, not arrays.")
+    for end in start, stop:
+        intake.check_unmasked(end, "linspace")
     [num] = checked_shape([num], "num")
     index = positions((num,))
     wide = dtypes.floating(dtypes.supported(np.result_type(start, stop, 1.0), "start and stop"))

@@ -83,8 +83,8 @@ def open_dataset(
 
 
 def _as_xarray_has_it(x: Array, variable: Any) -> Array:
-    """`x` in the variable's dtype, as for booleans that are stored as int8, unless that would lose a NaN."""
-    if x.dtype.kind != "f" or variable.dtype.kind in "fc":
+    """`x` in the variable's dtype, as for booleans that are stored as int8, if that changes no value."""
+    if variable.dtype.kind in "bfc" or x.dtype == variable.dtype:
         return x.astype(variable.dtype)
-    variable.encoding.pop("dtype", None)  # xarray applies no valid range, and would write integers
+    variable.encoding.pop("dtype", None)  # xarray missed a convention, and would write the wrong integers
     return x

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import posixpath
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,8 +15,11 @@ from ndfold.cli import files
 from ndfold.expr import dtypes
 from ndfold.expr.node import require
 from ndfold.storage.formats import cf
-from ndfold.storage.formats.units import is_time
+from ndfold.storage.formats.units import is_time, text
 from ndfold.storage.variables import Variable
+
+# What GPTQ, AWQ, MLX, compressed-tensors and bitsandbytes call the factors of quantised weights.
+_SCALES = re.compile(r"(?!logit_)(\w+_)?scales?(_inv)?|absmax|SCB")
 
 
 def chosen(
@@ -30,7 +35,7 @@ def chosen(
             raise ValueError(f"--cast {pattern} matches no array.")
     if patterns or (len(arrays) == 1 and not opaque):
         return {name for pattern in patterns or ["*"] for name in files.matched(arrays, pattern)}
-    found = {name for name, each in arrays.items() if _kind_of(each) == _kind(dtype)}
+    found = {name for name, each in arrays.items() if _kind_of(each) == _kind(dtype)} - _labels(arrays)
     if not found:
         raise ValueError(f"--dtype {dtype} is of another kind than every array. Name some with --cast.")
     if opaque or _is_quantised(arrays, found):
@@ -49,12 +54,25 @@ def _kind_of(array: Variable) -> str | None:
     return "f" if is_packed and said.convention else _kind(array.stored.dtype)
 
 
+def _labels(arrays: Mapping[str, Variable]) -> set[str]:
+    """Those that other arrays name as their coordinates or their bounds."""
+    return {
+        posixpath.join(posixpath.dirname(name), each)
+        for name, array in arrays.items()
+        for key in array.description.attrs.keys() & {"coordinates", "bounds", "climatology"}
+        for each in text(array.description.attrs[key]).split()
+    }
+
+
 def _is_quantised(arrays: Mapping[str, Variable], names: set[str]) -> bool:
-    """8-bit floats stand beside other floats, or matrices of bytes beside tensors that are named scales."""
+    """8-bit floats stand beside other floats, or a layer has a matrix of integers and scales for it."""
     cast = {arrays[name].stored.dtype for name in names}
-    stored = (each.stored for each in arrays.values() if each.description.convention is None)
-    has_bytes = any(each.dtype.name in ("int8", "uint8") and len(each.shape) > 1 for each in stored)
-    return (len(cast) > 1 and bool(cast & dtypes.FLOAT8)) or (has_bytes and any("scale" in n for n in names))
+    stored = {name: each.stored for name, each in arrays.items() if not each.description.dimensions}
+    matrices = [name for name, each in stored.items() if each.dtype.kind in "iu" and len(each.shape) > 1]
+    layers = {*matrices, *(name.rpartition(".")[0] for name in matrices)}
+    parts = (name.rpartition(".") for name in names)
+    has_scales = any(layer in layers and _SCALES.fullmatch(own) for layer, _, own in parts)
+    return has_scales or (len(cast) > 1 and bool(cast & dtypes.FLOAT8))
 
 
 def checked(x: nf.Array, dtype: np.dtype[Any], name: str) -> nf.Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,14 @@ import ndfold as nf
 from ndfold.array import expression
 from ndfold.cli import casting, files, merging
 from ndfold.cli.arguments import Parser, add_settings
+from ndfold.errors import FormatError
 from ndfold.expr.node import Expr
 from ndfold.runtime.saving import Contents
+from ndfold.storage.comparing import agreed, same_values
 from ndfold.storage.formats import Detail, Groups, Opaque, OpaqueTensor, cf, dispatch, replacing
+from ndfold.storage.location import Location
 from ndfold.storage.protocol import Description, Stored
-from ndfold.storage.variables import Variable, agreed, same_values
+from ndfold.storage.variables import Variable
 
 _WITH_ATTRIBUTES = ("zarr", "hdf5")  # the formats that can say how an array's values are packed
 
@@ -57,20 +61,33 @@ def run(args: Namespace) -> None:
     names = _names(args, kind, [*arrays, *opaque], groups)
     values: dict[str | None, Expr | Opaque] = {names[name]: tensor for name, tensor in opaque.items()}
     described: dict[str | None, Description] = {}
+    # In place, an array that would not change is left as it is, with its compression and all.
+    is_partial = bool(cast) and args.chunks is None and not args.replace and _in_place(args)
     for name, array in arrays.items():
+        if is_partial and name not in cast and names[name] == name:
+            continue
         dtype = args.dtype if name in cast else None
         values[names[name]], described[names[name]] = _copy(array, name, kind, args.decode, dtype)
     contents, replace = Contents(values, described, {} if None in values else groups), args.replace
     if not replace and None not in values:
         contents, replace = _into_existing(args, kind, contents)
+    elif None in values and (group := merging.group_around(files.output(args))) is not None:
+        _check_fit(
+            args, group, {files.output(args).name: described[None]}, {files.output(args).name: values[None]}
+        )
     files.write(args, contents, replace)
 
 
 def _members(args: Namespace, kind: str) -> tuple[dict[str, Variable], dict[str, Opaque]]:
     """The arrays to copy, and the tensors to copy as bytes. Any other member is refused."""
     if args.name is not None:
-        return {args.name: files.variable(args, args.inputs, args.name, detail=Detail.COPYING)}, {}
-    found = files.variables(args, args.inputs, detail=Detail.COPYING)
+        try:
+            return {args.name: files.variable(args, args.inputs, args.name, Detail.COPYING)}, {}
+        except OpaqueTensor as error:
+            if error.tensor is None or kind != "safetensors" or len(files.places(args, args.inputs)) > 1:
+                raise
+            return {}, {args.name: error.tensor}
+    found = files.variables(args, args.inputs, Detail.COPYING)
     for pattern in args.exclude:
         if not files.matched(found, pattern):
             raise ValueError(f"--exclude {pattern} matches no member of {files.label(args.inputs)}.")
@@ -83,6 +100,8 @@ def _members(args: Namespace, kind: str) -> tuple[dict[str, Variable], dict[str,
             arrays[name] = member
         elif isinstance(member, OpaqueTensor) and member.tensor is not None and kind == "safetensors":
             opaque[name] = member.tensor
+        elif not isinstance(member, FormatError):  # the files disagree, which leaving it out would only hide
+            raise member
         elif args.replace or not _in_place(args):  # in place, it stays as it is
             advice = f" To copy the other members without it, pass --exclude {name}." * (len(found) > 1)
             raise ValueError(f"{member}{advice}")
@@ -158,19 +177,36 @@ def _into_existing(args: Namespace, kind: str, contents: Contents) -> tuple[Cont
     """What to write into a container that may hold other members, and whether to replace all of it."""
     target = files.output(args)
     old = merging.members_of(target)
-    stored = {name: each for name, each in old.items() if isinstance(each, Stored)}
+    stored = merging.arrays_in(old)
     # HDF5 ties datasets to their coordinates, which can therefore be replaced only with the whole file.
     tied = [name for name, each in stored.items() if kind == "hdf5" and each.description.dimensions]
     if not old or (old.keys() <= contents.arrays.keys() and args.name is None):
         return contents, bool(args.overwrite and tied and contents.groups)
     arrays = dict(contents.arrays)
-    if coordinates := {name: each for name, each in stored.items() if each.description.is_coordinate}:
-        members = files.variables(args, args.inputs, detail=Detail.COPYING).items()
-        own = {name: each.stored for name, each in members if isinstance(each, Variable)}
-        written = {name: said for name, said in contents.descriptions.items() if name is not None}
-        merging.check_coordinates(stored, written, own, target.label)
-        for name in coordinates.keys() & own.keys() & set(tied):
-            if len(arrays) > 1 and same_values(own[name], coordinates[name]):
-                arrays.pop(name, None)
-    groups = merging.merged(target, contents.groups, args.overwrite)
+    own = _check_fit(args, target, contents.descriptions, arrays, stored)
+    for name in own.keys() & stored.keys() & arrays.keys():
+        can_stay = stored[name].description.is_coordinate and (name in tied or not args.overwrite)
+        if can_stay and len(arrays) > 1 and same_values(own[name], stored[name]):
+            del arrays[name]
+    groups = merging.merged(target, contents.groups, args.overwrite and args.name is None)
     return contents._replace(arrays=arrays, groups=groups), False
+
+
+def _check_fit(
+    args: Namespace,
+    target: Location,
+    described: Mapping[Any, Description],
+    values: Mapping[Any, Expr | Opaque],
+    stored: Mapping[str, Stored] | None = None,
+) -> dict[str, Stored]:
+    """Check that new arrays suit those that stay. If that needed the source's arrays, give those."""
+    stored = merging.arrays_in(merging.members_of(target)) if stored is None else stored
+    if not any(each.description.dimensions is not None for each in stored.values()):
+        return {}
+    members = files.variables(args, args.inputs, Detail.JOINING).items()
+    own = {name: each.stored for name, each in members if isinstance(each, Variable)}
+    merging.check_coordinates(stored, described, own, target.label)
+    merging.check_lengths(
+        stored, {name: (said, values[name].shape) for name, said in described.items()}, target.label
+    )
+    return own

@@ -13,9 +13,10 @@ from ndfold.cli.differences import Difference, Tensor, sizes
 from ndfold.cli.formatting import cell, counted, shape_text, strict_json
 from ndfold.cli.terminal import note, shortened, table
 from ndfold.expr.operations import source
+from ndfold.storage.comparing import disagreement
 from ndfold.storage.formats import Detail, Opaque, OpaqueTensor
 from ndfold.storage.matching import Variables
-from ndfold.storage.variables import Variable, disagreement
+from ndfold.storage.variables import Variable
 
 Member = Variable | ValueError | None  # an array, the reason why it is none, or absent
 Pair = tuple[Member, Member]
@@ -88,7 +89,13 @@ def _pairs(args: Namespace) -> dict[str, Pair]:
     if args.name2 is not None and args.name2 not in b:
         files.variable(args, [args.b], args.name2)
     pairs: dict[str, Pair] = {}
-    if len(ours := _arrays(a)) == len(theirs := _arrays(b)) == 1:
+    are_alone = len(_arrays(a)) == len(_arrays(b)) == 1
+    for found in a, b:
+        for name in {each for pattern in args.exclude for each in files.matched(found, pattern)}:
+            del found[name]
+    if not a and not b:
+        raise ValueError("--exclude leaves nothing to compare.")
+    if are_alone and (ours := _arrays(a)) and (theirs := _arrays(b)):
         pairs[_both(*ours, *theirs)] = a.pop(*ours), b.pop(*theirs)
     elif args.name2 is not None:
         raise ValueError(f"{files.label([args.a])} holds several arrays, so --name is needed with --name2.")
@@ -100,15 +107,14 @@ def _pairs(args: Namespace) -> dict[str, Pair]:
 def _chosen(args: Namespace, path: str, name: str | None) -> Variables:
     found = files.variables(args, [path], detail=Detail.JOINING)
     if name is not None:
-        if _opaque(found.get(name)) is not None:
+        if name in _arrays(found):
             return {name: found[name]}
         if len(arrays := _arrays(found)) == 1 and name not in found:
             return {each: found[each] for each in arrays}
         return {name: files.variable(args, [path], name, detail=Detail.JOINING)}
     if not _arrays(found) and not any(map(_opaque, found.values())):
         raise next(iter(found.values()), ValueError(f"{files.label([path])} holds no arrays."))  # type: ignore[misc]
-    excluded = {each for pattern in args.exclude for each in files.matched(found, pattern)}
-    return {each: member for each, member in found.items() if each not in excluded}
+    return found
 
 
 def _arrays(found: Variables) -> list[str]:

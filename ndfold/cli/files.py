@@ -97,7 +97,8 @@ def add_exclude(parser: Parser) -> None:
 
 
 def matched(names: Iterable[str], pattern: str) -> list[str]:
-    return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+    """A group's name stands for all that is in it."""
+    return [name for name in names if f"{name}/".startswith(f"{pattern}/") or fnmatchcase(name, pattern)]
 
 
 def label(paths: Sequence[str]) -> str:

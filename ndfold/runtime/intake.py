@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,7 +44,7 @@ def from_data(data: Any, owner: str, share: bool = False) -> Expr:
     if dask.base.is_dask_collection(data):
         return foreign.from_dask(data, owner)
     if isinstance(data, list | tuple) and any(map(_is_lazy, arrays_in(data))):
-        return stacked([from_data(each, owner) for each in data], owner)
+        return stacked([from_data(each, owner, share and _is_lazy(each)) for each in data], owner)
     if on_device(data):
         if data.device.id != 0:
             raise ValueError(
@@ -53,7 +54,10 @@ def from_data(data: Any, owner: str, share: bool = False) -> Expr:
     elif hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray):
         values = dlpack.shared(data, owner)
     elif is_sliceable(data):
-        return source(Sliced(data, owner))
+        opened = Sliced(data, owner)
+        # One on a disk is shared, as a memory map is, unless it is small enough to take now.
+        is_taken = not share and opened.is_known and (opened.nbytes <= SMALL_BYTES or opened.is_in_memory)
+        return source(InMemory(opened.load(), owner) if is_taken else opened)
     else:
         values = numpy_array(data, owner)
     if isinstance(data, np.generic):
@@ -85,7 +89,7 @@ def typed(data: Any, dtype: dtypes.DType | None) -> Any:
 def arrays_in(data: Any) -> list[Any]:
     """What a list or a tuple holds at any depth, beside numbers and NumPy's plain arrays."""
     found, seen = [], set()
-    pending = [(data, 1)] if isinstance(data, list | tuple) else []
+    pending: list[tuple[Any, int]] = [(data, 1)] if isinstance(data, list | tuple | deque) else []
     while pending:
         items, depth = pending.pop()
         if depth > MAX_RANK:

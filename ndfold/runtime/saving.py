@@ -27,7 +27,7 @@ from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.storage import journal, origins
 from ndfold.storage.drafts import workbench
-from ndfold.storage.formats import Asked, Opaque, Terms, WantedSparse, dispatch
+from ndfold.storage.formats import Asked, Opaque, Terms, WantedSparse, cf, dispatch
 from ndfold.storage.location import Location
 from ndfold.storage.pieces import cuts_within, run_length, tile_shape
 from ndfold.storage.protocol import Description, Stored, Wanted
@@ -71,14 +71,16 @@ def save(
         else:
             wanted[name] = _wanted(expr, by_name.get(name), layouts)
         wanted[name] = wanted[name]._replace(origin=origins.origin(expr, contents.descriptions.get(name)))
-        if overwrite:
-            exprs[name] = origins.unrounded(expr)
+        exprs[name] = origins.unrounded(expr)
     terms = Terms(
         overwrite, replace, contents.groups, overwrite and origins.may_read(exprs.values(), location)
     )
     with dispatch.create(location, wanted, terms) as made, ExitStack() as cleanup:
         if not made:
             return
+        for name, target in made.items():
+            if wanted[name].origin.given is None and wanted[name].origin.copied is None:
+                exprs[name] = cf.within_range(exprs[name], target)
         values, targets = [exprs[name] for name in made], list(made.values())
         computation = Computation(values, targets, scheduler=scheduler)
         scattered = [n for n, block in _blocks(computation).items() if _scatters(block, targets[n])]
@@ -167,6 +169,7 @@ def store(value: Operand, location: Location, name: str | None, region: Any, sch
     picks, shape = subscript(key, target.shape)
     destination.check_dtype(value.dtype if isinstance(value, Expr) else np.result_type(type(value)))
     expr = fitted(narrowed(value, target.dtype, target.label, "safe"), shape)
+    expr = cf.within_range(expr, target)
     if not math.prod(shape):
         return
     if is_shared(write_target(location)):  # the other names keep the old file

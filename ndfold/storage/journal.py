@@ -19,6 +19,7 @@ from typing import Any
 
 from ndfold.errors import FormatError
 from ndfold.expr.dtypes import DType
+from ndfold.expr.indexing import Box
 from ndfold.storage.blobs import blob_at
 from ndfold.storage.drafts import flush, locked
 from ndfold.storage.location import Location
@@ -55,6 +56,9 @@ class Destination:
     def check_dtype(self, dtype: DType) -> None:
         """Refuse such values, if casting them would be no remedy."""
 
+    def check_writable(self, region: Box) -> None:
+        """Refuse a store that could begin and not finish. Taking the lock shows that for a single file."""
+
     def versions(self, staged: Staged) -> dict[str, Any]:
         """Of the chunks that it changes. An array that bears a sign needs none: rewriting it clears that."""
         return {}
@@ -90,6 +94,7 @@ def commit(
     finish(destination)
     if _described(destination.target()) != _described(target):
         raise FormatError(f"{destination.label} was replaced by a different array. Nothing was stored.")
+    destination.check_writable(staged.region)
     if versions := destination.versions(staged):
         with open(os.path.join(folder, VERSIONS), "x", encoding="ascii") as file:
             json.dump(versions, file)

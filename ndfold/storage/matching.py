@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Sequence
 
 from ndfold.errors import FormatError
+from ndfold.storage.comparing import same_values
 from ndfold.storage.formats import Asked, Detail, Members, dispatch
+from ndfold.storage.formats.units import is_time, text
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored
-from ndfold.storage.variables import Variable, same_values
+from ndfold.storage.variables import Variable
 
 # A member that cannot be read or joined is the error that says why.
 Variables = dict[str, Variable | ValueError]
@@ -22,38 +25,63 @@ def variable(
     detail: Detail = Detail.DECODING,
 ) -> Variable:
     """The array of that name in each file, or else the only one."""
-    several = len(locations) > 1
-    parts = [dispatch.member(Asked(location, name, _detail(detail, locations))) for location in locations]
-    named = {part.description.name: part for part in parts if part.description.name is not None}
-    if len(named) > 1:
+    if len(locations) == 1:
+        return Variable([dispatch.member(Asked(locations[0], name, detail))], axis, stack)
+    files = [dispatch.members(Asked(location, name, max(detail, Detail.JOINING))) for location in locations]
+    if name is not None and 0 < sum(name.strip("/") in found for found in files) < len(files):
+        return _among_all(locations, name.strip("/"), axis, stack, detail)  # the files may be shards
+    parts = [dispatch.picked(found, name, each.label) for found, each in zip(files, locations, strict=True)]
+    if len(named := {part.description.name: part for part in parts if part.description.name}) > 1:
         first, second, *_ = named.values()
         raise ValueError(
             f"{first.label} and {second.label} have different names, so they are not joined. "
             "nf.open_all gives each under its own, and nf.concat joins any arrays."
         )
-    if several and not stack and parts[0].description.dimensions is not None:
-        along = _joined_dimension(dispatch.members(Asked(locations[0], None, Detail.JOINING)), axis)
-        if along not in parts[0].description.dimensions and along is not None and _are_alike(parts):
-            return Variable(parts[:1])
-    return Variable(parts, axis, stack)
+    own_name, dimensions, *_ = parts[0].description
+    if own_name is None or dimensions is None:
+        return Variable(parts, axis, stack)
+    listing = _listed(locations[0], Detail.JOINING)
+    along = None if stack else _joined_dimension(listing, axis)
+    if along is not None and along not in dimensions and _are_alike(parts):
+        return Variable(parts[:1])
+    # These need a look at the other arrays: bounds for their units, and a coordinate that is not joined.
+    is_bounds = bool(_arrays(listing)[own_name].description.inherited)
+    if not stack and (is_bounds or (parts[0].description.is_coordinate and along not in dimensions)):
+        return _among_all(locations, own_name, axis, stack, detail)
+    joined = Variable(parts, axis, stack)
+    own = None if stack else dimensions[axis]
+    for path, coordinate in _arrays(listing).items():
+        group, dimension = posixpath.split(path)
+        labels_it = (
+            coordinate.description.is_coordinate and dimension in dimensions and own_name.startswith(group)
+        )
+        if labels_it and dimension != own and not (stack and _is_record(coordinate)):
+            pairs = zip(files[1:], locations[1:], strict=True)
+            each = (found.get(path) or dispatch.members(Asked(at, path)).get(path) for found, at in pairs)
+            _check_alike([coordinate, *(one for one in each if isinstance(one, Stored))], own)
+    return joined
+
+
+def _among_all(locations: Sequence[Location], name: str, axis: int, stack: bool, detail: Detail) -> Variable:
+    if isinstance(found := variables(locations, axis, stack, detail)[name], ValueError):
+        raise found
+    return found
 
 
 def variables(
     locations: Sequence[Location], axis: int = 0, stack: bool = False, detail: Detail = Detail.DECODING
 ) -> Variables:
     """Every member of the files, by name. Those of one name are joined."""
-    files = [dispatch.members(Asked(location, None, _detail(detail, locations))) for location in locations]
+    detail = max(detail, Detail.JOINING) if len(locations) > 1 else detail
+    files = [_listed(location, detail) for location in locations]
     along = None if stack or len(files) == 1 else _joined_dimension(files[0], axis)
-    by_name = _by_name(files, locations)
-    # A dimension that the main arrays are not joined along must be the same in every file.
-    arrays = (parts[0] for parts in by_name.values() if isinstance(parts[0], Stored))
-    dimensions = [each.description.dimensions or () for each in arrays]
+    # The other dimensions of the arrays that are joined must be the same in every file.
+    dimensions = [each.description.dimensions or () for each in _arrays(files[0]).values()]
     fixed = {name for names in dimensions if along in names for name in names}
     found: Variables = {}
-    for name, members in by_name.items():
+    for name, members in _by_name(files, locations).items():
         parts = [member for member in members if isinstance(member, Stored)]
-        if len(parts) < len(members):
-            errors = [member for member in members if isinstance(member, FormatError)]
+        if errors := [member for member in members if isinstance(member, FormatError)]:
             # Of several, no one error's tensor is the whole member.
             found[name] = errors[0] if len(members) == 1 else type(errors[0])(str(errors[0]))
             continue
@@ -64,71 +92,116 @@ def variables(
     return found
 
 
-def _detail(wanted: Detail, locations: Sequence[Location]) -> Detail:
-    return max(wanted, Detail.JOINING) if len(locations) > 1 else wanted
+def _listed(location: Location, detail: Detail) -> Members:
+    """All of a file's members. The bounds of a coordinate inherit its attributes, as CF says."""
+    found = dispatch.members(Asked(location, None, detail))
+    for name, array in _arrays(found).items():
+        for key in array.description.attrs.keys() & {"bounds", "climatology"}:
+            bounds = found.get(posixpath.join(posixpath.dirname(name), text(array.description.attrs[key])))
+            if isinstance(bounds, Stored):
+                bounds.described(bounds.description._replace(inherited=array.description.attrs))
+    return found
+
+
+def _arrays(members: Members) -> dict[str, Stored]:
+    return {name: each for name, each in members.items() if isinstance(each, Stored)}
 
 
 def _by_name(files: list[Members], locations: Sequence[Location]) -> dict[str, list[Stored | FormatError]]:
-    """Every name must be in every file, unless none is in two, as in the shards of a checkpoint."""
-    arrays = [{n: each for n, each in found.items() if isinstance(each, Stored)} for found in files]
+    """Every name must be in every file, unless the files have nothing to join.
+
+    So it is with the shards of a checkpoint, or a file for each variable beside the same coordinates.
+    """
+    arrays = list(map(_arrays, files))
     names = {each.description.name for found in arrays for each in found.values()} - {None}
     if all(len(found) == 1 for found in arrays) and len(names) <= 1:  # an array with no name goes with any
         [common] = names or arrays[0]
         files = [
-            {common if n in own else n: each for n, each in found.items()}  # type: ignore[misc]
+            {str(common) if n in own else n: each for n, each in found.items()}
             for found, own in zip(files, arrays, strict=True)
         ]
     by_name: dict[str, list[Stored | FormatError]] = {}
     for found in files:
         for name, member in found.items():
             by_name.setdefault(name, []).append(member)
-    counts = {
-        n: len(members) for n, members in by_name.items() if any(isinstance(m, Stored) for m in members)
+    parts = {
+        name: [each for each in members if isinstance(each, Stored)] for name, members in by_name.items()
     }
-    uneven = [name for name, count in counts.items() if count < len(files)]
-    if uneven and max(counts.values()) > 1:
-        name = min(uneven, key=lambda each: each in files[0])
-        having, lacking = (
-            next(location for location, found in zip(locations, files, strict=True) if (name in found) == has)
-            for has in (True, False)
-        )
-        raise ValueError(
-            f"{having.label} has {name!r} and {lacking.label} does not, so they cannot be joined."
-        )
-    return by_name
+    uneven = [name for name, members in by_name.items() if parts[name] and len(members) < len(files)]
+    if not uneven:
+        return by_name
+    if all(
+        len(each) < 2 or (each[0].description.dimensions is not None and _are_alike(each))
+        for each in parts.values()
+    ):
+        return {
+            name: members[:1] if len(parts[name]) == len(members) else members
+            for name, members in by_name.items()
+        }
+    name = min(uneven, key=lambda each: each in files[0])
+    having, lacking = (
+        next(location for location, found in zip(locations, files, strict=True) if (name in found) == has)
+        for has in (True, False)
+    )
+    raise ValueError(f"{having.label} has {name!r} and {lacking.label} does not, so they cannot be joined.")
 
 
 def _joined_dimension(members: Members, axis: int) -> str | None:
-    """The name of that axis of the file's main array, which is the largest of those with the most axes."""
-    arrays = [each for each in members.values() if isinstance(each, Stored) and each.description.dimensions]
+    """The name of the dimension along which files like this one are joined.
+
+    By default it is the one that records are added along: the unlimited one, or else that of time.
+    Otherwise it is that axis of the largest array.
+    """
+    arrays = [each for each in _arrays(members).values() if each.description.dimensions]
+    records = [name for each in arrays for name in each.description.unlimited]
+    times = (each for each in arrays if each.description.is_coordinate and _is_record(each))
+    records += [name for each in times for name in each.description.dimensions or () if name]
+    if records and axis == 0:
+        return records[0]
     main = max(arrays, key=lambda each: (len(each.shape), each.nbytes), default=None)
     names = () if main is None else main.description.dimensions or ()
     return names[axis] if isinstance(axis, int) and -len(names) <= axis < len(names) else None
 
 
+def _is_record(array: Stored) -> bool:
+    return bool(array.description.unlimited) or is_time(array.description.attrs)
+
+
 def _joined(
     parts: list[Stored], along: str | None, fixed: set[str | None], axis: int, stack: bool
 ) -> Variable:
-    first, dimensions = parts[0], parts[0].description.dimensions
-    if len(parts) == 1 and not stack:
-        return Variable(parts)
+    first = parts[0]
+    dimensions, is_coordinate = first.description.dimensions, first.description.is_coordinate
+    if len(parts) == 1:
+        return Variable(parts, axis if stack else 0, stack)
     if stack:
-        is_shared = len(parts) > 1 and first.description.is_coordinate and _are_alike(parts)
-        return Variable(parts[:1]) if is_shared else Variable(parts, axis, stack)
+        if is_coordinate and not _is_record(first):
+            _check_alike(parts, None)
+        return Variable(parts[:1]) if is_coordinate and _are_alike(parts) else Variable(parts, axis, stack)
     if along is None or dimensions is None:
         return Variable(parts, axis)
     if along in dimensions:
+        if is_coordinate and not _is_record(first) and _are_alike(parts):
+            raise ValueError(
+                f"{first.label} is the same in every file, so joining along it would repeat it. Pass "
+                "stack=True to join the files along a new axis."
+            )
         return Variable(parts, dimensions.index(along))
-    other = next((part for part in parts[1:] if not same_values(first, part)), None)
-    if other is None:
-        return Variable(parts[:1])
-    if dimensions and fixed.isdisjoint(dimensions):
+    if dimensions and fixed.isdisjoint(dimensions) and not _are_alike(parts):
         return Variable(parts, axis)
-    raise ValueError(
-        f"{other.label} differs from {first.label}, and does not lie along {along!r}, where the files are "
-        "joined. Open them one by one."
-    )
+    _check_alike(parts, along)
+    return Variable(parts[:1])
 
 
 def _are_alike(parts: Sequence[Stored]) -> bool:
     return all(same_values(parts[0], part) for part in parts[1:])
+
+
+def _check_alike(parts: Sequence[Stored], along: str | None) -> None:
+    """These do not lie along the dimension that is joined, so every file must have the same."""
+    if (other := next((part for part in parts[1:] if not same_values(parts[0], part)), None)) is not None:
+        how = "stacked" if along is None else f"joined along {along!r}"
+        way_out = "Choose another axis, or open them one by one" if other.shape else "Pass stack=True"
+        raise ValueError(
+            f"{other.label} differs from {parts[0].label}, so the files cannot be {how}. {way_out}."
+        )

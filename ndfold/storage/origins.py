@@ -36,7 +36,7 @@ def unrounded(expr: Expr) -> Expr:
     return opened.exact_values(
         True,
         f"{opened.stored.label} has integers that were rounded to float64 to mark its missing values, so "
-        "nothing was replaced. To save them exactly, open it with decode=False.",
+        "nothing was saved. To save them exactly, open it with decode=False.",
     )
 
 

@@ -43,6 +43,12 @@ def tile_shape(shape: Shape, grain: Shape | None, order: Sequence[int], elements
     return tuple(tile)
 
 
+def slabs(stored: Stored, elements: int = 2**20) -> Iterator[Box]:
+    """Boxes of whole chunks that cover an array, to read it in one thread with little memory."""
+    tile = tile_shape(stored.shape, stored.grain, range(len(stored.shape)), elements)
+    return (box for _, box in cells(regular_cuts(stored.shape, tile)))
+
+
 def cuts_within(region: Box, tile: Shape) -> Cuts:
     """Where tiles of the target cut a region of it, in the region's own positions."""
     cuts = []

@@ -66,6 +66,8 @@ class Description(NamedTuple):
     attrs: Mapping[str, Any] = {}
     # Whether the attributes say how to decode the values. NetCDF adds default fill values to CF's rules.
     convention: Literal["cf", "netcdf"] | None = None
+    unlimited: tuple[str, ...] = ()  # those of its dimensions along which the file can grow
+    inherited: Mapping[str, Any] = {}  # the attributes of the coordinate whose bounds it holds, if any
 
     @property
     def is_coordinate(self) -> bool:
@@ -147,7 +149,10 @@ class Stored:
         values = np.empty([len(span) for span in box], self.dtype)
         if values.size:
             with self.open() as handle:
-                handle.read(box, values)
+                if (view := handle.view(box)) is None:
+                    handle.read(box, values)
+                else:
+                    values[...] = view
         return values
 
 

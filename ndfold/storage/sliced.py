@@ -8,11 +8,13 @@ import uuid
 from contextlib import nullcontext
 from functools import cached_property
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
+from ndfold.errors import SourceChangedError
 from ndfold.expr.dtypes import DType, supported
 from ndfold.expr.indexing import Box, Shape, checked_shape
 from ndfold.storage.memory import PIECE_BYTES
@@ -43,7 +45,8 @@ class Sliced(Stored, Handle):
             import zarr  # only now: it is slow to import
 
             array = zarr.open_array(array.aszarr(level=0), mode="r")
-        self._array, self._library = array, type(array).__module__.partition(".")[0]
+        self._library = type(array).__module__.partition(".")[0]
+        self._array = array = _anchored(array) if self._library == "zarr" else array
         self.label, self.token = f"{self._library} {type(array).__name__}", uuid.uuid4().hex
         self.dtype = supported(_dtype(array), owner)
         self.shape = checked_shape(array.shape, owner)
@@ -58,7 +61,21 @@ class Sliced(Stored, Handle):
             cloudpickle.dump(self._array, _ShortFile())
         except (pickle.PicklingError, TypeError, ValueError, NotImplementedError, OverflowError):
             return True
-        return self._library == "tensorstore" and "memory" in repr(self._array.kvstore)
+        store = getattr(self._array, "kvstore", None)  # tensorstore's, whose path may be this process's own
+        return (
+            store is not None
+            and store.url.startswith(("memory:", "file:"))
+            and not store.path.startswith("/")
+        )
+
+    @property
+    def is_known(self) -> bool:
+        """Whether it is of a library whose arrays are often small, refilled, or closed soon after a call."""
+        return self._library in (*_THREAD_SAFE, "netCDF4")
+
+    @property
+    def is_in_memory(self) -> bool:
+        return type(getattr(self._array, "store", None)).__name__ == "MemoryStore"
 
     @cached_property
     def cuts(self) -> Cuts:
@@ -77,10 +94,22 @@ class Sliced(Stored, Handle):
     def open(self) -> Handle:
         return self
 
+    def _check_still_there(self) -> None:
+        """Neither library does. netCDF4 reads whichever file it opened next, and zarr gives fill values."""
+        if self._library == "netCDF4" and not _dataset_of(self._array).isopen():
+            raise SourceChangedError(f"The file of the {self.label} was closed.")
+        if (
+            self._library == "zarr"
+            and (folder := _folder_of(self._array)) is not None
+            and not folder.is_dir()
+        ):
+            raise SourceChangedError(f"{folder} was removed, or this worker cannot see it.")
+
     def read(self, box: Box, out: Values) -> None:
         key = tuple(slice(r[0] + at, r[-1] + at + 1, r.step) for r, at in zip(box, self._origin, strict=True))
         try:
             with nullcontext() if self._library in _THREAD_SAFE else _ONE_AT_A_TIME:
+                self._check_still_there()
                 values = np.asanyarray(self._array[key or ...])
         except Exception as error:
             error.add_note(f"ndfold reads a {self.label} when it computes, so it must still be open then.")
@@ -97,9 +126,31 @@ class Sliced(Stored, Handle):
             if self.dtype.kind not in "fc":
                 raise TypeError(
                     f"The {self.label} has masked values, and {self.dtype} has no NaN to stand for them. "
-                    "Open its file with nf.open, or turn its masking off."
+                    "Pass v[:].astype(float).filled(np.nan) or, if it has a _FillValue, use nf.open."
                 )
             out[np.ma.getmaskarray(values)] = np.nan
+
+
+def _dataset_of(variable: Any) -> Any:
+    group = variable.group()
+    while group.parent is not None:
+        group = group.parent
+    return group
+
+
+def _folder_of(array: Any) -> Path | None:
+    """That of a zarr array in a local store."""
+    root = getattr(getattr(array, "store", None), "root", None)
+    return root / array.path if isinstance(root, Path) else None
+
+
+def _anchored(array: Any) -> Any:
+    """A zarr array by its absolute path. A worker would take a relative one from its own folder."""
+    if (folder := _folder_of(array)) is None or folder.is_absolute():
+        return array
+    import zarr  # which has been imported, since this is its array
+
+    return zarr.open_array(folder.absolute(), mode="r")
 
 
 def _dtype(array: Any) -> DType:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
@@ -15,16 +14,15 @@ from ndfold.expr.indexing import along
 from ndfold.expr.node import Expr, cast, node, require, view
 from ndfold.expr.operations import source
 from ndfold.expr.rearranging import concat
+from ndfold.storage.comparing import agreed, disagreement, units
 from ndfold.storage.formats import cf
-from ndfold.storage.formats.units import UNITS, units_of
+from ndfold.storage.formats.units import UNITS
 from ndfold.storage.joined import ByPart, Joined, common_dtype
-from ndfold.storage.pieces import cells, regular_cuts, tile_shape
 from ndfold.storage.protocol import Description, Stored, Values
 from ndfold.storage.sparse.joining import JoinedSparse
 from ndfold.storage.sparse.sorting import Unordered
 
 STACKED = "file"  # the name of the dimension that stacking adds
-_COMPARED = 2**20  # elements at a time
 
 
 class Variable:
@@ -44,9 +42,9 @@ class Variable:
             at = self._axis % (len(dimensions) + 1)
             dimensions = (*dimensions[:at], STACKED, *dimensions[at:])
         # Units may be spelled in several ways, and are known to agree.
-        units = {key: first.attrs[key] for key in UNITS if key in first.attrs}
+        own = {key: first.attrs[key] for key in UNITS if key in first.attrs}
         return first._replace(
-            dimensions=dimensions, attrs=agreed([first.attrs, *(each.attrs for each in others)]) | units
+            dimensions=dimensions, attrs=agreed([first.attrs, *(each.attrs for each in others)]) | own
         )
 
     @cached_property
@@ -135,17 +133,8 @@ def _holds(near: Expr, given: Expr) -> Expr:
     return (near < float(np.iinfo(given.dtype).max + 1)) & equal(cast(near, given.dtype), given)
 
 
-def disagreement(a: Description, b: Description) -> tuple[str, str, str] | None:
-    """What the two say differently, "dimensions" or "units", and what each says. Silence agrees with all."""
-    pairs = zip(a.dimensions or (), b.dimensions or (), strict=False)
-    if any(ours and theirs and ours != theirs for ours, theirs in pairs):
-        return "dimensions", str(a.dimensions), str(b.dimensions)
-    units = units_of(a.attrs), units_of(b.attrs)
-    return ("units", repr(units[0]), repr(units[1])) if all(units) and units[0] != units[1] else None
-
-
 def _check_agreement(parts: Sequence[Stored]) -> None:
-    said = {(part.description.dimensions, units_of(part.description.attrs)): part for part in parts[::-1]}
+    said = {(part.description.dimensions, units(part.description)): part for part in parts[::-1]}
     for second, first in itertools.combinations(said.values(), 2) if len(parts) > 1 else ():
         if found := disagreement(second.description, first.description):
             what, ours, theirs = found
@@ -153,29 +142,3 @@ def _check_agreement(parts: Sequence[Stored]) -> None:
                 f"{second.label} has the {what} {ours} and {first.label} has {theirs}, so they cannot be "
                 "joined. Open them one by one, make them agree, and join them with nf.concat."
             )
-
-
-def agreed(attrs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The attributes of the first that no other contradicts."""
-
-    def spelled(value: object) -> str:  # as text, since NaN equals nothing
-        return repr(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)
-
-    first, *others = attrs
-    return {
-        key: value
-        for key, value in first.items()
-        if all(spelled(each[key]) == spelled(value) for each in others if key in each)
-    }
-
-
-def same_values(a: Stored, b: Stored) -> bool:
-    """Whether two arrays hold the same numbers with the same meaning. It reads until they differ."""
-    if a.shape != b.shape or a.sparse or b.sparse or disagreement(a.description, b.description):
-        return False
-    packings = [(found.scale, found.offset) if (found := cf.decoding(x)) else (None, None) for x in (a, b)]
-    tile = tile_shape(a.shape, a.grain, range(len(a.shape)), _COMPARED)
-    return packings[0] == packings[1] and all(
-        np.array_equal(a.load(box), b.load(box), equal_nan=True)
-        for _, box in cells(regular_cuts(a.shape, tile))
-    )

@@ -3,6 +3,7 @@
 import inspect
 import tracemalloc
 import warnings
+from collections import deque
 from multiprocessing.shared_memory import SharedMemory
 
 import numpy as np
@@ -227,6 +228,8 @@ MASKED = np.ma.array([2.0, 99, 4], mask=[0, 1, 0])
         lambda: nf.asarray([nf.zeros(3), MASKED]),
         lambda: nf.mean([[2, np.ma.masked, 4]], skipna=True),
         lambda: nf.from_dlpack(MASKED),
+        lambda: nf.asarray(deque([MASKED])),
+        lambda: nf.linspace(0, np.ma.masked, 2),
         lambda: nf.coo(MASKED, [0, 1, 2], 3),
         lambda: nf.zeros(3)[MASKED > 3],
         lambda: nf.zeros(3).__setitem__(slice(None), MASKED),

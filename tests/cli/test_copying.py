@@ -291,3 +291,72 @@ def test_diff_reads_units_and_dimensions(ndfold):
     write(dataset(2020, m=(("q", "p"), square)), "b.nc")
     expected = {"tas": "equal", "lat": "equal", "time": "units differ", "m": "dimensions differ"}
     assert statuses(ndfold("diff a.nc b.nc --json")) == (1, expected)
+
+
+def test_dtype_leaves_bounds_and_auxiliary_coordinates(ndfold):
+    data = dataset(ends=(("lat", "two"), np.ones((3, 2)))).assign_coords(height=0.1)
+    data.lat.attrs["bounds"] = "ends"
+    assert ndfold(f"convert {write(data, 'in.nc')} f.zarr --dtype float32") == QUIET
+    assert [nf.open("f.zarr", name).dtype for name in ("tas", "ends", "height")] == ["f4", "f8", "f8"]
+
+
+@pytest.mark.parametrize(
+    ("weight", "dtype", "scale", "refused"),
+    [
+        ("l.qweight", "i4", "l.scales", True),
+        ("l.weight_packed", "i4", "l.weight_scale", True),
+        ("l.weight", "u1", "l.weight.absmax", True),
+        ("l.weight", "i1", "l.SCB", True),
+        ("mask", "u1", "logit_scale", False),
+        ("embeddings.position_ids", "i8", "norm.scale", False),
+    ],
+)
+def test_what_counts_as_quantised(ndfold, weight, dtype, scale, refused):
+    save_file({weight: np.ones((2, 2), dtype), scale: np.float32([0.1])}, "q.safetensors")
+    assert ndfold("convert q.safetensors out.safetensors --dtype bfloat16").status == refused
+
+
+def test_scalar_coordinates_and_paths_into_a_group_are_checked_too(ndfold):
+    for path, day in ("old.zarr", 1), ("new.nc", 2):
+        write(xr.Dataset({"sst": ("lat", [1.0 * day])}, {"day": day}), path)
+    write(xr.Dataset({"other": ("lat", [1.0, 2.0])}), "longer.nc")
+    for line in "old.zarr --name sst", "old.zarr/sst --name sst", "old.zarr/more --name sst":
+        assert "another 'day'" in ndfold(f"convert new.nc {line} --overwrite").err
+    assert "dimension 'lat'" in ndfold("convert longer.nc old.zarr").err
+    assert read("old.zarr").sst == 1
+
+
+def test_what_only_hdf5_has(ndfold):
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("g/e", data=[0, 2], dtype=h5py.enum_dtype({"clear": 0, "rain": 2}, "i1"))
+        file["latest"] = h5py.SoftLink("/g")
+        file.create_dataset("r", data=[1]).attrs["of"] = file["g/e"].ref
+    assert "another name for the group 'g'" in ndfold("convert in.h5 out.h5").err
+    assert "'of' refers" in ndfold("convert in.h5 out.h5 --exclude latest").err
+    assert ndfold("convert in.h5 out.zarr --exclude latest --exclude r") == QUIET
+    attrs = zarr.open_array("out.zarr").attrs
+    assert (attrs["flag_values"], attrs["flag_meanings"]) == ([0, 2], "clear rain")
+    assert ndfold("convert in.h5 bare.h5 --exclude latest --exclude g --exclude r").status == 1
+
+
+def test_exclude_pairs_nothing_anew(ndfold):
+    np.savez("a.npz", a=[1], c=[1])
+    np.savez("b.npz", b=[1], c=[1])
+    assert statuses(ndfold("diff a.npz b.npz --exclude c --json")) == (
+        1,
+        {"a": "only in A", "b": "only in B"},
+    )
+    assert ndfold("diff a.npz b.npz --exclude *").status == 2
+
+
+def test_in_place_only_what_is_cast_is_written(ndfold):
+    with h5py.File("z.h5", "w") as file:
+        file.create_dataset("a", data=np.zeros(9), compression="gzip")
+        file["b"] = [0.5]
+    assert ndfold("convert z.h5 z.h5 --overwrite --dtype float32 --cast b") == QUIET
+    with h5py.File("z.h5") as file:
+        assert (file["a"].compression, file["b"].dtype) == ("gzip", "f4")
+    save_file({"w": np.ones(1)}, "keep.safetensors", {"format": "pt"})
+    save_file({"b": np.ones(1)}, "add.safetensors", {"format": "flax"})
+    assert ndfold("convert add.safetensors keep.safetensors --name b --overwrite") == QUIET
+    assert metadata("keep.safetensors") == {"format": "pt"}

@@ -1,5 +1,6 @@
 """Arrays that other libraries have open are read lazily, a chunk at a time."""
 
+import shutil
 import tracemalloc
 from contextlib import ExitStack
 
@@ -130,3 +131,32 @@ def test_an_open_array_is_stored_over_itself(tmp_path):
     given = zarr.create_array(tmp_path / "v.zarr", data=VALUES, chunks=CHUNKS)
     nf.store(nf.asarray(given, chunks=CHUNKS)[::-1], tmp_path / "v.zarr")
     assert_array_equal(given[...], VALUES[::-1])
+
+
+def test_a_closed_variable_does_not_read_the_next_file(tmp_path):
+    with ExitStack() as held:
+        given = in_netcdf(tmp_path / "a", VALUES, CHUNKS, held)
+        shared, taken = nf.asarray(given), nf.abs(given)
+    with ExitStack() as held:
+        in_netcdf(tmp_path / "b", VALUES + 1, CHUNKS, held)
+        assert_array_equal(taken.compute(), VALUES)
+        with pytest.raises(nf.SourceChangedError, match="closed"):
+            shared.compute()
+
+
+def test_a_zarr_array_is_found_from_any_folder_or_not_at_all(tmp_path, monkeypatch, client):
+    monkeypatch.chdir(tmp_path)
+    x = nf.asarray(zarr.create_array("z.zarr", data=VALUES))
+    assert_array_equal(x.compute(), VALUES)
+    shutil.rmtree("z.zarr")
+    with pytest.raises(nf.SourceChangedError, match="removed"):
+        x.compute()
+
+
+@pytest.mark.parametrize("length", [2, 2**21 + 1])
+def test_a_zarr_array_in_memory_is_a_buffer(length):
+    total, buffer = nf.zeros(length), zarr.zeros(length)
+    for value in 1, 2, 3:
+        buffer[:] = value
+        total += buffer
+    assert total.max().compute() == 6

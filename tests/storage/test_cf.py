@@ -8,6 +8,7 @@ from dask.base import tokenize
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
+from ndfold.storage.formats import cf
 from ndfold.storage.memory import InMemory
 from ndfold.storage.protocol import Description
 from ndfold.storage.variables import Variable
@@ -197,11 +198,24 @@ def test_a_missing_time_is_nan_and_other_times_stay_exact(tmp_path, name):
     assert_array_equal(found["exact"].compute(), np.int64([0, 1, 2**53 + 1]), strict=True)
 
 
-def test_times_too_many_to_search_may_be_missing():
-    times = np.arange(2**20 + 1)
+def test_many_times_are_never_rounded(monkeypatch):
+    times, attrs = 2**60 + np.arange(2**20 + 1), {"units": "nanoseconds since 1970-01-01"}
+    assert_array_equal(decoded(times, attrs).compute(), times, strict=True)
     times[-1] = -(2**63)
-    assert decoded(times, {"units": "s since 1970-01-01"}).min(skipna=True).compute() == 0
+    assert decoded(times, attrs).min(skipna=True).compute() == 2.0**60
     assert decoded(times, {"units": "m"}).dtype == np.int64
+    monkeypatch.setattr(cf, "SEARCHED_TIMES", 10)
+    assert_array_equal(decoded(times, attrs)[:-1].compute(), times[:-1], strict=True)
+    with pytest.raises(ValueError, match="NaT"):
+        decoded(times, attrs).min().compute()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_integers_that_become_floats_have_the_default_fill(tmp_path, kind):
+    path = written(tmp_path / "v.nc", kind, "i4", [2, 4, -999], length=4, missing_value=np.int32(-999))
+    assert_array_equal(nf.open(path).compute(), [2, 4, nan, nan])
+    path = written(tmp_path / "u.nc", kind, "i1", [-1, 1], _Unsigned="True")
+    assert nf.open_dataset(path).v.values.tolist() == [255, 1]
 
 
 def test_decoding_fuses_with_a_read_of_the_stored_values(tmp_path):

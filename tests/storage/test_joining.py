@@ -4,6 +4,7 @@ import resource
 
 import h5py
 import ml_dtypes
+import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
@@ -274,7 +275,7 @@ def test_what_the_files_share_is_taken_once(suffix):
         ({"units": "days since 2001-01-01"}, "time", "units 'days since 2001-01-01'"),
         ({"units": "hours since 2000-01-01"}, "time", "units 'hours since"),
         ({"dims": ("time", "lon", "lat")}, "tas", r"dimensions \('time', 'lon', 'lat'\)"),
-        ({"lat": (20.0, 10.0)}, None, r"lat.* differs from"),
+        ({"lat": (20.0, 10.0)}, "tas", r"lat.* differs from"),
     ],
 )
 def test_files_that_disagree_are_not_joined(suffix, change, name, message):
@@ -282,7 +283,7 @@ def test_files_that_disagree_are_not_joined(suffix, change, name, message):
     monthly(1, f"m1.{suffix}", **change)
     with pytest.raises(ValueError, match=message):
         nf.open_all(f"m*.{suffix}")
-    for stack in (False, True) if name else ():
+    for stack in False, True:
         with pytest.raises(ValueError, match=message):
             nf.open(f"m*.{suffix}", name, stack=stack)
 
@@ -336,3 +337,56 @@ def test_files_that_differ_only_in_numbers_are_decoded_as_one(where, request):
     assert_array_equal(x.compute(), expected, strict=True)
     assert_array_equal(x[::-3].T.compute(), expected[::-3].T)
     assert_array_equal(x[[7, 0, 3]].ravel().compute(), expected[[7, 0, 3]].ravel())
+
+
+@pytest.mark.parametrize("kind", ["NETCDF4", "NETCDF3_CLASSIC"])
+@pytest.mark.parametrize("dated", [False, True])
+def test_files_are_joined_along_their_records_whatever_is_largest(kind, dated):
+    for n in range(2):
+        made = xr.Dataset(
+            {"w": (("lat", "lon"), np.ones((3, 4))), "n": ("time", [5.0, 5.0])}, {"lat": [1.0, 2, 3]}
+        )
+        made = (
+            made.assign_coords(time=("time", [n, n + 0.5], {"units": "days since 2000-01-01"}))
+            if dated
+            else made
+        )
+        made.to_netcdf(f"{n}.nc", format=kind, unlimited_dims=[] if dated else ["time"])
+    shapes = {name: x.shape for name, x in nf.open_all("*.nc").items() if name != "time"}
+    assert (
+        shapes
+        == {"w": (3, 4), "n": (4,), "lat": (3,)}
+        == {name: nf.open("*.nc", name).shape for name in shapes}
+    )
+
+
+def test_a_coordinate_is_not_repeated_or_reversed_but_may_be_rounded():
+    for n, lat in enumerate([[0.1, 0.2], np.float32([0.1, 0.2]), [0.2, 0.1]]):
+        monthly(n, f"m{n}.nc", lat=lat)
+        xr.Dataset({"sst": ("lat", [n, n])}, {"lat": [1, 2], "day": n}).to_netcdf(f"d{n}.nc")
+    assert nf.open("m[01].nc", "tas").shape == (4, 2, 2)
+    with pytest.raises(ValueError, match="differs from"):
+        nf.open("m*.nc", "lat")
+    with pytest.raises(ValueError, match="stack=True"):
+        nf.open_all("d*.nc")
+    assert nf.open("d*.nc", "sst", stack=True).shape == (3, 2)
+
+
+def test_bounds_have_the_units_of_their_coordinate():
+    for year in 2000, 2001:
+        attrs = {"units": f"days since {year}-01-01", "bounds": "ends"}
+        with netCDF4.Dataset(f"{year}.nc", "w") as file:
+            file.createDimension("time", 1), file.createDimension("two", 2)
+            file.createVariable("time", "f8", "time").setncatts(attrs)
+            file.createVariable("ends", "f8", ("time", "two"))[:] = [[0, 1]]
+    with pytest.raises(ValueError, match="days since 2001"):
+        nf.open("*.nc", "ends")
+
+
+def test_a_file_for_each_variable_or_shard():
+    for name, units in ("u", "m/s"), ("v", "m s**-1"):
+        xr.Dataset({name: ("t", [1.0], {"units": units})}, {"t": [7]}).to_netcdf(f"{name}.nc")
+        xr.Dataset({"w": ("t", [1.0], {"units": units})}).to_netcdf(f"{name}.cdf")
+        save_file({name: np.ones(1)}, f"{name}.safetensors")
+    assert {name: x.shape for name, x in nf.open_all("*.nc").items()} == dict.fromkeys("utv", (1,))
+    assert (nf.open("*.safetensors", "v").shape, nf.open("*.cdf").shape) == ((1,), (2,))

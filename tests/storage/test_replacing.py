@@ -165,8 +165,16 @@ def test_values_with_other_units_bring_their_own(path, change):
 @pytest.mark.parametrize("path", CONTAINERS[:2])
 def test_an_old_valid_range_hides_no_new_values(path):
     described(path, [1, 200], valid_max=100)
-    nf.save(nf.open(path, decode=False) + 1, path, overwrite=True, name="v")
-    assert_array_equal(nf.open(path).compute(), [2, np.nan])
+    nf.save(nf.open(path, decode=False)[::-1], path, overwrite=True, name="v")
+    assert_array_equal(nf.open(path).compute(), [np.nan, 1])
+    raw = nf.open(path, decode=False)
+    with pytest.raises(ValueError, match="valid range"):
+        nf.save(raw * 1000, path, overwrite=True, name="v")
+    if path.endswith(".zarr"):
+        with pytest.raises(ValueError, match="valid range"):
+            nf.store(101, path, 1, name="v")
+    nf.save(nf.minimum(raw, 100), path, overwrite=True, name="v")
+    assert contents(path) == {"v": [100, 1]} and attributes(path) == {"valid_max": 100}
     nf.save([300, 400], path, overwrite=True, name="v")
     assert contents(path) == {"v": [300, 400]}
 
@@ -177,6 +185,8 @@ def test_large_integers_are_not_replaced_by_their_rounding(path):
     for x in nf.open(path), nf.open(path)[::-1]:
         with pytest.raises(ValueError, match="decode=False"):
             nf.save(x, path, overwrite=True, name="v")
+        with pytest.raises(ValueError, match="decode=False"):
+            nf.save(x, "new.npy")
     assert contents(path, decode=False) == {"v": [2**53 + 1, -1]}
 
 

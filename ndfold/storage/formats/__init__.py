@@ -110,4 +110,4 @@ def json_value(value: Any, owner: str) -> Any:
         return value
     if getattr(value, "shape", ()) is None:  # HDF5's attribute with no value, which is netCDF's empty text
         return ""
-    raise TypeError(f"{owner} is of a type that only HDF5 can hold. Write to a .h5 file.")
+    raise TypeError(f"{owner} is a {type(value).__name__}, which this format cannot hold.")

@@ -18,9 +18,10 @@ import numpy as np
 from ndfold.errors import FormatError
 from ndfold.expr.dtypes import F32, F64, I64, DType, bounds
 from ndfold.expr.functions import equal
-from ndfold.expr.node import Expr, cast, coerce, scalar, where
+from ndfold.expr.node import Expr, cast, coerce, require, scalar, where
 from ndfold.expr.operations import operate
 from ndfold.storage.formats.units import UNITS, is_time, text
+from ndfold.storage.pieces import slabs
 from ndfold.storage.protocol import Description, Stored, Values
 
 PACKING = ("scale_factor", "add_offset")
@@ -28,11 +29,15 @@ MARKS = ("_FillValue", "missing_value")
 RANGES = ("valid_min", "valid_max", "valid_range")
 MASKING = (*MARKS, *RANGES)  # these have the dtype of the stored values
 DECODING = (*PACKING, *MASKING, "_Unsigned")
-ATTRIBUTES = (*DECODING, *UNITS, "dtype")  # all that this module looks at
+ATTRIBUTES = (*DECODING, *UNITS, "dtype", "bounds", "climatology", "coordinates")  # all that ndfold follows
 
 NAT = -(2**63)  # NumPy's missing time, which xarray writes with no attribute to say so
-SEARCHED_TIMES = 2**20  # the most times that are read to see whether one is NaT
+SEARCHED_TIMES = 2**24  # the most times that are read to see whether one is NaT
 
+_UNFORESEEN_NAT = (
+    f"An array of more than {SEARCHED_TIMES:,} times was opened as integers, and one of them is NaT. Open it "
+    "with decode=False, and give a reduction where=x != -2**63."
+)
 _FLOAT_FILL = 9.969209968386869e36
 
 
@@ -79,6 +84,8 @@ class Decoding(NamedTuple):
                 values = cast(operate(op, values, typed), self.dtype)
         if (missing := self.missing(x)) is None:
             return values
+        if self.dtype.kind not in "fc":
+            return require(~missing, values, ValueError, _UNFORESEEN_NAT)
         nan = complex(math.nan, math.nan) if self.dtype.kind == "c" else math.nan
         return where(missing, nan, values)
 
@@ -104,7 +111,7 @@ def merged(found: Sequence[Decoding], by_file: Callable[[Values], Expr]) -> Deco
 
 def decoding(stored: Stored) -> Decoding | None:
     """What its attributes ask for, or None if the stored values are the physical ones."""
-    _, _, attrs, convention = stored.description
+    attrs, convention = stored.description.attrs, stored.description.convention
     if convention is None or stored.sparse or stored.dtype.kind not in "iufc":
         return None
     scale, offset = (_number(attrs.get(key), key, stored.label) for key in PACKING)
@@ -132,18 +139,34 @@ def decoding(stored: Stored) -> Decoding | None:
 def with_missing_times(found: Decoding | None, stored: Stored) -> Decoding | None:
     """`found`, with NaT as one more mark if the array may hold it.
 
-    No attribute tells, and float64 would round nanoseconds. So times stay integers if a look at them
-    finds no NaT.
+    No attribute tells, and float64 would round nanoseconds. So times stay integers if a search finds
+    no NaT. So do those that are too many to search, and a NaT among them raises when it is read.
     """
-    _, _, attrs, convention = stored.description
+    attrs, convention = stored.description.attrs, stored.description.convention
     if convention is None or stored.sparse or stored.dtype != I64 or not is_time(attrs):
         return found
-    if found is None and math.prod(stored.shape) <= SEARCHED_TIMES and NAT not in stored.load():
+    if found is None and math.prod(stored.shape) > SEARCHED_TIMES:
+        return Decoding(I64, I64, I64, (NAT,))
+    if found is None and not any(NAT in stored.load(box) for box in slabs(stored)):
         return None
     found = found or Decoding(I64, I64, F64)
     if found.seen_as != I64 or found.dtype.kind != "f":
         return found
     return found._replace(marks=tuple(dict.fromkeys([*found.marks, NAT])))
+
+
+def within_range(values: Expr, target: Stored) -> Expr:
+    """Stored values for `target`, which raise if its valid range would hide one that is not a mark."""
+    if not target.description.attrs.keys() & set(RANGES) or (found := decoding(target)) is None:
+        return values
+    if (outside := found._replace(marks=()).missing(values)) is None:
+        return values
+    marked = found._replace(low=None, high=None).missing(values)
+    message = (
+        f"{target.label} has a valid range, and new values outside it would be read as missing. Nothing "
+        "was written. Change that attribute first, or choose another name."
+    )
+    return require(~outside if marked is None else ~outside | marked, values, ValueError, message)
 
 
 def default_fill(dtype: DType) -> Any:
@@ -166,11 +189,13 @@ def implied_fill(description: Description, dtype: DType) -> Any:
 
     Plain integers stay integers, and every value of a byte is needed, so neither has one.
     """
-    _, _, attrs, convention = description
-    is_packed = dtype.kind in "iu" and dtype.itemsize > 1 and any(key in attrs for key in PACKING)
+    attrs, convention = description.attrs, description.convention
+    becomes_float = (
+        dtype.kind in "iu" and dtype.itemsize > 1 and any(key in attrs for key in (*PACKING, *MARKS))
+    )
     # With the other sign, the default would be an ordinary value in the middle of the range.
-    is_packed = is_packed and _signedness(dtype, attrs.get("_Unsigned")) == dtype
-    if convention == "netcdf" and "_FillValue" not in attrs and (dtype in (F32, F64) or is_packed):
+    becomes_float = becomes_float and _signedness(dtype, attrs.get("_Unsigned")) == dtype
+    if convention == "netcdf" and "_FillValue" not in attrs and (dtype in (F32, F64) or becomes_float):
         return dtype.type(default_fill(dtype))
     return None
 

@@ -25,7 +25,9 @@ def members(blob: Blob, asked: Asked) -> Members:
             raise FormatError(
                 f"{blob.label} says that {name!r} is in {homes[name]}, which has no such tensor."
             )
-    return {name: shards[homes[name]][name] for name in names}
+    listed = {name: shards[homes[name]][name] for name in names}
+    # Loaders take all that a shard holds, whether the index names it or not.
+    return listed | {n: each for shard in shards.values() for n, each in shard.items() if n not in homes}
 
 
 def groups(blob: Blob, asked: Asked) -> Groups:

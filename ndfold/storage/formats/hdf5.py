@@ -17,11 +17,17 @@ from ndfold.errors import FormatError
 from ndfold.storage.blobs import Blob, LocalFile
 from ndfold.storage.formats import Asked, Terms, cf, check_recordable, replacing
 from ndfold.storage.formats.dispatch import HDF5_SIGNATURE
-from ndfold.storage.formats.hdf5_descriptions import LABELS, attach_dimensions, attributes, set_attributes
+from ndfold.storage.formats.hdf5_descriptions import (
+    LABELS,
+    attach_dimensions,
+    attributes,
+    check_portable,
+    set_attributes,
+)
 from ndfold.storage.formats.hdf5_library import opened
 from ndfold.storage.formats.hdf5_members import groups as groups, members as members
 from ndfold.storage.location import Location, naming
-from ndfold.storage.protocol import Stored, Wanted
+from ndfold.storage.protocol import Description, Stored, Wanted
 from ndfold.storage.publish import already_exists, existing, published, sized
 from ndfold.storage.strided import Strided
 
@@ -38,6 +44,10 @@ def create(
     label = location.label
     for wanted in arrays.values():
         check_recordable(wanted.dtype, label, "HDF5")
+        if wanted.origin.given is not None:
+            check_portable(wanted.origin.given.attrs, label)
+    for attrs in terms.groups.values():
+        check_portable(attrs, label)
     old = existing(location)
     _check_closed(location)
     kept = old if old is not None and old.size and not terms.replace else None
@@ -60,7 +70,9 @@ def create(
         _put(draft, start, bytes(len(HDF5_SIGNATURE)))
         blob = LocalFile.for_writing(draft, label)
         yield {
-            name: Strided.dense(blob, offset, wanted.shape, wanted.dtype, f"{label}[{paths[name]!r}]")
+            name: Strided.dense(
+                blob, offset, wanted.shape, wanted.dtype, f"{label}[{paths[name]!r}]"
+            ).described(Description(name, None, replaced.get(paths[name], {}), "cf"))
             for (name, wanted), offset in zip(arrays.items(), offsets, strict=True)
         }
         _put(draft, start, HDF5_SIGNATURE)

@@ -51,6 +51,21 @@ def set_attributes(item: h5py.Dataset | h5py.Group, attrs: Mapping[str, Any]) ->
                     item.attrs[key] = given.astype(item.dtype)
 
 
+def check_portable(attrs: Mapping[str, Any], label: str) -> None:
+    """A reference is an address in its own file, and would point at something else in another."""
+    for key, value in attrs.items():
+        records = isinstance(value, np.ndarray | np.void) and value.dtype.names and value.dtype.hasobject
+        items = (
+            [each for record in np.ravel(value) for each in record]
+            if records
+            else np.ravel(np.array(value, object))
+        )
+        if any(isinstance(each, h5py.Reference) for each in items):
+            raise TypeError(
+                f"{label}: the attribute {key!r} refers to a place in its file, so it cannot be copied."
+            )
+
+
 def _storable(value: Any) -> Any:
     """What JSON can hold and HDF5 cannot, such as a mapping or a ragged list, is written as JSON text."""
     if not (value is None or isinstance(value, dict | list | int)):
@@ -109,6 +124,16 @@ class Describer:
         wanted = _descriptive(dataset) if self._detail >= Detail.COPYING else keys & {*cf.ATTRIBUTES}
         dimensions = self._dimensions(dataset, name, keys) if self._detail >= Detail.JOINING else None
         said = Description(name, dimensions, {key: dataset.attrs[key] for key in wanted}, "cf")
+        if dimensions is not None:
+            growing = zip(dimensions, dataset.maxshape, strict=True)
+            said = said._replace(unlimited=tuple(each for each, limit in growing if each and limit is None))
+        if self._detail >= Detail.COPYING and (labels := h5py.check_enum_dtype(dataset.dtype)):
+            # No other format has enumerations, and CF has this way to say the same.
+            flags = {
+                "flag_values": np.array([*labels.values()], dataset.dtype.str),
+                "flag_meanings": " ".join(labels),
+            }
+            said = said._replace(attrs=flags | dict(said.attrs))
         # Older releases of netCDF did not sign their files.
         is_netcdf = (
             self._is_netcdf or keys & _OF_NETCDF or cf.is_default_fill(dataset.fillvalue, dataset.dtype)

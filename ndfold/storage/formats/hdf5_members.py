@@ -61,14 +61,19 @@ def _name(path: bytes) -> str:
 
 def _walk(file: h5py.File, blob: Blob) -> Iterator[tuple[bytes, Any]]:
     """Everything in the file. A group with several names is listed under one, a hard link's if it can be."""
-    pending, seen = [b""], set()
+    pending, seen = [b""], dict[int, bytes]()
     linked: list[bytes] = []
     while pending or linked:
         prefix = (pending or linked).pop(0)
         group = file[prefix or b"/"]
         if (address := h5py.h5o.get_info(group.id).addr) in seen:
+            alias, first = _name(prefix.rstrip(b"/")), _name(seen[address].rstrip(b"/")) or "/"
+            yield (
+                prefix.rstrip(b"/"),
+                NotNumericError(f"{blob.label}[{alias!r}] is another name for the group {first!r}."),
+            )
             continue
-        seen.add(address)
+        seen[address] = prefix
         yield prefix, group
         for name in list(group.id):
             path = prefix + name

@@ -51,9 +51,12 @@ def members(blob: Blob, asked: Asked) -> Members:
     records, step = _records(header, blob)
     found: Members = {}
     for name, variable in header.variables.items():
+        unlimited = variable.dimensions[:1] if variable.in_records else ()
         try:
             stored = _array(blob, variable, records, step, f"{blob.label}[{name!r}]")
-            found[name] = stored.described(Description(name, variable.dimensions, variable.attrs, "netcdf"))
+            found[name] = stored.described(
+                Description(name, variable.dimensions, variable.attrs, "netcdf", unlimited)
+            )
         except FormatError as error:
             found[name] = error
     return found

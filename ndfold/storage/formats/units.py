@@ -21,8 +21,10 @@ def units_of(attrs: Mapping[str, Any]) -> str | None:
     if "units" not in attrs or not (words := " ".join(text(attrs["units"]).split())):
         return None
     unit, since, epoch = words.partition(" since ")
-    if not since:
-        return words
+    if not since:  # m/s, m s^-1 and m s**-1 are all m s-1
+        return re.sub(
+            r" ?/ ?([A-Za-z]+)(\d*)", lambda m: f" {m[1]}-{m[2] or 1}", re.sub(r"\*\*|\^", "", words)
+        )
     epoch = re.sub(r"([ T]0+(:0+)*(\.0*)?)? ?(Z|UTC|\+00:?00)?$", "", epoch).replace("T", " ")
     epoch = re.sub(r"-(\d)\b", r"-0\1", epoch)
     calendar = text(attrs.get("calendar", "standard")).lower()

@@ -32,7 +32,7 @@ from ndfold.storage.formats.zarr.nodes import (
     rooted,
 )
 from ndfold.storage.location import Location
-from ndfold.storage.protocol import Stored, Wanted
+from ndfold.storage.protocol import Description, Stored, Wanted
 from ndfold.storage.publish import already_exists, check_writable
 
 # Hidden files, metadata, chunks in either key encoding, and the library's unfinished writes.
@@ -87,7 +87,7 @@ def create(
         yield {
             given: Target(
                 drafts[name], described(made[name][V3 if version == 3 else V2_ARRAY]), False, scratch
-            )
+            ).described(Description(name, None, attrs[name], "cf"))
             for given, name in names.items()
             if isinstance(arrays[given], Wanted)
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,6 +11,7 @@ from typing import Any
 
 from ndfold.errors import SourceChangedError
 from ndfold.expr.dtypes import DType
+from ndfold.expr.indexing import Box
 from ndfold.storage import journal
 from ndfold.storage.drafts import locked
 from ndfold.storage.formats import cf, replacing
@@ -18,7 +20,7 @@ from ndfold.storage.formats.zarr.arrays import Target
 from ndfold.storage.formats.zarr.attributes import description
 from ndfold.storage.formats.zarr.coding import described
 from ndfold.storage.formats.zarr.files import Files, files_at
-from ndfold.storage.formats.zarr.nodes import OWN, Node, is_complete, node_at, rooted
+from ndfold.storage.formats.zarr.nodes import OWN, Node, ancestors, is_complete, node_at, rooted
 from ndfold.storage.location import Location
 from ndfold.storage.staging import Staged
 
@@ -49,10 +51,18 @@ class _InPlace(journal.Destination):
     def target(self) -> Target:
         node = self.node()
         complete = is_complete(files_at(self.location), node)
-        return Target(self.location, described(node.document), complete, self.journal)
+        target = Target(self.location, described(node.document), complete, self.journal)
+        return target.described(description(node, None))
 
     def check_dtype(self, dtype: DType) -> None:
         replacing.check_store(self.label, self.node().xarray_attrs, self.target().dtype, dtype)
+
+    def check_writable(self, region: Box) -> None:
+        target = self.target()
+        keys = (target.layout.key(index) for index, *_ in target.pieces(region))
+        for folder in {os.path.join(self.location.path, each) for key in keys for each in ancestors(key)}:
+            if os.path.isdir(folder) and not os.access(folder, os.W_OK):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), folder)
 
     def versions(self, staged: Staged) -> dict[str, Any]:
         target, files = self.target(), files_at(self.location)
