@@ -51,11 +51,8 @@ def variable(
     joined = Variable(parts, axis, stack)
     own = None if stack else dimensions[axis]
     for path, coordinate in _arrays(listing).items():
-        group, dimension = posixpath.split(path)
-        labels_it = (
-            coordinate.description.is_coordinate and dimension in dimensions and own_name.startswith(group)
-        )
-        if labels_it and dimension != own and not (stack and _is_record(coordinate)):
+        may_differ = posixpath.basename(path) == own or (stack and _is_record(coordinate))
+        if _labels(coordinate, parts[0]) and not may_differ:
             pairs = zip(files[1:], locations[1:], strict=True)
             each = (found.get(path) or dispatch.members(Asked(at, path)).get(path) for found, at in pairs)
             _check_alike([coordinate, *(one for one in each if isinstance(one, Stored))], own)
@@ -89,7 +86,23 @@ def variables(
             found[name] = _joined(parts, along, fixed, axis, stack and len(parts) == len(files))
         except ValueError as error:
             found[name] = error
+    # Where the files lie on different grids, every array on those grids is refused with its coordinate.
+    arrays = _arrays(files[0]) if len(files) > 1 else {}
+    for path, coordinate in arrays.items():
+        if isinstance(refusal := found.get(path), ValueError) and not _is_record(coordinate):
+            found |= {name: refusal for name, each in arrays.items() if _labels(coordinate, each)}
     return found
+
+
+def _labels(coordinate: Stored, array: Stored) -> bool:
+    """Whether the first is the coordinate of one of the second's dimensions."""
+    group, dimension = posixpath.split(coordinate.description.name or "")
+    name, dimensions, *_ = array.description
+    return (
+        coordinate.description.is_coordinate
+        and dimension in (dimensions or ())
+        and (name or "").startswith(group)
+    )
 
 
 def _listed(location: Location, detail: Detail) -> Members:

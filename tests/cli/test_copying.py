@@ -360,3 +360,10 @@ def test_in_place_only_what_is_cast_is_written(ndfold):
     save_file({"b": np.ones(1)}, "add.safetensors", {"format": "flax"})
     assert ndfold("convert add.safetensors keep.safetensors --name b --overwrite") == QUIET
     assert metadata("keep.safetensors") == {"format": "pt"}
+
+
+def test_nothing_on_two_different_grids_is_joined(ndfold):
+    write(dataset(), "a.nc")
+    write(dataset().isel(lat=slice(None, None, -1)), "b.nc")
+    assert "differs from" in ndfold("convert [ab].nc out.zarr --exclude lat").err
+    assert set(json.loads(ndfold("describe [ab].nc --json").out)) == {"time"}
