@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,9 @@ from ndfold.cli.arguments import Parser, add_settings
 from ndfold.errors import FormatError
 from ndfold.expr.node import Expr
 from ndfold.runtime.saving import Contents
-from ndfold.storage.comparing import agreed, same_values
+from ndfold.storage.comparing import agreed
 from ndfold.storage.formats import Detail, Groups, Opaque, OpaqueTensor, cf, dispatch, replacing
-from ndfold.storage.location import Location
-from ndfold.storage.protocol import Description, Stored
+from ndfold.storage.protocol import Description
 from ndfold.storage.variables import Variable
 
 _WITH_ATTRIBUTES = ("zarr", "hdf5")  # the formats that can say how an array's values are packed
@@ -69,12 +67,8 @@ def run(args: Namespace) -> None:
         dtype = args.dtype if name in cast else None
         values[names[name]], described[names[name]] = _copy(array, name, kind, args.decode, dtype)
     contents, replace = Contents(values, described, {} if None in values else groups), args.replace
-    if not replace and None not in values:
-        contents, replace = _into_existing(args, kind, contents)
-    elif None in values and (group := merging.group_around(files.output(args))) is not None:
-        _check_fit(
-            args, group, {files.output(args).name: described[None]}, {files.output(args).name: values[None]}
-        )
+    if not replace:
+        contents, replace = merging.fitted(args, kind, contents)
     files.write(args, contents, replace)
 
 
@@ -155,14 +149,21 @@ def _copy(
     stays = dtype is None or dtype == stored
     if stays and kind in _WITH_ATTRIBUTES and is_alike:
         return _values(array, name, False), said
-    is_marked = is_alike and stored.kind in "iu" and not said.attrs.keys() & {*cf.PACKING, "_Unsigned"}
-    # Integers keep their marks through a cast to other integers.
-    keeps_marks = is_marked and kind in _WITH_ATTRIBUTES and dtype is not None and dtype.kind in "iu"
+    keeps_marks = (
+        dtype is not None and kind in _WITH_ATTRIBUTES and is_alike and _marks_fit(said, stored, dtype)
+    )
     values = _values(array, name, decode and not keeps_marks)
     if dtype is not None:
         values = expression(casting.checked(nf.Array(values), dtype, name))
     attrs = replacing.after_cast(said.attrs, stored if keeps_marks else None, values.dtype)
     return values, said._replace(attrs=attrs, convention=said.convention and "cf")
+
+
+def _marks_fit(said: Description, stored: np.dtype[Any], dtype: np.dtype[Any]) -> bool:
+    """Whether integers can be cast to other integers as they are stored, and mean the same."""
+    kept = replacing.after_cast(said.attrs, stored, dtype)
+    are_integers = stored.kind in "iu" and dtype.kind in "iu" and cf.implied_fill(said, stored) is None
+    return are_integers and all(key in kept for key in said.attrs.keys() & set(cf.DECODING))
 
 
 def _values(array: Variable, name: str, decode: bool) -> Expr:
@@ -171,42 +172,3 @@ def _values(array: Variable, name: str, decode: bool) -> Expr:
         f"{name!r} has integers that float64 would round. To keep them, convert one file at a time to "
         "Zarr or HDF5, or pass --no-decode.",
     )
-
-
-def _into_existing(args: Namespace, kind: str, contents: Contents) -> tuple[Contents, bool]:
-    """What to write into a container that may hold other members, and whether to replace all of it."""
-    target = files.output(args)
-    old = merging.members_of(target)
-    stored = merging.arrays_in(old)
-    # HDF5 ties datasets to their coordinates, which can therefore be replaced only with the whole file.
-    tied = [name for name, each in stored.items() if kind == "hdf5" and each.description.dimensions]
-    if not old or (old.keys() <= contents.arrays.keys() and args.name is None):
-        return contents, bool(args.overwrite and tied and contents.groups)
-    arrays = dict(contents.arrays)
-    own = _check_fit(args, target, contents.descriptions, arrays, stored)
-    for name in own.keys() & stored.keys() & arrays.keys():
-        can_stay = stored[name].description.is_coordinate and (name in tied or not args.overwrite)
-        if can_stay and len(arrays) > 1 and same_values(own[name], stored[name]):
-            del arrays[name]
-    groups = merging.merged(target, contents.groups, args.overwrite and args.name is None)
-    return contents._replace(arrays=arrays, groups=groups), False
-
-
-def _check_fit(
-    args: Namespace,
-    target: Location,
-    described: Mapping[Any, Description],
-    values: Mapping[Any, Expr | Opaque],
-    stored: Mapping[str, Stored] | None = None,
-) -> dict[str, Stored]:
-    """Check that new arrays suit those that stay. If that needed the source's arrays, give those."""
-    stored = merging.arrays_in(merging.members_of(target)) if stored is None else stored
-    if not any(each.description.dimensions is not None for each in stored.values()):
-        return {}
-    members = files.variables(args, args.inputs, Detail.JOINING).items()
-    own = {name: each.stored for name, each in members if isinstance(each, Variable)}
-    merging.check_coordinates(stored, described, own, target.label)
-    merging.check_lengths(
-        stored, {name: (said, values[name].shape) for name, said in described.items()}, target.label
-    )
-    return own

@@ -4,46 +4,73 @@ from __future__ import annotations
 
 import posixpath
 import re
+from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
+from ndfold.cli import files
 from ndfold.errors import FormatError
 from ndfold.expr.indexing import Shape
+from ndfold.runtime.saving import Contents
 from ndfold.storage.comparing import same_values
 from ndfold.storage.formats import Asked, Detail, Groups, Members, dispatch
 from ndfold.storage.formats.units import text
 from ndfold.storage.location import Location
+from ndfold.storage.matching import arrays_in
 from ndfold.storage.protocol import Description, Stored
+from ndfold.storage.variables import Variable
 
 
-def members_of(target: Location) -> Members:
+def fitted(args: Namespace, kind: str, contents: Contents) -> tuple[Contents, bool]:
+    """What to write into an output that may hold other members, and whether to replace all of it."""
+    target = files.output(args)
+    if None in contents.arrays:
+        if kind == "zarr" and re.search(r"\.zarr/[^/]", target.label, re.IGNORECASE):  # as in run.zarr/t
+            group = Location.of(posixpath.dirname(args.output.rstrip("/")), target.options)
+            named = Contents({target.name: contents.arrays[None]}, {target.name: contents.descriptions[None]})
+            _check(args, named, arrays_in(_members_of(group)), group.label)
+        return contents, False
+    stored = arrays_in(old := _members_of(target))
+    # HDF5 ties datasets to their coordinates, which can therefore be replaced only with the whole file.
+    tied = [name for name, each in stored.items() if kind == "hdf5" and each.description.dimensions]
+    if not old or (old.keys() <= contents.arrays.keys() and args.name is None):
+        return contents, bool(args.overwrite and tied and contents.groups)
+    arrays, own = dict(contents.arrays), _check(args, contents, stored, target.label)
+    for name in own.keys() & stored.keys() & arrays.keys():
+        # A coordinate that is already there need not be replaced.
+        can_stay = stored[name].description.is_coordinate and (name in tied or not args.overwrite)
+        is_same = getattr(arrays[name], "dtype", None) == stored[name].dtype
+        if can_stay and is_same and len(arrays) > 1 and same_values(own[name], stored[name]):
+            del arrays[name]
+    groups = _merged(target, contents.groups, args.overwrite and args.name is None)
+    return contents._replace(arrays=arrays, groups=groups), False
+
+
+def _members_of(target: Location) -> Members:
     """A target that cannot be read has none here. The save then says what is in its way."""
     with suppress(FileNotFoundError, NotADirectoryError, FormatError):
         return dispatch.members(Asked(target, detail=Detail.JOINING))
     return {}
 
 
-def arrays_in(members: Members) -> dict[str, Stored]:
-    return {name: each for name, each in members.items() if isinstance(each, Stored)}
-
-
-def group_around(target: Location) -> Location | None:
-    """The group of a Zarr array that is named by its whole path, as in ``run.zarr/t``."""
-    is_inside = (
-        re.search(r"\.zarr/[^/]", target.label, re.IGNORECASE) and dispatch.written_as(target) == "zarr"
+def _check(
+    args: Namespace, contents: Contents, stored: Mapping[str, Stored], label: str
+) -> dict[str, Stored]:
+    """Check that new arrays suit the `stored` ones. If that took a look at the source's, give those."""
+    if not any(each.description.dimensions is not None for each in stored.values()):
+        return {}
+    members = files.variables(args, args.inputs, Detail.JOINING).items()
+    own = {name: each.stored for name, each in members if isinstance(each, Variable)}
+    written = {name: said for name, said in contents.descriptions.items() if name is not None}
+    _check_coordinates(stored, written, own, label)
+    _check_lengths(
+        stored, {name: (said, contents.arrays[name].shape) for name, said in written.items()}, label
     )
-    return (
-        replace(
-            target, path=posixpath.dirname(target.path), label=posixpath.dirname(target.label.rstrip("/"))
-        )
-        if is_inside
-        else None
-    )
+    return own
 
 
-def check_coordinates(
+def _check_coordinates(
     arrays: Mapping[str, Stored],
     written: Mapping[str, Description],
     coordinates: Mapping[str, Stored],
@@ -77,7 +104,7 @@ def _along(coordinate: str, arrays: Mapping[str, Description]) -> str | None:
     return None
 
 
-def check_lengths(
+def _check_lengths(
     arrays: Mapping[str, Stored], written: Mapping[str, tuple[Description, Shape]], label: str
 ) -> None:
     """In one group a dimension has one length, or else xarray cannot open the group."""
@@ -96,7 +123,7 @@ def check_lengths(
                 )
 
 
-def merged(target: Location, groups: Mapping[str, dict[str, Any]], overwrite: bool) -> Groups:
+def _merged(target: Location, groups: Mapping[str, dict[str, Any]], overwrite: bool) -> Groups:
     """The attributes of groups that keep some old members. With `overwrite`, the source's come first."""
     old = dispatch.groups(target) if groups else {}
     return {

@@ -45,12 +45,12 @@ def variable(
     if along is not None and along not in dimensions and _are_alike(parts):
         return Variable(parts[:1])
     # These need a look at the other arrays: bounds for their units, and a coordinate that is not joined.
-    is_bounds = bool(_arrays(listing)[own_name].description.inherited)
+    is_bounds = bool(arrays_in(listing)[own_name].description.inherited)
     if not stack and (is_bounds or (parts[0].description.is_coordinate and along not in dimensions)):
         return _among_all(locations, own_name, axis, stack, detail)
     joined = Variable(parts, axis, stack)
     own = None if stack else dimensions[axis]
-    for path, coordinate in _arrays(listing).items():
+    for path, coordinate in arrays_in(listing).items():
         may_differ = posixpath.basename(path) == own or (stack and _is_record(coordinate))
         if _labels(coordinate, parts[0]) and not may_differ:
             pairs = zip(files[1:], locations[1:], strict=True)
@@ -73,7 +73,7 @@ def variables(
     files = [_listed(location, detail) for location in locations]
     along = None if stack or len(files) == 1 else _joined_dimension(files[0], axis)
     # The other dimensions of the arrays that are joined must be the same in every file.
-    dimensions = [each.description.dimensions or () for each in _arrays(files[0]).values()]
+    dimensions = [each.description.dimensions or () for each in arrays_in(files[0]).values()]
     fixed = {name for names in dimensions if along in names for name in names}
     found: Variables = {}
     for name, members in _by_name(files, locations).items():
@@ -87,7 +87,7 @@ def variables(
         except ValueError as error:
             found[name] = error
     # Where the files lie on different grids, every array on those grids is refused with its coordinate.
-    arrays = _arrays(files[0]) if len(files) > 1 else {}
+    arrays = arrays_in(files[0]) if len(files) > 1 else {}
     for path, coordinate in arrays.items():
         if isinstance(refusal := found.get(path), ValueError) and not _is_record(coordinate):
             found |= {name: refusal for name, each in arrays.items() if _labels(coordinate, each)}
@@ -108,7 +108,7 @@ def _labels(coordinate: Stored, array: Stored) -> bool:
 def _listed(location: Location, detail: Detail) -> Members:
     """All of a file's members. The bounds of a coordinate inherit its attributes, as CF says."""
     found = dispatch.members(Asked(location, None, detail))
-    for name, array in _arrays(found).items():
+    for name, array in arrays_in(found).items():
         for key in array.description.attrs.keys() & {"bounds", "climatology"}:
             bounds = found.get(posixpath.join(posixpath.dirname(name), text(array.description.attrs[key])))
             if isinstance(bounds, Stored):
@@ -116,7 +116,7 @@ def _listed(location: Location, detail: Detail) -> Members:
     return found
 
 
-def _arrays(members: Members) -> dict[str, Stored]:
+def arrays_in(members: Members) -> dict[str, Stored]:
     return {name: each for name, each in members.items() if isinstance(each, Stored)}
 
 
@@ -125,7 +125,7 @@ def _by_name(files: list[Members], locations: Sequence[Location]) -> dict[str, l
 
     So it is with the shards of a checkpoint, or a file for each variable beside the same coordinates.
     """
-    arrays = list(map(_arrays, files))
+    arrays = list(map(arrays_in, files))
     names = {each.description.name for found in arrays for each in found.values()} - {None}
     if all(len(found) == 1 for found in arrays) and len(names) <= 1:  # an array with no name goes with any
         [common] = names or arrays[0]
@@ -165,7 +165,7 @@ def _joined_dimension(members: Members, axis: int) -> str | None:
     By default it is the one that records are added along: the unlimited one, or else that of time.
     Otherwise it is that axis of the largest array.
     """
-    arrays = [each for each in _arrays(members).values() if each.description.dimensions]
+    arrays = [each for each in arrays_in(members).values() if each.description.dimensions]
     records = [name for each in arrays for name in each.description.unlimited]
     times = (each for each in arrays if each.description.is_coordinate and _is_record(each))
     records += [name for each in times for name in each.description.dimensions or () if name]

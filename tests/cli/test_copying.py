@@ -367,3 +367,11 @@ def test_nothing_on_two_different_grids_is_joined(ndfold):
     write(dataset().isel(lat=slice(None, None, -1)), "b.nc")
     assert "differs from" in ndfold("convert [ab].nc out.zarr --exclude lat").err
     assert set(json.loads(ndfold("describe [ab].nc --json").out)) == {"time"}
+
+
+def test_a_range_that_the_new_dtype_cannot_hold_unmasks_nothing(ndfold):
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("x", data=np.int16([5, -1])).attrs["valid_range"] = np.int16([0, 1000])
+    assert "do not fit" in ndfold("convert in.h5 out.h5 --dtype int8").err
+    assert ndfold("convert in.h5 out.h5 --dtype int32") == QUIET
+    assert_array_equal(nf.open("out.h5").compute(), [5, np.nan])

@@ -276,3 +276,10 @@ def test_every_write_that_returns_has_counted(path, ways):
         print(file=writer.stdin, flush=True)
     assert [writer.communicate(timeout=120)[1] for writer in writers] == [""] * 3
     assert nf.open(path).compute().tolist() == [24] * 3
+
+
+def test_a_replaced_variable_keeps_an_unlimited_dimension():
+    old = xr.Dataset({"a": (("time", "x"), np.ones((2, 3)))}, {"time": [0, 1]})
+    old.to_netcdf("u.h5", engine="netcdf4", unlimited_dims=["time"])
+    nf.save(nf.open("u.h5", "a") + 1, "u.h5", overwrite=True, name="a")
+    xr.testing.assert_identical(xr.load_dataset("u.h5", engine="netcdf4"), old + 1)

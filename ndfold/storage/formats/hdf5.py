@@ -207,14 +207,14 @@ def _allocate(file: h5py.File, path: str, wanted: Wanted, has_attributes: bool) 
 
 
 def _remove(file: h5py.File, path: str, wanted: Wanted) -> list[tuple[int, h5py.Dataset]]:
-    """Gives its dimensions by axis, if they suit the new array, which cannot grow."""
+    """Gives its dimensions by axis, if they suit the new array."""
     dataset, scales = file[path], []
     if "DIMENSION_LIST" in dataset.attrs:
         scales = [(axis, scale) for axis, attached in enumerate(dataset.dims) for scale in attached.values()]
     if h5py.h5o.get_info(dataset.id).rc == 1:  # its last name
         for axis, scale in scales:
             dataset.dims[axis].detach_scale(scale)
-    suited = dataset.shape == dataset.maxshape == wanted.shape
+    suited = dataset.shape == wanted.shape
     del file[path]
     return scales if suited else []
 
