@@ -11,7 +11,8 @@ from ndfold.api import files
 from ndfold.array import Array, expression
 from ndfold.errors import FormatError
 from ndfold.storage import matching
-from ndfold.storage.location import PathLike
+from ndfold.storage.formats import dispatch
+from ndfold.storage.location import Location, PathLike
 
 
 def open_dataset(
@@ -56,8 +57,13 @@ def open_dataset(
             "and decode=False gives the stored values."
         )
     arrays, _ = files.arrays_of(matching.variables(files.locations(path, storage_options)), decode)
-    if os.path.isdir(path) or os.fspath(path).rstrip("/").endswith(".zarr"):
-        options.setdefault("engine", "zarr")
+    location = Location.of(path, storage_options)
+    if (kind := dispatch.format_of(location)) == "npz":
+        raise FormatError(
+            f"{location.label} is a zip archive. Unzip it for open_dataset, or use nf.open_all."
+        )
+    if kind == "zarr" or not location.is_local:  # netCDF4 would take a URL for an OPeNDAP server
+        options.setdefault("engine", {"zarr": "zarr", "netcdf3": "scipy"}.get(kind, "h5netcdf"))
     named = {"group": group, "storage_options": storage_options}
     options |= {key: value for key, value in named.items() if value is not None}
     dataset = xarray.open_dataset(path, mask_and_scale=decode, **options)

@@ -30,6 +30,15 @@ _PUBLIC_OPTION = re.compile("endpoint|region|host")
 _PACKAGES = {"s3": "ndfold[s3]", "hf": "ndfold[hub]", "gs": "gcsfs", "gcs": "gcsfs"}
 
 
+@dataclass
+class Opening:
+    """What the locations of one open share, so that it gives one warning and makes few requests."""
+
+    has_warned: bool = False
+    chunks_listed: int = 0
+    chunks_looked_at: int = 0
+
+
 @dataclass(frozen=True)
 class Location:
     """`label` is what messages show: the name as it was given, less any credentials in it."""
@@ -37,8 +46,7 @@ class Location:
     path: str = field(repr=False)  # absolute with links resolved, or a URL
     label: str = field(compare=False)
     options: Mapping[str, Any] = field(default_factory=dict, hash=False, repr=False)
-    # Locations that are opened together share this, so that one open gives one warning.
-    warned: list[str] = field(default_factory=list, compare=False, repr=False)
+    opening: Opening = field(default_factory=Opening, compare=False, repr=False)
 
     @classmethod
     def of(cls, given: PathLike, options: Mapping[str, Any] | None = None) -> Location:
@@ -100,12 +108,12 @@ class Location:
         """Beside the name that was given. A model cache links each name to a blob elsewhere."""
         address, query = (self.label, "") if self.is_local else _split(self.path)
         beside = Location.of(os.path.join(os.path.dirname(address), name) + query, self.options)
-        return replace(beside, warned=self.warned)
+        return replace(beside, opening=self.opening)
 
     def warn(self, problem: str) -> None:
         """Say that a change could go unnoticed, unless this open has said so already."""
-        if not self.warned:
-            self.warned.append(problem)
+        if not self.opening.has_warned:
+            self.opening.has_warned = True
             warnings.warn(f"{self.label}: {problem}", stacklevel=2)
 
     def filesystem(self) -> tuple[Any, str]:
@@ -176,8 +184,8 @@ class Location:
 
 def together(locations: Iterable[Location]) -> list[Location]:
     """The same locations, as the parts of one open."""
-    warned: list[str] = []
-    return [replace(location, warned=warned) for location in locations]
+    opening = Opening()
+    return [replace(location, opening=opening) for location in locations]
 
 
 @contextmanager

@@ -69,7 +69,7 @@ class Version(NamedTuple):
 
     def error(self, now: Version, label: str) -> SourceChangedError:
         sizes = ""
-        if now.size not in (self.size, UNKNOWN_SIZE):
+        if UNKNOWN_SIZE not in (self.size, now.size) and size_text(now.size) != size_text(self.size):
             sizes = f" (size {size_text(self.size)}, now {size_text(now.size)})"
         return SourceChangedError(f"{label} changed after it was opened{sizes}. Open it again.")
 

@@ -132,3 +132,10 @@ def test_failures_of_the_hub(hub):
     for name, repository in ("y.npy", "hf://me/data"), ("x.npy", "hf://me/other"):
         with pytest.raises(FileNotFoundError, match=f"{repository}/{name} does not exist"):
             hub.open(name, repository)
+
+
+def test_a_revision_among_the_options(hub):
+    hub.commit(VALUES)
+    other = hub.commit(VALUES + 1, "dev")
+    x = nf.open("hf://me/data/x.npy", storage_options=hub.options | {"revision": "dev"})
+    assert_array_equal(x.compute(), other)

@@ -91,6 +91,11 @@ def groups(location: Location) -> Groups:
     return found
 
 
+def format_of(location: Location) -> str:
+    """The name of the module that reads it."""
+    return _recognized(pinned(location))[0]
+
+
 def _recognized(location: Location) -> tuple[str, Blob | None]:
     """The name of the format, and the file unless it is a folder."""
     if _is_folder(location):

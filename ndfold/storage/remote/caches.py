@@ -16,9 +16,10 @@ from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 
 from ndfold.errors import SourceChangedError
+from ndfold.storage.failures import CutShortError
 from ndfold.storage.location import Location
 from ndfold.storage.remote.store import Reply, Span, Store
-from ndfold.storage.versions import Version
+from ndfold.storage.versions import UNKNOWN_SIZE, Version
 
 
 class Cache(Store):
@@ -68,6 +69,8 @@ class Cache(Store):
                 with _drafted(copy) as draft:
                     self._origin.download(path, draft)
                     self._check(version, self._origin.stat(path))
+                    if version.size not in (UNKNOWN_SIZE, os.path.getsize(draft)):
+                        raise CutShortError(f"{self.location.label}: its download was cut short. Try again.")
         return copy
 
     def _ranges(self, path: str, spans: Sequence[Span], version: Version) -> list[Reply]:

@@ -26,7 +26,8 @@ class Hub(Store):
         """The URL with the commit that its branch or tag is now at. A bucket has no commits."""
         if self.is_immutable or self.root.startswith("buckets/"):
             return self.location.path
-        place = self.retried(lambda: self.filesystem.resolve_path(self.root))
+        revision = self.location.options.get("revision")
+        place = self.retried(lambda: self.filesystem.resolve_path(self.root, revision))
         library = importlib.import_module("huggingface_hub")  # which only such a URL needs
         api = library.HfApi(endpoint=self.filesystem.endpoint, token=self.filesystem.token)
         about = self.retried(

@@ -90,7 +90,8 @@ class Web(Dated):
             if version.size >= 0 or version.tag:
                 return version
         except Exception as error:
-            if self._answers_head or failures.is_transient(error):
+            # Some servers answer 500 to a method that they lack.
+            if self._answers_head or (failures.is_transient(error) and failures.status_of(error) != 500):
                 raise
         return self._alone(self._look("get", path))  # a signed URL allows only this method
 
@@ -110,6 +111,15 @@ class Web(Dated):
             if len(data) > span[1]:
                 raise OSError("the server does not support ranged reads. Download the file first.")
             return Reply(data)
+
+    def download(self, path: str, target: str) -> None:
+        self.retried(lambda: self._alone(self._save(path, target)))
+
+    async def _save(self, url: str, target: str) -> None:
+        async with self._response("get", url, None) as response:
+            with open(target, "wb") as file:
+                async for data in response.content.iter_chunked(2**20):
+                    file.write(data)
 
     def listing(self, path: str, expected: int, limit: int) -> None:
         """An index page, if there is one, gives no versions."""

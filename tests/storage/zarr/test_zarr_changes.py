@@ -246,4 +246,25 @@ def test_a_chunk_takes_one_request_and_a_huge_open_only_a_few(site):
     assert len([path for _, path in site.requests if "/c/" in path]) == 6
     site.requests.clear()
     source = dispatch.member(Asked(Location.of(f"{site.url}/huge.zarr")))
-    assert len(site.requests) < 12 and len(pickle.dumps(source)) < 2000
+    assert len(site.requests) < 12 + snapshots.SAMPLED_BESIDE_DATES and len(pickle.dumps(source)) < 2000
+
+
+def test_a_rewrite_that_keeps_the_dates_shows_in_a_sample(site):
+    site.headers = BOTH
+    array = zarr.create_array(site.folder / "x.zarr", data=np.ones(520), chunks=(1,))
+    redate(site.folder, -60)
+    x = nf.open(f"{site.url}/x.zarr")
+    array[260:] = 2
+    redate(site.folder / "x.zarr/c", -60)
+    with pytest.raises(nf.SourceChangedError):
+        x.compute()
+
+
+def test_the_stores_of_one_open_share_its_requests(site, monkeypatch):
+    monkeypatch.setattr(snapshots, "LOOKED_AT", 64)
+    site.headers = BOTH
+    for n in range(4):
+        zarr.create_array(site.folder / f"{n}.zarr", data=np.ones(64), chunks=(1,))
+    x = nf.open([f"{site.url}/{n}.zarr" for n in range(4)])
+    assert sum("/c/" in request[1] for request in site.requests) == 64 + 3 * 16
+    assert x.sum().compute() == 256

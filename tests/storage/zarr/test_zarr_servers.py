@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 from numpy.testing import assert_array_equal
 
@@ -105,7 +106,7 @@ def test_a_refusal_is_an_error_where_absent_keys_are_not_refused(site, refused):
 def test_an_array_whose_chunks_are_all_refused_gives_a_warning(site, hiding):
     group(site.folder / "bucket/data")
     site.fail(403, "/c/")
-    with pytest.warns(UserWarning, match="refuses every chunk"):
+    with pytest.warns(UserWarning, match="refuses some chunks"):
         nf.open(hiding[0], "a/b", storage_options=hiding[1])
 
 
@@ -116,3 +117,21 @@ def test_a_server_need_not_answer_head(site, status):
     site.fail(status, method="HEAD")
     for name in "g.zarr", "x.npy":
         assert_array_equal(nf.open(f"{site.url}/{name}").compute(), VALUES)
+
+
+def test_a_refused_chunk_is_not_silently_absent(site, hiding):
+    group(site.folder / "bucket/data")
+    with pytest.warns(match="refuses some chunks") as caught:
+        nf.open(hiding[0], "a/b", storage_options=hiding[1])
+    assert len(caught) == 1
+
+
+def test_a_group_that_cannot_be_listed_is_not_empty(site):
+    zarr.create_group(site.folder / "g.zarr").create_array("a", data=VALUES)
+    with pytest.raises(nf.FormatError, match="needs the name of an array"):
+        nf.open_all(f"{site.url}/g.zarr")
+
+
+def test_a_dataset_at_any_url(site):
+    xr.Dataset({"v": ("n", [1.0, 2.0])}).to_zarr(site.folder / "data")
+    assert float(nf.open_dataset(f"{site.url}/data").v.sum()) == 3

@@ -142,6 +142,10 @@ def array_names(files: Files, group: str = "") -> Iterator[str]:
         raise PermissionError(
             f"{str(error).rstrip('.')}. A group that cannot be listed needs the name of an array."
         ) from None
+    if not held and _is_served(files):  # a listing would have shown the group's own metadata
+        raise FormatError(
+            f"{files.location.label} is a group that cannot be listed, so it needs the name of an array."
+        )
     for name in (join(group, each) for each in held if is_name(each)):
         try:
             node = node_at(files, name)

@@ -18,6 +18,7 @@ from ndfold.storage.blobs import NO_VERSIONS
 from ndfold.storage.formats.zarr.coding import Layout
 from ndfold.storage.formats.zarr.files import Files
 from ndfold.storage.formats.zarr.inventory import Inventory
+from ndfold.storage.location import Opening
 from ndfold.storage.versions import SECOND, Version, host
 
 # The allowances of one open, in chunks. Its smallest arrays are served first.
@@ -25,6 +26,7 @@ LISTED = 10_000  # ten pages of S3's
 LOOKED_AT = 512  # about a second of requests, or a few milliseconds on a local disk
 LOOKED_AT_UNDATED = 4096  # where no time can stand in
 SAMPLED = 256  # of an array that is past that too, so that a rewrite of much of it shows
+SAMPLED_BESIDE_DATES = 16  # whose ETags show a rewrite that keeps the dates, as cp -a does
 
 SLACK = 2 * SECOND  # by which a date may lead its own store's clock. Some servers round them up.
 
@@ -73,7 +75,7 @@ class _Survey:
     """One open's look at its arrays, which share the allowances and any wait for the store's clock."""
 
     def __init__(self) -> None:
-        self._listed = self._looked_at = 0
+        self._local = Opening()
         self._awaited: tuple[Files, str, int] | None = None
 
     def snapshot(self, files: Files, file: str, layout: Layout) -> Snapshot | None:
@@ -83,21 +85,24 @@ class _Survey:
             return Snapshot(file, metadata, Inventory({}, True))
         if not metadata.shows_changes:
             files.location.warn(NO_VERSIONS)
+        # A local look is too quick to be worth sharing out among the files of a glob.
+        spent = self._local if files.location.is_local else files.location.opening
         is_dated, count = _is_dated(files, metadata), math.prod(layout.grid)
         folder = files.stamp("") if files.location.is_local else None
-        versions: Mapping[str, Version | None] | None = files.listing(count, LISTED - self._listed)
+        versions: Mapping[str, Version | None] | None = files.listing(count, LISTED - spent.chunks_listed)
         # A listing is of no use if it gives versions in another form than a read does.
         if versions and (listed := versions.get(file)) and listed.content == metadata.content:
-            self._listed += len(versions)
+            spent.chunks_listed += len(versions)
             is_whole, hides = True, False
         else:
             hides = files.hides(file)
-            numbers = self._chosen(count, is_dated or not metadata.shows_changes)
+            numbers = _chosen(count, spent, is_dated or not metadata.shows_changes, bool(metadata.tag))
+            spent.chunks_looked_at += len(numbers)
             versions, is_whole = files.stamps(_keys(layout, numbers)), len(numbers) == count
-            if hides and len(versions) > 1 and is_whole and not any(versions.values()):
+            if hides and not all(versions.values()):
                 files.location.warn(
-                    "the server refuses every chunk, as it does those that it does not have, so all "
-                    "values are read as the fill value. If it has any, check your access to them."
+                    "the server refuses some chunks just as it refuses keys that it does not have, so they "
+                    "are read as the fill value. If they exist, check your access to them."
                 )
         present = [metadata, *filter(None, versions.values())]
         if (is_dated and not is_whole) or files.is_unsettled(present):
@@ -106,21 +111,21 @@ class _Survey:
                 self._awaited = files, file, newest
         return Snapshot(file, metadata, Inventory(versions, is_whole), None, folder, hides)
 
-    def _chosen(self, count: int, is_dated: bool) -> range:
-        """The numbers of the chunks to look at."""
-        left = (LOOKED_AT if is_dated else LOOKED_AT_UNDATED) - self._looked_at
-        # An array of one chunk, such as a coordinate, costs little more than its metadata did.
-        wanted = count if count <= max(left, 1) else 0 if is_dated else min(left, SAMPLED)
-        numbers = range(count - 1, -1, -math.ceil(count / wanted)) if wanted > 0 else range(0)
-        self._looked_at += len(numbers)
-        return numbers
-
     def wait(self) -> int | None:
         """A time that parts all earlier changes from all later ones, if an array needs that."""
         if self._awaited is None:
             return None
         files, file, newest = self._awaited
         return files.moment(file, newest)
+
+
+def _chosen(count: int, spent: Opening, is_dated: bool, has_tags: bool) -> range:
+    """The numbers of the chunks to look at: all of them, or else a sample."""
+    left = (LOOKED_AT if is_dated else LOOKED_AT_UNDATED) - spent.chunks_looked_at
+    sample = min(left, SAMPLED) if not is_dated else SAMPLED_BESIDE_DATES if has_tags else 0
+    # An array of one chunk, such as a coordinate, costs little more than its metadata did.
+    wanted = count if count <= max(left, 1) else sample
+    return range(count - 1, -1, -math.ceil(count / wanted)) if wanted > 0 else range(0)
 
 
 def _keys(layout: Layout, numbers: range) -> list[str]:
