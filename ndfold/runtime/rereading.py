@@ -26,6 +26,8 @@ HELD_BYTES = 2**23  # an array of this size may wait in memory
 def to_spill(passes: Sequence[Sequence[Any]]) -> set[Lazy]:
     """Given the sources of each pass, those that are computed once and would pile up in memory."""
     once = [[each for each in sources if isinstance(each, Lazy) and not each.reread] for sources in passes]
+    if not any(once):
+        return set()
     uses = Counter(each for sources in once for each in sources)
     users = Counter(key for each in uses for key in each.graph) if len(uses) > 1 else Counter[Any]()
     waits = (any(isinstance(each, Expr) for each in sources) for sources in passes)

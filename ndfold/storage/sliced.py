@@ -30,6 +30,8 @@ _CHUNK_COPIES = 20  # zarr decodes ten chunks at once, and holds each both compr
 
 def is_sliceable(data: Any) -> bool:
     """Whether it has a shape, a dtype and slices, and may not be in memory."""
+    if isinstance(data, np.ndarray):
+        return False
     if not (hasattr(type(data), "__getitem__") and hasattr(data, "shape") and hasattr(data, "dtype")):
         return False
     # Arrays that compute, as those of pandas do, are in memory. xarray knows whether its own are.
