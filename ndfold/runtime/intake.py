@@ -143,7 +143,7 @@ def snapshot(values: Values, given: Any) -> Values:
 
 
 def copied(values: Values) -> Values:
-    """A copy in memory or, if it would take more than half of what is free, in a temporary file."""
+    """A copy in memory or, past `memory_limit` or else half of what is free, in a temporary file."""
     if on_device(values):
         settle(values)
         return values.copy(order="K")
