@@ -41,7 +41,7 @@ class Regroup(NamedTuple):
     listed: Listed | None = None
 
 
-def _regrouped(x: Expr, how: Regroup) -> Expr:
+def regrouped(x: Expr, how: Regroup) -> Expr:
     shape = (*x.shape[: how.start], *how.new, *x.shape[how.start + len(how.old) :])
     shape = checked_shape(shape, itemsize=0)
     # A formula of one stored array, such as its decoding, is applied afterwards, where it fuses.
@@ -81,7 +81,7 @@ def reshape(x: Expr, shape: Shape) -> Expr:
         return direct
     start = 0
     for old, new in _groups(x.shape, shape):
-        x = x if old == new else _regrouped(x, Regroup(start, old, new))
+        x = x if old == new else regrouped(x, Regroup(start, old, new))
         start += len(new)
     return x
 
@@ -122,7 +122,7 @@ def take(x: Expr, indices: NDArray[Any], axis: int) -> Expr:
         return broadcast(scalar(0, x.dtype), shape)
     if not 0 <= indices.min() <= indices.max() < x.shape[axis]:
         raise IndexError(f"An index is out of bounds for axis {axis} with size {x.shape[axis]}.")
-    return _regrouped(x, Regroup(axis, (x.shape[axis],), indices.shape, Listed(indices)))
+    return regrouped(x, Regroup(axis, (x.shape[axis],), indices.shape, Listed(indices)))
 
 
 def concat(parts: Sequence[Expr], axis: int) -> Expr:

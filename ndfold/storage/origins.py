@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ndfold.errors import FormatError
-from ndfold.expr.node import Expr, node, nodes
+from ndfold.expr.node import Expr, node, nodes, view
+from ndfold.expr.rearranging import regrouped
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Description, Origin, Stored
 from ndfold.storage.variables import Variable
@@ -33,11 +34,12 @@ def unrounded(expr: Expr) -> Expr:
         return node(expr.op, (unrounded(expr.args[0]),), expr.dtype, expr.attr, expr.shape)
     if expr.op == "source" or (opened := _opened(expr)) is None:
         return expr
-    return opened.exact_values(
+    exact = opened.exact_values(
         True,
         f"{opened.stored.label} has integers that were rounded to float64 to mark its missing values, so "
         "nothing was saved. To save them exactly, open it with decode=False.",
     )
+    return _regrouped_like(expr, exact)
 
 
 def _opened(expr: Expr) -> Variable | None:
@@ -49,9 +51,18 @@ def _opened(expr: Expr) -> Variable | None:
         return None
     found = Variable(sources)
     with suppress(FormatError):  # what cannot be decoded was opened as stored
-        if expr.op == "source" or expr is found.values():
+        if expr.op == "source" or expr is _regrouped_like(expr, found.values()):
             return found
     return None
+
+
+def _regrouped_like(formula: Expr, values: Expr) -> Expr:
+    """`values`, taken or reshaped as the source beneath a formula is. Decoding is moved past such a step."""
+    step = next((x for x in nodes(formula) if x.op == "regroup"), None)
+    if step is None:
+        return values
+    seen = step.args[0]
+    return regrouped(view(values, seen.attr, seen.shape) if seen.op == "view" else values, step.attr)
 
 
 def may_read(exprs: Iterable[Expr], location: Location) -> bool:

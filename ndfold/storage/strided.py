@@ -62,7 +62,8 @@ class Strided(Stored):
         steps = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
         if any(n > 1 and stride != dense * self.dtype.itemsize for n, stride, dense in steps):
             return None
-        return replace(self, shape=shape, strides=byte_strides(shape, self.dtype))
+        reshaped = replace(self, shape=shape, strides=byte_strides(shape, self.dtype))
+        return reshaped.described(self.description._replace(dimensions=None, unlimited=()))
 
     def handle_bytes(self, box_bytes: int) -> int:
         return self.blob.staging_bytes + self.blob.channel_bytes(max(box_bytes, self.blob.staging_bytes))

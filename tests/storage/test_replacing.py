@@ -190,6 +190,26 @@ def test_large_integers_are_not_replaced_by_their_rounding(path):
     assert contents(path, decode=False) == {"v": [2**53 + 1, -1]}
 
 
+@pytest.mark.parametrize("path", CONTAINERS[:2])
+@pytest.mark.parametrize(
+    "arranged",
+    [
+        lambda x: x[[3, 0, 0]],
+        lambda x: x[::-1][[3, 1]][::-1],
+        lambda x: x.reshape(2, 2),
+        lambda x: x[::-1].reshape(2, 2).T,
+        lambda x: x.reshape(2, 2)[[0]],
+    ],
+)
+def test_taken_and_reshaped_integers_are_saved_exactly_or_not_at_all(path, arranged):
+    described(path, [2**53 + 1, -1, 2, 3], _FillValue=-1)
+    with pytest.raises(ValueError, match="decode=False"):
+        nf.save(arranged(nf.open(path)), "new.npy")
+    described(f"small{path}", [2**53, -1, 2, 3], _FillValue=-1)
+    nf.save(arranged(nf.open(f"small{path}")), "new.npy")
+    assert_array_equal(np.load("new.npy"), arranged(np.array([2**53, np.nan, 2, 3])))
+
+
 @pytest.mark.parametrize("blob", ["9f86d081884c7d65" * 4, "blob", "SHA256E-s1--" + "a1" * 32 + "{suffix}"])
 @pytest.mark.parametrize("write", ["store.npy", "save.npy", "save.safetensors", "save.h5"])
 def test_a_cache_entry_that_another_revision_shares_is_unchanged(blob, write):
