@@ -43,10 +43,10 @@ class Sliced(Stored, Handle):
     """Nothing is read until a task needs it, so the array must stay open."""
 
     def __init__(self, array: Any, owner: str = "data") -> None:
-        if hasattr(array, "aszarr"):  # tifffile's series, whose items are pages and not pixels
-            import zarr  # only now: it is slow to import
+        if hasattr(array, "aszarr"):
+            from ndfold.storage import tiff  # only now: zarr is slow to import
 
-            array = zarr.open_array(array.aszarr(level=0), mode="r")
+            array = tiff.pixels(array)
         self._library = type(array).__module__.partition(".")[0]
         self._array = array = _anchored(array) if self._library == "zarr" else array
         self.label, self.token = f"{self._library} {type(array).__name__}", uuid.uuid4().hex

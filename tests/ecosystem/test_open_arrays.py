@@ -69,6 +69,16 @@ def test_values_and_chunks(opened, where, request):
     assert_array_equal(nf.sort(given).compute(), np.sort(VALUES))
 
 
+@pytest.mark.parametrize("layout", [{}, {"rowsperstrip": 5}, {"tile": (32, 48)}, {"compression": "zlib"}])
+def test_parts_of_a_tiff_stack(tmp_path, layout):
+    stack = np.arange(5 * 50 * 70, dtype="u2").reshape(5, 50, 70)
+    tifffile.imwrite(tmp_path / "v.tif", stack, **layout)
+    with tifffile.TiffFile(tmp_path / "v.tif") as file:
+        x = nf.asarray(file.series[0])
+        for key in np.s_[..., 2, 47:], np.s_[:, 7], np.s_[::2, 3:41:4, 9], np.s_[4, 49, 69], ...:
+            assert_array_equal(x[key].compute(), stack[key], strict=True)
+
+
 def test_memory_is_bounded(opened):
     values = np.ones((4096, 4096), "f4")
     given = opened(values, (256, 256))
