@@ -33,14 +33,21 @@ def in_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-LAYOUTS = [
-    {"chunks": (2, 2), "shards": (4, 4)},
-    {"chunks": (3, 2), "shards": {"shape": (3, 8), "index_location": "start"}, "compressors": BloscCodec()},
-    {"chunks": (2, 8), "chunk_key_encoding": {"name": "v2", "separator": "/"}, "fill_value": 7},
-    {"chunks": (5, 5), "filters": [TransposeCodec(order=(1, 0))], "compressors": None},
-    {"chunks": (2, 4), "zarr_format": 2, "chunk_key_encoding": {"name": "v2", "separator": "/"}},
-    {"chunks": (2, 4), "zarr_format": 2, "order": "F", "compressors": {"id": "zlib", "level": 2}},
-]
+SLASHES = {"name": "v2", "separator": "/"}
+INDEX_FIRST = {"shape": (3, 8), "index_location": "start"}
+LAYOUTS = {
+    "shards": {"chunks": (2, 2), "shards": (4, 4)},
+    "blosc-shards": {"chunks": (3, 2), "shards": INDEX_FIRST, "compressors": BloscCodec()},
+    "keys-and-fill": {"chunks": (2, 8), "chunk_key_encoding": SLASHES, "fill_value": 7},
+    "transposed": {"chunks": (5, 5), "filters": [TransposeCodec(order=(1, 0))], "compressors": None},
+    "v2-keys": {"chunks": (2, 4), "zarr_format": 2, "chunk_key_encoding": SLASHES},
+    "v2-fortran": {
+        "chunks": (2, 4),
+        "zarr_format": 2,
+        "order": "F",
+        "compressors": {"id": "zlib", "level": 2},
+    },
+}
 
 
 def layout(path):
@@ -49,7 +56,7 @@ def layout(path):
     return document
 
 
-@pytest.mark.parametrize("settings", LAYOUTS, ids=str)
+@pytest.mark.parametrize("settings", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize("how", ["save", "convert"])
 def test_a_replaced_zarr_array_keeps_its_layout(settings, how):
     zarr.create_group("g.zarr", zarr_format=settings.get("zarr_format", 3))
