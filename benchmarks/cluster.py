@@ -15,7 +15,7 @@ import numpy as np
 import ndfold as nf
 from benchmarks.measuring import Target, timed
 from ndfold.backends.workspace import WORKSPACE
-from ndfold.runtime.execute import Computation
+from ndfold.execution.computation import Computation
 
 SMALL_WORKERS = {"n_workers": 2, "memory_limit": "400MiB"}
 PEER_WORKERS = {"n_workers": 2, "memory_limit": "4GiB"}  # room for the peer's blocks and their temporaries

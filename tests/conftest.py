@@ -19,7 +19,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     def uses_gpu(item):
         name = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        on_device = name in backends() and backends()[name].site.on_device
+        on_device = name in backends() and backends()[name].memory_space.on_device
         return (on_device or "cupy" in item.fixturenames) and "emulated" not in item.fixturenames
 
     if config.getoption("gpu"):

@@ -10,7 +10,7 @@ import pytest
 
 import ndfold as nf
 from ndfold import environment
-from ndfold.runtime import meter
+from ndfold.monitoring import meter
 from ndfold.settings import Settings, origins
 
 VARIABLES = [action.variable for action in environment.actions()]
@@ -128,7 +128,7 @@ def test_workspace_modes(monkeypatch, ask, name, spills):
 @pytest.mark.parametrize("variable", ["NDFOLD_WORKSPACES_DEBUG", "NDFOLD_DEBUG"])
 def test_poison_changes_no_result_and_leaves_nothing_in_the_arena(monkeypatch, ask, variable):
     def poisoned():
-        from ndfold.runtime import meter
+        from ndfold.monitoring import meter
 
         return meter.snapshot()["workspace_poisoned_bytes"]
 

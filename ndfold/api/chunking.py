@@ -6,10 +6,12 @@ import math
 from typing import Any, NamedTuple
 
 from ndfold.array import Array, attribute, method
-from ndfold.expr.indexing import Pick, Shape, checked_axis, identity, slowest_first
-from ndfold.expr.node import Expr, node, nodes
+from ndfold.interop.dask_import import DASK_LABEL, dask_array
+from ndfold.ir.indexing import AxisMap, Shape, checked_axis, identity, slowest_first
+from ndfold.ir.node import Expr, node
+from ndfold.ir.ops import Op
+from ndfold.ir.rewriting import nodes
 from ndfold.plan.layout import Layouts
-from ndfold.runtime.foreign import DASK_LABEL, dask_array
 from ndfold.settings import Settings
 from ndfold.storage.pieces import tile_shape
 
@@ -29,7 +31,7 @@ class Cut(NamedTuple):
 Cuts = tuple[Cut | None, ...]
 
 
-class Rechunked(tuple[Pick, ...]):
+class Rechunked(tuple[AxisMap, ...]):
     """The picks of a view that changes nothing, and so costs the planner nothing, with a note of chunks."""
 
     chunks: tuple[Shape, ...]
@@ -44,21 +46,25 @@ class Rechunked(tuple[Pick, ...]):
 
 def _cuts(expr: Expr, args: list[Cuts]) -> Cuts:
     found: list[Cut | None] = [None] * len(expr.shape)
-    if expr.op == "source":
-        grain = expr.attr.grain or (expr.shape if expr.attr.label == DASK_LABEL else None)
-        return tuple(Cut(True, n) for n in grain) if grain and not expr.sparse else tuple(found)
-    if expr.op == "grid":
+    if expr.op is Op.SOURCE:
+        storage_chunks = expr.attr.storage_chunks or (expr.shape if expr.attr.label == DASK_LABEL else None)
+        return (
+            tuple(Cut(True, n) for n in storage_chunks)
+            if storage_chunks and not expr.sparse
+            else tuple(found)
+        )
+    if expr.op is Op.GRID:
         return tuple(Cut(False, n) for n in expr.attr)
     if isinstance(expr.attr, Rechunked):
         return tuple(Cut(False, max(*lengths, 1), lengths) for lengths in expr.attr.chunks)
-    if expr.op == "view":
+    if expr.op is Op.VIEW:
         for (axis, span, _), cut, n in zip(expr.attr, args[0], expr.args[0].shape, strict=True):
             if cut and axis is not None and len(span) == expr.shape[axis]:  # and so not broadcast
                 found[axis] = cut if span == range(n) else Cut(cut.stored, -(-cut.length // abs(span.step)))
-    elif expr.op == "regroup":
+    elif expr.op is Op.REGROUP:
         start, old, new, _ = expr.attr
         return (*args[0][:start], *found[: len(new)], *args[0][start + len(old) :])
-    elif expr.op == "update":
+    elif expr.op is Op.UPDATE:
         return args[0]
     elif args:
         return tuple(min(filter(None, each), default=None) for each in zip(*args, strict=True))
@@ -75,8 +81,8 @@ def chunks_of(x: Array) -> tuple[Shape, ...]:
     elements = max(nbytes // x.itemsize, x.size // MOST_CHUNKS)
     # The other axes fill up a chunk, with the axes that are cut already at the length of one.
     room = tuple(min(cut.length, n) if cut else n for cut, n in zip(cuts, x.shape, strict=True))
-    grain = layout.grain if math.prod(layout.grain) <= elements else (1,) * x.ndim
-    least = tuple(cut.length if cut else n for cut, n in zip(cuts, grain, strict=True))
+    storage_chunks = layout.storage_chunks if math.prod(layout.storage_chunks) <= elements else (1,) * x.ndim
+    least = tuple(cut.length if cut else n for cut, n in zip(cuts, storage_chunks, strict=True))
     tile = tile_shape(room, least, slowest_first(layout.strides), elements)
     return tuple(
         cut.uneven if cut and cut.uneven and sum(cut.uneven) == n else _even(n, length)
@@ -100,9 +106,9 @@ def rechunk(x: Array, chunks: Any = "auto", block_size_limit: int | None = None,
         chunks = [named.get(axis) for axis in range(x.ndim)]
     if isinstance(chunks, list | tuple) and len(chunks) == x.ndim:
         chunks = tuple(old if new is None else new for old, new in zip(before, chunks, strict=True))
-    picks = Rechunked(identity(x.shape))
-    picks.chunks = dask_array().core.normalize_chunks(chunks, x.shape, block_size_limit, x.dtype, before)
-    return Array(node("view", (x._expr,), x.dtype, picks, x.shape))
+    index_map = Rechunked(identity(x.shape))
+    index_map.chunks = dask_array().core.normalize_chunks(chunks, x.shape, block_size_limit, x.dtype, before)
+    return Array(node(Op.VIEW, (x._expr,), x.dtype, index_map, x.shape))
 
 
 attribute("chunks", chunks_of)

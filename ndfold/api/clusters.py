@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from ndfold.runtime.clusters import configs
+from ndfold.cluster import configs
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -42,6 +42,6 @@ def cluster(name_or_yaml: str | os.PathLike[str] = "laptop", **overrides: Any) -
     np.int64(10)
     """
     config = configs.load(name_or_yaml, overrides)
-    from ndfold.runtime.clusters.starting import start  # only now, as distributed is slow to import
+    from ndfold.cluster.starting import start  # only now, as distributed is slow to import
 
     return start(config)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ndfold.array import Array, expression, method
-from ndfold.expr import operations
+from ndfold.execution.computation import Computation, gathered, sparse_entries
+from ndfold.interop import collection
+from ndfold.ir import operations
 from ndfold.plan.explain import Explanation
-from ndfold.runtime import collection
-from ndfold.runtime.execute import Computation, gathered, sparse_entries
-from ndfold.runtime.sparse.resolver import looks_sparse
+from ndfold.sparse.resolver import looks_sparse
 from ndfold.storage.sparse.sources import Ordered
 
 

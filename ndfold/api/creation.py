@@ -11,13 +11,14 @@ from numpy.typing import DTypeLike
 
 from ndfold.api.namespace import check_device
 from ndfold.array import Array, ArrayLike, expression, holds_arrays, operand, stacked
-from ndfold.expr import dtypes
-from ndfold.expr.dtypes import F32, F64, I64, U64
-from ndfold.expr.functions import equal, log1p, sqrt
-from ndfold.expr.indexing import MAX_SIZE, checked_shape
-from ndfold.expr.node import Expr, apply, broadcast, cast, coerce, scalar, where
-from ndfold.expr.operations import definite, positions, source, with_grid
-from ndfold.runtime import intake
+from ndfold.interop import intake
+from ndfold.ir import dtypes
+from ndfold.ir.dtypes import F32, F64, I64, U64
+from ndfold.ir.functions import equal, log1p, sqrt
+from ndfold.ir.indexing import MAX_SIZE, checked_shape
+from ndfold.ir.node import Expr, apply, broadcast, cast, coerce, scalar, where
+from ndfold.ir.operations import definite, positions, source, with_grid
+from ndfold.ir.ops import Op
 from ndfold.storage.memory import InMemory
 from ndfold.storage.sliced import Sliced
 from ndfold.storage.sparse.interchange import is_foreign
@@ -96,7 +97,7 @@ def full(
     """
     check_device(device)
     value = operand(fill_value, "fill_value")
-    value = definite(value) if dtype is None else coerce(value, dtypes.supported(dtype), "scalar")
+    value = definite(value) if dtype is None else coerce(value, dtypes.supported(dtype), Op.SCALAR)
     return Array(with_grid(broadcast(value, checked_shape(shape)), chunks))
 
 
@@ -279,7 +280,7 @@ def linspace(
     if endpoint and num > 1:
         values = where(equal(index, scalar(num - 1, I64)), last, values)
     wanted = wide if dtype is None else dtypes.supported(dtype)
-    return Array(with_grid(cast(apply("floor", values) if wanted.kind in "iu" else values, wanted), chunks))
+    return Array(with_grid(cast(apply(Op.FLOOR, values) if wanted.kind in "iu" else values, wanted), chunks))
 
 
 def random(
@@ -323,7 +324,7 @@ def random(
     elif distribution == "normal":  # Box and Muller (1958)
         radius = sqrt(-2 * log1p(-_uniform(index, keys[0], F64)))
         wide = dtypes.floating(wanted)
-        values = cast(radius, wide) * apply("cos", 2 * math.pi * _uniform(index, keys[1], wide))
+        values = cast(radius, wide) * apply(Op.COS, 2 * math.pi * _uniform(index, keys[1], wide))
     else:
         raise ValueError(f"distribution must be 'uniform' or 'normal', not {distribution!r}.")
     return Array(with_grid(cast(values, wanted), chunks))

@@ -10,9 +10,9 @@ from numpy.typing import DTypeLike, NDArray
 from ndfold.api.delegating import array_of, chunk_bytes, chunked, flattened, taken_back
 from ndfold.api.elementwise import isnan, where
 from ndfold.array import Array, ArrayLike, method
-from ndfold.expr import dtypes
-from ndfold.expr.indexing import checked_axis
-from ndfold.runtime.foreign import dask_array
+from ndfold.interop.dask_import import dask_array
+from ndfold.ir import dtypes
+from ndfold.ir.indexing import checked_axis
 
 _IDENTITIES = {"cumsum": 0, "cumprod": 1}
 

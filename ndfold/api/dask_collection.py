@@ -13,10 +13,10 @@ import dask.threaded
 from ndfold.api.dask_functions import asker, check_asker, computed_in_task, stand_in
 from ndfold.api.xarray_writing import teach_xarray
 from ndfold.array import Array, method
-from ndfold.expr import listing
-from ndfold.expr.indexing import Shape
-from ndfold.runtime import collection
-from ndfold.runtime.collection import Collection
+from ndfold.interop import collection
+from ndfold.interop.collection import Collection
+from ndfold.ir import listing
+from ndfold.ir.indexing import Shape
 from ndfold.runtime.graph import Collected
 
 

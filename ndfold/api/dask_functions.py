@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from ndfold.api.interop import to_dask
 from ndfold.array import Array, attribute, method
-from ndfold.runtime.execute import Computation
-from ndfold.runtime.foreign import DaskArray
+from ndfold.execution.computation import Computation
+from ndfold.interop.dask_import import DaskArray
 
 
 def asker(depth: int = 1, package: str = "dask.array.") -> str | None:

@@ -15,11 +15,13 @@ import numpy as np
 from ndfold.api.reductions import mask_of
 from ndfold.api.tracing import Tile, Value, unwrapped
 from ndfold.array import delivered, expression
-from ndfold.expr import dtypes
-from ndfold.expr.dtypes import DType
-from ndfold.expr.functions import widened
-from ndfold.expr.node import Expr, walk
-from ndfold.expr.operations import definite
+from ndfold.ir import dtypes
+from ndfold.ir.dtypes import DType
+from ndfold.ir.functions import widened
+from ndfold.ir.node import Expr
+from ndfold.ir.operations import definite
+from ndfold.ir.ops import Op
+from ndfold.ir.rewriting import walk
 from ndfold.reductions import declaration
 from ndfold.reductions.apply import reduced
 
@@ -113,7 +115,7 @@ def reduction(declared: type[Reduction]) -> Callable[..., Any]:
         adapted = _Adapted(declared(**given), name, f"{identity}{given!r}")
         result = reduced(adapted, exprs, mask_of(exprs, where, skipna), axis, keepdims)
         # Tracing now shows a wrong declaration here, and not at some later compute.
-        declaration.traced(result if result.op == "reduce" else result.args[0])
+        declaration.traced(result if result.op is Op.REDUCE else result.args[0])
         return delivered(result, out)
 
     function.__name__ = function.__qualname__ = name
@@ -171,9 +173,9 @@ class _Adapted(declaration.Reduction):
         folding = Tile(tile)
         fields = self._fields("fold", self.declared.fold(folding, *values))
         for key, field in fields.items():
-            outside = walk([field], lambda expr: () if expr.op == "fold" else expr.args)
+            outside = walk([field], lambda expr: () if expr.op is Op.FOLD else expr.args)
             ops = {expr.op for expr in outside}
-            if ops & {"argument", "position"} or not ops & {"fold", "size"}:
+            if ops & {Op.ARGUMENT, Op.POSITION} or not ops & {Op.FOLD, Op.SIZE}:
                 raise TypeError(
                     f"{self.label}.fold: the field {key} is not one value that comes from the whole tile. "
                     "Fold it with tile.total, tile.largest, tile.smallest or tile.count."

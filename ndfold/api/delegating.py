@@ -10,12 +10,13 @@ import numpy as np
 
 from ndfold.array import Array, ArrayLike, expression
 from ndfold.errors import MemoryLimitError
-from ndfold.expr.indexing import Shape, slowest_first
-from ndfold.expr.node import Expr, nodes
+from ndfold.interop import dask_export, dask_import, intake
+from ndfold.interop.dask_import import DaskArray
+from ndfold.ir.indexing import Shape, slowest_first
+from ndfold.ir.node import Expr
+from ndfold.ir.rewriting import nodes
 from ndfold.plan.explain import delegated
 from ndfold.plan.layout import Layouts
-from ndfold.runtime import dask_export, foreign, intake
-from ndfold.runtime.foreign import DaskArray
 from ndfold.runtime.scheduler import current
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
@@ -44,7 +45,7 @@ def taken_back(
 ) -> Array:
     """What dask.array made of `inputs`, with a note for `explain` of all that it does on the way."""
     steps = (*delegated(each.attr for each in nodes(*map(expression, inputs))), name)
-    return Array(foreign.from_dask(result, name, steps, working_bytes, reread))
+    return Array(dask_import.from_dask(result, name, steps, working_bytes, reread))
 
 
 def chunked(x: Array) -> DaskArray:
@@ -83,7 +84,10 @@ def _slab(name: str, x: Expr, axes: Sequence[int], growth: float) -> Shape:
     if any(layout.chunks) and math.prod(chosen) <= room:
         return chosen
     # A slab that cuts stored chunks decodes them again for its neighbours, so it is then as wide as fits.
-    order, stored = slowest_first(layout.strides), tuple(map(min, map(max, least, layout.grain), x.shape))
+    order, stored = (
+        slowest_first(layout.strides),
+        tuple(map(min, map(max, least, layout.storage_chunks), x.shape)),
+    )
     if math.prod(stored) > room:
         return tile_shape(x.shape, least, order, room)
     return tile_shape(x.shape, stored, order, min(room, SLAB_BYTES // x.dtype.itemsize))
@@ -106,6 +110,6 @@ def in_dask(name: str, /, *args: Any, **options: Any) -> Array:
         intake.check_unmasked(value, f"numpy.{name}")
         return type(value)(map(sent, value)) if type(value) in (list, tuple) else fixed(value)
 
-    function = getattr(foreign.dask_array(), name)
+    function = getattr(dask_import.dask_array(), name)
     result = function(*map(sent, args), **{key: sent(value) for key, value in options.items()})
     return taken_back(name, result, inputs)

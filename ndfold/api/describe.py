@@ -11,8 +11,8 @@ from ndfold.api.computing import compute
 from ndfold.api.creation import asarray, full
 from ndfold.api.reductions import Axis
 from ndfold.array import Array, ArrayLike, method
-from ndfold.expr.dtypes import is_exact
-from ndfold.expr.indexing import MAX_SIZE, checked_axes, volume
+from ndfold.ir.dtypes import is_exact
+from ndfold.ir.indexing import MAX_SIZE, checked_axes, volume
 
 
 def statistics(x: Array, axis: Axis = None) -> dict[str, Array]:

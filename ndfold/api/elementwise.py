@@ -10,10 +10,10 @@ from numpy.typing import DTypeLike
 
 from ndfold.api.namespace import check_device
 from ndfold.array import Array, ArrayLike, Result, as_lazy, delivered, expression, method, operand
-from ndfold.expr import dtypes, node
-from ndfold.expr.dtypes import I64, bounds, is_exact
-from ndfold.expr.operations import definite, operate
-from ndfold.expr.ops import signature
+from ndfold.ir import dtypes, node
+from ndfold.ir.dtypes import I64, bounds, is_exact
+from ndfold.ir.operations import definite, operate
+from ndfold.ir.ops import Op, signature
 
 _DOC = """{summary}
 
@@ -43,8 +43,8 @@ def operands(out: Any, *given: ArrayLike) -> list[node.Operand]:
     return [operand(x, share=out is not None) for x in given]
 
 
-def _describe(function: Any, name: str, op: str, example: tuple[Any, ...], summary: str | None) -> None:
-    function.__name__ = function.__qualname__ = name
+def _describe(function: Any, name: str, op: Op, example: tuple[Any, ...], summary: str | None) -> None:
+    function.__name__ = function.__qualname__ = str(name)
     function.__doc__ = _DOC.format(
         summary=summary or f"Lazy `numpy.{op}`, with its broadcasting, dtypes and values.",
         operands=", ".join("xy"[: len(example)]),
@@ -54,7 +54,7 @@ def _describe(function: Any, name: str, op: str, example: tuple[Any, ...], summa
     )
 
 
-def _unary(op: str) -> Unary:
+def _unary(op: Op) -> Unary:
     def function(x: ArrayLike, /, out: Result | None = None) -> Result:
         return delivered(operate(op, *operands(out, x)), out)
 
@@ -62,7 +62,7 @@ def _unary(op: str) -> Unary:
     return function
 
 
-def _binary(op: str, reversed_as: str | None = None) -> Binary:
+def _binary(op: Op, reversed_as: str | None = None) -> Binary:
     def function(x: ArrayLike, y: ArrayLike, /, out: Result | None = None) -> Result:
         first, second = (y, x) if reversed_as else (x, y)
         return delivered(operate(op, *operands(out, first, second)), out)
@@ -72,80 +72,80 @@ def _binary(op: str, reversed_as: str | None = None) -> Binary:
     return function
 
 
-add = _binary("add")
-subtract = _binary("subtract")
-multiply = _binary("multiply")
-divide = _binary("divide")
-floor_divide = _binary("floor_divide")
-remainder = _binary("remainder")
-fmod = _binary("fmod")
-power = _binary("power")
-hypot = _binary("hypot")
-copysign = _binary("copysign")
-maximum = _binary("maximum")
-minimum = _binary("minimum")
-fmax = _binary("fmax")
-fmin = _binary("fmin")
-nextafter = _binary("nextafter")
-logaddexp = _binary("logaddexp")
-arctan2 = _binary("arctan2")
-logical_and = _binary("logical_and")
-logical_or = _binary("logical_or")
-logical_xor = _binary("logical_xor")
-bitwise_and = _binary("bitwise_and")
-bitwise_or = _binary("bitwise_or")
-bitwise_xor = _binary("bitwise_xor")
-left_shift = _binary("left_shift")
-right_shift = _binary("right_shift")
-equal = _binary("equal")
-not_equal = _binary("not_equal")
-less = _binary("less")
-less_equal = _binary("less_equal")
-greater = _binary("greater")
-greater_equal = _binary("greater_equal")
-rsub = _binary("subtract", "rsub")
-rdiv = _binary("divide", "rdiv")
+add = _binary(Op.ADD)
+subtract = _binary(Op.SUBTRACT)
+multiply = _binary(Op.MULTIPLY)
+divide = _binary(Op.DIVIDE)
+floor_divide = _binary(Op.FLOOR_DIVIDE)
+remainder = _binary(Op.REMAINDER)
+fmod = _binary(Op.FMOD)
+power = _binary(Op.POWER)
+hypot = _binary(Op.HYPOT)
+copysign = _binary(Op.COPYSIGN)
+maximum = _binary(Op.MAXIMUM)
+minimum = _binary(Op.MINIMUM)
+fmax = _binary(Op.FMAX)
+fmin = _binary(Op.FMIN)
+nextafter = _binary(Op.NEXTAFTER)
+logaddexp = _binary(Op.LOGADDEXP)
+arctan2 = _binary(Op.ARCTAN2)
+logical_and = _binary(Op.LOGICAL_AND)
+logical_or = _binary(Op.LOGICAL_OR)
+logical_xor = _binary(Op.LOGICAL_XOR)
+bitwise_and = _binary(Op.BITWISE_AND)
+bitwise_or = _binary(Op.BITWISE_OR)
+bitwise_xor = _binary(Op.BITWISE_XOR)
+left_shift = _binary(Op.LEFT_SHIFT)
+right_shift = _binary(Op.RIGHT_SHIFT)
+equal = _binary(Op.EQUAL)
+not_equal = _binary(Op.NOT_EQUAL)
+less = _binary(Op.LESS)
+less_equal = _binary(Op.LESS_EQUAL)
+greater = _binary(Op.GREATER)
+greater_equal = _binary(Op.GREATER_EQUAL)
+rsub = _binary(Op.SUBTRACT, "rsub")
+rdiv = _binary(Op.DIVIDE, "rdiv")
 
-negative = _unary("negative")
-positive = _unary("positive")
-reciprocal = _unary("reciprocal")
-absolute = _unary("absolute")
-sign = _unary("sign")
-square = _unary("square")
-sqrt = _unary("sqrt")
-cbrt = _unary("cbrt")
-conjugate = _unary("conjugate")
-exp = _unary("exp")
-exp2 = _unary("exp2")
-expm1 = _unary("expm1")
-log = _unary("log")
-log2 = _unary("log2")
-log10 = _unary("log10")
-log1p = _unary("log1p")
-floor = _unary("floor")
-ceil = _unary("ceil")
-trunc = _unary("trunc")
-rint = _unary("rint")
-deg2rad = _unary("deg2rad")
-rad2deg = _unary("rad2deg")
-sin = _unary("sin")
-cos = _unary("cos")
-tan = _unary("tan")
-arcsin = _unary("arcsin")
-arccos = _unary("arccos")
-arctan = _unary("arctan")
-sinh = _unary("sinh")
-cosh = _unary("cosh")
-tanh = _unary("tanh")
-arcsinh = _unary("arcsinh")
-arccosh = _unary("arccosh")
-arctanh = _unary("arctanh")
-isnan = _unary("isnan")
-isinf = _unary("isinf")
-isfinite = _unary("isfinite")
-signbit = _unary("signbit")
-logical_not = _unary("logical_not")
-invert = _unary("invert")
+negative = _unary(Op.NEGATIVE)
+positive = _unary(Op.POSITIVE)
+reciprocal = _unary(Op.RECIPROCAL)
+absolute = _unary(Op.ABSOLUTE)
+sign = _unary(Op.SIGN)
+square = _unary(Op.SQUARE)
+sqrt = _unary(Op.SQRT)
+cbrt = _unary(Op.CBRT)
+conjugate = _unary(Op.CONJUGATE)
+exp = _unary(Op.EXP)
+exp2 = _unary(Op.EXP2)
+expm1 = _unary(Op.EXPM1)
+log = _unary(Op.LOG)
+log2 = _unary(Op.LOG2)
+log10 = _unary(Op.LOG10)
+log1p = _unary(Op.LOG1P)
+floor = _unary(Op.FLOOR)
+ceil = _unary(Op.CEIL)
+trunc = _unary(Op.TRUNC)
+rint = _unary(Op.RINT)
+deg2rad = _unary(Op.DEG2RAD)
+rad2deg = _unary(Op.RAD2DEG)
+sin = _unary(Op.SIN)
+cos = _unary(Op.COS)
+tan = _unary(Op.TAN)
+arcsin = _unary(Op.ARCSIN)
+arccos = _unary(Op.ARCCOS)
+arctan = _unary(Op.ARCTAN)
+sinh = _unary(Op.SINH)
+cosh = _unary(Op.COSH)
+tanh = _unary(Op.TANH)
+arcsinh = _unary(Op.ARCSINH)
+arccosh = _unary(Op.ARCCOSH)
+arctanh = _unary(Op.ARCTANH)
+isnan = _unary(Op.ISNAN)
+isinf = _unary(Op.ISINF)
+isfinite = _unary(Op.ISFINITE)
+signbit = _unary(Op.SIGNBIT)
+logical_not = _unary(Op.LOGICAL_NOT)
+invert = _unary(Op.INVERT)
 abs = absolute
 
 # The Array API's names
@@ -183,12 +183,12 @@ def round(x: ArrayLike, /, decimals: int = 0, out: Result | None = None) -> Resu
     if is_exact(expr.dtype) and places >= 0:
         return delivered(expr, out)
     if not places:
-        return delivered(operate("rint", expr), out)
+        return delivered(operate(Op.RINT, expr), out)
     with np.errstate(over="ignore"):
         scale = float(np.float64(10) ** np.abs(places))
-    there, back = ("multiply", "divide") if places > 0 else ("divide", "multiply")
+    there, back = (Op.MULTIPLY, Op.DIVIDE) if places > 0 else (Op.DIVIDE, Op.MULTIPLY)
     parts = [node.real(expr), node.imag(expr)] if expr.dtype.kind == "c" else [expr]
-    parts = [operate(back, operate("rint", operate(there, part, scale)), scale) for part in parts]
+    parts = [operate(back, operate(Op.RINT, operate(there, part, scale)), scale) for part in parts]
     return delivered(node.cast(node.from_parts(*(node.cast(p, dtypes.F64) for p in parts)), expr.dtype), out)
 
 
@@ -234,7 +234,7 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, out: Result | Non
     array([ 1, -1])
     """
     mask, a, b = operands(out, condition, x, y)
-    return delivered(node.where(definite(mask), a, b, "scalar"), out)
+    return delivered(node.where(definite(mask), a, b, Op.SCALAR), out)
 
 
 @method
@@ -250,9 +250,9 @@ def clip(x: ArrayLike, min: ArrayLike = None, max: ArrayLike = None, out: Result
     low, high = bounds(expr.dtype)
     # As in NumPy, an integer bound beyond the dtype's range is no bound.
     if min is not None and not (is_exact(expr.dtype) and type(min) is int and min < low):
-        expr = operate("maximum", expr, *operands(out, min))
+        expr = operate(Op.MAXIMUM, expr, *operands(out, min))
     if max is not None and not (is_exact(expr.dtype) and type(max) is int and max > high):
-        expr = operate("minimum", expr, *operands(out, max))
+        expr = operate(Op.MINIMUM, expr, *operands(out, max))
     return delivered(expr, out)
 
 

@@ -21,8 +21,8 @@ from ndfold.api.delegating import array_of, chunk_bytes, slabs, taken_back
 from ndfold.api.elementwise import where
 from ndfold.api.rearranging import roll
 from ndfold.array import Array, ArrayLike
-from ndfold.expr import dtypes
-from ndfold.expr.indexing import checked_axes, checked_axis
+from ndfold.ir import dtypes
+from ndfold.ir.indexing import checked_axes, checked_axis
 
 __all__ = [
     *("fft", "ifft", "rfft", "irfft", "hfft", "ihfft", "fftn", "ifftn", "rfftn", "irfftn"),

@@ -12,8 +12,8 @@ from numpy.typing import DTypeLike, NDArray
 from ndfold.api.creation import Chunks, ShapeLike
 from ndfold.array import Array, ArrayLike, expression, method, operand, write_into
 from ndfold.errors import FormatError
-from ndfold.expr.operations import with_grid
-from ndfold.runtime import saving
+from ndfold.execution import saving
+from ndfold.ir.operations import with_grid
 from ndfold.storage import globs, matching
 from ndfold.storage.formats import NotNumericError, raw
 from ndfold.storage.location import Location, PathLike, together

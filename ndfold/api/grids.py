@@ -11,7 +11,7 @@ from ndfold.api.creation import arange, zeros
 from ndfold.api.elementwise import where
 from ndfold.api.views import broadcast_arrays, expand_dims
 from ndfold.array import Array, ArrayLike, as_lazy
-from ndfold.expr.indexing import checked_shape
+from ndfold.ir.indexing import checked_shape
 
 
 def _diagonals(rows: int, columns: int) -> Array:

@@ -8,15 +8,15 @@ import numpy as np
 
 from ndfold.api.reductions import mask_of
 from ndfold.array import Array, ArrayLike, expression, method
-from ndfold.expr import dtypes, node
-from ndfold.expr.dtypes import F64, I64, is_exact
-from ndfold.expr.functions import equal, isfinite, widened
-from ndfold.expr.indexing import checked_axes
-from ndfold.expr.node import Expr, broadcast, cast, require, scalar
-from ndfold.expr.operations import indexed, positions
+from ndfold.interop.intake import numpy_array
+from ndfold.ir import dtypes, node
+from ndfold.ir.dtypes import F64, I64, is_exact
+from ndfold.ir.functions import equal, isfinite, widened
+from ndfold.ir.indexing import checked_axes
+from ndfold.ir.node import Expr, broadcast, cast, require, scalar
+from ndfold.ir.operations import indexed, positions
 from ndfold.reductions import extremes, order
 from ndfold.reductions.apply import reduced
-from ndfold.runtime.intake import numpy_array
 
 _BINWISE = (..., None)  # the bins are one more axis
 

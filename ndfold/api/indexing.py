@@ -28,13 +28,14 @@ from ndfold.array import (
     operand,
 )
 from ndfold.errors import MemoryLimitError
-from ndfold.expr import rearranging
-from ndfold.expr.dtypes import BOOL
-from ndfold.expr.indexing import Shape, checked_axis
-from ndfold.expr.node import Operand, coerce
-from ndfold.expr.operations import fitted, squeeze
-from ndfold.runtime.execute import gathered, keep_values, sparse_entries, varying_sources
-from ndfold.runtime.intake import numpy_array
+from ndfold.execution.computation import gathered, keep_values, sparse_entries, varying_sources
+from ndfold.interop.intake import numpy_array
+from ndfold.ir import rearranging
+from ndfold.ir.dtypes import BOOL
+from ndfold.ir.indexing import Shape, checked_axis
+from ndfold.ir.node import Operand, coerce
+from ndfold.ir.operations import fitted, squeeze
+from ndfold.ir.ops import Op
 from ndfold.runtime.scheduler import free_memory
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
@@ -251,7 +252,7 @@ def _scatter(selection: Selection, value: Operand) -> None:
     count = sum(part.ndim if part.dtype == BOOL else 1 for _, part in arrays)
     rank = max(1 if part.dtype == BOOL else part.ndim for _, part in arrays)
     lengths, rest = view.shape[:count], view.shape[count:]
-    expr = coerce(value, view.dtype, "scalar")
+    expr = coerce(value, view.dtype, Op.SCALAR)
     extra = len(expr.shape) - rank - len(rest)
     expr = fitted(expr, expr.shape[extra:]) if extra > 0 else expr
     values = _moved(expand_dims(Array(expr), range(-extra)), rank, place, 0)

@@ -14,8 +14,9 @@ from ndfold.api.creation import Chunks, asarray
 from ndfold.api.delegating import array_of, chunk_bytes, fixed, taken_back
 from ndfold.array import Array, ArrayLike, expression, method
 from ndfold.devices import to_host
-from ndfold.expr.operations import checked_chunks
-from ndfold.runtime import dask_export, foreign
+from ndfold.interop import dask_export, dask_import
+from ndfold.ir.operations import checked_chunks
+from ndfold.ir.ops import Op
 
 
 @method
@@ -93,7 +94,9 @@ def map_blocks(
     if not callable(function):
         raise TypeError("map_blocks takes the function first and then the arrays.")
     arrays = {
-        n: array_of(arg) for n, arg in enumerate(args) if isinstance(arg, Array) or foreign.is_dask_array(arg)
+        n: array_of(arg)
+        for n, arg in enumerate(args)
+        if isinstance(arg, Array) or dask_import.is_dask_array(arg)
     }
     if not arrays:
         raise TypeError("map_blocks needs at least one lazy array. Make one with nf.asarray.")
@@ -109,7 +112,7 @@ def map_blocks(
             raise TypeError(f"map_blocks: pass the lazy array {name} by position, or compute it first.")
     blocks = (given[n] if n in given else fixed(arg) for n, arg in enumerate(args))
     options = {name: fixed(value) for name, value in options.items()}
-    result = foreign.dask_array().map_blocks(function, *blocks, dtype=dtype, **options)
+    result = dask_import.dask_array().map_blocks(function, *blocks, dtype=dtype, **options)
     back = taken_back("map_blocks", result, arrays.values(), chunk_bytes(*given.values(), result))
     return back if back.chunks == result.chunks or back.shape != result.shape else back.rechunk(result.chunks)
 
@@ -157,4 +160,4 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
         if copy is False:
             raise BufferError("An array on a GPU cannot come to the CPU without a copy.")
         return asarray(to_host(expr.attr.values))
-    return asarray(expr.attr.values, copy=True) if copy and expr.op == "source" else Array(expr)
+    return asarray(expr.attr.values, copy=True) if copy and expr.op is Op.SOURCE else Array(expr)

@@ -24,9 +24,9 @@ from ndfold.api.products import matmul as matmul, tensordot as tensordot
 from ndfold.api.reductions import Axis
 from ndfold.api.views import matrix_transpose as matrix_transpose
 from ndfold.array import Array, ArrayLike
-from ndfold.expr import dtypes
-from ndfold.expr.indexing import checked_axes
-from ndfold.runtime.foreign import DaskArray, dask_array
+from ndfold.interop.dask_import import DaskArray, dask_array
+from ndfold.ir import dtypes
+from ndfold.ir.indexing import checked_axes
 
 __all__ = [
     *("norm", "vector_norm", "matrix_norm", "cholesky", "det", "slogdet", "eigh", "eigvalsh", "inv", "pinv"),

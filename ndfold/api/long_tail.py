@@ -12,10 +12,10 @@ import numpy as np
 from ndfold.api import cumulative, fft, linalg, rearranging, sets, sorting, views
 from ndfold.api.delegating import array_of, chunk_bytes, fixed, in_dask, slabs, taken_back
 from ndfold.array import Array, ArrayLike
-from ndfold.expr.dtypes import is_exact
-from ndfold.expr.indexing import checked_axis
-from ndfold.runtime.foreign import dask_array
-from ndfold.runtime.intake import numpy_array
+from ndfold.interop.dask_import import dask_array
+from ndfold.interop.intake import numpy_array
+from ndfold.ir.dtypes import is_exact
+from ndfold.ir.indexing import checked_axis
 
 Function = Callable[..., Any]
 

@@ -6,12 +6,12 @@ import numpy as np
 
 from ndfold.api.softmax import log_softmax
 from ndfold.array import Array, ArrayLike, expression
-from ndfold.expr import dtypes
-from ndfold.expr.dtypes import F64, I64
-from ndfold.expr.functions import equal, exp_nonpositive, maximum
-from ndfold.expr.indexing import broadcast_shapes, checked_axis
-from ndfold.expr.node import broadcast, cast, common_dtype, scalar, where
-from ndfold.expr.operations import indexed
+from ndfold.ir import dtypes
+from ndfold.ir.dtypes import F64, I64
+from ndfold.ir.functions import equal, exp_nonpositive, maximum
+from ndfold.ir.indexing import broadcast_shapes, checked_axis
+from ndfold.ir.node import broadcast, cast, common_dtype, scalar, where
+from ndfold.ir.operations import indexed
 from ndfold.reductions.apply import reduced
 from ndfold.reductions.entropies import CrossEntropy
 from ndfold.reductions.sums import Sum

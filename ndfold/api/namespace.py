@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ndfold.array import Array, ArrayLike, attribute, method
-from ndfold.expr import dtypes
-from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import MAX_RANK
+from ndfold.ir import dtypes
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import MAX_RANK
 
 __array_api_version__ = "2024.12"
 _VERSIONS = ("2021.12", "2022.12", "2023.12", __array_api_version__)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ndfold.array import Array, method
-from ndfold.expr.node import nodes
+from ndfold.ir.rewriting import nodes
+from ndfold.monitoring.summary import short_list
 from ndfold.plan.explain import html_table
-from ndfold.runtime.summary import short_list
 from ndfold.sizes import size_text
 from ndfold.storage.protocol import Stored
 

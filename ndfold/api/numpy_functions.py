@@ -28,11 +28,11 @@ from ndfold.api.long_tail import as_numpy_calls
 from ndfold.api.numpy_ufuncs import into, reduce
 from ndfold.api.reductions import Axis
 from ndfold.array import Array, ArrayLike, as_lazy, expression, method, wraps_arrays
-from ndfold.expr.dtypes import F64, floating, is_exact
-from ndfold.expr.indexing import checked_axes, checked_shape, volume
-from ndfold.expr.node import require
-from ndfold.runtime.execute import keep_values
-from ndfold.runtime.intake import numpy_array
+from ndfold.execution.computation import keep_values
+from ndfold.interop.intake import numpy_array
+from ndfold.ir.dtypes import F64, floating, is_exact
+from ndfold.ir.indexing import checked_axes, checked_shape, volume
+from ndfold.ir.node import require
 
 Function = Callable[..., Any]
 

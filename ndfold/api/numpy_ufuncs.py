@@ -12,16 +12,16 @@ from ndfold.api.creation import full
 from ndfold.api.reductions import Axis
 from ndfold.api.views import expand_dims, moveaxis
 from ndfold.array import Array, ArrayLike, as_lazy, delivered, expression, goes_first, method
-from ndfold.expr import node
-from ndfold.expr.dtypes import BOOL, supported
-from ndfold.expr.indexing import checked_axes
-from ndfold.expr.node import Expr, Operand, broadcast, coerce
-from ndfold.expr.operations import definite, narrowed, operate
-from ndfold.expr.ops import UFUNCS
+from ndfold.ir import node
+from ndfold.ir.dtypes import BOOL, supported
+from ndfold.ir.indexing import checked_axes
+from ndfold.ir.node import Expr, Operand, broadcast, coerce
+from ndfold.ir.operations import definite, narrowed, operate
+from ndfold.ir.ops import UFUNCS, Op
 from ndfold.reductions.products import matrix_product
 
 # Ufuncs that are an op of the table, applied to the dtypes that they resolve.
-_SAME_AS = {np.fabs: "absolute", np.degrees: "rad2deg", np.radians: "deg2rad", np.float_power: "power"}
+_SAME_AS = {np.fabs: Op.ABSOLUTE, np.degrees: Op.RAD2DEG, np.radians: Op.DEG2RAD, np.float_power: Op.POWER}
 _OPS = {ufunc: name for name, ufunc in UFUNCS.items()} | _SAME_AS
 _REDUCTIONS: dict[np.ufunc, Callable[..., Array]] = {
     np.add: reductions.sum,
@@ -44,7 +44,7 @@ def _called(ufunc: np.ufunc, given: list[Operand], dtype: Any, casting: Any) -> 
         types = [x.dtype if isinstance(x, Expr) else BOOL if type(x) is bool else type(x) for x in given]
         wanted = (*[None] * len(given), None if dtype is None else np.dtype(dtype))
         takes = ufunc.resolve_dtypes((*types, None), signature=wanted, casting=casting)
-        given = [coerce(x, supported(each), "scalar") for x, each in zip(given, takes, strict=False)]
+        given = [coerce(x, supported(each), Op.SCALAR) for x, each in zip(given, takes, strict=False)]
     return operate(_OPS[ufunc], *given)
 
 

@@ -11,18 +11,19 @@ import numpy as np
 
 from ndfold.api.reductions import Axis, mask_of
 from ndfold.array import Array, ArrayLike, expression, method
-from ndfold.expr import dtypes, node
-from ndfold.expr.dtypes import F64, I64, DType
-from ndfold.expr.functions import equal, isfinite
-from ndfold.expr.indexing import checked_axes, checked_axis, volume
-from ndfold.expr.node import Expr, apply, broadcast, cast, scalar
-from ndfold.expr.operations import indexed, squeeze, transpose
-from ndfold.expr.rearranging import reshape
+from ndfold.interop.intake import numpy_array
+from ndfold.ir import dtypes, node
+from ndfold.ir.dtypes import F64, I64, DType
+from ndfold.ir.functions import equal, isfinite
+from ndfold.ir.indexing import checked_axes, checked_axis, volume
+from ndfold.ir.node import Expr, apply, broadcast, cast, scalar
+from ndfold.ir.operations import indexed, squeeze, transpose
+from ndfold.ir.ops import Op
+from ndfold.ir.rearranging import reshape
 from ndfold.plan.domain import LARGE_BLOCK
 from ndfold.plan.layout import Layouts
 from ndfold.reductions import order
 from ndfold.reductions.apply import reduced
-from ndfold.runtime.intake import numpy_array
 
 MAX_QUANTILES = 2**14  # in one call; each has bins of its own
 _BINS = 2**18  # that one block counts in, over all its slices and ranks
@@ -44,7 +45,7 @@ def _neighbours(x: Expr, mask: Expr | None, axes: tuple[int, ...], q: Any) -> tu
     layout, kept = Layouts().of(x), [k for k in range(len(x.shape)) if k not in axes]
     slowest = max((layout.strides[k] for k in axes if x.shape[k] > 1), default=0)
     beside = min(volume(x.shape, [k for k in kept if 0 < layout.strides[k] < slowest]), _RUN)
-    together = max(beside, math.prod(min(layout.grain[k], x.shape[k]) for k in kept))
+    together = max(beside, math.prod(min(layout.storage_chunks[k], x.shape[k]) for k in kept))
     cut = any((layout.chunks[k] or x.shape[k]) < x.shape[k] for k in axes)
 
     def found(reduction: Any, added: int, *given: Expr) -> Expr:
@@ -101,7 +102,7 @@ def _quantiles(
         return Array(broadcast(scalar(np.nan, dtype), (*fractions.shape, *shape)))
     low, high, count = _neighbours(x, mask, axes, listed)
     position = order.position_of(_listed(listed), count)
-    part = position - apply("floor", position)
+    part = position - apply(Op.FLOOR, position)
     if name == "median":  # NumPy takes the mean of the two
         low, high = cast(low, dtype), cast(high, dtype)
         mean = node.where(isfinite(low + high), (low + high) / 2, low / 2 + high / 2)
@@ -213,4 +214,4 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) 
     index = node.where(index < 0, cast(index, I64) + scalar(data.shape[axis], I64), cast(index, I64))
     whole = [slice(None)] * axis
     given = [indexed(data, (*whole, slice(None), None)), indexed(index, (*whole, None))]
-    return Array(reduced(order.Picked(), given, None, axis, keepdims=False))
+    return Array(reduced(order.SliceView(), given, None, axis, keepdims=False))

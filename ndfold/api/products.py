@@ -14,8 +14,8 @@ from ndfold.api.creation import asarray
 from ndfold.api.rearranging import diagonal, together
 from ndfold.api.views import ALL, broadcast_to
 from ndfold.array import Array, ArrayLike, Result, delivered, expression, method
-from ndfold.expr.dtypes import BOOL
-from ndfold.expr.indexing import checked_axes
+from ndfold.ir.dtypes import BOOL
+from ndfold.ir.indexing import checked_axes
 
 Labels = list[Any]
 Term = tuple[Array, Labels]  # an array, and a different label for each of its axes

@@ -12,11 +12,11 @@ import numpy as np
 from ndfold.api.creation import ShapeLike, full
 from ndfold.api.views import Axes, broadcast_to, expand_dims, moveaxis, sliced
 from ndfold.array import Array, ArrayLike, as_lazy, expression, method
-from ndfold.expr import rearranging
-from ndfold.expr.indexing import Shape, checked_axis, checked_shape
-from ndfold.expr.node import cast, common_dtype
-from ndfold.runtime.bindings import Reshaped
-from ndfold.runtime.intake import numpy_array
+from ndfold.array.bindings import Reshaped
+from ndfold.interop.intake import numpy_array
+from ndfold.ir import rearranging
+from ndfold.ir.indexing import Shape, checked_axis, checked_shape
+from ndfold.ir.node import cast, common_dtype
 
 
 def _resolved(shape: ShapeLike, x: Array) -> Shape:

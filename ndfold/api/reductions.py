@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ndfold.array import Array, ArrayLike, Result, delivered, expression, method, operand
-from ndfold.expr.dtypes import C128, F64, bounds, is_exact, supported
-from ndfold.expr.node import Expr, Operand, broadcast, cast, coerce, common_dtype, require, scalar
+from ndfold.ir.dtypes import C128, F64, bounds, is_exact, supported
+from ndfold.ir.node import Expr, Operand, broadcast, cast, coerce, common_dtype, require, scalar
+from ndfold.ir.ops import Op
 from ndfold.reductions import conditions, entropies, extremes, moments, pairs, sums
 from ndfold.reductions.apply import included, reduced
 from ndfold.reductions.declaration import Reduction
@@ -201,7 +202,7 @@ def _pair(
     out: Result | None = None,
 ) -> Result:
     given: list[Operand] = [operand(x), operand(y, "y")]
-    inputs = [coerce(each, common_dtype(*given), "scalar") for each in given]
+    inputs = [coerce(each, common_dtype(*given), Op.SCALAR) for each in given]
     sparse, other = sorted(inputs, key=lambda each: not each.sparse)
     is_query = sparse.sparse and other.shape != sparse.shape and sparse.dtype.kind != "c"
     if is_query and issubclass(declaration, pairs.CosineSimilarity) and where is None and not skipna:

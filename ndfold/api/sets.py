@@ -19,8 +19,8 @@ from ndfold.api.delegating import (
 from ndfold.api.sorting import comparable
 from ndfold.array import Array, ArrayLike, as_lazy, expression
 from ndfold.errors import ImplicitComputeError, MemoryLimitError
-from ndfold.expr.dtypes import I64
-from ndfold.runtime.execute import keep_values
+from ndfold.execution.computation import keep_values
+from ndfold.ir.dtypes import I64
 from ndfold.runtime.scheduler import current
 from ndfold.settings import Settings
 from ndfold.sizes import size_text

@@ -6,9 +6,9 @@ import numpy as np
 
 from ndfold.api.reductions import Axis, mask_of
 from ndfold.array import ArrayLike, Result, delivered, expression, method
-from ndfold.expr import node
-from ndfold.expr.functions import exp_nonpositive, widened
-from ndfold.expr.node import Expr
+from ndfold.ir import node
+from ndfold.ir.functions import exp_nonpositive, widened
+from ndfold.ir.node import Expr
 from ndfold.reductions.apply import reduced
 from ndfold.reductions.entropies import InverseMass, LogMass, Peak
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from ndfold.api.delegating import array_of, chunk_bytes, chunked, slabs, taken_back
 from ndfold.array import Array, ArrayLike, method
-from ndfold.expr.dtypes import F32, I64, NARROW
-from ndfold.expr.indexing import checked_axis
-from ndfold.runtime.foreign import dask_array
+from ndfold.interop.dask_import import dask_array
+from ndfold.ir.dtypes import F32, I64, NARROW
+from ndfold.ir.indexing import checked_axis
 
 
 def comparable(x: ArrayLike) -> Array:

@@ -9,12 +9,13 @@ import numpy as np
 
 from ndfold.api.creation import ShapeLike
 from ndfold.array import Array, ArrayLike, attribute, expression, method
-from ndfold.expr.indexing import sparse_shape
-from ndfold.expr.node import node
-from ndfold.expr.operations import source
-from ndfold.runtime.execute import gathered, sparse_entries
-from ndfold.runtime.intake import numpy_array
-from ndfold.runtime.sparse.resolver import looks_sparse
+from ndfold.execution.computation import gathered, sparse_entries
+from ndfold.interop.intake import numpy_array
+from ndfold.ir.indexing import sparse_shape
+from ndfold.ir.node import node
+from ndfold.ir.operations import source
+from ndfold.ir.ops import Op
+from ndfold.sparse.resolver import looks_sparse
 from ndfold.storage.sparse.entries import Entries
 from ndfold.storage.sparse.interchange import from_columns
 from ndfold.storage.sparse.sources import Ordered, Sparse
@@ -129,13 +130,13 @@ def todense(x: ArrayLike) -> Array:
     array([0, 5, 0])
     """
     expr = expression(x)
-    return Array(node("dense", (expr,), expr.dtype, None, expr.shape))
+    return Array(node(Op.DENSE, (expr,), expr.dtype, None, expr.shape))
 
 
 def _nnz(x: Array) -> int:
     """How many values a sparse array stores. For the result of an operation, that takes a pass."""
     expr = expression(x)
-    if expr.op == "source" and isinstance(expr.attr, Ordered):
+    if expr.op is Op.SOURCE and isinstance(expr.attr, Ordered):
         return expr.attr.nnz
     if not looks_sparse(expr):
         raise AttributeError("nnz belongs to sparse arrays. For a dense one, use count_nonzero().")

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
-from ndfold.expr import dtypes, functions
-from ndfold.expr.dtypes import BOOL, DType
-from ndfold.expr.node import Expr, Operand, cast, const, imag, real, where
-from ndfold.expr.operations import definite, operate
-from ndfold.expr.ops import UFUNCS
+from ndfold.ir import dtypes, functions
+from ndfold.ir.dtypes import BOOL, DType
+from ndfold.ir.node import Expr, Operand, cast, const, imag, real, where
+from ndfold.ir.operations import definite, operate
+from ndfold.ir.ops import UFUNCS, Op
 from ndfold.reductions import declaration, totals
 
 _OFFERED = (
@@ -52,9 +52,9 @@ class Value(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Value:
         # `out` is how ``a += b`` arrives, which only rebinds the name here.
         in_place = isinstance(options.get("out", [None])[0], Value)
-        if method != "__call__" or len(options) > in_place or UFUNCS.get(ufunc.__name__) is not ufunc:
+        if method != "__call__" or len(options) > in_place or ufunc not in UFUNCS.values():
             raise TypeError(f"This use of {ufunc.__name__} cannot be compiled. {_OFFERED}")
-        return Value(operate(ufunc.__name__, *map(unwrapped, inputs)))
+        return Value(operate(Op(ufunc.__name__), *map(unwrapped, inputs)))
 
     def __array_function__(self, function: Callable[..., Any], types: Any, args: Any, options: Any) -> Value:
         if function is np.where and len(args) == 3:

@@ -8,8 +8,8 @@ import numpy as np
 
 from ndfold.api.creation import ShapeLike
 from ndfold.array import Array, ArrayLike, as_lazy, expression, method
-from ndfold.expr.indexing import broadcast_shapes, checked_axes, checked_axis, checked_shape
-from ndfold.expr.node import broadcast
+from ndfold.ir.indexing import broadcast_shapes, checked_axes, checked_axis, checked_shape
+from ndfold.ir.node import broadcast
 
 Axes = int | Sequence[int]
 ALL = slice(None)

@@ -12,31 +12,34 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ndfold.backends.machine import Buffer, Machine, StateLayout
+from ndfold.backends.interpreter import Buffer, Interpreter, StateLayout
 from ndfold.backends.protocol import Backend
 from ndfold.backends.schedule import Schedule, schedule
-from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Axes
-from ndfold.expr.node import Expr, node
-from ndfold.expr.program import ENTRIES, Program, flatten
+from ndfold.ir.attributes import Slot
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Axes
+from ndfold.ir.node import Expr, node
+from ndfold.ir.ops import Op
+from ndfold.ir.program import ENTRIES, Program, flatten
 
 Column = NDArray[Any]
 
 
 def column(name: Hashable, dtype: DType, axes: Axes) -> Expr:
     """An input, which is asked for by `name` when the program runs."""
-    return node("read", (), dtype, (name, axes))
+    return node(Op.READ, (), dtype, Slot(name, axes))
 
 
 class Columnwise:
     """Results that each have a value for every slice, or for every entry."""
 
     def __init__(self, results: Sequence[Expr], axes: Axes) -> None:
-        flat = flatten([node("output", (x,), x.dtype, (i, axes)) for i, x in enumerate(results)])
-        self.names = [i.attr[0] for i in flat.instructions if i.op == "read"]
+        flat = flatten([node(Op.OUTPUT, (x,), x.dtype, Slot(i, axes)) for i, x in enumerate(results)])
+        self.names = [i.attr.number for i in flat.instructions if i.op is Op.READ]
         numbers = iter(range(len(self.names)))
         numbered = (
-            i._replace(attr=(next(numbers), i.attr[1])) if i.op == "read" else i for i in flat.instructions
+            i._replace(attr=Slot(next(numbers), i.attr.axes)) if i.op is Op.READ else i
+            for i in flat.instructions
         )
         self._program, self._axes = Program(tuple(numbered), flat.results), axes
         self.dtypes = [x.dtype for x in results]
@@ -51,13 +54,17 @@ class Columnwise:
     ) -> list[Column]:
         """Without `offsets` there are no entries, or else `slices` is their number."""
         entries = slices * (self._axes == ENTRIES) if offsets is None else int(offsets[-1])
-        planned, workspace = self.schedule(backend, slices, entries), backend.site.workspace
+        planned, workspace = self.schedule(backend, slices, entries), backend.memory_space.workspace
         reads = [lambda _, spare, name=name: _as_tile(fetch(name), spare) for name in self.names]
         results = [np.empty(entries if self._axes == ENTRIES else slices, dtype) for dtype in self.dtypes]
         with workspace.scope():
             scratch = workspace.take((planned.scratch_bytes,))
-            machine = Machine(
-                planned, backend, StateLayout(), Buffer(scratch, backend.site.address(scratch)), offsets
+            interpreter = Interpreter(
+                planned,
+                backend,
+                StateLayout(),
+                Buffer(scratch, backend.memory_space.address(scratch)),
+                offsets,
             )
             tiles = (
                 [result.reshape((1, -1) if self._axes == ENTRIES else (-1, 1)) for result in results]
@@ -65,7 +72,7 @@ class Columnwise:
                 else []
             )
             if tiles:
-                machine.run((range(slices), range(entries)), (), tiles, reads)
+                interpreter.run((range(slices), range(entries)), (), tiles, reads)
         return results
 
 

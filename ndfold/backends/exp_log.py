@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ndfold.expr.dtypes import F32, F64, I32, I64, DType
-from ndfold.expr.functions import equal
-from ndfold.expr.node import Expr, Operand, bitcast, cast, coerce, elementwise, where
+from ndfold.ir.dtypes import F32, F64, I32, I64, DType
+from ndfold.ir.functions import equal
+from ndfold.ir.node import Expr, Operand, bitcast, cast, coerce, elementwise, where
+from ndfold.ir.ops import Op
 
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436")
 _HALF_LN2 = 0.3466
@@ -53,7 +54,7 @@ def _economised(series: Sequence[Fraction], low: float, high: float, terms: int)
 
 
 def _multiply_add(a: Expr, b: Operand, c: Operand) -> Expr:
-    return elementwise("multiply_add", [a, coerce(b, a.dtype), coerce(c, a.dtype)], a.dtype)
+    return elementwise(Op.MULTIPLY_ADD, [a, coerce(b, a.dtype), coerce(c, a.dtype)], a.dtype)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -138,8 +139,8 @@ def log_finite(x: Expr) -> Expr:
 
 def log_finite_avx512(x: Expr) -> Expr:
     """For float32. Its instructions take any number apart, with a mantissa from 3/4 to 3/2."""
-    m = elementwise("getmant", [x], F32)
-    n = elementwise("getexp", [x], F32) - elementwise("getexp", [m], F32)
+    m = elementwise(Op.GETMANT, [x], F32)
+    n = elementwise(Op.GETEXP, [x], F32) - elementwise(Op.GETEXP, [m], F32)
     return _multiply_add(where(n < -256, -256.0, n), math.log(2), _log_near_one(m, 1 / 5))
 
 

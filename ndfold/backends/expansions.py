@@ -8,9 +8,10 @@ import ml_dtypes
 import numpy as np
 
 from ndfold.backends import exp_log
-from ndfold.expr.dtypes import BF16, BOOL, E5M2, E8M0, F16, F32, FLOAT8, NARROW, U16, U32, DType, unsigned
-from ndfold.expr.functions import equal, isnan, maximum, minimum, not_equal
-from ndfold.expr.node import Expr, bitcast, cast, const, elementwise, where
+from ndfold.ir.dtypes import BF16, BOOL, E5M2, E8M0, F16, F32, FLOAT8, NARROW, U16, U32, DType, unsigned
+from ndfold.ir.functions import equal, isnan, maximum, minimum, not_equal
+from ndfold.ir.node import Expr, bitcast, cast, const, elementwise, where
+from ndfold.ir.ops import Op
 
 
 def by_kind(**templates: str) -> dict[str, str]:
@@ -18,19 +19,19 @@ def by_kind(**templates: str) -> dict[str, str]:
     return {letter: template for kinds, template in templates.items() for letter in kinds}
 
 
-def has_rule(templates: Mapping[str, Mapping[str, str]], op: str, takes: tuple[DType, ...]) -> bool:
+def has_rule(templates: Mapping[Op, Mapping[str, str]], op: Op, takes: tuple[DType, ...]) -> bool:
     """Whether a generator with these templates, helped by the expansions, can emit an op."""
     if len(set(takes)) > 1 or takes[0] in NARROW:
         return False
     return takes[0].kind in templates.get(op, {}) or takes[0].kind in EXPANSIONS.get(op, {})
 
 
-def _shift(op: str, x: Expr, count: Expr) -> Expr:
+def _shift(op: Op, x: Expr, count: Expr) -> Expr:
     """As in NumPy, a count that is negative or past the width shifts every bit out."""
     width = 8 * x.dtype.itemsize
     count = cast(count, unsigned(x.dtype))
     shifted = elementwise(op, [x, cast(minimum(count, width - 1), x.dtype)], x.dtype)
-    return shifted if op == "shift_down" and x.dtype.kind == "i" else where(count < width, shifted, 0)
+    return shifted if op is Op.SHIFT_DOWN and x.dtype.kind == "i" else where(count < width, shifted, 0)
 
 
 def _sign(x: Expr) -> Expr:
@@ -41,43 +42,43 @@ def _never(x: Expr) -> Expr:
     return const(False, BOOL)
 
 
-_RULES: list[tuple[str, str, Callable[..., Expr]]] = [
-    ("positive conjugate", "fiu", lambda x: x),
-    ("floor ceil trunc", "iub", lambda x: x),
-    ("absolute", "ub", lambda x: x),
-    ("absolute", "i", lambda x: maximum(x, -x)),
-    ("square", "fiu", lambda x: x * x),
-    ("reciprocal", "f", lambda x: 1 / x),
-    ("sign", "fiu", _sign),
+_RULES: list[tuple[list[Op], str, Callable[..., Expr]]] = [
+    ([Op.POSITIVE, Op.CONJUGATE], "fiu", lambda x: x),
+    ([Op.FLOOR, Op.CEIL, Op.TRUNC], "iub", lambda x: x),
+    ([Op.ABSOLUTE], "ub", lambda x: x),
+    ([Op.ABSOLUTE], "i", lambda x: maximum(x, -x)),
+    ([Op.SQUARE], "fiu", lambda x: x * x),
+    ([Op.RECIPROCAL], "f", lambda x: 1 / x),
+    ([Op.SIGN], "fiu", _sign),
     # The inner choice is one instruction on x86, and takes b whenever either is NaN.
-    ("maximum", "f", lambda a, b: where(isnan(a), a, where(a > b, a, b))),
-    ("minimum", "f", lambda a, b: where(isnan(a), a, where(a < b, a, b))),
-    ("fmax", "f", lambda a, b: where(isnan(b), a, where(a > b, a, b))),
-    ("fmin", "f", lambda a, b: where(isnan(b), a, where(a < b, a, b))),
-    ("isinf", "f", lambda x: equal(abs(x), np.inf)),
-    ("isfinite", "f", lambda x: abs(x) < np.inf),
-    ("isnan isinf", "iub", _never),
-    ("isfinite", "iub", lambda x: const(True, BOOL)),
-    ("invert", "b", lambda x: x ^ True),
-    ("invert", "iu", lambda x: x ^ -const(1, x.dtype)),
-    ("logical_not", "fiub", lambda x: ~cast(x, BOOL)),
-    ("logical_and", "fiub", lambda a, b: cast(a, BOOL) & cast(b, BOOL)),
-    ("logical_or", "fiub", lambda a, b: cast(a, BOOL) | cast(b, BOOL)),
-    ("logical_xor", "fiub", lambda a, b: cast(a, BOOL) ^ cast(b, BOOL)),
-    ("left_shift", "iu", lambda x, count: _shift("shift_up", x, count)),
-    ("right_shift", "iu", lambda x, count: _shift("shift_down", x, count)),
-    ("exp", "f", exp_log.exp),
-    ("exp_nonpositive", "f", exp_log.exp_nonpositive),
-    ("log_finite", "f", exp_log.log_finite),
-    ("log", "f", exp_log.log),
-    ("log2", "f", exp_log.log2),
-    ("log1p", "f", exp_log.log1p),
+    ([Op.MAXIMUM], "f", lambda a, b: where(isnan(a), a, where(a > b, a, b))),
+    ([Op.MINIMUM], "f", lambda a, b: where(isnan(a), a, where(a < b, a, b))),
+    ([Op.FMAX], "f", lambda a, b: where(isnan(b), a, where(a > b, a, b))),
+    ([Op.FMIN], "f", lambda a, b: where(isnan(b), a, where(a < b, a, b))),
+    ([Op.ISINF], "f", lambda x: equal(abs(x), np.inf)),
+    ([Op.ISFINITE], "f", lambda x: abs(x) < np.inf),
+    ([Op.ISNAN, Op.ISINF], "iub", _never),
+    ([Op.ISFINITE], "iub", lambda x: const(True, BOOL)),
+    ([Op.INVERT], "b", lambda x: x ^ True),
+    ([Op.INVERT], "iu", lambda x: x ^ -const(1, x.dtype)),
+    ([Op.LOGICAL_NOT], "fiub", lambda x: ~cast(x, BOOL)),
+    ([Op.LOGICAL_AND], "fiub", lambda a, b: cast(a, BOOL) & cast(b, BOOL)),
+    ([Op.LOGICAL_OR], "fiub", lambda a, b: cast(a, BOOL) | cast(b, BOOL)),
+    ([Op.LOGICAL_XOR], "fiub", lambda a, b: cast(a, BOOL) ^ cast(b, BOOL)),
+    ([Op.LEFT_SHIFT], "iu", lambda x, count: _shift(Op.SHIFT_UP, x, count)),
+    ([Op.RIGHT_SHIFT], "iu", lambda x, count: _shift(Op.SHIFT_DOWN, x, count)),
+    ([Op.EXP], "f", exp_log.exp),
+    ([Op.EXP_NONPOSITIVE], "f", exp_log.exp_nonpositive),
+    ([Op.LOG_FINITE], "f", exp_log.log_finite),
+    ([Op.LOG], "f", exp_log.log),
+    ([Op.LOG2], "f", exp_log.log2),
+    ([Op.LOG1P], "f", exp_log.log1p),
 ]
 
 # By op, then by the kind of its arguments.
-EXPANSIONS: dict[str, dict[str, Callable[..., Expr]]] = {}
+EXPANSIONS: dict[Op, dict[str, Callable[..., Expr]]] = {}
 for _ops, _kinds, _rule in _RULES:
-    for _op in _ops.split():
+    for _op in _ops:
         EXPANSIONS.setdefault(_op, {}).update(dict.fromkeys(_kinds, _rule))
 
 

@@ -7,16 +7,16 @@ import platform
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ndfold.backends.site import HOST, Site
-from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Shape
-from ndfold.expr.program import Instruction
+from ndfold.backends.memory_space import HOST, MemorySpace
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Shape
+from ndfold.ir.program import Instruction
 
 if TYPE_CHECKING:
-    from ndfold.backends.schedule import Sweep
+    from ndfold.backends.schedule import FusedLoop
 
 
-class Place(NamedTuple):
+class Address(NamedTuple):
     """Where a tile is: `offset` bytes past the address that `base` has for the current block."""
 
     base: int
@@ -26,7 +26,7 @@ class Place(NamedTuple):
 OFFSETS = -(2**40)  # among places, the key of a ragged block's offsets
 
 Launch = Callable[["array.array[int]"], None]  # takes the address of each base
-Call = tuple[Launch, Sequence[Place]]  # with each of its bases as a place among another launch's
+Call = tuple[Launch, Sequence[Address]]  # with each of its bases as a place among another launch's
 
 
 class Recorder(Protocol):
@@ -56,7 +56,7 @@ class Backend:
     block_elements: int  # the size of block that suits it
     resident_block_elements = 0  # if larger, the size for data that is on its device already
     generates_code = False
-    site: Site = HOST
+    memory_space: MemorySpace = HOST
 
     def obstacle(self) -> str | None:
         """Why it cannot run here, if it cannot."""
@@ -77,17 +77,17 @@ class Backend:
     def compiles(self, instruction: Instruction, takes: tuple[DType, ...]) -> bool:
         return False
 
-    def spare_bytes(self, sweep: Sweep, block: Shape) -> int:
+    def spare_bytes(self, fused_loop: FusedLoop, block: Shape) -> int:
         """What a sweep takes from the workspace while it runs."""
         return 0
 
-    def sources(self, sweep: Sweep, shape: Shape) -> list[str]:
+    def sources(self, fused_loop: FusedLoop, shape: Shape) -> list[str]:
         """The code that it generates for a sweep. This works even where the backend cannot run."""
         return []
 
     def recorder(self) -> Recorder | None:
         return None
 
-    def bind(self, sweeps: Sequence[Sweep], shape: Shape, places: dict[int, Place]) -> Launch:
-        """A function that runs `sweeps`, in order, on blocks of this shape."""
+    def bind(self, fused_loops: Sequence[FusedLoop], shape: Shape, places: dict[int, Address]) -> Launch:
+        """A function that runs `fused_loops`, in order, on blocks of this shape."""
         raise NotImplementedError

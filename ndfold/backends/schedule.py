@@ -14,28 +14,29 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from ndfold.backends import bulk
+from ndfold.backends import library
 from ndfold.backends.numpy.evaluate import elementwise_bytes, fold_bytes
 from ndfold.backends.protocol import Backend
 from ndfold.backends.workspace import aligned
-from ndfold.expr.indexing import Axes, Shape, volume
-from ndfold.expr.program import ENTRIES, SLICES, Instruction, Program, varying_axes
+from ndfold.ir.indexing import Axes, Shape, volume
+from ndfold.ir.ops import Op
+from ndfold.ir.program import ENTRIES, SLICES, Instruction, Program, varying_axes
 
-SCALARS = ("const", "scalar", "size")
-RESULTS = ("output", "keep")
+SCALARS = (Op.CONST, Op.SCALAR, Op.SIZE)
+RESULTS = (Op.OUTPUT, Op.KEEP)
 
 # Costs are in vector instructions. A value dearer than RECOMPUTE_COST is computed in one sweep
 # and stored for the others. The limits keep compile times short and running values in
 # registers.
 RECOMPUTE_COST = 12
-SWEEP_COST = 240
-SWEEP_FOLDS = 16
-SWEEP_TILES, SWEEP_ELEMENTS = 16, 2**22  # of full-size inputs, each of which needs a buffer at once
-_COSTS = {"exp": 20, "exp_nonpositive": 15, "log": 25, "log_finite": 20, "log2": 25, "log1p": 30}
+LOOP_COST = 240
+LOOP_FOLDS = 16
+LOOP_TILES, LOOP_ELEMENTS = 16, 2**22  # of full-size inputs, each of which needs a buffer at once
+_COSTS = {Op.EXP: 20, Op.EXP_NONPOSITIVE: 15, Op.LOG: 25, Op.LOG_FINITE: 20, Op.LOG2: 25, Op.LOG1P: 30}
 
 
-class Sweep(NamedTuple):
-    """`body` loads with the op `tile`, and takes arguments by number in `index` and `scalar`."""
+class FusedLoop(NamedTuple):
+    """One compiled loop. Its `body` takes its `operands`, `indices` and `scalars` by number."""
 
     body: tuple[Instruction, ...]
     stores: tuple[tuple[int, int], ...]  # (position in the body, operand)
@@ -49,7 +50,7 @@ class Sweep(NamedTuple):
 
 
 # A sweep, or the positions of a read, of a NumPy op or of the parts of a NumPy fold.
-Step = Sweep | tuple[int, ...]
+Step = FusedLoop | tuple[int, ...]
 
 
 class Schedule(NamedTuple):
@@ -65,11 +66,11 @@ class Schedule(NamedTuple):
     def native(self) -> bool:
         """Whether it leaves nothing to NumPy."""
         code = self.program.instructions
-        return all(isinstance(step, Sweep) or code[step[0]].op == "read" for step in self.steps)
+        return all(isinstance(step, FusedLoop) or code[step[0]].op is Op.READ for step in self.steps)
 
 
 def cost(instructions: Iterable[Instruction]) -> int:
-    return sum([_COSTS.get(op, op not in SCALARS) for op, _, _, _ in instructions])
+    return sum([_COSTS.get(op, op not in (*SCALARS, Op.PARAMETER)) for op, _, _, _ in instructions])
 
 
 @dataclass
@@ -94,11 +95,11 @@ class _Scheduler:
         self.code = code = program.instructions
         self.axes, self.ragged = varying_axes(program, ragged), ragged
         self.compiled = [
-            i.op not in ("read", "state", "bulk")
+            i.op not in (Op.READ, Op.STATE, Op.LIBRARY)
             and backend.compiles(i, tuple([code[a].dtype for a in i.args]))
             for i in code
         ]
-        self.anchors = {n for n, i in enumerate(code) if not self.compiled[n] or i.op in ("fold", *RESULTS)}
+        self.anchors = {n for n, i in enumerate(code) if not self.compiled[n] or i.op in (Op.FOLD, *RESULTS)}
         for n, instruction in enumerate(code):
             for arg in instruction.args:
                 hoisted = code[arg].args and self.axes[arg] != self.space(n)
@@ -115,15 +116,15 @@ class _Scheduler:
     def space(self, n: int) -> Axes:
         """The axes of the loop that computes a value."""
         instruction = self.code[n]
-        if instruction.op != "fold" or not instruction.attr[1]:
+        if instruction.op is not Op.FOLD or not instruction.attr.axes:
             return self.axes[n]
-        return ENTRIES if self.ragged else self.axes[n] | instruction.attr[1]
+        return ENTRIES if self.ragged else self.axes[n] | instruction.attr.axes
 
     def cost(self, values: set[int]) -> int:
         return cost([self.code[n] for n in values])
 
     def samples(self, n: int) -> bool:
-        return self.code[n].op == "fold" and self.code[n].attr[0] == "sample" and not self.ragged
+        return self.code[n].op is Op.FOLD and self.code[n].attr.name == "sample" and not self.ragged
 
     def in_order(self) -> list[int]:
         """The anchors. Samples and what follows from them go first, so that other folds can join those."""
@@ -142,17 +143,17 @@ class _Scheduler:
         units: dict[object, list[int]] = defaultdict(list)  # the parts of a fold stay together
         for n in self.in_order():
             op, args, _, attr = self.code[n]
-            if op not in ("read", "state"):
-                units[(args, attr[:-1]) if op in ("fold", "bulk") else n].append(n)
+            if op not in (Op.READ, Op.STATE):
+                units[(args, attr._replace(part=0)) if op in (Op.FOLD, Op.LIBRARY) else n].append(n)
         groups: list[_Group] = []
         placed: dict[int, int] = {}
         for members in units.values():
             first = members[0]
             body = self.cones[first] | set(members)
-            reduced = self.code[first].attr[1] if self.code[first].op == "fold" else None
+            reduced = self.code[first].attr.axes if self.code[first].op is Op.FOLD else None
             folds = len(members) if reduced is not None else 0
             earliest = max(
-                (placed[a] + (self.code[a].op == "fold") for a in self.needs(body) if a in placed), default=0
+                (placed[a] + (self.code[a].op is Op.FOLD) for a in self.needs(body) if a in placed), default=0
             )
             for number in range(earliest, len(groups)) if self.compiled[first] else ():
                 group = groups[number]
@@ -160,8 +161,8 @@ class _Scheduler:
                     group.compiled
                     and (group.axes, group.samples) == (self.space(first), self.samples(first))
                     and (reduced is None or group.reduced in (None, reduced))
-                    and group.cost + self.cost(body - group.body) <= SWEEP_COST
-                    and group.folds + folds <= SWEEP_FOLDS
+                    and group.cost + self.cost(body - group.body) <= LOOP_COST
+                    and group.folds + folds <= LOOP_FOLDS
                     and sum(self.axes[a] == group.axes for a in self.needs(group.body | body))
                     <= self.most_tiles
                 ):
@@ -180,22 +181,22 @@ class _Scheduler:
             placed.update(dict.fromkeys(members, number))
         return groups
 
-    def sweep(self, group: _Group, stored: list[int]) -> Sweep:
+    def fused_loop(self, group: _Group, stored: list[int]) -> FusedLoop:
         operands = sorted(self.needs(group.body))
-        body = [Instruction("tile", (), self.code[n].dtype, k) for k, n in enumerate(operands)]
+        body = [Instruction(Op.TILE, (), self.code[n].dtype, k) for k, n in enumerate(operands)]
         local = {n: k for k, n in enumerate(operands)}
         indices: list[tuple[int, Instruction]] = []
         scalars: list[Instruction] = []
         for n in sorted(group.body):
             op, args, dtype, attr = instruction = self.code[n]
-            if op == "index":
-                attr = len(indices)
+            if op is Op.INDEX:
+                op, attr = Op.COUNTER, len(indices)
                 indices.append((n, instruction))
-            elif op in ("scalar", "size"):
-                op, attr = "scalar", len(scalars)
+            elif op in (Op.SCALAR, Op.SIZE):
+                op, attr = Op.PARAMETER, len(scalars)
                 scalars.append(instruction)
-            elif op == "fold":
-                attr = attr[0], attr[2]
+            elif op is Op.FOLD:
+                attr = attr._replace(axes=frozenset())  # so that one kernel serves any axes
             elif op in RESULTS:
                 local[n] = local[args[0]]
                 continue
@@ -205,7 +206,7 @@ class _Scheduler:
         tiles = tuple((n, self.axes[n]) for n in operands + stored)
         reduced = group.reduced or frozenset()
         by_slice = self.ragged and group.axes == ENTRIES and any(axes == SLICES for _, axes in tiles)
-        return Sweep(
+        return FusedLoop(
             tuple(body),
             stores,
             tiles,
@@ -222,7 +223,7 @@ class _Scheduler:
 def schedule(program: Program, block: Shape, backend: Backend, ragged: bool = False) -> Schedule:
     usual = max(math.prod(block), 1) * 2**20 // max(backend.block_elements, 2**20)  # a device has more room
     scheduler = _Scheduler(
-        program, backend, ragged, min(max(SWEEP_ELEMENTS // (usual + 1) + 1, 4), SWEEP_TILES)
+        program, backend, ragged, min(max(LOOP_ELEMENTS // (usual + 1) + 1, 4), LOOP_TILES)
     )
     code, groups = scheduler.code, scheduler.groups()
     needs = [scheduler.needs(group.body) for group in groups]
@@ -238,28 +239,28 @@ def schedule(program: Program, block: Shape, backend: Backend, ragged: bool = Fa
         return free[scheduler.axes[n], code[n].dtype.itemsize]
 
     for number, (group, needed) in enumerate(zip(groups, needs, strict=True)):
-        reads = [n for n in sorted(needed) if code[n].op == "read" and n not in offsets]
+        reads = [n for n in sorted(needed) if code[n].op is Op.READ and n not in offsets]
         stored = [n for n in group.members if n in last_use or code[n].op in RESULTS]
         for n in reads + stored:
-            if code[n].op != "keep":
+            if code[n].op is not Op.KEEP:
                 if not slots(n):
                     slots(n).append(end)
                     end += aligned(volume(block, scheduler.axes[n]) * code[n].dtype.itemsize)
                 offsets[n] = slots(n).pop()
         steps += [(n,) for n in reads]
-        steps.append(step := scheduler.sweep(group, stored) if group.compiled else tuple(group.members))
+        steps.append(step := scheduler.fused_loop(group, stored) if group.compiled else tuple(group.members))
         first, elements = code[group.members[0]], volume(block, group.axes)
         takes = tuple(code[a].dtype for a in first.args)
-        if isinstance(step, Sweep):
+        if isinstance(step, FusedLoop):
             spare = max(spare, backend.spare_bytes(step, block))
-        elif first.op == "bulk":
-            largest = volume(block, scheduler.axes[first.args[0]] | first.attr[1])
+        elif first.op is Op.LIBRARY:
+            largest = volume(block, scheduler.axes[first.args[0]] | first.attr.folded)
             sizes = [dtype.itemsize for dtype in takes]
-            allocated = max(allocated, bulk.working_bytes(first.attr[0], largest, sizes, elements))
+            allocated = max(allocated, library.working_bytes(first.attr.name, largest, sizes, elements))
         elif group.folds:
-            spare = max(spare, fold_bytes(first.attr[0], takes, elements, backend.site))
+            spare = max(spare, fold_bytes(first.attr.name, takes, elements, backend.memory_space))
         else:
-            spare = max(spare, elementwise_bytes(first, takes, elements, backend.site))
+            spare = max(spare, elementwise_bytes(first, takes, elements, backend.memory_space))
         for n in sorted(needed):
             if last_use[n] == number and n in offsets:
                 slots(n).append(offsets[n])

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Shape
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Shape
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 KEPT_BYTES = 2**26  # a larger arena is given back after each cycle, rather than held while idle

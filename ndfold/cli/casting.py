@@ -12,8 +12,8 @@ import numpy as np
 import ndfold as nf
 from ndfold.array import expression
 from ndfold.cli import files
-from ndfold.expr import dtypes
-from ndfold.expr.node import require
+from ndfold.ir import dtypes
+from ndfold.ir.node import require
 from ndfold.storage.formats import cf
 from ndfold.storage.formats.units import is_time, text
 from ndfold.storage.variables import Variable

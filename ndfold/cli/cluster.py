@@ -11,7 +11,7 @@ import yaml
 import ndfold as nf
 from ndfold.cli.arguments import Parser
 from ndfold.cli.terminal import table
-from ndfold.runtime.clusters import values
+from ndfold.cluster import values
 
 
 def _override(text: str) -> tuple[str, Any]:

@@ -12,8 +12,8 @@ from ndfold.array import expression
 from ndfold.cli import casting, files, merging
 from ndfold.cli.arguments import Parser, add_settings
 from ndfold.errors import FormatError
-from ndfold.expr.node import Expr
-from ndfold.runtime.saving import Contents
+from ndfold.execution.saving import Contents
+from ndfold.ir.node import Expr
 from ndfold.storage.comparing import agreed
 from ndfold.storage.formats import Detail, Groups, Opaque, OpaqueTensor, cf, dispatch, replacing
 from ndfold.storage.protocol import Description

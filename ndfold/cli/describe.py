@@ -14,7 +14,7 @@ from ndfold.cli.distributions import Asked
 from ndfold.cli.figures import Described, Row, described, listed
 from ndfold.cli.formatting import cell, percentile, shape_text, strict_json
 from ndfold.cli.terminal import note, shortened, sparkline, table
-from ndfold.expr.indexing import volume
+from ndfold.ir.indexing import volume
 from ndfold.storage.location import Location
 from ndfold.storage.publish import published
 

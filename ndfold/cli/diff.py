@@ -12,7 +12,7 @@ from ndfold.cli.arguments import Parser, add_settings
 from ndfold.cli.differences import Difference, Tensor, sizes
 from ndfold.cli.formatting import cell, counted, shape_text, strict_json
 from ndfold.cli.terminal import note, shortened, table
-from ndfold.expr.operations import source
+from ndfold.ir.operations import source
 from ndfold.storage.comparing import disagreement
 from ndfold.storage.formats import Detail, Opaque, OpaqueTensor
 from ndfold.storage.matching import Variables

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ndfold as nf
-from ndfold.expr.dtypes import is_exact
+from ndfold.ir.dtypes import is_exact
 from ndfold.storage.variables import Variable
 
 

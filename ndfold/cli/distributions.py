@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 import ndfold as nf
 from ndfold.array import expression
 from ndfold.cli.terminal import note, shortened
-from ndfold.expr.dtypes import is_exact
-from ndfold.expr.indexing import Axes, volume
-from ndfold.runtime.execute import gathered, sparse_entries
+from ndfold.execution.computation import gathered, sparse_entries
+from ndfold.ir.dtypes import is_exact
+from ndfold.ir.indexing import Axes, volume
 
 # Interquartile ranges beyond a quartile. For a normal distribution that is 28 standard deviations,
 # which leaves room for the heavy tails of healthy weights.

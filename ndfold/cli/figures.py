@@ -14,8 +14,9 @@ import ndfold as nf
 from ndfold.api.describe import statistics
 from ndfold.array import expression
 from ndfold.cli.distributions import Asked, distributions
-from ndfold.expr.indexing import MAX_RANK, MAX_SIZE, Axes, Shape, volume
-from ndfold.expr.operations import source
+from ndfold.ir.indexing import MAX_RANK, MAX_SIZE, Axes, Shape, volume
+from ndfold.ir.operations import source
+from ndfold.ir.ops import Op
 from ndfold.storage.joined import Joined
 
 Figures = dict[str, Any]
@@ -89,7 +90,7 @@ def _alike(tensors: dict[str, nf.Array]) -> list[list[str]]:
     groups = defaultdict(list)
     for name, x in tensors.items():
         expr = expression(x)
-        plain = expr.op == "source" and not (expr.attr.sparse or expr.attr.grain)
+        plain = expr.op is Op.SOURCE and not (expr.attr.sparse or expr.attr.storage_chunks)
         fits = x.size > 1 and x.ndim < MAX_RANK
         groups[(x.shape, x.dtype, expr.attr.strides) if plain and fits else name].append(name)
     return list(groups.values())

@@ -16,7 +16,7 @@ from ndfold.api.files import arrays_of, locations
 from ndfold.array import expression
 from ndfold.cli.arguments import Parser, storage_option
 from ndfold.cli.terminal import note
-from ndfold.runtime.saving import Contents
+from ndfold.execution.saving import Contents
 from ndfold.storage import matching
 from ndfold.storage.formats import Detail, raw
 from ndfold.storage.formats.tables import stem

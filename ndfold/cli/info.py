@@ -14,7 +14,7 @@ from ndfold.backends.protocol import Backend
 from ndfold.cli.arguments import Parser, add_settings
 from ndfold.cli.terminal import table
 from ndfold.runtime import scheduler
-from ndfold.runtime.selection import cluster_obstacle
+from ndfold.runtime.backend_choice import cluster_obstacle
 from ndfold.settings import Settings, origins
 from ndfold.sizes import size_text
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from ndfold.cli import files
 from ndfold.errors import FormatError
-from ndfold.expr.indexing import Shape
-from ndfold.runtime.saving import Contents
+from ndfold.execution.saving import Contents
+from ndfold.ir.indexing import Shape
 from ndfold.storage.comparing import same_values
 from ndfold.storage.formats import Asked, Detail, Groups, Members, dispatch
 from ndfold.storage.formats.units import text

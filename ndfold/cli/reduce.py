@@ -15,9 +15,9 @@ import ndfold as nf
 from ndfold.api.reductions import REDUCTIONS, Axis
 from ndfold.cli import files
 from ndfold.cli.arguments import Parser, add_settings, axes, check_axes, fractions, number
-from ndfold.expr.dtypes import F16, NARROW
+from ndfold.ir.dtypes import F16, NARROW
 from ndfold.reductions.conditions import CONDITIONS
-from ndfold.runtime.sparse.resolver import LARGEST_CHECK
+from ndfold.sparse.resolver import LARGEST_CHECK
 from ndfold.storage.formats.dispatch import written_as
 from ndfold.storage.location import Location
 

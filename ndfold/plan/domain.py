@@ -10,7 +10,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ndfold.expr.indexing import MAX_RANK, Axes, Picks, Shape, axes_of, volume
+from ndfold.ir.indexing import MAX_RANK, Axes, IndexMap, Shape, axes_of, volume
 from ndfold.plan.layout import Layout
 
 # The most that a block grows to, in elements, to hold whole slices. Vocabularies are smaller.
@@ -45,7 +45,7 @@ class Domain:
         self,
         shape: Shape,
         reduced: Sequence[int],
-        kept: Picks,
+        kept: IndexMap,
         layout: Layout,
         factors: Sequence[Axes] = (),
         uncut: Sequence[int] = (),
@@ -82,14 +82,16 @@ class Domain:
         run = min(volume(lengths, faster - whole), _shortest_run(volume(lengths, used)))
         sizes = [math.prod(max(lengths[a], 1) for a in whole & axes) for axes in (*self.spaces, *added)]
         # Stored chunks are read whole, so a block must also span one along the other axes.
-        grain = [min(length, n) for length, n in zip(layout.grain, shape, strict=True)]
-        spanned = volume(grain, [k for k, p in enumerate(kept) if p.axis is not None and p.axis not in whole])
+        storage_chunks = [min(length, n) for length, n in zip(layout.storage_chunks, shape, strict=True)]
+        spanned = volume(
+            storage_chunks, [k for k, p in enumerate(kept) if p.axis is not None and p.axis not in whole]
+        )
         if factors:  # a small factor may be read whole, and any other must leave room for several rows
             spaces = (*self.spaces, *added)
             rows = (1 if s <= whole and not uncut else _ROWS * JOINT_BLOCK // LARGE_BLOCK for s in spaces)
             fits = max(map(operator.mul, sizes, rows)) <= JOINT_BLOCK
-        elif math.prod(grain) > 1:
-            fits = max(sizes) * spanned <= max(JOINT_BLOCK // 4, math.prod(grain))
+        elif math.prod(storage_chunks) > 1:
+            fits = max(sizes) * spanned <= max(JOINT_BLOCK // 4, math.prod(storage_chunks))
         else:
             fits = max(sizes) * run <= LARGE_BLOCK
         if not fits or sum(n != 1 for n in lengths) > MAX_RANK:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from html import escape
 
 from ndfold.backends.discovery import named
-from ndfold.backends.schedule import Sweep
-from ndfold.expr.indexing import Shape
+from ndfold.backends.schedule import FusedLoop
+from ndfold.ir.indexing import Shape
 from ndfold.plan.planner import Plan
 from ndfold.sizes import size_text
-from ndfold.storage.pieces import Lazy
+from ndfold.storage.pieces import DaskSource
 from ndfold.storage.sparse.sources import Sparse
 
 
@@ -150,7 +150,9 @@ def explain(
 
 def delegated(sources: Iterable[object]) -> tuple[str, ...]:
     """What dask.array does to give these sources their values."""
-    return tuple(dict.fromkeys(step for each in sources if isinstance(each, Lazy) for step in each.steps))
+    return tuple(
+        dict.fromkeys(step for each in sources if isinstance(each, DaskSource) for step in each.steps)
+    )
 
 
 def _kernels(plan: Plan) -> tuple[str, ...]:
@@ -158,7 +160,7 @@ def _kernels(plan: Plan) -> tuple[str, ...]:
     for work, _ in plan.passes:
         routine = work.routine
         for step in (*routine.each_block.steps, *routine.merge.steps, *routine.finish.steps):
-            found += named(plan.backend).sources(step, routine.block) if isinstance(step, Sweep) else []
+            found += named(plan.backend).sources(step, routine.block) if isinstance(step, FusedLoop) else []
     return tuple(dict.fromkeys(found))
 
 

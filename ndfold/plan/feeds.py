@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Box, Picks, Shape, axes_of, dense_strides, footprint, volume
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Box, IndexMap, Shape, axes_of, dense_strides, footprint, volume
+from ndfold.ir.ops import Op
 from ndfold.storage.pieces import Cuts, overlaps
 from ndfold.storage.protocol import Stored
 
 if TYPE_CHECKING:
-    from ndfold.plan.passes import Routine
+    from ndfold.plan.passes import BlockProgram
 
 WINDOW = 2**20  # the most elements that are read at once in order to pick some of them
 
@@ -28,7 +29,7 @@ Touched = Iterator[tuple[int, Box]]
 
 
 @dataclass(eq=False)
-class Feed(Stored):
+class VirtualSource(Stored):
     shape: Shape
     dtype: DType
     parts: tuple[int, ...]
@@ -43,7 +44,7 @@ class Feed(Stored):
 
 
 @dataclass(eq=False)
-class Concatenated(Feed):
+class Concatenated(VirtualSource):
     axis: int
     cuts: Cuts
 
@@ -52,7 +53,7 @@ class Concatenated(Feed):
 
 
 @dataclass(eq=False)
-class Regrouped(Feed):
+class Regrouped(VirtualSource):
     """See `Regroup`. A second part lists positions. A stored chunk spans `chunk` flat positions."""
 
     axes: slice
@@ -88,33 +89,34 @@ class Regrouped(Feed):
 
 
 @dataclass(eq=False)
-class Viewed(Feed):
+class Viewed(VirtualSource):
     """A view of a source, which needs no routine."""
 
-    picks: Picks
+    index_map: IndexMap
 
     def touched(self, box: Box, sources: Sequence[Any]) -> Touched:
-        yield self.parts[0], footprint(self.picks, box)
+        yield self.parts[0], footprint(self.index_map, box)
 
 
 @dataclass(eq=False)
-class Evaluated(Feed):
-    """An expression. `picks` lead from its routine's domain into it, and the routine reads `parts`."""
+class Evaluated(VirtualSource):
+    """An expression. `index_map` lead from its routine's domain into it, and the routine reads `parts`."""
 
-    routine: Routine
-    picks: Picks
+    routine: BlockProgram
+    index_map: IndexMap
 
     def handle_bytes(self, box_bytes: int) -> int:
         return self.routine.each_block.allocated_bytes
 
     def requests(self, elements: int) -> list[tuple[int, int]]:
         return [
-            (self.parts[n], volume(self.routine.block, axes_of(picks))) for n, picks in self.routine.reads
+            (self.parts[n], volume(self.routine.block, axes_of(index_map)))
+            for n, index_map in self.routine.reads
         ]
 
     def domain(self, box: Box) -> Box:
         """The least gapless box of the domain that can give `box`."""
-        wanted = {axis: span for (axis, _, _), span in zip(self.picks, box, strict=True)}
+        wanted = {axis: span for (axis, _, _), span in zip(self.index_map, box, strict=True)}
         return tuple(
             range(n)
             if axis in self._folded or axis not in wanted
@@ -125,12 +127,15 @@ class Evaluated(Feed):
     @cached_property
     def _folded(self) -> set[int]:
         code = self.routine.each_block.program.instructions
-        spans = [i.attr if i.op == "size" else i.attr[1] for i in code if i.op in ("size", "fold", "bulk")]
-        return set[int]().union(*spans, *(i.attr[2] for i in code if i.op == "bulk"))
+        spans = [i.attr if i.op is Op.SIZE else i.attr.axes for i in code if i.op in (Op.SIZE, Op.FOLD)]
+        return set[int]().union(*spans, *(i.attr.folded | i.attr.across for i in code if i.op is Op.LIBRARY))
 
     def touched(self, box: Box, sources: Sequence[Any]) -> Touched:
         domain = self.domain(box)
-        return ((self.parts[n], footprint(picks, domain, windowed=True)) for n, picks in self.routine.reads)
+        return (
+            (self.parts[n], footprint(index_map, domain, windowed=True))
+            for n, index_map in self.routine.reads
+        )
 
 
 def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
@@ -152,7 +157,7 @@ def reached(sources: Sequence[Any], number: int, box: Box) -> Touched:
         number, box = each = pending.pop()
         if all(box) and each not in seen:
             seen.add(each)
-            if isinstance(sources[number], Feed):
+            if isinstance(sources[number], VirtualSource):
                 pending += sources[number].touched(box, sources)
             else:
                 yield each

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ndfold.expr.indexing import Axes, Picks, Shape, locate, take, volume
+from ndfold.ir.indexing import Axes, IndexMap, Shape, locate, take, volume
 from ndfold.plan.domain import JOINT_BLOCK, LARGE_BLOCK, Domain
 from ndfold.storage.pieces import run_length
 
@@ -23,83 +23,96 @@ SHORT_RUN = 1024
 STATE_SHARE = 4
 
 
-class Traffic(NamedTuple):
+class AccessPattern(NamedTuple):
     """How a pass moves through one array."""
 
     weight: int  # in bytes
     axes: tuple[int, ...]  # the domain's, slowest first
-    grain: Shape | None
-    picks: Picks
+    storage_chunks: Shape | None
+    index_map: IndexMap
 
 
-class Grain(NamedTuple):
+class Alignment(NamedTuple):
     """Along one axis, cuts at ``k * length - phase`` divide no stored chunk."""
 
     length: int = 1
     phase: int = 0
 
     @classmethod
-    def seen(cls, chunk: int, source: range) -> Grain:
+    def seen(cls, chunk: int, source: range) -> Alignment:
         length, within = chunk // math.gcd(chunk, source.step), source.start % chunk
         first = -((within - chunk) // source.step) if source.step > 0 else within // -source.step + 1
         return cls(length, -first % length)
 
-    def joined(self, other: Grain) -> Grain | None:
+    def joined(self, other: Alignment) -> Alignment | None:
         """Cuts that suit both, if there are any."""
         length = math.lcm(self.length, other.length)
         own, theirs = range(self.phase, length, self.length), range(other.phase, length, other.length)
         shared = take(own, locate(own, theirs))
-        return Grain(length, shared[0]) if shared else None
+        return Alignment(length, shared[0]) if shared else None
 
 
 def choose_grid(
-    domain: Domain, inputs: Sequence[Traffic], output: Traffic | None, reduced: Axes, elements: int
+    domain: Domain,
+    inputs: Sequence[AccessPattern],
+    output: AccessPattern | None,
+    reduced: Axes,
+    elements: int,
 ) -> tuple[list[int], list[int], list[int]]:
     """The domain's axes longer than 1, slowest first; and each axis's block length and phase."""
-    inputs = sorted(inputs, key=lambda traffic: -traffic.weight)
-    heavy = [traffic for traffic in inputs if traffic.weight * 16 >= inputs[0].weight]
+    inputs = sorted(inputs, key=lambda pattern: -pattern.weight)
+    heavy = [pattern for pattern in inputs if pattern.weight * 16 >= inputs[0].weight]
     if output is not None and not domain.whole:  # with no fold in it, any grid gives the same bits
         heavy.append(output)
     order = [axis for axis, n in enumerate(domain.shape) if n != 1]
-    for axes in dict.fromkeys(traffic.axes for traffic in reversed(inputs or heavy)):
+    for axes in dict.fromkeys(pattern.axes for pattern in reversed(inputs or heavy)):
         for place, axis in zip(sorted(map(order.index, axes)), axes, strict=True):
             order[place] = axis
-    fastest = {traffic.axes[-1] for traffic in heavy if len(traffic.axes) > 1 and not traffic.grain}
+    fastest = {pattern.axes[-1] for pattern in heavy if len(pattern.axes) > 1 and not pattern.storage_chunks}
 
-    grains = _grains(domain, inputs)
-    block = _block(domain, order, reduced, fastest, grains, elements)
-    if output is not None and output.grain:
-        joint = _grains(domain, [*inputs, output])
+    alignments = _alignments(domain, inputs)
+    block = _block(domain, order, reduced, fastest, alignments, elements)
+    if output is not None and output.storage_chunks:
+        joint = _alignments(domain, [*inputs, output])
         aligned = _block(domain, order, reduced, fastest, joint, elements)
         run, aligned_run = (run_length(tuple(each), tuple(domain.shape), order) for each in (block, aligned))
         if not inputs or aligned_run >= min(run, SHORT_RUN):
-            grains, block = joint, aligned
+            alignments, block = joint, aligned
     cut = [
         length < n and axis not in domain.chunks
         for axis, (length, n) in enumerate(zip(block, domain.shape, strict=True))
     ]
-    return order, block, [grain.phase if is_cut else 0 for grain, is_cut in zip(grains, cut, strict=True)]
+    return (
+        order,
+        block,
+        [
+            storage_chunks.phase if is_cut else 0
+            for storage_chunks, is_cut in zip(alignments, cut, strict=True)
+        ],
+    )
 
 
-def _grains(domain: Domain, arrays: Iterable[Traffic]) -> list[Grain]:
+def _alignments(domain: Domain, arrays: Iterable[AccessPattern]) -> list[Alignment]:
     """Cuts that suit as many chunked arrays as a block can, given the weightiest first."""
-    found = [Grain()] * len(domain.shape)
+    found = [Alignment()] * len(domain.shape)
     limit = 0
-    for _, _, chunk, picks in arrays:
+    for _, _, chunk, index_map in arrays:
         if chunk is None:
             continue
         trial = list(found)
-        for length, (axis, source, window) in zip(chunk, picks, strict=True):
+        for length, (axis, source, window) in zip(chunk, index_map, strict=True):
             if axis is not None and len(window) == domain.shape[axis] > 0:
-                trial[axis] = trial[axis].joined(Grain.seen(length, source)) or trial[axis]
+                trial[axis] = trial[axis].joined(Alignment.seen(length, source)) or trial[axis]
         size = _largest_tile(domain, _least_block(domain, trial))
         if size <= max(limit, JOINT_BLOCK, min(math.prod(chunk), LARGEST_BLOCK)):
             found, limit = trial, size
     return found
 
 
-def _least_block(domain: Domain, grains: Sequence[Grain]) -> list[int]:
-    return [max(n if a in domain.whole else min(grains[a].length, n), 1) for a, n in enumerate(domain.shape)]
+def _least_block(domain: Domain, alignments: Sequence[Alignment]) -> list[int]:
+    return [
+        max(n if a in domain.whole else min(alignments[a].length, n), 1) for a, n in enumerate(domain.shape)
+    ]
 
 
 def _largest_tile(domain: Domain, block: Sequence[int]) -> int:
@@ -111,20 +124,23 @@ def _block(
     order: Sequence[int],
     reduced: Axes,
     fastest: Iterable[int],
-    grains: Sequence[Grain],
+    alignments: Sequence[Alignment],
     target: int,
 ) -> list[int]:
     """A block of about `target` elements. `fastest` holds each large access's fastest axis."""
     shape, large = [max(n, 1) for n in domain.shape], max(target, LARGE_BLOCK)
-    grains = [Grain() if axis in domain.chunks else grain for axis, grain in enumerate(grains)]
-    block = _least_block(domain, grains)
+    alignments = [
+        Alignment() if axis in domain.chunks else storage_chunks
+        for axis, storage_chunks in enumerate(alignments)
+    ]
+    block = _least_block(domain, alignments)
 
     def grow(axis: int, budget: int, limit: int | None = None) -> None:
         spaces = (space for space in domain.spaces if axis in space)
         others = max(
             (volume(block, s - {axis}) * (STATE_SHARE if s & domain.bins else 1) for s in spaces), default=1
         )
-        length, n, unit = min(budget // others, limit or shape[axis]), shape[axis], grains[axis].length
+        length, n, unit = min(budget // others, limit or shape[axis]), shape[axis], alignments[axis].length
         if unit == 1 and not limit and length >= 64:
             unit = 32  # whole vectors
         if unit <= length < n and unit > 1:  # even the blocks out
@@ -144,7 +160,9 @@ def _block(
         grow(axis, large, round(large ** (1 / (len(crossing) + 1))))
     for axis in free:
         if axis in reduced and volume(block, reduced) < MIN_DEPTH:
-            deep = JOINT_BLOCK // 2 if any(grain.length > 1 for grain in grains) else large
+            deep = (
+                JOINT_BLOCK // 2 if any(storage_chunks.length > 1 for storage_chunks in alignments) else large
+            )
             grow(axis, deep, -(-MIN_DEPTH // volume(block, reduced - {axis})))
     for axis in free:
         # Contiguous data comes first, up to a large block, wherever slower axes have grown.

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from ndfold.backends.discovery import backends
 from ndfold.backends.protocol import Backend
 from ndfold.errors import MemoryLimitError
-from ndfold.expr.indexing import (
+from ndfold.ir.attributes import Affine, Load
+from ndfold.ir.indexing import (
     MAX_SIZE,
     Axes,
-    Picks,
+    IndexMap,
     Shape,
     along,
     axes_of,
@@ -22,18 +23,20 @@ from ndfold.expr.indexing import (
     slowest_first,
     volume,
 )
-from ndfold.expr.node import Expr, nodes, walk
-from ndfold.expr.program import Instruction, flatten, rebuild, varying_axes
-from ndfold.expr.rearranging import FEEDS
+from ndfold.ir.node import Expr
+from ndfold.ir.ops import Op
+from ndfold.ir.program import flatten, varying_axes
+from ndfold.ir.rearranging import REARRANGEMENTS
+from ndfold.ir.rewriting import nodes, rewrite, walk
 from ndfold.plan.domain import LARGE_BLOCK
-from ndfold.plan.grid import Traffic, choose_grid
-from ndfold.plan.holding import with_held
+from ndfold.plan.grid import AccessPattern, choose_grid
 from ndfold.plan.layout import Layouts
 from ndfold.plan.lowering import Lowering, factors, folded
-from ndfold.reductions.declaration import Bulky, Traced, traced
+from ndfold.plan.materializing import with_materialized
+from ndfold.reductions.declaration import LibraryOp, Traced, traced
 from ndfold.storage.protocol import Stored
 
-EARLIER = ("reduce", "held")  # a load of such a node is from the result of an earlier pass
+EARLIER = (Op.REDUCE, Op.MATERIALIZE)  # a load of such a node is from the result of an earlier pass
 SMALLEST_BLOCK = 2**16
 
 
@@ -51,7 +54,7 @@ class Product(NamedTuple):
 
     key: int | Expr
     expr: Expr
-    picks: Picks
+    index_map: IndexMap
 
     @property
     def nbytes(self) -> int:
@@ -70,7 +73,7 @@ class Job:
     shape: Shape
     block: Shape
     phase: Shape  # how much the first block along each axis falls short
-    picks: Picks  # from the domain into its result
+    index_map: IndexMap  # from the domain into its result
     values: list[Expr]
     merged: Axes
     reduction: Traced | None
@@ -86,43 +89,53 @@ class Job:
 
 def make_jobs(requests: Sequence[Request], backend: Backend) -> list[Job]:
     """The jobs that `requests` take, each after those that it needs."""
-    layouts, exprs = Layouts(), with_held([request.expr for request in requests])
+    layouts, exprs = Layouts(), with_materialized([request.expr for request in requests])
     wanted = [_job(x, None, r.target, layouts, backend) for x, r in zip(exprs, requests, strict=True)]
     reductions: dict[Expr, Job] = {}
     inner: dict[Expr, Job] = {}
     # Feeds are read into host memory, and every worker has this backend.
-    host = backends()["numpy"] if backend.site.on_device else backend
+    host = backends()["numpy"] if backend.memory_space.on_device else backend
 
     def parts(each: Job | Expr) -> list[Job | Expr]:
         if isinstance(each, Job):
-            return [x for x in each.inputs if isinstance(x, Expr) and x.op != "index"]
-        for x in each.args if each.op in FEEDS else ():
-            if x.op not in ("source", "held", *FEEDS) and x not in inner and not _is_slice(x):
+            return [x for x in each.inputs if isinstance(x, Expr) and x.op is not Op.INDEX]
+        for x in each.args if each.op in REARRANGEMENTS else ():
+            if (
+                x.op not in (Op.SOURCE, Op.MATERIALIZE, *REARRANGEMENTS)
+                and x not in inner
+                and not _is_slice(x)
+            ):
                 inner[x] = _job(x, None, None, layouts, host)
-        return [inner.get(x, x) for x in each.args] if each.op in FEEDS else []
+        return [inner.get(x, x) for x in each.args] if each.op in REARRANGEMENTS else []
 
     def needed(job: Job) -> list[Job]:
         found = [x for x in walk(list[Job | Expr]([job]), parts) if isinstance(x, Expr)]
         job.needs, job.inner = [x for x in found if x.op in EARLIER], inner
         for expr in job.needs:
             if expr not in reductions:
-                reduce = expr if expr.op == "reduce" else None
+                reduce = expr if expr.op is Op.REDUCE else None
                 reductions[expr] = _job(expr.args[0], reduce, None, layouts, backend)
         return [reductions[expr] for expr in job.needs]
 
     jobs = walk(wanted, needed)
     for number, (job, request) in enumerate(zip(wanted, requests, strict=True)):
-        maker, picks = job, job.picks
+        maker, index_map = job, job.index_map
         if _only_rearranges(job):  # then the reduction's own pass can write the result
             source, seen = job.values[0].attr
             maker = reductions[source]
-            moved = {pick.axis: maker.picks[k] for k, pick in enumerate(seen) if pick.axis is not None}
-            picks = tuple(point(0) if pick.axis is None else moved[pick.axis] for pick in picks)
-        maker.products.append(Product(number, request.expr, picks))
+            moved = {
+                axis_map.axis: maker.index_map[k]
+                for k, axis_map in enumerate(seen)
+                if axis_map.axis is not None
+            }
+            index_map = tuple(
+                point(0) if axis_map.axis is None else moved[axis_map.axis] for axis_map in index_map
+            )
+        maker.products.append(Product(number, request.expr, index_map))
     idle = {job for job in wanted if not job.products}
     jobs = [job for job in jobs if job not in idle]
     for expr in dict.fromkeys(expr for job in jobs for expr in job.needs):
-        reductions[expr].products.append(Product(expr, expr, reductions[expr].picks))
+        reductions[expr].products.append(Product(expr, expr, reductions[expr].index_map))
     for job in jobs:
         job.level = max((reductions[expr].level + 1 for expr in job.needs), default=0)
     return jobs
@@ -131,15 +144,15 @@ def make_jobs(requests: Sequence[Request], backend: Backend) -> list[Job]:
 def _is_slice(x: Expr) -> bool:
     """Whether it is a view of a source that repeats nothing."""
     long = sum(n != 1 for n in x.shape)
-    return x.op == "view" and x.args[0].op == "source" and len(axes_of(x.attr)) == long
+    return x.op is Op.VIEW and x.args[0].op is Op.SOURCE and len(axes_of(x.attr)) == long
 
 
 def _only_rearranges(job: Job) -> bool:
-    if job.values[0].op != "load" or job.needs != [job.values[0].attr[0]]:
+    if job.values[0].op is not Op.LOAD or job.needs != [job.values[0].attr.array]:
         return False
     if math.prod(job.shape) != math.prod(job.needs[0].shape):  # ranks and bins are all made, wanted or not
         return False
-    seen = [pick for pick in job.values[0].attr[1] if pick.axis is not None]
+    seen = [axis_map for axis_map in job.values[0].attr.index_map if axis_map.axis is not None]
     return len(seen) == len(job.shape) and all(p == along(p.axis, range(job.shape[p.axis])) for p in seen)
 
 
@@ -150,8 +163,10 @@ def _job(expr: Expr, reduce: Expr | None, target: Stored | None, layouts: Layout
             f"This would make every element of shape {expr.shape}, which is past the limit of 2**63."
         )
     lowering = Lowering(expr.shape, layouts)
-    picks, reduced = identity(expr.shape), frozenset[int]()
-    bulky = reduce.attr.reduction if reduce is not None and isinstance(reduce.attr.reduction, Bulky) else None
+    index_map, reduced = identity(expr.shape), frozenset[int]()
+    bulky = (
+        reduce.attr.reduction if reduce is not None and isinstance(reduce.attr.reduction, LibraryOp) else None
+    )
     trailing = range(len(expr.shape))[len(expr.shape) - bulky.trailing :] if bulky else range(0)
     if reduce is not None and bulky is not None:
         # Ranks cost much for each block, so few values are better made first and then ranked at once.
@@ -163,16 +178,16 @@ def _job(expr: Expr, reduce: Expr | None, target: Stored | None, layouts: Layout
     values = lowering.lower([expr] if reduce is None else reduce.args)
     domain, lowered = lowering.domain, nodes(*values)
     if reduce is not None:
-        values, reduced, _ = folded(reduce, values, picks)
-        picks = identity(reduce.shape)
-    loads = [x.attr for x in lowered if x.op == "load"]
-    inputs = [_traffic(source, seen, layouts) for source, seen in loads]
-    output = None if target is None else _traffic(target, picks, layouts)
+        values, reduced, _ = folded(reduce, values, index_map)
+        index_map = identity(reduce.shape)
+    loads = [x.attr for x in lowered if x.op is Op.LOAD]
+    inputs = [_access_pattern(source, seen, layouts) for source, seen in loads]
+    output = None if target is None else _access_pattern(target, index_map, layouts)
     elements = backend.block_elements
     if all(s.op in EARLIER if isinstance(s, Expr) else s.on_device for s, _ in loads):
         elements = max(elements, backend.resident_block_elements)
     # Each large input has a tile, and together they should stay near the cache's size.
-    large = sum(traffic.weight >= elements for traffic in inputs)
+    large = sum(pattern.weight >= elements for pattern in inputs)
     elements = max(elements >> max(large.bit_length() - 2, 0), min(elements, SMALLEST_BLOCK))
     if target is not None and not domain.whole:  # with no fold in it, any grid gives the same bits
         elements = max(elements, target.write_elements)
@@ -180,13 +195,13 @@ def _job(expr: Expr, reduce: Expr | None, target: Stored | None, layouts: Layout
 
     merged = frozenset(order.index(axis) for axis in reduced if block[axis] < domain.shape[axis])
     names, programs, fields = lowering.absorbed[:1], None, []
-    values, picks = _renumbered(values, order), _renumbered_picks(picks, order)
+    values, index_map = _renumbered(values, order), _renumbered_map(index_map, order)
     if reduce is not None:
         names, programs = [reduce.attr.reduction.name], traced(reduce)
         # A count that no mask affects is one number for all slices.
-        fields = [axes_of(() if x.op == "size" else picks) for x in values]
+        fields = [axes_of(() if x.op is Op.SIZE else index_map) for x in values]
         if bulky is not None:
-            last = axes_of(_renumbered_picks(identity(expr.shape)[-1:], order))
+            last = axes_of(_renumbered_map(identity(expr.shape)[-1:], order))
             programs, state = programs.placed(frozenset(), last), flatten(values)
             varying = varying_axes(state)
             fields = [varying[n] for n in state.results]
@@ -197,48 +212,56 @@ def _job(expr: Expr, reduce: Expr | None, target: Stored | None, layouts: Layout
         shape=tuple(domain.shape[axis] for axis in order),
         block=tuple(block[axis] for axis in order),
         phase=tuple(phase[axis] for axis in order),
-        picks=picks,
+        index_map=index_map,
         values=values,
         merged=merged,
         reduction=programs,
-        inputs=list(dict.fromkeys([source for source, _ in loads] + [x for x in lowered if x.op == "index"])),
+        inputs=list(
+            dict.fromkeys([source for source, _ in loads] + [x for x in lowered if x.op is Op.INDEX])
+        ),
         names=names,
         fields=fields,
         spread=max(volume(expr.shape, trailing), 1),
     )
 
 
-def _traffic(array: Stored | Expr, picks: Picks, layouts: Layouts) -> Traffic:
+def _access_pattern(array: Stored | Expr, index_map: IndexMap, layouts: Layouts) -> AccessPattern:
     if isinstance(array, Expr):
         _, strides, _, chunk, _ = layouts.of(array)
-        grain = chunk if array.op in FEEDS and math.prod(chunk) > 1 else None
+        storage_chunks = chunk if array.op in REARRANGEMENTS and math.prod(chunk) > 1 else None
     else:
-        strides, grain = array.strides, array.grain
-    moving = (picks[k].axis for k in slowest_first(strides) if strides[k])
-    weight = math.prod(len(pick.source) for pick in picks) * array.dtype.itemsize
-    return Traffic(weight, tuple(axis for axis in moving if axis is not None), grain, picks)
+        strides, storage_chunks = array.strides, array.storage_chunks
+    moving = (index_map[k].axis for k in slowest_first(strides) if strides[k])
+    weight = math.prod(len(axis_map.source) for axis_map in index_map) * array.dtype.itemsize
+    return AccessPattern(
+        weight, tuple(axis for axis in moving if axis is not None), storage_chunks, index_map
+    )
 
 
-def _renumbered_picks(picks: Picks, order: list[int]) -> Picks:
-    return tuple(p if p.axis is None else p._replace(axis=order.index(p.axis)) for p in picks)
+def _renumbered_map(index_map: IndexMap, order: list[int]) -> IndexMap:
+    return tuple(p if p.axis is None else p._replace(axis=order.index(p.axis)) for p in index_map)
 
 
 def _renumbered(values: list[Expr], order: list[int]) -> list[Expr]:
     if order == list(range(len(order))):
         return values
 
-    def step(instruction: Instruction, args: list[Expr]) -> Expr:
-        op, _, _, attr = instruction
-        if op == "load":
-            attr = attr[0], _renumbered_picks(attr[1], order)
-        elif op == "index":
-            attr = attr[0], tuple(sorted((order.index(axis), size) for axis, size in attr[1]))
-        elif op == "size":
-            attr = frozenset(map(order.index, attr))
-        elif op == "fold":
-            attr = attr[0], frozenset(map(order.index, attr[1])), attr[2]
-        elif op == "bulk":
-            attr = attr[0], *(frozenset(map(order.index, axes)) for axes in attr[1:3]), attr[3]
-        return rebuild(instruction._replace(attr=attr), args)
+    def moved(axes: Axes) -> Axes:
+        return frozenset(map(order.index, axes))
 
-    return flatten(values).evaluate(step)
+    def rule(x: Expr, args: list[Expr]) -> Expr:
+        attr = x.attr
+        match x.op:
+            case Op.LOAD:
+                attr = Load(attr.array, _renumbered_map(attr.index_map, order))
+            case Op.INDEX:
+                attr = Affine(attr.offset, tuple(sorted((order.index(a), step) for a, step in attr.steps)))
+            case Op.SIZE:
+                attr = moved(attr)
+            case Op.FOLD:
+                attr = attr._replace(axes=moved(attr.axes))
+            case Op.LIBRARY:
+                attr = attr._replace(folded=moved(attr.folded), across=moved(attr.across))
+        return x.with_attr(attr, args)
+
+    return rewrite(values, rule)

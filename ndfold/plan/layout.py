@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ndfold.expr.indexing import Shape, dense_strides
-from ndfold.expr.node import Expr, walk
-from ndfold.expr.rearranging import FEEDS
-from ndfold.reductions.declaration import Bulky
+from ndfold.ir.indexing import Shape, dense_strides
+from ndfold.ir.node import Expr
+from ndfold.ir.ops import Op
+from ndfold.ir.rearranging import REARRANGEMENTS
+from ndfold.ir.rewriting import walk
+from ndfold.reductions.declaration import LibraryOp
 
 LONGEST_SPAN = 2**21
 
@@ -17,7 +19,7 @@ class Layout(NamedTuple):
     weight: int  # the bytes of the largest source
     strides: tuple[int, ...]  # that source's, or 0 along an axis that it is broadcast over
     chunks: tuple[int | None, ...]  # the block lengths that the user chose
-    grain: tuple[int, ...]  # that source's stored chunks
+    storage_chunks: tuple[int, ...]  # that source's stored chunks
     bulky: bool = False  # it is made from the result of a bulky reduction, which may be vast
 
 
@@ -36,64 +38,64 @@ class Layouts:
 
 def _derive(expr: Expr, args: list[Layout]) -> Layout:
     rank, size = len(expr.shape), math.prod(expr.shape)
-    if expr.op == "source":
-        strides, grain = tuple(map(abs, expr.attr.strides)), expr.attr.grain or (1,) * rank
-        return Layout(size * expr.dtype.itemsize, strides, (None,) * rank, grain)
+    if expr.op is Op.SOURCE:
+        strides, storage_chunks = tuple(map(abs, expr.attr.strides)), expr.attr.storage_chunks or (1,) * rank
+        return Layout(size * expr.dtype.itemsize, strides, (None,) * rank, storage_chunks)
     if not args:
         return Layout(0, dense_strides(expr.shape), (None,) * rank, (1,) * rank)
-    if expr.op == "grid":
+    if expr.op is Op.GRID:
         return args[0]._replace(chunks=expr.attr)
-    if expr.op == "view":
+    if expr.op is Op.VIEW:
         return _viewed(args[0], expr)
-    if expr.op == "update":
+    if expr.op is Op.UPDATE:
         return args[0]._replace(bulky=args[0].bulky or args[1].bulky)
-    if expr.op in ("held", *FEEDS):
+    if expr.op in (Op.MATERIALIZE, *REARRANGEMENTS):
         return _fed(expr, args)
     heaviest = max(args, key=lambda layout: (layout.weight, sum(map(bool, layout.strides))))
     per_axis = zip(*(layout.chunks for layout in args), strict=True)
     merged = heaviest._replace(chunks=tuple(min(filter(None, c), default=None) for c in per_axis))
-    if expr.op != "reduce":
+    if expr.op is not Op.REDUCE:
         return merged._replace(bulky=any(layout.bulky for layout in args))
-    if isinstance(expr.attr.reduction, Bulky):
+    if isinstance(expr.attr.reduction, LibraryOp):
         return merged._replace(
-            weight=size * 8, strides=dense_strides(expr.shape), grain=(1,) * rank, bulky=True
+            weight=size * 8, strides=dense_strides(expr.shape), storage_chunks=(1,) * rank, bulky=True
         )
     return merged._replace(weight=min(merged.weight, size * 8), bulky=False)
 
 
 def _fed(expr: Expr, args: list[Layout]) -> Layout:
-    weight, strides, chunks, grain, _ = max(args, key=lambda layout: layout.weight)
-    if expr.op == "held":
-        grain = (1,) * len(grain)
-    elif expr.op == "concat" and not strides[expr.attr]:  # stacked parts lie far apart
+    weight, strides, chunks, storage_chunks, _ = max(args, key=lambda layout: layout.weight)
+    if expr.op is Op.MATERIALIZE:
+        storage_chunks = (1,) * len(storage_chunks)
+    elif expr.op is Op.CONCAT and not strides[expr.attr]:  # stacked parts lie far apart
         strides = (*strides[: expr.attr], weight + 1, *strides[expr.attr + 1 :])
-    elif expr.op == "regroup":
+    elif expr.op is Op.REGROUP:
         start, old, new, listed = expr.attr
         group = slice(start, start + len(old))
         fastest = min(filter(None, strides[group]), default=0)
         # A block need not span a very long row of chunks. They are then decoded more than once.
-        others = math.prod(grain) // math.prod(grain[group])
-        span = 1 if listed else min(chunk_span(old, grain[group]), max(LONGEST_SPAN // others, 1))
+        others = math.prod(storage_chunks) // math.prod(storage_chunks[group])
+        span = 1 if listed else min(chunk_span(old, storage_chunks[group]), max(LONGEST_SPAN // others, 1))
         steps = dense_strides(new)
         strides = (*strides[:start], *(fastest * step for step in steps), *strides[group.stop :])
         chunks = (*chunks[:start], *[None] * len(new), *chunks[group.stop :])
         spanned = (min(-(-span // step), n) for step, n in zip(steps, new, strict=True))
-        grain = (*grain[:start], *spanned, *grain[group.stop :])
-    return Layout(math.prod(expr.shape) * expr.dtype.itemsize, strides, chunks, grain)
+        storage_chunks = (*storage_chunks[:start], *spanned, *storage_chunks[group.stop :])
+    return Layout(math.prod(expr.shape) * expr.dtype.itemsize, strides, chunks, storage_chunks)
 
 
-def chunk_span(shape: Shape, grain: Shape) -> int:
+def chunk_span(shape: Shape, storage_chunks: Shape) -> int:
     """How many flat positions a row of stored chunks covers."""
-    spans = zip(grain, shape, dense_strides(shape), strict=True)
+    spans = zip(storage_chunks, shape, dense_strides(shape), strict=True)
     return max((min(length, n) * step for length, n, step in spans if length > 1), default=1)
 
 
 def _viewed(base: Layout, view: Expr) -> Layout:
     rank = len(view.shape)
-    strides, chunks, grain = [0] * rank, list[int | None]([None] * rank), [1] * rank
+    strides, chunks, storage_chunks = [0] * rank, list[int | None]([None] * rank), [1] * rank
     for k, (axis, source, _) in enumerate(view.attr):
         if axis is not None:
             strides[axis], chunks[axis] = base.strides[k] * abs(source.step), base.chunks[k]
-            grain[axis] = base.grain[k] // math.gcd(base.grain[k], source.step)
+            storage_chunks[axis] = base.storage_chunks[k] // math.gcd(base.storage_chunks[k], source.step)
     weight = min(base.weight, math.prod(view.shape) * 16)
-    return Layout(weight, tuple(strides), tuple(chunks), tuple(grain), base.bulky)
+    return Layout(weight, tuple(strides), tuple(chunks), tuple(storage_chunks), base.bulky)

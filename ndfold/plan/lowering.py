@@ -12,12 +12,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from ndfold.expr.dtypes import I64
-from ndfold.expr.functions import equal
-from ndfold.expr.indexing import (
+from ndfold.ir.attributes import Affine, Load
+from ndfold.ir.dtypes import I64
+from ndfold.ir.functions import equal
+from ndfold.ir.indexing import (
     Axes,
-    Pick,
-    Picks,
+    AxisMap,
+    IndexMap,
     Shape,
     along,
     axes_of,
@@ -29,12 +30,14 @@ from ndfold.expr.indexing import (
     point,
     take,
 )
-from ndfold.expr.node import Expr, const, node, scalar, view, walk, where
+from ndfold.ir.node import Expr, const, node, scalar, view, where
+from ndfold.ir.ops import Op
+from ndfold.ir.rewriting import rewrite
 from ndfold.plan.domain import Domain
 from ndfold.plan.layout import Layouts
-from ndfold.reductions.declaration import Bulky, Traced, traced
+from ndfold.reductions.declaration import LibraryOp, Traced, traced
 
-Seen = tuple[Expr, Picks]  # an expression, and how the domain sees it
+Seen = tuple[Expr, IndexMap]  # an expression, and how the domain sees it
 Rule = tuple[Sequence[Seen], Callable[..., Expr]]  # what to lower first, and what to make of that
 
 
@@ -44,129 +47,129 @@ class Lowering:
         self.domain = Domain.of(shape)
         self.absorbed: list[str] = []  # the names of the reductions that are computed in blocks
         self._layouts = layouts
-        self._assigned: dict[Expr, list[Picks]] = defaultdict(list)
+        self._assigned: dict[Expr, list[IndexMap]] = defaultdict(list)
 
     def lower(self, roots: Sequence[Expr]) -> list[Expr]:
         """The formulas for expressions of the domain's shape."""
         wanted = [(root, identity(root.shape)) for root in roots]
         rules: dict[Seen, Rule] = {}
-        lowered: dict[Seen, Expr] = {}
 
         def children(seen: Seen) -> Sequence[Seen]:
             rules[seen] = self._rule(*seen)
             return rules[seen][0]
 
-        for seen in walk(wanted, children):
-            needed, build = rules[seen]
-            lowered[seen] = build(*[lowered[child] for child in needed])
-        return [lowered[seen] for seen in wanted]
+        return rewrite(wanted, lambda seen, args: rules[seen][1](*args), children)
 
-    def _rule(self, expr: Expr, picks: Picks) -> Rule:
+    def _rule(self, expr: Expr, index_map: IndexMap) -> Rule:
         match expr.op:
-            case "source":
-                return (), lambda: node("load", (), expr.dtype, (expr.attr, picks))
-            case "held" | "regroup" | "concat":
-                return (), lambda: node("load", (), expr.dtype, (expr, picks))
-            case "index":
-                return (), lambda: _index(expr.attr[0], expr.attr[1], picks)
-            case "view":
-                return [self._shared(expr.args[0], compose(expr.attr, picks))], _same
-            case "grid":
-                for pick, length in zip(picks, expr.attr, strict=True):
-                    if pick.axis is not None:
-                        self.domain.chunks[pick.axis] = min(length, self.domain.chunks.get(pick.axis, length))
-                return [(expr.args[0], picks)], _same
-            case "dense":
-                return [(expr.args[0], picks)], _same
-            case "update":
-                return self._update(expr, picks)
-            case "reduce":
-                return self._reduce(expr, picks)
-            case "power" if expr.dtype.kind == "i":
-                return self._integer_power(expr, picks)
-        return [(arg, picks) for arg in expr.args], lambda *args: node(expr.op, args, expr.dtype, expr.attr)
+            case Op.SOURCE:
+                return (), lambda: node(Op.LOAD, (), expr.dtype, Load(expr.attr, index_map))
+            case Op.MATERIALIZE | Op.REGROUP | Op.CONCAT:
+                return (), lambda: node(Op.LOAD, (), expr.dtype, Load(expr, index_map))
+            case Op.INDEX:
+                return (), lambda: _index(expr.attr, index_map)
+            case Op.VIEW:
+                return [self._shared(expr.args[0], compose(expr.attr, index_map))], _same
+            case Op.GRID:
+                for axis_map, length in zip(index_map, expr.attr, strict=True):
+                    if axis_map.axis is not None:
+                        self.domain.chunks[axis_map.axis] = min(
+                            length, self.domain.chunks.get(axis_map.axis, length)
+                        )
+                return [(expr.args[0], index_map)], _same
+            case Op.DENSE:
+                return [(expr.args[0], index_map)], _same
+            case Op.UPDATE:
+                return self._update(expr, index_map)
+            case Op.REDUCE:
+                return self._reduce(expr, index_map)
+            case Op.POWER if expr.dtype.kind == "i":
+                return self._integer_power(expr, index_map)
+        return [(arg, index_map) for arg in expr.args], lambda *args: expr.with_args(args, ())
 
-    def _shared(self, expr: Expr, picks: Picks) -> Seen:
+    def _shared(self, expr: Expr, index_map: IndexMap) -> Seen:
         """In ``x[a:b] += y``, `x` is wanted all along the axis, and again within the window."""
-        wider = (p for p in self._assigned.get(expr, ()) if all(map(_extends, p, picks)))
-        return expr, next(wider, picks)
+        wider = (p for p in self._assigned.get(expr, ()) if all(map(_extends, p, index_map)))
+        return expr, next(wider, index_map)
 
-    def _update(self, expr: Expr, picks: Picks) -> Rule:
+    def _update(self, expr: Expr, index_map: IndexMap) -> Rule:
         base, value = expr.args
         inner, inside = [point(0)] * len(value.shape), []
-        for seen, region in zip(picks, expr.attr, strict=True):
+        for seen, region in zip(index_map, expr.attr, strict=True):
             hits = locate(seen.source, region.source)
             if not hits:
-                return [(base, picks)], _same
+                return [(base, index_map)], _same
             window = take(seen.window, hits)
             if region.axis is not None:
-                inner[region.axis] = Pick(
+                inner[region.axis] = AxisMap(
                     seen.axis, indices_in(region.source, take(seen.source, hits)), window
                 )
             if seen.axis is not None and window != seen.window:
                 inside.append(_within(seen.axis, window))
         if not inside:
             return [(value, tuple(inner))], _same
-        self._assigned[base].append(picks)
+        self._assigned[base].append(index_map)
         mask = reduce(operator.and_, inside)
-        return [(base, picks), (value, tuple(inner))], lambda old, new: where(mask, new, old)
+        return [(base, index_map), (value, tuple(inner))], lambda old, new: where(mask, new, old)
 
-    def _integer_power(self, expr: Expr, picks: Picks) -> Rule:
+    def _integer_power(self, expr: Expr, index_map: IndexMap) -> Rule:
         """Outside an assignment's window values mean nothing, and a negative exponent would raise."""
 
         def build(base: Expr, exponent: Expr) -> Expr:
-            for axis, _, window in picks:
+            for axis, _, window in index_map:
                 if axis is not None and len(window) != self.domain.shape[axis]:
                     exponent = where(_within(axis, window), exponent, 0)
-            return node("power", (base, exponent), expr.dtype)
+            return node(Op.POWER, (base, exponent), expr.dtype)
 
-        return [(arg, picks) for arg in expr.args], build
+        return [(arg, index_map) for arg in expr.args], build
 
-    def _reduce(self, expr: Expr, picks: Picks) -> Rule:
-        if not all(pick.source for pick in picks):  # none of the result is seen
+    def _reduce(self, expr: Expr, index_map: IndexMap) -> Rule:
+        if not all(axis_map.source for axis_map in index_map):  # none of the result is seen
             return (), lambda: const(0, expr.dtype)
         axes, shape = expr.attr.axes, expr.args[0].shape
         placed, reduction = None, expr.attr.reduction
-        bulky = isinstance(reduction, Bulky)
+        bulky = isinstance(reduction, LibraryOp)
         trailing = range(len(shape) - reduction.trailing, len(shape)) if bulky else range(0)
         layouts = [self._layouts.of(arg) for arg in expr.args]
         # Whole slices of a product would leave no room in the block for its factors.
         suited = not reduction.counts if bulky else not any(layout.bulky for layout in layouts)
-        suited = suited and all(picks[k].source == range(shape[k]) for k in trailing)
+        suited = suited and all(index_map[k].source == range(shape[k]) for k in trailing)
         if (
             self.absorbing
             and suited
-            and all(p.axis is None or len(p.window) == self.domain.shape[p.axis] for p in picks)
+            and all(p.axis is None or len(p.window) == self.domain.shape[p.axis] for p in index_map)
         ):
             layout = max(layouts, key=lambda each: each.weight)._replace(chunks=self._layouts.of(expr).chunks)
-            placed = self.domain.absorb(shape, axes, picks, layout, factors(expr) if bulky else (), trailing)
+            placed = self.domain.absorb(
+                shape, axes, index_map, layout, factors(expr) if bulky else (), trailing
+            )
         if placed is not None:
             self.absorbed.append(expr.attr.reduction.name)
             inner = tuple(
-                along(placed[k], range(n)) if k in placed else picks[k] for k, n in enumerate(shape)
+                along(placed[k], range(n)) if k in placed else index_map[k] for k, n in enumerate(shape)
             )
             return [(arg, inner) for arg in expr.args], lambda *args: _finished(expr, args, inner)
 
         # An earlier pass computes just the slices that are wanted.
         whole = {*axes, *trailing}
-        chosen = [range(n) if k in whole else _ascending(picks[k].source) for k, n in enumerate(shape)]
+        chosen = [range(n) if k in whole else _ascending(index_map[k].source) for k, n in enumerate(shape)]
         selection = tuple(along(k, span) for k, span in enumerate(chosen))
         args = tuple(_selected(arg, selection, tuple(map(len, chosen))) for arg in expr.args)
         lengths = tuple(n if k in whole else len(chosen[k]) for k, n in enumerate(expr.shape))
-        earlier = node("reduce", args, expr.dtype, expr.attr, lengths)
+        earlier = node(Op.REDUCE, args, expr.dtype, expr.attr, lengths)
         into = tuple(
             p if k in whole else p._replace(source=range(len(p.source))[:: -1 if p.source.step < 0 else 1])
-            for k, p in enumerate(picks)
+            for k, p in enumerate(index_map)
         )
-        return (), lambda: node("load", (), expr.dtype, (earlier, into))
+        return (), lambda: node(Op.LOAD, (), expr.dtype, Load(earlier, into))
 
 
-def _selected(x: Expr, picks: Picks, shape: Shape) -> Expr:
+def _selected(x: Expr, index_map: IndexMap, shape: Shape) -> Expr:
     """A view of a view is made one, so that `factors` sees what it is broadcast along."""
     return (
-        view(x.args[0], compose(x.attr, picks), shape)
-        if x.op == "view" and shape != x.shape
-        else view(x, picks, shape)
+        view(x.args[0], compose(x.attr, index_map), shape)
+        if x.op is Op.VIEW and shape != x.shape
+        else view(x, index_map, shape)
     )
 
 
@@ -174,22 +177,22 @@ def factors(expr: Expr) -> list[Axes]:
     """The axes along which each input of a `reduce` node varies, and then its state."""
     shape = expr.args[0].shape
     long = frozenset(k for k, n in enumerate(shape) if n != 1)
-    return [*(axes_of(x.attr) if x.op == "view" else long for x in expr.args), long - set(expr.attr.axes)]
+    return [*(axes_of(x.attr) if x.op is Op.VIEW else long for x in expr.args), long - set(expr.attr.axes)]
 
 
-def folded(expr: Expr, inputs: Sequence[Expr], picks: Picks) -> tuple[list[Expr], Axes, Traced]:
+def folded(expr: Expr, inputs: Sequence[Expr], index_map: IndexMap) -> tuple[list[Expr], Axes, Traced]:
     """The state of a `reduce` node within a block, the domain's axes that it folds, and its programs."""
-    reduced = [picks[k] for k in expr.attr.axes]
-    strides = dense_strides(tuple(len(pick.source) for pick in reduced))
-    position = _index(0, tuple(enumerate(strides)), tuple(reduced))
+    reduced = [index_map[k] for k in expr.attr.axes]
+    strides = dense_strides(tuple(len(axis_map.source) for axis_map in reduced))
+    position = _index(Affine(0, tuple(enumerate(strides))), tuple(reduced))
     axes, programs = axes_of(tuple(reduced)), traced(expr)
-    if isinstance(expr.attr.reduction, Bulky):
-        programs = programs.placed(axes, axes_of(picks[-1:]))
+    if isinstance(expr.attr.reduction, LibraryOp):
+        programs = programs.placed(axes, axes_of(index_map[-1:]))
     return programs.folded(inputs, axes, position), axes, programs
 
 
-def _finished(expr: Expr, inputs: Sequence[Expr], picks: Picks) -> Expr:
-    state, _, programs = folded(expr, inputs, picks)
+def _finished(expr: Expr, inputs: Sequence[Expr], index_map: IndexMap) -> Expr:
+    state, _, programs = folded(expr, inputs, index_map)
     return programs.finished(state)
 
 
@@ -201,7 +204,7 @@ def _ascending(positions: range) -> range:
     return positions if positions.step > 0 else positions[::-1]
 
 
-def _extends(wide: Pick, narrow: Pick) -> bool:
+def _extends(wide: AxisMap, narrow: AxisMap) -> bool:
     hits = locate(wide.window, narrow.window)
     return (
         wide.axis == narrow.axis
@@ -212,7 +215,7 @@ def _extends(wide: Pick, narrow: Pick) -> bool:
 
 def _turns(axis: int, window: range) -> Expr:
     """How far a position on `axis` is past the start of `window`."""
-    return node("index", (), I64, (0, ((axis, 1),))) - scalar(window.start, I64)
+    return node(Op.INDEX, (), I64, Affine(0, ((axis, 1),))) - scalar(window.start, I64)
 
 
 def _within(axis: int, window: range) -> Expr:
@@ -223,11 +226,11 @@ def _within(axis: int, window: range) -> Expr:
     return inside if window.step == 1 else inside & equal(past & scalar(window.step - 1, I64), 0)
 
 
-def _index(offset: int, steps: Sequence[tuple[int, int]], picks: Picks) -> Expr:
-    """``offset + Σ step * position`` over an array's axes, in terms of the domain's."""
-    terms, uneven = [], []
-    for k, step in steps:
-        axis, source, window = picks[k]
+def _index(index: Affine, index_map: IndexMap) -> Expr:
+    """An index over an array's axes, in terms of the domain's."""
+    offset, terms, uneven = index.offset, [], []
+    for k, step in index.steps:
+        axis, source, window = index_map[k]
         offset += step * source.start
         if axis is None or len(source) <= 1:
             continue
@@ -235,4 +238,4 @@ def _index(offset: int, steps: Sequence[tuple[int, int]], picks: Picks) -> Expr:
             terms.append((axis, step * source.step))
         else:
             uneven.append(_turns(axis, window) // scalar(window.step, I64) * scalar(step * source.step, I64))
-    return sum(uneven, node("index", (), I64, (offset, tuple(sorted(terms)))))
+    return sum(uneven, node(Op.INDEX, (), I64, Affine(offset, tuple(sorted(terms)))))

@@ -9,11 +9,11 @@ from functools import cache
 from typing import NamedTuple
 
 from ndfold.backends.discovery import backends
-from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Picks, Shape, axes_of, footprint, volume
-from ndfold.plan.feeds import Feed, reached
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import IndexMap, Shape, axes_of, footprint, volume
+from ndfold.plan.feeds import VirtualSource, reached
 from ndfold.plan.jobs import Request
-from ndfold.plan.passes import Pass, Routine
+from ndfold.plan.passes import BlockProgram, Pass
 from ndfold.plan.splitter import Split
 from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import Persisted, cells
@@ -31,12 +31,12 @@ class Resources(NamedTuple):
     remote: bool  # tasks run in other processes
 
 
-def state_buffers(routine: Routine, blocks: Shape) -> int:
+def state_buffers(routine: BlockProgram, blocks: Shape) -> int:
     """One for each level of a task's merge tree, one being folded and one being merged into."""
     return sum((blocks[axis] - 1).bit_length() for axis in routine.merged) + 2
 
 
-def workspace_bytes(routine: Routine, blocks: Shape) -> int:
+def workspace_bytes(routine: BlockProgram, blocks: Shape) -> int:
     schedules = routine.each_block, routine.merge, routine.finish
     scratch = sum(s.scratch_bytes for s in schedules) + max(s.spare_bytes for s in schedules)
     return scratch + routine.feed_bytes + state_buffers(routine, blocks) * routine.states.nbytes
@@ -49,17 +49,19 @@ def peak_bytes(work: Pass, split: Split, requests: Sequence[Request], remote: bo
     task += max(s.allocated_bytes for s in (routine.each_block, routine.merge, routine.finish))
     task += (
         _transfer_bytes(work, remote)
-        if backends()[routine.backend].site.on_device
+        if backends()[routine.backend].memory_space.on_device
         else workspace_bytes(routine, split.blocks)
     )
-    for key, expr, picks in work.direct + work.finished:
+    for key, expr, index_map in work.direct + work.finished:
         if isinstance(key, int) and not requests[key].collected:
             target = requests[key].target
             task += (
-                0 if target is None else target.handle_bytes(_tile_bytes(routine.block, picks, expr.dtype))
+                0
+                if target is None
+                else target.handle_bytes(_tile_bytes(routine.block, index_map, expr.dtype))
             )
         elif remote:  # else it is counted once, as a result
-            task += _tile_bytes(split.extent, picks, expr.dtype)
+            task += _tile_bytes(split.extent, index_map, expr.dtype)
     if remote:
         task += sum(_fetched(work, number, split) for number in range(len(routine.reads)))
 
@@ -80,7 +82,7 @@ def _handle_bytes(work: Pass) -> int:
         if not isinstance(source, Stored):
             return 0
         own = source.handle_bytes(elements * source.dtype.itemsize)
-        if not isinstance(source, Feed):
+        if not isinstance(source, VirtualSource):
             handles[number] = max(own, handles.get(number, 0))
             return 0
         return own + max((passing(*each) for each in source.requests(elements)), default=0)
@@ -108,32 +110,34 @@ def _transfer_bytes(work: Pass, remote: bool) -> int:
     """The host's buffers for a device: two that take turns on the way in, and one on the way out."""
     routine = work.routine
     hosted = (
-        (work.sources[n], picks)
-        for n, picks in routine.reads
+        (work.sources[n], index_map)
+        for n, index_map in routine.reads
         if not _arrives_on_device(work.sources[n], remote)
     )
-    inward = max((_tile_bytes(routine.block, picks, source.dtype) for source, picks in hosted), default=0)
-    outward = max(_tile_bytes(routine.block, p.picks, p.expr.dtype) for p in work.direct + work.finished)
+    inward = max(
+        (_tile_bytes(routine.block, index_map, source.dtype) for source, index_map in hosted), default=0
+    )
+    outward = max(_tile_bytes(routine.block, p.index_map, p.expr.dtype) for p in work.direct + work.finished)
     return 2 * inward + outward + routine.states.nbytes
 
 
-def _tile_bytes(lengths: Shape, picks: Picks, dtype: DType) -> int:
-    return volume(lengths, axes_of(picks)) * dtype.itemsize
+def _tile_bytes(lengths: Shape, index_map: IndexMap, dtype: DType) -> int:
+    return volume(lengths, axes_of(index_map)) * dtype.itemsize
 
 
 def _fetched(work: Pass, read: int, split: Split) -> int:
     """The pieces that one task is sent for a read, which may overhang it at both ends."""
-    number, picks = work.routine.reads[read]
+    number, index_map = work.routine.reads[read]
     source = work.sources[number]
-    if isinstance(source, Feed):
+    if isinstance(source, VirtualSource):
         return _fetched_through(work, read, split)
     if not isinstance(source, InMemory | Persisted):
         return 0
     size = source.dtype.itemsize
-    for pick, edges in zip(picks, source.cuts, strict=True):
+    for axis_map, edges in zip(index_map, source.cuts, strict=True):
         longest = max(b - a for a, b in itertools.pairwise(edges))
-        taken = 1 if pick.axis is None else min(split.extent[pick.axis], len(pick.source))
-        spanned = -(-(taken - 1) * abs(pick.source.step) // max(longest, 1)) + 1
+        taken = 1 if axis_map.axis is None else min(split.extent[axis_map.axis], len(axis_map.source))
+        spanned = -(-(taken - 1) * abs(axis_map.source.step) // max(longest, 1)) + 1
         size *= min(min(spanned, taken) * longest, edges[-1])
     return size
 
@@ -142,13 +146,13 @@ def _fetched_through(work: Pass, read: int, split: Split) -> int:
     """The same for a feed, going by the first, the middle and the last task."""
     if not any(isinstance(source, InMemory | Persisted) for source in work.sources):
         return 0
-    (feed, picks), most = work.routine.reads[read], 0
+    (feed, index_map), most = work.routine.reads[read], 0
     for halves in range(3):
         starts = ((n - m) * halves // 2 for n, m in zip(work.routine.shape, split.extent, strict=True))
         box = tuple(range(start, start + m) for start, m in zip(starts, split.extent, strict=True))
         pieces = {
             (number, index): math.prod(map(len, place)) * source.dtype.itemsize
-            for number, part in reached(work.sources, feed, footprint(picks, box, windowed=True))
+            for number, part in reached(work.sources, feed, footprint(index_map, box, windowed=True))
             if isinstance(source := work.sources[number], InMemory | Persisted)
             for index, place in cells(source.cuts, part)
         }

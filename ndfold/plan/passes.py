@@ -11,21 +11,23 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ndfold.backends.machine import StateLayout
+from ndfold.backends.interpreter import StateLayout
 from ndfold.backends.schedule import Schedule, schedule
-from ndfold.expr.indexing import Axes, Box, Picks, Shape, axes_of, volume
-from ndfold.expr.node import Expr, node
-from ndfold.expr.program import Instruction, Program, flatten
-from ndfold.plan.connecting import Connections
-from ndfold.plan.feeds import Concatenated, Evaluated, Feed, Regrouped, Viewed, cuts_along
+from ndfold.ir.attributes import Slot, StateField
+from ndfold.ir.indexing import Axes, Box, IndexMap, Shape, axes_of, volume
+from ndfold.ir.node import Expr, node
+from ndfold.ir.ops import Op
+from ndfold.ir.program import Instruction, Program, flatten
+from ndfold.plan.feeds import Concatenated, Evaluated, Regrouped, Viewed, VirtualSource, cuts_along
 from ndfold.plan.jobs import EARLIER, Job, Product
 from ndfold.plan.layout import Layouts, chunk_span
+from ndfold.plan.union_find import UnionFind
 from ndfold.storage.memory import InMemory
 from ndfold.storage.protocol import Stored
 
 
 @dataclass(frozen=True, eq=False)
-class Routine:
+class BlockProgram:
     """What a worker needs in order to run any part of a pass."""
 
     backend: str
@@ -33,7 +35,7 @@ class Routine:
     block: Shape
     phase: Shape  # how much the first block along each axis falls short
     merged: Axes
-    reads: tuple[tuple[int, Picks], ...]  # by number: which source, and the picks into it
+    reads: tuple[tuple[int, IndexMap], ...]  # by number: which source, and the picks into it
     states: StateLayout
     each_block: Schedule
     merge: Schedule
@@ -71,7 +73,7 @@ class Routine:
 @dataclass(eq=False)
 class Pass:
     names: list[str]  # of its reductions
-    routine: Routine
+    routine: BlockProgram
     sources: list[Any]  # stored arrays, feeds, and the nodes of earlier passes' results
     direct: list[Product]  # the outputs of each block
     finished: list[Product]  # the outputs of the merged states
@@ -79,16 +81,20 @@ class Pass:
 
     @property
     def stored(self) -> list[Stored]:
-        return [x for x in self.sources if isinstance(x, Stored) and not isinstance(x, Feed)]
+        return [x for x in self.sources if isinstance(x, Stored) and not isinstance(x, VirtualSource)]
 
     @cached_property
     def bytes_read(self) -> int:
         """A source is read again for each block along the axes that it is broadcast over."""
         total, grid = 0, self.routine.grid
-        for number, picks in self.routine.reads:
+        for number, index_map in self.routine.reads:
             if not isinstance(source := self.sources[number], Expr):
-                repeats = volume(grid, set(range(len(grid))) - axes_of(picks))
-                total += math.prod(len(pick.source) for pick in picks) * source.dtype.itemsize * repeats
+                repeats = volume(grid, set(range(len(grid))) - axes_of(index_map))
+                total += (
+                    math.prod(len(axis_map.source) for axis_map in index_map)
+                    * source.dtype.itemsize
+                    * repeats
+                )
         return total
 
     @property
@@ -111,7 +117,7 @@ def fuse(jobs: Sequence[Job]) -> list[Pass]:
 
 def _sharing_inputs(jobs: Sequence[Job]) -> list[list[Job]]:
     """Jobs of one level and one grid, grouped where common inputs connect them."""
-    connections, groups = Connections(), defaultdict(list)
+    connections, groups = UnionFind(), defaultdict(list)
     for job in jobs:
         for source in job.inputs or [None]:
             connections.link(job, (job.level, job.shape, job.block, job.phase, source))
@@ -137,7 +143,7 @@ def _pass(jobs: list[Job], merged: Axes) -> Pass:
 
     def incoming(side: int, fields: list[_Field]) -> list[Expr]:
         return [
-            node("state", (), f.value.dtype, (side, numbers.setdefault(f, len(numbers)), f.axes))
+            node(Op.STATE, (), f.value.dtype, StateField(side, numbers.setdefault(f, len(numbers)), f.axes))
             for f in fields
         ]
 
@@ -158,10 +164,12 @@ def _pass(jobs: list[Job], merged: Axes) -> Pass:
         finished += [(product, result) for product in job.products]
 
     def outputs(made: list[tuple[Product, Expr]]) -> list[Expr]:
-        return [node("output", (x,), x.dtype, (i, axes_of(p.picks))) for i, (p, x) in enumerate(made)]
+        return [
+            node(Op.OUTPUT, (x,), x.dtype, Slot(i, axes_of(p.index_map))) for i, (p, x) in enumerate(made)
+        ]
 
     def kept(values: dict[_Field, Expr]) -> list[Expr]:
-        return [node("keep", (x,), x.dtype, (numbers[f], f.axes)) for f, x in values.items()]
+        return [node(Op.KEEP, (x,), x.dtype, Slot(numbers[f], f.axes)) for f, x in values.items()]
 
     each_block, sources, reads = _with_numbered_reads(
         flatten(kept({f: f.value for f in numbers}) + outputs(direct))
@@ -170,7 +178,7 @@ def _pass(jobs: list[Job], merged: Axes) -> Pass:
     states = StateLayout.of([(f.value.dtype, f.axes) for f in numbers], block)
     programs = each_block, flatten(kept(merges)), flatten(outputs(finished))
     each, merge, finish = (schedule(p, block, backend) for p in programs)
-    routine = Routine(
+    routine = BlockProgram(
         backend.name,
         shape,
         block,
@@ -202,21 +210,21 @@ def _with_feeds(work: Pass, inner: dict[Expr, Job]) -> Pass:
         return numbers[source]
 
     def part(x: Expr) -> int:
-        return numbered(x.attr if x.op == "source" else inner.get(x, x))
+        return numbered(x.attr if x.op is Op.SOURCE else inner.get(x, x))
 
     def describe(number: int) -> None:
         x, own = sources[number], 0
         if isinstance(x, Job):
             result = x.values[0]
-            each = _pass([replace(x, products=[Product(0, result, x.picks)])], frozenset())
-            shape, parts = tuple(len(p.source) for p in x.picks), tuple(map(numbered, each.sources))
-            sources[number] = Evaluated(shape, result.dtype, parts, each.routine, x.picks)
+            each = _pass([replace(x, products=[Product(0, result, x.index_map)])], frozenset())
+            shape, parts = tuple(len(p.source) for p in x.index_map), tuple(map(numbered, each.sources))
+            sources[number] = Evaluated(shape, result.dtype, parts, each.routine, x.index_map)
             own = each.routine.each_block.scratch_bytes + each.routine.each_block.spare_bytes
         elif not isinstance(x, Expr) or x.op in EARLIER:
             return
-        elif x.op == "view":
+        elif x.op is Op.VIEW:
             sources[number] = Viewed(x.shape, x.dtype, (part(x.args[0]),), x.attr)
-        elif x.op == "concat":
+        elif x.op is Op.CONCAT:
             cuts = cuts_along(x.shape, x.attr, [arg.shape[x.attr] for arg in x.args])
             sources[number] = Concatenated(x.shape, x.dtype, tuple(map(part, x.args)), x.attr, cuts)
         else:
@@ -229,7 +237,7 @@ def _with_feeds(work: Pass, inner: dict[Expr, Job]) -> Pass:
                 for k, stride in enumerate(layout.strides)
                 if stride < fastest and not start <= k < group.stop
             )
-            axes, chunk = slice(start, start + len(new)), chunk_span(old, layout.grain[group])
+            axes, chunk = slice(start, start + len(new)), chunk_span(old, layout.storage_chunks[group])
             sources[number] = Regrouped(x.shape, x.dtype, parts, axes, old, chunk, faster)
         scratch[number] = own + max((scratch[n] for n in sources[number].parts), default=0)
 
@@ -239,17 +247,17 @@ def _with_feeds(work: Pass, inner: dict[Expr, Job]) -> Pass:
     return work
 
 
-def _with_numbered_reads(program: Program) -> tuple[Program, list[Any], tuple[tuple[int, Picks], ...]]:
+def _with_numbered_reads(program: Program) -> tuple[Program, list[Any], tuple[tuple[int, IndexMap], ...]]:
     """Take the sources out of a program, so that it serves any data of that form."""
     sources: dict[Any, int] = {}
-    reads: list[tuple[int, Picks]] = []
+    reads: list[tuple[int, IndexMap]] = []
 
     def numbered(instruction: Instruction) -> Instruction:
-        if instruction.op != "load":
+        if instruction.op is not Op.LOAD:
             return instruction
-        source, picks = instruction.attr
-        reads.append((sources.setdefault(source, len(sources)), picks))
-        return Instruction("read", (), instruction.dtype, (len(reads) - 1, axes_of(picks)))
+        source, index_map = instruction.attr
+        reads.append((sources.setdefault(source, len(sources)), index_map))
+        return Instruction(Op.READ, (), instruction.dtype, Slot(len(reads) - 1, axes_of(index_map)))
 
     instructions = tuple(map(numbered, program.instructions))
     return Program(instructions, program.results), list(sources), tuple(reads)

@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ndfold.backends.protocol import Backend
-from ndfold.expr.node import Expr
+from ndfold.ir.node import Expr
+from ndfold.ir.ops import Op
 from ndfold.plan.chunkwise import chunkwise
 from ndfold.plan.jobs import Request
 from ndfold.plan.memory import Resources, device_bytes, peak_bytes
 from ndfold.plan.passes import Pass
+from ndfold.plan.plan_cache import make_passes
 from ndfold.plan.splitter import MAX_TASKS, Split, default_threshold
-from ndfold.plan.templates import make_passes
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.storage.memory import InMemory
@@ -57,8 +58,8 @@ def _held_bytes(passes: Sequence[Pass]) -> int:
         for product in work.direct + work.finished:
             if isinstance(product.key, Expr):
                 # Dask runs a pass as soon as it can, so only a chain of steps is sure to take turns.
-                first = work.level if product.key.op == "held" else 0
-                last = last_use[product.key] if product.key.op == "held" else passes[-1].level
+                first = work.level if product.key.op is Op.MATERIALIZE else 0
+                last = last_use[product.key] if product.key.op is Op.MATERIALIZE else passes[-1].level
                 alive[first] += 2 * product.nbytes
                 alive[last + 1] -= 2 * product.nbytes
     return max(itertools.accumulate(alive[level] for level in sorted(alive)), default=0)
@@ -72,7 +73,7 @@ def make_plan(
     device_limit: int = 0,
 ) -> Plan:
     """`device_limit` is what a worker may use of the backend's device, if it has one."""
-    passes, on_device = make_passes(requests, backend), backend.site.on_device
+    passes, on_device = make_passes(requests, backend), backend.memory_space.on_device
     limit, remote = resources.memory_limit, resources.remote
     held = _held_bytes(passes)
     sizes = {

@@ -11,10 +11,10 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ndfold.backends.schedule import Sweep, cost
-from ndfold.expr.indexing import Axes, Box, Shape, volume
-from ndfold.expr.node import Expr
-from ndfold.plan.passes import Pass, Routine
+from ndfold.backends.schedule import FusedLoop, cost
+from ndfold.ir.indexing import Axes, Box, Shape, volume
+from ndfold.ir.node import Expr
+from ndfold.plan.passes import BlockProgram, Pass
 from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import Cuts
 
@@ -53,22 +53,24 @@ def default_threshold(work: Pass, threads: int, on_device: bool, writes: bool) -
 def _plain_effort(work: Pass) -> int | None:
     """A pass's time as that of reading so many bytes, if it only runs kernels on local, raw data."""
     routine = work.routine
-    raw = (isinstance(s, Expr | InMemory) or (s.files and not s.grain) for s in work.sources)
+    raw = (isinstance(s, Expr | InMemory) or (s.files and not s.storage_chunks) for s in work.sources)
     if not routine.native or not all(raw):
         return None
-    sweeps = (step for step in routine.each_block.steps if isinstance(step, Sweep))
-    arithmetic = sum(volume(routine.shape, sweep.axes) * cost(sweep.body) for sweep in sweeps)
+    fused_loops = (step for step in routine.each_block.steps if isinstance(step, FusedLoop))
+    arithmetic = sum(
+        volume(routine.shape, fused_loop.axes) * cost(fused_loop.body) for fused_loop in fused_loops
+    )
     return max(work.bytes_read, arithmetic // _OPS_PER_BYTE)
 
 
 class Split(NamedTuple):
     """How many times the grid is halved along each axis."""
 
-    routine: Routine
+    routine: BlockProgram
     depths: tuple[int, ...]
 
     @classmethod
-    def by_thresholds(cls, routine: Routine, elements: int, tads: int) -> Split:
+    def by_thresholds(cls, routine: BlockProgram, elements: int, tads: int) -> Split:
         split = cls(routine, (0,) * len(routine.shape))
         while math.prod(split.extent) > elements * routine.spread:
             across = volume(split.extent, split.kept) > tads

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from ndfold.expr.dtypes import BOOL, is_exact
-from ndfold.expr.functions import isnan
-from ndfold.expr.indexing import broadcast_shapes, checked_axes
-from ndfold.expr.node import Expr, broadcast, node
-from ndfold.expr.operations import squeeze
-from ndfold.reductions.declaration import Applied, Bulky, Reduction
+from ndfold.ir.attributes import Reduce
+from ndfold.ir.dtypes import BOOL, is_exact
+from ndfold.ir.functions import isnan
+from ndfold.ir.indexing import broadcast_shapes, checked_axes
+from ndfold.ir.node import Expr, broadcast, node
+from ndfold.ir.operations import squeeze
+from ndfold.ir.ops import Op
+from ndfold.reductions.declaration import LibraryOp, Reduction
 
 
 def included(inputs: Sequence[Expr], where: Expr | None, skipna: bool) -> Expr | None:
@@ -42,9 +44,9 @@ def reduced(
         raise ValueError(f"{reduction.name} of an empty axis has no value (shape {shape}, axis {axis}).")
     args = tuple(broadcast(x, shape) for x in (*inputs, mask) if x is not None)
     kept = tuple(1 if k in axes else n for k, n in enumerate(shape))
-    if isinstance(reduction, Bulky) and reduction.counts:
+    if isinstance(reduction, LibraryOp) and reduction.counts:
         kept = (*kept[:-1], 1)
     result = node(
-        "reduce", args, reduction.result_dtype(dtype), Applied(reduction, axes, mask is not None), kept
+        Op.REDUCE, args, reduction.result_dtype(dtype), Reduce(reduction, axes, mask is not None), kept
     )
     return result if keepdims else squeeze(result, axes)

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
-from ndfold.expr.dtypes import BOOL, F64, FLOAT8, I64, DType, bounds, is_exact
-from ndfold.expr.functions import isfinite, isinf, isnan, magnitude, maximum, minimum, separation, widened
-from ndfold.expr.node import Expr, Operand, cast, common_dtype, require, where
-from ndfold.expr.operations import operate
+from ndfold.ir.dtypes import BOOL, F64, FLOAT8, I64, DType, bounds, is_exact
+from ndfold.ir.functions import isfinite, isinf, isnan, magnitude, maximum, minimum, separation, widened
+from ndfold.ir.node import Expr, Operand, cast, common_dtype, require, where
+from ndfold.ir.operations import operate
+from ndfold.ir.ops import Op
 from ndfold.reductions.declaration import Reduction, Tile
 from ndfold.reductions.extremes import NOWHERE, found
 
@@ -128,12 +129,12 @@ _TESTS: dict[str, Callable[[Expr], Expr]] = {
     "not_finite": lambda x: ~isfinite(x),
 }
 _COMPARISONS = {
-    "lt": "less",
-    "gt": "greater",
-    "le": "less_equal",
-    "ge": "greater_equal",
-    "eq": "equal",
-    "ne": "not_equal",
+    "lt": Op.LESS,
+    "gt": Op.GREATER,
+    "le": Op.LESS_EQUAL,
+    "ge": Op.GREATER_EQUAL,
+    "eq": Op.EQUAL,
+    "ne": Op.NOT_EQUAL,
 }
 
 
@@ -154,10 +155,10 @@ def matches(x: Expr, condition: Any, value: Operand | None, eps: float) -> Expr:
     if family == "eps":
         gap = _distance(x, value)
         if comparison == "ne":
-            return operate("greater", gap, eps)
+            return operate(Op.GREATER, gap, eps)
         # Equal infinities have no gap. They are compared in the precision that the gap is.
-        same = operate("equal", x if is_exact(x.dtype) else widened(x), value)
-        return operate("less_equal", gap, eps) | same
+        same = operate(Op.EQUAL, x if is_exact(x.dtype) else widened(x), value)
+        return operate(Op.LESS_EQUAL, gap, eps) | same
     if family == "abs":
         x = magnitude(x) if is_exact(x.dtype) else abs(x)
     elif x.dtype.kind == "c" and comparison not in ("eq", "ne"):
@@ -168,9 +169,9 @@ def matches(x: Expr, condition: Any, value: Operand | None, eps: float) -> Expr:
 def _distance(x: Expr, value: Operand) -> Expr:
     dtype = common_dtype(x, value)
     if not is_exact(dtype):
-        return abs(operate("subtract", widened(x), value))
+        return abs(operate(Op.SUBTRACT, widened(x), value))
     low, high = map(int, bounds(dtype))
     if isinstance(value, int) and not low <= value <= high:
         edge = low if value < low else high
-        return operate("add", cast(_distance(x, edge), F64), float(abs(value - edge)))
-    return separation(operate("maximum", x, value), operate("minimum", x, value))
+        return operate(Op.ADD, cast(_distance(x, edge), F64), float(abs(value - edge)))
+    return separation(operate(Op.MAXIMUM, x, value), operate(Op.MINIMUM, x, value))

@@ -8,13 +8,15 @@ from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from ndfold.expr import dtypes
-from ndfold.expr.dtypes import BOOL, F64, I32, I64, DType
-from ndfold.expr.folds import FOLDS
-from ndfold.expr.functions import equal, maximum
-from ndfold.expr.indexing import Axes
-from ndfold.expr.node import Expr, cast, const, node, where
-from ndfold.expr.program import Instruction, Program, arguments, flatten, rebuild
+from ndfold.ir import dtypes
+from ndfold.ir.attributes import DeclaredLibraryPart, FoldPart, LibraryPart
+from ndfold.ir.dtypes import BOOL, F64, I32, I64, DType
+from ndfold.ir.folds import FOLDS
+from ndfold.ir.functions import equal, maximum
+from ndfold.ir.indexing import Axes
+from ndfold.ir.node import Expr, cast, const, node, where
+from ndfold.ir.ops import Op
+from ndfold.ir.program import Instruction, Program, arguments, flatten, rebuild
 
 
 class State(SimpleNamespace):
@@ -35,14 +37,14 @@ class Tile:
     @property
     def position(self) -> Expr:
         """Each element's flat C-order index within the whole slice."""
-        return node("position", (), I64)
+        return node(Op.POSITION, (), I64)
 
     def fold(self, name: str, *parts: Expr) -> list[Expr]:
-        """A primitive fold (see `expr.folds`) of a value given by its parts."""
+        """A primitive fold (see `ir.folds`) of a value given by its parts."""
         if self.mask is not None:
             neutral = zip(parts, FOLDS[name].identity(parts[0].dtype), strict=True)
             parts = tuple(where(self.mask, x, const(value, x.dtype)) for x, value in neutral)
-        return [node("fold", parts, x.dtype, (name, None, i)) for i, x in enumerate(parts)]
+        return [node(Op.FOLD, parts, x.dtype, FoldPart(name, frozenset(), i)) for i, x in enumerate(parts)]
 
     def total(self, x: Expr) -> Expr:
         return self.fold("sum", x)[0]
@@ -67,7 +69,7 @@ class Tile:
     def count(self, condition: Expr | None = None) -> Expr:
         """How many elements meet `condition`, or how many there are."""
         if condition is None and self.mask is None:
-            return cast(node("size", (), I64), F64 if self.vast else I64)
+            return cast(node(Op.SIZE, (), I64), F64 if self.vast else I64)
         # A tile has fewer than 2**31 elements, and narrower lanes count faster.
         return cast(
             self.total(const(1, I32) if condition is None else cast(condition, I32)),
@@ -104,23 +106,26 @@ class Reduction:
         return dtypes.real(dtypes.floating(dtype))
 
 
-class Bulky(Reduction):
-    """A reduction by `bulk` operations, whose inputs are broadcast to a shape that no tile ever fills."""
+class LibraryOp(Reduction):
+    """A reduction by `library_call`. Its inputs are broadcast to a shape that no tile ever fills."""
 
     trailing: ClassVar[int] = 0  # axes of ranks or bins, which come last and are never cut
     counts: ClassVar[bool] = False  # only its state has the last axis, and its result has length 1 there
     whole_slices: ClassVar[bool] = False  # it cannot merge
 
 
-def bulk(
+def library_call(
     name: str,
     args: Sequence[Expr],
     parts: Sequence[DType],
     across: bool = False,
     folds: Literal["slice", "across"] | None = "slice",
 ) -> list[Expr]:
-    """The parts of an operation of `backends.bulk`. It may work `across` the reduction's last axis."""
-    return [node("bulk", tuple(args), dtype, (name, folds, across, i)) for i, dtype in enumerate(parts)]
+    """The parts of an operation of `backends.library`. It may work `across` the reduction's last axis."""
+    return [
+        node(Op.LIBRARY, tuple(args), dtype, DeclaredLibraryPart(name, folds, across, i))
+        for i, dtype in enumerate(parts)
+    ]
 
 
 class Traced(NamedTuple):
@@ -132,7 +137,7 @@ class Traced(NamedTuple):
 
     @property
     def positional(self) -> bool:
-        return any(instruction.op == "position" for instruction in self.fold.instructions)
+        return any(instruction.op is Op.POSITION for instruction in self.fold.instructions)
 
     def placed(self, axes: Axes, last: Axes) -> Traced:
         """With the axes of its bulk operations filled in."""
@@ -140,22 +145,21 @@ class Traced(NamedTuple):
         def place(i: Instruction) -> Instruction:
             name, folds, across, part = i.attr
             folded = {"slice": axes, "across": last, None: frozenset()}[folds]
-            return i._replace(attr=(name, folded, last if across else frozenset(), part))
+            return i._replace(attr=LibraryPart(name, folded, last if across else frozenset(), part))
 
-        programs = (tuple(place(i) if i.op == "bulk" else i for i in p.instructions) for p in self)
+        programs = (tuple(place(i) if i.op is Op.LIBRARY else i for i in p.instructions) for p in self)
         return Traced(*(Program(code, p.results) for code, p in zip(programs, self, strict=True)))
 
     def folded(self, inputs: Sequence[Expr], axes: Axes, position: Expr) -> list[Expr]:
         """The fields of the state of lowered `inputs`, folded along `axes`."""
 
         def place(instruction: Instruction, args: list[Expr]) -> Expr:
-            if instruction.op == "position":
+            if instruction.op is Op.POSITION:
                 return position
-            if instruction.op == "size":
+            if instruction.op is Op.SIZE:
                 instruction = instruction._replace(attr=axes)
-            elif instruction.op == "fold":
-                name, _, part = instruction.attr
-                instruction = instruction._replace(attr=(name, axes, part))
+            elif instruction.op is Op.FOLD:
+                instruction = instruction._replace(attr=instruction.attr._replace(axes=axes))
             return rebuild(instruction, args)
 
         return self.fold.call(inputs, place)
@@ -165,14 +169,6 @@ class Traced(NamedTuple):
 
     def finished(self, fields: Sequence[Expr]) -> Expr:
         return self.finish.call(fields, rebuild)[0]
-
-
-class Applied(NamedTuple):
-    """The `attr` of a `reduce` node. If `masked`, the node's last argument is the mask."""
-
-    reduction: Reduction
-    axes: tuple[int, ...]
-    masked: bool
 
 
 def traced(reduce: Expr, vast: bool = False) -> Traced:

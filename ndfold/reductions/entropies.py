@@ -8,8 +8,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from ndfold.expr.dtypes import F64
-from ndfold.expr.functions import (
+from ndfold.ir.dtypes import F64
+from ndfold.ir.functions import (
     equal,
     exp_nonpositive,
     isfinite,
@@ -20,7 +20,7 @@ from ndfold.expr.functions import (
     two_sum,
     widened,
 )
-from ndfold.expr.node import Expr, cast, require, where
+from ndfold.ir.node import Expr, cast, require, where
 from ndfold.reductions.declaration import Reduction, State, Tile
 from ndfold.reductions.totals import bounded_total, total_of_weighted
 

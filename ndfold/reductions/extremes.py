@@ -6,12 +6,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from ndfold.expr import dtypes
-from ndfold.expr.dtypes import C128, F64, I64, DType
-from ndfold.expr.folds import FOLDS
-from ndfold.expr.functions import components, equal, isnan, magnitude, maximum, minimum, widened
-from ndfold.expr.indexing import MAX_SIZE
-from ndfold.expr.node import Expr, bitcast, cast, const, from_parts, require, where
+from ndfold.ir import dtypes
+from ndfold.ir.dtypes import C128, F64, I64, DType
+from ndfold.ir.folds import FOLDS
+from ndfold.ir.functions import components, equal, isnan, magnitude, maximum, minimum, widened
+from ndfold.ir.indexing import MAX_SIZE
+from ndfold.ir.node import Expr, bitcast, cast, const, from_parts, require, where
 from ndfold.reductions.declaration import Reduction, State, Tile
 
 NOWHERE = MAX_SIZE  # later than every position

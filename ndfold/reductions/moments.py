@@ -8,9 +8,9 @@ from functools import reduce
 
 import numpy as np
 
-from ndfold.expr.dtypes import F64, U64, is_exact
-from ndfold.expr.functions import components, ldexp, maximum, minimum, separation, sqrt
-from ndfold.expr.node import Expr, cast, where
+from ndfold.ir.dtypes import F64, U64, is_exact
+from ndfold.ir.functions import components, ldexp, maximum, minimum, separation, sqrt
+from ndfold.ir.node import Expr, cast, where
 from ndfold.reductions.declaration import Reduction, State, Tile
 from ndfold.reductions.totals import bounded_total, near_one
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from ndfold.expr import dtypes
-from ndfold.expr.dtypes import C128, F32, F64, I64, NARROW, U32, U64, DType, is_exact
-from ndfold.expr.functions import clip, equal, isnan, maximum, widened
-from ndfold.expr.node import Expr, Operand, apply, bitcast, cast, const, require, where
-from ndfold.reductions.declaration import Bulky, State, Tile, bulk
+from ndfold.ir import dtypes
+from ndfold.ir.dtypes import C128, F32, F64, I64, NARROW, U32, U64, DType, is_exact
+from ndfold.ir.functions import clip, equal, isnan, maximum, widened
+from ndfold.ir.node import Expr, Operand, apply, bitcast, cast, const, require, where
+from ndfold.ir.ops import Op
+from ndfold.reductions.declaration import LibraryOp, State, Tile, library_call
 
 
 def key_bits(dtype: DType) -> int:
@@ -60,12 +61,12 @@ def _keyed(tile: Tile, x: Expr) -> tuple[Expr, Expr, Expr]:
 
 
 def _rank(fraction: Expr, upper: Operand, count: Expr) -> Expr:
-    below = cast(apply("floor", position_of(fraction, count)), I64)
+    below = cast(apply(Op.FLOOR, position_of(fraction, count)), I64)
     return clip(below + upper, 0, maximum(count - 1, 0))
 
 
 @dataclass(frozen=True)
-class Select(Bulky):
+class Select(LibraryOp):
     """The keys just below and above each quantile, in one pass, for slices that fit in a block.
 
     Siblings that differ in `wanted` share one state. The `count` is 0 where there is a NaN.
@@ -77,7 +78,7 @@ class Select(Bulky):
     def fold(self, tile: Tile, x: Expr, fraction: Expr) -> State:
         key, count, nans = _keyed(tile, x)
         ranks = (_rank(fraction, upper, count) for upper in (0, 1))
-        low, high = bulk("select", [key, *ranks], [key.dtype] * 2)
+        low, high = library_call("select", [key, *ranks], [key.dtype] * 2)
         return State(low=low, high=high, count=where(nans > 0, 0, count))
 
     def finish(self, state: State) -> Expr:
@@ -89,7 +90,7 @@ class Select(Bulky):
 
 
 @dataclass(frozen=True)
-class FirstDigit(Bulky):
+class FirstDigit(LibraryOp):
     """The first pass of a radix selection: it counts the keys' bits from `shift` up, in bins.
 
     It gives the leading bits of each wanted key, and that key's rank among those which share them.
@@ -101,7 +102,7 @@ class FirstDigit(Bulky):
 
     def fold(self, tile: Tile, x: Expr, fraction: Expr, upper: Expr) -> State:
         key, count, nans = _keyed(tile, x)
-        [bins] = bulk("tally", [key >> self.shift, const(0, key.dtype)], [I64], across=True)
+        [bins] = library_call("tally", [key >> self.shift, const(0, key.dtype)], [I64], across=True)
         return State(sums=State(bins=bins, count=count, nans=nans), fraction=fraction, upper=upper)
 
     def merge(self, a: State, b: State) -> State:
@@ -112,7 +113,9 @@ class FirstDigit(Bulky):
         if self.wanted == "count":
             return where(nans > 0, 0, count)
         rank = _rank(state.fraction, state.upper, count)
-        return bulk("locate", [bins, rank], [I64, I64], across=True, folds="across")[self.wanted == "rank"]
+        return library_call("locate", [bins, rank], [I64, I64], across=True, folds="across")[
+            self.wanted == "rank"
+        ]
 
     def result_dtype(self, dtype: DType) -> DType:
         return U64 if self.wanted == "key" else I64
@@ -127,16 +130,18 @@ class NextDigit(FirstDigit):
     def fold(self, tile: Tile, x: Expr, known: Expr, rank: Expr) -> State:
         key = _keyed(tile, x)[0]
         base = cast(known << self.bits, key.dtype)
-        [bins] = bulk("tally", [key >> self.shift, base], [I64], across=True)
+        [bins] = library_call("tally", [key >> self.shift, base], [I64], across=True)
         return State(sums=bins, base=base, rank=rank)
 
     def finish(self, state: State) -> Expr:
-        digit, rank = bulk("locate", [state.sums, state.rank], [I64, I64], across=True, folds="across")
+        digit, rank = library_call(
+            "locate", [state.sums, state.rank], [I64, I64], across=True, folds="across"
+        )
         return rank if self.wanted == "rank" else cast(state.base, U64) + cast(digit, U64)
 
 
 @dataclass(frozen=True)
-class TopK(Bulky):
+class TopK(LibraryOp):
     """The keys or the positions of the best values along one axis. NaN has the worst key."""
 
     name, takes_complex, trailing = "top_k", False, 1
@@ -146,12 +151,12 @@ class TopK(Bulky):
     def fold(self, tile: Tile, x: Expr) -> State:
         key = key_of(x) if self.largest else ~key_of(x)
         key = key if is_exact(x.dtype) else where(isnan(x), 0, key)
-        keys, places = bulk("top", [key], [key.dtype, I64], across=True)
+        keys, places = library_call("top", [key], [key.dtype, I64], across=True)
         return State(keys=keys, places=places, dtype=x.dtype)
 
     def merge(self, a: State, b: State) -> State:
         given = [a.keys, a.places, b.keys, b.places]
-        keys, places = bulk("better", given, [a.keys.dtype, I64], across=True, folds=None)
+        keys, places = library_call("better", given, [a.keys.dtype, I64], across=True, folds=None)
         return State(keys=keys, places=places)
 
     def finish(self, state: State) -> Expr:
@@ -165,7 +170,7 @@ class TopK(Bulky):
 
 
 @dataclass(frozen=True)
-class Histogram(Bulky):
+class Histogram(LibraryOp):
     """The bins' left edges lie along the last axis. `dtype` is the result's."""
 
     name, takes_complex, trailing = "histogram", False, 1
@@ -175,7 +180,7 @@ class Histogram(Bulky):
         wide = self.dtype if is_exact(self.dtype) else C128 if self.dtype.kind == "c" else F64
         counted = const(True, dtypes.BOOL) if tile.mask is None else tile.mask
         given = [x, left, last, counted, *(cast(weight, wide) for weight in weights)]
-        return bulk("bin", given, [wide], across=True)[0]
+        return library_call("bin", given, [wide], across=True)[0]
 
     def finish(self, state: Expr) -> Expr:
         return state
@@ -184,13 +189,13 @@ class Histogram(Bulky):
         return self.dtype
 
 
-class Picked(Bulky):
+class SliceView(LibraryOp):
     """The value at a position along the reduced axis."""
 
     name = "take_along_axis"
 
     def fold(self, tile: Tile, x: Expr, index: Expr) -> State:
-        value, found = bulk("pick", [x, index], [x.dtype, dtypes.BOOL])
+        value, found = library_call("pick", [x, index], [x.dtype, dtypes.BOOL])
         return State(value=value, found=found)
 
     def merge(self, a: State, b: State) -> State:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.expr import dtypes
-from ndfold.expr.dtypes import C128, F64, DType
-from ndfold.expr.functions import (
+from ndfold.ir import dtypes
+from ndfold.ir.dtypes import C128, F64, DType
+from ndfold.ir.functions import (
     clip,
     components,
     equal,
@@ -20,7 +20,7 @@ from ndfold.expr.functions import (
     separation,
     sqrt,
 )
-from ndfold.expr.node import Expr, cast, where
+from ndfold.ir.node import Expr, cast, where
 from ndfold.reductions.declaration import Reduction, State, Tile
 from ndfold.reductions.totals import (
     ComplexTotal,

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from ndfold.expr import dtypes
-from ndfold.expr.dtypes import C128, F64, DType, is_exact
-from ndfold.expr.functions import widened
-from ndfold.expr.node import Expr, apply, cast, common_dtype
-from ndfold.expr.operations import indexed, squeeze
+from ndfold.ir import dtypes
+from ndfold.ir.dtypes import C128, F64, DType, is_exact
+from ndfold.ir.functions import widened
+from ndfold.ir.node import Expr, apply, cast, common_dtype
+from ndfold.ir.operations import indexed, squeeze
+from ndfold.ir.ops import Op
 from ndfold.reductions.apply import reduced
-from ndfold.reductions.declaration import Bulky, State, Tile, bulk
+from ndfold.reductions.declaration import LibraryOp, State, Tile, library_call
 from ndfold.reductions.pairs import VecDot
 
 
@@ -18,17 +19,17 @@ class MatMul(VecDot):
     name = "matmul"
 
     def fold(self, tile: Tile, x: Expr, y: Expr) -> State:
-        return super().fold(tile, apply("conjugate", x) if x.dtype.kind == "c" else x, y)
+        return super().fold(tile, apply(Op.CONJUGATE, x) if x.dtype.kind == "c" else x, y)
 
 
-class BlockProduct(Bulky):
+class BlockProduct(LibraryOp):
     """By BLAS within a block, and in float64 across blocks."""
 
     name = "matmul"
 
     def fold(self, tile: Tile, x: Expr, y: Expr) -> Expr:
         x, y = widened(x), widened(y)
-        return cast(bulk("product", [x, y], [x.dtype])[0], C128 if x.dtype.kind == "c" else F64)
+        return cast(library_call("product", [x, y], [x.dtype])[0], C128 if x.dtype.kind == "c" else F64)
 
     def finish(self, state: Expr) -> Expr:
         return state

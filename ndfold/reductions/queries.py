@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ndfold.expr.dtypes import F64
-from ndfold.expr.functions import clip
-from ndfold.expr.indexing import broadcast_shapes, checked_axes
-from ndfold.expr.node import Expr, broadcast, cast, where
-from ndfold.expr.operations import squeeze
+from ndfold.ir.dtypes import F64
+from ndfold.ir.functions import clip
+from ndfold.ir.indexing import broadcast_shapes, checked_axes
+from ndfold.ir.node import Expr, broadcast, cast, where
+from ndfold.ir.operations import squeeze
 from ndfold.reductions.apply import reduced
 from ndfold.reductions.pairs import VecDot
 from ndfold.reductions.sums import Norm2

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ndfold.expr import dtypes
-from ndfold.expr.dtypes import F64, DType
-from ndfold.expr.folds import FOLDS, normalised
-from ndfold.expr.functions import clip, components, ldexp
-from ndfold.expr.node import Expr, cast, from_parts
+from ndfold.ir import dtypes
+from ndfold.ir.dtypes import F64, DType
+from ndfold.ir.folds import FOLDS, normalised
+from ndfold.ir.functions import clip, components, ldexp
+from ndfold.ir.node import Expr, cast, from_parts
 from ndfold.reductions.declaration import Reduction, State, Tile
 from ndfold.reductions.totals import (
     SATURATED,

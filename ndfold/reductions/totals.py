@@ -6,9 +6,9 @@ import operator
 from collections.abc import Sequence
 from functools import reduce
 
-from ndfold.expr.dtypes import F64, I64, U64, DType, is_exact
-from ndfold.expr.folds import FOLDS
-from ndfold.expr.functions import (
+from ndfold.ir.dtypes import F64, I64, U64, DType, is_exact
+from ndfold.ir.folds import FOLDS
+from ndfold.ir.functions import (
     clip,
     components,
     equal,
@@ -21,7 +21,7 @@ from ndfold.expr.functions import (
     power_of_two,
     sqrt,
 )
-from ndfold.expr.node import Expr, Operand, cast, const, from_parts, require, where
+from ndfold.ir.node import Expr, Operand, cast, const, from_parts, require, where
 from ndfold.reductions.declaration import State, Tile
 
 # Fewer than 2**63 terms of this size cannot overflow. Larger ones are scaled down first.

@@ -15,9 +15,9 @@ from typing import Any
 from dask.tokenize import normalize_token
 
 from ndfold.errors import ClusterError
-from ndfold.runtime.gate import Gate, shared
-from ndfold.runtime.progress import progress_bar
-from ndfold.runtime.summary import Summary
+from ndfold.monitoring.progress import progress_bar
+from ndfold.monitoring.summary import Summary
+from ndfold.runtime.limiter import TaskLimiter, shared
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.version import __version__
@@ -126,13 +126,13 @@ def run(
     client: Any,
     tasks: dict[Any, Any],
     keys: list[Any],
-    gate: Gate,
+    limiter: TaskLimiter,
     summary: Summary,
     progress: bool,
     keep: bool = False,
 ) -> Any:
     """The values of `keys` or, to `keep` them on the workers, their finished futures."""
-    from ndfold.runtime import dashboard  # only now, as distributed is slow to import
+    from ndfold.monitoring import dashboard  # only now, as distributed is slow to import
 
     check(client)
     _warn_if_overcommitted(client)
@@ -146,7 +146,7 @@ def run(
                     raise error
             return futures
     except BaseException as error:
-        stopping = threading.Thread(target=_stop, args=(client, gate.name), daemon=True)
+        stopping = threading.Thread(target=_stop, args=(client, limiter.name), daemon=True)
         stopping.start()
         stopping.join(STOP_SECONDS)
         if isinstance(error, Exception) and not stopping.is_alive() and client.status == "running":
@@ -157,8 +157,8 @@ def run(
 
 def _stop(client: Any, name: str) -> None:
     with suppress(Exception):
-        client.run(_close_gate, name, on_error="ignore")
+        client.run(_close_limiter, name, on_error="ignore")
 
 
-async def _close_gate(name: str) -> None:
+async def _close_limiter(name: str) -> None:
     await asyncio.to_thread(shared(name).close)

@@ -11,22 +11,22 @@ from functools import partial
 import numpy as np
 
 from ndfold.backends.discovery import backends
-from ndfold.backends.machine import Buffer, Machine
-from ndfold.backends.site import HOST
+from ndfold.backends.interpreter import Buffer, Interpreter
+from ndfold.backends.memory_space import HOST
 from ndfold.devices import assign
-from ndfold.expr.indexing import Box, dense_strides, footprint, locate, volume
+from ndfold.ir.indexing import Box, dense_strides, footprint, locate, volume
 from ndfold.plan.feeds import (
     MOST_COMPUTED,
     WINDOW,
     Concatenated,
     Evaluated,
-    Feed,
     Regrouped,
     Viewed,
+    VirtualSource,
     flat_boxes,
 )
 from ndfold.plan.memory import MAX_OPEN
-from ndfold.runtime.access import Access
+from ndfold.runtime.tiles import TileAccess
 from ndfold.storage.pieces import Pieces, overlaps
 from ndfold.storage.protocol import Handle, Stored, Values
 
@@ -48,7 +48,7 @@ class Handles:
         source = self._sources[number]
         if source is None:
             return self._held.get(number) or Handle()  # no block of this task touches it
-        if isinstance(source, Feed):
+        if isinstance(source, VirtualSource):
             return _READERS[type(source)](source, self)
         if number not in self._opened:
             if len(self._opened) == MAX_OPEN:
@@ -140,7 +140,7 @@ class _Regrouping(Handle):
 
 class _Viewing(Handle):
     def __init__(self, feed: Viewed, handles: Handles) -> None:
-        self._access = Access(handles.opener(feed.parts[0]), feed.picks, feed.shape, HOST)
+        self._access = TileAccess(handles.opener(feed.parts[0]), feed.index_map, feed.shape, HOST)
 
     def read(self, box: Box, out: Values) -> None:
         if (tile := self._access.read(box, out)) is not out:
@@ -154,22 +154,24 @@ class _Evaluating(Handle):
     def read(self, box: Box, out: Values) -> None:
         feed, routine = self._feed, self._feed.routine
         reads = [
-            Access(self._handles.opener(feed.parts[number]), picks, routine.shape, HOST).read
-            for number, picks in routine.reads
+            TileAccess(self._handles.opener(feed.parts[number]), index_map, routine.shape, HOST).read
+            for number, index_map in routine.reads
         ]
-        result, domain = Access(Handle, feed.picks, routine.shape, HOST), feed.domain(box)
+        result, domain = TileAccess(Handle, feed.index_map, routine.shape, HOST), feed.domain(box)
         with HOST.workspace.scope():
             memory = HOST.workspace.take((routine.each_block.scratch_bytes,))
             scratch = Buffer(memory, HOST.address(memory))
-            machine = Machine(routine.each_block, backends()[routine.backend], routine.states, scratch)
+            interpreter = Interpreter(
+                routine.each_block, backends()[routine.backend], routine.states, scratch
+            )
             for block in itertools.product(*map(routine.blocks_of, itertools.count(), domain)):
-                made = footprint(feed.picks, block)
+                made = footprint(feed.index_map, block)
                 if all(map(locate, box, made)):
-                    tile = result.as_stored(*machine.run(block, (), [None], reads))
+                    tile = result.as_stored(*interpreter.run(block, (), [None], reads))
                     Pieces().add(made, tile).read(box, out)
 
 
-_READERS: dict[type[Feed], Callable[..., Handle]] = {
+_READERS: dict[type[VirtualSource], Callable[..., Handle]] = {
     Concatenated: _Concatenating,
     Regrouped: _Regrouping,
     Viewed: _Viewing,

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 from dask.task_spec import DataNode, Task, TaskRef
 
 from ndfold.devices import to_host
-from ndfold.expr.indexing import Box, Picks, footprint
-from ndfold.expr.node import Expr
+from ndfold.ir.indexing import Box, IndexMap, footprint
+from ndfold.ir.node import Expr
+from ndfold.monitoring.summary import Stage
 from ndfold.plan.feeds import reached
 from ndfold.plan.jobs import Product
 from ndfold.plan.passes import Pass
 from ndfold.plan.planner import Plan
 from ndfold.plan.splitter import Split, halves
 from ndfold.runtime import tasks
-from ndfold.runtime.gate import Gate
+from ndfold.runtime.limiter import TaskLimiter
 from ndfold.runtime.rereading import renew, to_spill
-from ndfold.runtime.summary import Stage
 from ndfold.runtime.work import Output, Work
 from ndfold.storage.mapped import as_file
 from ndfold.storage.memory import InMemory
@@ -56,7 +56,7 @@ class Graph:
         self.tasks: dict[Any, Any] = {}
         self.collected: dict[int, Collected] = {}
         self.writers: list[Any] = []  # the keys that must be computed for `targets` to be filled
-        self.plan, self.gate, self.targets = plan, Gate(plan.threads), targets
+        self.plan, self.limiter, self.targets = plan, TaskLimiter(plan.threads), targets
         self.stages: list[Stage] = []
         self.verified: dict[Checksummed, Any] = {}  # the key of the task that verifies each
         self._held: dict[Any, tuple[str, Cuts]] = {}  # the sources that come in pieces
@@ -121,12 +121,12 @@ class _PassTasks:
         self.leaves = {span: index for index, span in cells(self.cuts)}
         self.products = fused.direct + fused.finished
         outputs = tuple(
-            Output(p.picks, p.expr.dtype, graph.targets.get(p.key), p.key in graph.plan.resident)
+            Output(p.index_map, p.expr.dtype, graph.targets.get(p.key), p.key in graph.plan.resident)
             for p in self.products
         )
         sources, direct = tuple(map(graph.opened_by_tasks, fused.sources)), len(fused.direct)
         shared = (
-            graph.gate,
+            graph.limiter,
             graph.plan.settings,
             fused.label,
             graph.plan.threads < graph.plan.resources.threads,
@@ -136,7 +136,7 @@ class _PassTasks:
         self.leaf_name = self.name("fold" if fused.names else "map")
         self.collected = {
             number: Collected(
-                f"{self.name('result')}-{number}", _cuts_of(output.picks, split, self.cuts), output
+                f"{self.name('result')}-{number}", _cuts_of(output.index_map, split, self.cuts), output
             )
             for number, output in enumerate(outputs)
             if output.target is None
@@ -165,13 +165,15 @@ class _PassTasks:
         """Add a task for each checksum that no leaf can finish, and have the last leaf wait for them."""
         fused, awaited = self.fused, dict[Any, None]()
         whole = tuple(map(range, fused.routine.shape))
-        for read, picks in fused.routine.reads:
-            for number, box in reached(fused.sources, read, footprint(picks, whole, windowed=True)):
+        for read, index_map in fused.routine.reads:
+            for number, box in reached(fused.sources, read, footprint(index_map, whole, windowed=True)):
                 source = fused.sources[number]
                 for each in source.checksums(box) if isinstance(source, Stored) else ():
                     if each not in self.graph.verified:
                         key = self.name("verify"), len(self.graph.verified)
-                        self.graph.verified[each] = self.graph.add(key, tasks.verify, each, self.graph.gate)
+                        self.graph.verified[each] = self.graph.add(
+                            key, tasks.verify, each, self.graph.limiter
+                        )
                     awaited[self.graph.verified[each]] = None
         if awaited and self.leaves:
             leaf = self.leaf_name, *next(reversed(self.leaves.values()))
@@ -189,8 +191,8 @@ class _PassTasks:
 
     def leaf(self, span: Box) -> Any:
         fused, box, needed = self.fused, self.fused.routine.elements(span), {}
-        for read, picks in fused.routine.reads if None in self.work.sources else ():
-            for number, part in reached(fused.sources, read, footprint(picks, box, windowed=True)):
+        for read, index_map in fused.routine.reads if None in self.work.sources else ():
+            for number, part in reached(fused.sources, read, footprint(index_map, box, windowed=True)):
                 if self.work.sources[number] is None:
                     for key, place in self.graph.pieces(fused.sources[number], part):
                         needed[key] = number, place
@@ -207,14 +209,16 @@ class _PassTasks:
         returned = [number for number in numbers if number in self.collected]
         for number in returned:
             name, _, output = self.collected[number]
-            index = (0 if a is None else bisect_left(self.cuts[a], span[a].start) for a, _, _ in output.picks)
+            index = (
+                0 if a is None else bisect_left(self.cuts[a], span[a].start) for a, _, _ in output.index_map
+            )
             self.graph.add((name, *index), tasks.piece_of, TaskRef(key), number)
         return bool(returned)
 
 
-def _cuts_of(picks: Picks, split: Split, cuts: Cuts) -> Cuts:
+def _cuts_of(index_map: IndexMap, split: Split, cuts: Cuts) -> Cuts:
     """Where tasks cut a product, in elements."""
     return tuple(
         (0, 1) if axis is None else tuple(split.routine.edge(axis, edge) for edge in cuts[axis])
-        for axis, _, _ in picks
+        for axis, _, _ in index_map
     )

@@ -14,18 +14,21 @@ from typing import Any
 
 from dask.task_spec import Alias, Task, TaskRef
 
-from ndfold.expr.indexing import Shape
-from ndfold.expr.node import Expr, walk
+from ndfold.ir.indexing import Shape
+from ndfold.ir.node import Expr
+from ndfold.ir.rewriting import walk
 from ndfold.runtime.spilling import loaded, spilled
 from ndfold.runtime.tasks import last
-from ndfold.storage.pieces import Cuts, Lazy, cells
+from ndfold.storage.pieces import Cuts, DaskSource, cells
 
 HELD_BYTES = 2**23  # an array of this size may wait in memory
 
 
-def to_spill(passes: Sequence[Sequence[Any]]) -> set[Lazy]:
+def to_spill(passes: Sequence[Sequence[Any]]) -> set[DaskSource]:
     """Given the sources of each pass, those that are computed once and would pile up in memory."""
-    once = [[each for each in sources if isinstance(each, Lazy) and not each.reread] for sources in passes]
+    once = [
+        [each for each in sources if isinstance(each, DaskSource) and not each.reread] for sources in passes
+    ]
     if not any(once):
         return set()
     uses = Counter(each for sources in once for each in sources)
@@ -40,21 +43,21 @@ def to_spill(passes: Sequence[Sequence[Any]]) -> set[Lazy]:
     }
 
 
-def spill_tasks(source: Lazy, indices: Iterable[Shape]) -> dict[Any, Any]:
+def spill_tasks(source: DaskSource, indices: Iterable[Shape]) -> dict[Any, Any]:
     keys: dict[Any, Any] = {_spill_key(source, index): (source.token, *index) for index in indices}
     return {key: Task(key, spilled, TaskRef(piece)) for key, piece in keys.items()}
 
 
-def _load_tasks(source: Lazy, indices: Iterable[Shape], name: str) -> dict[Any, Any]:
+def _load_tasks(source: DaskSource, indices: Iterable[Shape], name: str) -> dict[Any, Any]:
     keys: dict[Any, Any] = {(name, *index): _spill_key(source, index) for index in indices}
     return {key: Task(key, loaded, TaskRef(spill)) for key, spill in keys.items()}
 
 
-def _spill_key(source: Lazy, index: Shape) -> Any:
+def _spill_key(source: DaskSource, index: Shape) -> Any:
     return f"spill-{source.token}", *index
 
 
-def keep_pieces(source: Lazy, indices: Sequence[Shape], results: Mapping[Any, Any]) -> None:
+def keep_pieces(source: DaskSource, indices: Sequence[Shape], results: Mapping[Any, Any]) -> None:
     """From now on, load these pieces from the `results` of their spill tasks.
 
     All its pieces get a new name, because a scheduler that knows a key ignores a new task for it.
@@ -71,10 +74,13 @@ def keep_pieces(source: Lazy, indices: Sequence[Shape], results: Mapping[Any, An
 
 
 def renew(
-    sources: Sequence[Any], spilling: set[Lazy], held: dict[Any, tuple[str, Cuts]], tasks: dict[Any, Any]
+    sources: Sequence[Any],
+    spilling: set[DaskSource],
+    held: dict[Any, tuple[str, Cuts]],
+    tasks: dict[Any, Any],
 ) -> None:
     """Add the tasks for a pass's lazy `sources` to `tasks`, and note their names in `held`."""
-    lazy = [each for each in sources if isinstance(each, Lazy) and (each.reread or each in spilling)]
+    lazy = [each for each in sources if isinstance(each, DaskSource) and (each.reread or each in spilling)]
     if not lazy:
         return
     suffix, start = uuid.uuid4().hex, None

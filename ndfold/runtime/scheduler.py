@@ -17,11 +17,11 @@ import psutil
 from dask.callbacks import Callback
 from dask.system import CPU_COUNT
 
+from ndfold.monitoring.progress import progress_bar
+from ndfold.monitoring.summary import Summary
 from ndfold.plan.memory import Resources
 from ndfold.runtime import clients
-from ndfold.runtime.gate import Gate
-from ndfold.runtime.progress import progress_bar
-from ndfold.runtime.summary import Summary
+from ndfold.runtime.limiter import TaskLimiter
 from ndfold.settings import Settings
 
 LOCAL_SHARE = 0.75  # of the memory that is free
@@ -39,21 +39,26 @@ class Scheduler(NamedTuple):
     workers: tuple[str, ...] = ()  # their addresses, on a cluster
 
     def run(
-        self, tasks: dict[Any, Any], keys: list[Any], gate: Gate, threads: int, summary: Summary | None = None
+        self,
+        tasks: dict[Any, Any],
+        keys: list[Any],
+        limiter: TaskLimiter,
+        threads: int,
+        summary: Summary | None = None,
     ) -> Any:
         """Run at most `threads` tasks at once in a process. When this returns, none is at work."""
-        gate.limit, summary = threads, summary or Summary.of(tasks)
+        limiter.limit, summary = threads, summary or Summary.of(tasks)
         if self.client is not None:
-            return clients.run(self.client, tasks, keys, gate, summary, self.settings.progress)
+            return clients.run(self.client, tasks, keys, limiter, summary, self.settings.progress)
         try:
-            with progress_bar(summary.title, lambda: gate.passed / summary.tasks, self.settings.progress):
+            with progress_bar(summary.title, lambda: limiter.passed / summary.tasks, self.settings.progress):
                 if self.get is not dask.threaded.get:
                     return self.get(tasks, keys)
                 if len(tasks) == 1 and not Callback.active:  # to schedule it takes longer than a small task
                     return dask.local.nested_get(keys, {key: task() for key, task in tasks.items()})
                 return self.get(tasks, keys, num_workers=threads)
         finally:
-            gate.close()
+            limiter.close()
 
 
 def free_memory() -> int:

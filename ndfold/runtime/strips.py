@@ -12,12 +12,12 @@ from functools import lru_cache
 from time import perf_counter
 
 from ndfold.backends.discovery import backends
-from ndfold.backends.machine import Buffer
-from ndfold.expr.indexing import Box
+from ndfold.backends.interpreter import Buffer
+from ndfold.ir.indexing import Box
+from ndfold.monitoring.meter import THREAD
 from ndfold.plan.memory import MAX_OPEN
-from ndfold.runtime.access import Access
-from ndfold.runtime.meter import TALLY
 from ndfold.runtime.tapes import Tape, record
+from ndfold.runtime.tiles import TileAccess
 from ndfold.runtime.work import Work
 
 LONGEST = 64  # blocks; more would delay a cancellation
@@ -26,9 +26,9 @@ LONGEST = 64  # blocks; more would delay a cancellation
 class Strips:
     """Those of one task."""
 
-    def __init__(self, work: Work, accesses: Sequence[Access], scratch: Sequence[Buffer]) -> None:
+    def __init__(self, work: Work, accesses: Sequence[TileAccess], scratch: Sequence[Buffer]) -> None:
         """`accesses` are the reads and then the outputs. `scratch` is for folding and for merging."""
-        self._routine, self._gate = work.routine, work.gate
+        self._routine, self._limiter = work.routine, work.limiter
         self._accesses, self._scratch = accesses, scratch
         self._recorder = backends()[work.routine.backend].recorder()
         # A strip holds on to its files, so none may be closed to make room for another.
@@ -40,25 +40,25 @@ class Strips:
             return None
         self.possible = False  # unless this one runs, as the others would be refused too
         routine, start, box = self._routine, perf_counter(), self._routine.elements(blocks)
-        lattices = [found for access in self._accesses if (found := access.lattice(box))]
-        if len(lattices) < len(self._accesses) or not all(box):
+        addresses = [found for access in self._accesses if (found := access.address_of(box))]
+        if len(addresses) < len(self._accesses) or not all(box):
             return None
         # The first block's end and the box's lengths say where all the others end.
         form = [
             (len(r), len(s), routine.edge(a, r.start + 1) - s.start)
             for a, (r, s) in enumerate(zip(blocks, box, strict=True))
         ]
-        layouts = [(file is None, strides) for file, _, strides in lattices]
+        layouts = [(file is None, strides) for file, _, strides in addresses]
         slot = _slot((self._recorder, routine.token, len(free), *form, *layouts))
         if not slot:
-            slot.append(record(self._recorder, routine, self._scratch, blocks, lattices, len(free)))
+            slot.append(record(self._recorder, routine, self._scratch, blocks, addresses, len(free)))
         if (tape := slot[0]) is None:
             return None
-        self._gate.check()
-        reading = tape.play(box, lattices, [buffer.address for buffer in (*self._scratch, *free)])
+        self._limiter.check()
+        reading = tape.play(box, addresses, [buffer.address for buffer in (*self._scratch, *free)])
         if reading is None:  # read again, in the way that says what is wrong
             return None
-        self.possible, counts = True, TALLY.counts
+        self.possible, counts = True, THREAD.counts
         counts.bytes_read += tape.bytes_read
         counts.read_seconds += reading
         counts.kernel_seconds += perf_counter() - start - reading

@@ -9,13 +9,14 @@ from functools import partial
 from typing import NamedTuple
 
 from ndfold.backends.discovery import backends
-from ndfold.backends.machine import Buffer, Machine, Tile
-from ndfold.backends.protocol import Call, Launch, Place, Recorder
-from ndfold.expr.indexing import Box, Shape
-from ndfold.expr.program import Instruction
-from ndfold.plan.passes import Routine
+from ndfold.backends.interpreter import Buffer, Interpreter, Tile
+from ndfold.backends.protocol import Address, Call, Launch, Recorder
+from ndfold.ir.indexing import Box, Shape
+from ndfold.ir.ops import Op
+from ndfold.ir.program import Instruction
+from ndfold.plan.passes import BlockProgram
 from ndfold.plan.splitter import halves
-from ndfold.runtime.access import Lattice
+from ndfold.runtime.tiles import StridedAddress
 
 _SHORTEST_RUN = 2**14  # in bytes; shorter ones may be better read together with their gaps
 
@@ -29,10 +30,10 @@ class Tape(NamedTuple):
     indices: list[tuple[int, tuple[tuple[int, int], ...]]]  # the `attr` of each
     bytes_read: int
 
-    def play(self, box: Box, lattices: Sequence[Lattice], buffers: Sequence[int]) -> float | None:
+    def play(self, box: Box, addresses: Sequence[StridedAddress], buffers: Sequence[int]) -> float | None:
         """The seconds spent reading, or None if a read failed. `buffers` are the scratch and the states."""
         origins = array.array("q", [0, 0, 0, *buffers])
-        origins.extend([word for file, start, _ in lattices for word in (start, file or 0)])
+        origins.extend([word for file, start, _ in addresses for word in (start, file or 0)])
         origins.extend([first + sum([n * box[a].start for a, n in steps]) for first, steps in self.indices])
         origins[_ITSELF] = origins.buffer_info()[0]
         self.launch(origins)
@@ -41,14 +42,14 @@ class Tape(NamedTuple):
 
 def record(
     recorder: Recorder,
-    routine: Routine,
+    routine: BlockProgram,
     scratch: Sequence[Buffer],
     blocks: Box,
-    lattices: Sequence[Lattice],
+    addresses: Sequence[StridedAddress],
     states: int,
 ) -> Tape | None:
     """None if some tile lies in a way that only Python can move."""
-    made = _Recording(recorder, routine, scratch, routine.elements(blocks), lattices, states)
+    made = _Recording(recorder, routine, scratch, routine.elements(blocks), addresses, states)
     try:
         root = made.state_of(blocks).base - _STATES
     except _UnrecordableError:
@@ -60,21 +61,21 @@ class _Recording:
     def __init__(
         self,
         recorder: Recorder,
-        routine: Routine,
+        routine: BlockProgram,
         scratch: Sequence[Buffer],
         whole: Box,
-        lattices: Sequence[Lattice],
+        addresses: Sequence[StridedAddress],
         states: int,
     ) -> None:
-        self.recorder, self.routine, self.whole, self.lattices = recorder, routine, whole, lattices
+        self.recorder, self.routine, self.whole, self.addresses = recorder, routine, whole, addresses
         self.fold, self.merge = (
-            Machine(schedule, backends()[routine.backend], routine.states, buffer)
+            Interpreter(schedule, backends()[routine.backend], routine.states, buffer)
             for schedule, buffer in zip((routine.each_block, routine.merge), scratch, strict=True)
         )
-        self.free, self.first_array = [Place(_STATES + n, 0) for n in range(states)], _STATES + states
+        self.free, self.first_array = [Address(_STATES + n, 0) for n in range(states)], _STATES + states
         self.calls, self.indices, self.bytes_read = list[Call](), dict[Instruction, int](), 0
 
-    def state_of(self, span: Box) -> Place:
+    def state_of(self, span: Box) -> Address:
         routine = self.routine
         if not (children := halves(span, routine.merged or frozenset(range(len(span))))):
             box, state = routine.elements(span), self.free.pop()
@@ -92,25 +93,25 @@ class _Recording:
         self.free += a, b
         return state
 
-    def locate(self, moves: list[int], instruction: Instruction, tile: Tile, spare: Place) -> Place:
+    def locate(self, moves: list[int], instruction: Instruction, tile: Tile, spare: Address) -> Address:
         """For a block that starts `moves` past the first."""
         op, _, _, attr = instruction
-        if op == "index":
-            number = 2 * len(self.lattices) + self.indices.setdefault(instruction, len(self.indices))
-            return Place(self.first_array + number, sum(size * moves[axis] for axis, size in attr[1]))
-        number = attr[0] + len(self.routine.reads) * (op == "output")
-        file, _, strides = self.lattices[number]
-        stored = Place(self.first_array + 2 * number, sum(map(operator.mul, moves, strides)))
+        if op is Op.INDEX:
+            number = 2 * len(self.addresses) + self.indices.setdefault(instruction, len(self.indices))
+            return Address(self.first_array + number, sum(size * moves[axis] for axis, size in attr.steps))
+        number = attr.number + len(self.routine.reads) * (op is Op.OUTPUT)
+        file, _, strides = self.addresses[number]
+        stored = Address(self.first_array + 2 * number, sum(map(operator.mul, moves, strides)))
         loops = _loops(tile.shape, strides, tile.itemsize)
-        self.bytes_read += tile.nbytes * (op == "read")
+        self.bytes_read += tile.nbytes * (op is Op.READ)
         if file is None and loops == [(tile.size, tile.itemsize)]:
             return stored
-        if op == "output":
+        if op is Op.OUTPUT:
             raise _UnrecordableError
         if file is None:
             self.calls.append((_copier(self.recorder, loops, tile.itemsize), (spare, stored)))
         else:
-            bases = spare, stored, Place(stored.base + 1, 0), Place(_ITSELF, 0)
+            bases = spare, stored, Address(stored.base + 1, 0), Address(_ITSELF, 0)
             self.calls.append((_reader(self.recorder, loops, tile.itemsize), bases))
         return spare
 

@@ -13,16 +13,16 @@ from typing import Any
 import numpy as np
 
 from ndfold.backends.discovery import backends
-from ndfold.backends.machine import Buffer, Machine, Reader
+from ndfold.backends.interpreter import Buffer, Interpreter, Reader
 from ndfold.devices import assign
-from ndfold.expr.indexing import Box, Shape, as_slice, footprint
+from ndfold.ir.indexing import Box, Shape, as_slice, footprint
+from ndfold.monitoring.meter import THREAD, metered
 from ndfold.plan.memory import state_buffers, workspace_bytes
 from ndfold.plan.splitter import halves
-from ndfold.runtime.access import Access
 from ndfold.runtime.feeding import Handles
-from ndfold.runtime.gate import Gate
-from ndfold.runtime.meter import TALLY, metered
+from ndfold.runtime.limiter import TaskLimiter
 from ndfold.runtime.strips import Strips
+from ndfold.runtime.tiles import TileAccess
 from ndfold.runtime.work import Output, Work
 from ndfold.storage.pieces import Pieces
 from ndfold.storage.protocol import Checksummed, Handle, Values
@@ -57,8 +57,8 @@ def join(output: Output, shape: Shape, boxes: Sequence[Box], *pieces: Values) ->
     return whole
 
 
-def verify(checksummed: Checksummed, gate: Gate) -> None:
-    checksummed.verify(gate.check)
+def verify(checksummed: Checksummed, limiter: TaskLimiter) -> None:
+    checksummed.verify(limiter.check)
 
 
 def last(*values: Any) -> Any:
@@ -78,11 +78,11 @@ def piece_of(result: Yield, number: int) -> Values | None:
 def _running(work: Work, span: Box) -> Iterator[ExitStack]:
     settings, reserve = work.settings, workspace_bytes(work.routine, tuple(map(len, span)))
     mode = settings.workspace_mode or ("poison" if settings.debug else None)
-    site = backends()[work.routine.backend].site
-    with work.gate.passage(), metered(work, span), site.running(), ExitStack() as cleanup:
+    memory_space = backends()[work.routine.backend].memory_space
+    with work.limiter.admitted(), metered(work, span), memory_space.running(), ExitStack() as cleanup:
         if work.frugal:
-            cleanup.callback(site.workspace.release)
-        cleanup.enter_context(site.workspace.scope(reserve, settings.workspace_spill, mode))
+            cleanup.callback(memory_space.workspace.release)
+        cleanup.enter_context(memory_space.workspace.scope(reserve, settings.workspace_spill, mode))
         # Kernels give no floating-point warnings, so NumPy's ops do not either.
         cleanup.enter_context(np.errstate(all="ignore"))
         for hook, value in settings.around_task:
@@ -97,37 +97,37 @@ class _Task:
         self.work, self.routine, self.span, self.cleanup = work, work.routine, span, cleanup
         self.pieces: list[Values | None] = []
         self.backend = backends()[self.routine.backend]
-        self.site, routine = self.backend.site, self.routine
+        self.memory_space, routine = self.backend.memory_space, self.routine
         sizes = [schedule.scratch_bytes for schedule in (routine.each_block, routine.merge, routine.finish)]
         sizes += [routine.states.nbytes] * state_buffers(routine, tuple(map(len, span)))
-        memory = self.site.workspace.take((sum(sizes),))
-        address, edges = self.site.address(memory), itertools.accumulate(sizes, initial=0)
+        memory = self.memory_space.workspace.take((sum(sizes),))
+        address, edges = self.memory_space.address(memory), itertools.accumulate(sizes, initial=0)
         buffers = [Buffer(memory[a:b], address + a) for a, b in itertools.pairwise(edges)]
         self.scratch, self.free = buffers[:3], buffers[3:]
 
     @cached_property
-    def each_block(self) -> Machine:
-        return Machine(self.routine.each_block, self.backend, self.routine.states, self.scratch[0])
+    def each_block(self) -> Interpreter:
+        return Interpreter(self.routine.each_block, self.backend, self.routine.states, self.scratch[0])
 
     @cached_property
-    def merge(self) -> Machine:
-        return Machine(self.routine.merge, self.backend, self.routine.states, self.scratch[1])
+    def merge(self) -> Interpreter:
+        return Interpreter(self.routine.merge, self.backend, self.routine.states, self.scratch[1])
 
     @cached_property
-    def finish(self) -> Machine:
-        return Machine(self.routine.finish, self.backend, self.routine.states, self.scratch[2])
+    def finish(self) -> Interpreter:
+        return Interpreter(self.routine.finish, self.backend, self.routine.states, self.scratch[2])
 
-    def opened(self, output: Output) -> Access:
+    def opened(self, output: Output) -> TileAccess:
         piece = None
         if output.target is None:
-            box = footprint(output.picks, self.routine.elements(self.span))
-            piece = output.allocate(tuple(map(len, box)), self.site)
+            box = footprint(output.index_map, self.routine.elements(self.span))
+            piece = output.allocate(tuple(map(len, box)), self.memory_space)
             handle: Handle = Pieces().add(box, piece)
         else:
             handle = output.target.open()
             self.cleanup.callback(handle.close)
         self.pieces.append(piece)
-        return Access(lambda: handle, output.picks, self.routine.shape, self.site)
+        return TileAccess(lambda: handle, output.index_map, self.routine.shape, self.memory_space)
 
     def run(self) -> Yield:
         routine, merged = self.routine, self.routine.merged
@@ -169,9 +169,10 @@ class _Folding(_Task):
         cleanup.callback(handles.close)
         shape = self.routine.shape
         accesses = [
-            Access(handles.opener(number), picks, shape, self.site) for number, picks in self.routine.reads
+            TileAccess(handles.opener(number), index_map, shape, self.memory_space)
+            for number, index_map in self.routine.reads
         ]
-        self.reads = [TALLY.counts.reading(access.read) for access in accesses]
+        self.reads = [THREAD.counts.reading(access.read) for access in accesses]
         self.outputs = [self.opened(output) for output in work.direct]
         self.strips = Strips(work, [*accesses, *self.outputs], self.scratch[:2])
 
@@ -197,7 +198,7 @@ class _Folding(_Task):
         return state
 
     def fold(self, block: Box, state: Buffer) -> None:
-        self.work.gate.check()
+        self.work.limiter.check()
         _produce(self.each_block, self.routine.elements(block), (state,), self.outputs, self.reads)
 
 
@@ -226,16 +227,16 @@ class _Merging(_Task):
 
 
 def _produce(
-    machine: Machine,
+    interpreter: Interpreter,
     box: Box,
     states: Sequence[Buffer],
-    outputs: Sequence[Access],
+    outputs: Sequence[TileAccess],
     reads: Sequence[Reader] = (),
 ) -> None:
     places = [output.place(box) for output in outputs]
-    counts, start = TALLY.counts, perf_counter()
+    counts, start = THREAD.counts, perf_counter()
     already_read = counts.read_seconds
-    tiles = machine.run(box, states, places, reads)
+    tiles = interpreter.run(box, states, places, reads)
     computed = perf_counter()
     counts.kernel_seconds += computed - start - (counts.read_seconds - already_read)
     for output, place, tile in zip(outputs, places, tiles, strict=True):

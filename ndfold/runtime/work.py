@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from ndfold.backends.site import HOST, Site
-from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Picks, Shape
-from ndfold.plan.passes import Routine
-from ndfold.runtime.gate import Gate
+from ndfold.backends.memory_space import HOST, MemorySpace
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import IndexMap, Shape
+from ndfold.plan.passes import BlockProgram
+from ndfold.runtime.limiter import TaskLimiter
 from ndfold.settings import Settings
 from ndfold.storage.protocol import Stored, Values
 
@@ -23,7 +23,7 @@ _SMALL = 2**18  # in bytes; a larger pass holds data, which should not outlive i
 class Output(NamedTuple):
     """Where a product goes. With no `target`, the task returns its own piece of it."""
 
-    picks: Picks
+    index_map: IndexMap
     dtype: DType
     target: Stored | None
     on_device: bool = False  # the piece stays there
@@ -31,11 +31,11 @@ class Output(NamedTuple):
     @property
     def order(self) -> list[int]:
         """Its axes, slowest first, in the order that the pass walks them."""
-        return sorted(range(len(self.picks)), key=lambda k: self.picks[k].axis or 0)
+        return sorted(range(len(self.index_map)), key=lambda k: self.index_map[k].axis or 0)
 
-    def allocate(self, shape: Shape, site: Site = HOST) -> Values:
-        order, site = self.order, site if self.on_device else HOST
-        empty: Values = site.empty([shape[k] for k in order], self.dtype)
+    def allocate(self, shape: Shape, memory_space: MemorySpace = HOST) -> Values:
+        order, memory_space = self.order, memory_space if self.on_device else HOST
+        empty: Values = memory_space.empty([shape[k] for k in order], self.dtype)
         return empty.transpose([order.index(k) for k in sorted(order)])
 
 
@@ -43,11 +43,11 @@ class Output(NamedTuple):
 class Work:
     """What all tasks of a pass share. A source that is None comes to each task in pieces."""
 
-    routine: Routine
+    routine: BlockProgram
     sources: tuple[Stored | None, ...]
     direct: tuple[Output, ...]
     finished: tuple[Output, ...]
-    gate: Gate
+    limiter: TaskLimiter
     settings: Settings
     name: str  # of the pass
     frugal: bool  # not all threads fit in memory, so none keeps its workspace between tasks

@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ndfold.expr.dtypes import F32, FLOAT8, DType
-from ndfold.expr.indexing import Box, Shape, checked_axis, checked_shape, slowest_first
+from ndfold.ir.dtypes import F32, FLOAT8, DType
+from ndfold.ir.indexing import Box, Shape, checked_axis, checked_shape, slowest_first
 from ndfold.storage.pieces import overlaps, tile_shape
 from ndfold.storage.protocol import Checksummed, Handle, Stored, Values
 
@@ -90,10 +90,12 @@ class Joined(Stored):
         model = max(parts, key=lambda part: part.nbytes)
         if stack:
             self.strides = seam.put(model.strides, sum(model.strides) * max(model.shape, default=1) + 1)
-            self.grain = seam.put(model.grain, 1) if model.grain else None
+            self.storage_chunks = seam.put(model.storage_chunks, 1) if model.storage_chunks else None
         else:
             self.strides = model.strides
-            self.grain = model.grain or (self._depth(len(parts)) if len(parts) > _OPEN_PARTS else None)
+            self.storage_chunks = model.storage_chunks or (
+                self._depth(len(parts)) if len(parts) > _OPEN_PARTS else None
+            )
 
     @property
     def token(self) -> Any:
@@ -105,8 +107,8 @@ class Joined(Stored):
         outer = order[: order.index(self.seam.axis)]
         lengths = tuple(n if axis in outer else 1 for axis, n in enumerate(self.shape))
         run = math.prod(n for axis, n in enumerate(self.shape) if axis not in outer) // count
-        grain = tile_shape(lengths, None, order, min(_VISIT // max(run, 1), _MAX_DEPTH))
-        return grain if math.prod(grain) > 1 else None
+        storage_chunks = tile_shape(lengths, None, order, min(_VISIT // max(run, 1), _MAX_DEPTH))
+        return storage_chunks if math.prod(storage_chunks) > 1 else None
 
     @property
     def files(self) -> tuple[str, ...]:

@@ -18,8 +18,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Box
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Box
 from ndfold.storage.blobs import blob_at
 from ndfold.storage.drafts import flush, locked
 from ndfold.storage.location import Location
@@ -63,7 +63,7 @@ class Destination:
         """Of the chunks that it changes. An array that bears a sign needs none: rewriting it clears that."""
         return {}
 
-    def foreign(self, staged: Staged, versions: dict[str, Any]) -> str | None:
+    def dask_import(self, staged: Staged, versions: dict[str, Any]) -> str | None:
         """A chunk that is neither as it was nor as the store leaves it."""
         return None
 
@@ -149,7 +149,7 @@ def _check_untouched(destination: Destination, staged: Staged) -> None:
         return
     except (ValueError, TypeError):
         versions = {}  # so no chunk is known to be as it was
-    if (chunk := destination.foreign(staged, versions)) is not None:
+    if (chunk := destination.dask_import(staged, versions)) is not None:
         raise FormatError(
             f"{destination.label}: a store into it was interrupted, and the chunk {chunk} has been written "
             f"or copied since. To keep the array as it is now, delete {destination.journal}. To finish the "
@@ -158,7 +158,7 @@ def _check_untouched(destination: Destination, staged: Staged) -> None:
 
 
 def _described(target: Stored) -> list[object]:
-    return [list(target.shape), str(target.dtype), list(target.grain or target.strides)]
+    return [list(target.shape), str(target.dtype), list(target.storage_chunks or target.strides)]
 
 
 def _journalled(destination: Destination, target: Stored) -> Staged:

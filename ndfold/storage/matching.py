@@ -30,7 +30,7 @@ def variable(
     files = [dispatch.members(Asked(location, name, max(detail, Detail.JOINING))) for location in locations]
     if name is not None and 0 < sum(name.strip("/") in found for found in files) < len(files):
         return _among_all(locations, name.strip("/"), axis, stack, detail)  # the files may be shards
-    parts = [dispatch.picked(found, name, each.label) for found, each in zip(files, locations, strict=True)]
+    parts = [dispatch.sliced(found, name, each.label) for found, each in zip(files, locations, strict=True)]
     if len(named := {part.description.name: part for part in parts if part.description.name}) > 1:
         first, second, *_ = named.values()
         raise ValueError(

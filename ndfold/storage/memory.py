@@ -6,8 +6,8 @@ import uuid
 from functools import cached_property
 
 from ndfold.devices import assign, on_device, settle
-from ndfold.expr.dtypes import F16, NARROW, supported
-from ndfold.expr.indexing import Box, Shape, as_slice, slowest_first
+from ndfold.ir.dtypes import F16, NARROW, supported
+from ndfold.ir.indexing import Box, Shape, as_slice, slowest_first
 from ndfold.storage.mapped import as_file, mapping
 from ndfold.storage.pieces import Cuts, regular_cuts, tile_shape
 from ndfold.storage.protocol import Handle, Stored, Values

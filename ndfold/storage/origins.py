@@ -7,17 +7,19 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ndfold.errors import FormatError
-from ndfold.expr.node import Expr, node, nodes, view
-from ndfold.expr.rearranging import regrouped
+from ndfold.ir.node import Expr, view
+from ndfold.ir.ops import Op
+from ndfold.ir.rearranging import regrouped
+from ndfold.ir.rewriting import nodes
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Description, Origin, Stored
 from ndfold.storage.variables import Variable
 
-_REARRANGING = ("view", "grid", "regroup")
+_REARRANGING = (Op.VIEW, Op.GRID, Op.REGROUP)
 
 
 def sources_of(*exprs: Expr) -> list[Stored]:
-    return [x.attr for x in nodes(*exprs) if x.op == "source"]
+    return [x.attr for x in nodes(*exprs) if x.op is Op.SOURCE]
 
 
 def origin(expr: Expr, given: Description | None = None) -> Origin:
@@ -31,8 +33,8 @@ def origin(expr: Expr, given: Description | None = None) -> Origin:
 def unrounded(expr: Expr) -> Expr:
     """`expr`, which raises if it is an opened array whose integers were rounded to make room for NaN."""
     if expr.op in _REARRANGING and _opened(expr) is not None:
-        return node(expr.op, (unrounded(expr.args[0]),), expr.dtype, expr.attr, expr.shape)
-    if expr.op == "source" or (opened := _opened(expr)) is None:
+        return expr.with_args([unrounded(expr.args[0])])
+    if expr.op is Op.SOURCE or (opened := _opened(expr)) is None:
         return expr
     exact = opened.exact_values(
         True,
@@ -51,18 +53,18 @@ def _opened(expr: Expr) -> Variable | None:
         return None
     found = Variable(sources)
     with suppress(FormatError):  # what cannot be decoded was opened as stored
-        if expr.op == "source" or expr is _regrouped_like(expr, found.values()):
+        if expr.op is Op.SOURCE or expr is _regrouped_like(expr, found.values()):
             return found
     return None
 
 
 def _regrouped_like(formula: Expr, values: Expr) -> Expr:
     """`values`, taken or reshaped as the source beneath a formula is. Decoding is moved past such a step."""
-    step = next((x for x in nodes(formula) if x.op == "regroup"), None)
+    step = next((x for x in nodes(formula) if x.op is Op.REGROUP), None)
     if step is None:
         return values
     seen = step.args[0]
-    return regrouped(view(values, seen.attr, seen.shape) if seen.op == "view" else values, step.attr)
+    return regrouped(view(values, seen.attr, seen.shape) if seen.op is Op.VIEW else values, step.attr)
 
 
 def may_read(exprs: Iterable[Expr], location: Location) -> bool:

@@ -11,8 +11,8 @@ from types import EllipsisType
 from typing import Any
 
 from ndfold.devices import assign, on_device
-from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Box, Shape, as_slice, locate, take
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Box, Shape, as_slice, locate, take
 from ndfold.storage.protocol import Handle, Stored, Values
 
 Cuts = tuple[tuple[int, ...], ...]  # for each axis, where its pieces start, and then its length
@@ -33,9 +33,11 @@ def run_length(block: Shape, shape: Shape, order: Sequence[int]) -> int:
     return run
 
 
-def tile_shape(shape: Shape, grain: Shape | None, order: Sequence[int], elements: int) -> Shape:
+def tile_shape(shape: Shape, storage_chunks: Shape | None, order: Sequence[int], elements: int) -> Shape:
     """About so many elements, in whole chunks that lie together when axes run in `order`."""
-    tile = [max(min(length, n), 1) for length, n in zip(grain or (1,) * len(shape), shape, strict=True)]
+    tile = [
+        max(min(length, n), 1) for length, n in zip(storage_chunks or (1,) * len(shape), shape, strict=True)
+    ]
     for axis in reversed(order):
         tile[axis] = max(min(tile[axis] * max(elements // math.prod(tile), 1), shape[axis]), 1)
         if tile[axis] < shape[axis]:
@@ -45,7 +47,7 @@ def tile_shape(shape: Shape, grain: Shape | None, order: Sequence[int], elements
 
 def slabs(stored: Stored, elements: int = 2**20) -> Iterator[Box]:
     """Boxes of whole chunks that cover an array, to read it in one thread with little memory."""
-    tile = tile_shape(stored.shape, stored.grain, range(len(stored.shape)), elements)
+    tile = tile_shape(stored.shape, stored.storage_chunks, range(len(stored.shape)), elements)
     return (box for _, box in cells(regular_cuts(stored.shape, tile)))
 
 
@@ -101,10 +103,10 @@ class Persisted(Stored):
 
 
 @dataclass(eq=False)
-class Lazy(Persisted):
+class DaskSource(Persisted):
     """Pieces that dask.array's tasks are yet to compute."""
 
-    grain: Shape | None = None
+    storage_chunks: Shape | None = None
     steps: tuple[str, ...] = ()  # what dask.array does in `graph`, for `explain`
     working_bytes: int = 0  # what one of those tasks is known to need
     # Each pass computes them again, so that none is held for a later one. Otherwise they are computed once.

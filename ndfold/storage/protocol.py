@@ -14,8 +14,8 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Box, Shape, dense_strides
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Box, Shape, dense_strides
 
 Values = NDArray[Any]
 
@@ -93,7 +93,7 @@ class Stored:
     dtype: DType  # in native byte order
     strides: tuple[int, ...]  # in bytes; they tell the planner what lies close together
     token: Any  # equal only for the same data
-    grain: Shape | None = None  # the shape of the chunks in which it is decoded or encoded, if any
+    storage_chunks: Shape | None = None  # the shape of the chunks in which it is decoded or encoded, if any
     on_device = False  # its values are in a GPU's memory
     sparse = False
     has_checksums = False  # `checksums` may give some

@@ -15,8 +15,8 @@ import cloudpickle
 import numpy as np
 
 from ndfold.errors import SourceChangedError
-from ndfold.expr.dtypes import DType, supported
-from ndfold.expr.indexing import Box, Shape, checked_shape
+from ndfold.ir.dtypes import DType, supported
+from ndfold.ir.indexing import Box, Shape, checked_shape
 from ndfold.storage.memory import PIECE_BYTES
 from ndfold.storage.pieces import Cuts, regular_cuts, tile_shape
 from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
@@ -52,7 +52,10 @@ class Sliced(Stored, Handle):
         self.label, self.token = f"{self._library} {type(array).__name__}", uuid.uuid4().hex
         self.dtype = supported(_dtype(array), owner)
         self.shape = checked_shape(array.shape, owner)
-        self.strides, self.grain = byte_strides(self.shape, self.dtype), _chunks(array, len(self.shape))
+        self.strides, self.storage_chunks = (
+            byte_strides(self.shape, self.dtype),
+            _chunks(array, len(self.shape)),
+        )
         # tensorstore counts positions from an origin, which a slice moves.
         self._origin = tuple(array.origin) if self._library == "tensorstore" else (0,) * len(self.shape)
 
@@ -83,14 +86,14 @@ class Sliced(Stored, Handle):
     def cuts(self) -> Cuts:
         """The pieces in which it is sent."""
         order, elements = range(len(self.shape)), PIECE_BYTES // self.dtype.itemsize
-        return regular_cuts(self.shape, tile_shape(self.shape, self.grain, order, elements))
+        return regular_cuts(self.shape, tile_shape(self.shape, self.storage_chunks, order, elements))
 
     def may_read(self, path: str) -> bool:
         return True
 
     def handle_bytes(self, box_bytes: int) -> int:
         """The slice with its mask, and the chunks that the library decodes for it."""
-        chunk = int(np.prod(self.grain)) * self.dtype.itemsize if self.grain else 0
+        chunk = int(np.prod(self.storage_chunks)) * self.dtype.itemsize if self.storage_chunks else 0
         return 2 * box_bytes + min(_CHUNK_COPIES * chunk, 2 * max(box_bytes, chunk))
 
     def open(self) -> Handle:

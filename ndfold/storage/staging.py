@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Box, Shape, take
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Box, Shape, take
 from ndfold.storage.blobs import Blob
 from ndfold.storage.pieces import Cuts, overlaps, run_length, tile_shape
 from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
@@ -46,7 +46,7 @@ class Staged(Stored):
             label=self.blob.label,
             token=self.blob,
             write_elements=min(math.prod(tile), TILE_BYTES // self.dtype.itemsize),
-            grain=tile_shape(tile, None, self.order, LONG_RUN),
+            storage_chunks=tile_shape(tile, None, self.order, LONG_RUN),
         )
 
     @property

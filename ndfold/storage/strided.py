@@ -10,8 +10,8 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from ndfold.expr.dtypes import NARROW, DType, supported, unsigned
-from ndfold.expr.indexing import Box, Shape, dense_strides, slowest_first
+from ndfold.ir.dtypes import NARROW, DType, supported, unsigned
+from ndfold.ir.indexing import Box, Shape, dense_strides, slowest_first
 from ndfold.storage.blobs import Blob, Channel, LocalFile
 from ndfold.storage.protocol import Checksummed, Handle, Stored, Values, byte_strides
 

@@ -8,12 +8,13 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from ndfold.expr.dtypes import BOOL, F64, is_exact
-from ndfold.expr.functions import equal, isnan
-from ndfold.expr.indexing import along
-from ndfold.expr.node import Expr, cast, node, require, view
-from ndfold.expr.operations import source
-from ndfold.expr.rearranging import concat
+from ndfold.ir.dtypes import BOOL, F64, is_exact
+from ndfold.ir.functions import equal, isnan
+from ndfold.ir.indexing import along
+from ndfold.ir.node import Expr, cast, node, require, view
+from ndfold.ir.operations import source
+from ndfold.ir.ops import Op
+from ndfold.ir.rearranging import concat
 from ndfold.storage.comparing import agreed, disagreement, units
 from ndfold.storage.formats import cf
 from ndfold.storage.formats.units import UNITS
@@ -119,7 +120,7 @@ def _by_part(joined: Stored, numbers: Values) -> Expr:
 def _expression(stored: Stored) -> Expr:
     expr = source(stored)
     is_dense = isinstance(stored, Unordered) and stored.dense
-    return node("dense", (expr,), expr.dtype, None, expr.shape) if is_dense else expr
+    return node(Op.DENSE, (expr,), expr.dtype, None, expr.shape) if is_dense else expr
 
 
 def _decoded(found: cf.Decoding | None, stored: Stored) -> Expr:

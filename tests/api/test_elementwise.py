@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ndfold as nf
-from ndfold.expr.ops import COMPARISONS, UFUNCS
+from ndfold.ir.ops import COMPARISONS, UFUNCS
 
 INTEGERS = [np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8)]
 DTYPES = [np.dtype(t) for t in (bool, *INTEGERS, "f2", ml_dtypes.bfloat16, "f4", "f8", "c8", "c16")]

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ndfold as nf
 from ndfold.backends.llvm.instructions import supports
-from ndfold.expr.dtypes import F32, FLOAT8
-from ndfold.expr.ops import UFUNCS
+from ndfold.ir.dtypes import F32, FLOAT8
+from ndfold.ir.ops import UFUNCS
 
 pytestmark = pytest.mark.parametrize("dtype", sorted(FLOAT8, key=str), ids=str)
 

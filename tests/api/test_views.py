@@ -6,7 +6,7 @@ import scipy.sparse
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
-from ndfold.expr.node import nodes
+from ndfold.ir.rewriting import nodes
 
 VIEWS = [
     lambda xp, x: x[1:],

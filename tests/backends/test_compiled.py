@@ -14,7 +14,7 @@ from ndfold.reductions.declaration import traced
 
 
 @pytest.fixture
-def sweeps(monkeypatch):
+def fused_loops(monkeypatch):
     """For each run of compiled steps that is bound, how many sweeps it has."""
     counts, bind = [], LLVMBackend.bind
 
@@ -42,14 +42,14 @@ def test_every_op_of_a_real_fold_or_merge_compiles(dtype):
                 assert named("llvm").compiles(instruction, takes), (name, instruction.op, takes)
 
 
-def test_no_reduction_of_floats_runs_in_numpy(left_to_numpy, sweeps):
+def test_no_reduction_of_floats_runs_in_numpy(left_to_numpy, fused_loops):
     x = nf.asarray(np.ones((216, 3), "f4"), chunks=(-1, 2))
     nf.compute(*(result for _, result in every_reduction(x, axis=1)), x.softmax(), x.log_softmax())
-    assert sweeps
+    assert fused_loops
     assert not left_to_numpy
 
 
-def test_a_long_chain_is_cut_into_sweeps(left_to_numpy, sweeps):
+def test_a_long_chain_is_cut_into_sweeps(left_to_numpy, fused_loops):
     def chain(x):
         kept = []
         for i in range(400):
@@ -62,19 +62,19 @@ def test_a_long_chain_is_cut_into_sweeps(left_to_numpy, sweeps):
     values, peaks = nf.compute(result, result.max(axis=0))
     np.testing.assert_array_equal(values, chain(data), strict=True)
     np.testing.assert_array_equal(peaks, chain(data).max(axis=0), strict=True)
-    assert max(sweeps) > 4
+    assert max(fused_loops) > 4
     assert not left_to_numpy
 
 
-def test_many_folds_are_cut_into_sweeps(left_to_numpy, sweeps):
+def test_many_folds_are_cut_into_sweeps(left_to_numpy, fused_loops):
     data = np.arange(-50, 51, dtype=np.int32)
     results = nf.compute(*((nf.asarray(data[::-1]) * k).max() for k in range(40)))
     assert results == tuple(50 * k for k in range(40))
-    assert max(sweeps) > 1
+    assert max(fused_loops) > 1
 
 
 @pytest.mark.parametrize("chunks", [None, (2, 16)])
-def test_ops_left_to_numpy_between_compiled_ones(left_to_numpy, sweeps, chunks):
+def test_ops_left_to_numpy_between_compiled_ones(left_to_numpy, fused_loops, chunks):
     def formula(x, row, xp):
         waves = xp.sin(x * 2 + xp.arctan(row)) * x
         return abs(waves * 1j + row) - xp.hypot(waves - 1, row) + x % 3
@@ -87,7 +87,7 @@ def test_ops_left_to_numpy_between_compiled_ones(left_to_numpy, sweeps, chunks):
     np.testing.assert_allclose(totals, abs(wanted).sum(axis=1), rtol=1e-14)
     assert {"sin", "arctan", "hypot", "remainder"} <= left_to_numpy
     assert not {"subtract", "fold"} & left_to_numpy
-    assert len(sweeps) > 1
+    assert len(fused_loops) > 1
 
 
 def test_shapes_and_numbers_do_not_make_new_kernels(left_to_numpy, monkeypatch):

@@ -60,7 +60,7 @@ def test_each_thread_has_its_own():
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex128"])
 @pytest.mark.parametrize("axis", [None, 0, 1])
 def test_a_task_reserves_all_that_it_takes(backend, dtype, axis):
-    statistics = named(backend).site.workspace.statistics
+    statistics = named(backend).memory_space.workspace.statistics
     x, before = nf.asarray(np.ones((301, 70), dtype), chunks=(99, 33)), statistics.spills
     nf.compute(x.sum(axis), x.prod(axis), x.var(axis), x.argabsmax(axis), scheduler="sync")
     assert statistics.spills == before
@@ -115,6 +115,6 @@ def test_a_steady_stream_of_blocks_allocates_nothing_new(backend):
     def allocations(blocks):
         with nf.options(workspace_spill="fail", element_threshold=6400):
             nf.random((blocks * 10, 40), seed=0, chunks=(10, 40)).std(axis=0).compute(scheduler="sync")
-        return named(backend).site.workspace.statistics.allocations
+        return named(backend).memory_space.workspace.statistics.allocations
 
     assert allocations(32) == allocations(256)

@@ -94,7 +94,7 @@ def test_long_work_shows_a_bar_on_a_terminal(long_work):
 
 
 def test_no_bar_where_stderr_is_not_a_terminal(ndfold, monkeypatch):
-    monkeypatch.setattr("ndfold.runtime.progress.DELAY", 0)
+    monkeypatch.setattr("ndfold.monitoring.progress.DELAY", 0)
     assert ndfold("reduce sum y.npy") == (0, "10.0\n", "")
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import ndfold as nf
 from ndfold.cli.arguments import storage_option
-from ndfold.runtime.clusters import configs, managed, starting
+from ndfold.cluster import configs, managed, starting
 
 # YAML takes each of these for a number, a truth value or a date, or cannot make a value of it.
 LOOKALIKES = [

@@ -8,10 +8,10 @@ from collections import defaultdict
 
 from distributed import get_worker
 
-from ndfold.runtime.gate import Gate
+from ndfold.runtime.limiter import TaskLimiter
 from ndfold.runtime.strips import Strips
 
-_check, _run = Gate.check, Strips.run
+_check, _run = TaskLimiter.check, Strips.run
 AFTER_ONE_BLOCK = 2  # a task asks its gate on entering, and then before each block
 
 
@@ -36,14 +36,14 @@ def arm(fault, marker, committing=False):
                 return
             fault()
 
-    def check(gate):
+    def check(limiter):
         if next(asked[get_worker().get_current_task()]) == AFTER_ONE_BLOCK:
             strike()
-        _check(gate)
+        _check(limiter)
 
     def run(*args):
         if (root := _run(*args)) is not None:
             strike()
         return root
 
-    Gate.check, Strips.run = check, run
+    TaskLimiter.check, Strips.run = check, run

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import ndfold as nf
-from ndfold.runtime.clusters import configs, local, managed
+from ndfold.cluster import configs, local, managed
 
 ROOT = Path(__file__).parents[2]
 NAMES = ["gpu", "kubernetes", "laptop", "slurm", "ssh", "ssh-gpu", "workstation"]
@@ -33,7 +33,7 @@ def test_a_wheel_has_the_configs_and_import_leaves_distributed_alone(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
     show = (
-        "import sys; from ndfold.runtime.clusters.configs import *;"
+        "import sys; from ndfold.cluster.configs import *;"
         "print(NAMED, load('laptop', {}).kind, 'distributed' in sys.modules, *names())"
     )
     folder, *rest = subprocess.check_output(

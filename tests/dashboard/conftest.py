@@ -13,7 +13,7 @@ import ndfold as nf
 PATIENCE = 120  # seconds, for a loaded machine
 
 
-class Site:
+class MemorySpace:
     """A cluster's HTTP server."""
 
     def __init__(self, cluster, prefix=""):
@@ -34,9 +34,9 @@ class Site:
 
 
 @pytest.fixture
-def site(cluster, client):
+def memory_space(cluster, client):
     nf.arange(3).sum().compute()
-    return Site(cluster)
+    return MemorySpace(cluster)
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def small_cluster():
             ) as cluster,
             Client(cluster, set_as_default=False) as client,
         ):
-            yield client, Site(cluster, prefix)
+            yield client, MemorySpace(cluster, prefix)
 
     return start
 

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 import pytest
 
 import ndfold as nf
-from ndfold.runtime import execute
+from ndfold.execution import computation as execute
 
 HOSTILE = "<img src=x onerror=alert(1)>&amp;.npy"
 

@@ -7,7 +7,8 @@ from contextlib import contextmanager, redirect_stderr
 
 import pytest
 
-from ndfold.runtime import progress, tasks
+from ndfold.monitoring import progress
+from ndfold.runtime import tasks
 
 pty, termios = pytest.importorskip("pty"), pytest.importorskip("termios")
 PATIENCE = 120  # seconds

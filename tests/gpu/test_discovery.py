@@ -20,8 +20,8 @@ from ndfold.backends.protocol import Backend
 from ndfold.cli.main import main
 from ndfold.devices import on_device
 from ndfold.errors import BackendError
-from ndfold.expr.dtypes import E4M3
-from ndfold.runtime import meter
+from ndfold.ir.dtypes import E4M3
+from ndfold.monitoring import meter
 
 TESTS = Path(__file__).parents[1]
 

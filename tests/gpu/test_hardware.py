@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ndfold as nf
 from ndfold.backends.cuda.card import missing
-from ndfold.runtime import meter
+from ndfold.monitoring import meter
 
 pytestmark = pytest.mark.skipif(missing() is not None, reason=missing() or "")
 

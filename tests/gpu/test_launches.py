@@ -9,23 +9,23 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ndfold as nf
 from ndfold.array import expression
 from ndfold.backends.cuda.launches import arrange, partial_bytes
-from ndfold.backends.protocol import Place
-from ndfold.backends.schedule import Sweep
-from ndfold.expr.indexing import volume
-from ndfold.runtime.execute import Computation
+from ndfold.backends.protocol import Address
+from ndfold.backends.schedule import FusedLoop
+from ndfold.execution.computation import Computation
+from ndfold.ir.indexing import volume
 
-PLACES = defaultdict(lambda: Place(0, 0))
+PLACES = defaultdict(lambda: Address(0, 0))
 
 
-def sweeps(array):
+def fused_loops(array):
     """Each sweep that the cuda backend would run on a block, with that block's shape."""
     for work, _ in Computation([expression(array)], [None], supposing="cuda").plan.passes:
         steps = work.routine.each_block.steps
-        yield from ((step, work.routine.block) for step in steps if isinstance(step, Sweep))
+        yield from ((step, work.routine.block) for step in steps if isinstance(step, FusedLoop))
 
 
 def stages(array):
-    return max(len(arrange(sweep, block, PLACES)[0]) for sweep, block in sweeps(array))
+    return max(len(arrange(fused_loop, block, PLACES)[0]) for fused_loop, block in fused_loops(array))
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
@@ -67,12 +67,12 @@ def test_the_bytes_planned_for_parts_cover_every_block():
         shape = tuple(int(2 ** (27 * share)) + 1 for share in rng.dirichlet([0.7] * rank))
         axis = tuple(a for a in range(rank) if rng.random() < 0.6) or (0,)
         x = nf.random(shape, seed=0).astype(rng.choice(["f2", "f4", "f8"]))
-        for sweep, block in sweeps(rng.choice([nf.sum, nf.prod, nf.var])(x, axis)):
+        for fused_loop, block in fused_loops(rng.choice([nf.sum, nf.prod, nf.var])(x, axis)):
             short = [tuple(int(rng.choice([1, n, rng.integers(n) + 1])) for n in block) for _ in range(8)]
             for lengths in block, *short:
-                calls, used = arrange(sweep, lengths, PLACES)
-                assert used <= partial_bytes(sweep, block), (block, lengths, axis)
-                assert volume(lengths, sweep.axes) < 2**31
+                calls, used = arrange(fused_loop, lengths, PLACES)
+                assert used <= partial_bytes(fused_loop, block), (block, lengths, axis)
+                assert volume(lengths, fused_loop.axes) < 2**31
                 assert all(call.threads < 2**31 for call in calls)
                 dealt += used > 0
     assert dealt > 300

@@ -13,7 +13,7 @@ import ndfold as nf
 from ndfold.api.reductions import REDUCTIONS
 from ndfold.backends.cuda.card import cubin
 from ndfold.backends.cuda.instructions import PRELUDE
-from ndfold.expr.ops import UFUNCS
+from ndfold.ir.ops import UFUNCS
 
 every_architecture = pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 

@@ -12,7 +12,7 @@ from reductions.comparing import check, random_values
 from reductions.oracles import BF16, DTYPES
 
 import ndfold as nf
-from ndfold.expr.ops import UFUNCS
+from ndfold.ir.ops import UFUNCS
 
 pytestmark = [pytest.mark.usefixtures("emulated"), pytest.mark.filterwarnings("ignore:::(?!ndfold).*")]
 

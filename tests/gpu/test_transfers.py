@@ -11,7 +11,7 @@ from ndfold.array import expression
 from ndfold.backends.cuda.card import CARD
 from ndfold.devices import on_device
 from ndfold.errors import BackendError, MemoryLimitError
-from ndfold.runtime import meter
+from ndfold.monitoring import meter
 
 pytestmark = pytest.mark.usefixtures("emulated")
 
@@ -100,8 +100,8 @@ def test_a_task_waits_for_uploads_on_the_default_stream(emulated):
 
 def test_the_meter_shows_the_device_and_its_workspace(backend, monkeypatch):
     monkeypatch.setattr(meter, "_threads", {})
-    monkeypatch.setattr(meter, "TALLY", meter._Tally())
-    monkeypatch.setattr("ndfold.runtime.tasks.TALLY", meter.TALLY)
+    monkeypatch.setattr(meter, "TALLY", meter._Thread())
+    monkeypatch.setattr("ndfold.runtime.tasks.TALLY", meter.THREAD)
     nf.asarray(DATA[:64]).sum().compute(scheduler="sync")
     snapshot = meter.snapshot()
     assert (snapshot["backend"], snapshot["device"]) == (backend, NAME)

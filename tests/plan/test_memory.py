@@ -50,7 +50,7 @@ def test_memory_is_flat_when_the_data_grows_tenfold(files):
 
 
 def test_tasks_take_all_their_scratch_from_the_workspace(files, backend):
-    statistics = named(backend).site.workspace.statistics
+    statistics = named(backend).memory_space.workspace.statistics
     before = statistics.spills
     for job in JOBS.values():
         job(files[0]).compute(scheduler="sync")

@@ -1,7 +1,7 @@
 import numpy as np
 
 import ndfold as nf
-from ndfold.plan import templates
+from ndfold.plan import plan_cache as templates
 
 
 def test_arrays_of_one_form_share_a_lowering_and_keep_their_own_values():

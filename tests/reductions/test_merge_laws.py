@@ -10,8 +10,8 @@ from reductions.oracles import ENTROPIES, PAIRS, expected
 import ndfold as nf
 from ndfold.api.reductions import REDUCTIONS
 from ndfold.array import expression
+from ndfold.backends.memory_space import HOST
 from ndfold.backends.numpy import evaluate
-from ndfold.backends.site import HOST
 from ndfold.reductions.declaration import traced
 
 LENGTH = 6

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ndfold as nf
-from ndfold.runtime.sparse import resolver
+from ndfold.sparse import resolver
 from tests.sparse.mirrors import assert_same, assert_sparse, mirrored, never_densified
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|divide by zero):RuntimeWarning")

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import ndfold as nf
-from ndfold.runtime import meter
-from ndfold.runtime.sparse import batches
+from ndfold.monitoring import meter
 from ndfold.settings import Settings
+from ndfold.sparse import batches
 from ndfold.storage.sparse import sorting
 from tests.sparse.mirrors import assert_same, mirrored, scattered
 
@@ -84,7 +84,7 @@ def test_tasks_are_metered_and_enter_the_hooks(s, monkeypatch, capsys):
 
 
 def test_a_thread_that_ran_only_sparse_tasks_reports_its_device_and_workspace(s, monkeypatch):
-    monkeypatch.setattr(meter.TALLY, "counts", counts := meter.Counts())
+    monkeypatch.setattr(meter.THREAD, "counts", counts := meter.Counts())
     with dask.config.set(scheduler="sync"):
         (s * 2).to_scipy()
     assert counts.device.startswith("CPU") and len(counts.workspaces) == 1

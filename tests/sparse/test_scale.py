@@ -8,9 +8,9 @@ import scipy.sparse
 
 import ndfold as nf
 from ndfold.backends.workspace import WORKSPACE
-from ndfold.runtime import meter
+from ndfold.monitoring import meter
 from ndfold.runtime.scheduler import worker_budget
-from ndfold.runtime.sparse import resolver
+from ndfold.sparse import resolver
 from ndfold.storage.sparse.sources import Ordered
 from tests.sparse.mirrors import assert_same, never_densified, scattered
 

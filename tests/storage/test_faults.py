@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
-from ndfold.runtime import saving
+from ndfold.execution import saving
 from ndfold.storage.drafts import workbench
 
 # Forks for each request, which saves importing ndfold again. The child dies before its nth call
@@ -22,7 +22,7 @@ from ndfold.storage.drafts import workbench
 KILLER = """
 import itertools, os, signal, sys, tempfile
 import ndfold as nf
-from ndfold.runtime import saving
+from ndfold.execution import saving
 
 saving.TILE_BYTES = 64
 with tempfile.TemporaryDirectory() as folder, nf.options(backend="numpy"):  # loads what is imported late

@@ -46,7 +46,7 @@ def test_dtypes_and_slices(path, layout, dtype):
     assert_array_equal(nf.open(path).compute(), expected, strict=True)
     assert_array_equal(nf.open(path)[50:3:-4, 5::11].T.compute(), expected[50:3:-4, 5::11].T)
     assert isinstance(stored(path), Strided) == (not layout)
-    assert stored(path).grain == layout.get("chunks")
+    assert stored(path).storage_chunks == layout.get("chunks")
 
 
 @pytest.mark.parametrize("userblock", [0, 1024])

@@ -6,7 +6,7 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
-from ndfold.runtime import saving
+from ndfold.execution import saving
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 from safetensors.numpy import load, load_file, save_file
 
 import ndfold as nf
-from ndfold.runtime.execute import Computation
+from ndfold.execution.computation import Computation
 
 DATA = np.arange(35, dtype="f4").reshape(5, 7)
 FLOAT8 = [f"float8_{name}" for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")]

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
-from ndfold.runtime import saving
+from ndfold.execution import saving
 
 
 @pytest.fixture

@@ -13,13 +13,15 @@ from ndfold.backends.cuda import instructions
 from ndfold.backends.cuda.card import CARD, missing
 from ndfold.backends.cuda.kernel import kernel_source
 from ndfold.backends.cuda.launches import PARTIALS, arrange, partial_bytes
-from ndfold.backends.protocol import Backend, Launch, Place
-from ndfold.backends.schedule import Sweep, schedule
+from ndfold.backends.protocol import Address, Backend, Launch
+from ndfold.backends.schedule import FusedLoop, schedule
 from ndfold.devices import assign, to_host
-from ndfold.expr.dtypes import F32, F64, FLOAT8, DType
-from ndfold.expr.indexing import Shape
-from ndfold.expr.node import cast, node
-from ndfold.expr.program import Instruction, flatten
+from ndfold.ir.attributes import FoldPart, Slot
+from ndfold.ir.dtypes import F32, F64, FLOAT8, DType
+from ndfold.ir.indexing import Shape
+from ndfold.ir.node import cast, node
+from ndfold.ir.ops import Op
+from ndfold.ir.program import Instruction, flatten
 
 
 class CuPyBackend(Backend):
@@ -28,7 +30,7 @@ class CuPyBackend(Backend):
     name = "cupy"
     priority = 5
     block_elements = 2**22  # every op makes a tile
-    site = CARD
+    memory_space = CARD
 
     def obstacle(self) -> str | None:
         return missing()
@@ -58,16 +60,17 @@ class CUDABackend(CuPyBackend):
     def compiles(self, instruction: Instruction, takes: tuple[DType, ...]) -> bool:
         return instructions.supports(instruction.op, takes, instruction.dtype)
 
-    def spare_bytes(self, sweep: Sweep, block: Shape) -> int:
-        return partial_bytes(sweep, block)
+    def spare_bytes(self, fused_loop: FusedLoop, block: Shape) -> int:
+        return partial_bytes(fused_loop, block)
 
-    def sources(self, sweep: Sweep, shape: Shape) -> list[str]:
+    def sources(self, fused_loop: FusedLoop, shape: Shape) -> list[str]:
         return [
-            kernel_source(call.kernel) for call in arrange(sweep, shape, defaultdict(lambda: Place(0, 0)))[0]
+            kernel_source(call.kernel)
+            for call in arrange(fused_loop, shape, defaultdict(lambda: Address(0, 0)))[0]
         ]
 
-    def bind(self, sweeps: Sequence[Sweep], shape: Shape, places: dict[int, Place]) -> Launch:
-        arranged = [arrange(sweep, shape, places) for sweep in sweeps]
+    def bind(self, fused_loops: Sequence[FusedLoop], shape: Shape, places: dict[int, Address]) -> Launch:
+        arranged = [arrange(fused_loop, shape, places) for fused_loop in fused_loops]
         calls = [call for each, _ in arranged for call in each if call.threads]
         functions = CARD.functions([call.kernel for call in calls])
         spare = max(nbytes for _, nbytes in arranged)
@@ -90,15 +93,17 @@ def _trial(backend: CUDABackend) -> str | None:
     """Sum float32 subnormals, which takes the compiler, loads, shuffles, and no flushing to zero."""
     count, axes = 70_001, frozenset({0})
     values = np.arange(count, dtype=np.uint32).view(F32)
-    total = node("fold", (cast(node("read", (), F32, (0, axes)), F64),), F64, ("sum", axes, 0))
-    program = flatten([node("output", (total,), F64, (0, frozenset()))])
-    sweep = next(step for step in schedule(program, (count,), backend).steps if isinstance(step, Sweep))
+    total = node(Op.FOLD, (cast(node(Op.READ, (), F32, Slot(0, axes)), F64),), F64, FoldPart("sum", axes, 0))
+    program = flatten([node(Op.OUTPUT, (total,), F64, Slot(0, frozenset()))])
+    fused_loop = next(
+        step for step in schedule(program, (count,), backend).steps if isinstance(step, FusedLoop)
+    )
     try:
         with CARD.running(), CARD.workspace.scope():
             tiles = [CARD.workspace.take((count,), F32), CARD.workspace.take((1,), F64)]
             assign(tiles[0], values)
-            places = {n: Place(base, 0) for base, (n, _) in enumerate(sweep.operands)}
-            backend.bind([sweep], (count,), places)([CARD.address(tile) for tile in tiles])  # type: ignore[arg-type]
+            places = {n: Address(base, 0) for base, (n, _) in enumerate(fused_loop.operands)}
+            backend.bind([fused_loop], (count,), places)([CARD.address(tile) for tile in tiles])  # type: ignore[arg-type]
             found = float(to_host(tiles[1])[0])
     except Exception as error:  # whatever a broken installation raises
         return f"its trial kernel failed ({type(error).__name__}: {str(error).strip()[:300]})"

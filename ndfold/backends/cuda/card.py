@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from ndfold.backends.cuda.kernel import BLOCK_THREADS, Kernel, kernel_name, module_source
-from ndfold.backends.site import Site
+from ndfold.backends.memory_space import MemorySpace
 from ndfold.backends.workspace import BYTE, Workspace, shaped
 from ndfold.errors import BackendError
-from ndfold.expr.dtypes import DType
+from ndfold.ir.dtypes import DType
 
 DRIVER = "libcuda.so.1"
 DEVICE_SHARE = 0.8  # of what is free
@@ -92,7 +92,7 @@ class _Lane(threading.local):
         self.inward, self.outward = [_Pinned(), _Pinned()], _Pinned()
 
 
-class Card(Site):
+class Card(MemorySpace):
     """The first visible GPU, which in a dask-cuda worker is that worker's own."""
 
     on_device = True

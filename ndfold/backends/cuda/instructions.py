@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndfold.backends.expansions import EXPANSIONS, PORTABLE_CASTS, by_kind, has_rule
-from ndfold.expr.dtypes import BOOL, F32, F64, FLOAT8, I32, I64, U32, U64, DType
-from ndfold.expr.program import Instruction, trace
+from ndfold.ir.dtypes import BOOL, F32, F64, FLOAT8, I32, I64, U32, U64, DType
+from ndfold.ir.ops import COMPARISONS, Op
+from ndfold.ir.program import Instruction, trace
 
 PRELUDE = """\
 template <class To, class From> __device__ __forceinline__ To bits(From from) {
@@ -44,47 +45,44 @@ def _wrapping(sign: str, logical: str | None = None) -> dict[str, str]:
 
 
 _SIGNS = {
-    **{
-        "equal": "==",
-        "not_equal": "!=",
-        "less": "<",
-        "less_equal": "<=",
-        "greater": ">",
-        "greater_equal": ">=",
-    },
-    **{"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"},
+    **dict(zip(COMPARISONS, ["==", "!=", "<", "<=", ">", ">="], strict=True)),
+    Op.BITWISE_AND: "&",
+    Op.BITWISE_OR: "|",
+    Op.BITWISE_XOR: "^",
 }
-_LIBRARY = """
+_SAME_NAME = """
     sqrt cbrt floor ceil trunc rint copysign nextafter hypot fmod exp2 expm1 log10 sin cos tan sinh cosh tanh
 """
-_RENAMED = {"absolute": "fabs", "power": "pow", "multiply_add": "fma"} | {
-    f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
+# The C library's function for each op.
+_FUNCTIONS = {
+    **{Op(name): name for name in _SAME_NAME.split()},
+    **{op: op.replace("arc", "a") for op in Op if op.startswith("arc")},
+    Op.ABSOLUTE: "fabs",
+    Op.POWER: "pow",
+    Op.MULTIPLY_ADD: "fma",
 }
 
 # By op, then by the kind of its arguments. A template that starts with @ names a maths function.
 _TEMPLATES = {
-    "add": _wrapping("+", "|"),
-    "subtract": _wrapping("-"),
-    "multiply": _wrapping("*", "&"),
-    "divide": by_kind(f="{0} / {1}"),
-    "negative": by_kind(f="-{0}", iu="0 - ({u}){0}"),
-    "isnan": by_kind(f="{0} != {0}"),
-    "maximum": by_kind(iub="{0} > {1} ? {0} : {1}"),
-    "minimum": by_kind(iub="{0} < {1} ? {0} : {1}"),
-    "shift_up": by_kind(iu="({u}){0} << {1}"),
-    "shift_down": by_kind(iu="{0} >> {1}"),
+    Op.ADD: _wrapping("+", "|"),
+    Op.SUBTRACT: _wrapping("-"),
+    Op.MULTIPLY: _wrapping("*", "&"),
+    Op.DIVIDE: by_kind(f="{0} / {1}"),
+    Op.NEGATIVE: by_kind(f="-{0}", iu="0 - ({u}){0}"),
+    Op.ISNAN: by_kind(f="{0} != {0}"),
+    Op.MAXIMUM: by_kind(iub="{0} > {1} ? {0} : {1}"),
+    Op.MINIMUM: by_kind(iub="{0} < {1} ? {0} : {1}"),
+    Op.SHIFT_UP: by_kind(iu="({u}){0} << {1}"),
+    Op.SHIFT_DOWN: by_kind(iu="{0} >> {1}"),
     **{op: by_kind(fiub=f"{{0}} {sign} {{1}}") for op, sign in _SIGNS.items()},
-    **{
-        op: by_kind(f=f"@{name}")
-        for op, name in ({name: name for name in _LIBRARY.split()} | _RENAMED).items()
-    },
+    **{op: by_kind(f=f"@{name}") for op, name in _FUNCTIONS.items()},
 }
-_STRUCTURAL = ("const", "scalar", "size", "index", "where", "cast", "bitcast", "output", "keep")
+_STRUCTURAL = (Op.CONST, Op.SCALAR, Op.SIZE, Op.INDEX, Op.WHERE, Op.CAST, Op.BITCAST, Op.OUTPUT, Op.KEEP)
 
 
-def supports(op: str, takes: tuple[DType, ...], gives: DType) -> bool:
-    if op == "fold" or any(dtype.kind == "c" for dtype in (*takes, gives)):
-        return op == "fold"
+def supports(op: Op, takes: tuple[DType, ...], gives: DType) -> bool:
+    if op is Op.FOLD or any(dtype.kind == "c" for dtype in (*takes, gives)):
+        return op is Op.FOLD
     if op in _STRUCTURAL:
         return gives not in FLOAT8
     return has_rule(_TEMPLATES, op, takes)
@@ -132,13 +130,13 @@ class Emitter:
 
     def elementwise(self, instruction: Instruction, args: Sequence[Value]) -> Value:
         op, dtype, texts = instruction.op, instruction.dtype, [arg.text for arg in args]
-        if op == "const":
+        if op is Op.CONST:
             return literal(instruction.value, dtype)
-        if op == "where":
+        if op is Op.WHERE:
             return self.emit("{} ? {} : {}".format(*texts), dtype)
-        if op == "bitcast":
+        if op is Op.BITCAST:
             return self.emit(f"bits<{c_type(dtype)}>({texts[0]})", dtype)
-        if op == "cast":
+        if op is Op.CAST:
             return self._cast(args[0], dtype)
         given = args[0].dtype
         template = _TEMPLATES.get(op, {}).get(given.kind)

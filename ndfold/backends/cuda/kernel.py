@@ -13,9 +13,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ndfold.backends.cuda.instructions import PRELUDE, Emitter, Value, c_type, from_bits, literal
-from ndfold.expr.dtypes import BOOL, I32, I64, DType, unsigned
-from ndfold.expr.folds import FOLDS
-from ndfold.expr.program import Instruction
+from ndfold.ir.dtypes import BOOL, I32, I64, DType, unsigned
+from ndfold.ir.folds import FOLDS
+from ndfold.ir.ops import Op
+from ndfold.ir.program import Instruction
 
 BLOCK_THREADS = 256
 _COUNTS = ("slices", "steps", "team", "parts", "outputs")
@@ -145,17 +146,17 @@ class _Builder(Emitter):
     def step(self) -> None:
         kernel, add = self.kernel, self.lines.append
         for op, _, dtype, k in kernel.body:
-            if op == "tile" and kernel.moving[k]:
+            if op is Op.TILE and kernel.moving[k]:
                 add(f"Pack<{_in_memory(dtype)}, {kernel.width}> tile{k};")
                 add(f"load(tile{k}, {self.pointer(k, dtype)}, count);")
-            elif op == "tile":
+            elif op is Op.TILE:
                 add(f"const {_in_memory(dtype)} tile{k} = *({self.pointer(k, dtype)});")
         for n, k in kernel.stores:
             add(f"Pack<{_in_memory(kernel.body[n].dtype)}, {kernel.width}> tile{k} = {{}};")
         self.each("count")
         values: dict[int, Value] = {}
         for n, instruction in enumerate(kernel.body):
-            if instruction.op != "fold":
+            if instruction.op is not Op.FOLD:
                 values[n] = self.value(instruction, [values[arg] for arg in instruction.args])
         for n, k in kernel.stores:
             add(f"tile{k}.at[v] = {values[n].text};")
@@ -166,12 +167,12 @@ class _Builder(Emitter):
 
     def value(self, instruction: Instruction, args: Sequence[Value]) -> Value:
         op, _, dtype, k = instruction
-        if op == "tile":
+        if op is Op.TILE:
             return self.emit(f"tile{k}.at[v]" if self.kernel.moving[k] else f"tile{k}", dtype)
-        if op == "index":
+        if op is Op.COUNTER:
             k += len(self.kernel.moving)
             return self.emit(f"{self.word(k, 0)} + {self.offset(k)} + v * {self.word(k, 1 + self.last)}", I64)
-        if op == "scalar":
+        if op is Op.PARAMETER:
             return self.emit(from_bits(f"words.at[{self.first_scalar + k}]", dtype), dtype)
         return self.elementwise(instruction, args)
 

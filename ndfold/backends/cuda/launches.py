@@ -14,11 +14,12 @@ from typing import NamedTuple
 
 from ndfold.backends.cuda.kernel import Kernel
 from ndfold.backends.loops import Loop, merged_loops, place_keys, scalar_words
-from ndfold.backends.protocol import Place
-from ndfold.backends.schedule import Sweep
+from ndfold.backends.protocol import Address
+from ndfold.backends.schedule import FusedLoop
 from ndfold.backends.workspace import aligned
-from ndfold.expr.indexing import Shape, dense_strides, volume
-from ndfold.expr.program import Instruction
+from ndfold.ir.indexing import Shape, dense_strides, volume
+from ndfold.ir.ops import Op
+from ndfold.ir.program import Instruction
 
 PARTIALS = -1  # the base of the buffer for the parts' results
 WARP = 32
@@ -26,7 +27,7 @@ FULL_CARD = 2**18  # about as many threads as the largest cards run at once
 LEAST_STEPS = 16  # for each thread, before a slice is worth dealing out
 WIDEST_LOAD = 16  # bytes
 
-FoldPart = tuple[int, int]  # which of a kernel's folds, and which part of it
+FoldKey = tuple[int, int]  # which of a kernel's folds, and which part of it
 
 
 class Call(NamedTuple):
@@ -44,34 +45,40 @@ class _Stage(NamedTuple):
     folds: tuple[tuple[str, tuple[int, ...]], ...]
     loops: list[Loop]
     tiles: int
-    places: list[Place]  # of each tile, then of each index
+    places: list[Address]  # of each tile, then of each index
     scalars: list[int]
 
 
-def partial_bytes(sweep: Sweep, block: Shape) -> int:
+def partial_bytes(fused_loop: FusedLoop, block: Shape) -> int:
     """At least what `arrange` asks for, also for a block that is cut short."""
-    parts = sum(len(args) for _, args in _folds(sweep))
+    parts = sum(len(args) for _, args in _folds(fused_loop))
     # The first stage leaves this many results for a part, and the later ones far fewer together.
-    results = min(8 * FULL_CARD, volume(block, sweep.axes) // LEAST_STEPS)
+    results = min(8 * FULL_CARD, volume(block, fused_loop.axes) // LEAST_STEPS)
     return parts * (2 * 8 * results + 1024)
 
 
-def _folds(sweep: Sweep) -> list[tuple[str, tuple[int, ...]]]:
-    return list(dict.fromkeys((i.attr[0], i.args) for i in sweep.body if i.op == "fold"))
+def _folds(fused_loop: FusedLoop) -> list[tuple[str, tuple[int, ...]]]:
+    return list(dict.fromkeys((i.attr.name, i.args) for i in fused_loop.body if i.op is Op.FOLD))
 
 
-def arrange(sweep: Sweep, shape: Shape, places: Mapping[int, Place]) -> tuple[list[Call], int]:
+def arrange(fused_loop: FusedLoop, shape: Shape, places: Mapping[int, Address]) -> tuple[list[Call], int]:
     """The launches for a block of this shape, and the bytes that they need for parts' results."""
-    folds, located = _folds(sweep), [places[key] for key in place_keys(sweep)]
+    folds, located = _folds(fused_loop), [places[key] for key in place_keys(fused_loop)]
     results = {
-        (folds.index((fold.attr[0], fold.args)), fold.attr[1]): located[k]
-        for n, k in sweep.stores
-        if (fold := sweep.body[n]).op == "fold"
+        (folds.index((fold.attr.name, fold.args)), fold.attr.part): located[k]
+        for n, k in fused_loop.stores
+        if (fold := fused_loop.body[n]).op is Op.FOLD
     }
-    stores = tuple((n, k) for n, k in sweep.stores if sweep.body[n].op != "fold")
-    loops = merged_loops(sweep, shape) or [Loop(1, False, (0,) * len(located))]
+    stores = tuple((n, k) for n, k in fused_loop.stores if fused_loop.body[n].op is not Op.FOLD)
+    loops = merged_loops(fused_loop, shape) or [Loop(1, False, (0,) * len(located))]
     stage = _Stage(
-        sweep.body, stores, tuple(folds), loops, len(sweep.operands), located, scalar_words(sweep, shape)
+        fused_loop.body,
+        stores,
+        tuple(folds),
+        loops,
+        len(fused_loop.operands),
+        located,
+        scalar_words(fused_loop, shape),
     )
     outputs = math.prod(loop.length for loop in loops if not loop.reduced)
     calls: list[Call] = []
@@ -83,7 +90,7 @@ def arrange(sweep: Sweep, shape: Shape, places: Mapping[int, Place]) -> tuple[li
         partials = {}
         for number, (_, args) in enumerate(stage.folds):
             for part, arg in enumerate(args):
-                partials[number, part] = Place(PARTIALS, used)
+                partials[number, part] = Address(PARTIALS, used)
                 used += aligned(outputs * parts * stage.body[arg].dtype.itemsize)
         calls.append(_call(stage, width, team, parts, partials))
         stage = _gathering(stage, partials, outputs, parts)
@@ -98,7 +105,7 @@ def _division(stage: _Stage) -> tuple[int, int, int]:
     """The width, the team and the parts."""
     inner = stage.loops[-1]
     narrowest = min(
-        (i.dtype.itemsize for i in stage.body if i.op == "tile" and inner.strides[i.attr]), default=4
+        (i.dtype.itemsize for i in stage.body if i.op is Op.TILE and inner.strides[i.attr]), default=4
     )
     width = min(max(WIDEST_LOAD // narrowest, 4), 8)
     slices, steps = _steps(stage.loops, width, False), _steps(stage.loops, width, True)
@@ -106,7 +113,7 @@ def _division(stage: _Stage) -> tuple[int, int, int]:
     return width, team, max(min(FULL_CARD // max(slices * team, 1), steps // (team * LEAST_STEPS)), 1)
 
 
-def _call(stage: _Stage, width: int, team: int, parts: int, results: Mapping[FoldPart, Place]) -> Call:
+def _call(stage: _Stage, width: int, team: int, parts: int, results: Mapping[FoldKey, Address]) -> Call:
     loops, inner = stage.loops, stage.loops[-1]
     slices, steps = _steps(loops, width, False), _steps(loops, width, True)
     kept = tuple(1 if loop.reduced else loop.length for loop in loops)
@@ -137,13 +144,13 @@ def _call(stage: _Stage, width: int, team: int, parts: int, results: Mapping[Fol
     return Call(kernel, slices * parts * team, words + stage.scalars, bases)
 
 
-def _gathering(stage: _Stage, partials: Mapping[FoldPart, Place], outputs: int, parts: int) -> _Stage:
+def _gathering(stage: _Stage, partials: Mapping[FoldKey, Address], outputs: int, parts: int) -> _Stage:
     """The stage that folds the parts' results, which lie along the same direction as the data did."""
     body: list[Instruction] = []
     folds = []
     for name, args in stage.folds:
         folds.append((name, tuple(range(len(body), len(body) + len(args)))))
-        body += [Instruction("tile", (), stage.body[arg].dtype, k) for k, arg in enumerate(args, len(body))]
+        body += [Instruction(Op.TILE, (), stage.body[arg].dtype, k) for k, arg in enumerate(args, len(body))]
     outer, inner = ((outputs, False), (parts, True))[:: 1 if stage.loops[-1].reduced else -1]
     loops = [Loop(*outer, (inner[0],) * len(body)), Loop(*inner, (1,) * len(body))]
     return _Stage(tuple(body), (), tuple(folds), loops, len(body), list(partials.values()), [])

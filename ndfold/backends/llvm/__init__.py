@@ -11,11 +11,11 @@ from ndfold.backends.llvm.kernel import kernel_source
 from ndfold.backends.llvm.loops import arrange
 from ndfold.backends.llvm.slabs import in_slabs
 from ndfold.backends.loops import scalar_words
-from ndfold.backends.protocol import Backend, Launch, Place, Recorder
-from ndfold.backends.schedule import Sweep
-from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Shape, volume
-from ndfold.expr.program import Instruction
+from ndfold.backends.protocol import Address, Backend, Launch, Recorder
+from ndfold.backends.schedule import FusedLoop
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Shape, volume
+from ndfold.ir.program import Instruction
 
 _BRIEF = 2**16  # element operations: some microseconds
 
@@ -39,25 +39,28 @@ class LLVMBackend(Backend):
     def compiles(self, instruction: Instruction, takes: tuple[DType, ...]) -> bool:
         return instructions.supports(instruction.op, takes, instruction.dtype)
 
-    def sources(self, sweep: Sweep, shape: Shape) -> list[str]:
+    def sources(self, fused_loop: FusedLoop, shape: Shape) -> list[str]:
         processor = instructions.Processor(True, False) if self.obstacle() else jit.compiler().processor
-        kernel, _ = arrange(sweep, shape, defaultdict(lambda: Place(0, 0)), processor.avx512)
+        kernel, _ = arrange(fused_loop, shape, defaultdict(lambda: Address(0, 0)), processor.avx512)
         return [kernel_source(kernel, "kernel", processor)]
 
     def recorder(self) -> Recorder:
         return jit.compiler()
 
-    def bind(self, sweeps: Sequence[Sweep], shape: Shape, places: dict[int, Place]) -> Launch:
-        return _bound(jit.compiler(), tuple(sweeps), shape, tuple(places.items()))
+    def bind(self, fused_loops: Sequence[FusedLoop], shape: Shape, places: dict[int, Address]) -> Launch:
+        return _bound(jit.compiler(), tuple(fused_loops), shape, tuple(places.items()))
 
 
 @lru_cache(maxsize=512)
 def _bound(
-    compiler: jit.Compiler, sweeps: tuple[Sweep, ...], shape: Shape, places: tuple[tuple[int, Place], ...]
+    compiler: jit.Compiler,
+    fused_loops: tuple[FusedLoop, ...],
+    shape: Shape,
+    places: tuple[tuple[int, Address], ...],
 ) -> Launch:
     rows = []
-    for sweep, part, moved, fetch_next in in_slabs(sweeps, shape, dict(places)):
-        kernel, arguments = arrange(sweep, part, moved, compiler.processor.avx512, fetch_next)
-        rows.append((compiler.address(kernel), arguments + scalar_words(sweep, shape)))
-    work = sum(volume(shape, sweep.axes) * len(sweep.body) for sweep in sweeps)
+    for fused_loop, part, moved, fetch_next in in_slabs(fused_loops, shape, dict(places)):
+        kernel, arguments = arrange(fused_loop, part, moved, compiler.processor.avx512, fetch_next)
+        rows.append((compiler.address(kernel), arguments + scalar_words(fused_loop, shape)))
+    work = sum(volume(shape, fused_loop.axes) * len(fused_loop.body) for fused_loop in fused_loops)
     return jit.Table(compiler, rows, brief=work < _BRIEF)

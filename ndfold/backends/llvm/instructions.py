@@ -10,8 +10,9 @@ import numpy as np
 
 from ndfold.backends.exp_log import log_finite_avx512
 from ndfold.backends.expansions import EXPANSIONS, PORTABLE_CASTS, by_kind, has_rule
-from ndfold.expr.dtypes import BOOL, F16, F32, FLOAT8, I32, I64, NARROW, U64, DType, kind
-from ndfold.expr.program import Instruction, trace
+from ndfold.ir.dtypes import BOOL, F16, F32, FLOAT8, I32, I64, NARROW, U64, DType, kind
+from ndfold.ir.ops import Op
+from ndfold.ir.program import Instruction, trace
 
 
 def _infix(**names: str) -> dict[str, str]:
@@ -24,40 +25,40 @@ def _ordering(name: str) -> dict[str, str]:
 
 # By op, then by the kind of its arguments. A template that starts with @ names an intrinsic.
 _TEMPLATES = {
-    "add": _infix(f="fadd", iu="add", b="or"),
-    "subtract": _infix(f="fsub", iu="sub"),
-    "multiply": _infix(f="fmul", iu="mul", b="and"),
-    "divide": _infix(f="fdiv"),
-    "negative": by_kind(f="fneg {t} {0}", iu="sub {t} zeroinitializer, {0}"),
-    "equal": _infix(f="fcmp oeq", iub="icmp eq"),
-    "not_equal": _infix(f="fcmp une", iub="icmp ne"),
-    "less": _ordering("lt"),
-    "less_equal": _ordering("le"),
-    "greater": _ordering("gt"),
-    "greater_equal": _ordering("ge"),
-    "bitwise_and": _infix(iub="and"),
-    "bitwise_or": _infix(iub="or"),
-    "bitwise_xor": _infix(iub="xor"),
-    "isnan": by_kind(f="fcmp uno {t} {0}, zeroinitializer"),
-    "maximum": by_kind(i="@smax", ub="@umax"),
-    "minimum": by_kind(i="@smin", ub="@umin"),
-    "absolute": by_kind(f="@fabs"),
-    **{op: by_kind(f=f"@{op}") for op in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
+    Op.ADD: _infix(f="fadd", iu="add", b="or"),
+    Op.SUBTRACT: _infix(f="fsub", iu="sub"),
+    Op.MULTIPLY: _infix(f="fmul", iu="mul", b="and"),
+    Op.DIVIDE: _infix(f="fdiv"),
+    Op.NEGATIVE: by_kind(f="fneg {t} {0}", iu="sub {t} zeroinitializer, {0}"),
+    Op.EQUAL: _infix(f="fcmp oeq", iub="icmp eq"),
+    Op.NOT_EQUAL: _infix(f="fcmp une", iub="icmp ne"),
+    Op.LESS: _ordering("lt"),
+    Op.LESS_EQUAL: _ordering("le"),
+    Op.GREATER: _ordering("gt"),
+    Op.GREATER_EQUAL: _ordering("ge"),
+    Op.BITWISE_AND: _infix(iub="and"),
+    Op.BITWISE_OR: _infix(iub="or"),
+    Op.BITWISE_XOR: _infix(iub="xor"),
+    Op.ISNAN: by_kind(f="fcmp uno {t} {0}, zeroinitializer"),
+    Op.MAXIMUM: by_kind(i="@smax", ub="@umax"),
+    Op.MINIMUM: by_kind(i="@smin", ub="@umin"),
+    Op.ABSOLUTE: by_kind(f="@fabs"),
+    **{op: by_kind(f=f"@{op}") for op in (Op.SQRT, Op.FLOOR, Op.CEIL, Op.TRUNC, Op.RINT, Op.COPYSIGN)},
     # Only expansions and folds use these. A shift's count must be less than the width.
-    "unordered": _infix(f="fcmp uno"),
-    "multiply_add": by_kind(f="@fmuladd"),
-    "shift_up": _infix(iu="shl"),
-    "shift_down": _infix(i="ashr", u="lshr"),
+    Op.UNORDERED: _infix(f="fcmp uno"),
+    Op.MULTIPLY_ADD: by_kind(f="@fmuladd"),
+    Op.SHIFT_UP: _infix(iu="shl"),
+    Op.SHIFT_DOWN: _infix(i="ashr", u="lshr"),
 }
 # Each one's immediate arguments. For getmant, 15 asks for 3/4 to 3/2, and NaN below -0.
-_AVX512 = {"getexp": [], "getmant": [("i32", "15")]}
-_STRUCTURAL = ("const", "scalar", "size", "index", "where", "bitcast", "fold", "output", "keep")
+_AVX512 = {Op.GETEXP: [], Op.GETMANT: [("i32", "15")]}
+_STRUCTURAL = (Op.CONST, Op.SCALAR, Op.SIZE, Op.INDEX, Op.WHERE, Op.BITCAST, Op.FOLD, Op.OUTPUT, Op.KEEP)
 
 
-def supports(op: str, takes: tuple[DType, ...], gives: DType) -> bool:
-    if op == "fold" or any(dtype.kind == "c" for dtype in (*takes, gives)):
-        return op == "fold"
-    if op == "cast":
+def supports(op: Op, takes: tuple[DType, ...], gives: DType) -> bool:
+    if op is Op.FOLD or any(dtype.kind == "c" for dtype in (*takes, gives)):
+        return op is Op.FOLD
+    if op is Op.CAST:
         # What a negative number becomes as a uint64 is NumPy's choice, as is what overflows an 8-bit float.
         return gives not in FLOAT8 and not (gives == U64 and takes[0].kind == "f")
     if op in _STRUCTURAL:
@@ -161,23 +162,23 @@ class Emitter:
     def select(self, condition: Vector, a: Vector, b: Vector) -> Vector:
         return self.vector(f"select {condition}, {a}, {b}", a.dtype)
 
-    def apply(self, op: str, dtype: DType, *args: Vector) -> Vector:
+    def apply(self, op: Op, dtype: DType, *args: Vector) -> Vector:
         return self.elementwise(Instruction(op, (), dtype), args)
 
     def elementwise(self, instruction: Instruction, args: Sequence[Vector]) -> Vector:
         op, _, dtype, attr = instruction
-        if op == "const":
+        if op is Op.CONST:
             return Vector(_literal(attr, dtype), dtype, self.lanes)
-        if op == "where":
+        if op is Op.WHERE:
             return self.select(*args)
-        if op == "cast":
+        if op is Op.CAST:
             return self._cast(args[0], dtype)
-        if op == "bitcast":
+        if op is Op.BITCAST:
             return self._convert("bitcast", args[0], dtype)
         given = args[0].dtype
         if op in _AVX512:
             return self._avx512(op, args[0])
-        if op == "log_finite" and self.processor.avx512 and given == F32 and self.lanes >= 16:
+        if op is Op.LOG_FINITE and self.processor.avx512 and given == F32 and self.lanes >= 16:
             return self.inline(log_finite_avx512, args)[0]
         template = _TEMPLATES.get(op, {}).get(given.kind)
         if template is None:
@@ -188,7 +189,7 @@ class Emitter:
             return Vector(self.intrinsic(name, vector, typed), dtype, self.lanes)
         return self.vector(template.format(*(arg.text for arg in args), t=vector), dtype)
 
-    def _avx512(self, op: str, x: Vector) -> Vector:
+    def _avx512(self, op: Op, x: Vector) -> Vector:
         """These take one register, so LLVM cannot split them."""
         if x.lanes > 16:
             low, high = (self._avx512(op, part) for part in self.pieces(x, x.lanes // 2))
@@ -208,7 +209,7 @@ class Emitter:
         if (x.dtype, dtype) in PORTABLE_CASTS:
             return self.inline(PORTABLE_CASTS[x.dtype, dtype], [x])[0]
         if dtype == BOOL:
-            return self.apply("not_equal", BOOL, x, self.literal(0, x.dtype))
+            return self.apply(Op.NOT_EQUAL, BOOL, x, self.literal(0, x.dtype))
         sign, grows = (
             "s" if x.dtype.kind == "i" else "u",
             x.dtype == BOOL or dtype.itemsize > x.dtype.itemsize,

@@ -17,7 +17,7 @@ from ndfold.backends.llvm.instructions import Processor
 from ndfold.backends.llvm.kernel import kernel_source
 from ndfold.backends.llvm.loops import Kernel, copying
 from ndfold.backends.protocol import Call, Launch
-from ndfold.expr.indexing import Shape
+from ndfold.ir.indexing import Shape
 
 
 class Compiler:

@@ -11,8 +11,9 @@ import numpy as np
 from ndfold.backends.llvm.instructions import Processor, Vector
 from ndfold.backends.llvm.loops import BAND, WIDE_TURN, Kernel
 from ndfold.backends.llvm.walking import Mask, Offsets, Running, Walker
-from ndfold.expr.dtypes import BOOL, F32, F64, I32
-from ndfold.expr.folds import FOLDS
+from ndfold.ir.dtypes import BOOL, F32, F64, I32
+from ndfold.ir.folds import FOLDS
+from ndfold.ir.ops import Op
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ class _Builder(Walker):
     def __init__(self, kernel: Kernel, processor: Processor) -> None:
         super().__init__(kernel, processor)
         # Each distinct fold, as its name and the positions of its arguments in the body.
-        self.folds = list(dict.fromkeys((i.attr[0], i.args) for i in kernel.body if i.op == "fold"))
+        self.folds = list(dict.fromkeys((i.attr.name, i.args) for i in kernel.body if i.op is Op.FOLD))
 
     def build(self) -> None:
         kept, reduced = range(self.kernel.kept), range(self.kernel.kept, self.lane)
@@ -101,7 +102,7 @@ class _Builder(Walker):
         found, down = list(ahead), self.kernel.kept
         several = self.emit(f"icmp sgt i64 {self.lengths[down]}, {BAND}")
         for op, _, dtype, k in self.kernel.body:
-            if op == "tile" and self.kernel.reduced == 1:
+            if op is Op.TILE and self.kernel.reduced == 1:
                 stride, width = self.strides[k][down], self.lanes * self.kernel.spacing[k]
                 along = self.emit(f"mul i64 {self.emit(f'sub i64 {top[k]}, {corner[k]}')}, {BAND - 1}")
                 back = self.emit(f"mul i64 {row}, {self.emit(f'sub i64 {stride}, {width}')}")
@@ -118,13 +119,13 @@ class _Builder(Walker):
         values: dict[int, Vector] = {}
         for n, instruction in enumerate(self.kernel.body):
             op, args, dtype, attr = instruction
-            if op == "tile":
+            if op is Op.TILE:
                 values[n] = self.load(attr, at[attr], dtype, mask)
-            elif op == "index":
+            elif op is Op.COUNTER:
                 values[n] = self.index(attr, at)
-            elif op == "scalar":
+            elif op is Op.PARAMETER:
                 values[n] = self.scalar(attr, dtype)
-            elif op != "fold":
+            elif op is not Op.FOLD:
                 values[n] = self.elementwise(instruction, [values[arg] for arg in args])
         for n, k in self.kernel.stores:
             if n in values:
@@ -148,31 +149,31 @@ class _Builder(Walker):
             return self.inline(FOLDS[name].combine, [*a, *b])
 
         op, inputs, dtype, _ = self.kernel.body[args[0]]
-        if name == "sum" and op == "multiply" and dtype == F64:
+        if name == "sum" and op is Op.MULTIPLY and dtype == F64:
             first, *others = zip(*map(pieces, inputs), strict=True)
-            total = self.apply("multiply", F64, *first)
+            total = self.apply(Op.MULTIPLY, F64, *first)
             for factors in others:
-                total = self.apply("multiply_add", F64, *factors, total)
+                total = self.apply(Op.MULTIPLY_ADD, F64, *factors, total)
             return combine(old, [total])
-        counts = name == "sum" and op == "cast" and (values[inputs[0]].dtype, dtype) == (BOOL, I32)
+        counts = name == "sum" and op is Op.CAST and (values[inputs[0]].dtype, dtype) == (BOOL, I32)
         if counts and self.kernel.turn == WIDE_TURN:
             return combine(old, [self.counted(values[inputs[0]])])
-        if name == "weights" and op == "cast":
+        if name == "weights" and op is Op.CAST:
             return combine(
-                old, [self.retyped(_pairwise(partial(self.apply, "add", F32), pieces(inputs[0])), F64)]
+                old, [self.retyped(_pairwise(partial(self.apply, Op.ADD, F32), pieces(inputs[0])), F64)]
             )
         if name in ("max", "min") and dtype in (F32, F64):
             # One test finds a NaN in either of two vectors, and it serves all the extremes of x and of |x|.
-            tested = pieces(inputs[0] if op == "absolute" else args[0])
+            tested = pieces(inputs[0] if op is Op.ABSOLUTE else args[0])
             found = [
-                self.apply("unordered", BOOL, *pair) for pair in zip(tested[::2], tested[::-2], strict=True)
+                self.apply(Op.UNORDERED, BOOL, *pair) for pair in zip(tested[::2], tested[::-2], strict=True)
             ]
 
             def better(a: Vector, b: Vector) -> Vector:
-                return self.select(self.apply("greater" if name == "max" else "less", BOOL, a, b), a, b)
+                return self.select(self.apply(Op.GREATER if name == "max" else Op.LESS, BOOL, a, b), a, b)
 
             best = better(_pairwise(better, pieces(args[0])), *old)
-            nan = _pairwise(partial(self.apply, "bitwise_or", BOOL), found)
+            nan = _pairwise(partial(self.apply, Op.BITWISE_OR, BOOL), found)
             return [self.select(nan, self.literal(np.nan, dtype), best)]
         return combine(
             old, _pairwise(combine, [list(parts) for parts in zip(*map(pieces, args), strict=True)])
@@ -211,9 +212,11 @@ class _Builder(Walker):
     def fold_tiles(self) -> list[Any]:
         """The tile for each running value, or None for a part that nothing uses."""
         stored = {
-            (i.args, i.attr): k for n, k in self.kernel.stores if (i := self.kernel.body[n]).op == "fold"
+            (i.args, i.attr.name, i.attr.part): k
+            for n, k in self.kernel.stores
+            if (i := self.kernel.body[n]).op is Op.FOLD
         }
-        return [stored.get((args, (name, part))) for name, args in self.folds for part in range(len(args))]
+        return [stored.get((args, name, part)) for name, args in self.folds for part in range(len(args))]
 
     def store_folds(self, at: Offsets, running: Running, mask: Mask) -> None:
         for k, value in zip(self.fold_tiles(), running, strict=True):

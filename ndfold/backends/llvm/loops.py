@@ -10,11 +10,12 @@ import math
 from typing import NamedTuple
 
 from ndfold.backends.loops import Loop, merged_loops, place_keys
-from ndfold.backends.protocol import OFFSETS, Place
-from ndfold.backends.schedule import Sweep
-from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Shape, dense_strides, volume
-from ndfold.expr.program import ENTRIES, SLICES, Instruction
+from ndfold.backends.protocol import OFFSETS, Address
+from ndfold.backends.schedule import FusedLoop
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Shape, dense_strides, volume
+from ndfold.ir.ops import Op
+from ndfold.ir.program import ENTRIES, SLICES, Instruction
 
 # LLVM splits vectors to suit the host, which gives it independent chains to overlap. Four of them
 # are a fifth faster than two, so a fold takes more lanes at a turn than its running values have.
@@ -56,16 +57,16 @@ class Kernel(NamedTuple):
 
 
 def arrange(
-    sweep: Sweep, shape: Shape, places: dict[int, Place], wide: bool, fetch_next: bool = False
+    fused_loop: FusedLoop, shape: Shape, places: dict[int, Address], wide: bool, fetch_next: bool = False
 ) -> tuple[Kernel, list[int]]:
     """The kernel for a block of this shape, and its arguments before the scalars.
 
     `wide` is for 512-bit registers. With `fetch_next`, it fetches what follows its tiles as it works.
     """
-    if sweep.by_slice:
-        return _by_slice(sweep, shape, places)
-    tiles, loops = len(sweep.operands), merged_loops(sweep, shape)
-    folds = any(instruction.op == "fold" for instruction in sweep.body)
+    if fused_loop.by_slice:
+        return _by_slice(fused_loop, shape, places)
+    tiles, loops = len(fused_loop.operands), merged_loops(fused_loop, shape)
+    folds = any(instruction.op is Op.FOLD for instruction in fused_loop.body)
     per_slice = math.prod(loop.length for loop in loops if loop.reduced)
 
     def cost(loop: Loop) -> float:
@@ -75,7 +76,7 @@ def arrange(
             per_slice, 1
         )
 
-    single = Loop(1, False, (0,) * (tiles + len(sweep.indices)))
+    single = Loop(1, False, (0,) * (tiles + len(fused_loop.indices)))
     lane = loops.pop(min(reversed(range(len(loops))), key=lambda i: cost(loops[i]))) if loops else single
     # A loop of one turn in each place lets most shapes share a kernel.
     kept = [loop for loop in loops if not loop.reduced] or [single]
@@ -84,24 +85,24 @@ def arrange(
 
     spacing = tuple(min(stride, SCATTERED) for stride in lane.strides[:tiles])
     if lane.reduced:
-        narrow = all(i.dtype.itemsize < 8 for i in sweep.body if i.op in ("tile", "index"))
+        narrow = all(i.dtype.itemsize < 8 for i in fused_loop.body if i.op in (Op.TILE, Op.COUNTER))
         lanes, turn = RUNNING_LANES, WIDE_TURN if wide and narrow and SCATTERED not in spacing else LANES
     else:
-        minor = OFFSETS not in places and LANES * volume(shape, sweep.axes) <= math.prod(shape)
+        minor = OFFSETS not in places and LANES * volume(shape, fused_loop.axes) <= math.prod(shape)
         lanes = turn = 1 if lane.length == 1 else FEW_LANES if minor or lane.length <= FEW_LANES else LANES
 
     ahead = [_AHEAD] * len(lane.strides)
-    for op, _, dtype, k in sweep.body:
-        if op == "tile" and fetch_next and sweep.operands[k][1] == sweep.axes:
-            ahead[k] = volume(shape, sweep.axes) * dtype.itemsize
-        elif op == "tile" and not lane.reduced and folds and reduced[0].length > BAND:  # the next band
+    for op, _, dtype, k in fused_loop.body:
+        if op is Op.TILE and fetch_next and fused_loop.operands[k][1] == fused_loop.axes:
+            ahead[k] = volume(shape, fused_loop.axes) * dtype.itemsize
+        elif op is Op.TILE and not lane.reduced and folds and reduced[0].length > BAND:  # the next band
             band = BAND * reduced[0].strides[k] * dtype.itemsize
             ahead[k] = max(band, _AHEAD)
-    counts = len(sweep.indices), len(sweep.scalars), len(kept), len(reduced)
+    counts = len(fused_loop.indices), len(fused_loop.scalars), len(kept), len(reduced)
     arguments = [loop.length for loop in nest]
-    for k, key in enumerate(place_keys(sweep)):
+    for k, key in enumerate(place_keys(fused_loop)):
         arguments += [*places[key], ahead[k], *(loop.strides[k] for loop in nest)]
-    return Kernel(sweep.body, sweep.stores, spacing, *counts, lane.reduced, lanes, turn), arguments
+    return Kernel(fused_loop.body, fused_loop.stores, spacing, *counts, lane.reduced, lanes, turn), arguments
 
 
 def copying(lengths: Shape, strides: Shape, dtype: DType) -> tuple[Kernel, list[int]]:
@@ -111,23 +112,23 @@ def copying(lengths: Shape, strides: Shape, dtype: DType) -> tuple[Kernel, list[
     lanes = 1 if not close else LANES if lengths[-1] >= LANES else FEW_LANES  # a gather would be slower
     if len(lengths) > 1 and lengths[-1] * dtype.itemsize < _AHEAD:  # what follows a short row is a gap
         ahead = strides[-2] * dtype.itemsize * -(-_AHEAD // max(lengths[-1] * dtype.itemsize, 128))
-    body = (Instruction("tile", (), dtype, 1),)
+    body = (Instruction(Op.TILE, (), dtype, 1),)
     kernel = Kernel(body, ((0, 0),), (ADJACENT, spacing), 0, 0, len(lengths) - 1, 0, False, lanes, lanes)
     return kernel, [*lengths, 0, 0, 0, *dense_strides(lengths), 1, 0, ahead, *strides]
 
 
-def _by_slice(sweep: Sweep, shape: Shape, places: dict[int, Place]) -> tuple[Kernel, list[int]]:
-    tiles = [*((places[n], axes) for n, axes in sweep.operands), (places[OFFSETS], SLICES)]
+def _by_slice(fused_loop: FusedLoop, shape: Shape, places: dict[int, Address]) -> tuple[Kernel, list[int]]:
+    tiles = [*((places[n], axes) for n, axes in fused_loop.operands), (places[OFFSETS], SLICES)]
     arguments = [shape[0], 0]
     for place, axes in tiles:
         arguments += [*place, _AHEAD, int(axes == SLICES), int(axes == ENTRIES)]
     spacing = tuple(ADJACENT if axes == ENTRIES else SAME for _, axes in tiles)
     kernel = Kernel(
-        sweep.body,
-        sweep.stores,
+        fused_loop.body,
+        fused_loop.stores,
         spacing,
         0,
-        len(sweep.scalars),
+        len(fused_loop.scalars),
         1,
         0,
         True,

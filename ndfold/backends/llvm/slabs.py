@@ -10,43 +10,50 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ndfold.backends.llvm.loops import LANES
-from ndfold.backends.protocol import OFFSETS, Place
-from ndfold.backends.schedule import Sweep, cost
-from ndfold.expr.indexing import Shape, volume
+from ndfold.backends.protocol import OFFSETS, Address
+from ndfold.backends.schedule import FusedLoop, cost
+from ndfold.ir.indexing import Shape, volume
+from ndfold.ir.ops import Op
 
 SLAB = 2**15  # elements: two slabs of float32 fit any second-level cache
 _MOST = 64  # in one block
 
 
 class Turn(NamedTuple):
-    sweep: Sweep
+    fused_loop: FusedLoop
     shape: Shape
-    places: dict[int, Place]
+    places: dict[int, Address]
     fetch_next: bool = False
 
 
-def in_slabs(sweeps: Sequence[Sweep], shape: Shape, places: dict[int, Place]) -> Iterator[Turn]:
+def in_slabs(fused_loops: Sequence[FusedLoop], shape: Shape, places: dict[int, Address]) -> Iterator[Turn]:
     """Slabs are cut along the block's slowest axis, wherever neighbouring sweeps keep that axis."""
     axis = next((axis for axis, n in enumerate(shape) if n > 1 and OFFSETS not in places), -1)
-    for keeps, group in itertools.groupby(sweeps, lambda sweep: axis in sweep.axes - sweep.reduced):
+    for keeps, group in itertools.groupby(
+        fused_loops, lambda fused_loop: axis in fused_loop.axes - fused_loop.reduced
+    ):
         run = list(group)
-        sizes = [volume(shape, sweep.axes) for sweep in run]
+        sizes = [volume(shape, fused_loop.axes) for fused_loop in run]
         if not keeps or sum(size > SLAB for size in sizes) < 2:
-            yield from (Turn(sweep, shape, places) for sweep in run)
+            yield from (Turn(fused_loop, shape, places) for fused_loop in run)
             continue
         rows = max(SLAB * shape[axis] // max(sizes), -(-shape[axis] // _MOST))
         rows = rows // LANES * LANES or rows
         dearest = max(zip(sizes, run, strict=True), key=lambda each: each[0] * cost(each[1].body))[1]
         for first in range(0, shape[axis], rows):
             slab = (*shape[:axis], min(rows, shape[axis] - first), *shape[axis + 1 :])
-            for sweep in run:
-                yield Turn(sweep, slab, _moved(sweep, shape, places, axis, first), sweep is dearest)
+            for fused_loop in run:
+                yield Turn(
+                    fused_loop, slab, _moved(fused_loop, shape, places, axis, first), fused_loop is dearest
+                )
 
 
-def _moved(sweep: Sweep, shape: Shape, places: dict[int, Place], axis: int, rows: int) -> dict[int, Place]:
-    steps = {~n: dict(index.attr[1]).get(axis, 0) for n, index in sweep.indices}
-    dtypes = {i.attr: i.dtype for i in sweep.body if i.op == "tile"}
-    dtypes |= {k: sweep.body[n].dtype for n, k in sweep.stores}
-    for k, (n, axes) in enumerate(sweep.operands):
+def _moved(
+    fused_loop: FusedLoop, shape: Shape, places: dict[int, Address], axis: int, rows: int
+) -> dict[int, Address]:
+    steps = {~n: dict(index.attr.steps).get(axis, 0) for n, index in fused_loop.indices}
+    dtypes = {i.attr: i.dtype for i in fused_loop.body if i.op is Op.TILE}
+    dtypes |= {k: fused_loop.body[n].dtype for n, k in fused_loop.stores}
+    for k, (n, axes) in enumerate(fused_loop.operands):
         steps[n] = volume(shape, axes - {axis}) * dtypes[k].itemsize * (axis in axes)
-    return {key: Place(places[key].base, places[key].offset + rows * step) for key, step in steps.items()}
+    return {key: Address(places[key].base, places[key].offset + rows * step) for key, step in steps.items()}

@@ -11,7 +11,8 @@ from itertools import count
 
 from ndfold.backends.llvm.instructions import Emitter, Processor, Vector, element_type, suffix
 from ndfold.backends.llvm.loops import ADJACENT, SAME, SCATTERED, Kernel
-from ndfold.expr.dtypes import BOOL, I64, DType, unsigned
+from ndfold.ir.dtypes import BOOL, I64, DType, unsigned
+from ndfold.ir.ops import Op
 
 Offsets = list[str]  # for each tile, in elements, and then for each index
 Running = list[Vector]  # the parts of every fold
@@ -112,7 +113,7 @@ class Walker(Emitter):
 
         def masked(i: str, carried: Running) -> Running:
             mask = self.apply(
-                "less", BOOL, self.lane_numbers(), self.splat(self.emit(f"sub i64 {left}, {i}"), I64)
+                Op.LESS, BOOL, self.lane_numbers(), self.splat(self.emit(f"sub i64 {left}, {i}"), I64)
             )
             return inner(self.advanced(at, self.lane, self.emit(f"add i64 {whole}, {i}")), carried, mask)
 
@@ -122,12 +123,12 @@ class Walker(Emitter):
         return Vector(f"<{', '.join(f'i64 {lane}' for lane in range(self.lanes))}>", I64, self.lanes)
 
     def lane_steps(self, k: int) -> Vector:
-        return self.apply("multiply", I64, self.lane_numbers(), self.splat(self.strides[k][self.lane], I64))
+        return self.apply(Op.MULTIPLY, I64, self.lane_numbers(), self.splat(self.strides[k][self.lane], I64))
 
     def index(self, number: int, at: Offsets) -> Vector:
         k = len(self.kernel.spacing) + number
         first = self.splat(self.emit(f"add i64 {self.starts[k]}, {at[k]}"), I64)
-        return self.apply("add", I64, first, self.lane_steps(k))
+        return self.apply(Op.ADD, I64, first, self.lane_steps(k))
 
     # Memory
 
@@ -188,4 +189,4 @@ class Walker(Emitter):
             self.intrinsic(f"masked.{name}.{end}", "void", [(value.type, value.text), *args])
 
     def retyped(self, value: Vector, dtype: DType) -> Vector:
-        return value if value.dtype == dtype else self.apply("cast", dtype, value)
+        return value if value.dtype == dtype else self.apply(Op.CAST, dtype, value)

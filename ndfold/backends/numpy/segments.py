@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ndfold.backends.memory_space import MemorySpace
 from ndfold.backends.numpy.evaluate import Tile, call
-from ndfold.backends.site import Site
-from ndfold.expr.folds import FOLDS
-from ndfold.expr.ops import UFUNCS
-from ndfold.expr.program import Instruction, trace
+from ndfold.ir.folds import FOLDS
+from ndfold.ir.ops import UFUNCS
+from ndfold.ir.program import Instruction, trace
 
 
 def spread(per_slice: Tile, offsets: Tile) -> Tile:
@@ -19,9 +19,13 @@ def spread(per_slice: Tile, offsets: Tile) -> Tile:
 
 
 def fold(
-    instructions: Sequence[Instruction], args: Sequence[Any], outs: Sequence[Tile], offsets: Tile, site: Site
+    instructions: Sequence[Instruction],
+    args: Sequence[Any],
+    outs: Sequence[Tile],
+    offsets: Tile,
+    memory_space: MemorySpace,
 ) -> None:
-    primitive, firsts = FOLDS[instructions[0].attr[0]], offsets[:-1]
+    primitive, firsts = FOLDS[instructions[0].attr.name], offsets[:-1]
     parts = [np.broadcast_to(arg, (1, offsets[-1]))[0] for arg in args]
     if primitive.ufunc:
         UFUNCS[primitive.ufunc].reduceat(parts[0], firsts, dtype=outs[0].dtype, out=outs[0].reshape(-1))
@@ -31,10 +35,10 @@ def fold(
         rank = np.arange(len(parts[0])) - np.repeat(np.cumsum(lengths) - lengths, lengths)
         second, kept = np.flatnonzero(rank & 1), np.flatnonzero(~rank & 1)
         parts = [np.array(part) for part in parts]
-        with site.workspace.scope():
+        with memory_space.workspace.scope():
             pairs = [part[second - 1] for part in parts] + [part[second] for part in parts]
-            for part, combined in zip(parts, call(combine, pairs, site), strict=True):
+            for part, combined in zip(parts, call(combine, pairs, memory_space), strict=True):
                 part[second - 1] = combined
         parts, lengths = [part[kept] for part in parts], (lengths + 1) // 2
     for instruction, out in zip(instructions, outs, strict=True):
-        out.reshape(-1)[...] = parts[instruction.attr[2]]
+        out.reshape(-1)[...] = parts[instruction.attr.part]

@@ -13,19 +13,19 @@ from typing import Any
 import numpy as np
 
 from ndfold.backends.workspace import Workspace, aligned
-from ndfold.expr.dtypes import BF16, BOOL, C64, C128, F32, F64, U16, U32, DType
-from ndfold.expr.ops import UFUNCS
-from ndfold.expr.program import Instruction
+from ndfold.ir.dtypes import BF16, BOOL, C64, C128, F32, F64, U16, U32, DType
+from ndfold.ir.ops import UFUNCS, Op
+from ndfold.ir.program import Instruction
 
 _DOUBLE = {F32: F64, C64: C128}
 _UNIT = np.float64(2.0**-149)  # the bits of a subnormal count these
 _LEAST_NORMAL = 2**23  # in such units
 _TEMPORARIES = (BOOL, U32, F64)
-_COMPUTING = {*UFUNCS, "cast", "exp_nonpositive", "log_finite"}  # the other ops only move bits
+_COMPUTING = {*UFUNCS, Op.CAST, Op.EXP_NONPOSITIVE, Op.LOG_FINITE}  # the other ops only move bits
 
 
 def at_risk(instruction: Instruction, takes: Sequence[DType]) -> bool:
-    if instruction.op == "cast" and takes[0].kind in "biu":
+    if instruction.op is Op.CAST and takes[0].kind in "biu":
         return False
     return instruction.op in _COMPUTING and any(dtype in _DOUBLE for dtype in (*takes, instruction.dtype))
 
@@ -37,7 +37,7 @@ def spare_bytes(dtypes: Sequence[DType], elements: int) -> int:
 
 
 def in_double(
-    op: str, apply: Callable[[Sequence[Any], Any], None], args: Sequence[Any], out: Any, workspace: Workspace
+    op: Op, apply: Callable[[Sequence[Any], Any], None], args: Sequence[Any], out: Any, workspace: Workspace
 ) -> None:
     """Call ``apply(args, out)`` with doubles in place of singles."""
     if (op, args[0].dtype, out.dtype) == ("cast", BF16, F32):
@@ -66,7 +66,7 @@ def in_double(
             convert(_widen, arg, double)
         apply(doubles, result)
         convert(_narrow, out, result)
-        if op == "nextafter":
+        if op is Op.NEXTAFTER:
             _finish_step(out, doubles[0], result, workspace)
 
 

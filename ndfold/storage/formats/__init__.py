@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import F16, NARROW, DType
-from ndfold.expr.indexing import Shape
+from ndfold.ir.dtypes import F16, NARROW, DType
+from ndfold.ir.indexing import Shape
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Origin, Stored
 from ndfold.storage.sparse.entries import Entries

@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import F32, F64, I64, DType, bounds
-from ndfold.expr.functions import equal
-from ndfold.expr.node import Expr, cast, coerce, require, scalar, where
-from ndfold.expr.operations import operate
+from ndfold.ir.dtypes import F32, F64, I64, DType, bounds
+from ndfold.ir.functions import equal
+from ndfold.ir.node import Expr, cast, coerce, require, scalar, where
+from ndfold.ir.operations import operate
+from ndfold.ir.ops import Op
 from ndfold.storage.formats.units import UNITS, is_time, text
 from ndfold.storage.pieces import slabs
 from ndfold.storage.protocol import Description, Stored, Values
@@ -69,16 +70,16 @@ class Decoding(NamedTuple):
     def missing(self, x: Expr) -> Expr | None:
         """Where stored values are missing, or None if none can be."""
         seen = cast(x, self.seen_as)
-        tests = [equal(seen, coerce(mark, self.seen_as, "scalar")) for mark in self.marks]
+        tests = [equal(seen, coerce(mark, self.seen_as, Op.SCALAR)) for mark in self.marks]
         if self.low is not None:
-            tests.append(seen < coerce(self.low, self.seen_as, "scalar"))
+            tests.append(seen < coerce(self.low, self.seen_as, Op.SCALAR))
         if self.high is not None:
-            tests.append(seen > coerce(self.high, self.seen_as, "scalar"))
+            tests.append(seen > coerce(self.high, self.seen_as, Op.SCALAR))
         return reduce(operator.or_, tests) if tests else None
 
     def applied(self, x: Expr) -> Expr:
         values = cast(cast(x, self.seen_as), self.dtype)
-        for op, number in ("multiply", self.scale), ("add", self.offset):
+        for op, number in (Op.MULTIPLY, self.scale), (Op.ADD, self.offset):
             if number is not None:
                 typed = scalar(number, number.dtype) if isinstance(number, np.generic) else number
                 values = cast(operate(op, values, typed), self.dtype)

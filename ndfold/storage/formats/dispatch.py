@@ -147,10 +147,10 @@ def _has_user_block(blob: Blob) -> bool:
 
 
 def member(asked: Asked) -> Stored:
-    return picked(members(asked), asked.name, asked.location.label)
+    return sliced(members(asked), asked.name, asked.location.label)
 
 
-def picked(found: Members, name: str | None, label: str) -> Stored:
+def sliced(found: Members, name: str | None, label: str) -> Stored:
     stored = found[chosen(found, name, label)]
     if isinstance(stored, FormatError):
         raise stored

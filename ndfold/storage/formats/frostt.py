@@ -11,8 +11,8 @@ from contextlib import suppress
 import numpy as np
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import F64, I64
-from ndfold.expr.indexing import MAX_RANK
+from ndfold.ir.dtypes import F64, I64
+from ndfold.ir.indexing import MAX_RANK
 from ndfold.storage.blobs import Blob
 from ndfold.storage.formats import Asked, Members
 from ndfold.storage.formats.tables import Table, fields, first_row, stem, text_of, wrong_line

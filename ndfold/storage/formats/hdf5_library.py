@@ -20,8 +20,8 @@ from typing import Any
 import h5py
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Box, Shape, as_slice
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Box, Shape, as_slice
 from ndfold.storage.blobs import Blob, LocalFile
 from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
 
@@ -116,13 +116,20 @@ class ThroughLibrary(Stored):
     """
 
     def __init__(
-        self, blob: Blob, path: bytes, shape: Shape, dtype: DType, grain: Shape | None, fill: Any, label: str
+        self,
+        blob: Blob,
+        path: bytes,
+        shape: Shape,
+        dtype: DType,
+        storage_chunks: Shape | None,
+        fill: Any,
+        label: str,
     ) -> None:
         self.blob, self.path, self.shape, self.dtype = blob, path, shape, dtype
-        self.grain, self.fill, self.label = grain, fill, label
+        self.storage_chunks, self.fill, self.label = storage_chunks, fill, label
         self.strides = byte_strides(shape, dtype)
         self.token = (blob, path)
-        self.chunk_bytes = math.prod(grain) * dtype.itemsize if grain else 0
+        self.chunk_bytes = math.prod(storage_chunks) * dtype.itemsize if storage_chunks else 0
 
     def handle_bytes(self, box_bytes: int) -> int:
         chunk = self.chunk_bytes

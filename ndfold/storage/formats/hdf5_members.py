@@ -10,8 +10,8 @@ import h5py
 import numpy as np
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import DType, supported
-from ndfold.expr.indexing import Shape, checked_shape
+from ndfold.ir.dtypes import DType, supported
+from ndfold.ir.indexing import Shape, checked_shape
 from ndfold.storage.blobs import Blob
 from ndfold.storage.formats import Asked, Groups, Members, NotNumericError, cf
 from ndfold.storage.formats.hdf5_descriptions import ONLY_A_DIMENSION, RENAMED, Describer, attributes

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import C128, F64, I64
-from ndfold.expr.indexing import MAX_SIZE
+from ndfold.ir.dtypes import C128, F64, I64
+from ndfold.ir.indexing import MAX_SIZE
 from ndfold.storage.blobs import Blob
 from ndfold.storage.formats import Asked, Members
 from ndfold.storage.formats.tables import BATCH, Rows, Table, fields, first_row, stem, text_of, wrong_line

@@ -11,8 +11,8 @@ import math
 import numpy as np
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import BF16, DType
-from ndfold.expr.indexing import MAX_RANK, checked_shape
+from ndfold.ir.dtypes import BF16, DType
+from ndfold.ir.indexing import MAX_RANK, checked_shape
 from ndfold.storage.blobs import Blob
 from ndfold.storage.formats import Asked, Members
 from ndfold.storage.strided import Strided, nests

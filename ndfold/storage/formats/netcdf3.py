@@ -14,8 +14,8 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 import numpy as np
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Shape, checked_shape
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Shape, checked_shape
 from ndfold.storage.blobs import Blob
 from ndfold.storage.formats import Asked, Groups, Members, NotNumericError
 from ndfold.storage.protocol import Description, Stored, byte_strides

@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from numpy.lib import format as npy_format
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import supported
-from ndfold.expr.indexing import checked_shape
+from ndfold.ir.dtypes import supported
+from ndfold.ir.indexing import checked_shape
 from ndfold.storage import journal
 from ndfold.storage.blobs import Blob, LocalFile, blob_at
 from ndfold.storage.drafts import flush, hidden_beside

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.lib.format import read_array
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import I64
-from ndfold.expr.indexing import MAX_RANK, MAX_SIZE, sparse_shape
+from ndfold.ir.dtypes import I64
+from ndfold.ir.indexing import MAX_RANK, MAX_SIZE, sparse_shape
 from ndfold.storage.blobs import Blob
 from ndfold.storage.formats import npy
 from ndfold.storage.protocol import Stored, Values

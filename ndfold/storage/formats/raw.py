@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import supported
-from ndfold.expr.indexing import checked_shape
+from ndfold.ir.dtypes import supported
+from ndfold.ir.indexing import checked_shape
 from ndfold.storage.blobs import blob_at
 from ndfold.storage.location import Location
 from ndfold.storage.strided import Strided

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.expr.dtypes import F64, I64, DType
+from ndfold.ir.dtypes import F64, I64, DType
 from ndfold.storage.formats import cf
 from ndfold.storage.formats.units import UNITS, is_time, text, units_of
 from ndfold.storage.protocol import Origin

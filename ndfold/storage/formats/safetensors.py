@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import BF16, BOOL, C64, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, DType
-from ndfold.expr.indexing import MAX_SIZE, Shape, checked_shape
+from ndfold.ir.dtypes import BF16, BOOL, C64, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, DType
+from ndfold.ir.indexing import MAX_SIZE, Shape, checked_shape
 from ndfold.storage.blobs import Blob
 from ndfold.storage.formats import Asked, Groups, Members, Opaque, OpaqueTensor, Terms, dispatch, json_value
 from ndfold.storage.location import Location

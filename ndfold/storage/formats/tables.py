@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple, TextIO
 import numpy as np
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import I64, DType
+from ndfold.ir.dtypes import I64, DType
 from ndfold.storage.blobs import Blob
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Values

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ndfold.expr.dtypes import BOOL
-from ndfold.expr.indexing import Shape
+from ndfold.ir.dtypes import BOOL
+from ndfold.ir.indexing import Shape
 from ndfold.storage.sparse.entries import Entries, canonical, concatenated
 from ndfold.storage.sparse.sources import Ordered, Sparse
 

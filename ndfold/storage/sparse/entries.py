@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ndfold.expr.dtypes import BOOL, C128, F64, I32, I64, DType, is_exact
-from ndfold.expr.indexing import MAX_SIZE, Picks, Shape, dense_strides
+from ndfold.ir.dtypes import BOOL, C128, F64, I32, I64, DType, is_exact
+from ndfold.ir.indexing import MAX_SIZE, IndexMap, Shape, dense_strides
 from ndfold.storage.protocol import Values
 
 Coordinates = tuple[Values, ...]  # an array for each axis
@@ -129,10 +129,10 @@ def _summed(values: Values, firsts: Values) -> Values:
     return wrapped
 
 
-def seen_through(entries: Entries, picks: Picks, shape: Shape) -> Entries:
+def seen_through(entries: Entries, index_map: IndexMap, shape: Shape) -> Entries:
     """The entries that a space of this `shape` sees, at its own coordinates, in the same order."""
     inside: Any = True
-    for column, (_, source, _) in zip(entries.coords, picks, strict=True):
+    for column, (_, source, _) in zip(entries.coords, index_map, strict=True):
         if not source:
             return nothing(shape, entries.values.dtype)
         low, high = sorted((source[0], source[-1]))
@@ -142,7 +142,7 @@ def seen_through(entries: Entries, picks: Picks, shape: Shape) -> Entries:
             inside = inside & ((column - low) % abs(source.step) == 0)
     entries = entries if inside is True else entries.select(np.flatnonzero(inside))
     coords = [np.broadcast_to(I32.type(0), entries.size)] * len(shape)
-    for column, (axis, source, window) in zip(entries.coords, picks, strict=True):
+    for column, (axis, source, window) in zip(entries.coords, index_map, strict=True):
         if axis is not None:
             if source != window:
                 step = source.step if len(source) > 1 else 1

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.expr.dtypes import DType, is_exact, supported
-from ndfold.expr.indexing import Shape, sparse_shape
+from ndfold.ir.dtypes import DType, is_exact, supported
+from ndfold.ir.indexing import Shape, sparse_shape
 from ndfold.storage.sparse.entries import Coordinates, Entries, canonical, index_dtype
 from ndfold.storage.sparse.sources import Ordered
 

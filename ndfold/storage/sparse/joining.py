@@ -7,7 +7,7 @@ from functools import reduce
 
 import numpy as np
 
-from ndfold.expr.dtypes import I64
+from ndfold.ir.dtypes import I64
 from ndfold.storage.joined import Seam
 from ndfold.storage.protocol import Stored
 from ndfold.storage.sparse.entries import Entries

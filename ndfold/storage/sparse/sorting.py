@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Shape
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Shape
 from ndfold.storage.blobs import blob_at
 from ndfold.storage.drafts import temporary_directory
 from ndfold.storage.location import Location, naming

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Box, Shape, along
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Box, Shape, along
 from ndfold.storage.memory import InMemory
 from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
 from ndfold.storage.sparse.entries import Coordinates, Entries, Key, index_dtype, search, seen_through
@@ -129,7 +129,7 @@ class _Densifying(Handle):
 
     def read(self, box: Box, out: Values) -> None:
         out[...] = self._source.fill
-        picks = tuple(along(axis, span) for axis, span in enumerate(box))
+        index_map = tuple(along(axis, span) for axis, span in enumerate(box))
         for entries in self._pages(*bounds(box)):
-            coords, values = seen_through(entries, picks, out.shape)
+            coords, values = seen_through(entries, index_map, out.shape)
             out[coords] = values

@@ -83,7 +83,7 @@ def test_odd_shapes_and_dtypes(path, version, values):
 def test_a_source_describes_its_layout_and_pickles(path):
     zarr.create_array(path, data=VALUES, chunks=(2, 4, 3), zarr_format=2, order="F")
     source = pickle.loads(pickle.dumps(dispatch.member(Asked(Location.of(path)))))
-    assert (source.grain, source.strides) == ((2, 4, 3), np.asfortranarray(VALUES).strides)
+    assert (source.storage_chunks, source.strides) == ((2, 4, 3), np.asfortranarray(VALUES).strides)
     assert source.files == (str(path),)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ndfold.errors import FormatError, SourceChangedError
-from ndfold.expr.indexing import Box, Shape, as_slice
+from ndfold.ir.indexing import Box, Shape, as_slice
 from ndfold.storage.blobs import LocalFile
 from ndfold.storage.drafts import flush
 from ndfold.storage.formats.zarr import zips
@@ -43,7 +43,7 @@ class _Array(Stored):
         layout = self.layout
         strides = byte_strides(layout.shape, layout.dtype, layout.chunk.order)
         vars(self).update(label=self.location.label, shape=layout.shape, dtype=layout.dtype, strides=strides)
-        vars(self).update(grain=self.coder.shape, token=self._token())
+        vars(self).update(storage_chunks=self.coder.shape, token=self._token())
 
     @property
     def layout(self) -> Layout:
@@ -75,8 +75,10 @@ class _Array(Stored):
 
     def pieces(self, box: Box) -> list[tuple[Index, Any, Any, bool]]:
         """For each chunk in a box: its index, the shared part within each, and whether it is whole."""
-        grain = self.coder.shape
-        cuts: Any = [range(0, n + length, length) for n, length in zip(self.shape, grain, strict=True)]
+        storage_chunks = self.coder.shape
+        cuts: Any = [
+            range(0, n + length, length) for n, length in zip(self.shape, storage_chunks, strict=True)
+        ]
         return [
             (index, (*map(as_slice, within), ...), place, tuple(map(len, within)) == self._extent(index))
             for index, within, place in overlaps(cuts, box)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.expr.dtypes import F64, I64, DType
+from ndfold.ir.dtypes import F64, I64, DType
 from ndfold.storage.formats import cf, json_value
 from ndfold.storage.formats.zarr.nodes import COO, ID, V2_DIMENSIONS, Document, Node
 from ndfold.storage.protocol import Description

@@ -13,8 +13,8 @@ import zarr
 from zarr.buffer.cpu import Buffer
 from zarr.storage import MemoryStore
 
-from ndfold.expr.dtypes import DType, supported
-from ndfold.expr.indexing import Shape, checked_shape
+from ndfold.ir.dtypes import DType, supported
+from ndfold.ir.indexing import Shape, checked_shape
 from ndfold.storage.formats.zarr.nodes import V2_ARRAY, V3, Document
 from ndfold.storage.protocol import Values
 

@@ -22,8 +22,8 @@ from itertools import chain, repeat
 import numpy as np
 
 from ndfold.errors import FormatError
-from ndfold.expr.dtypes import I64
-from ndfold.expr.indexing import Shape, sparse_shape
+from ndfold.ir.dtypes import I64
+from ndfold.ir.indexing import Shape, sparse_shape
 from ndfold.storage.formats import Members, WantedSparse, dispatch
 from ndfold.storage.formats.zarr.arrays import Target
 from ndfold.storage.formats.zarr.coding import described
@@ -126,11 +126,11 @@ def _damaged(label: str, cause: str) -> FormatError:
 def opened(node: Node, found: Members, label: str) -> Ordered:
     """Reads the fences and the fill value. A page is checked whenever it is read."""
     shape = _shape(node, label)
-    *columns, fences, fill = (dispatch.picked(found, name, label) for name in member_names(node, label))
+    *columns, fences, fill = (dispatch.sliced(found, name, label) for name in member_names(node, label))
     values = columns[-1]
-    if len(values.shape) != 1 or not values.grain:
+    if len(values.shape) != 1 or not values.storage_chunks:
         raise _damaged(label, f"{VALUES} has shape {values.shape}")
-    [nnz], [page] = values.shape, values.grain
+    [nnz], [page] = values.shape, values.storage_chunks
     expected = [
         *((column, (nnz,), index_dtype(n)) for column, n in zip(columns, shape, strict=False)),
         (fences, (-(-nnz // page), len(shape)), I64),

@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from ndfold.errors import SourceChangedError
-from ndfold.expr.dtypes import DType
+from ndfold.ir.dtypes import DType
 from ndfold.storage.drafts import locked
 from ndfold.storage.formats import Terms, WantedSparse, check_recordable, replacing
 from ndfold.storage.formats.zarr import coo, documents, publishing

@@ -14,7 +14,7 @@ import zarr
 from zarr.codecs import TransposeCodec
 from zarr.storage import MemoryStore, StorePath
 
-from ndfold.expr.indexing import Shape
+from ndfold.ir.indexing import Shape
 from ndfold.storage.formats import cf
 from ndfold.storage.formats.zarr.attributes import encoded, made_up_dimensions
 from ndfold.storage.formats.zarr.nodes import (

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ndfold.errors import FormatError
-from ndfold.expr.node import walk
+from ndfold.ir.rewriting import walk
 from ndfold.storage.formats.zarr.files import Files, RemoteFiles, below, files_at, join
 from ndfold.storage.location import Location
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ndfold.errors import SourceChangedError
-from ndfold.expr.dtypes import DType
-from ndfold.expr.indexing import Box
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Box
 from ndfold.storage import journal
 from ndfold.storage.drafts import locked
 from ndfold.storage.formats import cf, replacing
@@ -69,7 +69,7 @@ class _InPlace(journal.Destination):
         keys = (target.layout.key(index) for index, *_ in target.pieces(staged.region))
         return {key: _version(files, key) for key in keys}
 
-    def foreign(self, staged: Staged, versions: dict[str, Any]) -> str | None:
+    def dask_import(self, staged: Staged, versions: dict[str, Any]) -> str | None:
         target, files = self.target(), files_at(self.location)
         for box, values in staged.read(range(staged.tiles)):
             for index, within, place, _ in target.pieces(box):

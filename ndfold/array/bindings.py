@@ -1,0 +1,189 @@
+"""What an `Array` stands for now. Expressions never change, so a write binds a new one.
+
+A view is bound through its parent, as NumPy's views share memory: it shows the parent's
+present expression, and a write to it rebinds the parent.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from ndfold.ir.dtypes import F64
+from ndfold.ir.functions import components
+from ndfold.ir.indexing import MAX_SIZE, IndexMap, Shape, compose, dense_strides, identity, subscript
+from ndfold.ir.node import Expr, Operand, cast, coerce, from_parts, imag, real, view
+from ndfold.ir.operations import fitted, squeeze, transpose
+from ndfold.ir.ops import Op
+from ndfold.ir.rearranging import reshape
+from ndfold.sparse.assigning import assigned
+
+Strides = tuple[int, ...]
+
+
+class Binding:
+    """The expression of an array that is no view."""
+
+    __slots__ = ("held",)
+
+    def __init__(self, expr: Expr) -> None:
+        self.held = expr
+
+    def current(self) -> Expr:
+        return self.held
+
+    def rebind(self, expr: Expr) -> None:
+        """Stand for `expr`, which has the same shape and dtype."""
+        self.held = expr
+
+    def assign(self, key: Any, value: Operand) -> None:
+        self.rebind(assigned(self.current(), key, value))
+
+    def sliced(self, index_map: IndexMap, shape: Shape) -> SliceView:
+        return SliceView(self, index_map, shape)
+
+    def strides(self) -> Strides:
+        """Those that NumPy would have, in elements, if the array that owns the values were in C order."""
+        return dense_strides(self.held.shape)
+
+    def reshaped_strides(self, shape: Shape) -> Strides | None:
+        """The same after a reshape, or None where NumPy would copy."""
+        if max(map(abs, self.strides()), default=0) > MAX_SIZE or math.prod(shape) > MAX_SIZE:
+            return None
+        unread = as_strided(np.empty(1, np.int8), self.held.shape, self.strides())
+        try:
+            return unread.reshape(shape, copy=False).strides
+        except ValueError:
+            return None
+
+
+class View(Binding):
+    """`held` is right for as long as the root holds `seen`. Nothing recurses, so views nest freely."""
+
+    __slots__ = ("parent", "root", "seen")
+
+    def __init__(self, parent: Binding, expr: Expr) -> None:
+        self.parent, self.held = parent, expr
+        self.root: Binding = parent.root if isinstance(parent, View) else parent
+        self.seen = self.root.held
+
+    def shown(self, whole: Expr) -> Expr:
+        """The view of its parent's expression."""
+        raise NotImplementedError
+
+    def written(self, whole: Expr, new: Expr) -> Expr:
+        """The parent's expression once the view is `new`."""
+        raise NotImplementedError
+
+    def current(self) -> Expr:
+        stale: list[View] = []
+        each: Binding = self
+        while isinstance(each, View) and each.seen is not self.root.held:
+            stale.append(each)
+            each = each.parent
+        for each in reversed(stale):
+            each.held, each.seen = each.shown(each.parent.held), self.root.held
+        return self.held
+
+    def rebind(self, expr: Expr) -> None:
+        changed: list[tuple[View, Expr]] = []
+        each: Binding = self
+        while isinstance(each, View):
+            changed.append((each, expr))
+            expr = each.written(each.parent.current(), expr)
+            each = each.parent
+        self.root.held = expr
+        for written, held in changed:  # which spares them a round trip through the root
+            written.held, written.seen = held, expr
+
+
+class SliceView(View):
+    """Slices and transposes. However many were taken, they are one set of picks."""
+
+    __slots__ = ("index_map",)
+
+    def __init__(self, parent: Binding, index_map: IndexMap, shape: Shape) -> None:
+        super().__init__(parent, view(parent.current(), index_map, shape))
+        self.index_map = index_map
+
+    def shown(self, whole: Expr) -> Expr:
+        return view(whole, self.index_map, self.held.shape)
+
+    def written(self, whole: Expr, new: Expr) -> Expr:
+        if not math.prod(new.shape):
+            return whole
+        if new.shape == whole.shape and self.index_map == identity(whole.shape):
+            return new
+        # As a subscript of the parent, whose axes come in the parent's order.
+        key = tuple(
+            span[0] if axis is None else slice(span.start, span.stop if span.stop >= 0 else None, span.step)
+            for axis, span, _ in self.index_map
+        )
+        axes = [axis_map.axis for axis_map in self.index_map if axis_map.axis is not None]
+        new = squeeze(new, [axis for axis in range(len(new.shape)) if axis not in axes])
+        return assigned(whole, key, transpose(new, [sorted(axes).index(axis) for axis in axes]))
+
+    def assign(self, key: Any, value: Operand) -> None:
+        part = self.sliced(*subscript(key, self.held.shape))
+        part.rebind(fitted(coerce(value, self.held.dtype, Op.SCALAR), part.held.shape))
+
+    def sliced(self, index_map: IndexMap, shape: Shape) -> SliceView:
+        return SliceView(self.parent, compose(self.index_map, index_map), shape)
+
+    def is_same(self, other: Binding) -> bool:
+        return (
+            isinstance(other, SliceView)
+            and other.parent is self.parent
+            and (other.index_map, other.held.shape) == (self.index_map, self.held.shape)
+        )
+
+    def strides(self) -> Strides:
+        found = [0] * len(self.held.shape)
+        for (axis, span, _), stride in zip(self.index_map, self.parent.strides(), strict=True):
+            if axis is not None:
+                found[axis] = stride * span.step
+        return tuple(found)
+
+
+class Reshaped(View):
+    """However many reshapes were taken in a row, they are one."""
+
+    __slots__ = ("_strides",)
+
+    def __init__(self, parent: Binding, shape: Shape, strides: Strides) -> None:
+        expr = reshape(parent.current(), shape)
+        super().__init__(parent.parent if isinstance(parent, Reshaped) else parent, expr)
+        self._strides = strides
+
+    def shown(self, whole: Expr) -> Expr:
+        return reshape(whole, self.held.shape)
+
+    def written(self, whole: Expr, new: Expr) -> Expr:
+        return reshape(new, whole.shape)
+
+    def strides(self) -> Strides:
+        return self._strides
+
+
+class ComplexPart(View):
+    """The real part of complex values, which is number 0, or the imaginary part."""
+
+    __slots__ = ("_number",)
+
+    def __init__(self, parent: Binding, number: int) -> None:
+        self._number = number
+        super().__init__(parent, self.shown(parent.current()))
+
+    def shown(self, whole: Expr) -> Expr:
+        return (real, imag)[self._number](whole)
+
+    def written(self, whole: Expr, new: Expr) -> Expr:
+        parts = components(whole)
+        parts[self._number] = cast(new, F64)
+        return cast(from_parts(*parts), whole.dtype)
+
+    def strides(self) -> Strides:
+        return tuple(2 * stride for stride in self.parent.strides())

@@ -1,0 +1,197 @@
+"""Running a schedule on one block after another."""
+
+from __future__ import annotations
+
+import array
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from ndfold.backends.numpy import evaluate, segments
+from ndfold.backends.protocol import OFFSETS, Address, Backend, Call, Launch
+from ndfold.backends.schedule import FusedLoop, Schedule
+from ndfold.backends.workspace import aligned, shaped
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Axes, Box, Shape, volume
+from ndfold.ir.ops import Op
+from ndfold.ir.program import ENTRIES, SLICES, Instruction
+
+Tile = NDArray[Any]
+
+# Given the block and a spare tile, it gives that tile filled, or the data where it lies.
+Reader = Callable[[Box, Tile], Tile]
+
+# Given a read, an output or an index, and any spare tile for it with its place, it says where that is.
+Locator = Callable[[Instruction, Any, Address], Address]
+
+# The fixed bases are the scratch buffer and three states. Reads, outputs and indices follow.
+_SCRATCH, _STATES, _FIXED_BASES = 0, 1, 4
+
+
+class StateLayout(NamedTuple):
+    """The fields of a state, packed into one buffer so that it moves and pickles as one."""
+
+    offsets: tuple[int, ...] = ()
+    nbytes: int = 0
+
+    @classmethod
+    def of(cls, fields: Sequence[tuple[DType, Axes]], block: Shape) -> StateLayout:
+        sizes = (aligned(volume(block, axes) * dtype.itemsize) for dtype, axes in fields)
+        *offsets, nbytes = itertools.accumulate(sizes, initial=0)
+        return cls(tuple(offsets), nbytes)
+
+
+class Buffer(NamedTuple):
+    """Bytes, with their address at hand: asking NumPy for it costs a microsecond."""
+
+    memory: Tile
+    address: int
+
+
+class _Binding(NamedTuple):
+    """What is fixed for all blocks of one shape."""
+
+    own: dict[int, Any]  # the tiles in the scratch buffer, and the scalars
+    tiles: dict[int, Any]  # those in use for the current block
+    steps: list[Launch | tuple[int, ...]]
+
+
+class Interpreter:
+    """Runs one schedule in one thread. A tile that it returns is valid until the next run."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        backend: Backend,
+        states: StateLayout,
+        scratch: Buffer,
+        offsets: Tile | None = None,
+    ) -> None:
+        """With `offsets`, the one block that it runs on is ragged."""
+        self._offsets = offsets
+        self._schedule, self._backend, self._scratch = schedule, backend, scratch
+        self._code = code = schedule.program.instructions
+        self._bindings: dict[Shape, _Binding] = {}
+        self._places = {n: Address(_SCRATCH, offset) for n, offset in schedule.offsets.items()}
+        self._indices = dict(
+            i for step in schedule.steps if isinstance(step, FusedLoop) for i in step.indices
+        )
+        outputs, movable = {}, [~n for n in self._indices]  # an index's base is under the key ~n
+        for n, (op, _, _, attr) in enumerate(code):
+            if op in (Op.READ, Op.OUTPUT):
+                movable.append(n)
+            if op is Op.OUTPUT:
+                outputs[attr.number] = n
+            elif op in (Op.KEEP, Op.STATE):
+                state = 0 if op is Op.KEEP else 1 + attr.side
+                self._places[n] = Address(_STATES + state, states.offsets[attr.number])
+        self._places.update((key, Address(base, 0)) for base, key in enumerate(movable, _FIXED_BASES))
+        self._bases = array.array("q", [scratch.address] * (_FIXED_BASES + len(movable)))
+        if offsets is not None:
+            self._places[OFFSETS] = Address(len(self._bases), 0)
+            self._bases.append(backend.memory_space.address(offsets))
+        self._outputs = [outputs[number] for number in sorted(outputs)]
+
+    def run(
+        self,
+        box: Box,
+        states: Sequence[Buffer],
+        into: Sequence[Tile | None] = (),
+        reads: Sequence[Reader] = (),
+    ) -> list[Tile]:
+        """The output tiles for `box`. One is computed straight `into` a tile, where one is given.
+
+        `states` are the outgoing state and then the incoming ones.
+        """
+        shape = tuple(map(len, box))
+        own, tiles, steps = binding = self._bindings.get(shape) or self._bind(shape)
+        bases, code = self._bases, self._code
+        for base, state in enumerate(states, _STATES):
+            bases[base] = state.address
+        for n, tile in zip(self._outputs, into, strict=True):
+            self._use(binding, n, own[n] if tile is None else tile)
+        for n, (_, _, _, (offset, sizes)) in self._indices.items():
+            bases[self._places[~n].base] = offset + sum([size * box[axis].start for axis, size in sizes])
+
+        for step in steps:
+            if not isinstance(step, tuple):
+                step(bases)
+            elif code[n := step[0]].op is Op.READ:
+                self._use(binding, n, reads[code[n].attr.number](box, own[n]))
+            else:
+                for k in (*code[n].args, *step):
+                    if k not in own:
+                        base, offset = self._places[k]
+                        tiles[k] = self._tile(k, shape, states[base - _STATES], offset)
+                self._evaluate(step, tiles, box)
+        return [tiles[n] for n in self._outputs]
+
+    def recorded(
+        self, shape: Shape, scratch: int, states: Sequence[Address], locate: Locator | None = None
+    ) -> Iterator[Call]:
+        """The calls that `run` would make, if it leaves nothing to NumPy. `scratch` is a base.
+
+        `locate` is asked about each read just before the call that needs it.
+        """
+        own, _, steps = self._bindings.get(shape) or self._bind(shape)
+        bases = [Address(scratch, 0)] * len(self._bases)
+        bases[_STATES : _STATES + len(states)] = states
+
+        def place(key: int, n: int) -> None:
+            assert locate is not None
+            spare = Address(scratch, self._schedule.offsets.get(key, 0))
+            bases[self._places[key].base] = locate(self._code[n], own.get(key), spare)
+
+        for n in self._outputs:
+            place(n, n)
+        for n in self._indices:
+            place(~n, n)
+        for step in steps:
+            if isinstance(step, tuple):
+                place(step[0], step[0])
+            else:
+                yield step, tuple(bases)
+
+    def _evaluate(self, step: tuple[int, ...], tiles: dict[int, Any], box: Box) -> None:
+        instructions, outs, memory_space = (
+            [self._code[n] for n in step],
+            [tiles[n] for n in step],
+            self._backend.memory_space,
+        )
+        first, axes, offsets = instructions[0], self._schedule.axes, self._offsets
+        args = [tiles[n] for n in first.args]
+        folds = offsets is not None and first.op is Op.FOLD and bool(first.attr.axes)
+        if offsets is not None and (folds or axes[step[0]] == ENTRIES):
+            args = [segments.spread(tiles[n], offsets) if axes[n] == SLICES else tiles[n] for n in first.args]
+        if offsets is not None and folds:
+            segments.fold(instructions, args, outs, offsets, memory_space)
+        else:
+            evaluate.step(instructions, args, outs, box, memory_space)
+
+    def _use(self, binding: _Binding, n: int, tile: Tile) -> None:
+        binding.tiles[n] = tile
+        in_scratch = self._scratch.address + self._schedule.offsets[n]
+        self._bases[self._places[n].base] = (
+            in_scratch if tile is binding.own[n] else self._backend.memory_space.address(tile)
+        )
+
+    def _tile(self, n: int, shape: Shape, buffer: Buffer, offset: int) -> Tile:
+        axes = self._schedule.axes[n]
+        lengths = [length if axis in axes else 1 for axis, length in enumerate(shape)]
+        return shaped(buffer.memory, offset, lengths, self._code[n].dtype)
+
+    def _bind(self, shape: Shape) -> _Binding:
+        schedule = self._schedule
+        tiles = {n: self._tile(n, shape, self._scratch, offset) for n, offset in schedule.offsets.items()}
+        steps: list[Launch | tuple[int, ...]] = []
+        for compiled, run in itertools.groupby(schedule.steps, lambda step: isinstance(step, FusedLoop)):
+            group: list[Any] = list(run)
+            steps += [self._backend.bind(group, shape, self._places)] if compiled else group
+        for step in steps:
+            for n in self._code[step[0]].args if isinstance(step, tuple) else ():
+                if n not in self._places:
+                    tiles[n] = evaluate.number(self._code[n], shape)
+        binding = self._bindings[shape] = _Binding(tiles, dict(tiles), steps)
+        return binding

@@ -1,0 +1,228 @@
+"""Operations on whole tiles, which no monoid expresses: products, counts and selections.
+
+Each takes its place in the block, its arguments' tiles, and gives its parts. Along the `across`
+axis lie the bins of a count or the ranks of a selection.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ndfold.backends.memory_space import MemorySpace
+from ndfold.devices import assign, to_host
+from ndfold.ir.indexing import MAX_SIZE, Axes, Box
+from ndfold.ir.program import Instruction
+
+Tile = NDArray[Any]
+
+_BATCH = 2**17  # elements; temporaries of this size stay in the cache
+_MARKS = 2**16  # the size of the table that sieves keys for many ranges at once
+
+
+class BlockPosition(NamedTuple):
+    box: Box
+    folded: Axes
+    across: int | None  # None if it has length 1
+    shape: tuple[int, ...]  # of the result
+
+    @property
+    def width(self) -> int:
+        return 1 if self.across is None else len(self.box[self.across])
+
+    @property
+    def start(self) -> int:
+        """Where the block starts along its one folded axis."""
+        return sum(self.box[axis].start for axis in self.folded)
+
+    def spanning(self, x: Tile) -> Tile:
+        """`x`, even if it is a constant, along the whole of the folded axes."""
+        shape = tuple([len(self.box[k]) if k in self.folded else n for k, n in enumerate(x.shape)])
+        return x if shape == x.shape else np.broadcast_to(x, shape)
+
+    def rows(self, x: Tile) -> Tile:
+        """A last axis for the folded ones, which are left with length 1."""
+        x, folded = self.spanning(x), sorted(self.folded)
+        kept = [1 if k in folded else n for k, n in enumerate(x.shape)]
+        moved = x.transpose([*(k for k in range(x.ndim) if k not in folded), *folded])
+        return moved.reshape(*kept, math.prod(x.shape[k] for k in folded))
+
+    def ranked(self, x: Tile) -> Tile:
+        """A last axis for `across`, which is left with length 1."""
+        return x[..., None] if self.across is None else x[..., None].swapaxes(self.across, -1)
+
+    def unranked(self, x: Tile) -> Tile:
+        return (x if self.across is None else x.swapaxes(self.across, -1))[..., 0]
+
+
+def run(
+    instructions: Sequence[Instruction],
+    args: Sequence[Any],
+    outs: Sequence[Tile],
+    box: Box,
+    memory_space: MemorySpace,
+) -> None:
+    name, folded, across, _ = instructions[0].attr
+    place = BlockPosition(box, folded, next(iter(across), None), outs[0].shape)
+    # Only products have a routine on a device.
+    tiles = [memory_space.xp.asarray(x) if name == "product" else to_host(x) for x in args]
+    parts = OPERATIONS[name][0](place, *(x if x.ndim else x.reshape((1,) * len(box)) for x in tiles))
+    for instruction, out in zip(instructions, outs, strict=True):
+        assign(out, parts[instruction.attr.part])
+
+
+def working_bytes(name: str, first: int, itemsizes: Sequence[int], result: int) -> int:
+    """What an operation allocates, given the elements of its first argument and of its result."""
+    _, copies, per_element, per_result = OPERATIONS[name]
+    weighed = sum(itemsizes[4:]) * (name == "bin")
+    batches = 40 * min(first, _BATCH) * (name in ("bin", "tally"))
+    return (copies * itemsizes[0] + per_element + weighed) * first + per_result * result + batches
+
+
+def _product(place: BlockPosition, a: Tile, b: Tile) -> list[Tile]:
+    """Σ a b, by BLAS."""
+    a, b, inner = place.spanning(a), place.spanning(b), sorted(place.folded)
+    kept = [k for k in range(a.ndim) if k not in inner]
+    batch = [k for k in kept if a.shape[k] == b.shape[k]]
+    rows, columns = ([k for k in kept if k not in batch and x.shape[k] != 1] for x in (a, b))
+
+    def stacked(x: Tile, first: list[int], second: list[int], absent: list[int]) -> Tile:
+        lengths = [math.prod(x.shape[k] for k in axes) for axes in (batch, first, second)]
+        return x.transpose([*batch, *first, *second, *absent]).reshape(lengths)
+
+    product = stacked(a, rows, inner, columns) @ stacked(b, inner, columns, rows)
+    order = [*batch, *rows, *columns, *inner]
+    return [product.reshape([place.shape[k] for k in order]).transpose(np.argsort(order).tolist())]
+
+
+def _pick(place: BlockPosition, x: Tile, index: Tile) -> list[Tile]:
+    """The values at `index` along the folded axis, and whether they are in this block."""
+    rows, local = place.rows(x), index[..., None] - place.start
+    found = (local >= 0) & (local < rows.shape[-1])
+    return [np.take_along_axis(rows, np.where(found, local, 0), -1)[..., 0], found[..., 0]]
+
+
+def _select(place: BlockPosition, keys: Tile, *ranks: Tile) -> list[Tile]:
+    """The key that has each rank. NumPy's SIMD sort beats its selection of several ranks."""
+    rows = np.array(place.rows(keys), order="C")
+    rows.sort()
+    return [np.take_along_axis(rows, rank[..., None], -1)[..., 0] for rank in ranks]
+
+
+def _tally(place: BlockPosition, keys: Tile, base: Tile) -> list[Tile]:
+    """How many keys equal ``base + bin``, for each bin. `base` is a multiple of the bins' number."""
+    keys, width = place.spanning(keys), place.width
+    counts = np.zeros((*place.ranked(np.broadcast_to(0, place.shape)).shape[:-1], width), np.int64)
+    slices = [1 if k in place.folded else n for k, n in enumerate(keys.shape)]
+    if math.prod(slices) == 1:
+        bases, which = np.unique(base, return_inverse=True)
+        counts[...] = _tally_one(keys.ravel(), bases, width)[which.reshape(base.shape)]
+        return [place.unranked(counts)]
+    offsets, last = np.arange(math.prod(slices)).reshape(slices) * width, None
+    own = [k for k, n in enumerate(slices) if n == 1 and base.shape[k] > 1]
+    for turn in np.ndindex(*(base.shape[k] for k in own)):
+        chosen = {k: slice(i, i + 1) for k, i in zip(own, turn, strict=True)}
+        at = tuple(chosen.get(k, slice(None)) for k in range(base.ndim))
+        if last is None or not np.array_equal(base[at], base[last]):
+            bins = keys - base[at]
+            inside = bins < width
+            flat = np.broadcast_to(offsets, bins.shape)[inside]
+            np.add(flat, bins[inside], out=flat, dtype=flat.dtype, casting="unsafe")
+            tallied = np.bincount(flat, minlength=offsets.size * width).reshape(*slices, width)
+        counts[at], last = tallied, at
+    return [place.unranked(counts)]
+
+
+def _tally_one(keys: Tile, bases: Tile, width: int) -> Tile:
+    """For the keys of one slice, a row of counts for each of the distinct, ascending `bases`."""
+    shift = width.bit_length() - 1
+    counts = np.zeros(len(bases) * width, np.int64)
+    if len(bases) > 2:
+        marks = np.zeros(_MARKS, bool)
+        marks[(bases >> shift).astype(np.uint16)] = True
+    for start in range(0, len(keys), _BATCH):
+        some = keys[start : start + _BATCH]
+        if len(bases) > 2:
+            some = some[marks.take((some >> shift).astype(np.uint16))]
+            row = np.searchsorted(bases, some, "right") - 1
+            bins = some - bases[row]
+            np.add.at(counts, (row * width + bins.astype(np.int64))[bins < width], 1)
+            continue
+        for n, base in enumerate(bases):
+            bins = some - base if base else some
+            inside = bins < width
+            np.add.at(counts[n * width :], bins if inside.all() else bins[inside], 1)
+    return counts.reshape(-1, width)
+
+
+def _locate(place: BlockPosition, counts: Tile, rank: Tile) -> list[Tile]:
+    """The bin that holds each rank, and the rank within that bin."""
+    below = np.cumsum(place.ranked(counts), -1)
+    passed = below <= rank[..., None]
+    return [passed.sum(-1), rank - np.max(np.broadcast_to(below, passed.shape), -1, where=passed, initial=0)]
+
+
+def _bin(place: BlockPosition, x: Tile, left: Tile, last: Tile, counted: Tile, *weights: Tile) -> list[Tile]:
+    """The count or the weight of the values from each edge up to the next. The last bin is closed."""
+    x, edges = place.spanning(x), np.append(np.broadcast_to(left.ravel(), place.width), last)
+    chosen = ... if counted.all() else np.broadcast_to(counted, x.shape)
+    values = x[chosen].ravel()
+    if not weights:
+        return [np.histogram(values, edges)[0].reshape(place.shape)]
+    totals, given = (
+        np.zeros(len(edges) + 1, weights[0].dtype),
+        np.broadcast_to(weights[0], x.shape)[chosen].ravel(),
+    )
+    for some in (slice(start, start + _BATCH) for start in range(0, len(values), _BATCH)):
+        np.add.at(
+            totals, np.searchsorted(edges, values[some], "right") - (values[some] == edges[-1]), given[some]
+        )
+    return [totals[1:-1].reshape(place.shape)]
+
+
+def _top(place: BlockPosition, keys: Tile) -> list[Tile]:
+    """The largest keys in order and their positions, the first of equals first. The rest is padding."""
+    rows = np.ascontiguousarray(place.rows(keys))
+    n, k = rows.shape[-1], min(place.width, rows.shape[-1])
+    least = np.partition(rows, n - k)[..., n - k, None].copy()
+    chosen = rows >= least
+    if np.count_nonzero(chosen) > least.size * k:
+        tied = rows == least
+        room = k - np.count_nonzero(rows > least, -1, keepdims=True)
+        chosen ^= tied & (np.cumsum(tied, -1, np.int32) > room)
+    found = np.flatnonzero(chosen).reshape(*rows.shape[:-1], k)
+    best = _in_order([rows.take(found), found % n + place.start], k)
+    if k < place.width:
+        padding = [(0, 0)] * (rows.ndim - 1) + [(0, place.width - k)]
+        best = [np.pad(x, padding, constant_values=c) for x, c in zip(best, (0, MAX_SIZE), strict=True)]
+    return [place.unranked(x) for x in best]
+
+
+def _better(place: BlockPosition, *states: Tile) -> list[Tile]:
+    """The best of two results of `_top`."""
+    both = [np.concatenate([place.ranked(x) for x in states[part::2]], -1) for part in (0, 1)]
+    return [place.unranked(x) for x in _in_order(both, place.width)]
+
+
+def _in_order(entries: Sequence[Tile], k: int) -> list[Tile]:
+    order = np.lexsort((entries[1], ~entries[0]))[..., :k]
+    starts = np.arange(0, entries[0].size, entries[0].shape[-1]).reshape(*order.shape[:-1], 1)
+    return [x.take(order + starts) for x in entries]
+
+
+# With each, the most that it allocates: copies of its first argument, further bytes for each
+# element of that, and bytes for each element of its result.
+OPERATIONS: dict[str, tuple[Callable[..., list[Tile]], int, int, int]] = {
+    "product": (_product, 1, 0, 24),
+    "pick": (_pick, 0, 0, 40),
+    "select": (_select, 2, 0, 32),
+    "tally": (_tally, 2, 10, 24),
+    "locate": (_locate, 1, 2, 32),
+    "bin": (_bin, 1, 0, 48),
+    "top": (_top, 2, 8, 64),
+    "better": (_better, 0, 0, 96),
+}

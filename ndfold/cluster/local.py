@@ -1,0 +1,86 @@
+"""Clusters on this machine."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
+from multiprocessing import resource_tracker
+from typing import Any
+
+from dask.system import CPU_COUNT
+from distributed import LocalCluster, Nanny
+from distributed.core import Status
+from distributed.deploy.utils import nprocesses_nthreads
+
+from ndfold.cluster.configs import LOOPBACK, Config
+from ndfold.cluster.options import capped, credentials, dashboard
+
+_STAND_IN = ModuleSpec("__main__", None)
+_hidden: list[ModuleSpec | None] = []  # the main module's own spec, then the stand-in for each further user
+_hiding = threading.Lock()
+
+
+@contextmanager
+def _main_hidden() -> Iterator[None]:
+    """A spawned process runs the main script again, unless that is a module named `__main__`."""
+    main = sys.modules["__main__"]
+    with _hiding:
+        _hidden.append(getattr(main, "__spec__", None))
+        main.__spec__ = _STAND_IN
+    try:
+        yield
+    finally:
+        with _hiding:
+            main.__spec__ = _hidden.pop()
+
+
+class ScriptNanny(Nanny):
+    """Its worker neither runs the main script nor hears Ctrl-C, which is for the client to act on."""
+
+    async def instantiate(self) -> Status:
+        resource_tracker.ensure_running()  # first, because starting it unblocks SIGINT
+        # This is the cluster's own thread, from which the worker inherits its signal mask.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        with _main_hidden():
+            return await super().instantiate()
+
+
+def _listening(config: Config) -> dict[str, Any]:
+    options = {"host": LOOPBACK, **config.options}
+    security = credentials(options.get("security"))
+    encrypted = security is not None and security.require_encryption
+    if options["host"] not in (LOOPBACK, "localhost") and not encrypted:
+        raise ValueError(f"anyone who reached {options['host']} could run code there. Add security=True")
+    return options | {
+        "security": security,
+        "protocol": "tls" if encrypted else "tcp",
+        "dashboard_address": dashboard(options.get("dashboard_address", 0)),
+        "worker_dashboard_address": None,  # a worker then serves its metrics on `host`, without Bokeh
+        "death_timeout": config.start_timeout,
+    }
+
+
+def processors(config: Config) -> LocalCluster:
+    options = _listening(config)
+    workers, threads = options.get("n_workers"), options.get("threads_per_worker")
+    if options.get("processes", True):
+        options["worker_class"] = ScriptNanny
+        if workers is None:
+            workers = max(CPU_COUNT // threads, 1) if threads else nprocesses_nthreads()[0]
+    else:
+        # Dask would hold the whole of this process to one worker's limit, and pause the work for good.
+        options["memory_limit"], workers = None, 1 if workers is None else workers
+    threads = capped(threads or max(CPU_COUNT // max(workers, 1), 1))
+    return LocalCluster(**options | {"n_workers": workers, "threads_per_worker": threads})
+
+
+def gpus(config: Config) -> Any:
+    from dask_cuda import LocalCUDACluster
+
+    options = _listening(config)
+    options["threads_per_worker"] = capped(options.get("threads_per_worker", 1))
+    return LocalCUDACluster(**options, worker_class=ScriptNanny)

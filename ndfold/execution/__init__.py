@@ -1,0 +1,1 @@
+"""Planning and running what users ask for: computing, saving and storing."""

@@ -1,0 +1,1 @@
+"""Arrays of other libraries, on their way in and out."""

@@ -1,0 +1,124 @@
+"""Rearrangements that picks cannot express: reshaping, taking by a list of positions, and joining."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ndfold.ir.attributes import Positions, Regroup
+from ndfold.ir.indexing import Shape, along, checked_shape, point
+from ndfold.ir.node import Expr, broadcast, const, node, scalar, view
+from ndfold.ir.operations import positions, source
+from ndfold.ir.ops import UFUNCS, Op
+from ndfold.ir.rewriting import rewrite, walk
+
+REARRANGEMENTS = (Op.REGROUP, Op.CONCAT)  # a stage reads these as it reads a source
+_ELEMENTWISE = {*UFUNCS, Op.CAST, Op.BITCAST, Op.WHERE, Op.REAL, Op.IMAG, Op.COMPLEX}
+
+
+def regrouped(x: Expr, how: Regroup) -> Expr:
+    shape = (*x.shape[: how.start], *how.new, *x.shape[how.start + len(how.old) :])
+    shape = checked_shape(shape, itemsize=0)
+    # A formula of one stored array, such as its decoding, is applied afterwards, where it fuses.
+    base = x.args[0] if x.op is Op.VIEW else x
+    arrays = [e for e in walk([base], _operands) if e.op not in _ELEMENTWISE and not _is_number(e)]
+    if base.op not in _ELEMENTWISE or x.sparse or [e.op for e in arrays] != [Op.SOURCE]:
+        return node(Op.REGROUP, (x,), x.dtype, how, shape)
+    seen = view(arrays[0], x.attr, x.shape) if x.op is Op.VIEW else arrays[0]
+    return _with_leaves(base, {arrays[0]: node(Op.REGROUP, (seen,), seen.dtype, how, shape)}, shape)
+
+
+def _operands(x: Expr) -> Sequence[Expr]:
+    return x.args if x.op in _ELEMENTWISE else ()
+
+
+def _with_leaves(formula: Expr, leaves: Mapping[Expr, Expr], shape: Shape) -> Expr:
+    """An elementwise formula on other arrays, which have this shape."""
+
+    def rule(x: Expr, args: list[Expr]) -> Expr:
+        if x in leaves:
+            return leaves[x]
+        return view(x.args[0], x.attr, shape) if _is_number(x) else x.with_args(args, shape)
+
+    return rewrite([formula], rule, _operands)[0]
+
+
+def _is_number(x: Expr) -> bool:
+    """Whether it is one value, broadcast."""
+    return x.op is Op.VIEW and all(axis_map.axis is None for axis_map in x.attr)
+
+
+def reshape(x: Expr, shape: Shape) -> Expr:
+    """The same elements in C order."""
+    if math.prod(shape) != math.prod(x.shape):
+        raise ValueError(f"Cannot reshape {math.prod(x.shape):,} elements of shape {x.shape} into {shape}.")
+    if not math.prod(shape):
+        return broadcast(const(0, x.dtype), shape)
+    while x.op is Op.REGROUP and x.attr.listed is None:
+        x = x.args[0]
+    long = [axis for axis, n in enumerate(shape) if n != 1]
+    if [shape[axis] for axis in long] == [n for n in x.shape if n != 1]:
+        places = iter(long)
+        return view(x, tuple(point(0) if n == 1 else along(next(places), range(n)) for n in x.shape), shape)
+    if (direct := _with_reshaped_leaves(x, shape)) is not None:
+        return direct
+    start = 0
+    for old, new in _groups(x.shape, shape):
+        x = x if old == new else regrouped(x, Regroup(start, old, new))
+        start += len(new)
+    return x
+
+
+def _groups(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
+    """The shortest runs of axes that hold the same elements in both shapes."""
+    while old:
+        i = j = 1
+        while (a := math.prod(old[:i])) != (b := math.prod(new[:j])):
+            i, j = i + (a < b), j + (b < a)
+        if math.prod(old[i:]) == 1:
+            i, j = len(old), len(new)
+        yield old[:i], new[:j]
+        old, new = old[i:], new[j:]
+
+
+def _with_reshaped_leaves(root: Expr, shape: Shape) -> Expr | None:
+    """The same formula on leaves that take the new shape themselves, if all of them can."""
+    leaves: dict[Expr, Expr] = {}
+    for x in walk([root], _operands):
+        if x.op is Op.INDEX and x is positions(x.shape):
+            leaves[x] = positions(shape)
+        elif x.op is Op.SOURCE and (stored := x.attr.reshaped(shape)) is not None:
+            leaves[x] = source(stored)
+        elif x.op not in _ELEMENTWISE and not _is_number(x):
+            return None
+    return _with_leaves(root, leaves, shape)
+
+
+def take(x: Expr, indices: NDArray[Any], axis: int) -> Expr:
+    """`x` with `axis` replaced by the axes of `indices`, which must lie within it."""
+    shape = checked_shape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), itemsize=0)
+    if not math.prod(shape):
+        return broadcast(scalar(0, x.dtype), shape)
+    if not 0 <= indices.min() <= indices.max() < x.shape[axis]:
+        raise IndexError(f"An index is out of bounds for axis {axis} with size {x.shape[axis]}.")
+    return regrouped(x, Regroup(axis, (x.shape[axis],), indices.shape, Positions(indices)))
+
+
+def concat(parts: Sequence[Expr], axis: int) -> Expr:
+    """Arrays of one dtype, end to end along `axis`."""
+    first = parts[0].shape
+    for part in parts:
+        others = zip(part.shape, first, strict=False)
+        if len(part.shape) != len(first) or any(n != m for k, (n, m) in enumerate(others) if k != axis):
+            raise ValueError(f"Shapes {first} and {part.shape} cannot be joined along axis {axis}.")
+    length = sum(part.shape[axis] for part in parts)
+    shape = checked_shape((*first[:axis], length, *first[axis + 1 :]), itemsize=0)
+    if not math.prod(shape):
+        return broadcast(const(0, parts[0].dtype), shape)
+    # Appending in a loop stays one level deep.
+    flat = (each for p in parts for each in (p.args if (p.op, p.attr) == (Op.CONCAT, axis) else [p]))
+    args = tuple(part for part in flat if part.shape[axis])
+    return args[0] if len(args) == 1 else node(Op.CONCAT, args, parts[0].dtype, axis, shape)

@@ -1,0 +1,86 @@
+"""The rules of each level of the intermediate form, and a check of them that the tests run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from enum import Enum
+
+from ndfold.ir import attributes
+from ndfold.ir.dtypes import BOOL
+from ndfold.ir.node import Expr
+from ndfold.ir.ops import ELEMENTWISE, UFUNCS, Op, signature
+from ndfold.ir.program import Instruction
+from ndfold.ir.rewriting import nodes
+
+_NOTHING = type(None)
+_EVERYWHERE = dict.fromkeys(ELEMENTWISE, _NOTHING) | {Op.REQUIRE: attributes.Failure, Op.CONST: bytes}
+_IN_A_DOMAIN = {Op.SCALAR: bytes, Op.INDEX: attributes.Affine}
+_IN_A_BLOCK = {Op.SIZE: frozenset, Op.FOLD: attributes.FoldPart, Op.LIBRARY: attributes.LibraryPart}
+
+
+class Level(Enum):
+    """The ops of each level beside the elementwise ones, each with the type of its attribute."""
+
+    ARRAY = _IN_A_DOMAIN | {
+        Op.SOURCE: object,  # a `Stored`, which this package does not know
+        Op.VIEW: tuple,  # an `IndexMap` into its argument
+        Op.UPDATE: tuple,  # an `IndexMap` from the assigned value into the array
+        Op.REDUCE: attributes.Reduce,
+        Op.CONCAT: int,  # the axis
+        Op.REGROUP: attributes.Regroup,
+        Op.GRID: tuple,  # the block's shape
+        Op.DENSE: _NOTHING,
+        Op.MATERIALIZE: _NOTHING,
+    }
+    FORMULA = _IN_A_DOMAIN | _IN_A_BLOCK | {Op.LOAD: attributes.Load}
+    PROGRAM = (
+        _IN_A_DOMAIN
+        | _IN_A_BLOCK
+        | dict.fromkeys([Op.READ, Op.OUTPUT, Op.KEEP], attributes.Slot)
+        | {Op.STATE: attributes.StateField}
+    )
+    KERNEL = dict.fromkeys([Op.TILE, Op.COUNTER, Op.PARAMETER], int) | {Op.FOLD: attributes.FoldPart}
+
+
+def verify(roots: Iterable[Expr], level: Level) -> None:
+    """Raise `ValueError` unless the expressions are well formed at `level`."""
+    for x in nodes(*roots):
+        _check_node(x, x.args, level)
+        if level is not Level.ARRAY:
+            _require(not x.shape, x, "has a shape")
+        elif x.op is Op.VIEW:
+            _check_view(x)
+        elif x.op in ELEMENTWISE or x.op in (Op.GRID, Op.DENSE, Op.MATERIALIZE):
+            _require(all(arg.shape == x.shape for arg in x.args), x, "has arguments of another shape")
+
+
+def verify_instructions(code: Sequence[Instruction], level: Level) -> None:
+    """The same for a program, or for the body of a kernel."""
+    for n, instruction in enumerate(code):
+        _require(all(0 <= arg < n for arg in instruction.args), instruction, "uses a later value")
+        _check_node(instruction, [code[arg] for arg in instruction.args], level)
+
+
+def _check_node(x: Expr | Instruction, args: Sequence[Expr | Instruction], level: Level) -> None:
+    expected = (_EVERYWHERE | level.value).get(x.op) if isinstance(x.op, Op) else None
+    if expected is None:
+        raise ValueError(f"{x.op!r} is not an op of the {level.name.lower()} level.")
+    _require(isinstance(x.attr, expected), x, f"has an attribute that is not of type {expected.__name__}")
+    takes = tuple(arg.dtype for arg in args)
+    if x.op in UFUNCS:
+        _require(signature(x.op, takes) == (takes, x.dtype), x, "has dtypes that its ufunc does not")
+    elif x.op is Op.WHERE:
+        _require(takes == (BOOL, x.dtype, x.dtype), x, "does not choose between values of its dtype")
+
+
+def _check_view(x: Expr) -> None:
+    _require(len(x.attr) == len(x.args[0].shape), x, "does not map each axis of its argument")
+    for (axis, source, _), length in zip(x.attr, x.args[0].shape, strict=True):
+        is_inside = not source or (source[0] in range(length) and source[-1] in range(length))
+        _require(is_inside, x, "reaches outside its argument")
+        _require(axis is None or len(source) == x.shape[axis], x, "has a map of the wrong length")
+
+
+def _require(holds: bool, x: Expr | Instruction, fault: str) -> None:
+    if not holds:
+        raise ValueError(f"A node of the op {x.op} and the dtype {x.dtype} {fault}.")

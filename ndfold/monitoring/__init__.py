@@ -1,0 +1,1 @@
+"""Watching computations: counters, a progress bar and the dashboard."""

@@ -1,0 +1,108 @@
+"""Counting what the tasks of this process do, for the dashboard and for verbose output."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from time import perf_counter
+from typing import Any
+
+from ndfold.backends.discovery import named
+from ndfold.backends.interpreter import Reader, Tile
+from ndfold.backends.memory_space import MemorySpace
+from ndfold.backends.protocol import Backend
+from ndfold.backends.schedule import FusedLoop, Schedule
+from ndfold.backends.workspace import Statistics
+from ndfold.ir.indexing import Box
+from ndfold.runtime.work import Work
+from ndfold.sizes import size_text
+
+_TOTALS = ("tasks", "bytes_read", "read_seconds", "kernel_seconds", "write_seconds")
+
+
+@dataclass
+class Counts:
+    """Of one thread, which alone writes them."""
+
+    tasks: int = 0
+    bytes_read: int = 0
+    read_seconds: float = 0.0
+    kernel_seconds: float = 0.0
+    write_seconds: float = 0.0
+    backend: str = ""
+    device: str = ""
+    workspaces: dict[MemorySpace, Statistics] = field(default_factory=dict)
+
+    def running_on(self, backend: Backend) -> None:
+        self.backend, self.device = backend.name, backend.device()
+        self.workspaces[backend.memory_space] = backend.memory_space.workspace.statistics
+
+    def reading(self, read: Reader) -> Reader:
+        def counted(box: Box, spare: Tile) -> Tile:
+            start = perf_counter()
+            tile = read(box, spare)
+            self.read_seconds += perf_counter() - start
+            self.bytes_read += tile.nbytes
+            return tile
+
+        return counted
+
+
+_threads: dict[int, Counts] = {}
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        # A thread's identity is reused after it ends, and then its counts carry on.
+        self.counts = _threads.setdefault(threading.get_ident(), Counts())
+
+
+THREAD = _Thread()
+
+
+def snapshot() -> dict[str, Any]:
+    """The totals of this process since it started, as plain values."""
+    threads = list(_threads.values())
+    workspaces = [each for counts in threads for each in list(counts.workspaces.values())]
+    return {
+        "backend": ", ".join(sorted({counts.backend for counts in threads} - {""})),
+        "device": ", ".join(sorted({counts.device for counts in threads} - {""})),
+        **{name: sum(getattr(counts, name) for counts in threads) for name in _TOTALS},
+        "workspace_bytes": sum(each.capacity for each in workspaces),
+        "workspace_peak_bytes": sum(each.peak for each in workspaces),
+        "workspace_allocations": sum(each.allocations for each in workspaces),
+        "workspace_poisoned_bytes": sum(each.poisoned for each in workspaces),
+        "workspace_spills": sum(each.spills for each in workspaces),
+    }
+
+
+@contextmanager
+def metered(work: Work, span: Box) -> Iterator[None]:
+    counts, before = THREAD.counts, replace(THREAD.counts)
+    counts.running_on(named(work.routine.backend))
+    if work.settings.debug:
+        _report(work, span, _steps(work.routine.each_block))
+    yield
+    counts.tasks += 1
+    if work.settings.verbose:
+        _, read, *seconds = (getattr(counts, name) - getattr(before, name) for name in _TOTALS)
+        times = "read {:.3f} s, kernels {:.3f} s, write {:.3f} s".format(*seconds)
+        _report(work, span, f"{size_text(read)} on {counts.backend}; {times}")
+
+
+def _report(work: Work, span: Box, text: str) -> None:
+    place = ", ".join(f"{r.start}:{r.stop}" for r in work.routine.elements(span))
+    sys.stderr.write(f"ndfold: {work.name} [{place}]: {text}\n")
+
+
+def _steps(schedule: Schedule) -> str:
+    code = schedule.program.instructions
+    return "; ".join(
+        f"sweep({' '.join(i.op for i in step.body if i.args)})"
+        if isinstance(step, FusedLoop)
+        else code[step[0]].op
+        for step in schedule.steps
+    )

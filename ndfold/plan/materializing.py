@@ -1,0 +1,64 @@
+"""Choosing the intermediate arrays that an earlier pass computes and holds.
+
+A pass computes each value wherever it is wanted. In a loop whose steps each see the last one
+through several shifted views, that multiplies the work at every step.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ndfold.ir.node import Expr, node
+from ndfold.ir.ops import Op
+from ndfold.ir.rearranging import REARRANGEMENTS
+from ndfold.ir.rewriting import nodes, rewrite
+
+SMALL = 2**24  # in bytes
+# How many times over an array may be computed: a small one, and a feed of any size.
+SMALL_REPEATS, FEED_REPEATS = 12, 100
+SMALL_NESTING, MAX_NESTING = 6, 24  # of feeds, which are read by recursion
+
+
+def with_materialized(roots: Sequence[Expr]) -> list[Expr]:
+    """Equal expressions, with a `materialized` node above each array that would be computed too often."""
+    order = nodes(*roots)
+    # For each array, how many of its elements are wanted through each view above it.
+    wanted: dict[Expr, dict[Expr, float]] = defaultdict(dict)
+    nesting: dict[Expr, int] = defaultdict(int)
+    costly, materialized = set[Expr](), set[Expr]()
+    for x in order:  # a formula of plain sources is no dearer to repeat than to read back
+        if x.op in (Op.UPDATE, *REARRANGEMENTS) or any(
+            arg in costly or (x.op is Op.VIEW and arg.args) for arg in x.args
+        ):
+            costly.add(x)
+    for x in reversed(order):
+        size, ways = max(math.prod(x.shape), 1), wanted.pop(x, {})
+        repeats, small = sum(ways.values()) / size, size * x.dtype.itemsize <= SMALL
+        deepest = SMALL_NESTING if small else MAX_NESTING
+        if (x.op in REARRANGEMENTS and (repeats > FEED_REPEATS or nesting[x] > deepest)) or (
+            small and repeats > SMALL_REPEATS and x in costly and x.op not in (Op.VIEW, Op.REDUCE)
+        ):
+            materialized.add(x)
+            nesting[x] = 0
+        if not ways or x in materialized or x.op is Op.REDUCE:
+            ways, repeats = {x: math.prod((x.args[0] if x.op is Op.REDUCE else x).shape)}, 1
+        for place, arg in enumerate(x.args):
+            nesting[arg] = max(nesting[arg], nesting[x] + (x.op in REARRANGEMENTS))
+            if x.op is Op.VIEW:
+                wanted[arg][x] = repeats * math.prod(len(axis_map.source) for axis_map in x.attr)
+            elif x.op in REARRANGEMENTS or (x.op is Op.UPDATE and place):
+                wanted[arg][x] = wanted[arg].get(x, 0) + repeats * min(math.prod(arg.shape), size)
+            elif x.op is Op.REDUCE:  # siblings share their work
+                wanted[arg][arg] = ways[x]
+            else:
+                wanted[arg].update(ways)
+    if not materialized:
+        return list(roots)
+
+    def rule(x: Expr, args: list[Expr]) -> Expr:
+        same = x.with_args(args)
+        return node(Op.MATERIALIZE, (same,), x.dtype, None, x.shape) if x in materialized else same
+
+    return rewrite(roots, rule)

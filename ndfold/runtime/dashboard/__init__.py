@@ -1,3 +1,0 @@
-"""Showing computations on a cluster's dashboard: as spans, at `/ndfold`, and in `/metrics`."""
-
-from ndfold.runtime.dashboard.watch import install as install, watching as watching

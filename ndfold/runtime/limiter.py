@@ -1,0 +1,69 @@
+"""Admitting a computation's tasks: only so many at once in a process, and none once it has ended."""
+
+from __future__ import annotations
+
+import socket
+import threading
+import uuid
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from typing import Any
+
+from ndfold.errors import ClusterError
+from ndfold.version import __version__
+
+_limiters: weakref.WeakValueDictionary[str, TaskLimiter] = weakref.WeakValueDictionary()
+_finding = threading.Lock()
+
+
+class TaskLimiter:
+    """Dask lets running tasks go on after an error or an interrupt, and they may be writing.
+
+    All copies of a gate that reach one process are the same object.
+    """
+
+    def __init__(self, limit: int | None = None, name: str | None = None, version: str = __version__) -> None:
+        self.limit, self.name, self._version = limit, name or uuid.uuid4().hex, version
+        self.passed = 0  # tasks that have left
+        self._closed, self._inside = False, 0
+        self._changed = threading.Condition()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return shared, (self.name, self.limit, self._version)
+
+    def check(self) -> None:
+        if self._closed:
+            raise CancelledError
+
+    @contextmanager
+    def admitted(self) -> Iterator[None]:
+        if self._version != __version__:
+            raise ClusterError(
+                f"A worker on {socket.gethostname()} has ndfold {__version__}, "
+                f"and the client has {self._version}."
+            )
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._inside != self.limit)
+            self.check()
+            self._inside += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._inside -= 1
+                self.passed += 1
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        """Have each task stop after its block or strip, and wait until all have."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._inside)
+
+
+def shared(name: str, limit: int | None = None, version: str = __version__) -> TaskLimiter:
+    with _finding:
+        return _limiters.setdefault(name, TaskLimiter(limit, name, version))
