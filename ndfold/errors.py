@@ -1,4 +1,9 @@
-"""The errors that ndfold adds to Python's own."""
+"""The errors that ndfold adds to Python's own, and messages that carry their advice as data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
 
 
 class FormatError(ValueError):
@@ -23,3 +28,50 @@ class ImplicitComputeError(RuntimeError):
 
 class BackendError(RuntimeError):
     """The chosen backend cannot run here."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A parameter that a message names. A `value` is the one to pass, and "" leaves it to the user."""
+
+    name: str
+    value: bool | int | str | None = None
+    wording: str | None = None  # how the message puts it, if not as code
+
+    def __str__(self) -> str:
+        return self.wording or (self.name if self.value is None else f"{self.name}={self.value}")
+
+
+class Remedy(Enum):
+    """Advice that only a caller in Python can follow."""
+
+    SAVE_RESULT = "Write it to a file with nf.save instead."
+    SAVE_SPARSE_RESULT = "Write them to a .zarr file with nf.save instead."
+    SAVE_INTERMEDIATES = "Raise the limit, or nf.save those and open them again."
+    SHRINK_BLOCKS = "Raise the limit, or choose smaller blocks with chunks=."
+    FREE_DEVICE_MEMORY = "Free some, use smaller chunks=, or choose backend='llvm'."
+    SAVE_AS_FLOAT32 = "Save x.astype('float32'), or use .safetensors."
+
+    def __str__(self) -> str:
+        return self.value
+
+
+class Message(str):
+    """The text of an error or a warning, which keeps the parts that it was joined from.
+
+    Any exception takes one in place of a string, and pickles with it. The command line words each
+    parameter and remedy in terms of its own flags.
+
+    >>> error = FileExistsError(Message("x.npy exists. Pass ", Parameter("overwrite", True), "."))
+    >>> print(error)
+    x.npy exists. Pass overwrite=True.
+    >>> error.args[0].parts[1].name
+    'overwrite'
+    """
+
+    parts: tuple[str | Parameter | Remedy, ...]
+
+    def __new__(cls, *parts: str | Parameter | Remedy) -> Message:
+        message = super().__new__(cls, "".join(map(str, parts)))
+        message.parts = parts
+        return message

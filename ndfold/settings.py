@@ -11,6 +11,7 @@ import dask.config
 from dask.utils import parse_bytes
 
 from ndfold.environment import from_environment
+from ndfold.errors import Message, Parameter
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ def _parse(name: str, value: Any) -> Any:
     else:
         parsed, wanted = _count(value), "a number of at least 1"
     if parsed is None:
-        raise ValueError(f"{name} must be {wanted}, not {value!r}.")
+        subject = Parameter(name) if name == "memory_limit" else name  # the others have no flag
+        raise ValueError(Message(subject, f" must be {wanted}, not {value!r}."))
     return parsed
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ndfold.array import Array, ArrayLike, expression
-from ndfold.errors import MemoryLimitError
+from ndfold.errors import MemoryLimitError, Message, Parameter
 from ndfold.interop import dask_export, dask_import, intake
 from ndfold.interop.dask_import import DaskArray
 from ndfold.ir.indexing import Shape, slowest_first
@@ -75,9 +75,12 @@ def _slab(name: str, x: Expr, axes: Sequence[int], growth: float) -> Shape:
     least = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
     if math.prod(least) * cost > resources.memory_limit:
         raise MemoryLimitError(
-            f"{name} works on whole slices of shape {tuple(x.shape[axis] for axis in axes)}, which takes "
-            f"{size_text(math.prod(least) * cost)}, and memory_limit is {size_text(resources.memory_limit)}. "
-            "Raise the limit, or work on shorter slices."
+            Message(
+                f"{name} works on whole slices of shape {tuple(x.shape[axis] for axis in axes)}, which takes "
+                f"{size_text(math.prod(least) * cost)}, and ",
+                Parameter("memory_limit"),
+                f" is {size_text(resources.memory_limit)}. Raise the limit, or work on shorter slices.",
+            )
         )
     room = max(resources.memory_limit // (2 * cost * resources.threads), 1)
     chosen = tuple(min(max(a, b or n), n) for a, b, n in zip(least, layout.chunks, x.shape, strict=True))

@@ -11,6 +11,7 @@ import numpy as np
 
 from ndfold.api.reductions import Axis, mask_of
 from ndfold.array import Array, ArrayLike, expression, method
+from ndfold.errors import Message, Parameter
 from ndfold.interop.intake import numpy_array
 from ndfold.ir import dtypes, node
 from ndfold.ir.dtypes import F64, I64, DType
@@ -177,7 +178,11 @@ def top_k(x: ArrayLike, k: int, axis: int | None = -1, largest: bool = True) -> 
         data, axis = reshape(data, (math.prod(data.shape),)), 0
     rank, axis = len(data.shape), checked_axis(axis, len(data.shape))
     if not 0 <= k <= data.shape[axis]:
-        raise ValueError(f"k must be from 0 to {data.shape[axis]}, the length of axis {axis}, not {k}.")
+        raise ValueError(
+            Message(
+                Parameter("k"), f" must be from 0 to {data.shape[axis]}, the length of axis {axis}, not {k}."
+            )
+        )
     swapped = [{axis: rank, rank: axis}.get(each, each) for each in range(rank + 1)]
     spread = broadcast(_with_axes(data, 1), (*data.shape, k))
     values, places = (

@@ -18,7 +18,7 @@ from ndfold.api.delegating import (
 )
 from ndfold.api.sorting import comparable
 from ndfold.array import Array, ArrayLike, as_lazy, expression
-from ndfold.errors import ImplicitComputeError, MemoryLimitError
+from ndfold.errors import ImplicitComputeError, MemoryLimitError, Message, Parameter
 from ndfold.execution.computation import keep_values
 from ndfold.ir.dtypes import I64
 from ndfold.runtime.scheduler import current
@@ -153,8 +153,11 @@ def _merged(*parts: _Seen, equal_nan: bool, limit: int) -> _Seen:
     # Joining, sorting and picking each make a copy.
     if (needed := 4 * sum(each.nbytes for part in parts for each in part)) > limit:
         raise MemoryLimitError(
-            f"unique needs at least {size_text(needed)} for the distinct values, and memory_limit is "
-            f"{size_text(limit)}. Raise the limit, or round the values first."
+            Message(
+                f"unique needs at least {size_text(needed)} for the distinct values, and ",
+                Parameter("memory_limit"),
+                f" is {size_text(limit)}. Raise the limit, or round the values first.",
+            )
         )
     joined = _Seen(*map(np.concatenate, zip(*parts, strict=True)))
     values, first, which = np.unique(joined.values, True, True, equal_nan=equal_nan)

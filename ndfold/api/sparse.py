@@ -9,6 +9,7 @@ import numpy as np
 
 from ndfold.api.creation import ShapeLike
 from ndfold.array import Array, ArrayLike, attribute, expression, method
+from ndfold.errors import Message, Parameter
 from ndfold.execution.computation import gathered, sparse_entries
 from ndfold.interop.intake import numpy_array
 from ndfold.ir.indexing import sparse_shape
@@ -59,7 +60,9 @@ def coo(
             f"{given.shape}, and a column for each of the {len(lengths)} axes.{hint}"
         )
     if chunks is not None and (not isinstance(chunks, int | np.integer) or chunks < 1):
-        raise ValueError(f"chunks must be a positive number of stored values, not {chunks!r}.")
+        raise ValueError(
+            Message(Parameter("chunks"), f" must be a positive number of stored values, not {chunks!r}.")
+        )
     return Array(
         source(
             from_columns(np.broadcast_to(given, len(listed)), tuple(listed.T), lengths, fill_value, chunks)

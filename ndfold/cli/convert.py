@@ -11,6 +11,7 @@ import ndfold as nf
 from ndfold.array import expression
 from ndfold.cli import casting, files, merging
 from ndfold.cli.arguments import Parser, add_settings
+from ndfold.cli.messages import in_flags
 from ndfold.errors import FormatError
 from ndfold.execution.saving import Contents
 from ndfold.ir.node import Expr
@@ -98,7 +99,7 @@ def _members(args: Namespace, kind: str) -> tuple[dict[str, Variable], dict[str,
             raise member
         elif args.replace or not _in_place(args):  # in place, it stays as it is
             advice = f" To copy the other members without it, pass --exclude {name}." * (len(found) > 1)
-            raise ValueError(f"{member}{advice}")
+            raise ValueError(in_flags(member) + advice)
     if not arrays and not opaque:
         raise ValueError(f"{files.label(args.inputs)} holds no arrays to copy.")
     return arrays, opaque

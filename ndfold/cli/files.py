@@ -15,6 +15,7 @@ import ndfold as nf
 from ndfold.api.files import arrays_of, locations
 from ndfold.array import expression
 from ndfold.cli.arguments import Parser, storage_option
+from ndfold.cli.messages import in_flags, worded_as
 from ndfold.cli.terminal import note
 from ndfold.execution.saving import Contents
 from ndfold.storage import matching
@@ -158,7 +159,7 @@ def all_arrays(args: Namespace, paths: Sequence[str]) -> dict[str, nf.Array]:
     if not arrays:
         raise refused[0] if refused else ValueError(f"{label(paths)} holds no arrays.")
     for error in refused:
-        note(f"left out: {error}")
+        note(f"left out: {in_flags(error)}")
     return arrays
 
 
@@ -177,10 +178,10 @@ def _in_folder(args: Namespace, folder: str) -> dict[str, nf.Array]:
         try:
             arrays, refused = members(args, [path])
         except (ValueError, OSError) as error:
-            note(f"left out: {error}")
+            note(f"left out: {in_flags(error)}")
             continue
         for reason in refused:
-            note(f"left out: {reason}")
+            note(f"left out: {in_flags(reason)}")
         lone = list(arrays) == [stem(Location.of(entry)).removesuffix(".zarr")]
         tensors |= {entry if lone else f"{entry}/{name}": x for name, x in arrays.items()}
     if not tensors:
@@ -210,12 +211,8 @@ def write(args: Namespace, contents: Contents, replace: bool) -> None:
         chunks = {each: chunks for each, x in contents.arrays.items() if len(x.shape) == len(chunks)}
         if not chunks:
             raise ValueError(f"--chunks has {len(args.chunks)} lengths, and no array has as many axes.")
-    try:
-        options = output(args).options
+    options = output(args).options
+    with worded_as({"name": "--out-name"}):
         nf.save(
             contents, args.output, args.overwrite, replace=replace, chunks=chunks, storage_options=options
         )
-    except ValueError as error:
-        if "so a name is needed" not in str(error):
-            raise
-        raise ValueError(str(error).replace("so a name is", "so --out-name is")) from error

@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
 import ndfold as nf
+from ndfold.errors import Message, Parameter, Remedy
+
+# The commands' words for a parameter, by its name, or for a remedy.
+Wording = Mapping[str | Remedy, str]
 
 _EXPECTED = (
     OSError,
@@ -16,37 +23,61 @@ _EXPECTED = (
     nf.ClusterError,
 )
 
-# Whole phrases, since a message also quotes paths, such as name=a/part.npy.
-_IN_FLAGS = {
-    "pass overwrite=True": "pass --overwrite",
-    "pass replace=True": "pass --replace",
-    "so a name is needed": "so --name is needed",
-    "needs a value": "needs --value",
-    "memory_limit is": "--memory-limit is",
-    "memory_limit must": "--memory-limit must",
-    "Write it to a file with nf.save instead": "Raise the limit",
-    ", or nf.save those and open them again": "",
-    # These two mean the blocks of an input, which no flag sets.
-    ", or choose smaller blocks with chunks=": "",
-    ", use smaller chunks=, or choose backend='llvm'": ", or pass --backend llvm",
-    " chunks=.": " --chunks.",
-    "chunks must": "--chunks must",
-    "Pass stack=True": "Pass --stack",
-    "pass offset=0": "pass --offset 0",
-    " decode=False": " --no-decode",
-    "pass ignore_index=": "pass --ignore-index",
-    "by name=": "by --out-name",
-    "k must be from": "--k must be from",
-    "Save x.astype('float32')": "Pass --dtype float32",
+_REMEDIES: Wording = {
+    Remedy.SAVE_RESULT: "Raise the limit.",
+    Remedy.SAVE_SPARSE_RESULT: "Raise the limit.",
+    Remedy.SAVE_INTERMEDIATES: "Raise the limit.",
+    Remedy.SHRINK_BLOCKS: "Raise the limit.",  # --chunks is for the output, and no flag sets an input's
+    Remedy.FREE_DEVICE_MEMORY: "Free some, or pass --backend llvm.",
+    Remedy.SAVE_AS_FLOAT32: "Pass --dtype float32, or use .safetensors.",
 }
 
 
 def message(error: Exception) -> str:
+    """The line that reports an error which ends a command."""
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}."
-    text = str(error)
+    text = in_flags(error)
     if not text or not isinstance(error, _EXPECTED):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
-    for python, flags in _IN_FLAGS.items():
-        text = text.replace(python, flags)
     return text
+
+
+def in_flags(error: Exception) -> str:
+    """An error's text, with flags in place of parameters."""
+    return _worded(error.args[0], _REMEDIES) if _has_parts(error) else str(error)
+
+
+@contextmanager
+def worded_as(wording: Wording) -> Iterator[None]:
+    """Words the errors of a step in which a parameter or a remedy has a flag other than its usual one."""
+    try:
+        yield
+    except Exception as error:
+        if _has_parts(error):
+            error.args = (_worded(error.args[0], {**_REMEDIES, **wording}),)
+        raise
+
+
+def _has_parts(error: Exception) -> bool:
+    return len(error.args) == 1 and isinstance(error.args[0], Message)
+
+
+def _worded(part: str | Parameter | Remedy, wording: Wording) -> str:
+    match part:
+        case Message():
+            return "".join(_worded(each, wording) for each in part.parts)
+        case Parameter():
+            return wording.get(part.name) or _flag(part)
+        case Remedy():
+            return wording[part]
+    return part
+
+
+def _flag(parameter: Parameter) -> str:
+    name = parameter.name.replace("_", "-")
+    if parameter.value is False:
+        return f"--no-{name}"
+    if parameter.value is True or parameter.value in (None, ""):
+        return f"--{name}"
+    return f"--{name} {parameter.value}"

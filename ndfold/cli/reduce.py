@@ -15,6 +15,8 @@ import ndfold as nf
 from ndfold.api.reductions import REDUCTIONS, Axis
 from ndfold.cli import files
 from ndfold.cli.arguments import Parser, add_settings, axes, check_axes, fractions, number
+from ndfold.cli.messages import in_flags, worded_as
+from ndfold.errors import Remedy
 from ndfold.ir.dtypes import F16, NARROW
 from ndfold.reductions.conditions import CONDITIONS
 from ndfold.sparse.resolver import LARGEST_CHECK
@@ -170,14 +172,17 @@ def _naming_files(args: Namespace, *kinds: type[Exception]) -> Iterator[None]:
         yield
     except kinds as error:
         second = f" and {files.label([args.file2])}" if "file2" in args else ""
-        raise ValueError(f"{files.label(args.inputs)}{second}: {error}") from error
+        raise ValueError(f"{files.label(args.inputs)}{second}: {in_flags(error)}") from error
 
 
 def _computed(result: nf.Array) -> Any:
-    try:
+    with worded_as(
+        {
+            Remedy.SAVE_RESULT: "Write it to a file with -o instead.",
+            Remedy.SAVE_SPARSE_RESULT: "Write them to a .zarr file with -o instead.",
+        }
+    ):
         return result.compute()
-    except nf.MemoryLimitError as error:
-        raise nf.MemoryLimitError(str(error).replace("with nf.save", "with -o")) from error
 
 
 def _print(values: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from dask.task_spec import DataNode
 
 from ndfold.backends.discovery import named
-from ndfold.errors import MemoryLimitError
+from ndfold.errors import MemoryLimitError, Message, Remedy
 from ndfold.interop.collection import persisted
 from ndfold.ir.dtypes import BF16
 from ndfold.ir.node import Expr
@@ -83,9 +83,9 @@ class Computation:
             if r.collected
         )
         if returned > 2**24 and returned > free_memory() and not self.plan.refusal:
-            refusal = (
-                f"Gathering the result takes {size_text(returned)}, more than this machine has free. "
-                "Write it to a file with nf.save instead."
+            refusal = Message(
+                f"Gathering the result takes {size_text(returned)}, more than this machine has free. ",
+                Remedy.SAVE_RESULT,
             )
             self.plan = replace(self.plan, refusal=refusal)
 
@@ -229,7 +229,9 @@ def gathered(like: Sparse, batches: Iterator[Entries]) -> Entries:
         held.append(batch)
         if (nbytes := nbytes + 2 * batch.nbytes) > limit:  # joining them makes a copy
             raise MemoryLimitError(
-                f"The stored values do not fit in the memory limit of {size_text(limit)}. "
-                "Write them to a .zarr file with nf.save instead."
+                Message(
+                    f"The stored values do not fit in the memory limit of {size_text(limit)}. ",
+                    Remedy.SAVE_SPARSE_RESULT,
+                )
             )
     return concatenated(held)

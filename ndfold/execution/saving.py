@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask.task_spec import Task
 
-from ndfold.errors import MemoryLimitError
+from ndfold.errors import MemoryLimitError, Message, Parameter
 from ndfold.execution.computation import Computation, sparse_entries
 from ndfold.ir.indexing import Box, Shape, along, slowest_first, subscript
 from ndfold.ir.node import Expr, Operand, view
@@ -59,7 +59,11 @@ def save(
         )
     kind, location = dispatch.written_as(location), write_target(location)
     if chunks is not None and kind != "zarr":
-        raise ValueError(f"{location.label}: only Zarr is saved in chunks, so leave out chunks=.")
+        raise ValueError(
+            Message(
+                f"{location.label}: only Zarr is saved in chunks, so leave out ", Parameter("chunks", ""), "."
+            )
+        )
     by_name = chunks if isinstance(chunks, Mapping) else dict.fromkeys(arrays, chunks)
     if unknown := [name for name in by_name if name not in arrays]:
         raise ValueError(f"chunks names {unknown[0]!r}, which is not among the arrays to save.")
@@ -210,8 +214,13 @@ def _staged(path: str, target: Stored, region: Box, scheduler: Any) -> Staged:
     needed = _copy_bytes(staged, target) * (resources.threads if resources.remote else 1)
     if needed > resources.memory_limit:
         raise MemoryLimitError(
-            f"Writing the chunks of {target.label} needs {size_text(needed)}, and memory_limit is "
-            f"{size_text(resources.memory_limit)}. Raise the limit, or use smaller chunks=."
+            Message(
+                f"Writing the chunks of {target.label} needs {size_text(needed)}, and ",
+                Parameter("memory_limit"),
+                f" is {size_text(resources.memory_limit)}. Raise the limit, or use smaller ",
+                Parameter("chunks", ""),
+                ".",
+            )
         )
     return staged
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 
+from ndfold.errors import Message, Parameter
 from ndfold.ir.attributes import Affine
 from ndfold.ir.dtypes import F64, FLOAT8, I64, DType, bounds, is_exact, supported
 from ndfold.ir.indexing import Shape, along, dense_strides, point, subscript
@@ -128,7 +129,10 @@ def checked_chunks(chunks: Any, shape: Shape) -> Shape:
     valid = all(c is None or (isinstance(c, int | np.integer) and (c > 0 or c == -1)) for c in lengths)
     if not valid or len(lengths) != len(shape):
         raise ValueError(
-            f"chunks must be a positive integer, or one for each axis of shape {shape}, not {chunks!r}."
+            Message(
+                Parameter("chunks"),
+                f" must be a positive integer, or one for each axis of shape {shape}, not {chunks!r}.",
+            )
         )
     return tuple(max(n, 1) if c in (None, -1) else int(c) for c, n in zip(lengths, shape, strict=True))
 

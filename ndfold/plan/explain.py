@@ -141,7 +141,7 @@ def explain(
         peak,
         plan.result_bytes,
         plan.resources.memory_limit,
-        plan.refusal,
+        plan.refusal and str(plan.refusal),
         plan.device_bytes,
         _kernels(plan) if source else (),
         delegated(each for work, _ in plan.passes for each in work.sources),

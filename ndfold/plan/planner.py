@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ndfold.backends.protocol import Backend
+from ndfold.errors import Message, Parameter, Remedy
 from ndfold.ir.node import Expr
 from ndfold.ir.ops import Op
 from ndfold.plan.chunkwise import chunkwise
@@ -22,14 +23,14 @@ from ndfold.sizes import size_text
 from ndfold.storage.memory import InMemory
 from ndfold.storage.sliced import Sliced
 
-_WAYS_OUT = {
-    "result": ("the result", "Write it to a file with nf.save instead."),
-    "held": ("results that later passes use", "Raise the limit, or nf.save those and open them again."),
+_WAYS_OUT: dict[str, tuple[str, str | Remedy]] = {
+    "result": ("the result", Remedy.SAVE_RESULT),
+    "held": ("results that later passes use", Remedy.SAVE_INTERMEDIATES),
     "arrived": (
         "arrays sent from this process",
         "nf.save them and open the files, or use scheduler='threads'.",
     ),
-    "tasks": ("the blocks in progress", "Raise the limit, or choose smaller blocks with chunks=."),
+    "tasks": ("the blocks in progress", Remedy.SHRINK_BLOCKS),
 }
 
 
@@ -133,14 +134,18 @@ def make_plan(
         shares = {"result": results, "held": held, "arrived": arrived, "tasks": tasks}
         largest = max(shares, key=shares.__getitem__)
         what, way_out = _WAYS_OUT[largest]
-        refusal = (
+        refusal = Message(
             f"This computation needs {size_text(total)}{' on each worker' * remote}, of which "
-            f"{size_text(shares[largest])} is for {what}, and memory_limit is {size_text(limit)}. {way_out}"
+            f"{size_text(shares[largest])} is for {what}, and ",
+            Parameter("memory_limit"),
+            f" is {size_text(limit)}. ",
+            way_out,
         )
     elif device > device_room:
-        refusal = (
+        refusal = Message(
             f"This computation needs {size_text(device)} on the device, which has {size_text(device_room)} "
-            "to spare. Free some, use smaller chunks=, or choose backend='llvm'."
+            "to spare. ",
+            Remedy.FREE_DEVICE_MEMORY,
         )
     chosen = [(work, split) for work, (split, _) in zip(passes, splits, strict=True)]
     return Plan(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
+from ndfold.errors import Message, Parameter
 from ndfold.ir.dtypes import BOOL, F64, FLOAT8, I64, DType, bounds, is_exact
 from ndfold.ir.functions import isfinite, isinf, isnan, magnitude, maximum, minimum, separation, widened
 from ndfold.ir.node import Expr, Operand, cast, common_dtype, require, where
@@ -148,7 +149,8 @@ def matches(x: Expr, condition: Any, value: Operand | None, eps: float) -> Expr:
     if condition in _TESTS:
         return _TESTS[condition](x)
     if value is None:
-        raise ValueError(f"The condition {condition!r} needs a value to compare with.")
+        needed = Parameter("value", wording="a value")
+        raise ValueError(Message(f"The condition {condition!r} needs ", needed, " to compare with."))
     if x.dtype in FLOAT8:  # rounded to one, the value could become NaN
         x = widened(x)
     family, _, comparison = condition.rpartition("_")

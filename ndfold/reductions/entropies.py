@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from ndfold.errors import Message, Parameter
 from ndfold.ir.dtypes import F64
 from ndfold.ir.functions import (
     equal,
@@ -142,7 +143,11 @@ class CrossEntropy(_Weights):
     def finish(self, state: State) -> Expr:
         peak = cast(state.weights.peak, F64)
         loss = where(isfinite(peak), (peak - state.chosen.logit) + _log_mass(state.weights), np.nan)
-        message = "cross_entropy: a label is no class of the logits. If it marks padding, pass ignore_index=."
+        message = Message(
+            "cross_entropy: a label is no class of the logits. If it marks padding, pass ",
+            Parameter("ignore_index", ""),
+            ".",
+        )
         return require(state.chosen.hits > 0, loss, IndexError, message)
 
 

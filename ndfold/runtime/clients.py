@@ -14,7 +14,7 @@ from typing import Any
 
 from dask.tokenize import normalize_token
 
-from ndfold.errors import ClusterError
+from ndfold.errors import ClusterError, Message, Parameter
 from ndfold.monitoring.progress import progress_bar
 from ndfold.monitoring.summary import Summary
 from ndfold.runtime.limiter import TaskLimiter, shared
@@ -116,8 +116,11 @@ def _warn_if_overcommitted(client: Any) -> None:
     )
     if asked and least and asked > least:
         warnings.warn(
-            f"memory_limit is {size_text(asked)}, but a worker has only {size_text(least)}, so a plan that "
-            "uses it will stall or kill that worker. Leave it unset, or start larger workers.",
+            Message(
+                Parameter("memory_limit"),
+                f" is {size_text(asked)}, but a worker has only {size_text(least)}, so a plan that "
+                "uses it will stall or kill that worker. Leave it unset, or start larger workers.",
+            ),
             stacklevel=1,
         )
 

@@ -15,7 +15,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from ndfold.backends.columns import Columnwise
 from ndfold.backends.protocol import Backend
-from ndfold.errors import MemoryLimitError
+from ndfold.errors import MemoryLimitError, Message, Parameter
 from ndfold.ir.attributes import Load
 from ndfold.ir.indexing import MAX_SIZE, Axes, IndexMap, along
 from ndfold.ir.node import Expr, view
@@ -142,14 +142,17 @@ class SparsePass:
         threads = max(min(threads, self._parts, (limit - fixed - own) // each), 1)
         refusal = None
         if needs.result > self.own_limit:
-            refusal = (
-                f"Reducing this sparse array gives results of {size_text(needs.result)}, and memory_limit "
-                f"is {size_text(self.own_limit)}. Raise the limit, or reduce a slice of it at a time."
+            refusal = Message(
+                f"Reducing this sparse array gives results of {size_text(needs.result)}, and ",
+                Parameter("memory_limit"),
+                f" is {size_text(self.own_limit)}. Raise the limit, or reduce a slice of it at a time.",
             )
         elif fixed + each > limit:
-            refusal = (
+            refusal = Message(
                 f"A task on these sparse arrays needs {size_text(fixed + each)}, of which {size_text(fixed)} "
-                f"is dense operands, and memory_limit is {size_text(limit)}. Raise the limit."
+                "is dense operands, and ",
+                Parameter("memory_limit"),
+                f" is {size_text(limit)}. Raise the limit.",
             )
         return Fit(threads, streams, fixed + threads * each + own, refusal)
 

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ndfold.errors import Message, Parameter
 from ndfold.ir.dtypes import F32, FLOAT8, DType
 from ndfold.ir.indexing import Box, Shape, checked_axis, checked_shape, slowest_first
 from ndfold.storage.pieces import overlaps, tile_shape
@@ -59,7 +60,11 @@ class Seam:
         first = parts[0]
         if not first.shape and not stack:
             raise ValueError(
-                f"{first.label} holds a scalar, which has no axis to join along. Pass stack=True."
+                Message(
+                    f"{first.label} holds a scalar, which has no axis to join along. Pass ",
+                    Parameter("stack", True),
+                    ".",
+                )
             )
         self.axis, self.stack = checked_axis(axis, len(first.shape) + stack), stack
         for part in parts:

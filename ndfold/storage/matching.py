@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Sequence
 
-from ndfold.errors import FormatError
+from ndfold.errors import FormatError, Message, Parameter
 from ndfold.storage.comparing import same_values
 from ndfold.storage.formats import Asked, Detail, Members, dispatch
 from ndfold.storage.formats.units import is_time, text
@@ -196,8 +196,11 @@ def _joined(
     if along in dimensions:
         if is_coordinate and not _is_record(first) and _are_alike(parts):
             raise ValueError(
-                f"{first.label} is the same in every file, so joining along it would repeat it. Pass "
-                "stack=True to join the files along a new axis."
+                Message(
+                    f"{first.label} is the same in every file, so joining along it would repeat it. Pass ",
+                    Parameter("stack", True),
+                    " to join the files along a new axis.",
+                )
             )
         return Variable(parts, dimensions.index(along))
     if dimensions and fixed.isdisjoint(dimensions) and not _are_alike(parts):
@@ -214,7 +217,11 @@ def _check_alike(parts: Sequence[Stored], along: str | None) -> None:
     """These do not lie along the dimension that is joined, so every file must have the same."""
     if (other := next((part for part in parts[1:] if not same_values(parts[0], part)), None)) is not None:
         how = "stacked" if along is None else f"joined along {along!r}"
-        way_out = "Choose another axis, or open them one by one" if other.shape else "Pass stack=True"
+        way_out = Message("Pass ", Parameter("stack", True))
+        if other.shape:
+            way_out = Message("Choose another axis, or open them one by one")
         raise ValueError(
-            f"{other.label} differs from {parts[0].label}, so the files cannot be {how}. {way_out}."
+            Message(
+                f"{other.label} differs from {parts[0].label}, so the files cannot be {how}. ", way_out, "."
+            )
         )

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from ndfold.errors import FormatError
+from ndfold.errors import FormatError, Message, Parameter
 from ndfold.ir.node import Expr, view
 from ndfold.ir.ops import Op
 from ndfold.ir.rearranging import regrouped
@@ -38,8 +38,12 @@ def unrounded(expr: Expr) -> Expr:
         return expr
     exact = opened.exact_values(
         True,
-        f"{opened.stored.label} has integers that were rounded to float64 to mark its missing values, so "
-        "nothing was saved. To save them exactly, open it with decode=False.",
+        Message(
+            f"{opened.stored.label} has integers that were rounded to float64 to mark its missing values, so "
+            "nothing was saved. To save them exactly, open it with ",
+            Parameter("decode", False),
+            ".",
+        ),
     )
     return _regrouped_like(expr, exact)
 

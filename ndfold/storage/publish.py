@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
-from ndfold.errors import SourceChangedError
+from ndfold.errors import Message, Parameter, SourceChangedError
 from ndfold.sizes import size_text
 from ndfold.storage.blobs import Blob, LocalFile, blob_at
 from ndfold.storage.drafts import flush, hidden_beside, locked, temporary_directory, workbench
@@ -65,7 +65,9 @@ def existing(location: Location) -> Blob | None:
 
 
 def already_exists(label: str) -> FileExistsError:
-    return FileExistsError(f"{label} exists. To replace it, pass overwrite=True.")
+    return FileExistsError(
+        Message(f"{label} exists. To replace it, pass ", Parameter("overwrite", True), ".")
+    )
 
 
 def sized(path: str, size: int, label: str) -> LocalFile:

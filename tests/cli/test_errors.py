@@ -1,9 +1,15 @@
 import os
+import pickle
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+import ndfold as nf
+from ndfold.cli.main import main
+from ndfold.cli.messages import message
+from ndfold.errors import Message, Parameter, Remedy
 
 
 @pytest.fixture(autouse=True)
@@ -116,3 +122,37 @@ def test_a_refusal_advises_only_what_the_command_can_do(ndfold, line, advice):
 
 def test_a_path_is_not_taken_for_advice(ndfold):
     assert "name=a/offset=0/chunks=*.npy" in ndfold("describe name=a/offset=0/chunks=*.npy").err
+
+
+@pytest.mark.parametrize(
+    "name", ["pass overwrite=True", "so a name is needed", "memory_limit is with nf.save"]
+)
+def test_a_path_that_reads_like_advice_is_unchanged(capsys, name):
+    np.save(f"{name}.npy", np.arange(3))
+    assert main(["convert", "x.npy", f"{name}.npy"]) == 1
+    assert capsys.readouterr().err == f"ndfold: {name}.npy exists. To replace it, pass --overwrite.\n"
+
+
+def test_an_error_from_a_worker_keeps_its_parameter():
+    loss = nf.cross_entropy(nf.zeros((2, 3)), nf.asarray([0, -1]))
+    with (
+        nf.cluster("laptop", n_workers=1),
+        pytest.raises(IndexError, match=r"pass ignore_index=\.$") as raised,
+    ):
+        loss.compute()
+    assert message(raised.value).endswith("pass --ignore-index.")
+
+
+def test_a_refusal_pickles_with_its_remedy():
+    result = nf.open("wide.npy") + 1
+    with nf.options(memory_limit="32MiB"), pytest.raises(nf.MemoryLimitError) as raised:
+        refusal = result.explain().refusal
+        result.compute()
+    error = pickle.loads(pickle.dumps(raised.value))
+    assert type(refusal) is str and str(error) == refusal
+    assert {Parameter("memory_limit"), Remedy.SAVE_RESULT} < set(error.args[0].parts)
+
+
+@pytest.mark.parametrize("remedy", Remedy)
+def test_each_remedy_has_words_for_the_command_line(remedy):
+    assert not re.search(r"nf\.|[a-z]=|\(", message(ValueError(Message(remedy))))

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ndfold.errors import FormatError
+from ndfold.errors import FormatError, Message, Remedy
 from ndfold.ir.dtypes import F16, NARROW, DType
 from ndfold.ir.indexing import Shape
 from ndfold.storage.location import Location
@@ -93,9 +93,7 @@ class Terms(NamedTuple):
 def check_recordable(dtype: DType, label: str, kind: str) -> None:
     """For a `kind` of file that has only NumPy's own dtypes."""
     if dtype in NARROW - {F16}:
-        raise TypeError(
-            f"{label}: {kind} cannot record the dtype {dtype}. Save x.astype('float32'), or use .safetensors."
-        )
+        raise TypeError(Message(f"{label}: {kind} cannot record the dtype {dtype}. ", Remedy.SAVE_AS_FLOAT32))
 
 
 def json_value(value: Any, owner: str) -> Any:

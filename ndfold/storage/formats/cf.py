@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ndfold.errors import FormatError
+from ndfold.errors import FormatError, Message, Parameter
 from ndfold.ir.dtypes import F32, F64, I64, DType, bounds
 from ndfold.ir.functions import equal
 from ndfold.ir.node import Expr, cast, coerce, require, scalar, where
@@ -35,9 +35,11 @@ ATTRIBUTES = (*DECODING, *UNITS, "dtype", "bounds", "climatology", "coordinates"
 NAT = -(2**63)  # NumPy's missing time, which xarray writes with no attribute to say so
 SEARCHED_TIMES = 2**24  # the most times that are read to see whether one is NaT
 
-_UNFORESEEN_NAT = (
-    f"An array of more than {SEARCHED_TIMES:,} times was opened as integers, and one of them is NaT. Open it "
-    "with decode=False, and give a reduction where=x != -2**63."
+_OPEN_UNDECODED = Message("Open it with ", Parameter("decode", False))
+_UNFORESEEN_NAT = Message(
+    f"An array of more than {SEARCHED_TIMES:,} times was opened as integers, and one of them is NaT. ",
+    _OPEN_UNDECODED,
+    ", and give a reduction where=x != -2**63.",
 )
 _FLOAT_FILL = 9.969209968386869e36
 
@@ -216,7 +218,7 @@ def marks_in(value: Any) -> list[Any]:
 def _declared_marks(stored: Stored, seen_as: DType) -> list[Any]:
     fills, missing = (marks_in(stored.description.attrs.get(key)) for key in MARKS)
     if any(isinstance(fill, str | bytes) for fill in fills):
-        raise FormatError(f"{stored.label}: its _FillValue is not a number. Open it with decode=False.")
+        raise FormatError(Message(f"{stored.label}: its _FillValue is not a number. ", _OPEN_UNDECODED, "."))
     if seen_as == stored.dtype:
         return fills + missing
     # _FillValue names a bit pattern, and missing_value a number.
@@ -271,7 +273,7 @@ def _number(value: Any, key: str, label: str) -> Any:
     flat = np.ravel(value)
     if flat.size != 1 or flat.dtype.kind not in "iuf" or flat.itemsize > 8:
         raise FormatError(
-            f"{label}: its {key} is {value!r:.80}, which is not one number. Open it with decode=False."
+            Message(f"{label}: its {key} is {value!r:.80}, which is not one number. ", _OPEN_UNDECODED, ".")
         )
     return value if np.isscalar(value) else flat[0]
 

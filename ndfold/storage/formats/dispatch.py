@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ndfold.errors import FormatError, SourceChangedError
+from ndfold.errors import FormatError, Message, Parameter, SourceChangedError
 from ndfold.storage.blobs import Blob, blob_at
 from ndfold.storage.formats import Asked, Groups, Members, WantedSparse
 from ndfold.storage.journal import Destination
@@ -166,11 +166,15 @@ def chosen(found: Mapping[str, object], name: str | None, label: str) -> str:
     if name is None and len(usable) == 1:
         return usable[0]
     names = [repr(each) for each in usable[:_LISTED_NAMES]]
-    names += [f"and {len(usable) - len(names):,} more"] * (len(usable) > len(names))
-    problem = f"holds {len(usable):,} arrays, so a name is needed" if usable else "holds no arrays"
+    if len(usable) > len(names):
+        names.append(f"and {len(usable) - len(names):,} more")
+    listing = f" It has: {', '.join(names)}." if names else ""
     if name is not None:
-        problem = f"has no array named {name!r}"
-    raise ValueError(f"{label} {problem}." + f" It has: {', '.join(names)}." * bool(names))
+        raise ValueError(f"{label} has no array named {name!r}.{listing}")
+    if not usable:
+        raise ValueError(f"{label} holds no arrays.")
+    needed = Parameter("name", wording="a name")
+    raise ValueError(Message(f"{label} holds {len(usable):,} arrays, so ", needed, f" is needed.{listing}"))
 
 
 def written_as(location: Location) -> str:

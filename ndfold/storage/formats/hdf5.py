@@ -13,7 +13,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ndfold.errors import FormatError
+from ndfold.errors import FormatError, Message, Parameter
 from ndfold.storage.blobs import Blob, LocalFile
 from ndfold.storage.formats import Asked, Terms, cf, check_recordable, replacing
 from ndfold.storage.formats.dispatch import HDF5_SIGNATURE
@@ -107,8 +107,12 @@ def _only_array(kept: Blob | None, location: Location) -> str:
     found = members(kept, Asked(location)) if kept else {}
     if len(found) > 1:
         raise ValueError(
-            f"{location.label} holds {len(found):,} members, such as {min(found)!r} and {max(found)!r}. "
-            "Say which array to save, by name=."
+            Message(
+                f"{location.label} holds {len(found):,} members, such as {min(found)!r} and {max(found)!r}. "
+                "Say which array to save, by ",
+                Parameter("name", ""),
+                ".",
+            )
         )
     return next((name for name, member in found.items() if isinstance(member, Stored)), UNNAMED)
 
@@ -124,8 +128,11 @@ def _replaced(kept: Blob, arrays: Mapping[str, Wanted], overwrite: bool) -> dict
             taken.append(path)
         elif obstacle:
             raise ValueError(
-                f"{kept.label}: cannot save as {path!r}, because {obstacle}. Use another name, "
-                "or pass replace=True to replace the whole file."
+                Message(
+                    f"{kept.label}: cannot save as {path!r}, because {obstacle}. Use another name, or pass ",
+                    Parameter("replace", True),
+                    " to replace the whole file.",
+                )
             )
     if taken and not overwrite:
         raise already_exists(f"{kept.label}[{taken[0]!r}]")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.errors import FormatError
+from ndfold.errors import FormatError, Message, Parameter
 from ndfold.ir.dtypes import supported
 from ndfold.ir.indexing import checked_shape
 from ndfold.storage.blobs import blob_at
@@ -39,9 +39,14 @@ def array(location: Location, dtype: Any, shape: Any, offset: int | None, order:
     found = checked_shape(lengths, itemsize=stored.itemsize)
     needed = math.prod(found) * stored.itemsize
     if start + needed > blob.size or (needed < held and (inferred or offset is None)):
-        hint = " To read just the start of the file, pass offset=0." * (needed < held and not inferred)
+        hint = Message()
+        if needed < held and not inferred:
+            hint = Message(" To read just the start of the file, pass ", Parameter("offset", 0), ".")
         raise FormatError(
-            f"{location.label}: shape {found} of {stored} takes {needed:,} bytes, "
-            f"and the file holds {held:,} from offset {start:,}.{hint}"
+            Message(
+                f"{location.label}: shape {found} of {stored} takes {needed:,} bytes, "
+                f"and the file holds {held:,} from offset {start:,}.",
+                hint,
+            )
         )
     return Strided.dense(blob, start, found, stored, location.label, fortran=order == "F")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
-from ndfold.errors import SourceChangedError
+from ndfold.errors import Message, Parameter, SourceChangedError
 from ndfold.ir.dtypes import DType
 from ndfold.storage.drafts import locked
 from ndfold.storage.formats import Terms, WantedSparse, check_recordable, replacing
@@ -125,7 +125,13 @@ def _replaced(files: Files, names: list[str], groups: Iterable[str], terms: Term
             continue
         if not node.is_array and not terms.replace:
             raise FileExistsError(
-                f"{label} is a group. Say which array in it to save, by name=, or pass replace=True."
+                Message(
+                    f"{label} is a group. Say which array in it to save, by ",
+                    Parameter("name", ""),
+                    ", or pass ",
+                    Parameter("replace", True),
+                    ".",
+                )
             )
         if not terms.overwrite:
             raise already_exists(label)

@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 
-from ndfold.errors import FormatError
+from ndfold.errors import FormatError, Message, Parameter
 from ndfold.storage.drafts import flush, hidden_beside, locked, workbench
 from ndfold.storage.formats.zarr.coding import described, layout_of
 from ndfold.storage.formats.zarr.files import Files, LocalFiles, RemoteFiles, below, join
@@ -143,7 +143,13 @@ def _check_movable(root: Location, name: str) -> None:
         if os.path.exists(group.path) and os.stat(group.path).st_dev != os.stat(root.path).st_dev:
             raise OSError(f"{group.label} is on another disk. Save each array in it by its full path.")
     if os.path.ismount((place := below(root, name)).path):
-        raise OSError(f"{place.label} is a mount point, which cannot be replaced. Save inside it, by name=.")
+        raise OSError(
+            Message(
+                f"{place.label} is a mount point, which cannot be replaced. Save inside it, by ",
+                Parameter("name", ""),
+                ".",
+            )
+        )
 
 
 def _renamed(folder: str, target: str) -> bool:
