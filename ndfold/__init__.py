@@ -2,9 +2,11 @@
 
 import typing as _typing
 
+import ndfold as _this_package
 from ndfold.api import fft as fft, linalg as linalg
 from ndfold.api.clusters import cluster as cluster
 from ndfold.api.computing import compute as compute, explain as explain
+from ndfold.api.converting import from_dlpack as from_dlpack, map_blocks as map_blocks, to_dask as to_dask
 from ndfold.api.creation import (
     arange as arange,
     asarray as asarray,
@@ -27,7 +29,6 @@ from ndfold.api.cumulative import (
 )
 from ndfold.api.datasets import open_dataset as open_dataset
 from ndfold.api.declaring import Reduction as Reduction, State as State, reduction as reduction
-from ndfold.api.describe import describe as describe
 from ndfold.api.elementwise import (
     abs as abs,
     absolute as absolute,
@@ -126,9 +127,7 @@ from ndfold.api.elementwise import (
 )
 from ndfold.api.files import open as open, open_all as open_all, save as save, store as store
 from ndfold.api.grids import eye as eye, meshgrid as meshgrid, tril as tril, triu as triu
-from ndfold.api.histograms import histogram as histogram
-from ndfold.api.indexing import nonzero as nonzero, take as take
-from ndfold.api.interop import from_dlpack as from_dlpack, map_blocks as map_blocks, to_dask as to_dask
+from ndfold.api.indexing import nonzero as nonzero, take as take, take_along_axis as take_along_axis
 from ndfold.api.losses import cross_entropy as cross_entropy, kl_divergence as kl_divergence
 from ndfold.api.namespace import (
     __array_api_version__ as __array_api_version__,
@@ -159,12 +158,6 @@ from ndfold.api.namespace import (
     uint32 as uint32,
     uint64 as uint64,
 )
-from ndfold.api.order import (
-    median as median,
-    quantile as quantile,
-    take_along_axis as take_along_axis,
-    top_k as top_k,
-)
 from ndfold.api.products import dot as dot, einsum as einsum, matmul as matmul, tensordot as tensordot
 from ndfold.api.rearranging import (
     concat as concat,
@@ -194,13 +187,16 @@ from ndfold.api.reductions import (
     cosine_distance as cosine_distance,
     cosine_similarity as cosine_similarity,
     count_nonzero as count_nonzero,
+    describe as describe,
     entropy as entropy,
     euclidean_distance as euclidean_distance,
     first_index as first_index,
     hamming_distance as hamming_distance,
+    histogram as histogram,
     jaccard_distance as jaccard_distance,
     last_index as last_index,
     log_entropy as log_entropy,
+    log_softmax as log_softmax,
     logsumexp as logsumexp,
     manhattan_distance as manhattan_distance,
     match_condition as match_condition,
@@ -212,6 +208,7 @@ from ndfold.api.reductions import (
     normmax as normmax,
     prod as prod,
     shannon_entropy as shannon_entropy,
+    softmax as softmax,
     softmax_entropy as softmax_entropy,
     std as std,
     sum as sum,
@@ -225,8 +222,14 @@ from ndfold.api.sets import (
     unique_inverse as unique_inverse,
     unique_values as unique_values,
 )
-from ndfold.api.softmax import log_softmax as log_softmax, softmax as softmax
-from ndfold.api.sorting import argsort as argsort, searchsorted as searchsorted, sort as sort
+from ndfold.api.sorting import (
+    argsort as argsort,
+    median as median,
+    quantile as quantile,
+    searchsorted as searchsorted,
+    sort as sort,
+    top_k as top_k,
+)
 from ndfold.api.sparse import (
     coo as coo,
     to_scipy as to_scipy,
@@ -255,8 +258,11 @@ from ndfold.errors import (
     MemoryLimitError as MemoryLimitError,
     SourceChangedError as SourceChangedError,
 )
+from ndfold.numpy_dispatch import functions as _numpy_functions  # noqa: F401 (it fills NumPy's tables)
 from ndfold.settings import options as options
 from ndfold.version import __version__ as __version__
+
+Array._register_namespace(_this_package)
 
 if not _typing.TYPE_CHECKING:  # or type checkers would accept any name
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ndfold.api.namespace import check_device
-from ndfold.array import Array, ArrayLike, expression, holds_arrays, operand, stacked
+from ndfold.array import Array, ArrayLike, expression
+from ndfold.array.base import Chunks, ShapeLike, holds_arrays, operand, stacked
+from ndfold.array.protocols import check_device
 from ndfold.interop import intake
 from ndfold.ir import dtypes
 from ndfold.ir.dtypes import F32, F64, I64, U64
@@ -22,9 +22,6 @@ from ndfold.ir.ops import Op
 from ndfold.storage.memory import InMemory
 from ndfold.storage.sliced import Sliced
 from ndfold.storage.sparse.interchange import is_foreign
-
-Chunks = int | Sequence[int | None] | None
-ShapeLike = int | Sequence[int]
 
 
 def asarray(

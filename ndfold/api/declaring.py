@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.api.reductions import mask_of
 from ndfold.api.tracing import Tile, Value, unwrapped
-from ndfold.array import delivered, expression
+from ndfold.array import Array, expression
+from ndfold.array.base import delivered
+from ndfold.array.reductions import mask_of
 from ndfold.ir import dtypes
 from ndfold.ir.dtypes import DType
 from ndfold.ir.functions import widened
@@ -116,7 +117,7 @@ def reduction(declared: type[Reduction]) -> Callable[..., Any]:
         result = reduced(adapted, exprs, mask_of(exprs, where, skipna), axis, keepdims)
         # Tracing now shows a wrong declaration here, and not at some later compute.
         declaration.traced(result if result.op is Op.REDUCE else result.args[0])
-        return delivered(result, out)
+        return delivered(Array, result, out)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__, function.__module__ = summary, declared.__module__

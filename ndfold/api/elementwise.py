@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from ndfold.api.namespace import check_device
-from ndfold.array import Array, ArrayLike, Result, as_lazy, delivered, expression, method, operand
+from ndfold.api.from_methods import function_of
+from ndfold.array import Array, ArrayLike, as_lazy
+from ndfold.array.base import Out, delivered
+from ndfold.array.elementwise import operands
 from ndfold.ir import dtypes, node
-from ndfold.ir.dtypes import I64, bounds, is_exact
+from ndfold.ir.dtypes import I64, is_exact
 from ndfold.ir.operations import definite, operate
 from ndfold.ir.ops import Op, signature
 
@@ -31,16 +31,11 @@ _DOC = """{summary}
 
 
 class Unary(Protocol):
-    def __call__(self, x: ArrayLike, /, out: Result | None = None) -> Result: ...
+    def __call__(self, x: ArrayLike, /, out: Out | None = None) -> Array | Out: ...
 
 
 class Binary(Protocol):
-    def __call__(self, x: ArrayLike, y: ArrayLike, /, out: Result | None = None) -> Result: ...
-
-
-def operands(out: Any, *given: ArrayLike) -> list[node.Operand]:
-    """With `out`, the work is done at once, so nothing needs copying."""
-    return [operand(x, share=out is not None) for x in given]
+    def __call__(self, x: ArrayLike, y: ArrayLike, /, out: Out | None = None) -> Array | Out: ...
 
 
 def _describe(function: Any, name: str, op: Op, example: tuple[Any, ...], summary: str | None) -> None:
@@ -55,17 +50,17 @@ def _describe(function: Any, name: str, op: Op, example: tuple[Any, ...], summar
 
 
 def _unary(op: Op) -> Unary:
-    def function(x: ArrayLike, /, out: Result | None = None) -> Result:
-        return delivered(operate(op, *operands(out, x)), out)
+    def function(x: ArrayLike, /, out: Out | None = None) -> Array | Out:
+        return delivered(Array, operate(op, *operands(out, x)), out)
 
     _describe(function, op, op, ([1, 2],), None)
     return function
 
 
 def _binary(op: Op, reversed_as: str | None = None) -> Binary:
-    def function(x: ArrayLike, y: ArrayLike, /, out: Result | None = None) -> Result:
+    def function(x: ArrayLike, y: ArrayLike, /, out: Out | None = None) -> Array | Out:
         first, second = (y, x) if reversed_as else (x, y)
-        return delivered(operate(op, *operands(out, first, second)), out)
+        return delivered(Array, operate(op, *operands(out, first, second)), out)
 
     summary = reversed_as and f"Lazy ``numpy.{op}(y, x)``: ND4J's reversed op."
     _describe(function, reversed_as or op, op, ([1, 2], 3), summary)
@@ -154,42 +149,10 @@ acosh, asinh, atanh = arccosh, arcsinh, arctanh
 bitwise_invert, bitwise_left_shift, bitwise_right_shift = invert, left_shift, right_shift
 pow = power
 
-
-@method
-def conj(x: ArrayLike, /, out: Result | None = None) -> Result:
-    """The complex conjugate.
-
-    Examples
-    --------
-    >>> nf.conj([1 + 2j]).compute()
-    array([1.-2.j])
-    """
-    return conjugate(x, out)  # which type checkers would not bind as a method
-
-
-method(conj, "conjugate")
-
-
-@method
-def round(x: ArrayLike, /, decimals: int = 0, out: Result | None = None) -> Result:
-    """`x` rounded to `decimals` places, with halves going to the even neighbour.
-
-    Examples
-    --------
-    >>> nf.round([0.25, 1.5, 2.5]).compute(), nf.round([1250], -2).compute()
-    (array([0., 2., 2.]), array([1200]))
-    """
-    expr, places = definite(*operands(out, x)), operator.index(decimals)
-    if is_exact(expr.dtype) and places >= 0:
-        return delivered(expr, out)
-    if not places:
-        return delivered(operate(Op.RINT, expr), out)
-    with np.errstate(over="ignore"):
-        scale = float(np.float64(10) ** np.abs(places))
-    there, back = (Op.MULTIPLY, Op.DIVIDE) if places > 0 else (Op.DIVIDE, Op.MULTIPLY)
-    parts = [node.real(expr), node.imag(expr)] if expr.dtype.kind == "c" else [expr]
-    parts = [operate(back, operate(Op.RINT, operate(there, part, scale)), scale) for part in parts]
-    return delivered(node.cast(node.from_parts(*(node.cast(p, dtypes.F64) for p in parts)), expr.dtype), out)
+conj = function_of(Array.conj)
+round = function_of(Array.round)
+clip = function_of(Array.clip)
+astype = function_of(Array.astype, as_lazy)
 
 
 def isclose(
@@ -213,7 +176,7 @@ def isclose(
     return close | isnan(a) & isnan(b) if equal_nan else close
 
 
-def copy(x: ArrayLike, /, out: Result | None = None) -> Result:
+def copy(x: ArrayLike, /, out: Out | None = None) -> Array | Out:
     """The same values. With ``out=``, ND4J's Copy.
 
     Examples
@@ -222,10 +185,10 @@ def copy(x: ArrayLike, /, out: Result | None = None) -> Result:
     >>> nf.copy(z[:-1], out=z[1:])
     array([0, 1, 2])
     """
-    return delivered(operands(out, x)[0], out)
+    return delivered(Array, operands(out, x)[0], out)
 
 
-def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, out: Result | None = None) -> Result:
+def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, out: Out | None = None) -> Array | Out:
     """`x` where `condition` holds, and `y` elsewhere.
 
     Examples
@@ -234,26 +197,7 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, out: Result | Non
     array([ 1, -1])
     """
     mask, a, b = operands(out, condition, x, y)
-    return delivered(node.where(definite(mask), a, b, Op.SCALAR), out)
-
-
-@method
-def clip(x: ArrayLike, min: ArrayLike = None, max: ArrayLike = None, out: Result | None = None) -> Result:
-    """`x` held between two bounds, either of which may be None.
-
-    Examples
-    --------
-    >>> nf.clip([1, 5, 9], 2, 6).compute()
-    array([2, 5, 6])
-    """
-    expr = definite(*operands(out, x))
-    low, high = bounds(expr.dtype)
-    # As in NumPy, an integer bound beyond the dtype's range is no bound.
-    if min is not None and not (is_exact(expr.dtype) and type(min) is int and min < low):
-        expr = operate(Op.MAXIMUM, expr, *operands(out, min))
-    if max is not None and not (is_exact(expr.dtype) and type(max) is int and max > high):
-        expr = operate(Op.MINIMUM, expr, *operands(out, max))
-    return delivered(expr, out)
+    return delivered(Array, node.where(definite(mask), a, b, Op.SCALAR), out)
 
 
 def real(x: ArrayLike, /) -> Array:
@@ -276,23 +220,3 @@ def imag(x: ArrayLike, /) -> Array:
     array([2.])
     """
     return as_lazy(x).imag
-
-
-@method
-def astype(
-    x: ArrayLike, dtype: DTypeLike, *, copy: bool = True, casting: Any = "unsafe", device: str | None = None
-) -> Array:
-    """The values converted as by `numpy.ndarray.astype`.
-
-    With ``copy=False``, an array that has the dtype already is returned itself.
-
-    Examples
-    --------
-    >>> nf.astype([1.7, -1.7], "int8").compute()
-    array([ 1, -1], dtype=int8)
-    """
-    check_device(device)
-    given, wanted = as_lazy(x), dtypes.supported(dtype, "astype")
-    if casting != "unsafe" and not np.can_cast(given.dtype, wanted, casting):
-        raise TypeError(f"astype: {given.dtype} does not convert to {wanted} with casting={casting!r}.")
-    return given if given.dtype == wanted and not copy else Array(node.cast(expression(given), wanted))

@@ -17,10 +17,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ndfold.api.creation import arange
-from ndfold.api.delegating import array_of, chunk_bytes, slabs, taken_back
 from ndfold.api.elementwise import where
 from ndfold.api.rearranging import roll
-from ndfold.array import Array, ArrayLike
+from ndfold.array import Array, ArrayLike, array_of
+from ndfold.array.delegating import chunk_bytes, slabs, taken_back
 from ndfold.ir import dtypes
 from ndfold.ir.indexing import checked_axes, checked_axis
 

@@ -17,13 +17,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ndfold.api import numpy_ufuncs, rearranging, reductions, views
-from ndfold.api.delegating import array_of, chunk_bytes, slabs, taken_back
+from ndfold.api import rearranging, reductions, views
 from ndfold.api.elementwise import isfinite, where
 from ndfold.api.products import matmul as matmul, tensordot as tensordot
-from ndfold.api.reductions import Axis
 from ndfold.api.views import matrix_transpose as matrix_transpose
-from ndfold.array import Array, ArrayLike
+from ndfold.array import Array, ArrayLike, Axis, array_of
+from ndfold.array.delegating import chunk_bytes, slabs, taken_back
 from ndfold.interop.dask_import import DaskArray, dask_array
 from ndfold.ir import dtypes
 from ndfold.ir.indexing import checked_axes
@@ -262,7 +261,7 @@ def diagonal(x: ArrayLike, /, *, offset: int = 0) -> Array:
 
 def trace(x: ArrayLike, /, *, offset: int = 0, dtype: Any = None) -> Array:
     """The sum of a diagonal of each matrix in the last two axes."""
-    return rearranging.trace(array_of(x), offset, -2, -1, dtype)
+    return array_of(x).trace(offset, -2, -1, dtype)
 
 
 def outer(x1: ArrayLike, x2: ArrayLike, /) -> Any:
@@ -275,7 +274,10 @@ def outer(x1: ArrayLike, x2: ArrayLike, /) -> Any:
 
 def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Any:
     """Σ conj(x1) · x2 along `axis` of each array, before they are broadcast. It is fused."""
-    return numpy_ufuncs.vecdot(x1, x2, axis)
+    a, b = views.moveaxis(x1, axis, -1), views.moveaxis(x2, axis, -1)
+    if a.shape[-1:] != b.shape[-1:]:
+        raise ValueError(f"vecdot: vectors of shapes {a.shape[-1:]} and {b.shape[-1:]} differ in length.")
+    return reductions.vecdot(a, b)
 
 
 def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from ndfold.api.softmax import log_softmax
 from ndfold.array import Array, ArrayLike, expression
 from ndfold.ir import dtypes
 from ndfold.ir.dtypes import F64, I64
@@ -67,7 +66,7 @@ def kl_divergence(logits_p: ArrayLike, logits_q: ArrayLike, axis: int = -1) -> A
     if dtype.kind == "c":
         raise TypeError(f"kl_divergence is not defined for {dtype}.")
     axis = checked_axis(axis, len(shape))
-    log_p, log_q = (expression(log_softmax(Array(broadcast(cast(x, F64), shape)), axis)) for x in given)
+    log_p, log_q = (expression(Array(broadcast(cast(x, F64), shape)).log_softmax(axis)) for x in given)
     ratio = log_p - log_q
     term = where(equal(ratio, np.inf), np.inf, exp_nonpositive(log_p) * ratio)
     total = reduced(Sum(), [where(equal(log_p, -np.inf), 0.0, term)], None, axis, keepdims=False)

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import builtins
 import math
-import sys
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ndfold.array import Array, ArrayLike, attribute, method
+from ndfold.array import Array, ArrayLike
+from ndfold.array.protocols import API_VERSIONS, DEVICE, check_device
 from ndfold.ir import dtypes
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import MAX_RANK
 
-__array_api_version__ = "2024.12"
-_VERSIONS = ("2021.12", "2022.12", "2023.12", __array_api_version__)
+__array_api_version__ = API_VERSIONS[-1]
 
 e, inf, nan, pi = math.e, math.inf, math.nan, math.pi
 newaxis = None
@@ -42,18 +40,6 @@ _KINDS = {
     "numeric": "iufc",
 }
 Kind = DTypeLike | tuple[DTypeLike, ...]
-
-# Where results arrive. The processor that computes them is chosen for each plan, not for each array.
-DEVICE = "cpu"
-_DLPACK_DEVICE = (1, 0)  # kDLCPU
-
-
-def check_device(device: str | None) -> None:
-    if device not in (None, DEVICE):
-        raise ValueError(
-            f"device must be None or {DEVICE!r}, not {device!r}. "
-            "To compute on a GPU, use nf.options(backend='cuda')."
-        )
 
 
 def _dtype_of(x: Any) -> Any:
@@ -168,43 +154,3 @@ class Info:
 def __array_namespace_info__() -> Info:
     """The namespace's capabilities, devices and dtypes."""
     return Info()
-
-
-@method
-def __array_namespace__(x: Array, /, *, api_version: str | None = None) -> ModuleType:
-    if api_version not in (None, *_VERSIONS):
-        raise ValueError(f"api_version must be None or one of {', '.join(_VERSIONS)}, not {api_version!r}.")
-    return sys.modules["ndfold"]
-
-
-@method
-def to_device(x: Array, device: str, /, *, stream: None = None) -> Array:
-    """The array itself, since there is one device."""
-    check_device(device)
-    if stream is not None:
-        raise ValueError(f"stream must be None on device {DEVICE!r}, not {stream!r}.")
-    return x
-
-
-@method
-def __dlpack__(
-    x: Array,
-    /,
-    *,
-    stream: None = None,
-    max_version: tuple[int, int] | None = None,
-    dl_device: tuple[int, int] | None = None,
-    copy: builtins.bool | None = None,
-) -> Any:
-    """Compute the array, and hand over the result."""
-    if copy is False:
-        raise BufferError("A lazy array has no memory to share. Leave out copy=False, and it is computed.")
-    return np.asarray(x).__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
-
-
-@method
-def __dlpack_device__(x: Array, /) -> tuple[int, int]:
-    return _DLPACK_DEVICE
-
-
-attribute("device", lambda _: DEVICE)

@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ndfold.api.creation import ShapeLike, full
-from ndfold.api.views import Axes, broadcast_to, expand_dims, moveaxis, sliced
-from ndfold.array import Array, ArrayLike, as_lazy, expression, method
-from ndfold.array.bindings import Reshaped
+from ndfold.api.creation import full
+from ndfold.api.from_methods import function_of
+from ndfold.api.views import broadcast_to
+from ndfold.array import Array, ArrayLike, as_lazy, expression
+from ndfold.array.base import Axes, ShapeLike
+from ndfold.array.reshaping import repeated_along
+from ndfold.array.views import expand_dims, sliced
 from ndfold.interop.intake import numpy_array
 from ndfold.ir import rearranging
-from ndfold.ir.indexing import Shape, checked_axis, checked_shape
+from ndfold.ir.indexing import checked_axis, checked_shape
 from ndfold.ir.node import cast, common_dtype
 
-
-def _resolved(shape: ShapeLike, x: Array) -> Shape:
-    """`shape`, with the length that its -1 stands for."""
-    given = list(shape) if np.iterable(shape) else [shape]
-    unknown = [k for k, n in enumerate(given) if isinstance(n, int | np.integer) and n == -1]
-    lengths = list(checked_shape([1 if k in unknown else n for k, n in enumerate(given)], "reshape"))
-    if len(unknown) == 1 and 0 not in lengths:
-        lengths[unknown.pop()] = x.size // math.prod(lengths)
-    if unknown or math.prod(lengths) != x.size:
-        raise ValueError(f"Cannot reshape the {x.size:,} elements of shape {x.shape} into {shape}.")
-    return tuple(lengths)
+ravel = function_of(Array.ravel, as_lazy)
+repeat = function_of(Array.repeat, as_lazy)
+diagonal = function_of(Array.diagonal, as_lazy)
 
 
 def reshape(x: ArrayLike, /, shape: ShapeLike, order: str = "C", *, copy: bool | None = None) -> Array:
@@ -49,48 +43,7 @@ def reshape(x: ArrayLike, /, shape: ShapeLike, order: str = "C", *, copy: bool |
     >>> nf.reshape(nf.arange(6), (-1, 3)).compute().tolist()
     [[0, 1, 2], [3, 4, 5]]
     """
-    given = as_lazy(x)
-    wanted = _resolved(shape, given)
-    if order == "F":
-        return reshape(given.T, wanted[::-1], copy=copy).T
-    if order != "C":
-        raise ValueError(f"order must be 'C' or 'F', not {order!r}: a lazy array has no layout to keep.")
-    if wanted == given.shape:
-        return given.copy() if copy else given[...]
-    strides = None if copy else given._binding.reshaped_strides(wanted)
-    if strides is None:
-        if copy is False:
-            raise ValueError(f"This view of shape {given.shape} has no view of shape {wanted}. Allow a copy.")
-        return Array(rearranging.reshape(expression(given), wanted))
-    return Array(Reshaped(given._binding, wanted, strides))
-
-
-def reshape_method(x: Array, /, *shape: Any, order: str = "C", copy: bool | None = None) -> Array:
-    """The same elements in a new shape, given as a tuple or as lengths. See `ndfold.reshape`."""
-    return reshape(x, shape[0] if len(shape) == 1 else shape, order, copy=copy)
-
-
-method(reshape_method, "reshape")
-
-
-@method
-def ravel(x: ArrayLike, /, order: str = "C") -> Array:
-    """The elements along one axis.
-
-    Examples
-    --------
-    >>> nf.ravel([[1, 2], [3, 4]], order="F").compute()
-    array([1, 3, 2, 4])
-    """
-    given = as_lazy(x)
-    strides = (given.T if order == "F" else given)._binding.reshaped_strides((given.size,))
-    return reshape(given, -1, order, copy=(given.size > 1 and strides != (1,)) or None)  # as NumPy does
-
-
-@method
-def flatten(x: Array, /, order: str = "C") -> Array:
-    """The elements along one axis, as an array that is no view."""
-    return reshape(x, -1, order, copy=True)
+    return as_lazy(x).reshape(shape, order=order, copy=copy)
 
 
 def together(arrays: Iterable[ArrayLike], owner: str) -> list[Array]:
@@ -154,16 +107,6 @@ def roll(x: ArrayLike, /, shift: Axes, axis: Axes | None = None) -> Array:
     return rolled
 
 
-def _stretched(x: Array, axis: int, times: int, inner: bool) -> Array:
-    """`x` repeated along `axis`: each element in turn if `inner`, and otherwise the whole."""
-    if times == 1:
-        return x.copy()
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    pair = (x.shape[axis], times) if inner else (times, x.shape[axis])
-    repeated = broadcast_to(expand_dims(x, axis + inner), (*before, *pair, *after))
-    return reshape(repeated, (*before, math.prod(pair), *after), copy=True)
-
-
 def tile(x: ArrayLike, repetitions: ShapeLike, /) -> Array:
     """`x` laid end to end, a number of times for each of the last axes.
 
@@ -175,31 +118,8 @@ def tile(x: ArrayLike, repetitions: ShapeLike, /) -> Array:
     tiled, counts = as_lazy(x), checked_shape(repetitions, "repetitions")
     tiled = expand_dims(tiled, range(len(counts) - tiled.ndim)).copy()
     for axis, times in enumerate(counts, tiled.ndim - len(counts)):
-        tiled = _stretched(tiled, axis, times, inner=False)
+        tiled = repeated_along(tiled, axis, times, inner=False)
     return tiled
-
-
-@method
-def repeat(x: ArrayLike, repeats: ArrayLike, axis: int | None = None) -> Array:
-    """Each element along `axis`, or of the flat array, a number of times.
-
-    `repeats` is one count, or one for each position. A lazy one is computed now, for the shape.
-
-    Examples
-    --------
-    >>> nf.repeat([1, 2], 2).compute(), nf.repeat([1, 2], [0, 3]).compute()
-    (array([1, 1, 2, 2]), array([2, 2, 2]))
-    """
-    given = as_lazy(x).ravel() if axis is None else as_lazy(x)
-    along, counts = checked_axis(0 if axis is None else axis, given.ndim), numpy_array(repeats, "repeats")
-    length = given.shape[along]
-    if counts.size and counts.dtype.kind not in "biu":
-        raise TypeError(f"repeats must be integers, not {counts.dtype}.")
-    if counts.shape not in ((), (1,), (length,)) or (counts < 0).any():
-        raise ValueError(f"repeats must be one count or {length:,} of them, and none negative.")
-    if counts.size == 1:
-        return _stretched(given, along, int(counts.item()), inner=True)
-    return Array(rearranging.take(expression(given), np.arange(length).repeat(counts.astype(np.intp)), along))
 
 
 def diff(
@@ -267,23 +187,3 @@ def pad(
             raise ValueError(f"pad: axis {axis} is empty, so it has nothing to repeat. Use mode='constant'.")
         padded = concat([ends[0], padded, ends[1]], axis)
     return padded
-
-
-@method
-def diagonal(x: ArrayLike, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
-    """The elements ``[i, i + offset]`` of two axes, along a new last axis.
-
-    Examples
-    --------
-    >>> nf.diagonal([[1, 2], [3, 4]]).compute()
-    array([1, 4])
-    """
-    matrices = moveaxis(x, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
-    n = min(matrices.shape[-2:])
-    return reshape(matrices[..., :n, :n], (*matrices.shape[:-2], n * n))[..., :: n + 1].copy()
-
-
-@method
-def trace(x: Array, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Array:
-    """The sum of a `diagonal`."""
-    return diagonal(x, offset, axis1, axis2).sum(-1, dtype=dtype)

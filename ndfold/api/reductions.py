@@ -1,287 +1,56 @@
-"""Each reduction as a function and a method. There is one signature for each kind of argument."""
+"""Each reduction as a function."""
 
-from __future__ import annotations
-
-import inspect
 from collections.abc import Callable
-from numbers import Real
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
-import numpy as np
-from numpy.typing import DTypeLike
+from ndfold.api.from_methods import function_of, shared
+from ndfold.array import Array
+from ndfold.array.reductions import Reductions
 
-from ndfold.array import Array, ArrayLike, Result, delivered, expression, method, operand
-from ndfold.ir.dtypes import C128, F64, bounds, is_exact, supported
-from ndfold.ir.node import Expr, Operand, broadcast, cast, coerce, common_dtype, require, scalar
-from ndfold.ir.ops import Op
-from ndfold.reductions import conditions, entropies, extremes, moments, pairs, sums
-from ndfold.reductions.apply import included, reduced
-from ndfold.reductions.declaration import Reduction
-from ndfold.reductions.queries import cosine_with_query
+bias = function_of(Array.bias)
+sum = function_of(Array.sum)
+prod = function_of(Array.prod)
+mean = function_of(Array.mean)
+absmean = function_of(Array.absmean)
+abssum = function_of(Array.abssum)
+norm1 = function_of(Array.norm1)
+norm2 = function_of(Array.norm2)
+min = function_of(Array.min)
+max = function_of(Array.max)
+absmin = function_of(Array.absmin)
+absmax = function_of(Array.absmax)
+normmax = function_of(Array.normmax)
+argmin = function_of(Array.argmin)
+argmax = function_of(Array.argmax)
+argabsmin = function_of(Array.argabsmin)
+argabsmax = function_of(Array.argabsmax)
+var = function_of(Array.var)
+std = function_of(Array.std)
+logsumexp = function_of(Array.logsumexp)
+softmax_entropy = function_of(Array.softmax_entropy)
+entropy = function_of(Array.entropy)
+shannon_entropy = function_of(Array.shannon_entropy)
+log_entropy = function_of(Array.log_entropy)
+any = function_of(Array.any)
+all = function_of(Array.all)
+count_nonzero = function_of(Array.count_nonzero)
+match_condition = function_of(Array.match_condition)
+first_index = function_of(Array.first_index)
+last_index = function_of(Array.last_index)
+vecdot = function_of(Array.vecdot)
+euclidean_distance = function_of(Array.euclidean_distance)
+manhattan_distance = function_of(Array.manhattan_distance)
+cosine_similarity = function_of(Array.cosine_similarity)
+cosine_distance = function_of(Array.cosine_distance)
+jaccard_distance = function_of(Array.jaccard_distance)
+hamming_distance = function_of(Array.hamming_distance)
 
-Axis = int | tuple[int, ...] | None
-D = TypeVar("D", bound=type[Reduction])
-P = ParamSpec("P")
-
-# Every public reduction by name.
-REDUCTIONS: dict[str, Callable[..., Any]] = {}
-
-_PARAMETERS = {
-    "x": "x : array_like",
-    "y": "y : array_like\n    Broadcast with `x`.",
-    "condition": "condition : str or int\n    A name, or ND4J's mode 0 to 15: "
-    + ", ".join(conditions.CONDITIONS)
-    + ".",
-    "value": "value : array_like, optional\n    What the condition compares with.",
-    "eps": "eps : float\n    The absolute tolerance of eps_eq and eps_ne.",
-    "mean": "mean : array_like, optional\n    Broadcast to `x`. By default, the mean of each slice.",
-    "axis": "axis : None, int or tuple of int\n    The axes to reduce. None is all of them.",
-    "ddof": "ddof : float\n    Taken from the count before dividing.",
-    "correction": "correction : float, optional\n    The Array API's name for `ddof`.",
-    "dtype": "dtype : dtype, optional\n    Convert the values to this first, and the result last.",
-    "normalize": "normalize : bool\n    Scale each slice to sum to 1, in the same pass.",
-    "keepdims": "keepdims : bool\n    Keep the reduced axes, with length 1.",
-    "where": "where : array_like of bool, optional\n    Which elements count.",
-    "skipna": "skipna : bool\n    Leave out NaN, which otherwise propagates.",
-    "out": "out : numpy.ndarray, optional\n    Compute now, into this array, and return it.",
+# The functions above, by name.
+REDUCTIONS: dict[str, Callable[..., Any]] = {
+    name: globals()[name] for name in vars(Reductions) if not name.startswith("_")
 }
 
-
-def _published(
-    family: Callable[Concatenate[D, P], Result], declaration: D, name: str | None = None
-) -> Callable[P, Result]:
-    """A family's function for one declaration: named, documented from it, and a method."""
-
-    def function(*args: P.args, **kwargs: P.kwargs) -> Result:
-        try:
-            bound = signature.bind(*args, **kwargs)
-        except TypeError as error:  # Python's own message would name the family
-            raise TypeError(f"{function.__name__}(): {error}.") from None
-        if kwargs.get("out") is None:
-            return family(declaration, *args, **kwargs)
-        for name in bound.arguments.keys() & {"x", "y", "where"}:  # the work is done at once
-            if isinstance(given := bound.arguments[name], np.ndarray):
-                bound.arguments[name] = Array(expression(given, name, share=True))
-        return family(declaration, *bound.args, **bound.kwargs)
-
-    whole = inspect.signature(family)
-    signature = whole.replace(parameters=list(whole.parameters.values())[1:])
-    function.__signature__ = signature  # type: ignore[attr-defined]
-    function.__name__ = function.__qualname__ = name or declaration.name
-    summary, example = inspect.cleandoc(declaration.__doc__ or "").split("\n\n")
-    parameters = "\n".join(_PARAMETERS[each] for each in signature.parameters)
-    function.__doc__ = f"{summary}\n\nParameters\n----------\n{parameters}\n\nExamples\n--------\n{example}\n"
-    REDUCTIONS[function.__name__] = function
-    return method(function)
-
-
-def mask_of(inputs: list[Expr], where: ArrayLike, skipna: bool) -> Expr | None:
-    return included(inputs, None if where is None or where is True else expression(where, "where"), skipna)
-
-
-def _apply(
-    reduction: Reduction, inputs: list[Expr], axis: Axis, keepdims: bool, where: ArrayLike, skipna: bool
-) -> Expr:
-    return reduced(reduction, inputs, mask_of(inputs, where, skipna), axis, keepdims)
-
-
-def _apply_in(
-    dtype: DTypeLike | None,
-    reduction: Reduction,
-    x: Expr,
-    axis: Axis,
-    keepdims: bool,
-    where: ArrayLike,
-    skipna: bool,
-) -> Expr:
-    if dtype is None:
-        return _apply(reduction, [x], axis, keepdims, where, skipna)
-    wanted = supported(dtype, reduction.name)
-    # The variance of complex values is real, and needs both parts.
-    values = x if x.dtype.kind == "c" and isinstance(reduction, moments.Var) else cast(x, wanted)
-    result = reduced(reduction, [values], mask_of([x], where, skipna), axis, keepdims)
-    if result.dtype.kind in "iu" and wanted.kind in "iu" and wanted != result.dtype:
-        low, high = (scalar(end, result.dtype) for end in bounds(wanted))
-        message = f"The {reduction.name} does not fit in {wanted}. Give a wider dtype."
-        result = require((low <= result) & (result <= high), result, OverflowError, message)
-    return cast(result, wanted)
-
-
-def _plain(
-    declaration: type[Reduction],
-    x: ArrayLike,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    where: ArrayLike = None,
-    skipna: bool = False,
-    out: Result | None = None,
-) -> Result:
-    return delivered(_apply(declaration(), [expression(x)], axis, keepdims, where, skipna), out)
-
-
-def _typed(
-    declaration: type[Reduction],
-    x: ArrayLike,
-    axis: Axis = None,
-    dtype: DTypeLike | None = None,
-    *,
-    keepdims: bool = False,
-    where: ArrayLike = None,
-    skipna: bool = False,
-    out: Result | None = None,
-) -> Result:
-    return delivered(_apply_in(dtype, declaration(), expression(x), axis, keepdims, where, skipna), out)
-
-
-def _spread(
-    declaration: type[moments.Var],
-    x: ArrayLike,
-    axis: Axis = None,
-    dtype: DTypeLike | None = None,
-    *,
-    ddof: float = 0,
-    correction: float | None = None,
-    keepdims: bool = False,
-    where: ArrayLike = None,
-    skipna: bool = False,
-    out: Result | None = None,
-) -> Result:
-    if correction is not None and ddof:
-        raise ValueError("ddof and correction are two names for one thing. Give only one.")
-    ddof = ddof if correction is None else correction
-    if not isinstance(ddof, Real):
-        raise TypeError(f"ddof must be a number, not {ddof!r}.")
-    reduction = declaration(float(ddof))
-    return delivered(_apply_in(dtype, reduction, expression(x), axis, keepdims, where, skipna), out)
-
-
-def _entropy(
-    declaration: type[entropies.Entropy],
-    x: ArrayLike,
-    axis: Axis = None,
-    *,
-    normalize: bool = False,
-    keepdims: bool = False,
-    where: ArrayLike = None,
-    skipna: bool = False,
-    out: Result | None = None,
-) -> Result:
-    reduction = declaration(bool(normalize))
-    return delivered(_apply(reduction, [expression(x)], axis, keepdims, where, skipna), out)
-
-
-def _conditional(
-    declaration: type[Reduction],
-    x: ArrayLike,
-    condition: str | int,
-    value: ArrayLike = None,
-    eps: float = 1e-5,
-    *,
-    axis: Axis = None,
-    keepdims: bool = False,
-    where: ArrayLike = None,
-    skipna: bool = False,
-    out: Result | None = None,
-) -> Result:
-    data = expression(x)
-    met = conditions.matches(data, condition, None if value is None else operand(value, "value"), float(eps))
-    mask = mask_of([broadcast(data, met.shape)], where, skipna)
-    return delivered(reduced(declaration(), [met], mask, axis, keepdims), out)
-
-
-def _pair(
-    declaration: type[Reduction],
-    x: ArrayLike,
-    y: ArrayLike,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    where: ArrayLike = None,
-    skipna: bool = False,
-    out: Result | None = None,
-) -> Result:
-    given: list[Operand] = [operand(x), operand(y, "y")]
-    inputs = [coerce(each, common_dtype(*given), Op.SCALAR) for each in given]
-    sparse, other = sorted(inputs, key=lambda each: not each.sparse)
-    is_query = sparse.sparse and other.shape != sparse.shape and sparse.dtype.kind != "c"
-    if is_query and issubclass(declaration, pairs.CosineSimilarity) and where is None and not skipna:
-        similarity = cosine_with_query(sparse, other, axis, keepdims)
-        result = 1 - similarity if declaration is pairs.CosineDistance else similarity
-        return delivered(cast(result, declaration().result_dtype(sparse.dtype)), out)
-    return delivered(_apply(declaration(), inputs, axis, keepdims, where, skipna), out)
-
-
-def _pair_of_vectors(
-    declaration: type[Reduction],
-    x: ArrayLike,
-    y: ArrayLike,
-    axis: Axis = -1,
-    *,
-    keepdims: bool = False,
-    where: ArrayLike = None,
-    skipna: bool = False,
-    out: Result | None = None,
-) -> Result:
-    return _pair(declaration, x, y, axis, keepdims=keepdims, where=where, skipna=skipna, out=out)
-
-
-def _centred(
-    declaration: type[Reduction],
-    x: ArrayLike,
-    mean: ArrayLike = None,
-    *,
-    axis: Axis = None,
-    keepdims: bool = False,
-    where: ArrayLike = None,
-    skipna: bool = False,
-    out: Result | None = None,
-) -> Result:
-    inputs = [expression(x)]
-    if mean is not None:
-        centre, is_complex = expression(mean, "mean"), inputs[0].dtype.kind == "c"
-        if centre.dtype.kind == "c" and not is_complex:
-            raise TypeError(f"bias: the mean of {inputs[0].dtype} values cannot be complex.")
-        if is_complex or not is_exact(centre.dtype):
-            centre = cast(centre, C128 if is_complex else F64)
-        inputs.append(broadcast(centre, inputs[0].shape))
-    return delivered(_apply(declaration(), inputs, axis, keepdims, where, skipna), out)
-
-
-bias = _published(_centred, sums.Bias)
-sum = _published(_typed, sums.Sum)
-prod = _published(_typed, sums.Prod)
-mean = _published(_typed, sums.Mean)
-absmean = _published(_plain, sums.AbsMean)
-abssum = _published(_plain, sums.AbsSum)
-norm1 = _published(_plain, sums.AbsSum, "norm1")
-norm2 = _published(_plain, sums.Norm2)
-min = _published(_plain, extremes.Min)
-max = _published(_plain, extremes.Max)
-absmin = _published(_plain, extremes.AbsMin)
-absmax = _published(_plain, extremes.AbsMax)
-normmax = _published(_plain, extremes.AbsMax, "normmax")
-argmin = _published(_plain, extremes.ArgMin)
-argmax = _published(_plain, extremes.ArgMax)
-argabsmin = _published(_plain, extremes.ArgAbsMin)
-argabsmax = _published(_plain, extremes.ArgAbsMax)
-var = _published(_spread, moments.Var)
-std = _published(_spread, moments.Std)
-logsumexp = _published(_plain, entropies.LogSumExp)
-softmax_entropy = _published(_plain, entropies.SoftmaxEntropy)
-entropy = _published(_entropy, entropies.Entropy)
-shannon_entropy = _published(_entropy, entropies.ShannonEntropy)
-log_entropy = _published(_entropy, entropies.LogEntropy)
-any = _published(_plain, conditions.AnyTrue)
-all = _published(_plain, conditions.AllTrue)
-count_nonzero = _published(_plain, conditions.CountNonzero)
-match_condition = _published(_conditional, conditions.MatchCondition)
-first_index = _published(_conditional, conditions.FirstIndex)
-last_index = _published(_conditional, conditions.LastIndex)
-vecdot = _published(_pair_of_vectors, pairs.VecDot)
-euclidean_distance = _published(_pair, pairs.EuclideanDistance)
-manhattan_distance = _published(_pair, pairs.ManhattanDistance)
-cosine_similarity = _published(_pair, pairs.CosineSimilarity)
-cosine_distance = _published(_pair, pairs.CosineDistance)
-jaccard_distance = _published(_pair, pairs.JaccardDistance)
-hamming_distance = _published(_pair, pairs.HammingDistance)
+softmax = function_of(Array.softmax)
+log_softmax = function_of(Array.log_softmax)
+histogram = function_of(Array.histogram)
+describe = function_of(Array.describe, shared)

@@ -10,14 +10,10 @@ import numpy as np
 from dask.delayed import delayed
 from numpy.typing import NDArray
 
-from ndfold.api.delegating import (
-    array_of,
-    flattened,
-    in_dask,
-    taken_back,
-)
-from ndfold.api.sorting import comparable
-from ndfold.array import Array, ArrayLike, as_lazy, expression
+from ndfold.api.converting import in_dask
+from ndfold.array import Array, ArrayLike, array_of, as_lazy, expression
+from ndfold.array.delegating import flattened, taken_back
+from ndfold.array.sorting import comparable
 from ndfold.errors import ImplicitComputeError, MemoryLimitError, Message, Parameter
 from ndfold.execution.computation import keep_values
 from ndfold.ir.dtypes import I64

@@ -1,24 +1,16 @@
-"""Sorting and searching: NumPy's algorithms on dask.array's chunks."""
+"""Sorting, searching and order statistics."""
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any, Literal
+from ndfold.api.from_methods import function_of
+from ndfold.array import Array, ArrayLike, array_of
+from ndfold.array.sorting import sorted_along
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ndfold.api.delegating import array_of, chunk_bytes, chunked, slabs, taken_back
-from ndfold.array import Array, ArrayLike, method
-from ndfold.interop.dask_import import dask_array
-from ndfold.ir.dtypes import F32, I64, NARROW
-from ndfold.ir.indexing import checked_axis
-
-
-def comparable(x: ArrayLike) -> Array:
-    """NumPy does not know where NaN goes among the narrow floats that it lacks."""
-    array = array_of(x)
-    return array.astype(F32) if array.dtype in NARROW else array
+argsort = function_of(Array.argsort)
+searchsorted = function_of(Array.searchsorted, first="x1")
+quantile = function_of(Array.quantile)
+median = function_of(Array.median)
+top_k = function_of(Array.top_k)
 
 
 def sort(x: ArrayLike, /, *, axis: int | None = -1, descending: bool = False, stable: bool = True) -> Array:
@@ -33,73 +25,4 @@ def sort(x: ArrayLike, /, *, axis: int | None = -1, descending: bool = False, st
            [2, 1]])
     """
     array = array_of(x)
-    return _ordered("sort", array, axis, descending, stable).astype(array.dtype)
-
-
-@method
-def argsort(
-    x: ArrayLike, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
-) -> Array:
-    """The positions that sort along an axis or, with None, flat. If `stable`, equal values keep their order.
-
-    Examples
-    --------
-    >>> nf.argsort([5, 7, 5], descending=True).compute()
-    array([1, 0, 2])
-    """
-    return _ordered("argsort", x, axis, descending, stable)
-
-
-def _ordered(name: str, x: ArrayLike, axis: int | None, descending: bool, stable: bool) -> Array:
-    array = comparable(x)
-    if axis is None:
-        array, axis = array.ravel(), 0
-    axis, dtype = checked_axis(axis, array.ndim), array.dtype if name == "sort" else I64
-    given = slabs(name, array, [axis], dtype.itemsize / array.dtype.itemsize)
-    each = partial(_order, positions=name == "argsort", axis=axis, descending=descending, stable=stable)
-    result = given.map_blocks(each, meta=np.empty((0,) * array.ndim, dtype), token=name)
-    return taken_back(name, result, [array], chunk_bytes(given, result))
-
-
-def _order(values: NDArray[Any], positions: bool, axis: int, descending: bool, stable: bool) -> NDArray[Any]:
-    # Reversing both before and after keeps equal values in their order.
-    values = np.flip(values, axis) if descending else values
-    if positions:
-        found = np.argsort(values, axis, stable=stable)
-        return np.flip(values.shape[axis] - 1 - found, axis) if descending else found
-    # A stable sort is far slower, and only zeros of both signs can show the difference.
-    mixed = values.dtype.kind == "c" or (values.dtype.kind == "f" and np.signbit(values[values == 0]).any())
-    found = np.sort(values, axis, stable=bool(stable and mixed))
-    return np.flip(found, axis) if descending else found
-
-
-@method
-def searchsorted(
-    x1: ArrayLike, x2: ArrayLike, /, side: Literal["left", "right"] = "left", sorter: ArrayLike = None
-) -> Array:
-    """Where each value of `x2` belongs in the sorted vector `x1`.
-
-    `sorter` gives the positions that sort `x1`, which must then fit in memory.
-
-    Examples
-    --------
-    >>> nf.searchsorted([1, 3, 3, 8], [3, 9], side="right").compute()
-    array([3, 4])
-    """
-    sequence, values = comparable(x1), comparable(x2)
-    if sequence.ndim != 1:
-        raise ValueError(f"searchsorted looks in a vector, not in shape {sequence.shape}.")
-    if side not in ("left", "right"):
-        raise ValueError(f"side must be 'left' or 'right', not {side!r}.")
-    if not sequence.size or not values.size:
-        return array_of(np.broadcast_to(np.int64(0), values.shape))
-    if sorter is None:
-        ordered = chunked(sequence)
-    else:
-        order = array_of(sorter, "sorter")
-        if order.shape != sequence.shape or order.dtype.kind not in "iu":
-            raise ValueError(f"sorter must be {sequence.size} integers, not {order!r}.")
-        wholes = (slabs("searchsorted", each, [0]) for each in (sequence, order.astype(I64)))
-        ordered = dask_array().map_blocks(np.take, *wholes, meta=np.empty(0, sequence.dtype))
-    found = dask_array().searchsorted(ordered, chunked(values)[None], side)[0]
-    return taken_back("searchsorted", found.astype(I64), [sequence, values])
+    return sorted_along("sort", array, axis, descending, stable).astype(array.dtype)

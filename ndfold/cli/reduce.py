@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 import ndfold as nf
-from ndfold.api.reductions import REDUCTIONS, Axis
+from ndfold.api.reductions import REDUCTIONS
+from ndfold.array import Axis
 from ndfold.cli import files
 from ndfold.cli.arguments import Parser, add_settings, axes, check_axes, fractions, number
 from ndfold.cli.messages import in_flags, worded_as

@@ -14,7 +14,7 @@ import xarray as xr
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
-from ndfold.api import numpy_functions
+from ndfold.array.protocols import NUMPY_FUNCTIONS
 
 LARGE = 2**24 + 8  # bytes
 
@@ -74,7 +74,7 @@ def functions():
         for name in sorted(set(getattr(module, "__all__", vars(module))) - OTHERS):
             if inspect.isfunction(found := getattr(module, name)):
                 yield pytest.param(found, id=f"{module.__name__}.{name}")
-    for found in numpy_functions.FUNCTIONS:
+    for found in NUMPY_FUNCTIONS:
         yield pytest.param(found, id=f"{found.__module__}.{found.__name__}")
 
 

@@ -4,6 +4,7 @@ import ast
 import inspect
 import operator
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -118,23 +119,30 @@ def test_scipy_stays_lazy():
     subprocess.run([sys.executable, "-c", SCIPY], env=variables, cwd=PACKAGE.parent, check=True)
 
 
-def test_type_checkers_see_each_method_as_the_function_that_it_is():
-    stub = {}
-    exec((PACKAGE / "_methods.pyi").read_text(), stub)
-    declared = {name: value for name, value in vars(stub["Methods"]).items() if name not in vars(object)}
-    [body] = [n for n in ast.parse(inspect.getsource(nf.Array)).body if isinstance(n, ast.ClassDef)]
-    written = {getattr(n, "name", None) or getattr(n, "id", None) for n in ast.walk(body)}
-    added = {name for name in vars(nf.Array) if name not in written and name[0] != "_"}
-    assert added <= set(declared), "declare these in ndfold/_methods.pyi"
-    for name, function in declared.items():
-        if inspect.isfunction(function):
-            assert getattr(nf.Array, name) is function
-        elif isinstance(function, property):
-            assert isinstance(getattr(nf.Array, name), property)
+METHODS = [name for name, _ in inspect.getmembers(nf.Array, inspect.isfunction) if name[0] != "_"]
+OWN_SIGNATURES = {"compute", "copy", "explain", "map_blocks", "reshape", "transpose"}
+
+
+def test_every_method_is_written_in_a_class_body():
+    for mixin in nf.Array.__mro__[:-1]:
+        [body] = ast.parse(inspect.getsource(mixin)).body
+        written = {getattr(n, "name", None) or getattr(n, "id", None) for n in ast.walk(body)}
+        assert {name for name in vars(mixin) if name[0] != "_"} <= written
+    assert not hasattr(nf.ones(2), "__dict__")
     assert (PACKAGE / "py.typed").exists()
+
+
+@pytest.mark.parametrize("name", sorted(set(METHODS) & set(vars(nf)) - OWN_SIGNATURES))
+def test_a_function_takes_the_arguments_of_its_method(name):
+    function, method = getattr(nf, name), getattr(nf.Array, name)
+    ours, theirs = (list(inspect.signature(each).parameters.values()) for each in (function, method))
+    assert ours[0].name in ("x", "x1")
+    assert ours[1:] == theirs[1:]
+    for each in (method,) if name == "conjugate" else (function, method):
+        assert pickle.loads(pickle.dumps(each)) is each
 
 
 def test_editors_see_the_signature_of_a_reduction():
     signature = inspect.signature(nf.ones(2).std)
     assert " ".join(signature.parameters) == "axis dtype ddof correction keepdims where skipna out"
-    assert signature.return_annotation == "Result"
+    assert signature.return_annotation == "Array | Out"

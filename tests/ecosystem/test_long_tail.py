@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ndfold as nf
-from ndfold.api.long_tail import NUMPY_FUNCTIONS
+from ndfold.numpy_dispatch.long_tail import DELEGATED
 
 RNG = np.random.default_rng(0)
 TIES = RNG.choice([-2.0, -0.0, 0.0, 1.5, 7.0, np.inf, np.nan], (5, 7))
@@ -135,12 +135,12 @@ def test_the_table_gives_what_numpy_gives(function, args, options):
         expected = function(*args, **options)
     if function is np.unique_values:
         expected = np.sort(expected)
-    got = NUMPY_FUNCTIONS[function](*map(lazy, args), **{key: lazy(each) for key, each in options.items()})
+    got = DELEGATED[function](*map(lazy, args), **{key: lazy(each) for key, each in options.items()})
     assert_same(got, expected)
 
 
 def test_every_entry_of_the_table_has_a_case():
-    assert {each.values[0] for each in CASES} == set(NUMPY_FUNCTIONS)
+    assert {each.values[0] for each in CASES} == set(DELEGATED)
 
 
 def test_a_descending_sort_is_stable():
@@ -230,10 +230,10 @@ def test_it_runs_on_a_cluster(client):
         (lambda x: nf.fft.fft(x, n=0), ValueError, "one point"),
         (lambda x: nf.linalg.inv(x), np.linalg.LinAlgError, "square"),
         (lambda x: nf.linalg.norm(x, 3), ValueError, "matrix norm"),
-        (lambda x: NUMPY_FUNCTIONS[np.unique](x, axis=0), TypeError, "axis="),
-        (lambda x: NUMPY_FUNCTIONS[np.cumsum](x, out=np.empty(35)), TypeError, "out="),
+        (lambda x: DELEGATED[np.unique](x, axis=0), TypeError, "axis="),
+        (lambda x: DELEGATED[np.cumsum](x, out=np.empty(35)), TypeError, "out="),
         (lambda x: nf.fft.fftfreq(3, device="cuda"), ValueError, "device"),
-        (lambda x: NUMPY_FUNCTIONS[np.pad](x, 1, "reflect", reflect_type="odd"), ValueError, "odd"),
+        (lambda x: DELEGATED[np.pad](x, 1, "reflect", reflect_type="odd"), ValueError, "odd"),
     ],
 )
 def test_bad_arguments(call, error, words, no_compute):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,26 +13,25 @@ from ndfold.api import (
     creation,
     elementwise,
     grids,
-    histograms,
     indexing,
-    long_tail,
     namespace,
-    order,
     products,
     rearranging,
     reductions,
+    sorting,
     views,
 )
 from ndfold.api.creation import asarray
-from ndfold.api.long_tail import as_numpy_calls
-from ndfold.api.numpy_ufuncs import into, reduce
-from ndfold.api.reductions import Axis
-from ndfold.array import Array, ArrayLike, as_lazy, expression, method, wraps_arrays
+from ndfold.array import Array, ArrayLike, Axis, as_lazy, expression
+from ndfold.array.protocols import NUMPY_FUNCTIONS
+from ndfold.array.views import sliced
 from ndfold.execution.computation import keep_values
 from ndfold.interop.intake import numpy_array
 from ndfold.ir.dtypes import F64, floating, is_exact
 from ndfold.ir.indexing import checked_axes, checked_shape, volume
 from ndfold.ir.node import require
+from ndfold.numpy_dispatch.long_tail import DELEGATED, as_numpy_calls
+from ndfold.numpy_dispatch.ufuncs import into, reduce
 
 Function = Callable[..., Any]
 
@@ -103,7 +102,7 @@ def _quantiles(whole: int, skipna: bool) -> Function:
             raise TypeError(f"Quantiles of a lazy array have method='linear' only, not {method!r}.")
         # A Python number stays one, so that it leaves the dtype to `x`.
         fractions = q if type(q) in (int, float) else numpy_array(q, "q")
-        return order.quantile(x, fractions / whole, axis, keepdims=keepdims, skipna=skipna)
+        return sorting.quantile(x, fractions / whole, axis, keepdims=keepdims, skipna=skipna)
 
     return function
 
@@ -111,7 +110,7 @@ def _quantiles(whole: int, skipna: bool) -> Function:
 def _median(
     x: ArrayLike, axis: Axis = None, overwrite_input: bool = False, keepdims: bool = False, *, skipna: bool
 ) -> Array:
-    return order.median(x, axis, keepdims=keepdims, skipna=skipna)
+    return sorting.median(x, axis, keepdims=keepdims, skipna=skipna)
 
 
 def _bincount(x: ArrayLike, weights: ArrayLike = None, minlength: int = 0) -> Array:
@@ -127,7 +126,7 @@ def _bincount(x: ArrayLike, weights: ArrayLike = None, minlength: int = 0) -> Ar
     length, scales = max(high + 1, minlength), None if weights is None else as_lazy(weights).astype(F64)
     if not length:
         return creation.zeros(0, np.intp)
-    return histograms.histogram(values, np.arange(length + 1), weights=scales)[0]
+    return reductions.histogram(values, np.arange(length + 1), weights=scales)[0]
 
 
 def _select(conditions: Sequence[ArrayLike], choices: Sequence[ArrayLike], /, default: ArrayLike = 0) -> Any:
@@ -232,7 +231,7 @@ def _split(x: ArrayLike, indices_or_sections: Any, axis: int = 0, *, evenly: boo
         if cuts < 1 or (evenly and extra):
             raise ValueError(f"split: {given.shape[axis]} positions do not make {cuts} equal parts.")
         cuts = [n * length + min(n, extra) for n in range(1, cuts)]
-    return [views.sliced(given, axis, slice(*ends)) for ends in zip([0, *cuts], [*cuts, None], strict=True)]
+    return [sliced(given, axis, slice(*ends)) for ends in zip([0, *cuts], [*cuts, None], strict=True)]
 
 
 def _unravel_index(indices: Array, shape: Any, order: str = "C") -> tuple[Array, ...]:
@@ -289,6 +288,7 @@ _BY_NAME: dict[Function, Function] = {
     np.shape: lambda x: x.shape,
     np.ndim: lambda x: x.ndim,
     np.size: _size,
+    np.trace: Array.trace,
     np.stack: _joining(rearranging.stack),
     np.hstack: _hstack,
     np.vstack: lambda arrays: rearranging.concat([_of_rank(x, 2) for x in arrays]),
@@ -310,15 +310,13 @@ _BY_NAME: dict[Function, Function] = {
     **{
         getattr(np, name): getattr(module, name)
         for module, names in [
-            (reductions, "mean var std all any argmax argmin count_nonzero"),
-            (histograms, "histogram"),
-            (order, "take_along_axis"),
+            (reductions, "mean var std all any argmax argmin count_nonzero histogram"),
             (elementwise, "round real imag isclose astype"),
             (creation, "zeros_like ones_like full_like"),
             (grids, "tril triu"),
-            (indexing, "take nonzero"),
+            (indexing, "take take_along_axis nonzero"),
             (products, "tensordot"),
-            (rearranging, "reshape ravel roll tile repeat diff diagonal trace"),
+            (rearranging, "reshape ravel roll tile repeat diff diagonal"),
             (
                 views,
                 "transpose matrix_transpose swapaxes moveaxis squeeze expand_dims flip unstack broadcast_to",
@@ -328,8 +326,8 @@ _BY_NAME: dict[Function, Function] = {
     },
 }
 
-FUNCTIONS: dict[Function, Function] = {
-    **long_tail.NUMPY_FUNCTIONS,
+_FUNCTIONS: dict[Function, Function] = {
+    **DELEGATED,
     **{theirs: as_numpy_calls(theirs, ours) for theirs, ours in _BY_NAME.items()},
     # NumPy states no signature for these, or one that takes any number of arguments.
     np.where: _where,
@@ -350,17 +348,4 @@ FUNCTIONS: dict[Function, Function] = {
     np.bincount: _bincount,
     np.unravel_index: _unravel_index,
 }
-
-
-@method
-def __array_function__(
-    x: Array, function: Function, types: Collection[type], args: Sequence[Any], kwargs: dict[str, Any], /
-) -> Any:
-    if any(map(wraps_arrays, types)):
-        return NotImplemented
-    if function not in FUNCTIONS:
-        raise TypeError(
-            f"{function.__module__}.{function.__name__} has no lazy form in ndfold, and would load the "
-            "whole array. Call .compute() first if it fits in memory, or use .to_dask() or nf.map_blocks."
-        )
-    return FUNCTIONS[function](*args, **kwargs)
+NUMPY_FUNCTIONS.update(_FUNCTIONS)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ndfold.array import Array, ArrayLike, expression
+from ndfold.array.base import ArrayBase, ArrayT, expression
 from ndfold.errors import MemoryLimitError, Message, Parameter
 from ndfold.interop import dask_export, dask_import, intake
 from ndfold.interop.dask_import import DaskArray
@@ -27,10 +27,6 @@ SLAB_BYTES = 2**25
 COPIES = 6
 
 
-def array_of(data: ArrayLike, owner: str = "data") -> Array:
-    return Array(expression(data, owner))
-
-
 def fixed(argument: Any) -> Any:
     """An argument that dask.array passes on to a function, with the values that it has now."""
     if type(argument) in (list, tuple):
@@ -41,26 +37,26 @@ def fixed(argument: Any) -> Any:
 
 
 def taken_back(
-    name: str, result: DaskArray, inputs: Iterable[Array], working_bytes: int = 0, reread: bool = True
-) -> Array:
+    name: str, result: DaskArray, inputs: Sequence[ArrayT], working_bytes: int = 0, reread: bool = True
+) -> ArrayT:
     """What dask.array made of `inputs`, with a note for `explain` of all that it does on the way."""
     steps = (*delegated(each.attr for each in nodes(*map(expression, inputs))), name)
-    return Array(dask_import.from_dask(result, name, steps, working_bytes, reread))
+    return type(inputs[0])(dask_import.from_dask(result, name, steps, working_bytes, reread))
 
 
-def chunked(x: Array) -> DaskArray:
+def chunked(x: ArrayBase) -> DaskArray:
     """`x` in chunks that leave room for a result of 64-bit values."""
     return slabs("dask.array", x, [], 8 / x.dtype.itemsize)
 
 
-def flattened(x: Array) -> DaskArray:
+def flattened(x: ArrayBase) -> DaskArray:
     """`x` as a vector. Its chunks are read in C order, so that dask.array need not shuffle them."""
     expr = expression(x)
     elements = math.prod(_slab("dask.array", expr, [], 8 / x.dtype.itemsize)) if x.size else 1
     return dask_export.to_dask(expr, tile_shape(x.shape, None, range(x.ndim), elements)).ravel()
 
 
-def slabs(name: str, x: Array, axes: Sequence[int], growth: float = 1) -> DaskArray:
+def slabs(name: str, x: ArrayBase, axes: Sequence[int], growth: float = 1) -> DaskArray:
     """`x` in chunks that are whole along `axes`, for work whose result is `growth` times as large.
 
     Our own plan reads each chunk from the sources, where a rechunk would hold all of `x`.
@@ -98,21 +94,3 @@ def _slab(name: str, x: Expr, axes: Sequence[int], growth: float) -> Shape:
 
 def chunk_bytes(*arrays: DaskArray) -> int:
     return sum(math.prod(each.chunksize) * each.dtype.itemsize for each in arrays)
-
-
-def in_dask(name: str, /, *args: Any, **options: Any) -> Array:
-    """dask.array's function of this name. Lazy arrays may be among its arguments, or in lists there."""
-    if options.pop("out", None) is not None:
-        raise TypeError(f"numpy.{name} on a lazy array does not take out=. Use nf.store.")
-    inputs: list[Array] = []
-
-    def sent(value: Any) -> Any:
-        if isinstance(value, Array):
-            inputs.append(value)
-            return chunked(value)
-        intake.check_unmasked(value, f"numpy.{name}")
-        return type(value)(map(sent, value)) if type(value) in (list, tuple) else fixed(value)
-
-    function = getattr(dask_import.dask_array(), name)
-    result = function(*map(sent, args), **{key: sent(value) for key, value in options.items()})
-    return taken_back(name, result, inputs)

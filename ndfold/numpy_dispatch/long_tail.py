@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.api import cumulative, fft, linalg, rearranging, sets, sorting, views
-from ndfold.api.delegating import array_of, chunk_bytes, fixed, in_dask, slabs, taken_back
-from ndfold.array import Array, ArrayLike
+from ndfold.api import cumulative, fft, linalg, rearranging, sets, sorting
+from ndfold.api.converting import in_dask
+from ndfold.array import Array, ArrayLike, array_of
+from ndfold.array.delegating import chunk_bytes, fixed, slabs, taken_back
+from ndfold.array.views import sliced
 from ndfold.interop.dask_import import dask_array
 from ndfold.interop.intake import numpy_array
 from ndfold.ir.dtypes import is_exact
@@ -84,7 +86,7 @@ def _pad_with_medians(x: Array, widths: Any, stat_length: Any = None) -> Array:
     for axis, (first, last) in enumerate(lengths.tolist()):
         ends = []
         for part, width in zip((slice(first), slice(-last, None)), widths[axis].tolist(), strict=True):
-            median = views.sliced(x, axis, part).median(axis, keepdims=True)
+            median = sliced(x, axis, part).median(axis, keepdims=True)
             ends.append((median.round() if is_exact(x.dtype) else median).astype(x.dtype).repeat(width, axis))
         x = rearranging.concat([ends[0], x, ends[1]], axis)
     return x
@@ -131,7 +133,7 @@ _OURS: dict[Function, Function] = {
 }
 _DASK_NAMES = ("corrcoef", "cov", "diag", "ediff1d", "isin")
 
-NUMPY_FUNCTIONS: dict[Function, Function] = {
+DELEGATED: dict[Function, Function] = {
     **{theirs: as_numpy_calls(theirs, ours) for theirs, ours in _OURS.items()},
     **{getattr(np, name): partial(in_dask, name) for name in _DASK_NAMES},
 }

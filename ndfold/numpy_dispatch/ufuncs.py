@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ndfold.api import elementwise, reductions
+from ndfold.api import elementwise, linalg, reductions
 from ndfold.api.creation import full
-from ndfold.api.reductions import Axis
-from ndfold.api.views import expand_dims, moveaxis
-from ndfold.array import Array, ArrayLike, as_lazy, delivered, expression, goes_first, method
+from ndfold.api.views import expand_dims
+from ndfold.array import Array, ArrayLike, Axis, array_of, as_lazy, expression
+from ndfold.array.base import delivered
+from ndfold.array.elementwise import operands
+from ndfold.array.protocols import NUMPY_UFUNCS
 from ndfold.ir import node
 from ndfold.ir.dtypes import BOOL, supported
 from ndfold.ir.indexing import checked_axes
@@ -55,13 +58,15 @@ def call(
     where: Any = True,
     dtype: Any = None,
     casting: Any = "same_kind",
+    order: Any = None,  # a lazy array has no layout, and no subclass to keep
+    subok: Any = None,
 ) -> Any:
-    given = elementwise.operands(None if isinstance(out, Array) else out, *inputs)
+    given = operands(None if isinstance(out, Array) else out, *inputs)
     result = _called(ufunc, given, dtype, casting)
     if out is not None and casting == "unsafe":
         result = coerce(result, supported(out.dtype, "out"))
     if where is not True and out is not None:  # without `out`, NumPy leaves the other values unset
-        [mask] = elementwise.operands(None, where)
+        [mask] = operands(None, where)
         result = node.where(
             definite(mask), narrowed(result, supported(out.dtype), "out"), expression(out, share=True)
         )
@@ -71,7 +76,7 @@ def call(
 def into(result: Array, out: Any) -> Any:
     """As `delivered`, except that a lazy `out` is assigned to, as NumPy's callers expect."""
     if not isinstance(out, Array):
-        return delivered(expression(result), out)
+        return delivered(Array, expression(result), out)
     out._binding.rebind(broadcast(narrowed(expression(result), out.dtype, "out"), out.shape))
     return out
 
@@ -106,38 +111,27 @@ def reduce(
     return into(result, out)
 
 
-def vecdot(x: ArrayLike, y: ArrayLike, axis: int = -1, keepdims: bool = False, out: Any = None) -> Any:
-    a, b = moveaxis(x, axis, -1), moveaxis(y, axis, -1)
-    if a.shape[-1:] != b.shape[-1:]:
-        raise ValueError(f"vecdot: vectors of shapes {a.shape[-1:]} and {b.shape[-1:]} differ in length.")
-    result = reductions.vecdot(a, b)
+def _vecdot(x: ArrayLike, y: ArrayLike, axis: int = -1, keepdims: bool = False, out: Any = None) -> Any:
+    result = linalg.vecdot(x, y, axis=axis)
     return into(expand_dims(result, axis) if keepdims else result, out)
 
 
 def _matmul(x: ArrayLike, y: ArrayLike, out: Any = None) -> Any:
-    return into(Array(matrix_product(*map(definite, elementwise.operands(None, x, y)))), out)
+    return into(Array(matrix_product(*map(definite, operands(None, x, y)))), out)
 
 
-_WHOLE: dict[np.ufunc, Callable[..., Any]] = {np.matmul: _matmul, np.vecdot: vecdot}
+def _outer(ufunc: np.ufunc, x: ArrayLike, y: ArrayLike, **options: Any) -> Any:
+    a, b = array_of(x), array_of(y)
+    return call(ufunc, expand_dims(a, range(a.ndim, a.ndim + b.ndim)), b, **options)
 
 
-@method
-def __array_ufunc__(x: Array, ufunc: np.ufunc, how: str, /, *inputs: Any, **options: Any) -> Any:
-    if any(map(goes_first, (*inputs, *options.get("out", ())))):
-        return NotImplemented
-    if ufunc is np.divmod and how == "__call__" and not options:
-        return np.floor_divide(*inputs), np.remainder(*inputs)
-    if "out" in options:
-        options["out"] = options["out"][0]
-    if how == "reduce" and ufunc in _REDUCTIONS:
-        return reduce(ufunc, *inputs, **options)
-    if how == "__call__" and ufunc in _WHOLE:
-        return _WHOLE[ufunc](*inputs, **options)
-    if how not in ("__call__", "outer") or ufunc not in _OPS:
-        return NotImplemented
-    if how == "outer":
-        a, b = (Array(definite(each)) for each in elementwise.operands(None, *inputs))
-        inputs = expand_dims(a, range(a.ndim, a.ndim + b.ndim)), b
-    for layout in ("order", "subok"):  # a lazy array has neither
-        options.pop(layout, None)
-    return call(ufunc, *inputs, **options)
+def _divmod(x: ArrayLike, y: ArrayLike, **options: Any) -> Any:
+    return NotImplemented if options else (np.floor_divide(x, y), np.remainder(x, y))
+
+
+NUMPY_UFUNCS.update({(ufunc, "__call__"): partial(call, ufunc) for ufunc in _OPS})
+NUMPY_UFUNCS.update({(ufunc, "outer"): partial(_outer, ufunc) for ufunc in _OPS})
+NUMPY_UFUNCS.update({(ufunc, "reduce"): partial(reduce, ufunc) for ufunc in _REDUCTIONS})
+NUMPY_UFUNCS[np.matmul, "__call__"] = _matmul
+NUMPY_UFUNCS[np.vecdot, "__call__"] = _vecdot
+NUMPY_UFUNCS[np.divmod, "__call__"] = _divmod

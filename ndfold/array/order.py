@@ -1,20 +1,20 @@
-"""Exact quantiles, the best few values, and the values at such positions."""
+"""Exact quantiles, and the best few values."""
 
 from __future__ import annotations
 
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from ndfold.api.reductions import Axis, mask_of
-from ndfold.array import Array, ArrayLike, expression, method
+from ndfold.array.base import ArrayBase, ArrayLike, ArrayT, Axis, expression
+from ndfold.array.reductions import mask_of
 from ndfold.errors import Message, Parameter
 from ndfold.interop.intake import numpy_array
 from ndfold.ir import dtypes, node
-from ndfold.ir.dtypes import F64, I64, DType
+from ndfold.ir.dtypes import F64, DType
 from ndfold.ir.functions import equal, isfinite
 from ndfold.ir.indexing import checked_axes, checked_axis, volume
 from ndfold.ir.node import Expr, apply, broadcast, cast, scalar
@@ -86,9 +86,9 @@ def _between(low: Expr, high: Expr, part: Expr, dtype: DType) -> Expr:
 
 
 def _quantiles(
-    data: ArrayLike, q: Any, axis: Axis, keepdims: bool, where: ArrayLike, skipna: bool, name: str
-) -> Array:
-    x, fractions = expression(data), numpy_array(q, "q")
+    data: ArrayT, q: Any, axis: Axis, keepdims: bool, where: ArrayLike, skipna: bool, name: str
+) -> ArrayT:
+    x, fractions = data._expr, numpy_array(q, "q")
     if x.dtype.kind == "c":
         raise TypeError(f"{name} is not defined for {x.dtype}. Take the real part or the magnitude first.")
     if fractions.dtype.kind not in "biuf" or not ((fractions >= 0) & (fractions <= 1)).all():
@@ -100,7 +100,7 @@ def _quantiles(
     shape = [1 if k in axes else n for k, n in enumerate(x.shape) if keepdims or k not in axes]
     mask, listed = mask_of([x], where, skipna), fractions.astype(F64).ravel()
     if not math.prod(x.shape) or not listed.size:
-        return Array(broadcast(scalar(np.nan, dtype), (*fractions.shape, *shape)))
+        return type(data)(broadcast(scalar(np.nan, dtype), (*fractions.shape, *shape)))
     low, high, count = _neighbours(x, mask, axes, listed)
     position = order.position_of(_listed(listed), count)
     part = position - apply(Op.FLOOR, position)
@@ -112,111 +112,83 @@ def _quantiles(
         value = _between(low, high, part, dtype)
     rank = len(x.shape)
     value = transpose(node.where(count > 0, value, np.nan), [rank, *range(rank)])
-    return Array(reshape(value, (*fractions.shape, *shape)))
+    return type(data)(reshape(value, (*fractions.shape, *shape)))
 
 
-@method
-def quantile(
-    x: ArrayLike,
-    q: float | Sequence[float] | ArrayLike,
-    axis: Axis = None,
-    *,
-    keepdims: bool = False,
-    where: ArrayLike = None,
-    skipna: bool = False,
-) -> Array:
-    """Exact quantiles, by NumPy's default method, in memory that does not grow with the data.
+class Order(ArrayBase):
+    __slots__ = ()
 
-    Parameters
-    ----------
-    x : array_like
-    q : float or array_like of float
-        From 0 to 1. Its axes come first in the result.
-    axis : None, int or tuple of int
-    keepdims : bool
-    where : array_like of bool, optional
-        Which elements count. A slice with none gives NaN.
-    skipna : bool
-        Leave out NaN, which otherwise propagates.
+    def quantile(
+        self,
+        q: float | Sequence[float] | ArrayLike,
+        axis: Axis = None,
+        *,
+        keepdims: bool = False,
+        where: ArrayLike = None,
+        skipna: bool = False,
+    ) -> Self:
+        """Exact quantiles, by NumPy's default method, in memory that does not grow with the data.
 
-    Examples
-    --------
-    >>> nf.quantile(nf.arange(101), [0.25, 0.995]).compute()
-    array([25. , 99.5])
-    """
-    return _quantiles(x, q, axis, keepdims, where, skipna, "quantile")
+        Parameters
+        ----------
+        x : array_like
+        q : float or array_like of float
+            From 0 to 1. Its axes come first in the result.
+        axis : None, int or tuple of int
+        keepdims : bool
+        where : array_like of bool, optional
+            Which elements count. A slice with none gives NaN.
+        skipna : bool
+            Leave out NaN, which otherwise propagates.
 
+        Examples
+        --------
+        >>> nf.quantile(nf.arange(101), [0.25, 0.995]).compute()
+        array([25. , 99.5])
+        """
+        return _quantiles(self, q, axis, keepdims, where, skipna, "quantile")
 
-@method
-def median(
-    x: ArrayLike, axis: Axis = None, *, keepdims: bool = False, where: ArrayLike = None, skipna: bool = False
-) -> Array:
-    """The exact median. The parameters are those of `quantile`.
+    def median(
+        self, axis: Axis = None, *, keepdims: bool = False, where: ArrayLike = None, skipna: bool = False
+    ) -> Self:
+        """The exact median. The parameters are those of `quantile`.
 
-    Examples
-    --------
-    >>> nf.median([1, 2, 900, 3, 4, 5, 6, 7, 8]).compute()
-    np.float64(5.0)
-    """
-    return _quantiles(x, 0.5, axis, keepdims, where, skipna, "median")
+        Examples
+        --------
+        >>> nf.median([1, 2, 900, 3, 4, 5, 6, 7, 8]).compute()
+        np.float64(5.0)
+        """
+        return _quantiles(self, 0.5, axis, keepdims, where, skipna, "median")
 
+    def top_k(self, k: int, axis: int | None = -1, largest: bool = True) -> tuple[Self, Self]:
+        """The `k` largest or smallest values along `axis`, best first, and their positions.
 
-@method
-def top_k(x: ArrayLike, k: int, axis: int | None = -1, largest: bool = True) -> tuple[Array, Array]:
-    """The `k` largest or smallest values along `axis`, best first, and their positions.
+        Ties go to the lowest position, and NaN comes after every number. Compute the two together,
+        and they take one read. With ``axis=None``, positions are flat.
 
-    Ties go to the lowest position, and NaN comes after every number. Compute the two together,
-    and they take one read. With ``axis=None``, positions are flat.
-
-    Examples
-    --------
-    >>> nf.compute(*nf.top_k([3.0, np.nan, 7.0, 3.0], 2))
-    (array([7., 3.]), array([2, 0]))
-    """
-    data, k = expression(x), operator.index(k)
-    if axis is None:
-        data, axis = reshape(data, (math.prod(data.shape),)), 0
-    rank, axis = len(data.shape), checked_axis(axis, len(data.shape))
-    if not 0 <= k <= data.shape[axis]:
-        raise ValueError(
-            Message(
-                Parameter("k"), f" must be from 0 to {data.shape[axis]}, the length of axis {axis}, not {k}."
+        Examples
+        --------
+        >>> nf.compute(*nf.top_k([3.0, np.nan, 7.0, 3.0], 2))
+        (array([7., 3.]), array([2, 0]))
+        """
+        data, k = self._expr, operator.index(k)
+        if axis is None:
+            data, axis = reshape(data, (math.prod(data.shape),)), 0
+        rank, axis = len(data.shape), checked_axis(axis, len(data.shape))
+        if not 0 <= k <= data.shape[axis]:
+            raise ValueError(
+                Message(
+                    Parameter("k"),
+                    f" must be from 0 to {data.shape[axis]}, the length of axis {axis}, not {k}.",
+                )
             )
+        swapped = [{axis: rank, rank: axis}.get(each, each) for each in range(rank + 1)]
+        spread = broadcast(_with_axes(data, 1), (*data.shape, k))
+        values, places = (
+            squeeze(
+                transpose(reduced(order.TopK(bool(largest), wanted), [spread], None, axis, True), swapped),
+                [rank],
+            )
+            for wanted in (False, True)
         )
-    swapped = [{axis: rank, rank: axis}.get(each, each) for each in range(rank + 1)]
-    spread = broadcast(_with_axes(data, 1), (*data.shape, k))
-    values, places = (
-        squeeze(
-            transpose(reduced(order.TopK(bool(largest), wanted), [spread], None, axis, True), swapped), [rank]
-        )
-        for wanted in (False, True)
-    )
-    return Array(values), Array(places)
-
-
-def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> Array:
-    """The values at `indices` along `axis`, as `numpy.take_along_axis` gives them, in one read of `x`.
-
-    Examples
-    --------
-    >>> nf.take_along_axis([[10, 20], [30, 40]], [[1], [0]]).compute()
-    array([[20],
-           [30]])
-    """
-    data, index = expression(x), expression(indices, "indices")
-    if axis is None:
-        data, axis = reshape(data, (math.prod(data.shape),)), 0
-    rank, axis = len(data.shape), checked_axis(axis, len(data.shape))
-    if index.dtype.kind not in "iu":
-        raise TypeError(f"indices must be integers, not {index.dtype}.")
-    others = zip(index.shape, data.shape, strict=False)
-    if len(index.shape) != rank or any(1 != n != m != 1 for k, (n, m) in enumerate(others) if k != axis):
-        raise ValueError(
-            f"indices has shape {index.shape}, which does not suit {data.shape} along axis {axis}."
-        )
-    if not data.shape[axis] and 0 not in index.shape:
-        raise IndexError(f"take_along_axis: axis {axis} is empty.")
-    index = node.where(index < 0, cast(index, I64) + scalar(data.shape[axis], I64), cast(index, I64))
-    whole = [slice(None)] * axis
-    given = [indexed(data, (*whole, slice(None), None)), indexed(index, (*whole, None))]
-    return Array(reduced(order.SliceView(), given, None, axis, keepdims=False))
+        return type(self)(values), type(self)(places)

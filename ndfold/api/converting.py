@@ -1,0 +1,102 @@
+"""To and from dask.array and DLPack."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from ndfold.api.creation import asarray
+from ndfold.array import Array, expression
+from ndfold.array.base import Chunks
+from ndfold.array.chunking import apply_to_blocks, to_dask as to_dask
+from ndfold.array.delegating import chunked, fixed, taken_back
+from ndfold.devices import to_host
+from ndfold.interop import dask_import, intake
+from ndfold.ir.ops import Op
+
+
+def map_blocks(
+    function: Callable[..., Any],
+    *args: Any,
+    block: Chunks = None,
+    dtype: DTypeLike | None = None,
+    **options: Any,
+) -> Array:
+    """Apply a function of NumPy arrays to each block, through `dask.array.map_blocks`.
+
+    One computation calls the function once for each block, unless a worker is lost.
+
+    Parameters
+    ----------
+    function : callable
+    *args
+        Lazy arrays, which are cut alike along the axes that they broadcast over, and other values,
+        which are passed as they are.
+    block : int or tuple of int, optional
+        The shape of the blocks, with -1 for an axis that the function needs whole. By default they
+        are the ``chunks`` of the largest array.
+    dtype : dtype, optional
+        Of the result. By default it is found by calling the function on tiny arrays.
+    **options
+        For Dask (``chunks``, ``drop_axis``, ``new_axis``), or else for the function.
+
+    Examples
+    --------
+    >>> x = nf.asarray([[1.0, 2.0, 9.0], [4.0, 6.0, 5.0]])
+    >>> nf.map_blocks(lambda b: b - np.median(b, axis=1, keepdims=True), x, block=(1, -1)).compute()
+    array([[-1.,  0.,  7.],
+           [-1.,  1.,  0.]])
+    """
+    return apply_to_blocks(Array, function, *args, block=block, dtype=dtype, **options)
+
+
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
+    """Wrap a PyTorch, JAX or other DLPack array without copying it.
+
+    A tensor that requires a gradient is detached. One on a GPU needs CuPy.
+
+    Parameters
+    ----------
+    x : object with ``__dlpack__``
+    device : optional
+        Only None or "cpu", which brings an array on a GPU to the host.
+    copy : bool, optional
+        If true, later changes to `x` do not show.
+
+    Examples
+    --------
+    >>> nf.from_dlpack(np.arange(4)).sum().compute()
+    np.int64(6)
+    """
+    if device is not None and str(device) != "cpu":
+        raise ValueError(f"device must be None or 'cpu', not {device!r}.")
+    if isinstance(x, Array):
+        return x.copy()
+    if not hasattr(x, "__dlpack__"):
+        raise TypeError(f"data: a {type(x).__name__} has no __dlpack__ method. Use nf.asarray.")
+    expr = expression(x, share=True)
+    if device is not None and getattr(expr.attr, "on_device", False):
+        if copy is False:
+            raise BufferError("An array on a GPU cannot come to the CPU without a copy.")
+        return asarray(to_host(expr.attr.values))
+    return asarray(expr.attr.values, copy=True) if copy and expr.op is Op.SOURCE else Array(expr)
+
+
+def in_dask(name: str, /, *args: Any, **options: Any) -> Array:
+    """dask.array's function of this name. Lazy arrays may be among its arguments, or in lists there."""
+    if options.pop("out", None) is not None:
+        raise TypeError(f"numpy.{name} on a lazy array does not take out=. Use nf.store.")
+    inputs: list[Array] = []
+
+    def sent(value: Any) -> Any:
+        if isinstance(value, Array):
+            inputs.append(value)
+            return chunked(value)
+        intake.check_unmasked(value, f"numpy.{name}")
+        return type(value)(map(sent, value)) if type(value) in (list, tuple) else fixed(value)
+
+    function = getattr(dask_import.dask_array(), name)
+    result = function(*map(sent, args), **{key: sent(value) for key, value in options.items()})
+    return taken_back(name, result, inputs)

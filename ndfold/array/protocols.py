@@ -1,0 +1,96 @@
+"""The hooks through which NumPy, DLPack and users of the Array API reach an array."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from types import ModuleType
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from ndfold.array.base import ArrayBase, goes_first, wraps_arrays
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
+
+# Where results arrive. The processor that computes them is chosen for each plan, not for each array.
+DEVICE = "cpu"
+_DLPACK_DEVICE = (1, 0)  # kDLCPU
+
+# NumPy's dispatch tables (NEP 18 and NEP 13), which `ndfold.numpy_dispatch` fills. A ufunc's key includes
+# the name of its method, such as "reduce".
+NUMPY_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
+NUMPY_UFUNCS: dict[tuple[np.ufunc, str], Callable[..., Any]] = {}
+
+
+def check_device(device: str | None) -> None:
+    if device not in (None, DEVICE):
+        raise ValueError(
+            f"device must be None or {DEVICE!r}, not {device!r}. "
+            "To compute on a GPU, use nf.options(backend='cuda')."
+        )
+
+
+class Protocols(ArrayBase):
+    __slots__ = ()
+
+    _namespace: ClassVar[ModuleType]
+
+    @classmethod
+    def _register_namespace(cls, namespace: ModuleType) -> None:
+        cls._namespace = namespace
+
+    def __array_function__(
+        self, function: Any, types: Collection[type], args: Sequence[Any], kwargs: dict[str, Any], /
+    ) -> Any:
+        if any(map(wraps_arrays, types)):
+            return NotImplemented
+        if function not in NUMPY_FUNCTIONS:
+            raise TypeError(
+                f"{function.__module__}.{function.__name__} has no lazy form in ndfold, and would load the "
+                "whole array. Call .compute() first if it fits in memory, or use .to_dask() or nf.map_blocks."
+            )
+        return NUMPY_FUNCTIONS[function](*args, **kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
+        if (ufunc, method) not in NUMPY_UFUNCS or any(map(goes_first, (*inputs, *options.get("out", ())))):
+            return NotImplemented
+        if "out" in options:
+            options["out"] = options["out"][0]
+        return NUMPY_UFUNCS[ufunc, method](*inputs, **options)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, *API_VERSIONS):
+            raise ValueError(
+                f"api_version must be None or one of {', '.join(API_VERSIONS)}, not {api_version!r}."
+            )
+        return self._namespace
+
+    @property
+    def device(self) -> str:
+        return DEVICE
+
+    def to_device(self, device: str, /, *, stream: None = None) -> Self:
+        """The array itself, since there is one device."""
+        check_device(device)
+        if stream is not None:
+            raise ValueError(f"stream must be None on device {DEVICE!r}, not {stream!r}.")
+        return self
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Compute the array, and hand over the result."""
+        if copy is False:
+            raise BufferError(
+                "A lazy array has no memory to share. Leave out copy=False, and it is computed."
+            )
+        return np.asarray(self).__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+
+    def __dlpack_device__(self, /) -> tuple[int, int]:
+        return _DLPACK_DEVICE
