@@ -79,7 +79,8 @@ class Interpreter:
             i for step in schedule.steps if isinstance(step, FusedLoop) for i in step.indices
         )
         outputs, movable = {}, [~n for n in self._indices]  # an index's base is under the key ~n
-        for n, (op, _, _, attr) in enumerate(code):
+        for n, instruction in enumerate(code):
+            op, attr = instruction.op, instruction.attr
             if op in (Op.READ, Op.OUTPUT):
                 movable.append(n)
             if op is Op.OUTPUT:
@@ -112,8 +113,9 @@ class Interpreter:
             bases[base] = state.address
         for n, tile in zip(self._outputs, into, strict=True):
             self._use(binding, n, own[n] if tile is None else tile)
-        for n, (_, _, _, (offset, sizes)) in self._indices.items():
-            bases[self._places[~n].base] = offset + sum([size * box[axis].start for axis, size in sizes])
+        for n, index in self._indices.items():
+            moved = sum([step * box[axis].start for axis, step in index.attr.steps])
+            bases[self._places[~n].base] = index.attr.offset + moved
 
         for step in steps:
             if not isinstance(step, tuple):

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ndfold.backends.memory_space import MemorySpace
 from ndfold.devices import assign, to_host
 from ndfold.ir.indexing import MAX_SIZE, Axes, Box
+from ndfold.ir.ops import LibraryName
 from ndfold.ir.program import Instruction
 
 Tile = NDArray[Any]
@@ -66,24 +67,28 @@ def run(
     box: Box,
     memory_space: MemorySpace,
 ) -> None:
-    name, folded, across, _ = instructions[0].attr
-    place = BlockPosition(box, folded, next(iter(across), None), outs[0].shape)
+    attr = instructions[0].attr
+    place = BlockPosition(box, attr.folded, next(iter(attr.across), None), outs[0].shape)
     # Only products have a routine on a device.
-    tiles = [memory_space.xp.asarray(x) if name == "product" else to_host(x) for x in args]
-    parts = OPERATIONS[name][0](place, *(x if x.ndim else x.reshape((1,) * len(box)) for x in tiles))
+    tiles = [memory_space.xp.asarray(x) if attr.name is LibraryName.MATMUL else to_host(x) for x in args]
+    parts = OPERATIONS[attr.name].function(
+        place, *(x if x.ndim else x.reshape((1,) * len(box)) for x in tiles)
+    )
     for instruction, out in zip(instructions, outs, strict=True):
         assign(out, parts[instruction.attr.part])
 
 
-def working_bytes(name: str, first: int, itemsizes: Sequence[int], result: int) -> int:
+def working_bytes(name: LibraryName, first: int, itemsizes: Sequence[int], result: int) -> int:
     """What an operation allocates, given the elements of its first argument and of its result."""
-    _, copies, per_element, per_result = OPERATIONS[name]
-    weighed = sum(itemsizes[4:]) * (name == "bin")
-    batches = 40 * min(first, _BATCH) * (name in ("bin", "tally"))
-    return (copies * itemsizes[0] + per_element + weighed) * first + per_result * result + batches
+    operation = OPERATIONS[name]
+    per_element = operation.copies * itemsizes[0] + operation.bytes_per_element
+    if name is LibraryName.HISTOGRAM:
+        per_element += sum(itemsizes[4:])  # a copy of the weights
+    batches = 40 * min(first, _BATCH) if name in (LibraryName.HISTOGRAM, LibraryName.TALLY) else 0
+    return per_element * first + operation.bytes_per_result * result + batches
 
 
-def _product(place: BlockPosition, a: Tile, b: Tile) -> list[Tile]:
+def _matmul(place: BlockPosition, a: Tile, b: Tile) -> list[Tile]:
     """Σ a b, by BLAS."""
     a, b, inner = place.spanning(a), place.spanning(b), sorted(place.folded)
     kept = [k for k in range(a.ndim) if k not in inner]
@@ -99,7 +104,7 @@ def _product(place: BlockPosition, a: Tile, b: Tile) -> list[Tile]:
     return [product.reshape([place.shape[k] for k in order]).transpose(np.argsort(order).tolist())]
 
 
-def _pick(place: BlockPosition, x: Tile, index: Tile) -> list[Tile]:
+def _take(place: BlockPosition, x: Tile, index: Tile) -> list[Tile]:
     """The values at `index` along the folded axis, and whether they are in this block."""
     rows, local = place.rows(x), index[..., None] - place.start
     found = (local >= 0) & (local < rows.shape[-1])
@@ -166,7 +171,9 @@ def _locate(place: BlockPosition, counts: Tile, rank: Tile) -> list[Tile]:
     return [passed.sum(-1), rank - np.max(np.broadcast_to(below, passed.shape), -1, where=passed, initial=0)]
 
 
-def _bin(place: BlockPosition, x: Tile, left: Tile, last: Tile, counted: Tile, *weights: Tile) -> list[Tile]:
+def _histogram(
+    place: BlockPosition, x: Tile, left: Tile, last: Tile, counted: Tile, *weights: Tile
+) -> list[Tile]:
     """The count or the weight of the values from each edge up to the next. The last bin is closed."""
     x, edges = place.spanning(x), np.append(np.broadcast_to(left.ravel(), place.width), last)
     chosen = ... if counted.all() else np.broadcast_to(counted, x.shape)
@@ -202,7 +209,7 @@ def _top(place: BlockPosition, keys: Tile) -> list[Tile]:
     return [place.unranked(x) for x in best]
 
 
-def _better(place: BlockPosition, *states: Tile) -> list[Tile]:
+def _merge_top(place: BlockPosition, *states: Tile) -> list[Tile]:
     """The best of two results of `_top`."""
     both = [np.concatenate([place.ranked(x) for x in states[part::2]], -1) for part in (0, 1)]
     return [place.unranked(x) for x in _in_order(both, place.width)]
@@ -214,15 +221,22 @@ def _in_order(entries: Sequence[Tile], k: int) -> list[Tile]:
     return [x.take(order + starts) for x in entries]
 
 
-# With each, the most that it allocates: copies of its first argument, further bytes for each
-# element of that, and bytes for each element of its result.
-OPERATIONS: dict[str, tuple[Callable[..., list[Tile]], int, int, int]] = {
-    "product": (_product, 1, 0, 24),
-    "pick": (_pick, 0, 0, 40),
-    "select": (_select, 2, 0, 32),
-    "tally": (_tally, 2, 10, 24),
-    "locate": (_locate, 1, 2, 32),
-    "bin": (_bin, 1, 0, 48),
-    "top": (_top, 2, 8, 64),
-    "better": (_better, 0, 0, 96),
+class _Operation(NamedTuple):
+    """A function, and the most that it allocates."""
+
+    function: Callable[..., list[Tile]]
+    copies: int  # of its first argument
+    bytes_per_element: int  # of its first argument, beside those copies
+    bytes_per_result: int
+
+
+OPERATIONS = {
+    LibraryName.MATMUL: _Operation(_matmul, 1, 0, 24),
+    LibraryName.TAKE: _Operation(_take, 0, 0, 40),
+    LibraryName.SELECT: _Operation(_select, 2, 0, 32),
+    LibraryName.TALLY: _Operation(_tally, 2, 10, 24),
+    LibraryName.LOCATE: _Operation(_locate, 1, 2, 32),
+    LibraryName.HISTOGRAM: _Operation(_histogram, 1, 0, 48),
+    LibraryName.TOP: _Operation(_top, 2, 8, 64),
+    LibraryName.MERGE_TOP: _Operation(_merge_top, 0, 0, 96),
 }

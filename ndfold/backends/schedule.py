@@ -19,7 +19,7 @@ from ndfold.backends.numpy.evaluate import elementwise_bytes, fold_bytes
 from ndfold.backends.protocol import Backend
 from ndfold.backends.workspace import aligned
 from ndfold.ir.indexing import Axes, Shape, volume
-from ndfold.ir.ops import Op
+from ndfold.ir.ops import FoldName, Op
 from ndfold.ir.program import ENTRIES, SLICES, Instruction, Program, varying_axes
 
 SCALARS = (Op.CONST, Op.SCALAR, Op.SIZE)
@@ -33,6 +33,7 @@ LOOP_COST = 240
 LOOP_FOLDS = 16
 LOOP_TILES, LOOP_ELEMENTS = 16, 2**22  # of full-size inputs, each of which needs a buffer at once
 _COSTS = {Op.EXP: 20, Op.EXP_NONPOSITIVE: 15, Op.LOG: 25, Op.LOG_FINITE: 20, Op.LOG2: 25, Op.LOG1P: 30}
+_FREE = (Op.CONST, Op.SCALAR, Op.SIZE, Op.PARAMETER)
 
 
 class FusedLoop(NamedTuple):
@@ -46,7 +47,7 @@ class FusedLoop(NamedTuple):
     axes: Axes
     reduced: Axes
     by_slice: bool = False  # it walks a ragged block one slice at a time
-    samples: bool = False  # it has only folds named "sample". In a ragged block, those take everything
+    samples: bool = False  # all its folds are `SAMPLE`s. Never in a ragged block, which is read whole
 
 
 # A sweep, or the positions of a read, of a NumPy op or of the parts of a NumPy fold.
@@ -70,7 +71,7 @@ class Schedule(NamedTuple):
 
 
 def cost(instructions: Iterable[Instruction]) -> int:
-    return sum([_COSTS.get(op, op not in (*SCALARS, Op.PARAMETER)) for op, _, _, _ in instructions])
+    return sum([_COSTS.get(i.op, 1) for i in instructions if i.op not in _FREE])
 
 
 @dataclass
@@ -124,7 +125,8 @@ class _Scheduler:
         return cost([self.code[n] for n in values])
 
     def samples(self, n: int) -> bool:
-        return self.code[n].op is Op.FOLD and self.code[n].attr.name == "sample" and not self.ragged
+        instruction = self.code[n]
+        return instruction.op is Op.FOLD and instruction.attr.name is FoldName.SAMPLE and not self.ragged
 
     def in_order(self) -> list[int]:
         """The anchors. Samples and what follows from them go first, so that other folds can join those."""

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ndfold.ir.indexing import Axes, IndexMap, Shape
+from ndfold.ir.ops import FoldName, LibraryName
 
 
 class Affine(NamedTuple):
@@ -80,7 +81,7 @@ class StateField(NamedTuple):
 class FoldPart(NamedTuple):
     """One part of the fold `name` of `folds.py`. Only formulas and programs know the `axes`."""
 
-    name: str
+    name: FoldName
     axes: Axes
     part: int
 
@@ -91,7 +92,7 @@ class LibraryPart(NamedTuple):
     It removes the `folded` axes, and its result has the axis in `across`, where ranks or bins lie.
     """
 
-    name: str
+    name: LibraryName
     folded: Axes
     across: Axes
     part: int
@@ -100,7 +101,7 @@ class LibraryPart(NamedTuple):
 class DeclaredLibraryPart(NamedTuple):
     """The same in a declaration, where the axes are known only by their roles."""
 
-    name: str
+    name: LibraryName
     folded: Literal["slice", "across"] | None
     across: bool
     part: int

@@ -13,7 +13,7 @@ from ndfold.ir.dtypes import DType, bounds
 from ndfold.ir.functions import exponent, maximum, minimum, power_of_two, two_sum
 from ndfold.ir.indexing import Axes, Shape
 from ndfold.ir.node import Expr
-from ndfold.ir.ops import Op
+from ndfold.ir.ops import FoldName, Op
 
 
 class Fold(NamedTuple):
@@ -56,15 +56,14 @@ def _multiply_complex(a: Expr, b: Expr, m: Expr, c: Expr, d: Expr, n: Expr) -> t
 
 
 FOLDS = {
-    "sum": Fold(lambda _: (0,), lambda a, b: [a + b], Op.ADD),
-    # Of float32 terms from 0 to 1, widened. A backend may add four of them before it widens.
-    "weights": Fold(lambda _: (0,), lambda a, b: [a + b], Op.ADD),
-    "sample": Fold(lambda _: (0,), lambda a, b: [a + b], Op.ADD),  # a sum over `sampled`
-    "product": Fold(lambda _: (1,), lambda a, b: [a * b], Op.MULTIPLY),
+    FoldName.SUM: Fold(lambda _: (0,), lambda a, b: [a + b], Op.ADD),
+    FoldName.WEIGHTS: Fold(lambda _: (0,), lambda a, b: [a + b], Op.ADD),
+    FoldName.SAMPLE: Fold(lambda _: (0,), lambda a, b: [a + b], Op.ADD),
+    FoldName.PRODUCT: Fold(lambda _: (1,), lambda a, b: [a * b], Op.MULTIPLY),
     # The new value goes first: its NaN test is then off the running value's critical path.
-    "max": Fold(lambda dtype: bounds(dtype)[:1], lambda a, b: [maximum(b, a)], Op.MAXIMUM),
-    "min": Fold(lambda dtype: bounds(dtype)[1:], lambda a, b: [minimum(b, a)], Op.MINIMUM),
-    "compensated_sum": Fold(lambda _: (0.0, 0.0), _add_compensated),
-    "scaled_product": Fold(lambda _: (1.0, 0), _multiply_scaled),
-    "complex_product": Fold(lambda _: (1.0, 0.0, 0), _multiply_complex),
+    FoldName.MAX: Fold(lambda dtype: bounds(dtype)[:1], lambda a, b: [maximum(b, a)], Op.MAXIMUM),
+    FoldName.MIN: Fold(lambda dtype: bounds(dtype)[1:], lambda a, b: [minimum(b, a)], Op.MINIMUM),
+    FoldName.COMPENSATED_SUM: Fold(lambda _: (0.0, 0.0), _add_compensated),
+    FoldName.SCALED_PRODUCT: Fold(lambda _: (1.0, 0), _multiply_scaled),
+    FoldName.COMPLEX_PRODUCT: Fold(lambda _: (1.0, 0.0, 0), _multiply_complex),
 }

@@ -1,4 +1,4 @@
-"""Every op of the intermediate form. `attributes.py` says what each one carries, and at which level."""
+"""Every op of the intermediate form. `verify.py` says at which levels each is found, and what it carries."""
 
 from __future__ import annotations
 
@@ -139,6 +139,33 @@ class Op(StrEnum):
     # Traced functions, before they are applied
     ARGUMENT = auto()
     POSITION = auto()  # an element's flat index within the slice that is reduced
+
+
+class FoldName(StrEnum):
+    """The primitive folds that a `FOLD` can be. `folds.py` defines them."""
+
+    SUM = auto()
+    WEIGHTS = auto()  # a sum of widened float32 terms from 0 to 1. A backend may add four before it widens
+    SAMPLE = auto()  # a sum over the part of the block that `folds.sampled` gives
+    PRODUCT = auto()
+    MAX = auto()
+    MIN = auto()
+    COMPENSATED_SUM = auto()
+    SCALED_PRODUCT = auto()
+    COMPLEX_PRODUCT = auto()
+
+
+class LibraryName(StrEnum):
+    """The operations that a `LIBRARY` can be. `backends/library.py` defines them."""
+
+    MATMUL = auto()
+    TAKE = auto()
+    SELECT = auto()
+    TALLY = auto()
+    LOCATE = auto()
+    HISTOGRAM = auto()
+    TOP = auto()
+    MERGE_TOP = auto()
 
 
 def _between(first: Op, last: Op) -> tuple[Op, ...]:

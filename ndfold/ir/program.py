@@ -75,7 +75,8 @@ def trace(function: Callable[..., Any], *dtypes: DType) -> Program:
 def varying_axes(program: Program, ragged: bool = False) -> list[Axes]:
     """For each instruction of a lowered program, the axes along which its value varies."""
     found: list[Axes] = []
-    for op, args, _, attr in program.instructions:
+    for instruction in program.instructions:
+        op, attr = instruction.op, instruction.attr
         if op in (Op.READ, Op.STATE, Op.OUTPUT, Op.KEEP):
             axes = attr.axes
         elif op is Op.LOAD:  # which the planner has yet to make a read
@@ -83,7 +84,7 @@ def varying_axes(program: Program, ragged: bool = False) -> list[Axes]:
         elif op is Op.INDEX:
             axes = frozenset(axis for axis, _ in attr.steps)
         else:
-            axes = frozenset().union(*[found[i] for i in args])
+            axes = frozenset().union(*[found[i] for i in instruction.args])
         if op is Op.LIBRARY:
             axes = (axes | attr.across) - attr.folded
         elif op is Op.FOLD:

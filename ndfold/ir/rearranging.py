@@ -119,6 +119,6 @@ def concat(parts: Sequence[Expr], axis: int) -> Expr:
     if not math.prod(shape):
         return broadcast(const(0, parts[0].dtype), shape)
     # Appending in a loop stays one level deep.
-    flat = (each for p in parts for each in (p.args if (p.op, p.attr) == (Op.CONCAT, axis) else [p]))
+    flat = (each for p in parts for each in (p.args if p.op is Op.CONCAT and p.attr == axis else [p]))
     args = tuple(part for part in flat if part.shape[axis])
     return args[0] if len(args) == 1 else node(Op.CONCAT, args, parts[0].dtype, axis, shape)

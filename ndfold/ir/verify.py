@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from enum import Enum
 
 from ndfold.ir import attributes
-from ndfold.ir.dtypes import BOOL
+from ndfold.ir.dtypes import BOOL, DType
 from ndfold.ir.node import Expr
-from ndfold.ir.ops import ELEMENTWISE, UFUNCS, Op, signature
+from ndfold.ir.ops import ELEMENTWISE, UFUNCS, FoldName, LibraryName, Op, signature
 from ndfold.ir.program import Instruction
 from ndfold.ir.rewriting import nodes
 
@@ -55,7 +55,7 @@ def verify(roots: Iterable[Expr], level: Level) -> None:
 
 
 def verify_instructions(code: Sequence[Instruction], level: Level) -> None:
-    """The same for a program, or for the body of a kernel."""
+    """Raise `ValueError` unless a program, or the body of a kernel, is well formed at `level`."""
     for n, instruction in enumerate(code):
         _require(all(0 <= arg < n for arg in instruction.args), instruction, "uses a later value")
         _check_node(instruction, [code[arg] for arg in instruction.args], level)
@@ -68,9 +68,21 @@ def _check_node(x: Expr | Instruction, args: Sequence[Expr | Instruction], level
     _require(isinstance(x.attr, expected), x, f"has an attribute that is not of type {expected.__name__}")
     takes = tuple(arg.dtype for arg in args)
     if x.op in UFUNCS:
-        _require(signature(x.op, takes) == (takes, x.dtype), x, "has dtypes that its ufunc does not")
+        _require(_is_signature(x.op, takes, x.dtype), x, "has dtypes that its ufunc does not")
     elif x.op is Op.WHERE:
         _require(takes == (BOOL, x.dtype, x.dtype), x, "does not choose between values of its dtype")
+    elif x.op is Op.FOLD:
+        _require(isinstance(x.attr.name, FoldName), x, "names no primitive fold")
+        _require(x.attr.part in range(len(args)), x, "is a part that its fold does not have")
+    elif x.op is Op.LIBRARY:
+        _require(isinstance(x.attr.name, LibraryName), x, "names no library operation")
+
+
+def _is_signature(op: Op, takes: tuple[DType, ...], gives: DType) -> bool:
+    try:
+        return signature(op, takes) == (takes, gives)
+    except TypeError:
+        return False
 
 
 def _check_view(x: Expr) -> None:
@@ -78,6 +90,7 @@ def _check_view(x: Expr) -> None:
     for (axis, source, _), length in zip(x.attr, x.args[0].shape, strict=True):
         is_inside = not source or (source[0] in range(length) and source[-1] in range(length))
         _require(is_inside, x, "reaches outside its argument")
+        _require(axis is None or axis in range(len(x.shape)), x, "maps to an axis that it does not have")
         _require(axis is None or len(source) == x.shape[axis], x, "has a map of the wrong length")
 
 

@@ -15,7 +15,7 @@ from ndfold.ir.folds import FOLDS
 from ndfold.ir.functions import equal, maximum
 from ndfold.ir.indexing import Axes
 from ndfold.ir.node import Expr, cast, const, node, where
-from ndfold.ir.ops import Op
+from ndfold.ir.ops import FoldName, LibraryName, Op
 from ndfold.ir.program import Instruction, Program, arguments, flatten, rebuild
 
 
@@ -39,7 +39,7 @@ class Tile:
         """Each element's flat C-order index within the whole slice."""
         return node(Op.POSITION, (), I64)
 
-    def fold(self, name: str, *parts: Expr) -> list[Expr]:
+    def fold(self, name: FoldName, *parts: Expr) -> list[Expr]:
         """A primitive fold (see `ir.folds`) of a value given by its parts."""
         if self.mask is not None:
             neutral = zip(parts, FOLDS[name].identity(parts[0].dtype), strict=True)
@@ -47,7 +47,7 @@ class Tile:
         return [node(Op.FOLD, parts, x.dtype, FoldPart(name, frozenset(), i)) for i, x in enumerate(parts)]
 
     def total(self, x: Expr) -> Expr:
-        return self.fold("sum", x)[0]
+        return self.fold(FoldName.SUM, x)[0]
 
     def centre(self, x: Expr) -> Expr:
         """The mean of a float64 or, where that saves a sweep, a value within 4 deviations of it.
@@ -57,14 +57,15 @@ class Tile:
         if self.precise or self.mask is not None:
             return self.total(x) / maximum(self.count(), 1)
         # Unlike a constant 1, this one varies as `x` does, so the same sweep counts it.
-        [total], [count] = self.fold("sample", x), self.fold("sample", cast(equal(x, x), F64))
+        [total] = self.fold(FoldName.SAMPLE, x)
+        [count] = self.fold(FoldName.SAMPLE, cast(equal(x, x), F64))
         return total / maximum(count, 1)
 
     def largest(self, x: Expr) -> Expr:
-        return self.fold("max", x)[0]
+        return self.fold(FoldName.MAX, x)[0]
 
     def smallest(self, x: Expr) -> Expr:
-        return self.fold("min", x)[0]
+        return self.fold(FoldName.MIN, x)[0]
 
     def count(self, condition: Expr | None = None) -> Expr:
         """How many elements meet `condition`, or how many there are."""
@@ -115,7 +116,7 @@ class LibraryOp(Reduction):
 
 
 def library_call(
-    name: str,
+    name: LibraryName,
     args: Sequence[Expr],
     parts: Sequence[DType],
     across: bool = False,
@@ -172,7 +173,8 @@ class Traced(NamedTuple):
 
 
 def traced(reduce: Expr, vast: bool = False) -> Traced:
-    reduction, _, masked = reduce.attr
+    """The programs of a `REDUCE` node. With `vast`, they count in floats."""
+    reduction, masked = reduce.attr.reduction, reduce.attr.masked
     inputs = reduce.args[:-1] if masked else reduce.args
     return _trace(reduction, tuple(x.dtype for x in inputs), masked, vast)
 

@@ -22,6 +22,7 @@ from ndfold.ir.functions import (
     widened,
 )
 from ndfold.ir.node import Expr, cast, require, where
+from ndfold.ir.ops import FoldName
 from ndfold.reductions.declaration import Reduction, State, Tile
 from ndfold.reductions.totals import bounded_total, total_of_weighted
 
@@ -51,7 +52,7 @@ class _Weights(Reduction):
         rest = (
             bounded_total(tile, weight).value()
             if tile.precise
-            else tile.fold("weights", cast(weight, F64))[0]
+            else tile.fold(FoldName.WEIGHTS, cast(weight, F64))[0]
         )
         surprise = None
         if self.with_surprise:

@@ -12,6 +12,7 @@ from ndfold.ir.folds import FOLDS
 from ndfold.ir.functions import components, equal, isnan, magnitude, maximum, minimum, widened
 from ndfold.ir.indexing import MAX_SIZE
 from ndfold.ir.node import Expr, bitcast, cast, const, from_parts, require, where
+from ndfold.ir.ops import FoldName
 from ndfold.reductions.declaration import Reduction, State, Tile
 
 NOWHERE = MAX_SIZE  # later than every position
@@ -20,7 +21,7 @@ NOWHERE = MAX_SIZE  # later than every position
 class _Extreme(Reduction):
     """The best of the values or, if `absolute`, of their magnitudes."""
 
-    best: ClassVar[str]  # the primitive fold
+    best: ClassVar[FoldName]
     absolute: ClassVar[bool] = False
     takes_complex = False
     needs_elements = True
@@ -41,7 +42,7 @@ class Max(_Extreme):
     np.float64(3.0)
     """
 
-    name, best = "max", "max"
+    name, best = "max", FoldName.MAX
 
     def fold(self, tile: Tile, x: Expr) -> State:
         [value] = tile.fold(self.best, self.key(x))
@@ -75,7 +76,7 @@ class Min(Max):
     array([1, 2])
     """
 
-    name, best = "min", "min"
+    name, best = "min", FoldName.MIN
 
 
 class AbsMax(Max):
@@ -108,7 +109,7 @@ class ArgMax(_Extreme):
     np.int64(1)
     """
 
-    name, best = "argmax", "max"
+    name, best = "argmax", FoldName.MAX
 
     def key(self, x: Expr) -> Expr:
         return _rank_of_magnitude(x) if x.dtype.kind == "c" else super().key(x)
@@ -137,7 +138,7 @@ class ArgMin(ArgMax):
     np.int64(1)
     """
 
-    name, best = "argmin", "min"
+    name, best = "argmin", FoldName.MIN
 
 
 class ArgAbsMax(ArgMax):

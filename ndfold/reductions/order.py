@@ -12,7 +12,7 @@ from ndfold.ir import dtypes
 from ndfold.ir.dtypes import C128, F32, F64, I64, NARROW, U32, U64, DType, is_exact
 from ndfold.ir.functions import clip, equal, isnan, maximum, widened
 from ndfold.ir.node import Expr, Operand, apply, bitcast, cast, const, require, where
-from ndfold.ir.ops import Op
+from ndfold.ir.ops import LibraryName, Op
 from ndfold.reductions.declaration import LibraryOp, State, Tile, library_call
 
 
@@ -65,6 +65,11 @@ def _rank(fraction: Expr, upper: Operand, count: Expr) -> Expr:
     return clip(below + upper, 0, maximum(count - 1, 0))
 
 
+def _located(bins: Expr, rank: Expr) -> list[Expr]:
+    """The bin that holds `rank`, and the rank within that bin."""
+    return library_call(LibraryName.LOCATE, [bins, rank], [I64, I64], across=True, folds="across")
+
+
 @dataclass(frozen=True)
 class Select(LibraryOp):
     """The keys just below and above each quantile, in one pass, for slices that fit in a block.
@@ -78,7 +83,7 @@ class Select(LibraryOp):
     def fold(self, tile: Tile, x: Expr, fraction: Expr) -> State:
         key, count, nans = _keyed(tile, x)
         ranks = (_rank(fraction, upper, count) for upper in (0, 1))
-        low, high = library_call("select", [key, *ranks], [key.dtype] * 2)
+        low, high = library_call(LibraryName.SELECT, [key, *ranks], [key.dtype] * 2)
         return State(low=low, high=high, count=where(nans > 0, 0, count))
 
     def finish(self, state: State) -> Expr:
@@ -102,7 +107,7 @@ class FirstDigit(LibraryOp):
 
     def fold(self, tile: Tile, x: Expr, fraction: Expr, upper: Expr) -> State:
         key, count, nans = _keyed(tile, x)
-        [bins] = library_call("tally", [key >> self.shift, const(0, key.dtype)], [I64], across=True)
+        [bins] = library_call(LibraryName.TALLY, [key >> self.shift, const(0, key.dtype)], [I64], across=True)
         return State(sums=State(bins=bins, count=count, nans=nans), fraction=fraction, upper=upper)
 
     def merge(self, a: State, b: State) -> State:
@@ -113,9 +118,8 @@ class FirstDigit(LibraryOp):
         if self.wanted == "count":
             return where(nans > 0, 0, count)
         rank = _rank(state.fraction, state.upper, count)
-        return library_call("locate", [bins, rank], [I64, I64], across=True, folds="across")[
-            self.wanted == "rank"
-        ]
+        digit, rank = _located(bins, rank)
+        return rank if self.wanted == "rank" else digit
 
     def result_dtype(self, dtype: DType) -> DType:
         return U64 if self.wanted == "key" else I64
@@ -130,13 +134,11 @@ class NextDigit(FirstDigit):
     def fold(self, tile: Tile, x: Expr, known: Expr, rank: Expr) -> State:
         key = _keyed(tile, x)[0]
         base = cast(known << self.bits, key.dtype)
-        [bins] = library_call("tally", [key >> self.shift, base], [I64], across=True)
+        [bins] = library_call(LibraryName.TALLY, [key >> self.shift, base], [I64], across=True)
         return State(sums=bins, base=base, rank=rank)
 
     def finish(self, state: State) -> Expr:
-        digit, rank = library_call(
-            "locate", [state.sums, state.rank], [I64, I64], across=True, folds="across"
-        )
+        digit, rank = _located(state.sums, state.rank)
         return rank if self.wanted == "rank" else cast(state.base, U64) + cast(digit, U64)
 
 
@@ -151,12 +153,14 @@ class TopK(LibraryOp):
     def fold(self, tile: Tile, x: Expr) -> State:
         key = key_of(x) if self.largest else ~key_of(x)
         key = key if is_exact(x.dtype) else where(isnan(x), 0, key)
-        keys, places = library_call("top", [key], [key.dtype, I64], across=True)
+        keys, places = library_call(LibraryName.TOP, [key], [key.dtype, I64], across=True)
         return State(keys=keys, places=places, dtype=x.dtype)
 
     def merge(self, a: State, b: State) -> State:
         given = [a.keys, a.places, b.keys, b.places]
-        keys, places = library_call("better", given, [a.keys.dtype, I64], across=True, folds=None)
+        keys, places = library_call(
+            LibraryName.MERGE_TOP, given, [a.keys.dtype, I64], across=True, folds=None
+        )
         return State(keys=keys, places=places)
 
     def finish(self, state: State) -> Expr:
@@ -180,7 +184,7 @@ class Histogram(LibraryOp):
         wide = self.dtype if is_exact(self.dtype) else C128 if self.dtype.kind == "c" else F64
         counted = const(True, dtypes.BOOL) if tile.mask is None else tile.mask
         given = [x, left, last, counted, *(cast(weight, wide) for weight in weights)]
-        return library_call("bin", given, [wide], across=True)[0]
+        return library_call(LibraryName.HISTOGRAM, given, [wide], across=True)[0]
 
     def finish(self, state: Expr) -> Expr:
         return state
@@ -195,7 +199,7 @@ class SliceView(LibraryOp):
     name = "take_along_axis"
 
     def fold(self, tile: Tile, x: Expr, index: Expr) -> State:
-        value, found = library_call("pick", [x, index], [x.dtype, dtypes.BOOL])
+        value, found = library_call(LibraryName.TAKE, [x, index], [x.dtype, dtypes.BOOL])
         return State(value=value, found=found)
 
     def merge(self, a: State, b: State) -> State:

@@ -7,7 +7,7 @@ from ndfold.ir.dtypes import C128, F64, DType, is_exact
 from ndfold.ir.functions import widened
 from ndfold.ir.node import Expr, apply, cast, common_dtype
 from ndfold.ir.operations import indexed, squeeze
-from ndfold.ir.ops import Op
+from ndfold.ir.ops import LibraryName, Op
 from ndfold.reductions.apply import reduced
 from ndfold.reductions.declaration import LibraryOp, State, Tile, library_call
 from ndfold.reductions.pairs import VecDot
@@ -29,7 +29,8 @@ class BlockProduct(LibraryOp):
 
     def fold(self, tile: Tile, x: Expr, y: Expr) -> Expr:
         x, y = widened(x), widened(y)
-        return cast(library_call("product", [x, y], [x.dtype])[0], C128 if x.dtype.kind == "c" else F64)
+        [product] = library_call(LibraryName.MATMUL, [x, y], [x.dtype])
+        return cast(product, C128 if x.dtype.kind == "c" else F64)
 
     def finish(self, state: Expr) -> Expr:
         return state

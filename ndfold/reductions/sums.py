@@ -9,6 +9,7 @@ from ndfold.ir.dtypes import F64, DType
 from ndfold.ir.folds import FOLDS, normalised
 from ndfold.ir.functions import clip, components, ldexp
 from ndfold.ir.node import Expr, cast, from_parts
+from ndfold.ir.ops import FoldName
 from ndfold.reductions.declaration import Reduction, State, Tile
 from ndfold.reductions.totals import (
     SATURATED,
@@ -138,10 +139,10 @@ class Prod(Reduction):
     name = "prod"
 
     def fold(self, tile: Tile, x: Expr) -> State:
-        fold = "complex_product" if x.dtype.kind == "c" else "scaled_product"
+        fold = FoldName.COMPLEX_PRODUCT if x.dtype.kind == "c" else FoldName.SCALED_PRODUCT
         wrapped = None
         if dtypes.is_exact(x.dtype):
-            [wrapped] = tile.fold("product", cast(x, dtypes.summed(x.dtype)))
+            [wrapped] = tile.fold(FoldName.PRODUCT, cast(x, dtypes.summed(x.dtype)))
         return State(fold=fold, scaled=tile.fold(fold, *normalised(components(x))), wrapped=wrapped)
 
     def merge(self, a: State, b: State) -> State:

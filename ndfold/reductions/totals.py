@@ -22,6 +22,7 @@ from ndfold.ir.functions import (
     sqrt,
 )
 from ndfold.ir.node import Expr, Operand, cast, const, from_parts, require, where
+from ndfold.ir.ops import FoldName
 from ndfold.reductions.declaration import State, Tile
 
 # Fewer than 2**63 terms of this size cannot overflow. Larger ones are scaled down first.
@@ -43,7 +44,7 @@ class Total(State):
         if self.low is None:
             return Total(high=self.high + other.high, low=None, power=None)
         power = None if self.power is None or other.power is None else maximum(self.power, other.power)
-        high, low = FOLDS["compensated_sum"].combine(*self._at(power), *other._at(power))
+        high, low = FOLDS[FoldName.COMPENSATED_SUM].combine(*self._at(power), *other._at(power))
         return Total(high=high, low=low, power=power)
 
     def _at(self, power: Expr | None) -> list[Expr]:
@@ -133,7 +134,7 @@ def bounded_total(tile: Tile, term: Expr, power: Expr | None = None) -> Total:
     if not tile.precise:
         return Total(high=tile.total(term), low=None, power=None)
     # Adding -0.0 changes no value, so compilers drop the addition.
-    high, low = tile.fold("compensated_sum", term, const(-0.0, F64))
+    high, low = tile.fold(FoldName.COMPENSATED_SUM, term, const(-0.0, F64))
     return Total(high=high, low=low, power=power)
 
 

@@ -20,7 +20,7 @@ from ndfold.ir.attributes import FoldPart, Slot
 from ndfold.ir.dtypes import F32, F64, FLOAT8, DType
 from ndfold.ir.indexing import Shape
 from ndfold.ir.node import cast, node
-from ndfold.ir.ops import Op
+from ndfold.ir.ops import FoldName, Op
 from ndfold.ir.program import Instruction, flatten
 
 
@@ -93,7 +93,8 @@ def _trial(backend: CUDABackend) -> str | None:
     """Sum float32 subnormals, which takes the compiler, loads, shuffles, and no flushing to zero."""
     count, axes = 70_001, frozenset({0})
     values = np.arange(count, dtype=np.uint32).view(F32)
-    total = node(Op.FOLD, (cast(node(Op.READ, (), F32, Slot(0, axes)), F64),), F64, FoldPart("sum", axes, 0))
+    read = node(Op.READ, (), F32, Slot(0, axes))
+    total = node(Op.FOLD, (cast(read, F64),), F64, FoldPart(FoldName.SUM, axes, 0))
     program = flatten([node(Op.OUTPUT, (total,), F64, Slot(0, frozenset()))])
     fused_loop = next(
         step for step in schedule(program, (count,), backend).steps if isinstance(step, FusedLoop)

@@ -53,10 +53,11 @@ _SIGNS = {
 _SAME_NAME = """
     sqrt cbrt floor ceil trunc rint copysign nextafter hypot fmod exp2 expm1 log10 sin cos tan sinh cosh tanh
 """
+_INVERSES = (Op.ARCSIN, Op.ARCCOS, Op.ARCTAN, Op.ARCTAN2, Op.ARCSINH, Op.ARCCOSH, Op.ARCTANH)
 # The C library's function for each op.
 _FUNCTIONS = {
     **{Op(name): name for name in _SAME_NAME.split()},
-    **{op: op.replace("arc", "a") for op in Op if op.startswith("arc")},
+    **{op: op.replace("arc", "a") for op in _INVERSES},
     Op.ABSOLUTE: "fabs",
     Op.POWER: "pow",
     Op.MULTIPLY_ADD: "fma",

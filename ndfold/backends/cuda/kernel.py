@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ndfold.backends.cuda.instructions import PRELUDE, Emitter, Value, c_type, from_bits, literal
 from ndfold.ir.dtypes import BOOL, I32, I64, DType, unsigned
 from ndfold.ir.folds import FOLDS
-from ndfold.ir.ops import Op
+from ndfold.ir.ops import FoldName, Op
 from ndfold.ir.program import Instruction
 
 BLOCK_THREADS = 256
@@ -27,7 +27,7 @@ class Kernel(NamedTuple):
 
     body: tuple[Instruction, ...]
     stores: tuple[tuple[int, int], ...]  # of elementwise values
-    folds: tuple[tuple[str, tuple[int, ...]], ...]  # each one's name and arguments
+    folds: tuple[tuple[FoldName, tuple[int, ...]], ...]  # each one's name and arguments
     results: tuple[tuple[int, int], ...]  # the parts of folds that are stored
     moving: tuple[bool, ...]  # whether each tile varies along the last loop
     indices: int

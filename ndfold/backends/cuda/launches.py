@@ -18,7 +18,7 @@ from ndfold.backends.protocol import Address
 from ndfold.backends.schedule import FusedLoop
 from ndfold.backends.workspace import aligned
 from ndfold.ir.indexing import Shape, dense_strides, volume
-from ndfold.ir.ops import Op
+from ndfold.ir.ops import FoldName, Op
 from ndfold.ir.program import Instruction
 
 PARTIALS = -1  # the base of the buffer for the parts' results
@@ -42,7 +42,7 @@ class _Stage(NamedTuple):
 
     body: tuple[Instruction, ...]
     stores: tuple[tuple[int, int], ...]
-    folds: tuple[tuple[str, tuple[int, ...]], ...]
+    folds: tuple[tuple[FoldName, tuple[int, ...]], ...]
     loops: list[Loop]
     tiles: int
     places: list[Address]  # of each tile, then of each index
@@ -57,7 +57,7 @@ def partial_bytes(fused_loop: FusedLoop, block: Shape) -> int:
     return parts * (2 * 8 * results + 1024)
 
 
-def _folds(fused_loop: FusedLoop) -> list[tuple[str, tuple[int, ...]]]:
+def _folds(fused_loop: FusedLoop) -> list[tuple[FoldName, tuple[int, ...]]]:
     return list(dict.fromkeys((i.attr.name, i.args) for i in fused_loop.body if i.op is Op.FOLD))
 
 

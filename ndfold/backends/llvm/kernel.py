@@ -13,7 +13,7 @@ from ndfold.backends.llvm.loops import BAND, WIDE_TURN, Kernel
 from ndfold.backends.llvm.walking import Mask, Offsets, Running, Walker
 from ndfold.ir.dtypes import BOOL, F32, F64, I32
 from ndfold.ir.folds import FOLDS
-from ndfold.ir.ops import Op
+from ndfold.ir.ops import FoldName, Op
 
 T = TypeVar("T")
 
@@ -139,7 +139,7 @@ class _Builder(Walker):
             result += self.folded(name, args, running[len(result) : len(result) + len(args)], values)
         return result
 
-    def folded(self, name: str, args: Sequence[int], old: Running, values: dict[int, Vector]) -> Running:
+    def folded(self, name: FoldName, args: Sequence[int], old: Running, values: dict[int, Vector]) -> Running:
         """One fold's running value after a whole turn. The commonest folds have shortcuts."""
 
         def pieces(n: int) -> list[Vector]:
@@ -149,28 +149,29 @@ class _Builder(Walker):
             return self.inline(FOLDS[name].combine, [*a, *b])
 
         op, inputs, dtype, _ = self.kernel.body[args[0]]
-        if name == "sum" and op is Op.MULTIPLY and dtype == F64:
+        if name is FoldName.SUM and op is Op.MULTIPLY and dtype == F64:
             first, *others = zip(*map(pieces, inputs), strict=True)
             total = self.apply(Op.MULTIPLY, F64, *first)
             for factors in others:
                 total = self.apply(Op.MULTIPLY_ADD, F64, *factors, total)
             return combine(old, [total])
-        counts = name == "sum" and op is Op.CAST and (values[inputs[0]].dtype, dtype) == (BOOL, I32)
+        counts = name is FoldName.SUM and op is Op.CAST and (values[inputs[0]].dtype, dtype) == (BOOL, I32)
         if counts and self.kernel.turn == WIDE_TURN:
             return combine(old, [self.counted(values[inputs[0]])])
-        if name == "weights" and op is Op.CAST:
+        if name is FoldName.WEIGHTS and op is Op.CAST:
             return combine(
                 old, [self.retyped(_pairwise(partial(self.apply, Op.ADD, F32), pieces(inputs[0])), F64)]
             )
-        if name in ("max", "min") and dtype in (F32, F64):
+        if name in (FoldName.MAX, FoldName.MIN) and dtype in (F32, F64):
             # One test finds a NaN in either of two vectors, and it serves all the extremes of x and of |x|.
             tested = pieces(inputs[0] if op is Op.ABSOLUTE else args[0])
             found = [
                 self.apply(Op.UNORDERED, BOOL, *pair) for pair in zip(tested[::2], tested[::-2], strict=True)
             ]
+            beats = Op.GREATER if name is FoldName.MAX else Op.LESS
 
             def better(a: Vector, b: Vector) -> Vector:
-                return self.select(self.apply(Op.GREATER if name == "max" else Op.LESS, BOOL, a, b), a, b)
+                return self.select(self.apply(beats, BOOL, a, b), a, b)
 
             best = better(_pairwise(better, pieces(args[0])), *old)
             nan = _pairwise(partial(self.apply, Op.BITWISE_OR, BOOL), found)

@@ -17,7 +17,7 @@ from ndfold.ir.attributes import Affine
 from ndfold.ir.dtypes import F32, DType
 from ndfold.ir.folds import FOLDS, sampled
 from ndfold.ir.indexing import Axes, Box, Shape, volume
-from ndfold.ir.ops import UFUNCS, Op
+from ndfold.ir.ops import UFUNCS, FoldName, Op
 from ndfold.ir.program import Instruction, Program, trace
 
 Tile = NDArray[Any]
@@ -37,9 +37,8 @@ def step(
 ) -> None:
     first = instructions[0]
     if first.op is Op.FOLD:
-        name, axes, _ = first.attr
         with memory_space.workspace.scope():
-            parts = _fold(name, args, axes, outs[0].shape, box, memory_space)
+            parts = _fold(first.attr.name, args, first.attr.axes, outs[0].shape, box, memory_space)
             for instruction, out in zip(instructions, outs, strict=True):
                 out[...] = parts[instruction.attr.part]
     elif first.op is Op.LIBRARY:
@@ -84,7 +83,7 @@ def _apply(instruction: Instruction, args: Sequence[Any], out: Tile) -> None:
         case Op.BITCAST:
             np.copyto(out, args[0].view(out.dtype))
         case Op.REAL | Op.IMAG:
-            np.copyto(out, getattr(args[0], instruction.op))
+            np.copyto(out, args[0].real if instruction.op is Op.REAL else args[0].imag)
         case Op.COMPLEX:
             out.real, out.imag = args
         case Op.EXP_NONPOSITIVE:
@@ -93,8 +92,7 @@ def _apply(instruction: Instruction, args: Sequence[Any], out: Tile) -> None:
             np.maximum(np.log(args[0], out=out), out.dtype.type(-1000), out=out)
         case Op.REQUIRE:
             if not np.all(args[0]):
-                error, message = instruction.attr
-                raise error(message)
+                raise instruction.attr.error(instruction.attr.message)
             np.copyto(out, args[1])
         case Op.POWER if out.dtype.kind == "i" and np.any(np.less(args[1], 0)):  # CuPy would not raise
             raise ValueError("Integers to negative integer powers are not allowed.")
@@ -110,7 +108,7 @@ def _index(index: Affine, out: Tile, box: Box, memory_space: MemorySpace) -> Non
         out += along.reshape(-1, *[1] * (len(box) - axis - 1))
 
 
-def fold_bytes(name: str, takes: tuple[DType, ...], elements: int, memory_space: MemorySpace) -> int:
+def fold_bytes(name: FoldName, takes: tuple[DType, ...], elements: int, memory_space: MemorySpace) -> int:
     """What `_fold` takes from the workspace."""
     if FOLDS[name].ufunc and not memory_space.on_device:
         return 8 * elements + ALIGNMENT
@@ -122,11 +120,11 @@ def fold_bytes(name: str, takes: tuple[DType, ...], elements: int, memory_space:
 
 
 def _fold(
-    name: str, args: Sequence[Any], axes: Axes, kept: Shape, box: Box, memory_space: MemorySpace
+    name: FoldName, args: Sequence[Any], axes: Axes, kept: Shape, box: Box, memory_space: MemorySpace
 ) -> Sequence[Any]:
     fold = FOLDS[name]
     shape = tuple(len(box[axis]) if axis in axes else n for axis, n in enumerate(kept))
-    if name == "sample":
+    if name is FoldName.SAMPLE:
         shape = sampled(shape, axes)
         args = [arg[tuple(map(slice, shape))] if arg.ndim else arg for arg in args]
     identity = fold.identity(args[0].dtype)

@@ -40,7 +40,7 @@ def in_double(
     op: Op, apply: Callable[[Sequence[Any], Any], None], args: Sequence[Any], out: Any, workspace: Workspace
 ) -> None:
     """Call ``apply(args, out)`` with doubles in place of singles."""
-    if (op, args[0].dtype, out.dtype) == ("cast", BF16, F32):
+    if op is Op.CAST and (args[0].dtype, out.dtype) == (BF16, F32):
         np.left_shift(args[0].view(U16), np.uint32(16), out=out.view(U32))
         return
 
