@@ -11,7 +11,7 @@ from ndfold.backends import exp_log
 from ndfold.ir.dtypes import BF16, BOOL, E5M2, E8M0, F16, F32, FLOAT8, NARROW, U16, U32, DType, unsigned
 from ndfold.ir.functions import equal, isnan, maximum, minimum, not_equal
 from ndfold.ir.node import Expr, bitcast, cast, const, elementwise, where
-from ndfold.ir.ops import Op
+from ndfold.ir.ops import ELEMENTWISE, Op
 
 
 def by_kind(**templates: str) -> dict[str, str]:
@@ -76,10 +76,9 @@ _RULES: list[tuple[list[Op], str, Callable[..., Expr]]] = [
 ]
 
 # By op, then by the kind of its arguments.
-EXPANSIONS: dict[Op, dict[str, Callable[..., Expr]]] = {}
-for _ops, _kinds, _rule in _RULES:
-    for _op in _ops:
-        EXPANSIONS.setdefault(_op, {}).update(dict.fromkeys(_kinds, _rule))
+EXPANSIONS = {
+    op: {kind: rule for ops, kinds, rule in _RULES if op in ops for kind in kinds} for op in ELEMENTWISE
+}
 
 
 def _bits(narrow: Expr) -> Expr:

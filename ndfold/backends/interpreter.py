@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from ndfold.backends.fused_loop import FusedLoop, scalar_value
 from ndfold.backends.numpy import evaluate, segments
 from ndfold.backends.protocol import OFFSETS, Address, Backend, Call, Launch
-from ndfold.backends.schedule import FusedLoop, Schedule
+from ndfold.backends.schedule import Schedule
 from ndfold.backends.workspace import aligned, shaped
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Axes, Box, Shape, volume
@@ -194,6 +195,6 @@ class Interpreter:
         for step in steps:
             for n in self._code[step[0]].args if isinstance(step, tuple) else ():
                 if n not in self._places:
-                    tiles[n] = evaluate.number(self._code[n], shape)
+                    tiles[n] = scalar_value(self._code[n], shape)
         binding = self._bindings[shape] = _Binding(tiles, dict(tiles), steps)
         return binding

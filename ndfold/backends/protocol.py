@@ -5,15 +5,13 @@ from __future__ import annotations
 import array
 import platform
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
+from ndfold.backends.fused_loop import FusedLoop
 from ndfold.backends.memory_space import HOST, MemorySpace
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Shape
 from ndfold.ir.program import Instruction
-
-if TYPE_CHECKING:
-    from ndfold.backends.schedule import FusedLoop
 
 
 class Address(NamedTuple):

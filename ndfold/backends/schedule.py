@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
 from ndfold.backends import library
+from ndfold.backends.fused_loop import FusedLoop, cost
 from ndfold.backends.numpy.evaluate import elementwise_bytes, fold_bytes
 from ndfold.backends.protocol import Backend
 from ndfold.backends.workspace import aligned
@@ -32,25 +32,8 @@ RECOMPUTE_COST = 12
 LOOP_COST = 240
 LOOP_FOLDS = 16
 LOOP_TILES, LOOP_ELEMENTS = 16, 2**22  # of full-size inputs, each of which needs a buffer at once
-_COSTS = {Op.EXP: 20, Op.EXP_NONPOSITIVE: 15, Op.LOG: 25, Op.LOG_FINITE: 20, Op.LOG2: 25, Op.LOG1P: 30}
-_FREE = (Op.CONST, Op.SCALAR, Op.SIZE, Op.PARAMETER)
 
-
-class FusedLoop(NamedTuple):
-    """One compiled loop. Its `body` takes its `operands`, `indices` and `scalars` by number."""
-
-    body: tuple[Instruction, ...]
-    stores: tuple[tuple[int, int], ...]  # (position in the body, operand)
-    operands: tuple[tuple[int, Axes], ...]  # the tiles: their positions in the program, and axes
-    indices: tuple[tuple[int, Instruction], ...]
-    scalars: tuple[Instruction, ...]
-    axes: Axes
-    reduced: Axes
-    by_slice: bool = False  # it walks a ragged block one slice at a time
-    samples: bool = False  # all its folds are `SAMPLE`s. Never in a ragged block, which is read whole
-
-
-# A sweep, or the positions of a read, of a NumPy op or of the parts of a NumPy fold.
+# A fused loop, or the positions of a read, of a NumPy op or of the parts of a NumPy fold.
 Step = FusedLoop | tuple[int, ...]
 
 
@@ -68,10 +51,6 @@ class Schedule(NamedTuple):
         """Whether it leaves nothing to NumPy."""
         code = self.program.instructions
         return all(isinstance(step, FusedLoop) or code[step[0]].op is Op.READ for step in self.steps)
-
-
-def cost(instructions: Iterable[Instruction]) -> int:
-    return sum([_COSTS.get(i.op, 1) for i in instructions if i.op not in _FREE])
 
 
 @dataclass

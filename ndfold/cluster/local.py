@@ -12,40 +12,43 @@ from multiprocessing import resource_tracker
 from typing import Any
 
 from dask.system import CPU_COUNT
-from distributed import LocalCluster, Nanny
-from distributed.core import Status
+from distributed import LocalCluster, Nanny, Status
 from distributed.deploy.utils import nprocesses_nthreads
 
 from ndfold.cluster.configs import LOOPBACK, Config
 from ndfold.cluster.options import capped, credentials, dashboard
 
-_STAND_IN = ModuleSpec("__main__", None)
-_hidden: list[ModuleSpec | None] = []  # the main module's own spec, then the stand-in for each further user
-_hiding = threading.Lock()
 
-
-@contextmanager
-def _main_hidden() -> Iterator[None]:
+class _MainModule:
     """A spawned process runs the main script again, unless that is a module named `__main__`."""
-    main = sys.modules["__main__"]
-    with _hiding:
-        _hidden.append(getattr(main, "__spec__", None))
-        main.__spec__ = _STAND_IN
-    try:
-        yield
-    finally:
-        with _hiding:
-            main.__spec__ = _hidden.pop()
+
+    def __init__(self) -> None:
+        self._specs: list[ModuleSpec | None] = []  # the module's own, then a stand-in for each further user
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        main = sys.modules["__main__"]
+        with self._lock:
+            self._specs.append(getattr(main, "__spec__", None))
+            main.__spec__ = ModuleSpec("__main__", None)
+        try:
+            yield
+        finally:
+            with self._lock:
+                main.__spec__ = self._specs.pop()
 
 
 class ScriptNanny(Nanny):
     """Its worker neither runs the main script nor hears Ctrl-C, which is for the client to act on."""
 
+    _main_module = _MainModule()
+
     async def instantiate(self) -> Status:
         resource_tracker.ensure_running()  # first, because starting it unblocks SIGINT
         # This is the cluster's own thread, from which the worker inherits its signal mask.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-        with _main_hidden():
+        with self._main_module.hidden():
             return await super().instantiate()
 
 

@@ -25,6 +25,10 @@ from ndfold.errors import ClusterError
 
 _LOGIN = ("username", "port", "client_keys", "known_hosts")
 _WORKER = ("memory_limit", "local_directory", "device_memory_limit", "rmm_pool_size")
+_TLS_FILES = (
+    *("tls_ca_file", "tls_client_cert", "tls_client_key"),
+    *("tls_scheduler_cert", "tls_scheduler_key", "tls_worker_cert", "tls_worker_key"),
+)
 _LAST_LINES = 5  # of a failed process's output, for the error
 _CLOSE_SECONDS = 10
 
@@ -92,8 +96,7 @@ def start(config: Config) -> Cluster:
     security = credentials(options.get("security", True))
     shared = {"dashboard_address": PRIVATE_PORT, "interface": options.get("interface")}
     if security is not None:
-        fields = [name for name in security.__slots__ if name.endswith(("_file", "_key", "_cert"))]
-        shared["security"] = {"require_encryption": True, **{n: getattr(security, n) for n in fields}}
+        shared["security"] = {"require_encryption": True, **{n: getattr(security, n) for n in _TLS_FILES}}
     scheduler = shared | {"port": options.get("scheduler_port", 0), "protocol": "tls" if security else "tcp"}
     worker = shared | _taken(options, _WORKER)
     worker["nthreads"] = capped(options.get("threads_per_worker", 1))

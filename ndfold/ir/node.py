@@ -68,22 +68,29 @@ class Expr:
 
 Operand = Expr | bool | int | float | complex
 
-_interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
-_interning = threading.RLock()
+
+class _Interner:
+    """The table of live nodes, through which every node is made. It is safe across threads."""
+
+    def __init__(self) -> None:
+        self._live: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
+        self._lock = threading.RLock()
+
+    def node(self, op: Op, args: tuple[Expr, ...], dtype: DType, attr: Any = None, shape: Shape = ()) -> Expr:
+        # A live node keeps its arguments alive, so their ids name them. Putting the arguments in the
+        # key instead would free a long chain through nested callbacks, past the recursion limit.
+        key = (op, tuple(map(id, args)), dtype, attr, shape)
+        with self._lock:
+            found = self._live.get(key)
+            if found is None:
+                found = self._live[key] = Expr()
+                found.op, found.args, found.dtype = op, args, dtype
+                found.attr, found.shape = attr, shape
+                found.sparse = attr.sparse if op is Op.SOURCE else any(arg.sparse for arg in args)
+        return found
 
 
-def node(op: Op, args: tuple[Expr, ...], dtype: DType, attr: Any = None, shape: Shape = ()) -> Expr:
-    # A live node keeps its arguments alive, so their ids name them. Holding the arguments in the
-    # key instead would free a long chain through nested callbacks, past the recursion limit.
-    key = (op, tuple(map(id, args)), dtype, attr, shape)
-    with _interning:
-        found = _interned.get(key)
-        if found is None:
-            found = _interned[key] = Expr()
-            found.op, found.args, found.dtype = op, args, dtype
-            found.attr, found.shape = attr, shape
-            found.sparse = attr.sparse if op is Op.SOURCE else any(arg.sparse for arg in args)
-    return found
+node = _Interner().node
 
 
 def const(value: Any, dtype: DType, op: Op = Op.CONST) -> Expr:

@@ -11,10 +11,11 @@ from time import perf_counter
 from typing import Any
 
 from ndfold.backends.discovery import named
+from ndfold.backends.fused_loop import FusedLoop
 from ndfold.backends.interpreter import Reader, Tile
 from ndfold.backends.memory_space import MemorySpace
 from ndfold.backends.protocol import Backend
-from ndfold.backends.schedule import FusedLoop, Schedule
+from ndfold.backends.schedule import Schedule
 from ndfold.backends.workspace import Statistics
 from ndfold.ir.indexing import Box
 from ndfold.runtime.work import Work

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from html import escape
 
 from ndfold.backends.discovery import named
-from ndfold.backends.schedule import FusedLoop
+from ndfold.backends.fused_loop import FusedLoop
 from ndfold.ir.indexing import Shape
 from ndfold.plan.planner import Plan
 from ndfold.sizes import size_text

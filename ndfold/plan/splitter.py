@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ndfold.backends.schedule import FusedLoop, cost
+from ndfold.backends.fused_loop import FusedLoop, cost
 from ndfold.ir.indexing import Axes, Box, Shape, volume
 from ndfold.ir.node import Expr
 from ndfold.plan.passes import BlockProgram, Pass

@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ndfold as nf
 from ndfold.array import expression
 from ndfold.backends.cuda.launches import arrange, partial_bytes
+from ndfold.backends.fused_loop import FusedLoop
 from ndfold.backends.protocol import Address
-from ndfold.backends.schedule import FusedLoop
 from ndfold.execution.computation import Computation
 from ndfold.ir.indexing import volume
 

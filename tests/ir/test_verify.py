@@ -10,8 +10,9 @@ import ndfold as nf
 from ndfold.api.reductions import REDUCTIONS
 from ndfold.array import expression
 from ndfold.backends.discovery import named
+from ndfold.backends.fused_loop import FusedLoop
 from ndfold.backends.interpreter import Interpreter
-from ndfold.backends.schedule import FusedLoop, schedule
+from ndfold.backends.schedule import schedule
 from ndfold.ir.attributes import FoldPart, LibraryPart, Load, Slot
 from ndfold.ir.dtypes import BOOL, F32, F64
 from ndfold.ir.indexing import MAX_RANK, along

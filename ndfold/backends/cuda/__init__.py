@@ -13,8 +13,9 @@ from ndfold.backends.cuda import instructions
 from ndfold.backends.cuda.card import CARD, missing
 from ndfold.backends.cuda.kernel import kernel_source
 from ndfold.backends.cuda.launches import PARTIALS, arrange, partial_bytes
+from ndfold.backends.fused_loop import FusedLoop
 from ndfold.backends.protocol import Address, Backend, Launch
-from ndfold.backends.schedule import FusedLoop, schedule
+from ndfold.backends.schedule import schedule
 from ndfold.devices import assign, to_host
 from ndfold.ir.attributes import FoldPart, Slot
 from ndfold.ir.dtypes import F32, F64, FLOAT8, DType

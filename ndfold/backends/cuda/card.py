@@ -61,10 +61,6 @@ def cubin(source: str, architecture: str) -> bytes:
         nvrtc.destroyProgram(program)
 
 
-def _allocate(nbytes: int) -> Any:
-    return CARD.empty((nbytes,), BYTE)
-
-
 class _Pinned:
     """A page-locked buffer that grows, and the event after which it may be reused."""
 
@@ -98,7 +94,8 @@ class Card(MemorySpace):
     on_device = True
 
     def __init__(self) -> None:
-        self._lane, self._workspace = _Lane(), Workspace(_allocate)
+        self._lane = _Lane()
+        self._workspace = Workspace(lambda nbytes: self.empty((nbytes,), BYTE))
         self._functions: dict[Kernel, Any] = {}
         self._compiling = threading.Lock()
 

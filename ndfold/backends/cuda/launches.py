@@ -13,9 +13,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ndfold.backends.cuda.kernel import Kernel
-from ndfold.backends.loops import Loop, merged_loops, place_keys, scalar_words
+from ndfold.backends.fused_loop import FusedLoop, Loop, merged_loops, place_keys, scalar_words
 from ndfold.backends.protocol import Address
-from ndfold.backends.schedule import FusedLoop
 from ndfold.backends.workspace import aligned
 from ndfold.ir.indexing import Shape, dense_strides, volume
 from ndfold.ir.ops import FoldName, Op

@@ -6,13 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 
+from ndfold.backends.fused_loop import FusedLoop, scalar_words
 from ndfold.backends.llvm import instructions, jit
 from ndfold.backends.llvm.kernel import kernel_source
 from ndfold.backends.llvm.loops import arrange
 from ndfold.backends.llvm.slabs import in_slabs
-from ndfold.backends.loops import scalar_words
 from ndfold.backends.protocol import Address, Backend, Launch, Recorder
-from ndfold.backends.schedule import FusedLoop
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Shape, volume
 from ndfold.ir.program import Instruction

@@ -9,9 +9,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ndfold.backends.loops import Loop, merged_loops, place_keys
+from ndfold.backends.fused_loop import FusedLoop, Loop, merged_loops, place_keys
 from ndfold.backends.protocol import OFFSETS, Address
-from ndfold.backends.schedule import FusedLoop
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Shape, dense_strides, volume
 from ndfold.ir.ops import Op

@@ -9,9 +9,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ndfold.backends.fused_loop import FusedLoop, cost
 from ndfold.backends.llvm.loops import LANES
 from ndfold.backends.protocol import OFFSETS, Address
-from ndfold.backends.schedule import FusedLoop, cost
 from ndfold.ir.indexing import Shape, volume
 from ndfold.ir.ops import Op
 

@@ -16,16 +16,11 @@ from ndfold.backends.workspace import ALIGNMENT
 from ndfold.ir.attributes import Affine
 from ndfold.ir.dtypes import F32, DType
 from ndfold.ir.folds import FOLDS, sampled
-from ndfold.ir.indexing import Axes, Box, Shape, volume
+from ndfold.ir.indexing import Axes, Box, Shape
 from ndfold.ir.ops import UFUNCS, FoldName, Op
 from ndfold.ir.program import Instruction, Program, trace
 
 Tile = NDArray[Any]
-
-
-def number(instruction: Instruction, shape: Shape) -> Any:
-    """The value of a `const`, a `scalar` or a `size`."""
-    return np.int64(volume(shape, instruction.attr)) if instruction.op is Op.SIZE else instruction.value
 
 
 def step(

@@ -1,0 +1,76 @@
+"""A fused loop, which is what a backend compiles into one kernel, and its axes as a nest of loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndfold.ir.folds import sampled
+from ndfold.ir.indexing import Axes, Shape, dense_strides, volume
+from ndfold.ir.ops import Op
+from ndfold.ir.program import Instruction
+
+_COSTS = {Op.EXP: 20, Op.EXP_NONPOSITIVE: 15, Op.LOG: 25, Op.LOG_FINITE: 20, Op.LOG2: 25, Op.LOG1P: 30}
+_FREE = (Op.CONST, Op.SCALAR, Op.SIZE, Op.PARAMETER)
+
+
+class FusedLoop(NamedTuple):
+    """One compiled loop. Its `body` takes its `operands`, `indices` and `scalars` by number."""
+
+    body: tuple[Instruction, ...]
+    stores: tuple[tuple[int, int], ...]  # (position in the body, operand)
+    operands: tuple[tuple[int, Axes], ...]  # the tiles: their positions in the program, and axes
+    indices: tuple[tuple[int, Instruction], ...]
+    scalars: tuple[Instruction, ...]
+    axes: Axes
+    reduced: Axes
+    by_slice: bool = False  # it runs over a ragged block one slice at a time
+    samples: bool = False  # all its folds are `SAMPLE`s. Never in a ragged block, which is read whole
+
+
+class Loop(NamedTuple):
+    length: int
+    reduced: bool
+    strides: tuple[int, ...]  # of each tile, then of each index
+
+
+def cost(instructions: Iterable[Instruction]) -> int:
+    """About how many vector instructions these compile to."""
+    return sum([_COSTS.get(i.op, 1) for i in instructions if i.op not in _FREE])
+
+
+def scalar_value(instruction: Instruction, shape: Shape) -> Any:
+    """The value of a `CONST`, a `SCALAR` or a `SIZE` in a block of this shape."""
+    return np.int64(volume(shape, instruction.attr)) if instruction.op is Op.SIZE else instruction.value
+
+
+def place_keys(fused_loop: FusedLoop) -> list[int]:
+    """Where to look up the place of each tile, and then of each index."""
+    return [n for n, _ in fused_loop.operands] + [~n for n, _ in fused_loop.indices]
+
+
+def scalar_words(fused_loop: FusedLoop, shape: Shape) -> list[int]:
+    """Each scalar's bits, as an int64."""
+    values = (scalar_value(each, shape) for each in fused_loop.scalars)
+    return [int.from_bytes(value.tobytes(), "little", signed=True) for value in values]
+
+
+def merged_loops(fused_loop: FusedLoop, shape: Shape) -> list[Loop]:
+    """A loop for each axis, except that neighbours which everything steps through evenly join."""
+    steps: list[dict[int, int]] = []
+    for _, axes in fused_loop.operands:
+        ordered = sorted(axes)
+        steps.append(dict(zip(ordered, dense_strides(tuple(shape[a] for a in ordered)), strict=True)))
+    steps += [dict(index.attr.steps) for _, index in fused_loop.indices]
+    loops, lengths = list[Loop](), sampled(shape, fused_loop.reduced) if fused_loop.samples else shape
+    for axis in sorted(fused_loop.axes):
+        loop = Loop(lengths[axis], axis in fused_loop.reduced, tuple(step.get(axis, 0) for step in steps))
+        spans = tuple(stride * loop.length for stride in loop.strides)
+        if loop.length == 1:
+            continue
+        if loops and loops[-1].reduced == loop.reduced and loops[-1].strides == spans:
+            loop = loop._replace(length=loops.pop().length * loop.length)
+        loops.append(loop)
+    return loops
