@@ -31,7 +31,7 @@ def column(name: Hashable, dtype: DType, axes: Axes) -> Expr:
 
 
 class Columnwise:
-    """Results that each have a value for every slice, or for every entry."""
+    """A program whose results each have a value for every slice, or for every entry."""
 
     def __init__(self, results: Sequence[Expr], axes: Axes) -> None:
         flat = flatten([node(Op.OUTPUT, (x,), x.dtype, Slot(i, axes)) for i, x in enumerate(results)])
@@ -52,26 +52,20 @@ class Columnwise:
     def __call__(
         self, backend: Backend, fetch: Callable[[Any], Column], slices: int, offsets: Column | None = None
     ) -> list[Column]:
-        """Without `offsets` there are no entries, or else `slices` is their number."""
-        entries = slices * (self._axes == ENTRIES) if offsets is None else int(offsets[-1])
+        """Compute the results. Without `offsets`, `slices` is their length, whichever axis they have."""
+        per_entry = self._axes == ENTRIES
+        entries = slices if per_entry else 0
+        if offsets is not None:
+            entries = int(offsets[-1])
         planned, workspace = self.schedule(backend, slices, entries), backend.memory_space.workspace
         reads = [lambda _, spare, name=name: _as_tile(fetch(name), spare) for name in self.names]
-        results = [np.empty(entries if self._axes == ENTRIES else slices, dtype) for dtype in self.dtypes]
+        results = [np.empty(entries if per_entry else slices, dtype) for dtype in self.dtypes]
         with workspace.scope():
             scratch = workspace.take((planned.scratch_bytes,))
-            interpreter = Interpreter(
-                planned,
-                backend,
-                StateLayout(),
-                Buffer(scratch, backend.memory_space.address(scratch)),
-                offsets,
-            )
-            tiles = (
-                [result.reshape((1, -1) if self._axes == ENTRIES else (-1, 1)) for result in results]
-                if len(results[0])
-                else []
-            )
-            if tiles:
+            buffer = Buffer(scratch, backend.memory_space.address(scratch))
+            interpreter = Interpreter(planned, backend, StateLayout(), buffer, offsets)
+            if len(results[0]):
+                tiles = [result.reshape((1, -1) if per_entry else (-1, 1)) for result in results]
                 interpreter.run((range(slices), range(entries)), (), tiles, reads)
         return results
 

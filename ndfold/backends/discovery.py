@@ -49,7 +49,7 @@ def by_priority(changed: Mapping[str, int]) -> list[tuple[int, Backend]]:
 def choose(
     settings: Settings, obstacle: Callable[[Backend], str | None] = lambda each: each.obstacle()
 ) -> Backend:
-    """`obstacle` says why a backend cannot run wherever the work is to be done."""
+    """The backend to use. `obstacle` says why a backend cannot run where the work is to be done."""
     ranked = [each for _, each in by_priority(dict(settings.backend_priority))]
     reasons = []
     for backend in ranked if settings.backend is None else [named(settings.backend)]:

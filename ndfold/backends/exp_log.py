@@ -23,7 +23,7 @@ _HALF_LN2 = 0.3466
 _LARGEST_S = 0.1716  # (√2 - 1) / (√2 + 1)
 
 
-class _Format(NamedTuple):
+class _FloatFormat(NamedTuple):
     integer: DType
     fraction_bits: int
     bias: int
@@ -38,7 +38,7 @@ class _Format(NamedTuple):
         return float(high), float(_LN2 - high)
 
 
-_FORMATS = {F32: _Format(I32, 23, 127, 7, 3), F64: _Format(I64, 52, 1023, 12, 7)}
+_FORMATS = {F32: _FloatFormat(I32, 23, 127, 7, 3), F64: _FloatFormat(I64, 52, 1023, 12, 7)}
 
 
 def _economised(series: Sequence[Fraction], low: float, high: float, terms: int) -> list[float]:
@@ -95,7 +95,7 @@ def exp(x: Expr) -> Expr:
 
 
 def exp_nonpositive(x: Expr) -> Expr:
-    """One factor is enough here: ``2**(n + lift)`` is normal, or exactly 0 once the result vanishes."""
+    """exp with one scale factor: ``2**(n + lift)`` is normal, or exactly 0 once the result vanishes."""
     form = _FORMATS[x.dtype]
     lift = form.fraction_bits + 1
     lowest = -(form.bias + lift) * math.log(2)
@@ -138,7 +138,7 @@ def log_finite(x: Expr) -> Expr:
 
 
 def log_finite_avx512(x: Expr) -> Expr:
-    """For float32. Its instructions take any number apart, with a mantissa from 3/4 to 3/2."""
+    """`log_finite` for float32. AVX-512 takes any number apart, with a mantissa from 3/4 to 3/2."""
     m = elementwise(Op.GETMANT, [x], F32)
     n = elementwise(Op.GETEXP, [x], F32) - elementwise(Op.GETEXP, [m], F32)
     return _multiply_add(where(n < -256, -256.0, n), math.log(2), _log_near_one(m, 1 / 5))

@@ -113,7 +113,7 @@ def _to_float16(x: Expr) -> Expr:
 
 
 def _from_float8(x: Expr) -> Expr:
-    """For the formats that have a sign and no infinity."""
+    """Decode one of the 8-bit floats that have a sign and no infinity."""
     info, size = ml_dtypes.finfo(x.dtype), _bits(x) & 0x7F
     normal = (size << (23 - info.nmant)) + ((126 + info.minexp) << 23)
     subnormal = bitcast(cast(size, F32) * float(info.smallest_subnormal), U32)
@@ -124,12 +124,12 @@ def _from_float8(x: Expr) -> Expr:
 
 
 def _from_e5m2(x: Expr) -> Expr:
-    """It is the upper half of a float16."""
+    """An E5M2 is the upper half of a float16."""
     return cast(bitcast(cast(_bits(x) << 8, U16), F16), F32)
 
 
 def _from_e8m0(x: Expr) -> Expr:
-    """It is a float32's exponent, except that 0 is 2**-127 and 255 is NaN."""
+    """An E8M0 is a float32's exponent, except that 0 is 2**-127 and 255 is NaN."""
     return where(equal(_bits(x), 0xFF), np.nan, bitcast(maximum(_bits(x) << 23, 1 << 22), F32))
 
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ndfold.ir.dtypes import DType
 from ndfold.ir.folds import sampled
 from ndfold.ir.indexing import Axes, Shape, dense_strides, volume
-from ndfold.ir.ops import Op
+from ndfold.ir.ops import FoldName, Op
 from ndfold.ir.program import Instruction
 
 _COSTS = {Op.EXP: 20, Op.EXP_NONPOSITIVE: 15, Op.LOG: 25, Op.LOG_FINITE: 20, Op.LOG2: 25, Op.LOG1P: 30}
@@ -46,8 +47,18 @@ def scalar_value(instruction: Instruction, shape: Shape) -> Any:
     return np.int64(volume(shape, instruction.attr)) if instruction.op is Op.SIZE else instruction.value
 
 
-def place_keys(fused_loop: FusedLoop) -> list[int]:
-    """Where to look up the place of each tile, and then of each index."""
+def tile_inputs(body: Iterable[Instruction]) -> list[tuple[int, DType]]:
+    """The number and the dtype of each tile that a kernel's body reads."""
+    return [(i.attr, i.dtype) for i in body if i.op is Op.TILE]
+
+
+def distinct_folds(body: Iterable[Instruction]) -> list[tuple[FoldName, tuple[int, ...]]]:
+    """Each fold of a kernel's body, as its name and the positions of its arguments."""
+    return list(dict.fromkeys((i.attr.name, i.args) for i in body if i.op is Op.FOLD))
+
+
+def address_keys(fused_loop: FusedLoop) -> list[int]:
+    """The keys under which each tile's address is found, and then each index's."""
     return [n for n, _ in fused_loop.operands] + [~n for n, _ in fused_loop.indices]
 
 
@@ -58,7 +69,7 @@ def scalar_words(fused_loop: FusedLoop, shape: Shape) -> list[int]:
 
 
 def merged_loops(fused_loop: FusedLoop, shape: Shape) -> list[Loop]:
-    """A loop for each axis, except that neighbours which everything steps through evenly join."""
+    """A loop for each axis, except that neighbouring axes share one where every stride allows it."""
     steps: list[dict[int, int]] = []
     for _, axes in fused_loop.operands:
         ordered = sorted(axes)

@@ -21,10 +21,11 @@ from ndfold.ir.program import ENTRIES, SLICES, Instruction
 
 Tile = NDArray[Any]
 
-# Given the block and a spare tile, it gives that tile filled, or the data where it lies.
+# A reader takes the block and a spare tile. It returns that tile filled, or a view of the data itself.
 Reader = Callable[[Box, Tile], Tile]
 
-# Given a read, an output or an index, and any spare tile for it with its place, it says where that is.
+# A locator takes a read, an output or an index, and any spare tile with its address. It returns the
+# address to use.
 Locator = Callable[[Instruction, Any, Address], Address]
 
 # The fixed bases are the scratch buffer and three states. Reads, outputs and indices follow.
@@ -52,7 +53,7 @@ class Buffer(NamedTuple):
 
 
 class _Binding(NamedTuple):
-    """What is fixed for all blocks of one shape."""
+    """The tiles and launches that serve all blocks of one shape."""
 
     own: dict[int, Any]  # the tiles in the scratch buffer, and the scalars
     tiles: dict[int, Any]  # those in use for the current block
@@ -75,7 +76,7 @@ class Interpreter:
         self._schedule, self._backend, self._scratch = schedule, backend, scratch
         self._code = code = schedule.program.instructions
         self._bindings: dict[Shape, _Binding] = {}
-        self._places = {n: Address(_SCRATCH, offset) for n, offset in schedule.offsets.items()}
+        self._addresses = {n: Address(_SCRATCH, offset) for n, offset in schedule.offsets.items()}
         self._indices = dict(
             i for step in schedule.steps if isinstance(step, FusedLoop) for i in step.indices
         )
@@ -88,11 +89,11 @@ class Interpreter:
                 outputs[attr.number] = n
             elif op in (Op.KEEP, Op.STATE):
                 state = 0 if op is Op.KEEP else 1 + attr.side
-                self._places[n] = Address(_STATES + state, states.offsets[attr.number])
-        self._places.update((key, Address(base, 0)) for base, key in enumerate(movable, _FIXED_BASES))
+                self._addresses[n] = Address(_STATES + state, states.offsets[attr.number])
+        self._addresses.update((key, Address(base, 0)) for base, key in enumerate(movable, _FIXED_BASES))
         self._bases = array.array("q", [scratch.address] * (_FIXED_BASES + len(movable)))
         if offsets is not None:
-            self._places[OFFSETS] = Address(len(self._bases), 0)
+            self._addresses[OFFSETS] = Address(len(self._bases), 0)
             self._bases.append(backend.memory_space.address(offsets))
         self._outputs = [outputs[number] for number in sorted(outputs)]
 
@@ -116,7 +117,7 @@ class Interpreter:
             self._use(binding, n, own[n] if tile is None else tile)
         for n, index in self._indices.items():
             moved = sum([step * box[axis].start for axis, step in index.attr.steps])
-            bases[self._places[~n].base] = index.attr.offset + moved
+            bases[self._addresses[~n].base] = index.attr.offset + moved
 
         for step in steps:
             if not isinstance(step, tuple):
@@ -126,7 +127,7 @@ class Interpreter:
             else:
                 for k in (*code[n].args, *step):
                     if k not in own:
-                        base, offset = self._places[k]
+                        base, offset = self._addresses[k]
                         tiles[k] = self._tile(k, shape, states[base - _STATES], offset)
                 self._evaluate(step, tiles, box)
         return [tiles[n] for n in self._outputs]
@@ -142,27 +143,24 @@ class Interpreter:
         bases = [Address(scratch, 0)] * len(self._bases)
         bases[_STATES : _STATES + len(states)] = states
 
-        def place(key: int, n: int) -> None:
+        def resolve(key: int, n: int) -> None:
             assert locate is not None
             spare = Address(scratch, self._schedule.offsets.get(key, 0))
-            bases[self._places[key].base] = locate(self._code[n], own.get(key), spare)
+            bases[self._addresses[key].base] = locate(self._code[n], own.get(key), spare)
 
         for n in self._outputs:
-            place(n, n)
+            resolve(n, n)
         for n in self._indices:
-            place(~n, n)
+            resolve(~n, n)
         for step in steps:
             if isinstance(step, tuple):
-                place(step[0], step[0])
+                resolve(step[0], step[0])
             else:
                 yield step, tuple(bases)
 
     def _evaluate(self, step: tuple[int, ...], tiles: dict[int, Any], box: Box) -> None:
-        instructions, outs, memory_space = (
-            [self._code[n] for n in step],
-            [tiles[n] for n in step],
-            self._backend.memory_space,
-        )
+        instructions, outs = [self._code[n] for n in step], [tiles[n] for n in step]
+        memory_space = self._backend.memory_space
         first, axes, offsets = instructions[0], self._schedule.axes, self._offsets
         args = [tiles[n] for n in first.args]
         folds = offsets is not None and first.op is Op.FOLD and bool(first.attr.axes)
@@ -176,7 +174,7 @@ class Interpreter:
     def _use(self, binding: _Binding, n: int, tile: Tile) -> None:
         binding.tiles[n] = tile
         in_scratch = self._scratch.address + self._schedule.offsets[n]
-        self._bases[self._places[n].base] = (
+        self._bases[self._addresses[n].base] = (
             in_scratch if tile is binding.own[n] else self._backend.memory_space.address(tile)
         )
 
@@ -191,10 +189,10 @@ class Interpreter:
         steps: list[Launch | tuple[int, ...]] = []
         for compiled, run in itertools.groupby(schedule.steps, lambda step: isinstance(step, FusedLoop)):
             group: list[Any] = list(run)
-            steps += [self._backend.bind(group, shape, self._places)] if compiled else group
+            steps += [self._backend.bind(group, shape, self._addresses)] if compiled else group
         for step in steps:
             for n in self._code[step[0]].args if isinstance(step, tuple) else ():
-                if n not in self._places:
+                if n not in self._addresses:
                     tiles[n] = scalar_value(self._code[n], shape)
         binding = self._bindings[shape] = _Binding(tiles, dict(tiles), steps)
         return binding

@@ -1,7 +1,7 @@
 """Operations on whole tiles, which no monoid expresses: products, counts and selections.
 
-Each takes its place in the block, its arguments' tiles, and gives its parts. Along the `across`
-axis lie the bins of a count or the ranks of a selection.
+Each function takes a `BlockPosition` and its arguments' tiles, and returns the parts of its result.
+The bins of a count and the ranks of a selection lie along the `across` axis.
 """
 
 from __future__ import annotations
@@ -26,6 +26,8 @@ _MARKS = 2**16  # the size of the table that sieves keys for many ranges at once
 
 
 class BlockPosition(NamedTuple):
+    """Where a block lies in the domain, and what an operation does with its axes."""
+
     box: Box
     folded: Axes
     across: int | None  # None if it has length 1
@@ -41,19 +43,19 @@ class BlockPosition(NamedTuple):
         return sum(self.box[axis].start for axis in self.folded)
 
     def spanning(self, x: Tile) -> Tile:
-        """`x`, even if it is a constant, along the whole of the folded axes."""
+        """`x`, broadcast along the whole of the folded axes, even if it is a constant."""
         shape = tuple([len(self.box[k]) if k in self.folded else n for k, n in enumerate(x.shape)])
         return x if shape == x.shape else np.broadcast_to(x, shape)
 
     def rows(self, x: Tile) -> Tile:
-        """A last axis for the folded ones, which are left with length 1."""
+        """`x` with the folded axes flattened into a new last axis, and themselves left with length 1."""
         x, folded = self.spanning(x), sorted(self.folded)
         kept = [1 if k in folded else n for k, n in enumerate(x.shape)]
         moved = x.transpose([*(k for k in range(x.ndim) if k not in folded), *folded])
         return moved.reshape(*kept, math.prod(x.shape[k] for k in folded))
 
     def ranked(self, x: Tile) -> Tile:
-        """A last axis for `across`, which is left with length 1."""
+        """`x` with `across` moved to a new last axis, and itself left with length 1."""
         return x[..., None] if self.across is None else x[..., None].swapaxes(self.across, -1)
 
     def unranked(self, x: Tile) -> Tile:
@@ -68,11 +70,11 @@ def run(
     memory_space: MemorySpace,
 ) -> None:
     attr = instructions[0].attr
-    place = BlockPosition(box, attr.folded, next(iter(attr.across), None), outs[0].shape)
-    # Only products have a routine on a device.
+    block = BlockPosition(box, attr.folded, next(iter(attr.across), None), outs[0].shape)
+    # Only matrix products run on a device.
     tiles = [memory_space.xp.asarray(x) if attr.name is LibraryName.MATMUL else to_host(x) for x in args]
     parts = OPERATIONS[attr.name].function(
-        place, *(x if x.ndim else x.reshape((1,) * len(box)) for x in tiles)
+        block, *(x if x.ndim else x.reshape((1,) * len(box)) for x in tiles)
     )
     for instruction, out in zip(instructions, outs, strict=True):
         assign(out, parts[instruction.attr.part])
@@ -88,9 +90,9 @@ def working_bytes(name: LibraryName, first: int, itemsizes: Sequence[int], resul
     return per_element * first + operation.bytes_per_result * result + batches
 
 
-def _matmul(place: BlockPosition, a: Tile, b: Tile) -> list[Tile]:
+def _matmul(block: BlockPosition, a: Tile, b: Tile) -> list[Tile]:
     """Σ a b, by BLAS."""
-    a, b, inner = place.spanning(a), place.spanning(b), sorted(place.folded)
+    a, b, inner = block.spanning(a), block.spanning(b), sorted(block.folded)
     kept = [k for k in range(a.ndim) if k not in inner]
     batch = [k for k in kept if a.shape[k] == b.shape[k]]
     rows, columns = ([k for k in kept if k not in batch and x.shape[k] != 1] for x in (a, b))
@@ -101,36 +103,36 @@ def _matmul(place: BlockPosition, a: Tile, b: Tile) -> list[Tile]:
 
     product = stacked(a, rows, inner, columns) @ stacked(b, inner, columns, rows)
     order = [*batch, *rows, *columns, *inner]
-    return [product.reshape([place.shape[k] for k in order]).transpose(np.argsort(order).tolist())]
+    return [product.reshape([block.shape[k] for k in order]).transpose(np.argsort(order).tolist())]
 
 
-def _take(place: BlockPosition, x: Tile, index: Tile) -> list[Tile]:
+def _take(block: BlockPosition, x: Tile, index: Tile) -> list[Tile]:
     """The values at `index` along the folded axis, and whether they are in this block."""
-    rows, local = place.rows(x), index[..., None] - place.start
+    rows, local = block.rows(x), index[..., None] - block.start
     found = (local >= 0) & (local < rows.shape[-1])
     return [np.take_along_axis(rows, np.where(found, local, 0), -1)[..., 0], found[..., 0]]
 
 
-def _select(place: BlockPosition, keys: Tile, *ranks: Tile) -> list[Tile]:
+def _select(block: BlockPosition, keys: Tile, *ranks: Tile) -> list[Tile]:
     """The key that has each rank. NumPy's SIMD sort beats its selection of several ranks."""
-    rows = np.array(place.rows(keys), order="C")
+    rows = np.array(block.rows(keys), order="C")
     rows.sort()
     return [np.take_along_axis(rows, rank[..., None], -1)[..., 0] for rank in ranks]
 
 
-def _tally(place: BlockPosition, keys: Tile, base: Tile) -> list[Tile]:
+def _tally(block: BlockPosition, keys: Tile, base: Tile) -> list[Tile]:
     """How many keys equal ``base + bin``, for each bin. `base` is a multiple of the bins' number."""
-    keys, width = place.spanning(keys), place.width
-    counts = np.zeros((*place.ranked(np.broadcast_to(0, place.shape)).shape[:-1], width), np.int64)
-    slices = [1 if k in place.folded else n for k, n in enumerate(keys.shape)]
+    keys, width = block.spanning(keys), block.width
+    counts = np.zeros((*block.ranked(np.broadcast_to(0, block.shape)).shape[:-1], width), np.int64)
+    slices = [1 if k in block.folded else n for k, n in enumerate(keys.shape)]
     if math.prod(slices) == 1:
         bases, which = np.unique(base, return_inverse=True)
         counts[...] = _tally_one(keys.ravel(), bases, width)[which.reshape(base.shape)]
-        return [place.unranked(counts)]
+        return [block.unranked(counts)]
     offsets, last = np.arange(math.prod(slices)).reshape(slices) * width, None
     own = [k for k, n in enumerate(slices) if n == 1 and base.shape[k] > 1]
-    for turn in np.ndindex(*(base.shape[k] for k in own)):
-        chosen = {k: slice(i, i + 1) for k, i in zip(own, turn, strict=True)}
+    for position in np.ndindex(*(base.shape[k] for k in own)):
+        chosen = {k: slice(i, i + 1) for k, i in zip(own, position, strict=True)}
         at = tuple(chosen.get(k, slice(None)) for k in range(base.ndim))
         if last is None or not np.array_equal(base[at], base[last]):
             bins = keys - base[at]
@@ -139,7 +141,7 @@ def _tally(place: BlockPosition, keys: Tile, base: Tile) -> list[Tile]:
             np.add(flat, bins[inside], out=flat, dtype=flat.dtype, casting="unsafe")
             tallied = np.bincount(flat, minlength=offsets.size * width).reshape(*slices, width)
         counts[at], last = tallied, at
-    return [place.unranked(counts)]
+    return [block.unranked(counts)]
 
 
 def _tally_one(keys: Tile, bases: Tile, width: int) -> Tile:
@@ -164,37 +166,34 @@ def _tally_one(keys: Tile, bases: Tile, width: int) -> Tile:
     return counts.reshape(-1, width)
 
 
-def _locate(place: BlockPosition, counts: Tile, rank: Tile) -> list[Tile]:
+def _locate(block: BlockPosition, counts: Tile, rank: Tile) -> list[Tile]:
     """The bin that holds each rank, and the rank within that bin."""
-    below = np.cumsum(place.ranked(counts), -1)
+    below = np.cumsum(block.ranked(counts), -1)
     passed = below <= rank[..., None]
     return [passed.sum(-1), rank - np.max(np.broadcast_to(below, passed.shape), -1, where=passed, initial=0)]
 
 
 def _histogram(
-    place: BlockPosition, x: Tile, left: Tile, last: Tile, counted: Tile, *weights: Tile
+    block: BlockPosition, x: Tile, left: Tile, last: Tile, counted: Tile, *weights: Tile
 ) -> list[Tile]:
     """The count or the weight of the values from each edge up to the next. The last bin is closed."""
-    x, edges = place.spanning(x), np.append(np.broadcast_to(left.ravel(), place.width), last)
+    x, edges = block.spanning(x), np.append(np.broadcast_to(left.ravel(), block.width), last)
     chosen = ... if counted.all() else np.broadcast_to(counted, x.shape)
     values = x[chosen].ravel()
     if not weights:
-        return [np.histogram(values, edges)[0].reshape(place.shape)]
-    totals, given = (
-        np.zeros(len(edges) + 1, weights[0].dtype),
-        np.broadcast_to(weights[0], x.shape)[chosen].ravel(),
-    )
+        return [np.histogram(values, edges)[0].reshape(block.shape)]
+    totals = np.zeros(len(edges) + 1, weights[0].dtype)
+    given = np.broadcast_to(weights[0], x.shape)[chosen].ravel()
     for some in (slice(start, start + _BATCH) for start in range(0, len(values), _BATCH)):
-        np.add.at(
-            totals, np.searchsorted(edges, values[some], "right") - (values[some] == edges[-1]), given[some]
-        )
-    return [totals[1:-1].reshape(place.shape)]
+        bins = np.searchsorted(edges, values[some], "right") - (values[some] == edges[-1])
+        np.add.at(totals, bins, given[some])
+    return [totals[1:-1].reshape(block.shape)]
 
 
-def _top(place: BlockPosition, keys: Tile) -> list[Tile]:
+def _top(block: BlockPosition, keys: Tile) -> list[Tile]:
     """The largest keys in order and their positions, the first of equals first. The rest is padding."""
-    rows = np.ascontiguousarray(place.rows(keys))
-    n, k = rows.shape[-1], min(place.width, rows.shape[-1])
+    rows = np.ascontiguousarray(block.rows(keys))
+    n, k = rows.shape[-1], min(block.width, rows.shape[-1])
     least = np.partition(rows, n - k)[..., n - k, None].copy()
     chosen = rows >= least
     if np.count_nonzero(chosen) > least.size * k:
@@ -202,17 +201,17 @@ def _top(place: BlockPosition, keys: Tile) -> list[Tile]:
         room = k - np.count_nonzero(rows > least, -1, keepdims=True)
         chosen ^= tied & (np.cumsum(tied, -1, np.int32) > room)
     found = np.flatnonzero(chosen).reshape(*rows.shape[:-1], k)
-    best = _in_order([rows.take(found), found % n + place.start], k)
-    if k < place.width:
-        padding = [(0, 0)] * (rows.ndim - 1) + [(0, place.width - k)]
+    best = _in_order([rows.take(found), found % n + block.start], k)
+    if k < block.width:
+        padding = [(0, 0)] * (rows.ndim - 1) + [(0, block.width - k)]
         best = [np.pad(x, padding, constant_values=c) for x, c in zip(best, (0, MAX_SIZE), strict=True)]
-    return [place.unranked(x) for x in best]
+    return [block.unranked(x) for x in best]
 
 
-def _merge_top(place: BlockPosition, *states: Tile) -> list[Tile]:
+def _merge_top(block: BlockPosition, *states: Tile) -> list[Tile]:
     """The best of two results of `_top`."""
-    both = [np.concatenate([place.ranked(x) for x in states[part::2]], -1) for part in (0, 1)]
-    return [place.unranked(x) for x in _in_order(both, place.width)]
+    both = [np.concatenate([block.ranked(x) for x in states[part::2]], -1) for part in (0, 1)]
+    return [block.unranked(x) for x in _in_order(both, block.width)]
 
 
 def _in_order(entries: Sequence[Tile], k: int) -> list[Tile]:

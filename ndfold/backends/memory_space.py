@@ -35,7 +35,7 @@ class MemorySpace:
         return nullcontext()
 
     def upload(self, tile: Any, fill: Callable[[Any], Any]) -> Any:
-        """A tile for data in host memory. Given a spare like `tile`, `fill` gives that data."""
+        """Bring host data here, into `tile` if need be. `fill` takes a spare tile and returns the data."""
         return fill(tile)
 
     def download(self, tile: Any) -> Any:

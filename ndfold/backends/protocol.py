@@ -21,10 +21,10 @@ class Address(NamedTuple):
     offset: int
 
 
-OFFSETS = -(2**40)  # among places, the key of a ragged block's offsets
+OFFSETS = -(2**40)  # among addresses, the key of a ragged block's offsets
 
 Launch = Callable[["array.array[int]"], None]  # takes the address of each base
-Call = tuple[Launch, Sequence[Address]]  # with each of its bases as a place among another launch's
+Call = tuple[Launch, Sequence[Address]]  # a launch, with each of its bases relative to another launch's
 
 
 class Recorder(Protocol):
@@ -33,17 +33,17 @@ class Recorder(Protocol):
     def tape(self, calls: Sequence[Call]) -> Launch: ...
 
     def reader(self, nbytes: int, runs: int, step: int) -> Launch:
-        """Reads `runs` of `nbytes` that start `step` apart.
+        """A launch that reads `runs` of `nbytes` that start `step` apart.
 
         Its bases are the tile, the offset, the file, and two int64 that count failures and nanoseconds.
         """
 
     def copier(self, lengths: Shape, strides: Shape, itemsize: int) -> Launch:
-        """Its bases are the tile and the first element. `strides` are in elements."""
+        """A launch that fills a tile, its first base, from memory at its second. Strides count elements."""
 
 
 class Backend:
-    """The base class compiles nothing, which leaves every op to the site's array library.
+    """The base class compiles nothing, which leaves every op to the array library of its memory space.
 
     A package adds a backend by publishing a subclass under the entry point group
     ``ndfold.backends``. Making an instance must be quick: slow checks belong in `obstacle`.
@@ -57,7 +57,7 @@ class Backend:
     memory_space: MemorySpace = HOST
 
     def obstacle(self) -> str | None:
-        """Why it cannot run here, if it cannot."""
+        """Why this backend cannot run here, or None if it can."""
         return None
 
     def device_memory(self) -> int:
@@ -65,27 +65,27 @@ class Backend:
         return 0
 
     def holds(self, dtype: DType) -> bool:
-        """Whether its site has arrays of this dtype."""
+        """Whether its memory space has arrays of this dtype."""
         return True
 
     def device(self) -> str:
-        """What it computes on."""
+        """The name of the processor that this backend computes on."""
         return f"CPU ({platform.machine()})"
 
     def compiles(self, instruction: Instruction, takes: tuple[DType, ...]) -> bool:
         return False
 
     def spare_bytes(self, fused_loop: FusedLoop, block: Shape) -> int:
-        """What a sweep takes from the workspace while it runs."""
+        """The bytes that a fused loop takes from the workspace while it runs."""
         return 0
 
     def sources(self, fused_loop: FusedLoop, shape: Shape) -> list[str]:
-        """The code that it generates for a sweep. This works even where the backend cannot run."""
+        """The code generated for a fused loop. This works even where the backend cannot run."""
         return []
 
     def recorder(self) -> Recorder | None:
         return None
 
-    def bind(self, fused_loops: Sequence[FusedLoop], shape: Shape, places: dict[int, Address]) -> Launch:
+    def bind(self, fused_loops: Sequence[FusedLoop], shape: Shape, addresses: dict[int, Address]) -> Launch:
         """A function that runs `fused_loops`, in order, on blocks of this shape."""
         raise NotImplementedError

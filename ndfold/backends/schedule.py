@@ -1,6 +1,6 @@
 """Cutting a program into steps, and fitting its tiles into as little memory as possible.
 
-A step reads a tile, has NumPy evaluate one op, or is a sweep: one compiled loop over the block,
+A step reads a tile, has NumPy evaluate one op, or is a fused loop: one compiled loop over the block,
 which stores and folds any number of values. Whatever crosses from one step to another is a
 tile, a gapless C-order array over the axes along which the value varies.
 """
@@ -25,9 +25,8 @@ from ndfold.ir.program import ENTRIES, SLICES, Instruction, Program, varying_axe
 SCALARS = (Op.CONST, Op.SCALAR, Op.SIZE)
 RESULTS = (Op.OUTPUT, Op.KEEP)
 
-# Costs are in vector instructions. A value dearer than RECOMPUTE_COST is computed in one sweep
-# and stored for the others. The limits keep compile times short and running values in
-# registers.
+# Costs are in vector instructions. A value that costs more than RECOMPUTE_COST is computed in one fused
+# loop and stored for the others. The limits keep compile times short and running values in registers.
 RECOMPUTE_COST = 12
 LOOP_COST = 240
 LOOP_FOLDS = 16
@@ -44,11 +43,11 @@ class Schedule(NamedTuple):
     offsets: dict[int, int]  # of each tile in the scratch buffer, by position in the program
     scratch_bytes: int
     spare_bytes: int  # what a step takes from the workspace beside that
-    allocated_bytes: int  # what a library allocates for one
+    allocated_bytes: int  # what a library allocates for one step
 
     @property
     def native(self) -> bool:
-        """Whether it leaves nothing to NumPy."""
+        """Whether every step is compiled or a read, which leaves nothing to NumPy."""
         code = self.program.instructions
         return all(isinstance(step, FusedLoop) or code[step[0]].op is Op.READ for step in self.steps)
 
@@ -68,10 +67,10 @@ class _Group:
 
 
 class _Scheduler:
-    """Each anchor is computed once, in one step. Any other value is redone wherever it is used."""
+    """Groups values into steps. A root is computed in one step, and any other value wherever it is used."""
 
-    def __init__(self, program: Program, backend: Backend, ragged: bool, most_tiles: int) -> None:
-        self.most_tiles = most_tiles
+    def __init__(self, program: Program, backend: Backend, ragged: bool, max_tiles: int) -> None:
+        self.max_tiles = max_tiles
         self.code = code = program.instructions
         self.axes, self.ragged = varying_axes(program, ragged), ragged
         self.compiled = [
@@ -79,21 +78,21 @@ class _Scheduler:
             and backend.compiles(i, tuple([code[a].dtype for a in i.args]))
             for i in code
         ]
-        self.anchors = {n for n, i in enumerate(code) if not self.compiled[n] or i.op in (Op.FOLD, *RESULTS)}
+        self.roots = {n for n, i in enumerate(code) if not self.compiled[n] or i.op in (Op.FOLD, *RESULTS)}
         for n, instruction in enumerate(code):
             for arg in instruction.args:
-                hoisted = code[arg].args and self.axes[arg] != self.space(n)
+                hoisted = code[arg].args and self.axes[arg] != self.loop_axes(n)
                 if hoisted or not self.compiled[n]:
-                    self.anchors.add(arg)
-        self.anchors -= {n for n, i in enumerate(code) if i.op in SCALARS}
-        self.cones: list[set[int]] = []  # a value, and all that is redone for it
+                    self.roots.add(arg)
+        self.roots -= {n for n, i in enumerate(code) if i.op in SCALARS}
+        self.inlined: list[set[int]] = []  # for each value, itself and all that is recomputed for it
         for n, instruction in enumerate(code):
-            cone = {n}.union(*[self.cones[a] for a in instruction.args if a not in self.anchors])
-            self.cones.append(cone)
-            if self.cost(cone) > RECOMPUTE_COST:
-                self.anchors.add(n)
+            inlined = {n}.union(*[self.inlined[a] for a in instruction.args if a not in self.roots])
+            self.inlined.append(inlined)
+            if self.cost(inlined) > RECOMPUTE_COST:
+                self.roots.add(n)
 
-    def space(self, n: int) -> Axes:
+    def loop_axes(self, n: int) -> Axes:
         """The axes of the loop that computes a value."""
         instruction = self.code[n]
         if instruction.op is not Op.FOLD or not instruction.attr.axes:
@@ -108,17 +107,18 @@ class _Scheduler:
         return instruction.op is Op.FOLD and instruction.attr.name is FoldName.SAMPLE and not self.ragged
 
     def in_order(self) -> list[int]:
-        """The anchors. Samples and what follows from them go first, so that other folds can join those."""
+        """The roots. Samples and their users go first, so that other folds can join the users' loops."""
         early = set[int]()
         for n, instruction in enumerate(self.code):
             if self.samples(n) or early.intersection(instruction.args):
                 early.add(n)
         for n in reversed(range(len(self.code))):
             early.update(self.code[n].args if n in early else ())
-        return sorted(self.anchors, key=lambda n: (n not in early, n))
+        return sorted(self.roots, key=lambda n: (n not in early, n))
 
     def needs(self, values: set[int]) -> set[int]:
-        return {a for n in values for a in self.code[n].args if a in self.anchors} - values
+        """The roots that `values` take from other steps."""
+        return {a for n in values for a in self.code[n].args if a in self.roots} - values
 
     def groups(self) -> list[_Group]:
         units: dict[object, list[int]] = defaultdict(list)  # the parts of a fold stay together
@@ -127,39 +127,35 @@ class _Scheduler:
             if op not in (Op.READ, Op.STATE):
                 units[(args, attr._replace(part=0)) if op in (Op.FOLD, Op.LIBRARY) else n].append(n)
         groups: list[_Group] = []
-        placed: dict[int, int] = {}
+        group_of: dict[int, int] = {}
         for members in units.values():
             first = members[0]
-            body = self.cones[first] | set(members)
+            body = self.inlined[first] | set(members)
             reduced = self.code[first].attr.axes if self.code[first].op is Op.FOLD else None
             folds = len(members) if reduced is not None else 0
-            earliest = max(
-                (placed[a] + (self.code[a].op is Op.FOLD) for a in self.needs(body) if a in placed), default=0
-            )
-            for number in range(earliest, len(groups)) if self.compiled[first] else ():
+            # A fold's result is ready only once its loop has ended.
+            ready = (group_of[a] + (self.code[a].op is Op.FOLD) for a in self.needs(body) if a in group_of)
+            axes, samples = self.loop_axes(first), self.samples(first)
+            for number in range(max(ready, default=0), len(groups)) if self.compiled[first] else ():
                 group = groups[number]
                 if (
                     group.compiled
-                    and (group.axes, group.samples) == (self.space(first), self.samples(first))
+                    and (group.axes, group.samples) == (axes, samples)
                     and (reduced is None or group.reduced in (None, reduced))
                     and group.cost + self.cost(body - group.body) <= LOOP_COST
                     and group.folds + folds <= LOOP_FOLDS
-                    and sum(self.axes[a] == group.axes for a in self.needs(group.body | body))
-                    <= self.most_tiles
+                    and sum(self.axes[a] == axes for a in self.needs(group.body | body)) <= self.max_tiles
                 ):
                     break
             else:
-                number, group = (
-                    len(groups),
-                    _Group(self.compiled[first], self.space(first), self.samples(first)),
-                )
+                number, group = len(groups), _Group(self.compiled[first], axes, samples)
                 groups.append(group)
             group.members += members
             group.cost += self.cost(body - group.body)
             group.body |= body
             group.folds += folds
             group.reduced = group.reduced if reduced is None else reduced
-            placed.update(dict.fromkeys(members, number))
+            group_of.update(dict.fromkeys(members, number))
         return groups
 
     def fused_loop(self, group: _Group, stored: list[int]) -> FusedLoop:
@@ -202,10 +198,9 @@ class _Scheduler:
 
 @lru_cache(maxsize=256)
 def schedule(program: Program, block: Shape, backend: Backend, ragged: bool = False) -> Schedule:
-    usual = max(math.prod(block), 1) * 2**20 // max(backend.block_elements, 2**20)  # a device has more room
-    scheduler = _Scheduler(
-        program, backend, ragged, min(max(LOOP_ELEMENTS // (usual + 1) + 1, 4), LOOP_TILES)
-    )
+    weight = max(math.prod(block), 1) * 2**20 // max(backend.block_elements, 2**20)  # a device has more room
+    max_tiles = min(max(LOOP_ELEMENTS // (weight + 1) + 1, 4), LOOP_TILES)
+    scheduler = _Scheduler(program, backend, ragged, max_tiles)
     code, groups = scheduler.code, scheduler.groups()
     needs = [scheduler.needs(group.body) for group in groups]
     last_use = {n: number for number, needed in enumerate(needs) for n in needed}
@@ -216,7 +211,7 @@ def schedule(program: Program, block: Shape, backend: Backend, ragged: bool = Fa
     end = spare = allocated = 0
 
     def slots(n: int) -> list[int]:
-        """Only tiles of one layout share memory, so sweeps may take turns on a part of the block."""
+        """Only tiles of one layout share memory, so fused loops can alternate on a panel of the block."""
         return free[scheduler.axes[n], code[n].dtype.itemsize]
 
     for number, (group, needed) in enumerate(zip(groups, needs, strict=True)):

@@ -16,7 +16,7 @@ from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Shape
 
 ALIGNMENT = 64  # a cache line, and the widest vector
-KEPT_BYTES = 2**26  # a larger arena is given back after each cycle, rather than held while idle
+KEPT_BYTES = 2**26  # a larger arena is given back after each cycle, rather than kept while idle
 BYTE: DType = np.dtype(np.uint8)
 
 
@@ -43,7 +43,7 @@ _NOTHING = allocate(0)
 
 @dataclass
 class Statistics:
-    """Of one thread's workspace. Sizes are in bytes."""
+    """How one thread's workspace has been used. Sizes are in bytes."""
 
     capacity: int = 0
     peak: int = 0  # the most that was in use at once
@@ -72,7 +72,7 @@ class Workspace(threading.local):
 
     @contextmanager
     def scope(self, reserve: int = 0, spill: str = "grow", mode: str | None = None) -> Iterator[None]:
-        """What is taken inside is valid until the end. An inner scope's arguments are ignored."""
+        """Memory taken within a scope is valid until it ends. An inner scope's arguments are ignored."""
         if not self._depth:
             self._begin_cycle(reserve, spill, mode or "")
         mark, outside = self._used, len(self._outside)
@@ -122,10 +122,12 @@ class Workspace(threading.local):
             )
         self._used, self._demand, statistics.peak = end, max(self._demand, end), max(statistics.peak, end)
         if fits:
-            return shaped(self._arena if nbytes else self._allocate(0), start * bool(nbytes), shape, dtype)
+            memory, offset = (self._arena, start) if nbytes else (self._allocate(0), 0)
+            return shaped(memory, offset, shape, dtype)
         statistics.spills += 1
         memory = self._allocate(nbytes)
-        self._outside += [memory] * (self._mode == "poison")
+        if self._mode == "poison":
+            self._outside.append(memory)
         return shaped(memory, 0, shape, dtype)
 
 

@@ -22,8 +22,8 @@ LOOPBACK = "127.0.0.1"
 _ADDRESS = re.compile(r"(tcp|tls)://.+|([\w.-]+|\[[\da-fA-F:]+\]):\d+")
 
 
-class Kind(NamedTuple):
-    """The keys are listed because Dask takes others, such as `preload`, as code to run."""
+class ClusterKind(NamedTuple):
+    """What a config may say. The keys are listed because Dask runs others, such as `preload`, as code."""
 
     keys: str
     needs: Mapping[str, str]  # optional modules, and what to install for each
@@ -42,15 +42,15 @@ _SLURM = (
 _KUBERNETES = "image name namespace n_workers threads_per_worker memory_limit resources env"
 
 KINDS = {
-    "local": Kind(f"{_LOCAL} processes", {}),
-    "gpu": Kind(f"{_LOCAL} {_DEVICE} CUDA_VISIBLE_DEVICES", {"dask_cuda": "ndfold[cuda12]"}),
-    "ssh": Kind(f"{_SSH} workers_per_host", {"asyncssh": "ndfold[ssh]"}, ("hosts",)),
-    "ssh-gpu": Kind(f"{_SSH} {_DEVICE}", {"asyncssh": "ndfold[ssh]"}, ("hosts",)),
-    "slurm": Kind(_SLURM, {"dask_jobqueue": "ndfold[slurm]"}, ("cores", "memory")),
-    "kubernetes": Kind(_KUBERNETES, {"dask_kubernetes": "ndfold[kubernetes]"}, ("image",)),
+    "local": ClusterKind(f"{_LOCAL} processes", {}),
+    "gpu": ClusterKind(f"{_LOCAL} {_DEVICE} CUDA_VISIBLE_DEVICES", {"dask_cuda": "ndfold[cuda12]"}),
+    "ssh": ClusterKind(f"{_SSH} workers_per_host", {"asyncssh": "ndfold[ssh]"}, ("hosts",)),
+    "ssh-gpu": ClusterKind(f"{_SSH} {_DEVICE}", {"asyncssh": "ndfold[ssh]"}, ("hosts",)),
+    "slurm": ClusterKind(_SLURM, {"dask_jobqueue": "ndfold[slurm]"}, ("cores", "memory")),
+    "kubernetes": ClusterKind(_KUBERNETES, {"dask_kubernetes": "ndfold[kubernetes]"}, ("image",)),
 }
-_RUNNING = Kind("security", {})
-_LEAST = {
+_BY_ADDRESS = ClusterKind("security", {})
+_MINIMUMS = {
     "n_workers": 0,
     "threads_per_worker": 1,
     "workers_per_host": 1,
@@ -75,7 +75,7 @@ def names() -> list[str]:
 def load(source: str | os.PathLike[str], overrides: dict[str, Any]) -> Config:
     label = os.fspath(source)
     if isinstance(source, str) and _ADDRESS.fullmatch(source):
-        name, kind, given = None, _RUNNING, dict(overrides)
+        name, kind, given = None, _BY_ADDRESS, dict(overrides)
     else:
         given = _read(NAMED / f"{label}.yaml" if source in names() else Path(label).expanduser()) | overrides
         name = str(given.pop("kind", "local"))
@@ -110,15 +110,15 @@ def _read(path: Path) -> dict[str, Any]:
     return found
 
 
-def _check(label: str, kind: Kind, given: Mapping[str, Any]) -> None:
+def _check(label: str, kind: ClusterKind, given: Mapping[str, Any]) -> None:
     keys = [*kind.keys.split(), "start_timeout"]
     for key, value in given.items():
         if key not in keys:
             raise ClusterError(f"{label}: there is no key {key!r}. {_choices(key, keys)}")
         if value in (None, ""):
             continue
-        if key in _LEAST and not (type(value) is int and value >= _LEAST[key]):
-            raise ClusterError(f"{label}: {key} must be a whole number from {_LEAST[key]}, not {value!r}.")
+        if key in _MINIMUMS and not (type(value) is int and value >= _MINIMUMS[key]):
+            raise ClusterError(f"{label}: {key} must be a whole number from {_MINIMUMS[key]}, not {value!r}.")
         # dask-jobqueue would make each character of one string a line of the job's script.
         if key in _LISTS and not (isinstance(value, list | tuple) and all(isinstance(v, str) for v in value)):
             raise ClusterError(f"{label}: {key} must be a list of text, such as ['a', 'b'], not {value!r}.")

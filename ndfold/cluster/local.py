@@ -40,7 +40,7 @@ class _MainModule:
 
 
 class ScriptNanny(Nanny):
-    """Its worker neither runs the main script nor hears Ctrl-C, which is for the client to act on."""
+    """A nanny whose worker neither runs the main script nor gets Ctrl-C, which the client acts on."""
 
     _main_module = _MainModule()
 
@@ -52,7 +52,7 @@ class ScriptNanny(Nanny):
             return await super().instantiate()
 
 
-def _listening(config: Config) -> dict[str, Any]:
+def _network_options(config: Config) -> dict[str, Any]:
     options = {"host": LOOPBACK, **config.options}
     security = credentials(options.get("security"))
     encrypted = security is not None and security.require_encryption
@@ -68,7 +68,7 @@ def _listening(config: Config) -> dict[str, Any]:
 
 
 def processors(config: Config) -> LocalCluster:
-    options = _listening(config)
+    options = _network_options(config)
     workers, threads = options.get("n_workers"), options.get("threads_per_worker")
     if options.get("processes", True):
         options["worker_class"] = ScriptNanny
@@ -84,6 +84,6 @@ def processors(config: Config) -> LocalCluster:
 def gpus(config: Config) -> Any:
     from dask_cuda import LocalCUDACluster
 
-    options = _listening(config)
+    options = _network_options(config)
     options["threads_per_worker"] = capped(options.get("threads_per_worker", 1))
     return LocalCUDACluster(**options, worker_class=ScriptNanny)

@@ -1,4 +1,4 @@
-"""Clusters whose workers SLURM or Kubernetes places."""
+"""Clusters whose workers SLURM or Kubernetes starts."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The safe reading of the keys that kinds of cluster share."""
+"""The options that all kinds of cluster share, with their safe defaults: threads, dashboard and TLS."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def capped(threads: int) -> int:
 
 
 def dashboard(address: str | int) -> str:
-    """Dask takes a bare port to mean every interface."""
+    """The dashboard's address. A bare port is on loopback, though to Dask it means every interface."""
     host, _, port = str(address).rpartition(":")
     return f"{host or LOOPBACK}:{int(port)}"
 
@@ -31,13 +31,13 @@ class _Security(Security):
     """
 
     def get_connection_args(self, role: str) -> Any:
-        return _quiet_at_the_end(super().get_connection_args(role))
+        return _ignoring_eof(super().get_connection_args(role))
 
     def get_listen_args(self, role: str) -> Any:
-        return _quiet_at_the_end(super().get_listen_args(role))
+        return _ignoring_eof(super().get_listen_args(role))
 
 
-def _quiet_at_the_end(args: dict[str, Any]) -> dict[str, Any]:
+def _ignoring_eof(args: dict[str, Any]) -> dict[str, Any]:
     if args["ssl_context"] is not None:
         args["ssl_context"].options |= getattr(ssl, "OP_IGNORE_UNEXPECTED_EOF", 0)  # from OpenSSL 3.0
     return args

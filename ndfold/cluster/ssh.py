@@ -33,7 +33,7 @@ _LAST_LINES = 5  # of a failed process's output, for the error
 _CLOSE_SECONDS = 10
 
 
-class Process(ProcessInterface):
+class RemoteProcess(ProcessInterface):
     def __init__(self, scheduler: str | None = None, *, host: str, config: Config, **request: Any) -> None:
         super().__init__()
         self._host, self._config, self._request = host, config, request | {"scheduler": scheduler}
@@ -50,7 +50,7 @@ class Process(ProcessInterface):
 
     async def _launch(self) -> None:
         options = self._config.options
-        self._connection = await asyncssh.connect(self._host, **_taken(options, _LOGIN))
+        self._connection = await asyncssh.connect(self._host, **_subset(options, _LOGIN))
         python = options.get("remote_python", shlex.quote(sys.executable))
         self._process = await self._connection.create_process(
             f"{python} -m {remote.__name__}", stderr=asyncssh.STDOUT, errors="replace"
@@ -78,33 +78,33 @@ class Process(ProcessInterface):
         await super().close()
 
 
-class Cluster(SpecCluster):
-    scheduler: Process
+class RemoteCluster(SpecCluster):
+    scheduler: RemoteProcess
 
     @property
     def dashboard_link(self) -> str:
         return f"http://{LOOPBACK}:{self.scheduler.dashboard_port}/status"
 
 
-def _taken(options: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+def _subset(options: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
     return {key: options[key] for key in keys if key in options}
 
 
-def start(config: Config) -> Cluster:
-    """The scheduler runs on the first host, and workers on all of them."""
+def start(config: Config) -> RemoteCluster:
+    """Start the scheduler on the first host, and workers on all of them."""
     options, hosts = config.options, config.options["hosts"]
     security = credentials(options.get("security", True))
     shared = {"dashboard_address": PRIVATE_PORT, "interface": options.get("interface")}
     if security is not None:
         shared["security"] = {"require_encryption": True, **{n: getattr(security, n) for n in _TLS_FILES}}
     scheduler = shared | {"port": options.get("scheduler_port", 0), "protocol": "tls" if security else "tcp"}
-    worker = shared | _taken(options, _WORKER)
+    worker = shared | _subset(options, _WORKER)
     worker["nthreads"] = capped(options.get("threads_per_worker", 1))
 
     def spec(host: str, role: str, keywords: dict[str, Any]) -> dict[str, Any]:
         request = {"role": role, "keywords": keywords, "count": options.get("workers_per_host")}
-        return {"cls": Process, "options": {"host": host, "config": config, **request}}
+        return {"cls": RemoteProcess, "options": {"host": host, "config": config, **request}}
 
     role = "gpus" if config.kind == "ssh-gpu" else "processors"
     workers = {f"{host}-{n}": spec(host, role, worker) for n, host in enumerate(hosts)}
-    return Cluster(workers, spec(hosts[0], "scheduler", scheduler), security=security)
+    return RemoteCluster(workers, spec(hosts[0], "scheduler", scheduler), security=security)

@@ -1,4 +1,4 @@
-"""From a config to an active client."""
+"""Starting the cluster that a config describes, and connecting a client to it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ndfold.runtime import clients
 
 
 class ClusterClient(Client):
-    """Closes the cluster that was started for it."""
+    """A client that also closes the cluster that was started for it."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.owned = ExitStack()

@@ -1,1 +1,1 @@
-"""The expression language: immutable nodes, elementwise ops, folds and index arithmetic."""
+"""The intermediate form: immutable nodes, elementwise ops, folds and index arithmetic."""

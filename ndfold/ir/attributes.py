@@ -99,7 +99,7 @@ class LibraryPart(NamedTuple):
 
 
 class DeclaredLibraryPart(NamedTuple):
-    """The same in a declaration, where the axes are known only by their roles."""
+    """A `LibraryPart` in a declaration, where the axes are known only by their roles."""
 
     name: LibraryName
     folded: Literal["slice", "across"] | None

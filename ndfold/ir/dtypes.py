@@ -30,7 +30,7 @@ C128: DType = np.dtype(np.complex128)
 # Dask sends an array of kind 'f' with its dtype spelled as here, which NumPy could not read back.
 np.sctypeDict.setdefault(E5M2.str, E5M2.type)
 
-# Those that safetensors has. Only E5M2 has infinities, and E8M0 has neither a sign nor a zero.
+# The 8-bit floats that safetensors has. Only E5M2 has infinities, and E8M0 has neither a sign nor a zero.
 FLOAT8 = frozenset({E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, E8M0})
 # Storage formats: arithmetic on them is done in float32.
 NARROW = frozenset({F16, BF16, *FLOAT8})

@@ -62,7 +62,7 @@ def components(x: Expr) -> list[Expr]:
 
 
 def exponent(x: Expr) -> Expr:
-    """``floor(log2(|x|))`` of a float64, held to ``±EXPONENT_LIMIT``, even for 0, inf and NaN."""
+    """``floor(log2(|x|))`` of a float64, clipped to ``±EXPONENT_LIMIT``, even for 0, inf and NaN."""
     return clip(((bitcast(x, I64) >> 52) & 0x7FF) - 1023, -EXPONENT_LIMIT, EXPONENT_LIMIT)
 
 

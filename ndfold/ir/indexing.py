@@ -1,4 +1,4 @@
-"""Index arithmetic. Slices, transposes and broadcasts are all one thing: a tuple of picks."""
+"""Index arithmetic. Slices, transposes and broadcasts are all one thing: an `IndexMap`."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def indices_in(positions: range, members: range) -> range:
 
 
 def compose(inner: IndexMap, outer: IndexMap) -> IndexMap:
-    """The picks that reach through a view (`inner`) from a space that sees it by `outer`."""
+    """The index map that reaches through a view (`inner`) from a space that sees it by `outer`."""
     composed = []
     for axis_map in inner:
         if axis_map.axis is not None:
@@ -99,7 +99,7 @@ def as_slice(ascending: range) -> slice:
 
 
 def subscript(key: Any, shape: Shape) -> tuple[IndexMap, Shape]:
-    """The picks and the shape of ``x[key]``, by NumPy's rules for basic indexing."""
+    """The index map and the shape of ``x[key]``, by NumPy's rules for basic indexing."""
     parts = list(key) if isinstance(key, tuple) else [key]
     ellipses = [i for i, part in enumerate(parts) if part is Ellipsis]
     if len(ellipses) > 1:

@@ -12,9 +12,9 @@ Listing = list[tuple[Any, ...]]
 
 
 def listed(root: Expr) -> Listing:
-    """Each node's op, the places of its arguments in the list, its dtype, attr and shape."""
-    place = {expr: i for i, expr in enumerate(nodes(root))}
-    return [(e.op, [place[arg] for arg in e.args], e.dtype, e.attr, e.shape) for e in place]
+    """Each node's op, the positions of its arguments in the list, its dtype, attr and shape."""
+    position = {expr: i for i, expr in enumerate(nodes(root))}
+    return [(e.op, [position[arg] for arg in e.args], e.dtype, e.attr, e.shape) for e in position]
 
 
 def rebuilt(listing: Iterable[tuple[Any, ...]]) -> list[Expr]:

@@ -47,7 +47,7 @@ class Expr:
     __gt__, __ge__ = _binary(Op.GREATER), _binary(Op.GREATER_EQUAL)
 
     def with_args(self, args: Iterable[Expr], shape: Shape | None = None) -> Expr:
-        """The same op on other arguments."""
+        """A node with this one's op, dtype and attribute, on other arguments."""
         return node(self.op, tuple(args), self.dtype, self.attr, self.shape if shape is None else shape)
 
     def with_attr(self, attr: Any, args: Iterable[Expr]) -> Expr:
@@ -94,7 +94,7 @@ node = _Interner().node
 
 
 def const(value: Any, dtype: DType, op: Op = Op.CONST) -> Expr:
-    # Held as bytes, so that -0.0 differs from 0.0 and NaN equals itself.
+    # Stored as bytes, so that -0.0 differs from 0.0 and NaN equals itself.
     with np.errstate(over="ignore"):
         return node(op, (), dtype, np.asarray(value, dtype).tobytes())
 
@@ -157,7 +157,7 @@ def coerce(x: Operand, dtype: DType, literal: Op = Op.CONST) -> Expr:
 
 
 def apply(op: Op, *operands: Operand, literal: Op = Op.CONST) -> Expr:
-    """An op of the table, with NumPy's promotion. Python numbers become `literal` nodes."""
+    """One of `ops.UFUNCS`, with NumPy's promotion. Python numbers become `literal` nodes."""
     takes, gives = ops.signature(op, tuple(map(_type_of, operands)))
     args = [coerce(x, dtype, literal) for x, dtype in zip(operands, takes, strict=True)]
     if takes[0] not in NARROW or op is Op.NEXTAFTER:

@@ -37,7 +37,7 @@ def definite(x: Operand) -> Expr:
 
 
 def operate(op: Op, *operands: Operand) -> Expr:
-    """An op of the table. Python numbers stay out of the kernel's text, so it is reused."""
+    """One of `ops.UFUNCS`. Python numbers become parameters, so one kernel serves any value of them."""
     arrays = [x for x in operands if isinstance(x, Expr)]
     if not arrays:
         # The widest kind of number sets the dtype. Of two integers, the smaller is sure to have one.

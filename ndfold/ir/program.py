@@ -28,7 +28,7 @@ class Instruction(NamedTuple):
 
     @property
     def value(self) -> Any:
-        """The number that a `const` or a `scalar` holds."""
+        """The number that a `CONST` or a `SCALAR` holds."""
         return np.frombuffer(self.attr, self.dtype)[0]
 
 

@@ -1,4 +1,4 @@
-"""Rearrangements that picks cannot express: reshaping, taking by a list of positions, and joining."""
+"""Rearrangements that an index map cannot express: reshaping, taking by a list of positions, and joining."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def _with_leaves(formula: Expr, leaves: Mapping[Expr, Expr], shape: Shape) -> Ex
 
 
 def _is_number(x: Expr) -> bool:
-    """Whether it is one value, broadcast."""
+    """Whether `x` is one value, broadcast."""
     return x.op is Op.VIEW and all(axis_map.axis is None for axis_map in x.attr)
 
 
@@ -61,8 +61,8 @@ def reshape(x: Expr, shape: Shape) -> Expr:
         x = x.args[0]
     long = [axis for axis, n in enumerate(shape) if n != 1]
     if [shape[axis] for axis in long] == [n for n in x.shape if n != 1]:
-        places = iter(long)
-        return view(x, tuple(point(0) if n == 1 else along(next(places), range(n)) for n in x.shape), shape)
+        targets = iter(long)
+        return view(x, tuple(point(0) if n == 1 else along(next(targets), range(n)) for n in x.shape), shape)
     if (direct := _with_reshaped_leaves(x, shape)) is not None:
         return direct
     start = 0

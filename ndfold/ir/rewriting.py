@@ -1,4 +1,4 @@
-"""Walking graphs, and the one driver through which every rewrite runs. Nothing here recurses."""
+"""Traversing graphs, and the one driver through which every rewrite runs. Nothing here recurses."""
 
 from __future__ import annotations
 

@@ -50,13 +50,13 @@ class Tile:
         return self.fold(FoldName.SUM, x)[0]
 
     def centre(self, x: Expr) -> Expr:
-        """The mean of a float64 or, where that saves a sweep, a value within 4 deviations of it.
+        """The mean of `x`, a float64, or where that saves a loop, a value within 4 deviations of the mean.
 
         The mean of a sixteenth of the values is that near, whichever they are.
         """
         if self.precise or self.mask is not None:
             return self.total(x) / maximum(self.count(), 1)
-        # Unlike a constant 1, this one varies as `x` does, so the same sweep counts it.
+        # Unlike a constant 1, this one varies as `x` does, so the same fused loop counts it.
         [total] = self.fold(FoldName.SAMPLE, x)
         [count] = self.fold(FoldName.SAMPLE, cast(equal(x, x), F64))
         return total / maximum(count, 1)
@@ -103,7 +103,7 @@ class Reduction:
         raise NotImplementedError
 
     def result_dtype(self, dtype: DType) -> DType:
-        """Given the first input's dtype. By default, a real float."""
+        """The result's dtype, given the first input's. By default it is a real float."""
         return dtypes.real(dtypes.floating(dtype))
 
 
@@ -112,7 +112,7 @@ class LibraryOp(Reduction):
 
     trailing: ClassVar[int] = 0  # axes of ranks or bins, which come last and are never cut
     counts: ClassVar[bool] = False  # only its state has the last axis, and its result has length 1 there
-    whole_slices: ClassVar[bool] = False  # it cannot merge
+    whole_slices: ClassVar[bool] = False  # its states cannot be merged, so a block must hold whole slices
 
 
 def library_call(
@@ -141,20 +141,20 @@ class Traced(NamedTuple):
         return any(instruction.op is Op.POSITION for instruction in self.fold.instructions)
 
     def placed(self, axes: Axes, last: Axes) -> Traced:
-        """With the axes of its bulk operations filled in."""
+        """These programs, with their library operations folding `axes` and working across `last`."""
 
-        def place(i: Instruction) -> Instruction:
+        def with_axes(i: Instruction) -> Instruction:
             name, folds, across, part = i.attr
             folded = {"slice": axes, "across": last, None: frozenset()}[folds]
             return i._replace(attr=LibraryPart(name, folded, last if across else frozenset(), part))
 
-        programs = (tuple(place(i) if i.op is Op.LIBRARY else i for i in p.instructions) for p in self)
+        programs = (tuple(with_axes(i) if i.op is Op.LIBRARY else i for i in p.instructions) for p in self)
         return Traced(*(Program(code, p.results) for code, p in zip(programs, self, strict=True)))
 
     def folded(self, inputs: Sequence[Expr], axes: Axes, position: Expr) -> list[Expr]:
         """The fields of the state of lowered `inputs`, folded along `axes`."""
 
-        def place(instruction: Instruction, args: list[Expr]) -> Expr:
+        def bind(instruction: Instruction, args: list[Expr]) -> Expr:
             if instruction.op is Op.POSITION:
                 return position
             if instruction.op is Op.SIZE:
@@ -163,7 +163,7 @@ class Traced(NamedTuple):
                 instruction = instruction._replace(attr=instruction.attr._replace(axes=axes))
             return rebuild(instruction, args)
 
-        return self.fold.call(inputs, place)
+        return self.fold.call(inputs, bind)
 
     def merged(self, a: Sequence[Expr], b: Sequence[Expr]) -> list[Expr]:
         return self.merge.call([*a, *b], rebuild)

@@ -17,18 +17,18 @@ from ndfold.reductions.declaration import LibraryOp, State, Tile, library_call
 
 
 def key_bits(dtype: DType) -> int:
-    """A narrow float is keyed by the leading bits of its float32."""
+    """How many bits a key has. A narrow float is keyed by the leading bits of its float32."""
     if dtype in NARROW:
         return 9 + max(dtypes.precision(dtype) - 1, 1)
     return 8 * dtype.itemsize
 
 
 def key_of(x: Expr) -> Expr:
-    """-0.0 has the key of 0.0, and NaN has any key."""
+    """The key of each value. -0.0 has the key of 0.0, and NaN has any key."""
     bits = key_bits(x.dtype)
     wide, half = U64 if bits > 32 else U32, 1 << (bits - 1)
     if is_exact(x.dtype):
-        return cast(x, wide) + const(half * (x.dtype.kind == "i"), wide)
+        return cast(x, wide) + const(half if x.dtype.kind == "i" else 0, wide)
     x = widened(x)
     size = bitcast(abs(x), wide) >> (8 * wide.itemsize - bits)
     return where(x < 0, half - size, half + size)
@@ -39,7 +39,7 @@ def value_of(key: Expr, dtype: DType) -> Expr:
     wide, half = U64 if bits > 32 else U32, 1 << (bits - 1)
     key = cast(key, wide)
     if is_exact(dtype):
-        return cast(key - const(half * (dtype.kind == "i"), wide), dtype)
+        return cast(key - const(half if dtype.kind == "i" else 0, wide), dtype)
     size = where(key < half, half - key, key - half) << (8 * wide.itemsize - bits)
     magnitude = bitcast(size, F64 if bits > 32 else F32)
     return where(key < half, -magnitude, magnitude)
@@ -153,19 +153,19 @@ class TopK(LibraryOp):
     def fold(self, tile: Tile, x: Expr) -> State:
         key = key_of(x) if self.largest else ~key_of(x)
         key = key if is_exact(x.dtype) else where(isnan(x), 0, key)
-        keys, places = library_call(LibraryName.TOP, [key], [key.dtype, I64], across=True)
-        return State(keys=keys, places=places, dtype=x.dtype)
+        keys, positions = library_call(LibraryName.TOP, [key], [key.dtype, I64], across=True)
+        return State(keys=keys, positions=positions, dtype=x.dtype)
 
     def merge(self, a: State, b: State) -> State:
-        given = [a.keys, a.places, b.keys, b.places]
-        keys, places = library_call(
+        given = [a.keys, a.positions, b.keys, b.positions]
+        keys, positions = library_call(
             LibraryName.MERGE_TOP, given, [a.keys.dtype, I64], across=True, folds=None
         )
-        return State(keys=keys, places=places)
+        return State(keys=keys, positions=positions)
 
     def finish(self, state: State) -> Expr:
         if self.positions:
-            return state.places  # type: ignore[no-any-return]
+            return state.positions  # type: ignore[no-any-return]
         value = value_of(state.keys if self.largest else ~state.keys, state.dtype)
         return value if is_exact(state.dtype) else where(equal(state.keys, 0), float("nan"), value)
 
@@ -175,7 +175,7 @@ class TopK(LibraryOp):
 
 @dataclass(frozen=True)
 class Histogram(LibraryOp):
-    """The bins' left edges lie along the last axis. `dtype` is the result's."""
+    """Counts or weights in bins, whose left edges lie along the last axis. `dtype` is the result's."""
 
     name, takes_complex, trailing = "histogram", False, 1
     dtype: DType

@@ -14,7 +14,7 @@ from ndfold.reductions.pairs import VecDot
 
 
 class MatMul(VecDot):
-    """As `vecdot` does it: for integers, for vectors, and for sparse factors."""
+    """A matrix product summed as `vecdot` is, for integers, for vectors and for sparse factors."""
 
     name = "matmul"
 
@@ -23,7 +23,7 @@ class MatMul(VecDot):
 
 
 class BlockProduct(LibraryOp):
-    """By BLAS within a block, and in float64 across blocks."""
+    """A matrix product summed by BLAS within a block, and in float64 across blocks."""
 
     name = "matmul"
 
@@ -43,11 +43,12 @@ def matrix_product(x: Expr, y: Expr) -> Expr:
     """``x @ y``, by NumPy's rules for shapes."""
     if not x.shape or not y.shape or x.shape[-1] != y.shape[-min(len(y.shape), 2)]:
         raise ValueError(f"matmul needs arrays whose inner lengths agree, not {x.shape} and {y.shape}.")
-    dtype, (row, column) = common_dtype(x, y), (len(x.shape) == 1, len(y.shape) == 1)
-    whole = slice(None)
-    keys = (..., *[None] * row, whole, None), (..., None, whole, None if column else whole)
-    a, b = (indexed(cast(e, dtype), key) for e, key in zip((x, y), keys, strict=True))
+    dtype, whole = common_dtype(x, y), slice(None)
+    is_row, is_column = len(x.shape) == 1, len(y.shape) == 1
+    a = indexed(cast(x, dtype), (..., None, whole, None) if is_row else (..., whole, None))
+    b = indexed(cast(y, dtype), (..., None, whole, None if is_column else whole))
     plain = is_exact(dtype) or x.sparse or y.sparse or min(a.shape[-3], *b.shape[-2:]) < 2
     product = reduced(MatMul() if plain else BlockProduct(), [a, b], None, -2, keepdims=True)
-    product, rank = cast(product, dtype) if dtype == dtypes.BOOL else product, len(product.shape)
-    return squeeze(product, [rank - 3] * row + [rank - 2] + [rank - 1] * column)
+    rank = len(product.shape)
+    dropped = range(rank - 3 if is_row else rank - 2, rank if is_column else rank - 1)
+    return squeeze(cast(product, dtype) if dtype == dtypes.BOOL else product, dropped)

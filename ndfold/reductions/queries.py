@@ -16,7 +16,7 @@ from ndfold.reductions.sums import Norm2
 
 
 def cosine_with_query(sparse: Expr, query: Expr, axis: Any, keepdims: bool) -> Expr:
-    """As three reductions, since one state with the query's norm in it would visit every implicit zero."""
+    """Cosine similarity as three reductions: one state with the query's norm would visit every zero."""
     shape = broadcast_shapes([sparse.shape, query.shape])
     axes, added = checked_axes(axis, len(shape)), (1,) * len(shape)
 

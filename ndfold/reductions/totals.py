@@ -29,7 +29,7 @@ from ndfold.reductions.declaration import State, Tile
 _SAFE_TERM = 2.0**959
 # Products below this size may have been rounded as subnormals. They are lifted by 2**_LIFT first.
 _SMALL_TERM, _LIFT = 2.0**-900, 100
-# Counts of wraps and exponents stop here, so that doubling a state never wraps them in turn.
+# Counts of wraps and exponents stop here, so that doubling a state cannot overflow them.
 SATURATED = 2**61
 
 
@@ -146,7 +146,7 @@ def _either(condition: Expr, a: Total, b: Total, power: int) -> Total:
 
 
 def total_of_weighted(tile: Tile, x: Expr, weight: Expr) -> Total:
-    """``Σ x * weight`` in one sweep, for terms whose sum does not cancel its way back from an overflow."""
+    """``Σ x * weight`` in one loop, for terms whose sum does not cancel its way back from an overflow."""
     x, weight = cast(x, F64), cast(weight, F64)
     plain = bounded_total(tile, x * weight)
     if not tile.precise:
@@ -167,7 +167,7 @@ def total_of_products(tile: Tile, *terms: Sequence[Expr]) -> Total:
         return bounded_total(tile, plain)
     degree = len(terms[0])
     drop = {1: 64, 2: 546}[degree]  # brings the largest possible term under _SAFE_TERM
-    if degree == 1:  # a second total is hidden by the wait for memory, and a second sweep is not
+    if degree == 1:  # a second total is hidden by the wait for memory, and a second loop is not
         total = bounded_total(tile, plain)
         scaled = bounded_total(tile, reduce(operator.add, products(const(2.0**-drop, F64))))
         assert total.low is not None

@@ -15,7 +15,7 @@ from ndfold.reductions.declaration import traced
 
 @pytest.fixture
 def fused_loops(monkeypatch):
-    """For each run of compiled steps that is bound, how many sweeps it has."""
+    """For each run of compiled steps that is bound, how many fused loops it has."""
     counts, bind = [], LLVMBackend.bind
 
     def recorded(self, given, *args):
@@ -49,12 +49,12 @@ def test_no_reduction_of_floats_runs_in_numpy(left_to_numpy, fused_loops):
     assert not left_to_numpy
 
 
-def test_a_long_chain_is_cut_into_sweeps(left_to_numpy, fused_loops):
+def test_a_long_chain_is_cut_into_fused_loops(left_to_numpy, fused_loops):
     def chain(x):
         kept = []
         for i in range(400):
             x = abs(x * 0.75 - i % 7) + 0.125
-            kept += [x] * (i % 90 == 0)  # values that outlive their sweep
+            kept += [x] * (i % 90 == 0)  # values that outlive their fused loop
         return sum(kept, x)
 
     data = np.random.default_rng(0).random((5, 37), np.float32)
@@ -66,7 +66,7 @@ def test_a_long_chain_is_cut_into_sweeps(left_to_numpy, fused_loops):
     assert not left_to_numpy
 
 
-def test_many_folds_are_cut_into_sweeps(left_to_numpy, fused_loops):
+def test_many_folds_are_cut_into_fused_loops(left_to_numpy, fused_loops):
     data = np.arange(-50, 51, dtype=np.int32)
     results = nf.compute(*((nf.asarray(data[::-1]) * k).max() for k in range(40)))
     assert results == tuple(50 * k for k in range(40))

@@ -1,11 +1,11 @@
-"""The paths that only long rows take: whole turns, slabs, and the sample that centres a variance."""
+"""The paths that only long rows take: whole iterations, panels, and the sample that centres a variance."""
 
 import numpy as np
 import pytest
 import scipy.special
 
 import ndfold as nf
-from ndfold.backends.llvm import slabs
+from ndfold.backends.llvm import cache_blocking
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
@@ -34,7 +34,7 @@ def test_entropy_terms_over_the_whole_range(processor):
     anywhere = rng.integers(0, 0x7B000000, 4000, np.uint32).view("f4")
     special = [0, -0.0, 1, -1, -1e-45, 1e-45, np.inf, -np.inf, np.nan, 0.75, 1.5, 1 - 2**-24, 1 + 2**-23]
     terms = np.concatenate([anywhere, rng.uniform(0.3, 3, 4000), special]).astype("f4")
-    for length in 64, 16:  # a whole turn, and a masked vector
+    for length in 64, 16:  # a whole iteration, and a masked vector
         got = nf.entropy(np.repeat(terms[:, None], length, 1), axis=1).compute()
         with np.errstate(all="ignore"):
             wanted = np.where(terms < 0, np.nan, scipy.special.entr(terms.astype("f8"))) * length
@@ -61,7 +61,7 @@ def test_variance_when_the_first_values_are_unlike_the_rest(backend, axis, first
         np.testing.assert_allclose(nf.var(values, axis).compute(), values.var(axis, "f8"), rtol=1e-7)
 
 
-SEVERAL_SWEEPS = {
+SEVERAL_LOOPS = {
     "logsumexp": lambda x: x.logsumexp(-1),
     "softmax": lambda x: x.softmax(),
     "positions": lambda x: (x + nf.arange(len(x))[:, None, None]).argmax((1, 2)),
@@ -71,19 +71,19 @@ SEVERAL_SWEEPS = {
 }
 
 
-@pytest.mark.parametrize("job", SEVERAL_SWEEPS)
+@pytest.mark.parametrize("job", SEVERAL_LOOPS)
 @pytest.mark.parametrize("in_memory", [False, True])
-def test_slabs_change_no_result(job, in_memory, tmp_path, monkeypatch):
+def test_panels_change_no_result(job, in_memory, tmp_path, monkeypatch):
     values = np.random.default_rng(0).standard_normal((37, 5, 1100), np.float32)
     np.save(tmp_path / "x.npy", values)
-    cut, moved = [], slabs._moved
-    monkeypatch.setattr(slabs, "_moved", lambda *args: cut.append(args) or moved(*args))
+    cut, moved = [], cache_blocking._moved
+    monkeypatch.setattr(cache_blocking, "_moved", lambda *args: cut.append(args) or moved(*args))
     # Each kind of source has a shape of its own, so that neither finds the other's kernels bound.
     x = nf.asarray(values) if in_memory else nf.open(tmp_path / "x.npy")[1:]
     with nf.options(backend="llvm"):
-        got = nf.compute(SEVERAL_SWEEPS[job](x))[0]
+        got = nf.compute(SEVERAL_LOOPS[job](x))[0]
     assert cut
     with nf.options(backend="numpy"):
-        wanted = nf.compute(SEVERAL_SWEEPS[job](x))[0]
+        wanted = nf.compute(SEVERAL_LOOPS[job](x))[0]
     for a, b in zip(got, wanted, strict=True) if isinstance(got, tuple) else [(got, wanted)]:
         np.testing.assert_allclose(a, b, rtol=3e-5, atol=1e-7)

@@ -1,4 +1,4 @@
-"""Slices long enough to be dealt out, and the results of their parts gathered."""
+"""Slices long enough to be split among threads, and the rounds that fold the splits' results."""
 
 from collections import defaultdict
 
@@ -14,23 +14,23 @@ from ndfold.backends.protocol import Address
 from ndfold.execution.computation import Computation
 from ndfold.ir.indexing import volume
 
-PLACES = defaultdict(lambda: Address(0, 0))
+ADDRESSES = defaultdict(lambda: Address(0, 0))
 
 
 def fused_loops(array):
-    """Each sweep that the cuda backend would run on a block, with that block's shape."""
+    """Each fused loop that the cuda backend would run on a block, with that block's shape."""
     for work, _ in Computation([expression(array)], [None], supposing="cuda").plan.passes:
         steps = work.routine.each_block.steps
         yield from ((step, work.routine.block) for step in steps if isinstance(step, FusedLoop))
 
 
-def stages(array):
-    return max(len(arrange(fused_loop, block, PLACES)[0]) for fused_loop, block in fused_loops(array))
+def rounds(array):
+    return max(len(arrange(fused_loop, block, ADDRESSES)[0]) for fused_loop, block in fused_loops(array))
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 @pytest.mark.parametrize(
-    ("shape", "axis", "least_stages"),
+    ("shape", "axis", "least_rounds"),
     [
         ((100_003,), None, 2),
         ((3, 20_001), 1, 2),
@@ -40,10 +40,10 @@ def stages(array):
         ((40, 3, 31, 6), (0, 2), 2),
     ],
 )
-def test_slices_dealt_out_over_several_stages(backend, thread_order, shape, axis, least_stages):
+def test_slices_split_over_several_rounds(backend, thread_order, shape, axis, least_rounds):
     data = np.random.default_rng(0).integers(-(2**20), 2**20, shape).astype("f4")
     x = nf.asarray(data)
-    assert stages(x.sum(axis)) >= least_stages
+    assert rounds(x.sum(axis)) >= least_rounds
     total, compensated, low, var = nf.compute(x.sum(axis), x.astype("f8").sum(axis), x.min(axis), x.var(axis))
     exact = data.sum(axis, "i8")
     assert_array_equal(total, exact.astype("f4"))
@@ -53,15 +53,15 @@ def test_slices_dealt_out_over_several_stages(backend, thread_order, shape, axis
 
 
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
-def test_one_slice_over_three_stages(backend):
+def test_one_slice_over_three_rounds(backend):
     data = np.random.default_rng(0).integers(0, 2**16, 2**23, "i4")
     x = nf.asarray(data).astype("f4").sum()
-    assert stages(x) == 3
+    assert rounds(x) == 3
     assert x.compute() == np.float32(data.sum())
 
 
-def test_the_bytes_planned_for_parts_cover_every_block():
-    rng, dealt = np.random.default_rng(0), 0
+def test_the_bytes_planned_for_splits_cover_every_block():
+    rng, split = np.random.default_rng(0), 0
     for _ in range(150):
         rank = int(rng.integers(1, 5))
         shape = tuple(int(2 ** (27 * share)) + 1 for share in rng.dirichlet([0.7] * rank))
@@ -70,12 +70,12 @@ def test_the_bytes_planned_for_parts_cover_every_block():
         for fused_loop, block in fused_loops(rng.choice([nf.sum, nf.prod, nf.var])(x, axis)):
             short = [tuple(int(rng.choice([1, n, rng.integers(n) + 1])) for n in block) for _ in range(8)]
             for lengths in block, *short:
-                calls, used = arrange(fused_loop, lengths, PLACES)
+                calls, used = arrange(fused_loop, lengths, ADDRESSES)
                 assert used <= partial_bytes(fused_loop, block), (block, lengths, axis)
                 assert volume(lengths, fused_loop.axes) < 2**31
                 assert all(call.threads < 2**31 for call in calls)
-                dealt += used > 0
-    assert dealt > 300
+                split += used > 0
+    assert split > 300
 
 
 def test_bits_do_not_depend_on_thresholds_or_threads(backend):

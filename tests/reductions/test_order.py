@@ -1,4 +1,4 @@
-"""Quantiles, top-k, histograms and picks against NumPy."""
+"""Quantiles, top-k, histograms and take_along_axis against NumPy."""
 
 import warnings
 

@@ -47,7 +47,7 @@ class CuPyBackend(Backend):
 
 
 class CUDABackend(CuPyBackend):
-    """Sweeps as generated CUDA C."""
+    """The default GPU backend, which compiles each fused loop to CUDA C."""
 
     name = "cuda"
     priority = 100
@@ -65,28 +65,26 @@ class CUDABackend(CuPyBackend):
         return partial_bytes(fused_loop, block)
 
     def sources(self, fused_loop: FusedLoop, shape: Shape) -> list[str]:
-        return [
-            kernel_source(call.kernel)
-            for call in arrange(fused_loop, shape, defaultdict(lambda: Address(0, 0)))[0]
-        ]
+        launches, _ = arrange(fused_loop, shape, defaultdict(lambda: Address(0, 0)))
+        return [kernel_source(each.kernel) for each in launches]
 
-    def bind(self, fused_loops: Sequence[FusedLoop], shape: Shape, places: dict[int, Address]) -> Launch:
-        arranged = [arrange(fused_loop, shape, places) for fused_loop in fused_loops]
-        calls = [call for each, _ in arranged for call in each if call.threads]
-        functions = CARD.functions([call.kernel for call in calls])
+    def bind(self, fused_loops: Sequence[FusedLoop], shape: Shape, addresses: dict[int, Address]) -> Launch:
+        arranged = [arrange(fused_loop, shape, addresses) for fused_loop in fused_loops]
+        launches = [each for group, _ in arranged for each in group if each.threads]
+        functions = CARD.functions([each.kernel for each in launches])
         spare = max(nbytes for _, nbytes in arranged)
 
-        def launch(bases: Any) -> None:
+        def run(bases: Any) -> None:
             with CARD.workspace.scope():
                 partials = CARD.workspace.take((spare,))
-                addresses = {PARTIALS: CARD.address(partials)} | dict(enumerate(bases))
-                for function, call in zip(functions, calls, strict=True):
-                    words = call.words.copy()
-                    for slot, base in call.bases:
-                        words[slot] += addresses[base]
-                    CARD.launch(function, call.threads, words)
+                starts = {PARTIALS: CARD.address(partials)} | dict(enumerate(bases))
+                for function, each in zip(functions, launches, strict=True):
+                    words = each.words.copy()
+                    for slot, base in each.bases:
+                        words[slot] += starts[base]
+                    CARD.launch(function, each.threads, words)
 
-        return launch
+        return run
 
 
 @cache
@@ -97,15 +95,15 @@ def _trial(backend: CUDABackend) -> str | None:
     read = node(Op.READ, (), F32, Slot(0, axes))
     total = node(Op.FOLD, (cast(read, F64),), F64, FoldPart(FoldName.SUM, axes, 0))
     program = flatten([node(Op.OUTPUT, (total,), F64, Slot(0, frozenset()))])
-    fused_loop = next(
-        step for step in schedule(program, (count,), backend).steps if isinstance(step, FusedLoop)
-    )
+    steps = schedule(program, (count,), backend).steps
+    fused_loop = next(step for step in steps if isinstance(step, FusedLoop))
     try:
         with CARD.running(), CARD.workspace.scope():
             tiles = [CARD.workspace.take((count,), F32), CARD.workspace.take((1,), F64)]
             assign(tiles[0], values)
-            places = {n: Address(base, 0) for base, (n, _) in enumerate(fused_loop.operands)}
-            backend.bind([fused_loop], (count,), places)([CARD.address(tile) for tile in tiles])  # type: ignore[arg-type]
+            addresses = {n: Address(base, 0) for base, (n, _) in enumerate(fused_loop.operands)}
+            launch = backend.bind([fused_loop], (count,), addresses)
+            launch([CARD.address(tile) for tile in tiles])  # type: ignore[arg-type]
             found = float(to_host(tiles[1])[0])
     except Exception as error:  # whatever a broken installation raises
         return f"its trial kernel failed ({type(error).__name__}: {str(error).strip()[:300]})"

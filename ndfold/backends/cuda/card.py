@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.backends.cuda.kernel import BLOCK_THREADS, Kernel, kernel_name, module_source
+from ndfold.backends.cuda.kernel import BLOCK_THREADS, CUDAKernel, kernel_name, module_source
 from ndfold.backends.memory_space import MemorySpace
 from ndfold.backends.workspace import BYTE, Workspace, shaped
 from ndfold.errors import BackendError
@@ -46,7 +46,7 @@ def missing() -> str | None:
 
 
 def cubin(source: str, architecture: str) -> bytes:
-    """Compile for, say, "sm_90". CuPy's own compiler would force subnormals to zero."""
+    """Compile for an architecture such as "sm_90". CuPy's own compiler would force subnormals to zero."""
     nvrtc = _cupy().cuda.nvrtc
     program = nvrtc.createProgram(source, "ndfold.cu", (), ())
     try:
@@ -61,7 +61,7 @@ def cubin(source: str, architecture: str) -> bytes:
         nvrtc.destroyProgram(program)
 
 
-class _Pinned:
+class _PinnedBuffer:
     """A page-locked buffer that grows, and the event after which it may be reused."""
 
     def __init__(self) -> None:
@@ -76,7 +76,7 @@ class _Pinned:
         return shaped(self.memory, 0, tile.shape, tile.dtype)
 
 
-class _Lane(threading.local):
+class _ThreadStream(threading.local):
     """Each thread has a stream of its own, so one's copies overlap another's kernels.
 
     The streams wait for the default one, on which Dask uploads the pieces that it has moved or
@@ -85,7 +85,7 @@ class _Lane(threading.local):
 
     def __init__(self) -> None:
         self.stream: Any = None
-        self.inward, self.outward = [_Pinned(), _Pinned()], _Pinned()
+        self.uploads, self.downloads = [_PinnedBuffer(), _PinnedBuffer()], _PinnedBuffer()
 
 
 class Card(MemorySpace):
@@ -94,9 +94,9 @@ class Card(MemorySpace):
     on_device = True
 
     def __init__(self) -> None:
-        self._lane = _Lane()
+        self._thread = _ThreadStream()
         self._workspace = Workspace(lambda nbytes: self.empty((nbytes,), BYTE))
-        self._functions: dict[Kernel, Any] = {}
+        self._functions: dict[CUDAKernel, Any] = {}
         self._compiling = threading.Lock()
 
     @property
@@ -129,32 +129,32 @@ class Card(MemorySpace):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        lane = self._lane
+        thread = self._thread
         with _cupy().cuda.Device(0):
-            lane.stream = lane.stream or _cupy().cuda.Stream()
-            with lane.stream:
+            thread.stream = thread.stream or _cupy().cuda.Stream()
+            with thread.stream:
                 try:
                     yield
                 finally:
-                    lane.stream.synchronize()
+                    thread.stream.synchronize()
 
     def upload(self, tile: Any, fill: Callable[[Any], Any]) -> Any:
-        """Two buffers take turns, so the next block is read while this one is copied and computed."""
-        lane = self._lane
-        lane.inward.reverse()
-        pinned = lane.inward[0].like(tile)
+        """Two pinned buffers alternate, so the next block is read while this one is copied and used."""
+        thread = self._thread
+        thread.uploads.reverse()
+        pinned = thread.uploads[0].like(tile)
         values = fill(pinned)
         if values is not pinned:
             pinned[...] = values
-        tile.set(pinned, stream=lane.stream)
-        lane.inward[0].free = lane.stream.record()
+        tile.set(pinned, stream=thread.stream)
+        thread.uploads[0].free = thread.stream.record()
         return tile
 
     def download(self, tile: Any) -> Any:
-        return tile.get(out=self._lane.outward.like(tile) if tile.nbytes <= LARGEST_PINNED else None)
+        return tile.get(out=self._thread.downloads.like(tile) if tile.nbytes <= LARGEST_PINNED else None)
 
-    def functions(self, kernels: Sequence[Kernel]) -> list[Any]:
-        """Those that are new are compiled together."""
+    def functions(self, kernels: Sequence[CUDAKernel]) -> list[Any]:
+        """The loaded function of each kernel. The kernels that are new are compiled together."""
         with self._compiling:
             if new := [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions]:
                 module = self._load(module_source(new), [kernel_name(kernel) for kernel in new])

@@ -90,7 +90,7 @@ def supports(op: Op, takes: tuple[DType, ...], gives: DType) -> bool:
 
 
 def c_type(dtype: DType) -> str:
-    """A narrow float is held as its bits."""
+    """The C type of a dtype. A narrow float is represented by its bits."""
     if dtype in (F32, F64, BOOL):
         return {F32: "float", F64: "double", BOOL: "bool"}[dtype]
     name = {1: "char", 2: "short", 4: "int", 8: "long long"}[dtype.itemsize]
@@ -104,32 +104,32 @@ def from_bits(word: str, dtype: DType) -> str:
     return f"({c_type(dtype)}){word}"
 
 
-class Value(NamedTuple):
+class CValue(NamedTuple):
     text: str
     dtype: DType
 
 
-def literal(value: Any, dtype: DType) -> Value:
+def literal(value: Any, dtype: DType) -> CValue:
     word = int.from_bytes(np.asarray(value, dtype).tobytes(), "little")
-    return Value(from_bits(f"{word:#x}ULL", dtype), dtype)
+    return CValue(from_bits(f"{word:#x}ULL", dtype), dtype)
 
 
-class Emitter:
-    """Collects statements."""
+class CUDAEmitter:
+    """Collects the statements of one kernel."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
 
-    def emit(self, text: str, dtype: DType) -> Value:
+    def emit(self, text: str, dtype: DType) -> CValue:
         name, ctype = f"t{len(self.lines)}", c_type(dtype)
         self.lines.append(f"const {ctype} {name} = ({ctype})({text});")
-        return Value(name, dtype)
+        return CValue(name, dtype)
 
-    def inline(self, function: Callable[..., Any], args: Sequence[Value]) -> list[Value]:
+    def inline(self, function: Callable[..., Any], args: Sequence[CValue]) -> list[CValue]:
         """Emit a function that is written in the expression language."""
         return trace(function, *(arg.dtype for arg in args)).call(args, self.elementwise)
 
-    def elementwise(self, instruction: Instruction, args: Sequence[Value]) -> Value:
+    def elementwise(self, instruction: Instruction, args: Sequence[CValue]) -> CValue:
         op, dtype, texts = instruction.op, instruction.dtype, [arg.text for arg in args]
         if op is Op.CONST:
             return literal(instruction.value, dtype)
@@ -144,10 +144,11 @@ class Emitter:
         if template is None:
             return self.inline(EXPANSIONS[op][given.kind], args)[0]
         if template[0] == "@":
-            return self.emit(f"{template[1:]}{'f' * (given == F32)}({', '.join(texts)})", dtype)
+            function = template[1:] + ("f" if given == F32 else "")
+            return self.emit(f"{function}({', '.join(texts)})", dtype)
         return self.emit(template.format(*texts, u=c_type(U64 if given.itemsize == 8 else U32)), dtype)
 
-    def _cast(self, x: Value, dtype: DType) -> Value:
+    def _cast(self, x: CValue, dtype: DType) -> CValue:
         if (x.dtype, dtype) in PORTABLE_CASTS:
             return self.inline(PORTABLE_CASTS[x.dtype, dtype], [x])[0]
         if x.dtype.kind == "f" and dtype.kind in "iu" and dtype != U64:

@@ -2,7 +2,8 @@
 
 Its one argument is a struct of 64-bit words: the counts of slices, steps, team, parts and outputs;
 each loop's length; each loop's stride in the results; for each tile and then each index, its start
-and a stride for each loop; the address of each result; and the scalars' bits.
+and a stride for each loop; the address of each result; and the scalars' bits. In the
+generated code, `team` is the size of a subwarp and `parts` is the number of splits.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from ndfold.backends.cuda.instructions import PRELUDE, Emitter, Value, c_type, from_bits, literal
+from ndfold.backends.cuda.instructions import PRELUDE, CUDAEmitter, CValue, c_type, from_bits, literal
+from ndfold.backends.fused_loop import tile_inputs
 from ndfold.ir.dtypes import BOOL, I32, I64, DType, unsigned
 from ndfold.ir.folds import FOLDS
 from ndfold.ir.ops import FoldName, Op
@@ -22,7 +24,7 @@ BLOCK_THREADS = 256
 _COUNTS = ("slices", "steps", "team", "parts", "outputs")
 
 
-class Kernel(NamedTuple):
+class CUDAKernel(NamedTuple):
     """All that the generated code depends on."""
 
     body: tuple[Instruction, ...]
@@ -36,26 +38,28 @@ class Kernel(NamedTuple):
     width: int
 
 
-def kernel_name(kernel: Kernel) -> str:
+def kernel_name(kernel: CUDAKernel) -> str:
     return "sweep_" + hashlib.blake2b(_definition(kernel).encode(), digest_size=8).hexdigest()
 
 
-def module_source(kernels: Iterable[Kernel]) -> str:
+def module_source(kernels: Iterable[CUDAKernel]) -> str:
     named = {kernel_name(kernel): _definition(kernel) for kernel in kernels}
     return "\n".join([PRELUDE, *(text.replace("KERNEL", name) for name, text in named.items())])
 
 
-def kernel_source(kernel: Kernel) -> str:
+def kernel_source(kernel: CUDAKernel) -> str:
     return module_source([kernel])
 
 
 @lru_cache(maxsize=1024)
-def _definition(kernel: Kernel) -> str:
+def _definition(kernel: CUDAKernel) -> str:
     depth, lines = 0, []
-    for line in _Builder(kernel).build():
-        depth -= line.startswith("}")
+    for line in _KernelBuilder(kernel).build():
+        if line.startswith("}"):
+            depth -= 1
         lines.append("  " * depth + line)
-        depth += line.endswith("{")
+        if line.endswith("{"):
+            depth += 1
     return "\n".join(lines) + "\n"
 
 
@@ -63,12 +67,12 @@ def _in_memory(dtype: DType) -> str:
     return c_type(unsigned(dtype) if dtype == BOOL else dtype)
 
 
-class _Builder(Emitter):
-    def __init__(self, kernel: Kernel) -> None:
+class _KernelBuilder(CUDAEmitter):
+    def __init__(self, kernel: CUDAKernel) -> None:
         super().__init__()
         self.kernel, self.loops = kernel, range(len(kernel.reduced))
         self.last = self.loops[-1]
-        self.across = kernel.reduced[-1]  # a slice runs along the last loop, across a team's lanes
+        self.across = kernel.reduced[-1]  # a slice runs along the last loop, across a subwarp's lanes
         self.operands = len(kernel.moving) + kernel.indices
         self.first_operand = len(_COUNTS) + 2 * len(self.loops)
         self.first_result = self.first_operand + self.operands * (1 + len(self.loops))
@@ -76,7 +80,7 @@ class _Builder(Emitter):
         slot = "0" if self.across else "v"
         # A thread has one running value for its slice, or one for each of its `width` slices.
         self.running = [
-            [Value(f"fold{number}_{part}[{slot}]", kernel.body[arg].dtype) for part, arg in enumerate(args)]
+            [CValue(f"fold{number}_{part}[{slot}]", kernel.body[arg].dtype) for part, arg in enumerate(args)]
             for number, (_, args) in enumerate(kernel.folds)
         ]
 
@@ -103,7 +107,7 @@ class _Builder(Emitter):
         self.step()
         add("}")
         if self.across:
-            self.fold_team()
+            self.fold_subwarp()
         self.store_folds()
         add("}")
         return self.lines
@@ -145,16 +149,16 @@ class _Builder(Emitter):
 
     def step(self) -> None:
         kernel, add = self.kernel, self.lines.append
-        for op, _, dtype, k in kernel.body:
-            if op is Op.TILE and kernel.moving[k]:
+        for k, dtype in tile_inputs(kernel.body):
+            if kernel.moving[k]:
                 add(f"Pack<{_in_memory(dtype)}, {kernel.width}> tile{k};")
                 add(f"load(tile{k}, {self.pointer(k, dtype)}, count);")
-            elif op is Op.TILE:
+            else:
                 add(f"const {_in_memory(dtype)} tile{k} = *({self.pointer(k, dtype)});")
         for n, k in kernel.stores:
             add(f"Pack<{_in_memory(kernel.body[n].dtype)}, {kernel.width}> tile{k} = {{}};")
         self.each("count")
-        values: dict[int, Value] = {}
+        values: dict[int, CValue] = {}
         for n, instruction in enumerate(kernel.body):
             if instruction.op is not Op.FOLD:
                 values[n] = self.value(instruction, [values[arg] for arg in instruction.args])
@@ -165,8 +169,8 @@ class _Builder(Emitter):
         for n, k in kernel.stores:
             add(f"store(tile{k}, {self.pointer(k, kernel.body[n].dtype)}, count);")
 
-    def value(self, instruction: Instruction, args: Sequence[Value]) -> Value:
-        op, _, dtype, k = instruction
+    def value(self, instruction: Instruction, args: Sequence[CValue]) -> CValue:
+        op, dtype, k = instruction.op, instruction.dtype, instruction.attr
         if op is Op.TILE:
             return self.emit(f"tile{k}.at[v]" if self.kernel.moving[k] else f"tile{k}", dtype)
         if op is Op.COUNTER:
@@ -176,17 +180,17 @@ class _Builder(Emitter):
             return self.emit(from_bits(f"words.at[{self.first_scalar + k}]", dtype), dtype)
         return self.elementwise(instruction, args)
 
-    def combine(self, new: Sequence[Sequence[Value]]) -> None:
+    def combine(self, new: Sequence[Sequence[CValue]]) -> None:
         for (name, _), running, parts in zip(self.kernel.folds, self.running, new, strict=True):
             combined = self.inline(FOLDS[name].combine, [*running, *parts])
             self.lines += [
                 f"{old.text} = {value.text};" for old, value in zip(running, combined, strict=True)
             ]
 
-    def fold_team(self) -> None:
-        """Every lane of the warp takes part, live or not. A team's first ends with its result."""
+    def fold_subwarp(self) -> None:
+        """Fold each subwarp into its first lane. Every lane of the warp takes part, live or not."""
 
-        def shuffled(value: Value) -> Value:
+        def shuffled(value: CValue) -> CValue:
             wide = c_type(I32 if value.dtype.itemsize < 4 else value.dtype)
             return self.emit(f"__shfl_down_sync(0xffffffffu, ({wide}){value.text}, distance)", value.dtype)
 
@@ -198,16 +202,15 @@ class _Builder(Emitter):
         if not self.kernel.results:
             return
         kept = [loop for loop in self.loops if not self.kernel.reduced[loop]]
-        place = (
-            " + ".join(f"i{loop} * words.at[{len(_COUNTS) + len(self.loops) + loop}]" for loop in kept) or "0"
-        )
+        first_stride = len(_COUNTS) + len(self.loops)
+        offset = " + ".join(f"i{loop} * words.at[{first_stride + loop}]" for loop in kept) or "0"
         if self.across:
-            place = f"({place}) * parts + part"
+            offset = f"({offset}) * parts + part"
             self.lines.append("if (live && lane == 0) {")
         else:
-            place = f"{place} + (long long)part * outputs + v"
+            offset = f"{offset} + (long long)part * outputs + v"
             self.each("(live ? count : 0)")
         for slot, (number, part) in enumerate(self.kernel.results, self.first_result):
             value = self.running[number][part]
-            self.lines.append(f"(({_in_memory(value.dtype)}*)words.at[{slot}])[{place}] = {value.text};")
+            self.lines.append(f"(({_in_memory(value.dtype)}*)words.at[{slot}])[{offset}] = {value.text};")
         self.lines.append("}")

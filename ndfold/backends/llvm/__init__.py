@@ -1,4 +1,4 @@
-"""The default CPU backend: sweeps as explicit SIMD loops, compiled by LLVM through llvmlite."""
+"""The default CPU backend: fused loops as explicit SIMD loops, compiled by LLVM through llvmlite."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from functools import lru_cache
 
 from ndfold.backends.fused_loop import FusedLoop, scalar_words
 from ndfold.backends.llvm import instructions, jit
+from ndfold.backends.llvm.cache_blocking import in_panels
 from ndfold.backends.llvm.kernel import kernel_source
-from ndfold.backends.llvm.loops import arrange
-from ndfold.backends.llvm.slabs import in_slabs
+from ndfold.backends.llvm.loop_nest import arrange
 from ndfold.backends.protocol import Address, Backend, Launch, Recorder
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Shape, volume
@@ -23,7 +23,9 @@ class LLVMBackend(Backend):
     name = "llvm"
     priority = 10
     generates_code = True
-    block_elements = 2**20  # 4 MiB of float32: Python's share is small, and later sweeps still hit the cache
+    block_elements = (
+        2**20
+    )  # 4 MiB of float32: Python's share is small, and later fused loops still hit the cache
 
     def obstacle(self) -> str | None:
         try:
@@ -46,8 +48,8 @@ class LLVMBackend(Backend):
     def recorder(self) -> Recorder:
         return jit.compiler()
 
-    def bind(self, fused_loops: Sequence[FusedLoop], shape: Shape, places: dict[int, Address]) -> Launch:
-        return _bound(jit.compiler(), tuple(fused_loops), shape, tuple(places.items()))
+    def bind(self, fused_loops: Sequence[FusedLoop], shape: Shape, addresses: dict[int, Address]) -> Launch:
+        return _bound(jit.compiler(), tuple(fused_loops), shape, tuple(addresses.items()))
 
 
 @lru_cache(maxsize=512)
@@ -55,11 +57,11 @@ def _bound(
     compiler: jit.Compiler,
     fused_loops: tuple[FusedLoop, ...],
     shape: Shape,
-    places: tuple[tuple[int, Address], ...],
+    addresses: tuple[tuple[int, Address], ...],
 ) -> Launch:
     rows = []
-    for fused_loop, part, moved, fetch_next in in_slabs(fused_loops, shape, dict(places)):
-        kernel, arguments = arrange(fused_loop, part, moved, compiler.processor.avx512, fetch_next)
+    for fused_loop, panel, moved, fetch_next in in_panels(fused_loops, shape, dict(addresses)):
+        kernel, arguments = arrange(fused_loop, panel, moved, compiler.processor.avx512, fetch_next)
         rows.append((compiler.address(kernel), arguments + scalar_words(fused_loop, shape)))
     work = sum(volume(shape, fused_loop.axes) * len(fused_loop.body) for fused_loop in fused_loops)
-    return jit.Table(compiler, rows, brief=work < _BRIEF)
+    return jit.CallTable(compiler, rows, brief=work < _BRIEF)

@@ -67,7 +67,7 @@ def supports(op: Op, takes: tuple[DType, ...], gives: DType) -> bool:
 
 
 def element_type(dtype: DType) -> str:
-    """In a register. A narrow float is held as its bits."""
+    """The LLVM type of one lane in a register. A narrow float is represented by its bits."""
     if dtype.kind == "f" and dtype not in NARROW:
         return "float" if dtype == F32 else "double"
     return "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
@@ -107,7 +107,7 @@ def _literal(bits: bytes, dtype: DType) -> str:
     return f"splat ({element} {text})"
 
 
-class Emitter:
+class LLVMEmitter:
     """Collects the lines of one function, and the declarations that they need."""
 
     def __init__(self, lanes: int, processor: Processor) -> None:
@@ -190,7 +190,7 @@ class Emitter:
         return self.vector(template.format(*(arg.text for arg in args), t=vector), dtype)
 
     def _avx512(self, op: Op, x: Vector) -> Vector:
-        """These take one register, so LLVM cannot split them."""
+        """Emit an AVX-512 instruction. Each takes one register, and LLVM cannot split a wider vector."""
         if x.lanes > 16:
             low, high = (self._avx512(op, part) for part in self.pieces(x, x.lanes // 2))
             return self.shuffled(low, range(x.lanes), high.text)
@@ -210,10 +210,8 @@ class Emitter:
             return self.inline(PORTABLE_CASTS[x.dtype, dtype], [x])[0]
         if dtype == BOOL:
             return self.apply(Op.NOT_EQUAL, BOOL, x, self.literal(0, x.dtype))
-        sign, grows = (
-            "s" if x.dtype.kind == "i" else "u",
-            x.dtype == BOOL or dtype.itemsize > x.dtype.itemsize,
-        )
+        sign = "s" if x.dtype.kind == "i" else "u"
+        grows = x.dtype == BOOL or dtype.itemsize > x.dtype.itemsize
         if kind(dtype) == "f":
             how = f"{sign}itofp" if x.dtype.kind != "f" else "fpext" if grows else "fptrunc"
             return self._convert(how, x, dtype)

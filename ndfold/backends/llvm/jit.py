@@ -15,7 +15,7 @@ import numpy as np
 from ndfold.backends.llvm.driver import DRIVER
 from ndfold.backends.llvm.instructions import Processor
 from ndfold.backends.llvm.kernel import kernel_source
-from ndfold.backends.llvm.loops import Kernel, copying
+from ndfold.backends.llvm.loop_nest import LLVMKernel, copying
 from ndfold.backends.protocol import Call, Launch
 from ndfold.ir.indexing import Shape
 
@@ -38,7 +38,7 @@ class Compiler:
         self.processor = Processor(has_half, "+avx512f" in features)
         self._parse = llvm.parse_assembly
         self._engine = llvm.create_mcjit_compiler(self._parse(""), machine)
-        self._addresses: dict[Kernel, int] = {}
+        self._addresses: dict[LLVMKernel, int] = {}
         self._lock = threading.Lock()
         driver = self._compile(DRIVER, "drive")
         self._run_at, self._read = map(self._engine.get_function_address, ("run_at", "read_tile"))
@@ -52,7 +52,7 @@ class Compiler:
         self._engine.finalize_object()
         return int(self._engine.get_function_address(name))
 
-    def address(self, kernel: Kernel) -> int:
+    def address(self, kernel: LLVMKernel) -> int:
         with self._lock:
             if kernel not in self._addresses:
                 name = f"kernel{len(self._addresses)}"
@@ -60,30 +60,30 @@ class Compiler:
             return self._addresses[kernel]
 
     def tape(self, calls: Sequence[Call]) -> Launch:
-        tables = [cast(Table, launch) for launch, _ in calls]
+        tables = [cast(CallTable, launch) for launch, _ in calls]
         rows = [
-            (self._run_at, [table.address, len(places), *itertools.chain(*places)])
-            for table, (_, places) in zip(tables, calls, strict=True)
+            (self._run_at, [table.address, len(addresses), *itertools.chain(*addresses)])
+            for table, (_, addresses) in zip(tables, calls, strict=True)
         ]
-        return Table(self, rows, brief=len(tables) == 1 and tables[0].brief, called=set(tables))
+        return CallTable(self, rows, brief=len(tables) == 1 and tables[0].brief, called=set(tables))
 
     def reader(self, nbytes: int, runs: int, step: int) -> Launch:
-        return Table(self, [(self._read, [nbytes, runs, step, *_system_functions()])])
+        return CallTable(self, [(self._read, [nbytes, runs, step, *_system_functions()])])
 
     def copier(self, lengths: Shape, strides: Shape, itemsize: int) -> Launch:
         kernel, arguments = copying(lengths, strides, np.dtype(f"u{itemsize}"))
-        return Table(self, [(self.address(kernel), arguments)])
+        return CallTable(self, [(self.address(kernel), arguments)])
 
 
-class Table:
-    """A launch: kernels' addresses, with their arguments."""
+class CallTable:
+    """A launch that calls kernels in order, from a table of their addresses and arguments."""
 
     def __init__(
         self,
         compiler: Compiler,
         rows: Sequence[tuple[int, list[int]]],
         brief: bool = False,
-        called: Iterable[Table] = (),
+        called: Iterable[CallTable] = (),
     ) -> None:
         """`brief` work keeps the GIL, since getting it back can take longer than the work."""
         words = (word for kernel, arguments in rows for word in (kernel, len(arguments), *arguments))

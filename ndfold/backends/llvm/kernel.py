@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ndfold.backends.fused_loop import distinct_folds, tile_inputs
 from ndfold.backends.llvm.instructions import Processor, Vector
-from ndfold.backends.llvm.loops import BAND, WIDE_TURN, Kernel
-from ndfold.backends.llvm.walking import Mask, Offsets, Running, Walker
+from ndfold.backends.llvm.loop_emitter import LoopEmitter, Mask, Offsets, Running
+from ndfold.backends.llvm.loop_nest import BAND, WIDE_LANES, LLVMKernel
 from ndfold.ir.dtypes import BOOL, F32, F64, I32
 from ndfold.ir.folds import FOLDS
 from ndfold.ir.ops import FoldName, Op
@@ -18,8 +19,8 @@ from ndfold.ir.ops import FoldName, Op
 T = TypeVar("T")
 
 
-def kernel_source(kernel: Kernel, name: str, processor: Processor) -> str:
-    builder = _Builder(kernel, processor)
+def kernel_source(kernel: LLVMKernel, name: str, processor: Processor) -> str:
+    builder = _FunctionBuilder(kernel, processor)
     builder.build()
     head = f"define void @{name}(ptr noalias %arguments, ptr noalias %bases) nounwind #0 {{"
     # Without these, LLVM halves 512-bit vectors on the processors that prefer that by default.
@@ -34,24 +35,20 @@ def _pairwise(combine: Callable[[T, T], T], items: Sequence[T]) -> T:
     return combine(_pairwise(combine, items[:half]), _pairwise(combine, items[half:])) if half else items[0]
 
 
-class _Builder(Walker):
-    def __init__(self, kernel: Kernel, processor: Processor) -> None:
+class _FunctionBuilder(LoopEmitter):
+    def __init__(self, kernel: LLVMKernel, processor: Processor) -> None:
         super().__init__(kernel, processor)
-        # Each distinct fold, as its name and the positions of its arguments in the body.
-        self.folds = list(dict.fromkeys((i.attr.name, i.args) for i in kernel.body if i.op is Op.FOLD))
+        self.folds = distinct_folds(kernel.body)
 
     def build(self) -> None:
         kept, reduced = range(self.kernel.kept), range(self.kernel.kept, self.lane)
 
         def slice_across_lanes(at: Offsets, _: Running) -> Running:
             if self.kernel.ragged:
-                first, end = (
-                    self.word(self.starts[-1], i) for i in (at[-1], self.emit(f"add i64 {at[-1]}, 1"))
-                )
-                self.lengths[self.lane], at = (
-                    self.emit(f"sub i64 {end}, {first}"),
-                    self.advanced(at, self.lane, first),
-                )
+                following = self.emit(f"add i64 {at[-1]}, 1")
+                first, end = (self.word(self.starts[-1], i) for i in (at[-1], following))
+                self.lengths[self.lane] = self.emit(f"sub i64 {end}, {first}")
+                at = self.advanced(at, self.lane, first)
             running = self.nest(
                 reduced, at, self.identities(), lambda o, r: self.across_lanes(o, r, self.body)
             )
@@ -72,7 +69,7 @@ class _Builder(Walker):
             self.nest(kept, origin, [], lambda at, _: self.across_lanes(at, [], slice_in_each_lane))
 
     def in_bands(self, at: Offsets, _: Running) -> Running:
-        """A few rows at a time, end to end. Between bands, running values wait in their tiles."""
+        """Fold down columns, a band of rows at a time. Between bands, running values wait in their tiles."""
         down, ahead = self.kernel.kept, list(self.ahead)
         rows = self.lengths[down]
 
@@ -101,21 +98,21 @@ class _Builder(Walker):
         """How far ahead a band's `row` fetches, for the next band to come as one stream and not several."""
         found, down = list(ahead), self.kernel.kept
         several = self.emit(f"icmp sgt i64 {self.lengths[down]}, {BAND}")
-        for op, _, dtype, k in self.kernel.body:
-            if op is Op.TILE and self.kernel.reduced == 1:
-                stride, width = self.strides[k][down], self.lanes * self.kernel.spacing[k]
-                along = self.emit(f"mul i64 {self.emit(f'sub i64 {top[k]}, {corner[k]}')}, {BAND - 1}")
-                back = self.emit(f"mul i64 {row}, {self.emit(f'sub i64 {stride}, {width}')}")
-                shift = self.emit(f"mul i64 {self.emit(f'sub i64 {along}, {back}')}, {dtype.itemsize}")
-                banded = self.emit(f"and i1 {several}, {self.emit(f'icmp ne i64 {stride}, 0')}")
-                found[k] = self.emit(
-                    f"add i64 {ahead[k]}, {self.emit(f'select i1 {banded}, i64 {shift}, i64 0')}"
-                )
+        if self.kernel.reduced != 1:
+            return found
+        for k, dtype in tile_inputs(self.kernel.body):
+            stride, width = self.strides[k][down], self.lanes * self.kernel.spacing[k]
+            along = self.emit(f"mul i64 {self.emit(f'sub i64 {top[k]}, {corner[k]}')}, {BAND - 1}")
+            back = self.emit(f"mul i64 {row}, {self.emit(f'sub i64 {stride}, {width}')}")
+            shift = self.emit(f"mul i64 {self.emit(f'sub i64 {along}, {back}')}, {dtype.itemsize}")
+            banded = self.emit(f"and i1 {several}, {self.emit(f'icmp ne i64 {stride}, 0')}")
+            extra = self.emit(f"select i1 {banded}, i64 {shift}, i64 0")
+            found[k] = self.emit(f"add i64 {ahead[k]}, {extra}")
         return found
 
     def body(self, at: Offsets, running: Running, mask: Mask) -> Running:
-        """The work on a whole turn, or on one masked vector."""
-        self.lanes = self.kernel.lanes if mask else self.kernel.turn
+        """Emit the work of a whole iteration, or of one masked vector."""
+        self.lanes = self.kernel.lanes if mask else self.kernel.iteration_lanes
         values: dict[int, Vector] = {}
         for n, instruction in enumerate(self.kernel.body):
             op, args, dtype, attr = instruction
@@ -140,7 +137,7 @@ class _Builder(Walker):
         return result
 
     def folded(self, name: FoldName, args: Sequence[int], old: Running, values: dict[int, Vector]) -> Running:
-        """One fold's running value after a whole turn. The commonest folds have shortcuts."""
+        """One fold's running value after a whole iteration. The commonest folds have shortcuts."""
 
         def pieces(n: int) -> list[Vector]:
             return self.pieces(values[n], self.lanes)
@@ -148,7 +145,8 @@ class _Builder(Walker):
         def combine(a: Sequence[Vector], b: Sequence[Vector]) -> Running:
             return self.inline(FOLDS[name].combine, [*a, *b])
 
-        op, inputs, dtype, _ = self.kernel.body[args[0]]
+        term = self.kernel.body[args[0]]
+        op, inputs, dtype = term.op, term.args, term.dtype
         if name is FoldName.SUM and op is Op.MULTIPLY and dtype == F64:
             first, *others = zip(*map(pieces, inputs), strict=True)
             total = self.apply(Op.MULTIPLY, F64, *first)
@@ -156,12 +154,11 @@ class _Builder(Walker):
                 total = self.apply(Op.MULTIPLY_ADD, F64, *factors, total)
             return combine(old, [total])
         counts = name is FoldName.SUM and op is Op.CAST and (values[inputs[0]].dtype, dtype) == (BOOL, I32)
-        if counts and self.kernel.turn == WIDE_TURN:
+        if counts and self.kernel.iteration_lanes == WIDE_LANES:
             return combine(old, [self.counted(values[inputs[0]])])
         if name is FoldName.WEIGHTS and op is Op.CAST:
-            return combine(
-                old, [self.retyped(_pairwise(partial(self.apply, Op.ADD, F32), pieces(inputs[0])), F64)]
-            )
+            total = _pairwise(partial(self.apply, Op.ADD, F32), pieces(inputs[0]))
+            return combine(old, [self.retyped(total, F64)])
         if name in (FoldName.MAX, FoldName.MIN) and dtype in (F32, F64):
             # One test finds a NaN in either of two vectors, and it serves all the extremes of x and of |x|.
             tested = pieces(inputs[0] if op is Op.ABSOLUTE else args[0])
@@ -176,9 +173,8 @@ class _Builder(Walker):
             best = better(_pairwise(better, pieces(args[0])), *old)
             nan = _pairwise(partial(self.apply, Op.BITWISE_OR, BOOL), found)
             return [self.select(nan, self.literal(np.nan, dtype), best)]
-        return combine(
-            old, _pairwise(combine, [list(parts) for parts in zip(*map(pieces, args), strict=True)])
-        )
+        new = [list(parts) for parts in zip(*map(pieces, args), strict=True)]
+        return combine(old, _pairwise(combine, new))
 
     def counted(self, mask: Vector) -> Vector:
         """How many of 64 lanes are true, in the first lane."""

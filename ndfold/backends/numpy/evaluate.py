@@ -62,7 +62,7 @@ def _elementwise(instruction: Instruction, args: Sequence[Any], out: Tile, memor
 def elementwise_bytes(
     instruction: Instruction, takes: Sequence[DType], elements: int, memory_space: MemorySpace
 ) -> int:
-    """What `_elementwise` takes from the workspace."""
+    """The bytes that `_elementwise` takes from the workspace."""
     if memory_space.on_device and subnormals.at_risk(instruction, takes):
         return subnormals.spare_bytes([*takes, instruction.dtype], elements)
     return 0
@@ -104,7 +104,7 @@ def _index(index: Affine, out: Tile, box: Box, memory_space: MemorySpace) -> Non
 
 
 def fold_bytes(name: FoldName, takes: tuple[DType, ...], elements: int, memory_space: MemorySpace) -> int:
-    """What `_fold` takes from the workspace."""
+    """The bytes that `_fold` takes from the workspace."""
     if FOLDS[name].ufunc and not memory_space.on_device:
         return 8 * elements + ALIGNMENT
     combine = trace(FOLDS[name].combine, *takes, *takes)
@@ -125,16 +125,8 @@ def _fold(
     identity = fold.identity(args[0].dtype)
     if fold.ufunc and not memory_space.on_device:  # CuPy's ufuncs do not reduce in a stated order
         out = memory_space.workspace.take(kept, args[0].dtype)
-        return [
-            UFUNCS[fold.ufunc].reduce(
-                np.broadcast_to(args[0], shape),
-                tuple(axes),
-                out.dtype,
-                out=out,
-                keepdims=True,
-                initial=identity[0],
-            )
-        ]
+        ufunc, values = UFUNCS[fold.ufunc], np.broadcast_to(args[0], shape)
+        return [ufunc.reduce(values, tuple(axes), out.dtype, out=out, keepdims=True, initial=identity[0])]
     if not all(shape):
         return identity
     combine = trace(fold.combine, *[part.dtype for part in args] * 2)

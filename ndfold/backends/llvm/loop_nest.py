@@ -1,4 +1,4 @@
-"""Laying a sweep's axes out as a nest of loops, one of which runs across the vector's lanes.
+"""Laying a fused loop's axes out as a nest of loops, one of which runs across the vector's lanes.
 
 This fixes the order of a fold's additions, so it depends on the block's shape and on nothing
 that differs between runs.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ndfold.backends.fused_loop import FusedLoop, Loop, merged_loops, place_keys
+from ndfold.backends.fused_loop import FusedLoop, Loop, address_keys, merged_loops, tile_inputs
 from ndfold.backends.protocol import OFFSETS, Address
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Shape, dense_strides, volume
@@ -17,8 +17,8 @@ from ndfold.ir.ops import Op
 from ndfold.ir.program import ENTRIES, SLICES, Instruction
 
 # LLVM splits vectors to suit the host, which gives it independent chains to overlap. Four of them
-# are a fifth faster than two, so a fold takes more lanes at a turn than its running values have.
-LANES, RUNNING_LANES, WIDE_TURN = 32, 16, 64
+# are a fifth faster than two, so a fold takes more lanes in an iteration than its running values have.
+LANES, RUNNING_LANES, WIDE_LANES = 32, 16, 64
 FEW_LANES = 8  # for little work, such as merging states: it compiles sooner
 
 BAND = 4  # rows that a fold down columns takes at once
@@ -34,7 +34,7 @@ _LANE_FOLD_COST = 6
 SAME, ADJACENT, SCATTERED = 0, 1, 5
 
 
-class Kernel(NamedTuple):
+class LLVMKernel(NamedTuple):
     """All that the generated code depends on. Lengths, strides and addresses are arguments.
 
     The loops are `kept` over output slices, `reduced` within a slice, and the one across lanes.
@@ -51,19 +51,19 @@ class Kernel(NamedTuple):
     reduced: int
     lanes_reduced: bool
     lanes: int  # of a running value, and of a masked vector
-    turn: int  # the lanes of each whole turn: a multiple of those
+    iteration_lanes: int  # of each unmasked iteration: a multiple of `lanes`
     ragged: bool = False  # the last tile holds offsets, which say where each slice's lanes are
 
 
 def arrange(
-    fused_loop: FusedLoop, shape: Shape, places: dict[int, Address], wide: bool, fetch_next: bool = False
-) -> tuple[Kernel, list[int]]:
+    fused_loop: FusedLoop, shape: Shape, addresses: dict[int, Address], wide: bool, fetch_next: bool = False
+) -> tuple[LLVMKernel, list[int]]:
     """The kernel for a block of this shape, and its arguments before the scalars.
 
     `wide` is for 512-bit registers. With `fetch_next`, it fetches what follows its tiles as it works.
     """
     if fused_loop.by_slice:
-        return _by_slice(fused_loop, shape, places)
+        return _by_slice(fused_loop, shape, addresses)
     tiles, loops = len(fused_loop.operands), merged_loops(fused_loop, shape)
     folds = any(instruction.op is Op.FOLD for instruction in fused_loop.body)
     per_slice = math.prod(loop.length for loop in loops if loop.reduced)
@@ -71,40 +71,43 @@ def arrange(
     def cost(loop: Loop) -> float:
         waste = -(-loop.length // LANES) * LANES / max(loop.length, 1)
         gathers = sum(stride > 1 for stride in loop.strides[:tiles])
-        return waste * (1 + _GATHER_COST * gathers) + loop.reduced * _LANE_FOLD_COST * LANES / max(
-            per_slice, 1
-        )
+        lane_fold = _LANE_FOLD_COST * LANES / max(per_slice, 1) if loop.reduced else 0
+        return waste * (1 + _GATHER_COST * gathers) + lane_fold
 
     single = Loop(1, False, (0,) * (tiles + len(fused_loop.indices)))
     lane = loops.pop(min(reversed(range(len(loops))), key=lambda i: cost(loops[i]))) if loops else single
-    # A loop of one turn in each place lets most shapes share a kernel.
+    # A loop of length 1 in place of a missing one lets most shapes share a kernel.
     kept = [loop for loop in loops if not loop.reduced] or [single]
-    reduced = [loop for loop in loops if loop.reduced] or [single] * folds
+    reduced = [loop for loop in loops if loop.reduced] or ([single] if folds else [])
     nest = [*kept, *reduced, lane]
 
     spacing = tuple(min(stride, SCATTERED) for stride in lane.strides[:tiles])
     if lane.reduced:
         narrow = all(i.dtype.itemsize < 8 for i in fused_loop.body if i.op in (Op.TILE, Op.COUNTER))
-        lanes, turn = RUNNING_LANES, WIDE_TURN if wide and narrow and SCATTERED not in spacing else LANES
+        lanes = RUNNING_LANES
+        iteration_lanes = WIDE_LANES if wide and narrow and SCATTERED not in spacing else LANES
+    elif lane.length == 1:
+        lanes = iteration_lanes = 1
     else:
-        minor = OFFSETS not in places and LANES * volume(shape, fused_loop.axes) <= math.prod(shape)
-        lanes = turn = 1 if lane.length == 1 else FEW_LANES if minor or lane.length <= FEW_LANES else LANES
+        minor = OFFSETS not in addresses and LANES * volume(shape, fused_loop.axes) <= math.prod(shape)
+        lanes = iteration_lanes = FEW_LANES if minor or lane.length <= FEW_LANES else LANES
 
     ahead = [_AHEAD] * len(lane.strides)
-    for op, _, dtype, k in fused_loop.body:
-        if op is Op.TILE and fetch_next and fused_loop.operands[k][1] == fused_loop.axes:
+    for k, dtype in tile_inputs(fused_loop.body):
+        if fetch_next and fused_loop.operands[k][1] == fused_loop.axes:
             ahead[k] = volume(shape, fused_loop.axes) * dtype.itemsize
-        elif op is Op.TILE and not lane.reduced and folds and reduced[0].length > BAND:  # the next band
+        elif not lane.reduced and folds and reduced[0].length > BAND:  # the next band
             band = BAND * reduced[0].strides[k] * dtype.itemsize
             ahead[k] = max(band, _AHEAD)
     counts = len(fused_loop.indices), len(fused_loop.scalars), len(kept), len(reduced)
     arguments = [loop.length for loop in nest]
-    for k, key in enumerate(place_keys(fused_loop)):
-        arguments += [*places[key], ahead[k], *(loop.strides[k] for loop in nest)]
-    return Kernel(fused_loop.body, fused_loop.stores, spacing, *counts, lane.reduced, lanes, turn), arguments
+    for k, key in enumerate(address_keys(fused_loop)):
+        arguments += [*addresses[key], ahead[k], *(loop.strides[k] for loop in nest)]
+    body, stores = fused_loop.body, fused_loop.stores
+    return LLVMKernel(body, stores, spacing, *counts, lane.reduced, lanes, iteration_lanes), arguments
 
 
-def copying(lengths: Shape, strides: Shape, dtype: DType) -> tuple[Kernel, list[int]]:
+def copying(lengths: Shape, strides: Shape, dtype: DType) -> tuple[LLVMKernel, list[int]]:
     """A kernel that fills the tile at base 0 from strided memory at base 1."""
     close = SAME <= strides[-1] < SCATTERED and lengths[-1] >= (3 if strides[-1] == ADJACENT else FEW_LANES)
     spacing, ahead = strides[-1] if close else SCATTERED, _AHEAD
@@ -112,27 +115,29 @@ def copying(lengths: Shape, strides: Shape, dtype: DType) -> tuple[Kernel, list[
     if len(lengths) > 1 and lengths[-1] * dtype.itemsize < _AHEAD:  # what follows a short row is a gap
         ahead = strides[-2] * dtype.itemsize * -(-_AHEAD // max(lengths[-1] * dtype.itemsize, 128))
     body = (Instruction(Op.TILE, (), dtype, 1),)
-    kernel = Kernel(body, ((0, 0),), (ADJACENT, spacing), 0, 0, len(lengths) - 1, 0, False, lanes, lanes)
+    kernel = LLVMKernel(body, ((0, 0),), (ADJACENT, spacing), 0, 0, len(lengths) - 1, 0, False, lanes, lanes)
     return kernel, [*lengths, 0, 0, 0, *dense_strides(lengths), 1, 0, ahead, *strides]
 
 
-def _by_slice(fused_loop: FusedLoop, shape: Shape, places: dict[int, Address]) -> tuple[Kernel, list[int]]:
-    tiles = [*((places[n], axes) for n, axes in fused_loop.operands), (places[OFFSETS], SLICES)]
+def _by_slice(
+    fused_loop: FusedLoop, shape: Shape, addresses: dict[int, Address]
+) -> tuple[LLVMKernel, list[int]]:
+    tiles = [*((addresses[n], axes) for n, axes in fused_loop.operands), (addresses[OFFSETS], SLICES)]
     arguments = [shape[0], 0]
-    for place, axes in tiles:
-        arguments += [*place, _AHEAD, int(axes == SLICES), int(axes == ENTRIES)]
+    for address, axes in tiles:
+        arguments += [*address, _AHEAD, int(axes == SLICES), int(axes == ENTRIES)]
     spacing = tuple(ADJACENT if axes == ENTRIES else SAME for _, axes in tiles)
-    kernel = Kernel(
+    kernel = LLVMKernel(
         fused_loop.body,
         fused_loop.stores,
         spacing,
-        0,
-        len(fused_loop.scalars),
-        1,
-        0,
-        True,
-        RUNNING_LANES,
-        LANES,
+        indices=0,
+        scalars=len(fused_loop.scalars),
+        kept=1,
+        reduced=0,
+        lanes_reduced=True,
+        lanes=RUNNING_LANES,
+        iteration_lanes=LANES,
         ragged=True,
     )
     return kernel, arguments

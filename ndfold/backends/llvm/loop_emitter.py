@@ -1,6 +1,6 @@
-"""The part of a kernel that walks its tiles: arguments, loops, loads and stores.
+"""The part of a kernel that steps through its tiles: arguments, loops, loads and stores.
 
-`loops.arrange` lays out the arguments: the loops' lengths; for each tile and then each index, its
+`loop_nest.arrange` lays out the arguments: the loops' lengths; for each tile and then each index, its
 base, its offset, how far ahead to fetch and a stride for each loop; and the scalars' bits.
 """
 
@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from itertools import count
 
-from ndfold.backends.llvm.instructions import Emitter, Processor, Vector, element_type, suffix
-from ndfold.backends.llvm.loops import ADJACENT, SAME, SCATTERED, Kernel
+from ndfold.backends.llvm.instructions import LLVMEmitter, Processor, Vector, element_type, suffix
+from ndfold.backends.llvm.loop_nest import ADJACENT, SAME, SCATTERED, LLVMKernel
 from ndfold.ir.dtypes import BOOL, I64, DType, unsigned
 from ndfold.ir.ops import Op
 
@@ -25,8 +25,8 @@ def _in_memory(dtype: DType) -> DType:
     return unsigned(dtype) if dtype == BOOL else dtype
 
 
-class Walker(Emitter):
-    def __init__(self, kernel: Kernel, processor: Processor) -> None:
+class LoopEmitter(LLVMEmitter):
+    def __init__(self, kernel: LLVMKernel, processor: Processor) -> None:
         super().__init__(kernel.lanes, processor)
         self.kernel, self.block = kernel, "%entry"
         self.lane = kernel.kept + kernel.reduced  # the number of the loop across lanes
@@ -58,22 +58,22 @@ class Walker(Emitter):
     # Loops
 
     def loop(
-        self, stop: str, step: int, running: Running, turn: Callable[[str, Running], Running]
+        self, stop: str, step: int, running: Running, iterate: Callable[[str, Running], Running]
     ) -> Running:
-        """``for i in range(0, stop, step): running = turn(i, running)``."""
+        """``for i in range(0, stop, step): running = iterate(i, running)``."""
         before, (inside, after, i) = self.block, (self.name() for _ in range(3))
         carried = [value._replace(text=self.name()) for value in running]
         self.lines.append(f"br i1 {self.emit(f'icmp sgt i64 {stop}, 0')}, label {inside}, label {after}")
         self.enter(inside)
         top = len(self.lines)
-        turned = turn(i, carried)
+        updated = iterate(i, carried)
         following = self.emit(f"add nuw nsw i64 {i}, {step}")
         self.lines.append(
             f"br i1 {self.emit(f'icmp slt i64 {following}, {stop}')}, label {inside}, label {after}"
         )
         merges = [
             f"phi {a.type} [{a.text}, {before}], [{b.text}, {self.block}]"
-            for a, b in zip(running, turned, strict=True)
+            for a, b in zip(running, updated, strict=True)
         ]
         self.lines[top:top] = [
             f"{i} = phi i64 [0, {before}], [{following}, {self.block}]",
@@ -96,19 +96,19 @@ class Walker(Emitter):
         if not loops:
             return inner(at, running)
 
-        def turn(i: str, carried: Running) -> Running:
+        def iterate(i: str, carried: Running) -> Running:
             return self.nest(loops[1:], self.advanced(at, loops[0], i), carried, inner)
 
-        return self.loop(self.lengths[loops[0]], 1, running, turn)
+        return self.loop(self.lengths[loops[0]], 1, running, iterate)
 
     def across_lanes(
         self, at: Offsets, running: Running, inner: Callable[[Offsets, Running, Mask], Running]
     ) -> Running:
-        """The loop across lanes: whole turns, and then masked vectors for what is left."""
-        length, turn = self.lengths[self.lane], self.kernel.turn
-        whole, left = self.emit(f"and i64 {length}, {-turn}"), self.emit(f"and i64 {length}, {turn - 1}")
+        """The loop across lanes: whole iterations, and then masked vectors for what is left."""
+        length, width = self.lengths[self.lane], self.kernel.iteration_lanes
+        whole, left = self.emit(f"and i64 {length}, {-width}"), self.emit(f"and i64 {length}, {width - 1}")
         running = self.loop(
-            whole, turn, running, lambda i, r: inner(self.advanced(at, self.lane, i), r, None)
+            whole, width, running, lambda i, r: inner(self.advanced(at, self.lane, i), r, None)
         )
 
         def masked(i: str, carried: Running) -> Running:
@@ -117,7 +117,7 @@ class Walker(Emitter):
             )
             return inner(self.advanced(at, self.lane, self.emit(f"add i64 {whole}, {i}")), carried, mask)
 
-        return running if turn == 1 else self.loop(left, self.lanes, running, masked)
+        return running if width == 1 else self.loop(left, self.lanes, running, masked)
 
     def lane_numbers(self) -> Vector:
         return Vector(f"<{', '.join(f'i64 {lane}' for lane in range(self.lanes))}>", I64, self.lanes)
