@@ -12,6 +12,7 @@ from ndfold.api.reductions import REDUCTIONS
 from ndfold.array import expression
 from ndfold.backends.memory_space import HOST
 from ndfold.backends.numpy import evaluate
+from ndfold.ir.ops import Op
 from ndfold.reductions.declaration import traced
 
 LENGTH = 6
@@ -19,13 +20,13 @@ LENGTH = 6
 
 def run(program, given, span=range(1)):
     def step(instruction, args):
-        if instruction.op == "const":
+        if instruction.op is Op.CONST:
             return np.array([instruction.value])
-        if instruction.op == "position":
+        if instruction.op is Op.POSITION:
             return np.arange(span.start, span.stop)
-        if instruction.op == "fold":
-            instruction = instruction._replace(attr=(instruction.attr[0], {0}, instruction.attr[2]))
-        shape = (1,) if instruction.op == "fold" else np.broadcast_shapes(*(a.shape for a in args))
+        if instruction.op is Op.FOLD:
+            instruction = instruction._replace(attr=instruction.attr._replace(axes={0}))
+        shape = (1,) if instruction.op is Op.FOLD else np.broadcast_shapes(*(a.shape for a in args))
         out = np.empty(shape, instruction.dtype)
         evaluate.step([instruction], args, [out], (span,), HOST)
         return out
