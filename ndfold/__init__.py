@@ -267,5 +267,7 @@ Array._register_namespace(_this_package)
 if not _typing.TYPE_CHECKING:  # or type checkers would accept any name
 
     def __getattr__(name: str) -> object:
-        advice = ". If xarray asked for it, convert first with nf.to_dask." * (name in ("lib", "gradient"))
-        raise AttributeError(f"module 'ndfold' has no attribute {name!r}{advice}")
+        message = f"module 'ndfold' has no attribute {name!r}"
+        if name in ("lib", "gradient"):
+            message += ". If xarray asked for it, convert first with nf.to_dask."
+        raise AttributeError(message)

@@ -44,12 +44,12 @@ def compute(*arrays: Any, scheduler: Any = None, num_workers: int | None = None)
     return tuple(_replaced(arrays, lambda _: next(results)))
 
 
-def _replaced(held: Any, replace: Any) -> Any:
-    if isinstance(held, Array):
-        return replace(held)
-    if isinstance(held, dict):
-        return {key: _replaced(value, replace) for key, value in held.items()}
-    if isinstance(held, list | tuple):
-        items = [_replaced(item, replace) for item in held]
-        return getattr(held, "_make", type(held))(items)
-    return held
+def _replaced(nested: Any, replace: Any) -> Any:
+    if isinstance(nested, Array):
+        return replace(nested)
+    if isinstance(nested, dict):
+        return {key: _replaced(value, replace) for key, value in nested.items()}
+    if isinstance(nested, list | tuple):
+        items = [_replaced(item, replace) for item in nested]
+        return getattr(nested, "_make", type(nested))(items)
+    return nested

@@ -11,7 +11,7 @@ from ndfold.api.creation import asarray
 from ndfold.array import Array, expression
 from ndfold.array.base import Chunks
 from ndfold.array.chunking import apply_to_blocks, to_dask as to_dask
-from ndfold.array.delegating import chunked, fixed, taken_back
+from ndfold.array.delegating import chunked, from_delegate, snapshotted
 from ndfold.devices import to_host
 from ndfold.interop import dask_import, intake
 from ndfold.ir.ops import Op
@@ -95,8 +95,8 @@ def in_dask(name: str, /, *args: Any, **options: Any) -> Array:
             inputs.append(value)
             return chunked(value)
         intake.check_unmasked(value, f"numpy.{name}")
-        return type(value)(map(sent, value)) if type(value) in (list, tuple) else fixed(value)
+        return type(value)(map(sent, value)) if type(value) in (list, tuple) else snapshotted(value)
 
     function = getattr(dask_import.dask_array(), name)
     result = function(*map(sent, args), **{key: sent(value) for key, value in options.items()})
-    return taken_back(name, result, inputs)
+    return from_delegate(name, result, inputs)

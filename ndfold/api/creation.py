@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ndfold.array import Array, ArrayLike, expression
-from ndfold.array.base import Chunks, ShapeLike, holds_arrays, operand, stacked
+from ndfold.array.base import Chunks, ShapeLike, contains_lazy, operand, stacked
 from ndfold.array.protocols import check_device
 from ndfold.interop import intake
 from ndfold.ir import dtypes
@@ -60,7 +60,7 @@ def asarray(
     check_device(device)
     wanted = None if dtype is None else dtypes.supported(dtype)
     listed = isinstance(data, list | tuple | int | float | complex)
-    if holds_arrays(data):
+    if contains_lazy(data):
         expr = stacked(data, wanted)
     else:
         expr = expression(intake.typed(data, wanted), share=not (copy and is_foreign(data)))

@@ -14,7 +14,7 @@ import numpy as np
 
 from ndfold.api.tracing import Tile, Value, unwrapped
 from ndfold.array import Array, expression
-from ndfold.array.base import delivered
+from ndfold.array.base import lazy_or_stored
 from ndfold.array.reductions import mask_of
 from ndfold.ir import dtypes
 from ndfold.ir.dtypes import DType
@@ -117,7 +117,7 @@ def reduction(declared: type[Reduction]) -> Callable[..., Any]:
         result = reduced(adapted, exprs, mask_of(exprs, where, skipna), axis, keepdims)
         # Tracing now shows a wrong declaration here, and not at some later compute.
         declaration.traced(result if result.op is Op.REDUCE else result.args[0])
-        return delivered(Array, result, out)
+        return lazy_or_stored(Array, result, out)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__, function.__module__ = summary, declared.__module__
@@ -196,9 +196,9 @@ class _Adapted(declaration.Reduction):
                 f"{self.label}.merge gives the fields {sorted(fields)}, not fold's {sorted(vars(before))}."
             )
         for key, field in fields.items():
-            if not np.can_cast(field.dtype, held := getattr(before, key).dtype, "same_kind"):
+            if not np.can_cast(field.dtype, folded := getattr(before, key).dtype, "same_kind"):
                 raise TypeError(
-                    f"{self.label}.merge makes the field {key} {field.dtype}, and fold makes it {held}. "
+                    f"{self.label}.merge makes the field {key} {field.dtype}, and fold makes it {folded}. "
                     "Convert one of them with astype."
                 )
         return State(**fields)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ndfold.api.from_methods import function_of
 from ndfold.array import Array, ArrayLike, as_lazy
-from ndfold.array.base import Out, delivered
+from ndfold.array.base import Out, lazy_or_stored
 from ndfold.array.elementwise import operands
 from ndfold.ir import dtypes, node
 from ndfold.ir.dtypes import I64, is_exact
@@ -51,7 +51,7 @@ def _describe(function: Any, name: str, op: Op, example: tuple[Any, ...], summar
 
 def _unary(op: Op) -> Unary:
     def function(x: ArrayLike, /, out: Out | None = None) -> Array | Out:
-        return delivered(Array, operate(op, *operands(out, x)), out)
+        return lazy_or_stored(Array, operate(op, *operands(out, x)), out)
 
     _describe(function, op, op, ([1, 2],), None)
     return function
@@ -60,7 +60,7 @@ def _unary(op: Op) -> Unary:
 def _binary(op: Op, reversed_as: str | None = None) -> Binary:
     def function(x: ArrayLike, y: ArrayLike, /, out: Out | None = None) -> Array | Out:
         first, second = (y, x) if reversed_as else (x, y)
-        return delivered(Array, operate(op, *operands(out, first, second)), out)
+        return lazy_or_stored(Array, operate(op, *operands(out, first, second)), out)
 
     summary = reversed_as and f"Lazy ``numpy.{op}(y, x)``: ND4J's reversed op."
     _describe(function, reversed_as or op, op, ([1, 2], 3), summary)
@@ -185,7 +185,7 @@ def copy(x: ArrayLike, /, out: Out | None = None) -> Array | Out:
     >>> nf.copy(z[:-1], out=z[1:])
     array([0, 1, 2])
     """
-    return delivered(Array, operands(out, x)[0], out)
+    return lazy_or_stored(Array, operands(out, x)[0], out)
 
 
 def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, out: Out | None = None) -> Array | Out:
@@ -197,7 +197,7 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, out: Out | None =
     array([ 1, -1])
     """
     mask, a, b = operands(out, condition, x, y)
-    return delivered(Array, node.where(definite(mask), a, b, Op.SCALAR), out)
+    return lazy_or_stored(Array, node.where(definite(mask), a, b, Op.SCALAR), out)
 
 
 def real(x: ArrayLike, /) -> Array:

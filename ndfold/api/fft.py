@@ -20,7 +20,7 @@ from ndfold.api.creation import arange
 from ndfold.api.elementwise import where
 from ndfold.api.rearranging import roll
 from ndfold.array import Array, ArrayLike, array_of
-from ndfold.array.delegating import chunk_bytes, slabs, taken_back
+from ndfold.array.delegating import chunk_bytes, chunked_whole, from_delegate
 from ndfold.ir import dtypes
 from ndfold.ir.indexing import checked_axes, checked_axis
 
@@ -59,10 +59,10 @@ def _transformed(name: str, x: Array, lengths: Lengths, axes: Sequence[int], nor
         shape = tuple(made.get(axis, n) for axis, n in enumerate(x.shape))
         return array_of(np.broadcast_to(np.zeros((), example.dtype), shape))
     growth = math.prod(n / x.shape[axis] for axis, n in made.items()) * example.itemsize / x.dtype.itemsize
-    given = slabs(name, x, axes, growth)
+    given = chunked_whole(name, x, axes, growth)
     chunks = tuple((made[axis],) if axis in made else each for axis, each in enumerate(given.chunks))
     result = given.map_blocks(numpy_call(lengths), chunks=chunks, meta=example, token=name)
-    return taken_back(name, result, [x], chunk_bytes(given, result))
+    return from_delegate(name, result, [x], chunk_bytes(given, result))
 
 
 def _named(function: Callable[..., Array], name: str) -> Any:

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from ndfold.array import Array
 from ndfold.array.base import Chunks, ShapeLike
-from ndfold.array.saving import save as save, store as store
+from ndfold.array.computing import save as save, store as store
 from ndfold.errors import FormatError
 from ndfold.ir.operations import with_grid
 from ndfold.storage import globs, matching

@@ -22,7 +22,7 @@ from ndfold.api.elementwise import isfinite, where
 from ndfold.api.products import matmul as matmul, tensordot as tensordot
 from ndfold.api.views import matrix_transpose as matrix_transpose
 from ndfold.array import Array, ArrayLike, Axis, array_of
-from ndfold.array.delegating import chunk_bytes, slabs, taken_back
+from ndfold.array.delegating import chunk_bytes, chunked_whole, from_delegate
 from ndfold.interop.dask_import import DaskArray, dask_array
 from ndfold.ir import dtypes
 from ndfold.ir.indexing import checked_axes
@@ -112,12 +112,13 @@ def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: Order = "fro") 
 def _matrices(name: str, x: ArrayLike, square: bool = False) -> Array:
     array = _floats(x)
     if array.ndim < 2 or (square and array.shape[-1] != array.shape[-2]):
-        raise np.linalg.LinAlgError(f"{name} needs {'square ' * square}matrices, not shape {array.shape}.")
+        wanted = "square matrices" if square else "matrices"
+        raise np.linalg.LinAlgError(f"{name} needs {wanted}, not shape {array.shape}.")
     return array
 
 
-def _each(name: str, signature: str, *arrays: Array, **options: Any) -> Any:
-    """NumPy's function on each matrix. In `signature`, k is the shorter of a matrix's sides m and n."""
+def _per_matrix(name: str, signature: str, *arrays: Array, **options: Any) -> Any:
+    """Apply NumPy's function to each matrix. In `signature`, k is the shorter of the sides m and n."""
     function: Callable[..., Any] = partial(getattr(np.linalg, name), **options)
     if not all(array.size for array in arrays):
         empty = function(*(np.broadcast_to(np.eye(*a.shape[-2:], dtype=a.dtype), a.shape) for a in arrays))
@@ -126,26 +127,26 @@ def _each(name: str, signature: str, *arrays: Array, **options: Any) -> Any:
     metas = tuple(map(np.asarray, example)) if isinstance(example, tuple) else np.asarray(example)
     m, n = arrays[0].shape[-2:]
     growth = max(m, n) / min(m, n) if options.get("full_matrices") or options.get("mode") == "complete" else 1
-    given = [slabs(name, array, [array.ndim - 2, array.ndim - 1], growth) for array in arrays]
+    given = [chunked_whole(name, array, [array.ndim - 2, array.ndim - 1], growth) for array in arrays]
     sizes = {"k": min(m, n), "M": m, "N": n}
     made = dask_array().apply_gufunc(
         function, signature, *given, meta=metas, output_sizes=sizes, allow_rechunk=True
     )
-    return _taken(name, made, arrays, 2 * chunk_bytes(*given))
+    return _from_delegates(name, made, arrays, 2 * chunk_bytes(*given))
 
 
-def _taken(name: str, made: Any, inputs: tuple[Array, ...], working_bytes: int) -> Any:
+def _from_delegates(name: str, made: Any, inputs: tuple[Array, ...], working_bytes: int) -> Any:
     if not isinstance(made, tuple):
-        return taken_back(name, made, inputs, working_bytes)
+        return from_delegate(name, made, inputs, working_bytes)
     # Factors keep their keys, so that those computed together come from one factorization.
-    return tuple(taken_back(name, each, inputs, working_bytes, reread=False) for each in made)
+    return tuple(from_delegate(name, each, inputs, working_bytes, reread=False) for each in made)
 
 
-def _tall(name: str, x: Array) -> DaskArray | None:
-    """One real matrix in several chunks of whole rows, if it is tall enough for that to help."""
+def _row_chunks(name: str, x: Array) -> DaskArray | None:
+    """A real matrix in several chunks of whole rows, or None if it is not tall enough for that to help."""
     if x.ndim != 2 or not x.size or x.dtype.kind == "c" or x.shape[0] < 2 * x.shape[1]:
         return None
-    rows = slabs(name, x, [1])
+    rows = chunked_whole(name, x, [1])
     return rows if rows.numblocks[0] > 1 and rows.chunksize[0] >= 2 * x.shape[1] else None
 
 
@@ -154,10 +155,10 @@ def qr(x: ArrayLike, /, mode: Literal["reduced", "complete"] = "reduced") -> QR:
     if mode not in ("reduced", "complete"):
         raise ValueError(f"mode must be 'reduced' or 'complete', not {mode!r}.")
     array = _matrices("qr", x)
-    if mode == "reduced" and (rows := _tall("qr", array)) is not None:
-        return QR(*_taken("qr", dask_array().linalg.tsqr(rows), (array,), 2 * chunk_bytes(rows)))
+    if mode == "reduced" and (rows := _row_chunks("qr", array)) is not None:
+        return QR(*_from_delegates("qr", dask_array().linalg.tsqr(rows), (array,), 2 * chunk_bytes(rows)))
     signature = "(m,n)->(m,k),(k,n)" if mode == "reduced" else "(m,n)->(m,M),(m,n)"
-    return QR(*_each("qr", signature, array, mode=mode))
+    return QR(*_per_matrix("qr", signature, array, mode=mode))
 
 
 def svd(x: ArrayLike, /, full_matrices: bool = True, compute_uv: bool = True) -> Any:
@@ -165,21 +166,21 @@ def svd(x: ArrayLike, /, full_matrices: bool = True, compute_uv: bool = True) ->
     array = _matrices("svd", x)
     if not compute_uv:
         return svdvals(array)
-    if not full_matrices and (rows := _tall("svd", array)) is not None:
+    if not full_matrices and (rows := _row_chunks("svd", array)) is not None:
         made = dask_array().linalg.tsqr(rows, compute_svd=True)
-        return SVD(*_taken("svd", made, (array,), 2 * chunk_bytes(rows)))
+        return SVD(*_from_delegates("svd", made, (array,), 2 * chunk_bytes(rows)))
     signature = "(m,n)->(m,M),(k),(N,n)" if full_matrices else "(m,n)->(m,k),(k),(k,n)"
-    return SVD(*_each("svd", signature, array, full_matrices=full_matrices))
+    return SVD(*_per_matrix("svd", signature, array, full_matrices=full_matrices))
 
 
 def svdvals(x: ArrayLike, /) -> Array:
     """The singular values, largest first."""
     array = _matrices("svdvals", x)
-    rows = _tall("svdvals", array.mT if array.shape[-2] < array.shape[-1] else array)
+    rows = _row_chunks("svdvals", array.mT if array.shape[-2] < array.shape[-1] else array)
     if rows is not None:
         values = dask_array().linalg.tsqr(rows, compute_svd=True)[1]
-        return taken_back("svdvals", values, [array], 2 * chunk_bytes(rows))
-    found: Array = _each("svdvals", "(m,n)->(k)", array)
+        return from_delegate("svdvals", values, [array], 2 * chunk_bytes(rows))
+    found: Array = _per_matrix("svdvals", "(m,n)->(k)", array)
     return found
 
 
@@ -197,7 +198,7 @@ def matrix_rank(x: ArrayLike, /, tol: ArrayLike = None, *, rtol: ArrayLike = Non
 
 
 def _square(name: str, made: str, x: ArrayLike, **options: Any) -> Any:
-    return _each(name, f"(m,n)->{made}", _matrices(name, x, square=True), **options)
+    return _per_matrix(name, f"(m,n)->{made}", _matrices(name, x, square=True), **options)
 
 
 def cholesky(x: ArrayLike, /, *, upper: bool = False) -> Any:
@@ -233,7 +234,7 @@ def inv(x: ArrayLike, /) -> Any:
 def pinv(x: ArrayLike, /, rcond: float | None = None, *, rtol: float | None = None) -> Any:
     """The pseudo-inverse, which takes singular values under `rtol` times the largest for 0."""
     options = {name: float(value) for name, value in (("rcond", rcond), ("rtol", rtol)) if value is not None}
-    return _each("pinv", "(m,n)->(n,m)", _matrices("pinv", x), **options)
+    return _per_matrix("pinv", "(m,n)->(n,m)", _matrices("pinv", x), **options)
 
 
 def matrix_power(x: ArrayLike, n: int, /) -> Any:
@@ -241,7 +242,7 @@ def matrix_power(x: ArrayLike, n: int, /) -> Any:
     array = _matrices("matrix_power", x, square=True)
     given = array_of(x)
     exact = dtypes.is_exact(given.dtype) and n >= 0
-    return _each("matrix_power", "(m,n)->(m,n)", given if exact else array, n=n)
+    return _per_matrix("matrix_power", "(m,n)->(m,n)", given if exact else array, n=n)
 
 
 def solve(x1: ArrayLike, x2: ArrayLike, /) -> Any:
@@ -250,7 +251,7 @@ def solve(x1: ArrayLike, x2: ArrayLike, /) -> Any:
     columns = wanted[:, None] if wanted.ndim == 1 else wanted
     if columns.ndim < 2 or columns.shape[-2] != matrices.shape[-1]:
         raise ValueError(f"solve: shapes {matrices.shape} and {wanted.shape} do not have the same rows.")
-    found = _each("solve", "(m,n),(m,r)->(m,r)", matrices, columns)
+    found = _per_matrix("solve", "(m,n),(m,r)->(m,r)", matrices, columns)
     return found[..., 0] if wanted.ndim == 1 else found
 
 
@@ -266,7 +267,7 @@ def trace(x: ArrayLike, /, *, offset: int = 0, dtype: Any = None) -> Array:
 
 def outer(x1: ArrayLike, x2: ArrayLike, /) -> Any:
     """The product of each value of one vector with each of another. It is fused."""
-    a, b = rearranging.together((x1, x2), "outer")
+    a, b = rearranging.array_list((x1, x2), "outer")
     if (a.ndim, b.ndim) != (1, 1):
         raise ValueError(f"outer needs two vectors, not shapes {a.shape} and {b.shape}.")
     return a[:, None] * b
@@ -282,7 +283,7 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Any:
 
 def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
     """The cross product of vectors of length 3 along an axis. It is fused."""
-    a, b = (views.moveaxis(x, axis, -1) for x in rearranging.together((x1, x2), "cross"))
+    a, b = (views.moveaxis(x, axis, -1) for x in rearranging.array_list((x1, x2), "cross"))
     if (a.shape[-1], b.shape[-1]) != (3, 3):
         raise ValueError(f"cross needs vectors of length 3, not {a.shape[-1]} and {b.shape[-1]}.")
     parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]

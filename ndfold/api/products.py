@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from ndfold.api.creation import asarray
 from ndfold.api.from_methods import function_of
-from ndfold.api.rearranging import diagonal, together
+from ndfold.api.rearranging import array_list, diagonal
 from ndfold.array import Array, ArrayLike, array_of
 from ndfold.array.products import Labels, Term, contract_axes, contract_terms, result_of
 
@@ -27,7 +27,7 @@ def tensordot(x: ArrayLike, y: ArrayLike, /, axes: int | Sequence[Any] = 2) -> A
     >>> nf.tensordot([[1, 2], [3, 4]], [10, 1], axes=(0, 0)).compute()
     array([13, 24])
     """
-    a, b = together((x, y), "tensordot")
+    a, b = array_list((x, y), "tensordot")
     return contract_axes(a, b, axes)
 
 
@@ -39,12 +39,12 @@ def matmul(x: ArrayLike, y: ArrayLike, /) -> Array:
     >>> nf.matmul(nf.coo([2.0], [[0, 1]], (2, 2)), [5.0, 7.0]).compute()
     array([14.,  0.])
     """
-    a, b = together((x, y), "matmul")
+    a, b = array_list((x, y), "matmul")
     return a @ b
 
 
 def _labels(text: str, rank: int) -> Labels:
-    """Letters and, for the axes that an ellipsis covers, their places counted from its end."""
+    """A label for each axis: its letter or, within an ellipsis, its position counted from the end."""
     before, dots, after = text.partition("...")
     covered = rank - len(before + after)
     if not all(map(str.isalpha, before + after)) or covered < 0 or (covered and not dots):
@@ -53,7 +53,7 @@ def _labels(text: str, rank: int) -> Labels:
 
 
 def _term(x: Array, labels: Labels) -> Term[Array]:
-    """With the diagonal taken where a label repeats."""
+    """`x` and its labels as a term, with the diagonal taken where a label repeats."""
     while twice := [label for label, count in Counter(labels).items() if count > 1]:
         axes = [k for k, label in enumerate(labels) if label == twice[0]][:2]
         if x.shape[axes[0]] != x.shape[axes[1]]:
@@ -77,7 +77,7 @@ def einsum(
     if not isinstance(subscripts, str):
         raise TypeError("einsum takes its subscripts first, as text such as 'ij,jk->ik'.")
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
-    given, texts = [asarray(x, dtype=dtype) for x in together(operands, "einsum")], inputs.split(",")
+    given, texts = [asarray(x, dtype=dtype) for x in array_list(operands, "einsum")], inputs.split(",")
     if len(texts) != len(given):
         raise ValueError(f"einsum: {subscripts!r} names {len(texts)} arrays, and there are {len(given)}.")
     named = [_labels(text, x.ndim) for text, x in zip(texts, given, strict=True)]

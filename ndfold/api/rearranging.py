@@ -35,7 +35,7 @@ def reshape(x: ArrayLike, /, shape: ShapeLike, order: str = "C", *, copy: bool |
     order : {"C", "F"}
         Whether the last or the first axis changes fastest.
     copy : bool, optional
-        Whether the result is apart from `x` under assignment. By default it is a view wherever
+        Whether assignments to the result leave `x` as it is. By default it is a view wherever
         NumPy's would be, if the array that owns the values were in C order.
 
     Examples
@@ -46,7 +46,7 @@ def reshape(x: ArrayLike, /, shape: ShapeLike, order: str = "C", *, copy: bool |
     return as_lazy(x).reshape(shape, order=order, copy=copy)
 
 
-def together(arrays: Iterable[ArrayLike], owner: str) -> list[Array]:
+def array_list(arrays: Iterable[ArrayLike], owner: str) -> list[Array]:
     listed = list(arrays)
     if not listed:
         raise ValueError(f"{owner} needs at least one array.")
@@ -63,7 +63,7 @@ def concat(arrays: Iterable[ArrayLike], /, axis: int | None = 0) -> Array:
     >>> nf.concat([nf.arange(2), [7.5]]).compute()
     array([0. , 1. , 7.5])
     """
-    exprs = [expression(x.ravel() if axis is None else x) for x in together(arrays, "concat")]
+    exprs = [expression(x.ravel() if axis is None else x) for x in array_list(arrays, "concat")]
     dtype = common_dtype(*{x.dtype: x for x in exprs}.values())
     along = checked_axis(0 if axis is None else axis, len(exprs[0].shape))
     return Array(rearranging.concat([cast(x, dtype) for x in exprs], along))
@@ -80,7 +80,7 @@ def stack(arrays: Iterable[ArrayLike], /, axis: int = 0) -> Array:
     >>> nf.stack([nf.arange(2), [7, 8]], axis=1).compute().tolist()
     [[0, 7], [1, 8]]
     """
-    parts = together(arrays, "stack")
+    parts = array_list(arrays, "stack")
     if len(shapes := dict.fromkeys(x.shape for x in parts)) > 1:
         raise ValueError(f"stack needs arrays of one shape, not {' and '.join(map(str, list(shapes)[:2]))}.")
     axis = checked_axis(axis, parts[0].ndim + 1)
@@ -100,9 +100,9 @@ def roll(x: ArrayLike, /, shift: Axes, axis: Axes | None = None) -> Array:
         return reshape(roll(rolled.ravel(), shift, 0), rolled.shape, copy=True)
     for places, along in np.broadcast(numpy_array(shift, "shift"), axis):
         along = checked_axis(along, rolled.ndim)
-        if cut := -operator.index(places) % max(rolled.shape[along], 1):
+        if split := -operator.index(places) % max(rolled.shape[along], 1):
             rolled = concat(
-                [sliced(rolled, along, slice(cut, None)), sliced(rolled, along, slice(cut))], along
+                [sliced(rolled, along, slice(split, None)), sliced(rolled, along, slice(split))], along
             )
     return rolled
 
@@ -181,8 +181,8 @@ def pad(
             shapes = ((*padded.shape[:axis], w, *padded.shape[axis + 1 :]) for w in (before, after))
             ends = [full(shape, fill, padded.dtype) for shape, fill in zip(shapes, fills[axis], strict=True)]
         elif n:
-            shown = (PAD_MODES[mode](i, n) for i in (np.arange(-before, 0), np.arange(n, n + after)))
-            ends = [Array(rearranging.take(expression(padded), indices, axis)) for indices in shown]
+            indices_by_end = (PAD_MODES[mode](i, n) for i in (np.arange(-before, 0), np.arange(n, n + after)))
+            ends = [Array(rearranging.take(expression(padded), indices, axis)) for indices in indices_by_end]
         else:
             raise ValueError(f"pad: axis {axis} is empty, so it has nothing to repeat. Use mode='constant'.")
         padded = concat([ends[0], padded, ends[1]], axis)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ndfold.api.converting import in_dask
 from ndfold.array import Array, ArrayLike, array_of, as_lazy, expression
-from ndfold.array.delegating import flattened, taken_back
+from ndfold.array.delegating import flattened, from_delegate
 from ndfold.array.sorting import comparable
 from ndfold.errors import ImplicitComputeError, MemoryLimitError, Message, Parameter
 from ndfold.execution.computation import keep_values
@@ -101,14 +101,14 @@ def unique_values(x: ArrayLike, /) -> Array:
     return unique_all(x).values
 
 
-class _Seen(NamedTuple):
+class _Distinct(NamedTuple):
     values: NDArray[Any]
     first: NDArray[Any]
     counts: NDArray[Any]
 
 
 def distinct(x: ArrayLike, equal_nan: bool) -> UniqueAll:
-    """dask.array's own `unique` takes time in proportion to elements times distinct values."""
+    """Find each chunk's distinct values and merge them. dask.array's `unique` takes quadratic time."""
     original = array_of(x)
     if Settings.current().prevent_unpack:
         raise ImplicitComputeError(
@@ -124,7 +124,7 @@ def distinct(x: ArrayLike, equal_nan: bool) -> UniqueAll:
     flat = flattened(array)
     starts = [0, *itertools.accumulate(flat.chunks[0])]
     chunks = zip(flat.to_delayed(), starts, strict=False)
-    parts = [delayed(_seen)(chunk, start, equal_nan) for chunk, start in chunks]
+    parts = [delayed(_distinct_in)(chunk, start, equal_nan) for chunk, start in chunks]
     limit = current(Settings.current()).resources.memory_limit
     merged = delayed(partial(_merged, equal_nan=equal_nan, limit=limit), name="unique")
     while len(parts) > 1:
@@ -135,18 +135,18 @@ def distinct(x: ArrayLike, equal_nan: bool) -> UniqueAll:
     return UniqueAll(
         array_of(seen.values).astype(original.dtype),
         array_of(seen.first),
-        taken_back("unique", inverse.reshape(array.shape) if array.ndim else inverse[0], [array]),
+        from_delegate("unique", inverse.reshape(array.shape) if array.ndim else inverse[0], [array]),
         array_of(seen.counts),
     )
 
 
-def _seen(chunk: NDArray[Any], start: int, equal_nan: bool) -> _Seen:
+def _distinct_in(chunk: NDArray[Any], start: int, equal_nan: bool) -> _Distinct:
     values, first, counts = np.unique(chunk, return_index=True, return_counts=True, equal_nan=equal_nan)
-    return _Seen(values, first + start, counts)
+    return _Distinct(values, first + start, counts)
 
 
-def _merged(*parts: _Seen, equal_nan: bool, limit: int) -> _Seen:
-    # Joining, sorting and picking each make a copy.
+def _merged(*parts: _Distinct, equal_nan: bool, limit: int) -> _Distinct:
+    # Joining, sorting and selecting each make a copy.
     if (needed := 4 * sum(each.nbytes for part in parts for each in part)) > limit:
         raise MemoryLimitError(
             Message(
@@ -155,15 +155,15 @@ def _merged(*parts: _Seen, equal_nan: bool, limit: int) -> _Seen:
                 f" is {size_text(limit)}. Raise the limit, or round the values first.",
             )
         )
-    joined = _Seen(*map(np.concatenate, zip(*parts, strict=True)))
+    joined = _Distinct(*map(np.concatenate, zip(*parts, strict=True)))
     values, first, which = np.unique(joined.values, True, True, equal_nan=equal_nan)
     counts = np.zeros(len(values), I64)
     np.add.at(counts, which, joined.counts)
-    return _Seen(values, joined.first[first], counts)
+    return _Distinct(values, joined.first[first], counts)
 
 
 def _inverse(
-    chunk: NDArray[Any], seen: _Seen, starts: list[int], equal_nan: bool, block_id: Any = None
+    chunk: NDArray[Any], seen: _Distinct, starts: list[int], equal_nan: bool, block_id: Any = None
 ) -> NDArray[Any]:
     found = np.searchsorted(seen.values, chunk)
     if equal_nan:

@@ -49,9 +49,8 @@ def coo(
     if listed.dtype.kind not in "iu":
         raise TypeError(f"indices must be integers, not {listed.dtype}.")
     if listed.shape[1:] != (len(lengths),) or given.shape not in ((), listed.shape[:1]):
-        hint = " Transpose it, if it has a row for each axis." * (
-            listed.shape[::-1] == (given.size, len(lengths))
-        )
+        is_transposed = listed.shape[::-1] == (given.size, len(lengths))
+        hint = " Transpose it, if it has a row for each axis." if is_transposed else ""
         raise ValueError(
             f"indices has shape {listed.shape}, but needs a row for each of the values, which have shape "
             f"{given.shape}, and a column for each of the {len(lengths)} axes.{hint}"

@@ -11,6 +11,7 @@ from ndfold.array.views import ALL, sliced
 from ndfold.ir.indexing import broadcast_shapes, checked_axes, checked_axis
 from ndfold.ir.node import broadcast
 
+swapaxes = function_of(Array.swapaxes, as_lazy)
 squeeze = function_of(Array.squeeze, as_lazy)
 moveaxis = function_of(views.moveaxis, as_lazy)
 expand_dims = function_of(views.expand_dims, as_lazy)
@@ -40,17 +41,6 @@ def matrix_transpose(x: ArrayLike, /) -> Array:
     (2, 4, 3)
     """
     return as_lazy(x).mT
-
-
-def swapaxes(x: ArrayLike, axis1: int, axis2: int) -> Array:
-    """`x` with two axes exchanged.
-
-    Examples
-    --------
-    >>> nf.swapaxes(nf.ones((2, 3, 4)), 0, -1).shape
-    (4, 3, 2)
-    """
-    return as_lazy(x).swapaxes(axis1, axis2)
 
 
 def flip(x: ArrayLike, /, axis: Axes | None = None) -> Array:

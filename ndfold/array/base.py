@@ -39,14 +39,14 @@ else:
 
 
 class ArrayBase:
-    __slots__ = ("__weakref__", "_binding", "_cached", "_stand_in")
+    __slots__ = ("__weakref__", "_binding", "_collection", "_dask_proxy")
 
     def __init__(self, expr: Expr | Binding) -> None:
         if not isinstance(expr, Expr | Binding):
             raise TypeError("Make an Array with nf.asarray or nf.open.")
         self._binding = expr if isinstance(expr, Binding) else Binding(expr)
-        self._cached: tuple[Any, Collection] | None = None
-        self._stand_in: tuple[Expr, Any] | None = None
+        self._collection: tuple[Any, Collection] | None = None
+        self._dask_proxy: tuple[Expr, Any] | None = None
 
     @property
     def _expr(self) -> Expr:
@@ -54,11 +54,11 @@ class ArrayBase:
 
     @property
     def shape(self) -> Shape:
-        return self._binding.held.shape
+        return self._binding.expr.shape
 
     @property
     def dtype(self) -> DType:
-        return self._binding.held.dtype
+        return self._binding.expr.dtype
 
     @property
     def itemsize(self) -> int:
@@ -93,11 +93,11 @@ class ArrayBase:
 
 
 def wraps_arrays(kind: type) -> bool:
-    """Whether the type holds arrays such as ours, and so decides what an operation with one gives."""
+    """Whether the type wraps arrays such as ours, and so decides what an operation with one gives."""
     return kind.__module__.partition(".")[0] in ("xarray", "pint")
 
 
-def goes_first(other: Any) -> bool:
+def takes_priority(other: Any) -> bool:
     """Whether an operator is left to the other operand. A `__array_ufunc__` of None asks for that."""
     return getattr(type(other), "__array_ufunc__", True) is None or wraps_arrays(type(other))
 
@@ -111,20 +111,20 @@ def check_unpacking(x: ArrayBase) -> None:
 
 
 def operand(data: ArrayLike, owner: str = "data", share: bool = False) -> Operand:
-    """An expression for `data`, unless it is a Python number, whose dtype is still open.
+    """An expression for `data`, unless it is a Python number, whose dtype the other operands decide.
 
-    It has the values that `data` has now. To `share` them is safe only for work that is done at once.
+    Data that can change is copied. `share` skips the copy, which is safe only for work done at once.
     """
     if isinstance(data, ArrayBase):
         return data._expr
     if isinstance(data, bool | int | float | complex) and not isinstance(data, np.generic):
         return data
-    if holds_arrays(data):
+    if contains_lazy(data):
         raise TypeError(f"{owner}: the lazy arrays in it would be loaded whole. Wrap it in nf.asarray.")
     return intake.from_data(data, owner, share)
 
 
-def holds_arrays(data: Any) -> bool:
+def contains_lazy(data: Any) -> bool:
     """Whether `data` is a list or a tuple with a lazy array in it, at any depth."""
     return any(isinstance(each, ArrayBase) for each in intake.arrays_in(data))
 
@@ -137,12 +137,12 @@ def converted(kind: type[ArrayT], data: ArrayLike) -> ArrayT:
     """`data` itself if it is a lazy array, and otherwise a lazy array of the values that it has now."""
     if isinstance(data, kind):
         return data
-    return kind(stacked(data) if holds_arrays(data) else expression(data))
+    return kind(stacked(data) if contains_lazy(data) else expression(data))
 
 
 def stacked(items: Sequence[Any], dtype: DType | None = None) -> Expr:
     """Nested lists with lazy arrays in them, joined lazily. Numbers are converted straight to `dtype`."""
-    parts = [stacked(x, dtype) if holds_arrays(x) else expression(intake.typed(x, dtype)) for x in items]
+    parts = [stacked(x, dtype) if contains_lazy(x) else expression(intake.typed(x, dtype)) for x in items]
     return intake.stacked([x if dtype is None else cast(x, dtype) for x in parts], "asarray")
 
 
@@ -152,7 +152,7 @@ def write_into(value: Operand, target: Any, owner: str, region: Any = None, **sc
     buffers.store(value, target, owner, region, **scheduling)
 
 
-def delivered(kind: type[ArrayT], value: Operand, out: Out | None) -> ArrayT | Out:
+def lazy_or_stored(kind: type[ArrayT], value: Operand, out: Out | None) -> ArrayT | Out:
     """The lazy result or, given ``out=``, that array with the result stored in it."""
     if out is None:
         return kind(definite(value))

@@ -1,4 +1,4 @@
-"""What an `Array` stands for now. Expressions never change, so a write binds a new one.
+"""A binding is an array's current expression. Expressions never change, so a write binds a new one.
 
 A view is bound through its parent, as NumPy's views share memory: it shows the parent's
 present expression, and a write to it rebinds the parent.
@@ -25,19 +25,19 @@ Strides = tuple[int, ...]
 
 
 class Binding:
-    """The expression of an array that is no view."""
+    """The expression of an array that is not a view."""
 
-    __slots__ = ("held",)
+    __slots__ = ("expr",)
 
     def __init__(self, expr: Expr) -> None:
-        self.held = expr
+        self.expr = expr
 
     def current(self) -> Expr:
-        return self.held
+        return self.expr
 
     def rebind(self, expr: Expr) -> None:
-        """Stand for `expr`, which has the same shape and dtype."""
-        self.held = expr
+        """Replace the expression with `expr`, which has the same shape and dtype."""
+        self.expr = expr
 
     def assign(self, key: Any, value: Operand) -> None:
         self.rebind(assigned(self.current(), key, value))
@@ -46,14 +46,14 @@ class Binding:
         return SliceView(self, index_map, shape)
 
     def strides(self) -> Strides:
-        """Those that NumPy would have, in elements, if the array that owns the values were in C order."""
-        return dense_strides(self.held.shape)
+        """The strides, in elements, that NumPy would have if the base array were in C order."""
+        return dense_strides(self.expr.shape)
 
     def reshaped_strides(self, shape: Shape) -> Strides | None:
-        """The same after a reshape, or None where NumPy would copy."""
+        """The strides after a reshape, or None where NumPy would copy."""
         if max(map(abs, self.strides()), default=0) > MAX_SIZE or math.prod(shape) > MAX_SIZE:
             return None
-        unread = as_strided(np.empty(1, np.int8), self.held.shape, self.strides())
+        unread = as_strided(np.empty(1, np.int8), self.expr.shape, self.strides())
         try:
             return unread.reshape(shape, copy=False).strides
         except ValueError:
@@ -61,47 +61,47 @@ class Binding:
 
 
 class View(Binding):
-    """`held` is right for as long as the root holds `seen`. Nothing recurses, so views nest freely."""
+    """A view, whose `expr` is valid while the root's is `root_expr`. No method recurses, so views nest."""
 
-    __slots__ = ("parent", "root", "seen")
+    __slots__ = ("parent", "root", "root_expr")
 
     def __init__(self, parent: Binding, expr: Expr) -> None:
-        self.parent, self.held = parent, expr
+        self.parent, self.expr = parent, expr
         self.root: Binding = parent.root if isinstance(parent, View) else parent
-        self.seen = self.root.held
+        self.root_expr = self.root.expr
 
-    def shown(self, whole: Expr) -> Expr:
-        """The view of its parent's expression."""
+    def from_parent(self, whole: Expr) -> Expr:
+        """The view's expression, given that its parent's is `whole`."""
         raise NotImplementedError
 
-    def written(self, whole: Expr, new: Expr) -> Expr:
+    def to_parent(self, whole: Expr, new: Expr) -> Expr:
         """The parent's expression once the view is `new`."""
         raise NotImplementedError
 
     def current(self) -> Expr:
         stale: list[View] = []
         each: Binding = self
-        while isinstance(each, View) and each.seen is not self.root.held:
+        while isinstance(each, View) and each.root_expr is not self.root.expr:
             stale.append(each)
             each = each.parent
         for each in reversed(stale):
-            each.held, each.seen = each.shown(each.parent.held), self.root.held
-        return self.held
+            each.expr, each.root_expr = each.from_parent(each.parent.expr), self.root.expr
+        return self.expr
 
     def rebind(self, expr: Expr) -> None:
         changed: list[tuple[View, Expr]] = []
         each: Binding = self
         while isinstance(each, View):
             changed.append((each, expr))
-            expr = each.written(each.parent.current(), expr)
+            expr = each.to_parent(each.parent.current(), expr)
             each = each.parent
-        self.root.held = expr
-        for written, held in changed:  # which spares them a round trip through the root
-            written.held, written.seen = held, expr
+        self.root.expr = expr
+        for each, new in changed:  # so that these views need not be derived from the root again
+            each.expr, each.root_expr = new, expr
 
 
 class SliceView(View):
-    """Slices and transposes. However many were taken, they are one set of picks."""
+    """Slices and transposes. Any number of them in a row compose into one index map."""
 
     __slots__ = ("index_map",)
 
@@ -109,10 +109,10 @@ class SliceView(View):
         super().__init__(parent, view(parent.current(), index_map, shape))
         self.index_map = index_map
 
-    def shown(self, whole: Expr) -> Expr:
-        return view(whole, self.index_map, self.held.shape)
+    def from_parent(self, whole: Expr) -> Expr:
+        return view(whole, self.index_map, self.expr.shape)
 
-    def written(self, whole: Expr, new: Expr) -> Expr:
+    def to_parent(self, whole: Expr, new: Expr) -> Expr:
         if not math.prod(new.shape):
             return whole
         if new.shape == whole.shape and self.index_map == identity(whole.shape):
@@ -127,8 +127,8 @@ class SliceView(View):
         return assigned(whole, key, transpose(new, [sorted(axes).index(axis) for axis in axes]))
 
     def assign(self, key: Any, value: Operand) -> None:
-        part = self.sliced(*subscript(key, self.held.shape))
-        part.rebind(fitted(coerce(value, self.held.dtype, Op.SCALAR), part.held.shape))
+        part = self.sliced(*subscript(key, self.expr.shape))
+        part.rebind(fitted(coerce(value, self.expr.dtype, Op.SCALAR), part.expr.shape))
 
     def sliced(self, index_map: IndexMap, shape: Shape) -> SliceView:
         return SliceView(self.parent, compose(self.index_map, index_map), shape)
@@ -137,11 +137,11 @@ class SliceView(View):
         return (
             isinstance(other, SliceView)
             and other.parent is self.parent
-            and (other.index_map, other.held.shape) == (self.index_map, self.held.shape)
+            and (other.index_map, other.expr.shape) == (self.index_map, self.expr.shape)
         )
 
     def strides(self) -> Strides:
-        found = [0] * len(self.held.shape)
+        found = [0] * len(self.expr.shape)
         for (axis, span, _), stride in zip(self.index_map, self.parent.strides(), strict=True):
             if axis is not None:
                 found[axis] = stride * span.step
@@ -149,7 +149,7 @@ class SliceView(View):
 
 
 class Reshaped(View):
-    """However many reshapes were taken in a row, they are one."""
+    """A reshape. Any number of them in a row collapse into one."""
 
     __slots__ = ("_strides",)
 
@@ -158,10 +158,10 @@ class Reshaped(View):
         super().__init__(parent.parent if isinstance(parent, Reshaped) else parent, expr)
         self._strides = strides
 
-    def shown(self, whole: Expr) -> Expr:
-        return reshape(whole, self.held.shape)
+    def from_parent(self, whole: Expr) -> Expr:
+        return reshape(whole, self.expr.shape)
 
-    def written(self, whole: Expr, new: Expr) -> Expr:
+    def to_parent(self, whole: Expr, new: Expr) -> Expr:
         return reshape(new, whole.shape)
 
     def strides(self) -> Strides:
@@ -169,18 +169,18 @@ class Reshaped(View):
 
 
 class ComplexPart(View):
-    """The real part of complex values, which is number 0, or the imaginary part."""
+    """The real part (`number` 0) or the imaginary part (`number` 1) of a complex array."""
 
     __slots__ = ("_number",)
 
     def __init__(self, parent: Binding, number: int) -> None:
         self._number = number
-        super().__init__(parent, self.shown(parent.current()))
+        super().__init__(parent, self.from_parent(parent.current()))
 
-    def shown(self, whole: Expr) -> Expr:
+    def from_parent(self, whole: Expr) -> Expr:
         return (real, imag)[self._number](whole)
 
-    def written(self, whole: Expr, new: Expr) -> Expr:
+    def to_parent(self, whole: Expr, new: Expr) -> Expr:
         parts = components(whole)
         parts[self._number] = cast(new, F64)
         return cast(from_parts(*parts), whole.dtype)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 from ndfold.array.base import ArrayBase, ArrayLike, Chunks, expression
-from ndfold.array.delegating import chunk_bytes, fixed, taken_back
+from ndfold.array.delegating import chunk_bytes, from_delegate, snapshotted
 from ndfold.interop import dask_export, dask_import
 from ndfold.interop.dask_import import DASK_LABEL, dask_array
 from ndfold.interop.xarray import is_xarray, with_converted_data
@@ -27,19 +27,19 @@ LIMIT_SHARE = 16  # a chunk that we choose takes at most this part of memory_lim
 MOST_CHUNKS = 2**19  # roughly; a sparse array can be so vast that a list of its chunks would not fit
 
 
-class Cut(NamedTuple):
-    """How one axis is chunked. Where operands differ, the least of their cuts holds."""
+class AxisChunks(NamedTuple):
+    """How one axis is chunked. Where operands differ, the least in tuple order wins."""
 
-    stored: bool  # and not asked for
+    stored: bool  # taken from storage, so it loses to chunks that the user asked for
     length: int
     uneven: Shape = ()  # every chunk's length, if those were listed
 
 
-Cuts = tuple[Cut | None, ...]
+ChunksByAxis = tuple[AxisChunks | None, ...]
 
 
 class Rechunked(tuple[AxisMap, ...]):
-    """The picks of a view that changes nothing, and so costs the planner nothing, with a note of chunks."""
+    """An identity index map that records the chunks asked for. Its view costs the planner nothing."""
 
     chunks: tuple[Shape, ...]
     __hash__ = tuple.__hash__
@@ -51,23 +51,24 @@ class Rechunked(tuple[AxisMap, ...]):
         return f"Rechunked({self.chunks})"
 
 
-def _cuts(expr: Expr, args: list[Cuts]) -> Cuts:
-    found: list[Cut | None] = [None] * len(expr.shape)
+def _inherited_chunks(expr: Expr, args: list[ChunksByAxis]) -> ChunksByAxis:
+    found: list[AxisChunks | None] = [None] * len(expr.shape)
     if expr.op is Op.SOURCE:
         storage_chunks = expr.attr.storage_chunks or (expr.shape if expr.attr.label == DASK_LABEL else None)
         return (
-            tuple(Cut(True, n) for n in storage_chunks)
+            tuple(AxisChunks(True, n) for n in storage_chunks)
             if storage_chunks and not expr.sparse
             else tuple(found)
         )
     if expr.op is Op.GRID:
-        return tuple(Cut(False, n) for n in expr.attr)
+        return tuple(AxisChunks(False, n) for n in expr.attr)
     if isinstance(expr.attr, Rechunked):
-        return tuple(Cut(False, max(*lengths, 1), lengths) for lengths in expr.attr.chunks)
+        return tuple(AxisChunks(False, max(*lengths, 1), lengths) for lengths in expr.attr.chunks)
     if expr.op is Op.VIEW:
-        for (axis, span, _), cut, n in zip(expr.attr, args[0], expr.args[0].shape, strict=True):
-            if cut and axis is not None and len(span) == expr.shape[axis]:  # and so not broadcast
-                found[axis] = cut if span == range(n) else Cut(cut.stored, -(-cut.length // abs(span.step)))
+        for (axis, span, _), given, n in zip(expr.attr, args[0], expr.args[0].shape, strict=True):
+            if given and axis is not None and len(span) == expr.shape[axis]:  # and so not broadcast
+                length = -(-given.length // abs(span.step))
+                found[axis] = given if span == range(n) else AxisChunks(given.stored, length)
     elif expr.op is Op.REGROUP:
         start, old, new, _ = expr.attr
         return (*args[0][:start], *found[: len(new)], *args[0][start + len(old) :])
@@ -79,28 +80,28 @@ def _cuts(expr: Expr, args: list[Cuts]) -> Cuts:
 
 
 def chunks_of(x: Expr) -> tuple[Shape, ...]:
-    """The lengths of the chunks of `to_dask` and `map_blocks`: as asked for, or else as stored."""
-    known: dict[Expr, Cuts] = {}
+    known: dict[Expr, ChunksByAxis] = {}
     for expr in nodes(x):
-        known[expr] = _cuts(expr, [known[arg] for arg in expr.args])
-    cuts, layout = known[x], Layouts().of(x)
+        known[expr] = _inherited_chunks(expr, [known[arg] for arg in expr.args])
+    by_axis, layout = known[x], Layouts().of(x)
     nbytes = min(CHUNK_BYTES, (Settings.current().memory_limit or 2**63) // LIMIT_SHARE)
     elements = max(nbytes // x.dtype.itemsize, math.prod(x.shape) // MOST_CHUNKS)
-    # The other axes fill up a chunk, with the axes that are cut already at the length of one.
-    room = tuple(min(cut.length, n) if cut else n for cut, n in zip(cuts, x.shape, strict=True))
+    # An axis that is already chunked keeps its length, and the other axes grow to fill the chunk.
+    most = tuple(min(given.length, n) if given else n for given, n in zip(by_axis, x.shape, strict=True))
     storage_chunks = (
         layout.storage_chunks if math.prod(layout.storage_chunks) <= elements else (1,) * len(x.shape)
     )
-    least = tuple(cut.length if cut else n for cut, n in zip(cuts, storage_chunks, strict=True))
-    tile = tile_shape(room, least, slowest_first(layout.strides), elements)
+    least = tuple(given.length if given else n for given, n in zip(by_axis, storage_chunks, strict=True))
+    tile = tile_shape(most, least, slowest_first(layout.strides), elements)
     return tuple(
-        cut.uneven if cut and cut.uneven and sum(cut.uneven) == n else _even(n, length)
-        for cut, n, length in zip(cuts, x.shape, tile, strict=True)
+        given.uneven if given and given.uneven and sum(given.uneven) == n else _even(n, length)
+        for given, n, length in zip(by_axis, x.shape, tile, strict=True)
     )
 
 
 def _even(n: int, length: int) -> Shape:
-    return (length,) * (n // length) + (n % length,) * bool(n % length or not n)
+    whole = (length,) * (n // length)
+    return (*whole, n % length) if n % length or not n else whole
 
 
 def to_dask(x: ArrayLike, chunks: Chunks = None) -> Any:
@@ -188,18 +189,20 @@ def apply_to_blocks(
     }
     if not arrays:
         raise TypeError("map_blocks needs at least one lazy array. Make one with nf.asarray.")
-    lead = max(arrays.values(), key=lambda array: (array.ndim, array.size))
-    chunks = (lead if block is None else lead.rechunk(checked_chunks(block, lead.shape))).chunks
+    largest = max(arrays.values(), key=lambda array: (array.ndim, array.size))
+    chunks = (largest if block is None else largest.rechunk(checked_chunks(block, largest.shape))).chunks
     given = {}
     for n, array in arrays.items():
-        trailing = range(lead.ndim - array.ndim, lead.ndim)
+        trailing = range(largest.ndim - array.ndim, largest.ndim)
         alike = zip(trailing, array.shape, strict=True)
-        given[n] = to_dask(array.rechunk([chunks[k] if size == lead.shape[k] else -1 for k, size in alike]))
+        given[n] = to_dask(
+            array.rechunk([chunks[k] if size == largest.shape[k] else -1 for k, size in alike])
+        )
     for name, value in options.items():
         if isinstance(value, ArrayBase):
             raise TypeError(f"map_blocks: pass the lazy array {name} by position, or compute it first.")
-    blocks = (given[n] if n in given else fixed(arg) for n, arg in enumerate(args))
-    options = {name: fixed(value) for name, value in options.items()}
+    blocks = (given[n] if n in given else snapshotted(arg) for n, arg in enumerate(args))
+    options = {name: snapshotted(value) for name, value in options.items()}
     result = dask_import.dask_array().map_blocks(function, *blocks, dtype=dtype, **options)
-    back = taken_back("map_blocks", result, [*arrays.values()], chunk_bytes(*given.values(), result))
+    back = from_delegate("map_blocks", result, [*arrays.values()], chunk_bytes(*given.values(), result))
     return back if back.chunks == result.chunks or back.shape != result.shape else back.rechunk(result.chunks)

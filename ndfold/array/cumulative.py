@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ndfold.array.delegating import chunk_bytes, chunked, flattened, taken_back
+from ndfold.array.delegating import chunk_bytes, chunked, flattened, from_delegate
 from ndfold.array.elementwise import Elementwise
 from ndfold.array.views import Views
 from ndfold.interop.dask_import import dask_array
@@ -66,30 +66,30 @@ def accumulated(
     da, given = dask_array(), (flattened if axis is None else chunked)(x.astype(wanted).astype(wide))
     result = getattr(da, name)(given, axis=along, dtype=wide) if x.size else given
     if x.size and wide.kind in "iu":
-        beside = given if name == "cumsum" else da.cumprod(given.astype(dtypes.F64), axis=along)
-        result = da.map_blocks(_unwrapped, result, beside, name, meta=result)
+        reference = given if name == "cumsum" else da.cumprod(given.astype(dtypes.F64), axis=along)
+        result = da.map_blocks(_checked_for_overflow, result, reference, name, meta=result)
     if initial:
         shape, chunks = ((*each[:along], 1, *each[along + 1 :]) for each in (given.shape, given.chunks))
         first = da.full(shape, np.array(_IDENTITIES[name], wide), dtype=wide, chunks=chunks)
         result = da.concatenate([first, result], along)
-    return taken_back(name, result, [x], 2 * chunk_bytes(given)).astype(wanted)
+    return from_delegate(name, result, [x], 2 * chunk_bytes(given)).astype(wanted)
 
 
-def _unwrapped(result: NDArray[Any], beside: NDArray[Any], name: str) -> NDArray[Any]:
-    """Running integers, if none has wrapped. `beside` has the terms of sums, or products as floats."""
+def _checked_for_overflow(result: NDArray[Any], reference: NDArray[Any], name: str) -> NDArray[Any]:
+    """`result`, unless an integer has wrapped. `reference` is a sum's terms, or the products as floats."""
     if name == "cumprod":
-        wrapped = ~(np.abs(beside - result) < 2.0 ** (8 * result.itemsize - 2))
+        wrapped = ~(np.abs(reference - result) < 2.0 ** (8 * result.itemsize - 2))
     elif result.dtype.kind == "u":
-        wrapped = result < beside
-    elif _is_modest(result) and _is_modest(beside):
+        wrapped = result < reference
+    elif _is_within_half_range(result) and _is_within_half_range(reference):
         return result  # no step was large enough to wrap, which is quicker to see
     else:  # a sum has wrapped if its sign is that of neither the sum before it nor its term
-        wrapped = ((result - beside) ^ result) & (beside ^ result) < 0
+        wrapped = ((result - reference) ^ result) & (reference ^ result) < 0
     if wrapped.any():
         raise OverflowError(f"The {name} does not fit in {result.dtype}. Give a wider dtype, or a float.")
     return result
 
 
-def _is_modest(values: NDArray[Any]) -> bool:
+def _is_within_half_range(values: NDArray[Any]) -> bool:
     limit = np.iinfo(values.dtype).max // 2
     return bool(-limit < values.min(initial=0) and values.max(initial=0) < limit)

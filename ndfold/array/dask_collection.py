@@ -36,25 +36,25 @@ class DaskCollection(Views, Chunking):
     to_dask_array = to_dask
 
     def __dask_graph__(self) -> Mapping[Any, Any]:
-        check_asker(self, asker(2))  # that is, of `dask.is_dask_collection`
+        check_asker(self, asker(2))  # the function that called `dask.is_dask_collection`
         # xarray loads its chunk manager, and then asks for an array's graph, before it stores that array.
         xarray.patch_store(DaskCollection, to_dask)
-        graph = _collection(self).graph
-        return graph if self._stand_in is None else {**graph, **self._stand_in[1].dask}
+        graph = _collection_of(self).graph
+        return graph if self._dask_proxy is None else {**graph, **self._dask_proxy[1].dask}
 
     def __dask_layers__(self) -> tuple[str]:
         """A new name for the graph. Dask would use the array's id, which outlasts a change of graph."""
         return (f"ndfold-{uuid.uuid4().hex}",)
 
     def __dask_keys__(self) -> list[Any]:
-        return stand_in(self).__dask_keys__() if asker() else _collection(self).made.piece_keys()
+        return dask_proxy(self).__dask_keys__() if asker() else _collection_of(self).made.piece_keys()
 
     def __dask_postcompute__(self) -> tuple[Any, ...]:
-        made = _collection(self).made
-        return collection.assembled, (made.output, self.shape, made.boxes())
+        collected = _collection_of(self).made
+        return collection.assembled, (collected.output, self.shape, collected.boxes())
 
     def __dask_postpersist__(self) -> tuple[Any, ...]:
-        return _rebuilt, (type(self), _collection(self).made, self.shape)
+        return _rebuilt, (type(self), _collection_of(self).made, self.shape)
 
     def __dask_tokenize__(self) -> str:
         return dask.base.tokenize(listing.fingerprint(self._expr))
@@ -67,7 +67,7 @@ class DaskCollection(Views, Chunking):
     def name(self) -> str:
         if not asker():  # xarray would name a DataArray after it
             raise AttributeError("An ndfold array has no name. Where a dask array is needed, use nf.to_dask.")
-        return str(stand_in(self).name)
+        return str(dask_proxy(self).name)
 
     @property
     def _meta(self) -> NDArray[Any]:
@@ -78,25 +78,26 @@ class DaskCollection(Views, Chunking):
         return Reader(same) if asker() == "from_array" else same  # type: ignore[return-value]
 
 
-def _collection(x: DaskCollection) -> Collection:
+def _collection_of(x: DaskCollection) -> Collection:
     key = x._expr, collection.circumstances()
-    if x._cached is None or x._cached[0] != key:
-        x._cached = key, Collection(x._expr, partial(computed_in_task, x.copy()) if x._expr.sparse else None)
-    return x._cached[1]
+    if x._collection is None or x._collection[0] != key:
+        whole = partial(computed_in_task, x.copy()) if x._expr.sparse else None
+        x._collection = key, Collection(x._expr, whole)
+    return x._collection[1]
 
 
 def _rebuilt(
     graph: Mapping[Any, Any],
     kind: type[DaskCollection],
-    made: Collected,
+    collected: Collected,
     shape: Shape,
     rename: Mapping[str, str] | None = None,
 ) -> DaskCollection:
-    return kind(collection.persisted(graph, made, shape, rename))
+    return kind(collection.persisted(graph, collected, shape, rename))
 
 
 def check_asker(x: DaskCollection, function: str | None) -> None:
-    """Refuse where dask.array would take all of `x` for each block, or a mask for positions."""
+    """Raise where dask.array would pass all of `x` to each block, or mistake a mask for positions."""
     if function == "normalize_arg" or (function == "check_index" and (x.dtype.kind == "b" or not x.ndim)):
         raise TypeError(
             "dask.array would misread an ndfold array here, as in da.map_blocks, an index or xarray's "
@@ -104,11 +105,11 @@ def check_asker(x: DaskCollection, function: str | None) -> None:
         )
 
 
-def stand_in(x: DaskCollection) -> DaskArray:
-    """The dask array whose name and keys `x` gives out. Its tasks are in the graph of `x` from now on."""
-    if x._stand_in is None or x._stand_in[0] is not x._expr:
-        x._stand_in = x._expr, to_dask(x)
-    return x._stand_in[1]
+def dask_proxy(x: DaskCollection) -> DaskArray:
+    """The dask array whose name and keys `x` reports to dask.array. Its tasks join the graph of `x`."""
+    if x._dask_proxy is None or x._dask_proxy[0] is not x._expr:
+        x._dask_proxy = x._expr, to_dask(x)
+    return x._dask_proxy[1]
 
 
 def computed_in_task(x: DaskCollection) -> NDArray[Any]:

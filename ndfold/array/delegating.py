@@ -22,50 +22,50 @@ from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.storage.pieces import tile_shape
 
-SLAB_BYTES = 2**25
-# A slab is in memory this many times over: read, handed on, worked on, returned and read back.
+CHUNK_BYTES = 2**25
+# A chunk is in memory this many times over: read, handed on, worked on, returned and read back.
 COPIES = 6
 
 
-def fixed(argument: Any) -> Any:
-    """An argument that dask.array passes on to a function, with the values that it has now."""
+def snapshotted(argument: Any) -> Any:
+    """An argument for dask.array to pass on later, with its NumPy arrays copied as they are now."""
     if type(argument) in (list, tuple):
-        return type(argument)(map(fixed, argument))
+        return type(argument)(map(snapshotted, argument))
     if type(argument) is np.ndarray:
         return intake.snapshot(argument, argument)
     return argument.copy() if isinstance(argument, np.ma.MaskedArray) else argument
 
 
-def taken_back(
+def from_delegate(
     name: str, result: DaskArray, inputs: Sequence[ArrayT], working_bytes: int = 0, reread: bool = True
 ) -> ArrayT:
-    """What dask.array made of `inputs`, with a note for `explain` of all that it does on the way."""
+    """dask.array's `result` as a lazy array. `explain` lists `name` after the steps behind `inputs`."""
     steps = (*delegated(each.attr for each in nodes(*map(expression, inputs))), name)
     return type(inputs[0])(dask_import.from_dask(result, name, steps, working_bytes, reread))
 
 
 def chunked(x: ArrayBase) -> DaskArray:
     """`x` in chunks that leave room for a result of 64-bit values."""
-    return slabs("dask.array", x, [], 8 / x.dtype.itemsize)
+    return chunked_whole("dask.array", x, [], 8 / x.dtype.itemsize)
 
 
 def flattened(x: ArrayBase) -> DaskArray:
     """`x` as a vector. Its chunks are read in C order, so that dask.array need not shuffle them."""
     expr = expression(x)
-    elements = math.prod(_slab("dask.array", expr, [], 8 / x.dtype.itemsize)) if x.size else 1
+    elements = math.prod(_chunk_shape("dask.array", expr, [], 8 / x.dtype.itemsize)) if x.size else 1
     return dask_export.to_dask(expr, tile_shape(x.shape, None, range(x.ndim), elements)).ravel()
 
 
-def slabs(name: str, x: ArrayBase, axes: Sequence[int], growth: float = 1) -> DaskArray:
+def chunked_whole(name: str, x: ArrayBase, axes: Sequence[int], growth: float = 1) -> DaskArray:
     """`x` in chunks that are whole along `axes`, for work whose result is `growth` times as large.
 
-    Our own plan reads each chunk from the sources, where a rechunk would hold all of `x`.
+    Our own plan reads each chunk from the sources, where a rechunk would keep all of `x` in memory.
     """
     expr = expression(x)
-    return dask_export.to_dask(expr, _slab(name, expr, axes, growth) if x.size else x.shape)
+    return dask_export.to_dask(expr, _chunk_shape(name, expr, axes, growth) if x.size else x.shape)
 
 
-def _slab(name: str, x: Expr, axes: Sequence[int], growth: float) -> Shape:
+def _chunk_shape(name: str, x: Expr, axes: Sequence[int], growth: float) -> Shape:
     resources, layout = current(Settings.current()).resources, Layouts().of(x)
     cost = math.ceil(COPIES * x.dtype.itemsize * max(growth, 1))
     least = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
@@ -82,14 +82,14 @@ def _slab(name: str, x: Expr, axes: Sequence[int], growth: float) -> Shape:
     chosen = tuple(min(max(a, b or n), n) for a, b, n in zip(least, layout.chunks, x.shape, strict=True))
     if any(layout.chunks) and math.prod(chosen) <= room:
         return chosen
-    # A slab that cuts stored chunks decodes them again for its neighbours, so it is then as wide as fits.
+    # Chunks that split a storage chunk each decode all of it, so they are then made as wide as fits.
     order, stored = (
         slowest_first(layout.strides),
         tuple(map(min, map(max, least, layout.storage_chunks), x.shape)),
     )
     if math.prod(stored) > room:
         return tile_shape(x.shape, least, order, room)
-    return tile_shape(x.shape, stored, order, min(room, SLAB_BYTES // x.dtype.itemsize))
+    return tile_shape(x.shape, stored, order, min(room, CHUNK_BYTES // x.dtype.itemsize))
 
 
 def chunk_bytes(*arrays: DaskArray) -> int:

@@ -9,7 +9,16 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ndfold.array.base import ArrayBase, ArrayLike, ArrayT, Out, delivered, expression, goes_first, operand
+from ndfold.array.base import (
+    ArrayBase,
+    ArrayLike,
+    ArrayT,
+    Out,
+    expression,
+    lazy_or_stored,
+    operand,
+    takes_priority,
+)
 from ndfold.array.protocols import check_device
 from ndfold.ir import dtypes, node
 from ndfold.ir.dtypes import bounds, is_exact
@@ -25,7 +34,7 @@ def _unary(op: Op) -> Callable[[ArrayT], ArrayT]:
 
 def _binary(op: Op) -> Callable[[ArrayT, ArrayLike], ArrayT]:
     def forward(x: ArrayT, y: ArrayLike) -> Any:
-        return NotImplemented if goes_first(y) else type(x)(operate(op, x._expr, operand(y)))
+        return NotImplemented if takes_priority(y) else type(x)(operate(op, x._expr, operand(y)))
 
     return forward
 
@@ -41,7 +50,7 @@ def _arithmetic(op: Op) -> tuple[Callable[[ArrayT, ArrayLike], ArrayT], ...]:
 
 
 def operands(out: Any, *given: ArrayLike) -> list[node.Operand]:
-    """With `out`, the work is done at once, so nothing needs copying."""
+    """The arguments as operands. With `out` the work is done at once, so they are not copied."""
     return [operand(x, share=out is not None) for x in given]
 
 
@@ -74,7 +83,7 @@ class Elementwise(ArrayBase):
         return other // self, other % self
 
     def __matmul__(self, other: ArrayLike) -> Self:
-        if goes_first(other):
+        if takes_priority(other):
             return NotImplemented
         return type(self)(matrix_product(self._expr, expression(other)))
 
@@ -96,7 +105,7 @@ class Elementwise(ArrayBase):
         >>> nf.conj([1 + 2j]).compute()
         array([1.-2.j])
         """
-        return delivered(type(self), operate(Op.CONJUGATE, self._expr), out)
+        return lazy_or_stored(type(self), operate(Op.CONJUGATE, self._expr), out)
 
     conjugate = conj
 
@@ -110,19 +119,19 @@ class Elementwise(ArrayBase):
         """
         expr, places = self._expr, operator.index(decimals)
         if is_exact(expr.dtype) and places >= 0:
-            return delivered(type(self), expr, out)
+            return lazy_or_stored(type(self), expr, out)
         if not places:
-            return delivered(type(self), operate(Op.RINT, expr), out)
+            return lazy_or_stored(type(self), operate(Op.RINT, expr), out)
         with np.errstate(over="ignore"):
             scale = float(np.float64(10) ** np.abs(places))
         there, back = (Op.MULTIPLY, Op.DIVIDE) if places > 0 else (Op.DIVIDE, Op.MULTIPLY)
         parts = [node.real(expr), node.imag(expr)] if expr.dtype.kind == "c" else [expr]
         parts = [operate(back, operate(Op.RINT, operate(there, part, scale)), scale) for part in parts]
         rounded = node.from_parts(*(node.cast(part, dtypes.F64) for part in parts))
-        return delivered(type(self), node.cast(rounded, expr.dtype), out)
+        return lazy_or_stored(type(self), node.cast(rounded, expr.dtype), out)
 
     def clip(self, min: ArrayLike = None, max: ArrayLike = None, out: Out | None = None) -> Self | Out:
-        """`x` held between two bounds, either of which may be None.
+        """`x` limited to the range between two bounds, either of which may be None.
 
         Examples
         --------
@@ -136,7 +145,7 @@ class Elementwise(ArrayBase):
             expr = operate(Op.MAXIMUM, expr, *operands(out, min))
         if max is not None and not (is_exact(expr.dtype) and type(max) is int and max > high):
             expr = operate(Op.MINIMUM, expr, *operands(out, max))
-        return delivered(type(self), expr, out)
+        return lazy_or_stored(type(self), expr, out)
 
     def astype(
         self, dtype: DTypeLike, *, copy: bool = True, casting: Any = "unsafe", device: str | None = None

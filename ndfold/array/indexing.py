@@ -35,8 +35,8 @@ from ndfold.sparse.resolver import looks_sparse
 ArrayT = TypeVar("ArrayT", bound="Indexing")
 Indices = NDArray[np.intp]
 
-FEW_POSITIONS = 16  # each is assigned by itself, which needs no table however far apart they lie
-SLAB_SHARE = 8  # a slab of a mask takes this part of the memory limit, and leaves the rest to its plan
+FEW_POSITIONS = 16  # up to this many are assigned one by one, which needs no table of positions
+BATCH_SHARE = 8  # a batch of a mask takes 1/8 of the memory limit, and leaves the rest to its plan
 
 
 class Indexing(Reshaping, Elementwise, Reductions):
@@ -82,7 +82,7 @@ class Indexing(Reshaping, Elementwise, Reductions):
         mask = self.astype(BOOL)
         if not mask.ndim:
             raise ValueError("nonzero needs at least one axis. Reshape the array to (1,).")
-        _keep_together(mask, mask)
+        _pin_random_values(mask, mask)
         return tuple(type(self)(expression(each, share=True)) for each in _positions(mask))
 
     def take(self, indices: ArrayLike, axis: int | None = None, *, mode: str = "raise") -> Self:
@@ -96,7 +96,7 @@ class Indexing(Reshaping, Elementwise, Reductions):
         array([30, 10, 30])
         """
         given = self.ravel() if axis is None else self
-        _keep_together(given, indices)
+        _pin_random_values(given, indices)
         along, listed = checked_axis(0 if axis is None else axis, given.ndim), numpy_array(indices, "indices")
         listed = listed.astype(np.intp) if listed.dtype == BOOL else listed
         if mode not in ("raise", "wrap", "clip"):
@@ -107,25 +107,25 @@ class Indexing(Reshaping, Elementwise, Reductions):
 
 
 def is_basic(part: Any) -> bool:
-    """Whether this part of a subscript is for `subscript`, and not a mask or an array of indices."""
+    """Whether this part of a subscript is basic indexing, and not a mask or an array of indices."""
     return not isinstance(part, ArrayBase | list | tuple | range | bool | np.bool_) and not (
         hasattr(part, "__array__") and (np.ndim(part) or getattr(part, "dtype", None) == np.bool_)
     )
 
 
-def _budget() -> int:
+def _memory_limit() -> int:
     return Settings.current().memory_limit or free_memory()
 
 
 def _check_fits(nbytes: int, what: str, advice: str) -> None:
-    if nbytes > (limit := _budget()):
+    if nbytes > (limit := _memory_limit()):
         raise MemoryLimitError(
             f"{what} would take {size_text(nbytes)}, over the limit of {size_text(limit)}. {advice}"
         )
 
 
-def _slabs(x: ArrayT, size: int) -> Iterator[ArrayT]:
-    """Consecutive runs of `x` in C order, of at most `size` elements."""
+def _batches(x: ArrayT, size: int) -> Iterator[ArrayT]:
+    """Consecutive parts of `x` in C order, each of at most `size` elements."""
     axis = next(k for k in range(x.ndim) if math.prod(x.shape[k + 1 :]) <= size)
     step = size // math.prod(x.shape[axis + 1 :])
     for outer in np.ndindex(x.shape[:axis]):
@@ -133,7 +133,7 @@ def _slabs(x: ArrayT, size: int) -> Iterator[ArrayT]:
             yield x[(*outer, slice(start, start + step))]
 
 
-def _keep_together(x: Indexing, *indices: Any) -> None:
+def _pin_random_values(x: Indexing, *indices: Any) -> None:
     """A lazy index is computed now and `x` later, and both must see the same random values."""
     lazy = [each for each in indices if isinstance(each, ArrayBase)]
     if varying_sources(*map(expression, lazy)):
@@ -145,10 +145,10 @@ def _positions(mask: Indexing | NDArray[np.bool_]) -> tuple[Indices, ...]:
     if not isinstance(mask, Indexing):
         return mask.nonzero()
     check_unpacking(mask)
-    slab = max(_budget() // SLAB_SHARE, 1)
+    batch = max(_memory_limit() // BATCH_SHARE, 1)
     whole = (
-        np.asarray(mask) if mask.size <= slab and not looks_sparse(mask._expr) else None
-    )  # then one read does
+        np.asarray(mask) if mask.size <= batch and not looks_sparse(mask._expr) else None
+    )  # read only once
     count = int(np.asarray(mask.count_nonzero()) if whole is None else np.count_nonzero(whole))
     _check_fits(
         8 * (mask.ndim + 1) * count,
@@ -161,7 +161,7 @@ def _positions(mask: Indexing | NDArray[np.bool_]) -> tuple[Indices, ...]:
         coords, values = gathered(*found)
         return tuple(axis[values].astype(np.intp) for axis in coords)
     flat, filled, start = np.empty(count, np.intp), 0, 0
-    for part in _slabs(mask, slab):
+    for part in _batches(mask, batch):
         if filled == count:
             break
         hits = np.flatnonzero(np.asarray(part))
@@ -182,7 +182,7 @@ def _checked(indices: ArrayLike, length: int, axis: int) -> Indices:
 
 
 class Selection(NamedTuple, Generic[ArrayT]):
-    """A subscript with its slices and integers applied, and its arrays still to come."""
+    """A subscript whose slices and integers have been applied, and whose index arrays have not."""
 
     view: ArrayT  # the axes that the arrays index come first
     arrays: list[tuple[int, Any]]  # indices or a mask, each with the first axis of the array that it indexes
@@ -191,7 +191,7 @@ class Selection(NamedTuple, Generic[ArrayT]):
     def indices(self) -> list[Indices]:
         """One array for each indexed axis, all of one shape."""
         found: list[Indices] = []
-        _keep_together(self.view, *(part for _, part in self.arrays))
+        _pin_random_values(self.view, *(part for _, part in self.arrays))
         for axis, part in self.arrays:
             if part.dtype == BOOL:
                 found += _positions(part)

@@ -8,16 +8,14 @@ from ndfold.array.base import ArrayLike, converted, expression
 from ndfold.array.computing import Computing
 from ndfold.array.cumulative import Cumulative
 from ndfold.array.dask_collection import DaskCollection
-from ndfold.array.describe import Describe
-from ndfold.array.histograms import Histograms
 from ndfold.array.indexing import Indexing
 from ndfold.array.order import Order
 from ndfold.array.products import Products
 from ndfold.array.protocols import Protocols
-from ndfold.array.saving import save, store
 from ndfold.array.softmax import Softmax
 from ndfold.array.sorting import Sorting
 from ndfold.array.sparse import SparseMethods
+from ndfold.array.summaries import Summaries
 from ndfold.ir import listing
 from ndfold.ir.rewriting import nodes
 from ndfold.monitoring.summary import short_list
@@ -32,8 +30,7 @@ class Array(
     Sorting,
     Cumulative,
     DaskCollection,
-    Describe,
-    Histograms,
+    Summaries,
     Order,
     Softmax,
     SparseMethods,
@@ -58,9 +55,6 @@ class Array(
     """
 
     __slots__ = ()
-
-    save = save
-    store = store
 
     def __repr__(self) -> str:
         suffix = ", sparse" if self.is_sparse else ""

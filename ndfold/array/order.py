@@ -27,8 +27,8 @@ from ndfold.reductions import order
 from ndfold.reductions.apply import reduced
 
 MAX_QUANTILES = 2**14  # in one call; each has bins of its own
-_BINS = 2**18  # that one block counts in, over all its slices and ranks
-_RUN = 128  # neighbouring slices that a block takes, where they lie side by side
+_BINS = 2**18  # how many bins one block counts in, over all its slices and ranks
+_RUN = 128  # how many slices a block takes, where they are adjacent in memory
 
 
 def _with_axes(x: Expr, count: int) -> Expr:
@@ -36,7 +36,7 @@ def _with_axes(x: Expr, count: int) -> Expr:
 
 
 def _listed(q: Any) -> Expr:
-    """One value is a kernel's argument, so that equal calls are one expression."""
+    """The fractions `q` as a vector. A single one is a scalar, so equal calls give one expression."""
     return broadcast(scalar(q[0], F64), (1,)) if len(q) == 1 else expression(q)
 
 
@@ -47,7 +47,7 @@ def _neighbours(x: Expr, mask: Expr | None, axes: tuple[int, ...], q: Any) -> tu
     slowest = max((layout.strides[k] for k in axes if x.shape[k] > 1), default=0)
     beside = min(volume(x.shape, [k for k in kept if 0 < layout.strides[k] < slowest]), _RUN)
     together = max(beside, math.prod(min(layout.storage_chunks[k], x.shape[k]) for k in kept))
-    cut = any((layout.chunks[k] or x.shape[k]) < x.shape[k] for k in axes)
+    is_split = any((layout.chunks[k] or x.shape[k]) < x.shape[k] for k in axes)
 
     def found(reduction: Any, added: int, *given: Expr) -> Expr:
         masked = None if mask is None else _with_axes(mask, added)
@@ -55,7 +55,7 @@ def _neighbours(x: Expr, mask: Expr | None, axes: tuple[int, ...], q: Any) -> tu
 
     # Stored chunks are decoded whole, which makes a larger block worth its memory.
     most = LARGE_BLOCK * (4 if together > beside else 2)
-    if not cut and volume(x.shape, axes) * together <= most:
+    if not is_split and volume(x.shape, axes) * together <= most:
         low, high, count = (found(order.Select(each), 1, fractions) for each in ("low", "high", "count"))
         return order.value_of(low, x.dtype), order.value_of(high, x.dtype), count
 

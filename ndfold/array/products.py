@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from ndfold.array.base import ArrayLike, Out, delivered, expression
+from ndfold.array.base import ArrayLike, Out, expression, lazy_or_stored
 from ndfold.array.elementwise import Elementwise
 from ndfold.array.reductions import Reductions
 from ndfold.array.reshaping import Reshaping
@@ -34,7 +34,7 @@ class Products(Reshaping, Elementwise, Reductions):
         """
         other = type(self)(expression(y, "dot"))
         axes = (-1, -min(other.ndim, 2)) if self.ndim and other.ndim else 0
-        return delivered(type(self), contract_axes(self, other, axes)._expr, out)
+        return lazy_or_stored(type(self), contract_axes(self, other, axes)._expr, out)
 
     def trace(self, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Self:
         """The sum of a `diagonal`."""
@@ -42,7 +42,7 @@ class Products(Reshaping, Elementwise, Reductions):
 
 
 def _aligned(term: Term[ArrayT], labels: Labels) -> ArrayT:
-    """The array with an axis for each of `labels`, of length 1 where it had none."""
+    """The term's array with an axis for each of `labels`, of length 1 where it had none."""
     x, own = term
     ordered = x.transpose([own.index(label) for label in labels if label in own])
     return ordered[(*(ALL if label in own else None for label in labels), ...)]

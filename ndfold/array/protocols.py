@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from ndfold.array.base import ArrayBase, goes_first, wraps_arrays
+from ndfold.array.base import ArrayBase, takes_priority, wraps_arrays
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 
@@ -52,7 +52,9 @@ class Protocols(ArrayBase):
         return NUMPY_FUNCTIONS[function](*args, **kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
-        if (ufunc, method) not in NUMPY_UFUNCS or any(map(goes_first, (*inputs, *options.get("out", ())))):
+        if (ufunc, method) not in NUMPY_UFUNCS or any(
+            map(takes_priority, (*inputs, *options.get("out", ())))
+        ):
             return NotImplemented
         if "out" in options:
             options["out"] = options["out"][0]

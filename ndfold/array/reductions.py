@@ -10,7 +10,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ndfold.array.base import ArrayBase, ArrayLike, ArrayT, Axis, Out, delivered, expression, operand
+from ndfold.array.base import ArrayBase, ArrayLike, ArrayT, Axis, Out, expression, lazy_or_stored, operand
 from ndfold.ir.dtypes import C128, F64, bounds, is_exact, supported
 from ndfold.ir.node import Expr, Operand, broadcast, cast, coerce, common_dtype, require, scalar
 from ndfold.ir.ops import Op
@@ -36,7 +36,7 @@ _PARAMETERS = {
     "ddof": "ddof : float\n    Taken from the count before dividing.",
     "correction": "correction : float, optional\n    The Array API's name for `ddof`.",
     "dtype": "dtype : dtype, optional\n    Convert the values to this first, and the result last.",
-    "normalize": "normalize : bool\n    Scale each slice to sum to 1, in the same pass.",
+    "normalize": "normalize : bool\n    Scale each slice to sum to 1, in the same read.",
     "keepdims": "keepdims : bool\n    Keep the reduced axes, with length 1.",
     "where": "where : array_like of bool, optional\n    Which elements count.",
     "skipna": "skipna : bool\n    Leave out NaN, which otherwise propagates.",
@@ -114,7 +114,7 @@ def _plain(
     skipna: bool = False,
     out: Out | None = None,
 ) -> ArrayT | Out:
-    return delivered(type(x), _apply(declaration(), [x._expr], axis, keepdims, where, skipna), out)
+    return lazy_or_stored(type(x), _apply(declaration(), [x._expr], axis, keepdims, where, skipna), out)
 
 
 def _typed(
@@ -129,7 +129,7 @@ def _typed(
     out: Out | None = None,
 ) -> ArrayT | Out:
     result = _apply_in(dtype, declaration(), x._expr, axis, keepdims, where, skipna)
-    return delivered(type(x), result, out)
+    return lazy_or_stored(type(x), result, out)
 
 
 def _spread(
@@ -151,7 +151,7 @@ def _spread(
     if not isinstance(ddof, Real):
         raise TypeError(f"ddof must be a number, not {ddof!r}.")
     reduction = declaration(float(ddof))
-    return delivered(type(x), _apply_in(dtype, reduction, x._expr, axis, keepdims, where, skipna), out)
+    return lazy_or_stored(type(x), _apply_in(dtype, reduction, x._expr, axis, keepdims, where, skipna), out)
 
 
 def _entropy(
@@ -166,7 +166,7 @@ def _entropy(
     out: Out | None = None,
 ) -> ArrayT | Out:
     reduction = declaration(bool(normalize))
-    return delivered(type(x), _apply(reduction, [x._expr], axis, keepdims, where, skipna), out)
+    return lazy_or_stored(type(x), _apply(reduction, [x._expr], axis, keepdims, where, skipna), out)
 
 
 def _conditional(
@@ -185,7 +185,7 @@ def _conditional(
     data = x._expr
     met = conditions.matches(data, condition, None if value is None else operand(value, "value"), float(eps))
     mask = mask_of([broadcast(data, met.shape)], where, skipna)
-    return delivered(type(x), reduced(declaration(), [met], mask, axis, keepdims), out)
+    return lazy_or_stored(type(x), reduced(declaration(), [met], mask, axis, keepdims), out)
 
 
 def _pair(
@@ -206,8 +206,8 @@ def _pair(
     if is_query and issubclass(declaration, pairs.CosineSimilarity) and where is None and not skipna:
         similarity = cosine_with_query(sparse, other, axis, keepdims)
         result = 1 - similarity if declaration is pairs.CosineDistance else similarity
-        return delivered(type(x), cast(result, declaration().result_dtype(sparse.dtype)), out)
-    return delivered(type(x), _apply(declaration(), inputs, axis, keepdims, where, skipna), out)
+        return lazy_or_stored(type(x), cast(result, declaration().result_dtype(sparse.dtype)), out)
+    return lazy_or_stored(type(x), _apply(declaration(), inputs, axis, keepdims, where, skipna), out)
 
 
 def _pair_of_vectors(
@@ -243,7 +243,7 @@ def _centred(
         if is_complex or not is_exact(centre.dtype):
             centre = cast(centre, C128 if is_complex else F64)
         inputs.append(broadcast(centre, inputs[0].shape))
-    return delivered(type(x), _apply(declaration(), inputs, axis, keepdims, where, skipna), out)
+    return lazy_or_stored(type(x), _apply(declaration(), inputs, axis, keepdims, where, skipna), out)
 
 
 class Reductions(ArrayBase):

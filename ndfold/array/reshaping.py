@@ -50,7 +50,7 @@ class Reshaping(Views):
         return self.reshape(-1, order=order, copy=(self.size > 1 and strides != (1,)) or None)  # as in NumPy
 
     def flatten(self, /, order: str = "C") -> Self:
-        """The elements along one axis, as an array that is no view."""
+        """The elements along one axis, as a copy and never a view."""
         return self.reshape(-1, order=order, copy=True)
 
     def repeat(self, repeats: ArrayLike, axis: int | None = None) -> Self:
@@ -106,5 +106,5 @@ def repeated_along(x: ArrayT, axis: int, times: int, inner: bool) -> ArrayT:
         return x.copy()
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     pair = (x.shape[axis], times) if inner else (times, x.shape[axis])
-    repeated = broadcast_to(expand_dims(x, axis + inner), (*before, *pair, *after))
+    repeated = broadcast_to(expand_dims(x, axis + 1 if inner else axis), (*before, *pair, *after))
     return repeated.reshape((*before, math.prod(pair), *after), copy=True)

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from ndfold.array.base import ArrayBase, ArrayLike, Axis, Out, delivered, expression
+from ndfold.array.base import ArrayBase, ArrayLike, Axis, Out, expression, lazy_or_stored
 from ndfold.array.reductions import mask_of
 from ndfold.ir import node
 from ndfold.ir.functions import exp_nonpositive, widened
@@ -40,7 +40,7 @@ class Softmax(ArrayBase):
         array([0.5, 0.5, 0. ])
         """
         shifted, scale = _shifted(self._expr, InverseMass(), axis, where, skipna)
-        return delivered(type(self), _or_else(exp_nonpositive(shifted) * scale, where, 0.0), out)
+        return lazy_or_stored(type(self), _or_else(exp_nonpositive(shifted) * scale, where, 0.0), out)
 
     def log_softmax(
         self, axis: Axis = -1, *, where: ArrayLike = None, skipna: bool = False, out: Out | None = None
@@ -55,7 +55,7 @@ class Softmax(ArrayBase):
         array([-1.92874985e-22, -5.00000000e+01])
         """
         shifted, log_mass = _shifted(self._expr, LogMass(), axis, where, skipna)
-        return delivered(type(self), _or_else(shifted - log_mass, where, -np.inf), out)
+        return lazy_or_stored(type(self), _or_else(shifted - log_mass, where, -np.inf), out)
 
 
 def _shifted(x: Expr, mass: Peak, axis: Axis, where: ArrayLike, skipna: bool) -> tuple[Expr, Expr]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ndfold.array.base import ArrayLike, expression
-from ndfold.array.delegating import chunk_bytes, chunked, slabs, taken_back
+from ndfold.array.delegating import chunk_bytes, chunked, chunked_whole, from_delegate
 from ndfold.array.elementwise import Elementwise
 from ndfold.array.reshaping import Reshaping
 from ndfold.interop.dask_import import dask_array
@@ -57,14 +57,14 @@ class Sorting(Reshaping, Elementwise):
             order = type(self)(expression(sorter, "sorter"))
             if order.shape != sequence.shape or order.dtype.kind not in "iu":
                 raise ValueError(f"sorter must be {sequence.size} integers, not {order!r}.")
-            wholes = (slabs("searchsorted", each, [0]) for each in (sequence, order.astype(I64)))
+            wholes = (chunked_whole("searchsorted", each, [0]) for each in (sequence, order.astype(I64)))
             ordered = dask_array().map_blocks(np.take, *wholes, meta=np.empty(0, sequence.dtype))
         found = dask_array().searchsorted(ordered, chunked(values)[None], side)[0]
-        return taken_back("searchsorted", found.astype(I64), [sequence, values])
+        return from_delegate("searchsorted", found.astype(I64), [sequence, values])
 
 
 def comparable(x: ArrayT) -> ArrayT:
-    """NumPy does not know where NaN goes among the narrow floats that it lacks."""
+    """`x` in a dtype that NumPy can sort. It misplaces NaN among the narrow floats that it lacks."""
     return x.astype(F32) if x.dtype in NARROW else x
 
 
@@ -73,10 +73,10 @@ def sorted_along(name: str, x: ArrayT, axis: int | None, descending: bool, stabl
     if axis is None:
         array, axis = array.ravel(), 0
     axis, dtype = checked_axis(axis, array.ndim), array.dtype if name == "sort" else I64
-    given = slabs(name, array, [axis], dtype.itemsize / array.dtype.itemsize)
+    given = chunked_whole(name, array, [axis], dtype.itemsize / array.dtype.itemsize)
     each = partial(_order, positions=name == "argsort", axis=axis, descending=descending, stable=stable)
     result = given.map_blocks(each, meta=np.empty((0,) * array.ndim, dtype), token=name)
-    return taken_back(name, result, [array], chunk_bytes(given, result))
+    return from_delegate(name, result, [array], chunk_bytes(given, result))
 
 
 def _order(values: NDArray[Any], positions: bool, axis: int, descending: bool, stable: bool) -> NDArray[Any]:

@@ -86,7 +86,7 @@ class SparseMethods(ArrayBase):
 
     @property
     def nnz(self) -> int:
-        """How many values a sparse array stores. For the result of an operation, that takes a pass."""
+        """How many values a sparse array stores. For the result of an operation, counting reads the data."""
         expr = self._expr
         if expr.op is Op.SOURCE and isinstance(expr.attr, Ordered):
             return expr.attr.nnz

@@ -45,7 +45,13 @@ class Views(ArrayBase):
         return type(self)(self._binding.sliced(index_map, tuple(self.shape[axis] for axis in order)))
 
     def swapaxes(self, axis1: int, axis2: int) -> Self:
-        """The array with two axes exchanged."""
+        """The array with two axes exchanged.
+
+        Examples
+        --------
+        >>> nf.swapaxes(nf.ones((2, 3, 4)), 0, -1).shape
+        (4, 3, 2)
+        """
         a, b = checked_axis(axis1, self.ndim), checked_axis(axis2, self.ndim)
         return self.transpose([{a: b, b: a}.get(axis, axis) for axis in range(self.ndim)])
 
@@ -71,7 +77,7 @@ class Views(ArrayBase):
         parts = key if isinstance(key, tuple) else (key,)
         part = self._binding.sliced(*subscript(key, self.shape))
         # Where NumPy gives a scalar, later assignments do not show.
-        return type(self)(part if part.held.shape or any(each is ... for each in parts) else part.held)
+        return type(self)(part if part.expr.shape or any(each is ... for each in parts) else part.expr)
 
     def __setitem__(self, key: Any, value: ArrayLike) -> None:
         # ``x[key] += y`` ends by assigning the view, which has already written through, to itself.

@@ -12,7 +12,7 @@ import numpy as np
 
 import ndfold as nf
 from ndfold.array import expression
-from ndfold.array.describe import statistics
+from ndfold.array.summaries import statistics
 from ndfold.cli.distributions import Asked, distributions
 from ndfold.ir.indexing import MAX_RANK, MAX_SIZE, Axes, Shape, volume
 from ndfold.ir.operations import source

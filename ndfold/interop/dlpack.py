@@ -1,4 +1,4 @@
-"""The memory of PyTorch, JAX and other DLPack arrays."""
+"""Shares the memory of PyTorch, JAX and other DLPack arrays."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The one door through which other libraries' arrays come in.
+"""Turns other libraries' arrays into sources. Every such array comes in through this module.
 
 An array that its owner can still change is copied here, unless the caller asks to share it. No mask
 is dropped here.
@@ -31,7 +31,7 @@ from ndfold.storage.protocol import Values
 from ndfold.storage.sliced import Sliced, is_sliceable
 from ndfold.storage.sparse.interchange import from_foreign, is_foreign
 
-SMALL_BYTES = 2**24  # a copy of this much is too quick to be worth avoiding
+SMALL_BYTES = 2**24  # copying this many bytes is too quick to be worth avoiding
 
 
 def from_data(data: Any, owner: str, share: bool = False) -> Expr:
@@ -55,9 +55,9 @@ def from_data(data: Any, owner: str, share: bool = False) -> Expr:
         values = dlpack.shared(data, owner)
     elif is_sliceable(data):
         opened = Sliced(data, owner)
-        # One on a disk is shared, as a memory map is, unless it is small enough to take now.
-        is_taken = not share and opened.is_known and (opened.nbytes <= SMALL_BYTES or opened.is_in_memory)
-        return source(InMemory(opened.load(), owner) if is_taken else opened)
+        # An array on disk is shared, as a memory map is, unless it is small enough to copy now.
+        is_copied = not share and opened.is_known and (opened.nbytes <= SMALL_BYTES or opened.is_in_memory)
+        return source(InMemory(opened.load(), owner) if is_copied else opened)
     else:
         values = numpy_array(data, owner)
     if isinstance(data, np.generic):
@@ -73,7 +73,7 @@ def _is_lazy(data: Any) -> bool:
 
 
 def stacked(parts: Sequence[Expr], owner: str) -> Expr:
-    """The items of a list, along a new first axis."""
+    """The items of a list, stacked along a new first axis."""
     if len(shapes := dict.fromkeys(x.shape for x in parts)) > 1:
         raise ValueError(f"{owner}: a list holds shapes {' and '.join(map(str, list(shapes)[:2]))}.")
     common = common_dtype(*{x.dtype: x for x in parts}.values())
@@ -81,13 +81,13 @@ def stacked(parts: Sequence[Expr], owner: str) -> Expr:
 
 
 def typed(data: Any, dtype: dtypes.DType | None) -> Any:
-    """Python's numbers go straight to `dtype`, so that none is rounded or wrapped on the way."""
+    """Convert Python numbers straight to `dtype`, so that none is rounded or wrapped on the way."""
     is_numbers = isinstance(data, list | tuple | int | float | complex) and not arrays_in(data)
     return np.asarray(data, dtype) if is_numbers and dtype is not None else data
 
 
 def arrays_in(data: Any) -> list[Any]:
-    """What a list or a tuple holds at any depth, beside numbers and NumPy's plain arrays."""
+    """The items of a list or a tuple at any depth, other than numbers and plain NumPy arrays."""
     found, seen = [], set()
     pending: list[tuple[Any, int]] = [(data, 1)] if isinstance(data, list | tuple | deque) else []
     while pending:
@@ -117,7 +117,7 @@ def numpy_array(data: Any, owner: str, dtype: Any = None) -> Values:
 
 
 def check_unmasked(data: Any, owner: str) -> None:
-    """NumPy's masked arrays and Astropy's both say by `mask` which values do not count."""
+    """Raise if a NumPy or Astropy masked array has masked values, since they would be counted."""
     if isinstance(data, np.ndarray) and np.count_nonzero(getattr(data, "mask", False)):
         raise TypeError(
             f"{owner}: a mask would be lost. Pass x.filled(np.nan) with skipna=True, "
@@ -128,18 +128,18 @@ def check_unmasked(data: Any, owner: str) -> None:
 def snapshot(values: Values, given: Any) -> Values:
     """The values that `given` has now. A memory map is not copied, nor a large read-only NumPy array.
 
-    A small read-only one is, since `numpy.broadcast_to` and pandas give such views of changing memory.
+    A small read-only array is copied: `numpy.broadcast_to` and pandas give such views of changing memory.
     """
     if on_device(values):
         return copied(values)
-    is_fixed = (
+    is_read_only = (
         isinstance(given, np.ndarray) and _distinct(values).nbytes > SMALL_BYTES and not given.flags.writeable
     )
     # Memory that processes share is a file to the system, but a buffer to its user.
     is_map = (found := mapping(values)) and (
         isinstance(given, np.memmap) or not found.path.startswith("/dev/shm/")
     )
-    return values if is_fixed or is_map else copied(values)
+    return values if is_read_only or is_map else copied(values)
 
 
 def copied(values: Values) -> Values:

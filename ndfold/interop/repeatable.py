@@ -1,7 +1,7 @@
 """Telling whether a dask array's tasks give the same values each time that they run.
 
-Only reading and NumPy's arithmetic are trusted to. A user's function may draw random numbers, and no
-look at it could show that it does not.
+Only reads and NumPy's arithmetic are trusted. A user's function may draw random numbers, and no
+inspection could rule that out.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ import numpy as np
 
 _PACKAGES = {"builtins", "operator", "_operator", "functools", "toolz", "cytoolz", "copyreg", "cloudpickle"}
 _PACKAGES |= {"numpy", "ml_dtypes", "dask", "xarray", "ndfold"}
-# Objects that stand for stored data, or for work of ours on it. What they hold need not be looked at.
+# Objects that stand for stored data, or for work of ours on it. Their contents are not inspected.
 _DATA = ("zarr.", "h5py.", "netCDF4.", "tensorstore", "xarray.core.indexing", "distributed.client", "ndfold.")
 
 
 def is_repeatable(graph: Mapping[Any, Any]) -> bool:
-    """Pickling visits every function and object that a task holds, however deeply, so it does the looking."""
+    """Whether every task is trusted. Pickling the graph visits each function and object in it."""
     try:
         with open(os.devnull, "wb") as nowhere:
             _Inspector(nowhere).dump(list(graph.values()))

@@ -1,4 +1,4 @@
-"""NumPy's functions on lazy arrays, with NumPy's meanings. What is not here raises TypeError."""
+"""NumPy's functions on lazy arrays, with NumPy's meanings. Any other function raises TypeError."""
 
 from __future__ import annotations
 
@@ -36,12 +36,12 @@ from ndfold.numpy_dispatch.ufuncs import into, reduce
 Function = Callable[..., Any]
 
 
-def _checked(value: Array, holds: Array, error: type[Exception], message: str) -> Array:
-    """`value`, whose computation raises the error where NumPy's call would have."""
-    return Array(require(expression(holds), expression(value), error, message))
+def _checked(value: Array, condition: Array, error: type[Exception], message: str) -> Array:
+    """`value`, which raises `error` when it is computed unless `condition` is true everywhere."""
+    return Array(require(expression(condition), expression(value), error, message))
 
 
-def _folding(ufunc: np.ufunc, **fixed: Any) -> Function:
+def _folding(ufunc: np.ufunc, **preset: Any) -> Function:
     def function(
         x: ArrayLike,
         axis: Axis = None,
@@ -51,7 +51,7 @@ def _folding(ufunc: np.ufunc, **fixed: Any) -> Function:
         initial: Any = None,
         where: ArrayLike = True,
     ) -> Any:
-        return reduce(ufunc, x, axis, dtype, out, keepdims, initial, where, **fixed)
+        return reduce(ufunc, x, axis, dtype, out, keepdims, initial, where, **preset)
 
     return function
 
@@ -82,7 +82,7 @@ def _average(
         scales = views.moveaxis(
             views.expand_dims(scales, range(len(axes), values.ndim)), range(len(axes)), axes
         )
-    dtype = floating(namespace.result_type(values, scales, *[F64] * is_exact(values.dtype)))
+    dtype = floating(namespace.result_type(values, scales, F64 if is_exact(values.dtype) else values))
     total = scales.astype(dtype).sum(axes, keepdims=keepdims)
     mean = scales.astype(dtype).conj().vecdot(values, axes, keepdims=keepdims) / total
     mean = _checked(mean, total != 0, ZeroDivisionError, "average: the weights of a slice sum to zero.")
@@ -170,7 +170,7 @@ def _nan_to_num(x: ArrayLike, nan: float = 0, posinf: Any = None, neginf: Any = 
     values = as_lazy(x).copy()
     if not is_exact(values.dtype):
         limits = namespace.finfo(values)
-        for part in [values.real, values.imag][: 1 + (values.dtype.kind == "c")]:
+        for part in [values.real, values.imag] if values.dtype.kind == "c" else [values]:
             tests = elementwise.isnan(part), part == np.inf, part == -np.inf
             news = nan, limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
             for test, new in zip(tests, news, strict=True):
@@ -204,7 +204,7 @@ def _joining(join: Function) -> Function:
 
 
 def _of_rank(x: ArrayLike, rank: int) -> Any:
-    """`x` with axes added as NumPy does."""
+    """`x` with axes of length 1 added where `numpy.atleast_2d` and its like add them."""
     given = as_lazy(x)
     if rank == 3 and given.ndim in (1, 2):
         given = given[..., None]
@@ -224,14 +224,14 @@ def _hstack(arrays: Sequence[ArrayLike]) -> Array:
 
 
 def _split(x: ArrayLike, indices_or_sections: Any, axis: int = 0, *, evenly: bool) -> list[Array]:
-    given, cuts = as_lazy(x), numpy_array(indices_or_sections, "split").tolist()
+    given, sections = as_lazy(x), numpy_array(indices_or_sections, "split").tolist()
     [axis] = checked_axes(axis, given.ndim)
-    if not isinstance(cuts, list):
-        length, extra = divmod(given.shape[axis], max(cuts, 1))
-        if cuts < 1 or (evenly and extra):
-            raise ValueError(f"split: {given.shape[axis]} positions do not make {cuts} equal parts.")
-        cuts = [n * length + min(n, extra) for n in range(1, cuts)]
-    return [sliced(given, axis, slice(*ends)) for ends in zip([0, *cuts], [*cuts, None], strict=True)]
+    if not isinstance(sections, list):
+        length, extra = divmod(given.shape[axis], max(sections, 1))
+        if sections < 1 or (evenly and extra):
+            raise ValueError(f"split: {given.shape[axis]} positions do not make {sections} equal parts.")
+        sections = [n * length + min(n, extra) for n in range(1, sections)]
+    return [sliced(given, axis, slice(*ends)) for ends in zip([0, *sections], [*sections, None], strict=True)]
 
 
 def _unravel_index(indices: Array, shape: Any, order: str = "C") -> tuple[Array, ...]:
@@ -296,8 +296,8 @@ _BY_NAME: dict[Function, Function] = {
     np.append: lambda x, values, axis=None: rearranging.concat([x, values], axis),
     np.split: partial(_split, evenly=True),
     np.array_split: partial(_split, evenly=False),
-    np.hsplit: lambda x, cuts, /: _split(x, cuts, int(np.ndim(x) > 1), evenly=True),
-    np.vsplit: lambda x, cuts, /: _split(x, cuts, 0, evenly=True),
+    np.hsplit: lambda x, sections, /: _split(x, sections, int(np.ndim(x) > 1), evenly=True),
+    np.vsplit: lambda x, sections, /: _split(x, sections, 0, evenly=True),
     np.dstack: lambda arrays: rearranging.concat([_of_rank(x, 3) for x in arrays], 2),
     np.rot90: _rot90,
     np.select: _select,

@@ -1,4 +1,4 @@
-"""The one table of NumPy functions whose work is done by dask.array."""
+"""The NumPy functions whose work is delegated to dask.array."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 from ndfold.api import cumulative, fft, linalg, rearranging, sets, sorting
 from ndfold.api.converting import in_dask
 from ndfold.array import Array, ArrayLike, array_of
-from ndfold.array.delegating import chunk_bytes, fixed, slabs, taken_back
+from ndfold.array.delegating import chunk_bytes, chunked_whole, from_delegate, snapshotted
 from ndfold.array.views import sliced
 from ndfold.interop.dask_import import dask_array
 from ndfold.interop.intake import numpy_array
@@ -97,8 +97,8 @@ def _apply_along_axis(
 ) -> Array:
     array, name = array_of(x), "apply_along_axis"
     axis = checked_axis(axis, array.ndim)
-    given = slabs(name, array, [axis])
-    args, kwargs = fixed(args), {key: fixed(value) for key, value in (kwargs or {}).items()}
+    given = chunked_whole(name, array, [axis])
+    args, kwargs = snapshotted(args), {key: snapshotted(value) for key, value in (kwargs or {}).items()}
 
     def each(values: Any) -> Any:
         return function(values, *args, **kwargs)
@@ -107,7 +107,7 @@ def _apply_along_axis(
     with np.errstate(all="ignore"):
         example = np.asarray(each(np.ones(array.shape[axis], array.dtype)))
     result = dask_array().apply_along_axis(each, axis, given, dtype=example.dtype, shape=example.shape)
-    return taken_back(name, result, [array], chunk_bytes(given, result))
+    return from_delegate(name, result, [array], chunk_bytes(given, result))
 
 
 _OURS: dict[Function, Function] = {

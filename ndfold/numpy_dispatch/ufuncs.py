@@ -1,4 +1,4 @@
-"""NumPy's ufuncs on lazy arrays. What is not here raises TypeError, and loads nothing."""
+"""NumPy's ufuncs on lazy arrays. Any other ufunc raises TypeError, and loads nothing."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ndfold.api import elementwise, linalg, reductions
 from ndfold.api.creation import full
 from ndfold.api.views import expand_dims
 from ndfold.array import Array, ArrayLike, Axis, array_of, as_lazy, expression
-from ndfold.array.base import delivered
+from ndfold.array.base import lazy_or_stored
 from ndfold.array.elementwise import operands
 from ndfold.array.protocols import NUMPY_UFUNCS
 from ndfold.ir import node
@@ -74,9 +74,9 @@ def call(
 
 
 def into(result: Array, out: Any) -> Any:
-    """As `delivered`, except that a lazy `out` is assigned to, as NumPy's callers expect."""
+    """Like `lazy_or_stored`, but it also assigns to a lazy `out`, as NumPy's callers expect."""
     if not isinstance(out, Array):
-        return delivered(Array, expression(result), out)
+        return lazy_or_stored(Array, expression(result), out)
     out._binding.rebind(broadcast(narrowed(expression(result), out.dtype, "out"), out.shape))
     return out
 

@@ -75,7 +75,7 @@ def test_one_value_through_a_mask_counts_nothing(no_compute):
 
 
 @pytest.mark.parametrize("shape", [(3_000_000,), (2, 1_500_000), (3000, 10, 100)])
-def test_a_mask_larger_than_a_slab(shape):
+def test_a_mask_larger_than_a_batch(shape):
     mask = nf.arange(3_000_000).reshape(shape) % 99_991 == 5
     with nf.options(memory_limit="8MiB"):
         found = nf.nonzero(nf.asarray(mask, chunks=round(40_000 ** (1 / len(shape)))))

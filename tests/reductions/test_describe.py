@@ -4,7 +4,7 @@ from reductions.comparing import random_values
 from reductions.oracles import BF16, expected
 
 import ndfold as nf
-from ndfold.array.describe import statistics
+from ndfold.array.summaries import statistics
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", BF16, "float32", "float64", "complex64"], ids=str)

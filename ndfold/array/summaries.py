@@ -1,29 +1,33 @@
-"""Counting values in bins."""
+"""Summaries of an array's values: a histogram, and `describe`'s statistics from one read."""
 
 from __future__ import annotations
 
 import operator
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from ndfold.array.base import ArrayBase, ArrayLike, expression
+from ndfold.array.base import ArrayBase, ArrayLike, Axis, expression
+from ndfold.array.computing import computed
 from ndfold.array.elementwise import Elementwise
 from ndfold.array.reductions import Reductions, mask_of
 from ndfold.interop.intake import numpy_array
 from ndfold.ir import dtypes, node
 from ndfold.ir.dtypes import F64, I64, is_exact
 from ndfold.ir.functions import equal, isfinite, widened
-from ndfold.ir.indexing import checked_axes
+from ndfold.ir.indexing import MAX_SIZE, checked_axes, volume
 from ndfold.ir.node import Expr, broadcast, cast, require, scalar
-from ndfold.ir.operations import indexed, positions
+from ndfold.ir.operations import indexed, operate, positions
+from ndfold.ir.ops import Op
 from ndfold.reductions import extremes, order
 from ndfold.reductions.apply import reduced
+
+ArrayT = TypeVar("ArrayT", bound="Summaries")
 
 _BINWISE = (..., None)  # the bins are one more axis
 
 
-class Histograms(Elementwise, Reductions):
+class Summaries(Elementwise, Reductions):
     __slots__ = ()
 
     def histogram(
@@ -44,8 +48,8 @@ class Histograms(Elementwise, Reductions):
         bins : int or array_like
             How many bins of one width, or their edges.
         range : (float, float), optional
-            The first and the last edge. By default they are the data's extremes, which takes a pass
-            more, and raises `ValueError` if those are not finite.
+            The first and the last edge. By default they are the data's extremes, which takes one more
+            read, and raises `ValueError` if those are not finite.
         density : bool
             Scale the result so that it integrates to 1.
         weights : array_like, optional
@@ -95,6 +99,26 @@ class Histograms(Elementwise, Reductions):
             result = result / type(self)(cast(indexed(edges, np.s_[1:]) - given[1], F64)) / result.sum()
         return result, type(self)(edges)
 
+    def describe(self, axis: Axis = None, *, scheduler: Any = None) -> dict[str, Any]:
+        """Compute an array's summary statistics, in one read.
+
+        Returns
+        -------
+        dict
+            ``count`` is the number of elements, and ``nan``, ``inf`` and ``zeros`` say how many are
+            those. ``min``, ``max``, ``absmax``, ``mean``, ``std`` and ``norm2`` are of the finite
+            ones, so that a single NaN does not hide the rest. What has no value is NaN.
+            From 2**63 elements on, ``count`` and ``zeros`` are floats.
+
+        Examples
+        --------
+        >>> stats = nf.describe([3.0, np.nan, 4.0])
+        >>> int(stats["count"]), int(stats["nan"]), float(stats["mean"]), float(stats["norm2"])
+        (3, 1, 3.5, 5.0)
+        """
+        lazy = statistics(self, axis)
+        return dict(zip(lazy, computed(lazy.values(), scheduler=scheduler), strict=True))
+
 
 def _extremes(x: Expr, mask: Expr | None) -> tuple[Expr, Expr]:
     x = widened(x)
@@ -117,3 +141,32 @@ def _edges(*ends: Expr, bins: int) -> Expr:
     edges = node.where(equal(step, 0), turns / count * (high - low), turns * step) + low
     edges = node.where(isfinite(step), edges, low * (1 - turns / count) + high * (turns / count))
     return node.where(equal(index, scalar(bins, I64)), high, edges)
+
+
+def statistics(x: ArrayT, axis: Axis = None) -> dict[str, ArrayT]:
+    """What `describe` computes, still lazy."""
+    count = volume(x.shape, checked_axes(axis, x.ndim))
+    finite = None if is_exact(x.dtype) else type(x)(operate(Op.ISFINITE, x._expr))
+    mean = x.mean(axis, where=finite)
+
+    def full(value: float) -> ArrayT:
+        return type(x)(broadcast(expression(value), mean.shape))
+
+    ordered = count and x.dtype.kind != "c"
+    if count > MAX_SIZE:  # only a sparse array is so large
+        total = full(float(count))
+        zeros = total - x.count_nonzero(axis)
+    else:
+        total, zeros = full(count), x.match_condition("eq", 0, axis=axis)
+    return {
+        "count": total,
+        "nan": x.match_condition("nan", axis=axis),
+        "inf": type(x)(operate(Op.ISINF, x._expr) & ~operate(Op.ISNAN, x._expr)).count_nonzero(axis),
+        "zeros": zeros,
+        "min": x.min(axis, where=finite) if ordered else full(np.nan),
+        "max": x.max(axis, where=finite) if ordered else full(np.nan),
+        "absmax": x.absmax(axis, where=finite),
+        "mean": mean,
+        "std": x.std(axis, where=finite),
+        "norm2": x.norm2(axis, where=finite),
+    }
