@@ -108,7 +108,7 @@ class Indexing(Reshaping, Elementwise, Reductions):
 
 def is_basic(part: Any) -> bool:
     """Whether this part of a subscript is basic indexing, and not a mask or an array of indices."""
-    return not isinstance(part, ArrayBase | list | tuple | range | bool | np.bool_) and not (
+    return not isinstance(part, (ArrayBase, list, tuple, range, bool, np.bool_)) and not (
         hasattr(part, "__array__") and (np.ndim(part) or getattr(part, "dtype", None) == np.bool_)
     )
 

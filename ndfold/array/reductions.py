@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from numbers import Real
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -49,13 +49,20 @@ def _method(
 ) -> Callable[P, R]:
     """The method of one reduction, with the family's signature and the declaration's docstring."""
 
-    def method(*args: P.args, **kwargs: P.kwargs) -> R:
+    def bind(*args: Any, **kwargs: Any) -> inspect.BoundArguments:
         try:
-            bound = signature.bind(*args, **kwargs)
-        except TypeError as error:  # Python's own message would name the family
+            return signature.bind(*args, **kwargs)
+        except TypeError as error:
             raise TypeError(f"{method.__name__}(): {error}.") from None
+
+    def method(*args: P.args, **kwargs: P.kwargs) -> R:
         if kwargs.get("out") is None:
-            return family(declaration, *args, **kwargs)
+            try:
+                return family(declaration, *args, **kwargs)
+            except TypeError:
+                bind(*args, **kwargs)  # if the arguments are wrong, Python's own message names the family
+                raise
+        bound = bind(*args, **kwargs)
         for name in bound.arguments.keys() & {"y", "where"}:  # the work is done at once, so nothing is copied
             if isinstance(given := bound.arguments[name], np.ndarray):
                 bound.arguments[name] = type(bound.args[0])(expression(given, name, share=True))

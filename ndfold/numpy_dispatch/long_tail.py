@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -22,13 +22,15 @@ from ndfold.ir.indexing import checked_axis
 Function = Callable[..., Any]
 
 
+_signature = cache(inspect.signature)  # finding them all in advance would slow the import
+
+
 def as_numpy_calls(theirs: Function, ours: Function) -> Function:
     """`ours` under NumPy's signature: its leading arguments by position, and the others by name."""
-    taken = inspect.signature(ours).parameters
-    leading = sum(p.kind is p.POSITIONAL_ONLY for p in taken.values()) or 1
 
     def call(*args: Any, **options: Any) -> Any:
-        signature = inspect.signature(theirs)
+        signature, taken = _signature(theirs), _signature(ours).parameters
+        leading = sum(p.kind is p.POSITIONAL_ONLY for p in taken.values()) or 1
         given = list(signature.bind(*args, **options).arguments.items())
         named = {
             key: value for key, value in given[leading:] if value is not signature.parameters[key].default
