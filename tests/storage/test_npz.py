@@ -3,7 +3,7 @@ import os
 import random
 import shutil
 import zipfile
-from collections import OrderedDict
+from unittest.mock import Mock
 
 import dask
 import fsspec
@@ -28,16 +28,16 @@ def path(tmp_path):
 
 @pytest.fixture
 def inflated(monkeypatch):
-    """The length of everything inflated, with the limits scaled down to suit a small member."""
-    lengths, inflate = [], zipped._Inflating._inflate
+    """The length of each piece that is inflated."""
+    lengths, inflate = [], zipped._inflated
 
-    def counting(self, most):
-        lengths.append(len(data := inflate(self, most)))
-        return data
+    def counting(member):
+        for data in inflate(member):
+            lengths.append(len(data))
+            yield data
 
-    monkeypatch.setattr(zipped._Inflating, "_inflate", counting)
-    monkeypatch.setattr(zipped, "MIN_SPACING", 2**14)
-    monkeypatch.setattr(zipped, "_known", OrderedDict())
+    monkeypatch.setattr(zipped, "_inflated", counting)
+    monkeypatch.setattr(zipped, "_copies", zipped._CopyCache())
     return lengths
 
 
@@ -86,18 +86,15 @@ def test_opening_inflates_only_the_header(path, inflated, no_compute):
     assert sum(inflated) < 2**15
 
 
-def test_tasks_and_passes_resume_from_snapshots(path, inflated):
+def test_tasks_and_passes_share_what_is_inflated(path, inflated):
     np.savez_compressed(path, DATA)
     x = nf.open(path, chunks=(16, -1))
     with nf.options(element_threshold=2**13), dask.config.set(num_workers=4):
         assert (x - x.max())[::-1].sum().compute() == (DATA - DATA.max()).sum()
     assert sum(inflated) < 5 * DATA.nbytes
-    assert not any(progress.unpacked for progress in zipped._known.values())
 
 
-@pytest.mark.parametrize("snapshots", [0, 512])
-def test_reading_across_the_stored_order_stays_linear(path, inflated, monkeypatch, snapshots):
-    monkeypatch.setattr(zipped, "MAX_SNAPSHOTS", snapshots)
+def test_reading_across_the_stored_order_stays_linear(path, inflated):
     values = DATA.reshape(16, -1)
     np.savez_compressed(path, values)
     assert_array_equal(nf.open(path, chunks=(-1, 128)).sum(axis=0).compute(), values.sum(axis=0))
@@ -119,11 +116,35 @@ def test_no_room_to_unpack(path, inflated, monkeypatch):
         nf.open(path, chunks=(-1, 128)).sum(axis=0).compute()
 
 
-def test_snapshots_are_bounded(path, inflated, monkeypatch):
-    monkeypatch.setattr(zipped, "MAX_SNAPSHOTS", 100)
+def test_headers_and_small_members_need_no_file(path, inflated):
+    np.savez_compressed(path, large=DATA, **SMALL)
+    arrays = nf.open_all(path)
+    assert nf.compute(arrays["a"].sum(), arrays["large"][0].sum()) == (66, DATA[0].sum())
+    assert not zipped._copies._copies
+
+
+def test_a_slice_inflates_only_as_far_as_it_reaches(path, inflated):
+    np.savez_compressed(path, np.tile(DATA, (8, 1)))
+    assert_array_equal(nf.open(path)[512:515].compute(), DATA[:3])
+    assert sum(inflated) < 1.5 * DATA.nbytes
+
+
+@pytest.mark.parametrize(("rows", "kept"), [(slice(None), 1), (slice(300, 301), 2)], ids=["whole", "part"])
+def test_temporary_files_are_bounded(path, inflated, monkeypatch, rows, kept):
+    monkeypatch.setattr(zipped, "MAX_COPIES", 2)
     np.savez_compressed(path, DATA, DATA, DATA)
-    assert nf.compute(*(x.sum() for x in nf.open_all(path).values())) == (DATA.sum(),) * 3
-    assert 0 < sum(len(progress.snapshots) for progress in zipped._known.values()) <= 100
+    for x in nf.open_all(path).values():
+        assert x[rows].sum().compute() == DATA[rows].sum()
+    assert len(zipped._copies._copies) == kept
+
+
+def test_a_failed_write_spoils_no_later_read(path, inflated, monkeypatch):
+    np.savez_compressed(path, DATA)
+    x = nf.open(path)
+    with monkeypatch.context() as full, pytest.raises(OSError, match="full"):
+        full.setattr(os, "pwrite", Mock(side_effect=OSError("full")))
+        x[300].compute()
+    assert_array_equal(x[300].compute(), DATA[300])
 
 
 @either

@@ -1,8 +1,7 @@
 """The members of a zip archive, as blobs.
 
-Deflate can only be read forward, so each process keeps snapshots of the inflater, from which any
-task resumes. Access that still skips far more than it reads has the member unpacked, once, into a
-temporary file. So no order of reading inflates more than a few times what it reads, plus the member.
+Deflate can only be read forward, and tasks read in any order. So a process inflates a compressed
+member into a temporary file, as far as any task has asked, and all its tasks read from there.
 """
 
 from __future__ import annotations
@@ -14,10 +13,9 @@ import tempfile
 import threading
 import weakref
 import zlib
-from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
 
 from ndfold.errors import FormatError
 from ndfold.storage.blobs import Blob, Channel
@@ -25,13 +23,10 @@ from ndfold.storage.drafts import temporary_directory
 from ndfold.storage.protocol import Checksummed
 
 CHECKED_BYTES = 2**20  # a larger stored member may be shared among tasks, so none could finish its CRC
-MIN_SPACING = 2**20  # between snapshots, in inflated bytes
-MEMBER_SNAPSHOTS = 256
-MAX_SNAPSHOTS = 512  # in a process. Each holds zlib's 40 KiB and part of a piece.
-MAX_UNPACKED = 32  # temporary files that a process keeps
-MAX_MEMBERS = 1024  # that a process remembers
+HEAD_BYTES = 2**18  # inflated in memory, so that a header or a small member needs no file
+MAX_COPIES = 32  # temporary files that a process keeps
 _PIECE = 2**14  # compressed bytes given to zlib at once. It copies what it leaves over.
-_STEP = 2**18  # inflated bytes taken from it at once
+_STEP = 2**18  # the most inflated bytes taken from it at once
 
 
 @dataclass(frozen=True)
@@ -70,7 +65,7 @@ class Member(Blob, Checksummed):
         return FormatError(f"{self.label} is damaged ({cause}).")
 
     def verify(self, interrupt: Callable[[], None] = lambda: None) -> None:
-        if self.is_checked_by_readers or (progress := _progress(self)).verified:
+        if self.is_checked_by_readers or _verified(self).is_set():
             return
         buffer, crc = memoryview(bytearray(self.staging_bytes)), 0
         with self.open() as channel:
@@ -79,7 +74,7 @@ class Member(Blob, Checksummed):
                 channel.read(part := buffer[: self.size - start], [start], len(part))
                 crc = zlib.crc32(part, crc)
         self.check(self.size, crc)
-        progress.verified = True
+        _verified(self).set()
 
     def check(self, position: int, crc: int) -> None:
         """`crc` is that of everything before `position`."""
@@ -111,160 +106,123 @@ class _Window(Channel):
                 member.check(self._checked, self._crc)
 
 
-@dataclass
-class _Cursor:
-    inflater: Any = field(default_factory=lambda: zlib.decompressobj(-zlib.MAX_WBITS))
-    consumed: int = 0
-    position: int = 0
-    crc: int = 0
-
-    def copy(self) -> _Cursor:
-        return replace(self, inflater=self.inflater.copy())
-
-
-class _Unpacked:
-    """A file with no name, which lasts while anything refers to it."""
-
-    def __init__(self, folder: str) -> None:
-        self.file = tempfile.TemporaryFile(prefix="ndfold-", dir=folder)  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
-
-
-class _Progress:
-    """What a process knows of one member."""
-
-    def __init__(self, size: int) -> None:
-        self.spacing = max(MIN_SPACING, -(-size // MEMBER_SNAPSHOTS))
-        self.snapshots: dict[int, _Cursor] = {}  # by position // spacing
-        self.allowance = 2 * size  # bytes that may yet be skipped. Reading earns more.
-        self.verified = False
-        self.unpacked: _Unpacked | None = None
-        self.travelling = threading.Lock()  # so that one thread goes far, and the others use its snapshots
-
-
-_known: OrderedDict[Member, _Progress] = OrderedDict()  # the most recently opened is last
-_knowing = threading.Lock()
-
-
-def _progress(member: Member) -> _Progress:
-    with _knowing:
-        progress = _known.setdefault(member, _Progress(member.size))
-        _known.move_to_end(member)
-        if len(_known) > MAX_MEMBERS:
-            _known.popitem(last=False)
-    return progress
-
-
-def _forget_the_oldest() -> None:
-    with _knowing:
-        snapshots = files = 0
-        for progress in reversed(_known.values()):
-            snapshots += len(progress.snapshots)
-            files += progress.unpacked is not None
-            if snapshots > MAX_SNAPSHOTS:
-                progress.snapshots.clear()
-            if files > MAX_UNPACKED:
-                progress.unpacked = None
+@lru_cache(maxsize=1024)
+def _verified(member: Member) -> threading.Event:
+    """A flag that is set once this process has checked a stored member's CRC."""
+    return threading.Event()
 
 
 class _Inflating(Channel):
     def __init__(self, member: Member) -> None:
-        self._member, self._archive, self._cursor = member, member.archive.open(), _Cursor()
-        self._progress = _progress(member) if member.size > _PIECE else _Progress(member.size)
-        self._input, self._input_start = memoryview(b""), 0
+        # Opening and closing the archive notice a change to it, even if every byte comes from the copy.
+        self._member, self._archive = member, member.archive.open()
+        self._head, self._pieces = bytearray(), _inflated(member)
+        self._copy: _Copy | None = None
 
     def close(self) -> None:
         self._archive.close()
 
     def read(self, packed: memoryview, offsets: Iterable[int], span: int) -> None:
-        progress = self._progress
         for i, offset in enumerate(offsets):
-            left = packed[i * span : (i + 1) * span]
-            unpacked = progress.unpacked or self._seek(offset)
-            while left:
-                if unpacked:
-                    data = os.pread(unpacked.file.fileno(), min(len(left), _STEP), offset)
-                else:
-                    data = self._inflate(len(left))
-                left[: len(data)] = data
-                left, offset = left[len(data) :], offset + len(data)
-            progress.allowance += span
+            out, stop = packed[i * span : (i + 1) * span], offset + span
+            if stop <= HEAD_BYTES:
+                while len(self._head) < stop:
+                    self._head += next(self._pieces)
+                out[:] = self._head[offset:stop]
+            else:
+                self._copy = self._copy or _copies.of(self._member)
+                self._copy.read(out, offset)
 
-    def _seek(self, offset: int) -> _Unpacked | None:
-        """Bring the cursor to `offset`, or else give the file to read in its place."""
-        progress = self._progress
-        if self._resume(offset) >= progress.spacing or progress.allowance < 0:
-            with progress.travelling:
-                if unpacked := progress.unpacked or (self._unpack() if progress.allowance < 0 else None):
-                    return unpacked
-                self._resume(offset)
-                self._skip(offset - offset % progress.spacing)
-        self._skip(offset)
-        return None
 
-    def _resume(self, offset: int) -> int:
-        """Take the nearest cursor that is not past `offset`, and give how far it has to go."""
-        progress = self._progress
-        if self._cursor.position > offset:
-            self._cursor = _Cursor()
-        for slot in range(offset // progress.spacing, self._cursor.position // progress.spacing, -1):
-            if snapshot := progress.snapshots.get(slot):
-                self._cursor = snapshot.copy()
-                break
-        return offset - self._cursor.position
+class _Copy:
+    """A member's inflated bytes, in a file with no name that lasts while anything refers to it."""
 
-    def _skip(self, offset: int) -> None:
-        self._progress.allowance -= max(offset - self._cursor.position, 0)
-        while self._cursor.position < offset:
-            self._inflate(offset - self._cursor.position)
+    def __init__(self, member: Member) -> None:
+        self._member, self._folder = member, temporary_directory()
+        self._file = tempfile.TemporaryFile(prefix="ndfold-", dir=self._folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._pieces, self._length = _inflated(member), 0
+        self._extending = threading.Lock()
+        self.bytes_read = 0
 
-    def _unpack(self) -> _Unpacked:
-        member, folder = self._member, temporary_directory()
-        advice = (
-            f"{member.label} is compressed, and reading it in this order takes {member.size:,} bytes in "
-            f"{folder}. Set Dask's temporary-directory, or first save the array as .npy."
-        )
-        if shutil.disk_usage(folder).free < member.size:
-            raise OSError(errno.ENOSPC, advice)
-        unpacked, self._cursor = _Unpacked(folder), _Cursor()
-        while self._cursor.position < member.size:
-            unpacked.file.write(self._inflate(member.size - self._cursor.position))
-        unpacked.file.flush()
-        self._progress.unpacked = unpacked
-        self._progress.snapshots.clear()
-        _forget_the_oldest()
-        return unpacked
+    def read(self, out: memoryview, offset: int) -> None:
+        self.bytes_read += len(out)
+        if self._length < offset + len(out):
+            with self._extending:
+                self._extend(offset + len(out))
+        while out:
+            done = os.preadv(self._file.fileno(), [out], offset)
+            out, offset = out[done:], offset + done
 
-    def _inflate(self, most: int) -> bytes:
-        """The next bytes, of which there may be none yet."""
-        member, cursor, spacing = self._member, self._cursor, self._progress.spacing
-        piece = self._piece()
-        try:
-            data: bytes = cursor.inflater.decompress(
-                piece, min(most, _STEP, spacing - cursor.position % spacing)
+    def _extend(self, length: int) -> None:
+        if shutil.disk_usage(self._folder).free < length - self._length:
+            raise OSError(
+                errno.ENOSPC,
+                f"{self._member.label} is compressed, and reading it takes up to {self._member.size:,} bytes "
+                f"in {self._folder}. Set Dask's temporary-directory to a folder with room.",
             )
-        except zlib.error as error:
-            raise member.damaged(error) from None
-        if not data and (cursor.inflater.eof or not piece):
-            raise member.damaged("its compressed data ends early")
-        cursor.consumed += len(piece) - len(cursor.inflater.unconsumed_tail)
-        cursor.position += len(data)
-        cursor.crc = zlib.crc32(data, cursor.crc)
-        member.check(cursor.position, cursor.crc)
-        slot, past = divmod(cursor.position, spacing)
-        if data and not past and slot not in self._progress.snapshots:
-            self._progress.snapshots[slot] = cursor.copy()
-            _forget_the_oldest()
-        return data
+        try:
+            while self._length < length:
+                data = next(self._pieces)
+                while data:
+                    done = os.pwrite(self._file.fileno(), data, self._length)
+                    data, self._length = data[done:], self._length + done
+        except BaseException:  # a piece may have been lost, so the next reader starts again
+            self._pieces, self._length = _inflated(self._member), 0
+            raise
 
-    def _piece(self) -> memoryview:
-        member, consumed = self._member, self._cursor.consumed
-        at = consumed - self._input_start
-        if not 0 <= at < len(self._input):
-            # A header takes one small read, and a long run ever larger ones.
-            wanted = max(2 * len(self._input) * (at == len(self._input)), _PIECE)
-            count = min(wanted, member.archive.staging_bytes // 4, member.packed_size - consumed)
-            self._input, self._input_start, at = memoryview(bytearray(count)), consumed, 0
-            if count:
-                self._archive.read(self._input, [member.start + consumed], count)
-        return self._input[at : at + _PIECE]
+
+class _CopyCache:
+    """The copies that a process keeps between tasks.
+
+    A new copy displaces those that have been read through, so a pass over many members keeps few
+    on disk, and no member is inflated again until about as many bytes have been read from it.
+    """
+
+    def __init__(self) -> None:
+        self._copies: dict[Member, _Copy] = {}  # the most recently opened is last
+        self._lock = threading.Lock()
+
+    def of(self, member: Member) -> _Copy:
+        with self._lock:
+            if (copy := self._copies.pop(member, None)) is None:
+                unread = [(m, c) for m, c in self._copies.items() if c.bytes_read < m.size - HEAD_BYTES]
+                self._copies, copy = dict(unread[1 - MAX_COPIES :]), _Copy(member)
+            self._copies[member] = copy
+            return copy
+
+
+_copies = _CopyCache()
+
+
+def _inflated(member: Member) -> Iterator[bytes]:
+    """A member's bytes in order. The last piece comes only if the CRC of them all is right."""
+    inflater, position, crc = zlib.decompressobj(-zlib.MAX_WBITS), 0, 0
+    for piece in _compressed(member):
+        while position < member.size:
+            limit = min(max(position, _PIECE), _STEP, member.size - position)
+            try:
+                data = inflater.decompress(piece, limit)
+            except zlib.error as error:
+                raise member.damaged(error) from None
+            if not data:
+                break
+            piece = memoryview(inflater.unconsumed_tail)
+            position, crc = position + len(data), zlib.crc32(data, crc)
+            member.check(position, crc)
+            yield data
+        if inflater.eof:
+            break
+    raise member.damaged("its compressed data ends early")
+
+
+def _compressed(member: Member) -> Iterator[memoryview]:
+    """A member's compressed bytes in order. A header takes one small read, and a long run larger ones."""
+    start = 0
+    while start < member.packed_size:
+        count = min(max(start, _PIECE), member.archive.staging_bytes // 4, member.packed_size - start)
+        fetched = memoryview(bytearray(count))
+        with member.archive.open() as archive:
+            archive.read(fetched, [member.start + start], count)
+        start += count
+        yield from (fetched[at : at + _PIECE] for at in range(0, count, _PIECE))
