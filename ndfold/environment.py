@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import psutil
 
 ENTRY_POINTS = "ndfold.environment"
+_THREADS = "OMP_NUM_THREADS"
 
 
 class Action(NamedTuple):
@@ -62,7 +63,7 @@ _BUILT_IN = (
     Action("NDFOLD_WORKSPACES_BYPASS", "workspace_mode", _mode_if_true("bypass")),
     Action("NDFOLD_WORKSPACES_DEBUG", "workspace_mode", _workspace_mode),
     Action("NDFOLD_WORKSPACES_SPILL", "workspace_mode", _mode_if_true("spill")),
-    Action("OMP_NUM_THREADS", "threads", _thread_count),
+    Action(_THREADS, "threads", _thread_count),
     Action("NDFOLD_PREVENT_UNPACK", "prevent_unpack", boolean),
 )
 
@@ -80,7 +81,8 @@ def from_environment() -> dict[str, tuple[Any, Action]]:
     """The value of each setting that a variable sets, and the action that did."""
     found: dict[str, tuple[Any, Action]] = {}
     for action in actions():
-        text = _users_value(action.variable).strip()
+        given = _user_threads.text() if action.variable == _THREADS else os.environ.get(action.variable, "")
+        text = given.strip()
         try:
             value = action.parse(text) if text else None
         except ValueError as error:
@@ -95,19 +97,21 @@ def _nanny_wrote(environment: Mapping[str, str]) -> bool:
     return environment.get("PYTHONHASHSEED") == "6640" or environment.get("MALLOC_TRIM_THRESHOLD_") == "65536"
 
 
-_before_nanny: dict[str, str] = {}
+class _UserThreadCount:
+    """Remembers OMP_NUM_THREADS as the user set it, so that a nanny's 1 is not taken for the user's."""
+
+    def __init__(self) -> None:
+        self._before_nanny: str | None = None
+        self.text()
+
+    def text(self) -> str:
+        text = os.environ.get(_THREADS, "")
+        if text != "1" or not _nanny_wrote(os.environ):
+            self._before_nanny = text
+        elif self._before_nanny is None:  # ndfold was imported late: ask what the process began with
+            start = psutil.Process().environ()
+            self._before_nanny = "" if _nanny_wrote(start) else start.get(_THREADS, "")
+        return text if text != "1" or self._before_nanny == "1" else ""
 
 
-def _users_value(variable: str) -> str:
-    text = os.environ.get(variable, "")
-    if variable != "OMP_NUM_THREADS":
-        return text
-    if text != "1" or not _nanny_wrote(os.environ):
-        _before_nanny[variable] = text
-    elif variable not in _before_nanny:  # ndfold was imported late: ask what the process began with
-        start = psutil.Process().environ()
-        _before_nanny[variable] = "" if _nanny_wrote(start) else start.get(variable, "")
-    return _before_nanny[variable] if text != "1" or _before_nanny[variable] == "1" else ""
-
-
-_users_value("OMP_NUM_THREADS")
+_user_threads = _UserThreadCount()

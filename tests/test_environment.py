@@ -18,7 +18,7 @@ VARIABLES = [action.variable for action in environment.actions()]
 
 @pytest.fixture(autouse=True)
 def clean(monkeypatch):
-    monkeypatch.setattr(environment, "_before_nanny", {"OMP_NUM_THREADS": ""})
+    monkeypatch.setattr(environment._user_threads, "_before_nanny", "")
     for variable in (*VARIABLES, "PYTHONHASHSEED", "MALLOC_TRIM_THRESHOLD_"):
         monkeypatch.delenv(variable, raising=False)
 

@@ -24,16 +24,20 @@ _TEXT_OPTION = re.compile(
 class Parser(argparse.ArgumentParser):
     """Reports a mistake in one line."""
 
-    _intermixing = False
+    _has_commands = _intermixing = False
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(allow_abbrev=False, **kwargs)
-        # argparse would take the values -1e-3, -inf and -1,0 for flags.
+        # argparse would take the values -1e-3, -inf and -1,0 for flags, and has no public way to say not.
         self._negative_number_matcher = re.compile(r"-(\.?\d|inf)", re.IGNORECASE)
+
+    def add_subparsers(self, **kwargs: Any) -> Any:
+        self._has_commands = True
+        return super().add_subparsers(**kwargs)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """Flags may stand between a command's files."""
-        if self._subparsers is not None or self._intermixing:
+        if self._has_commands or self._intermixing:
             return super().parse_known_args(args, namespace)
         self._intermixing = True  # some releases of argparse call back here
         try:

@@ -20,6 +20,7 @@ from ndfold.cli.terminal import note
 from ndfold.execution.saving import Contents
 from ndfold.storage import matching
 from ndfold.storage.formats import Detail, raw
+from ndfold.storage.formats.dispatch import ZARR_METADATA
 from ndfold.storage.formats.tables import stem
 from ndfold.storage.globs import natural
 from ndfold.storage.location import Location
@@ -27,8 +28,6 @@ from ndfold.storage.variables import Variable
 
 INPUT = "a .npy, .npz, safetensors, Zarr, HDF5, NetCDF, ND4J, .mtx or .tns file, a URL, or a quoted glob"
 OUTPUT = "a path or URL that ends in .npy, .zarr, .h5, .hdf5 or .safetensors"
-
-_ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 
 
 # argparse quotes the names of these in its errors.
@@ -164,7 +163,7 @@ def all_arrays(args: Namespace, paths: Sequence[str]) -> dict[str, nf.Array]:
 
 
 def _is_plain_folder(path: str) -> bool:
-    return os.path.isdir(path) and not any(os.path.exists(os.path.join(path, mark)) for mark in _ZARR_MARKS)
+    return os.path.isdir(path) and not any(os.path.exists(os.path.join(path, file)) for file in ZARR_METADATA)
 
 
 def _in_folder(args: Namespace, folder: str) -> dict[str, nf.Array]:

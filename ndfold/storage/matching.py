@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ndfold.errors import FormatError, Message, Parameter
 from ndfold.storage.comparing import same_values
 from ndfold.storage.formats import Asked, Detail, Members, dispatch
+from ndfold.storage.formats.lookup import find_array
 from ndfold.storage.formats.units import is_time, text
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored
@@ -30,7 +31,7 @@ def variable(
     files = [dispatch.members(Asked(location, name, max(detail, Detail.JOINING))) for location in locations]
     if name is not None and 0 < sum(name.strip("/") in found for found in files) < len(files):
         return _among_all(locations, name.strip("/"), axis, stack, detail)  # the files may be shards
-    parts = [dispatch.sliced(found, name, each.label) for found, each in zip(files, locations, strict=True)]
+    parts = [find_array(found, name, each.label) for found, each in zip(files, locations, strict=True)]
     if len(named := {part.description.name: part for part in parts if part.description.name}) > 1:
         first, second, *_ = named.values()
         raise ValueError(

@@ -22,8 +22,6 @@ from ndfold.storage.pieces import Cuts, regular_cuts, tile_shape
 from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
 
 _THREAD_SAFE = ("zarr", "h5py", "tensorstore")
-# Any other library reads on one thread at a time. netCDF4 needs that even of different files.
-_ONE_AT_A_TIME = threading.RLock()
 _REFERENCE_BYTES = 2**18  # an array whose pickle is longer holds its values, and not just where they are
 _CHUNK_COPIES = 20  # zarr decodes ten chunks at once, and holds each both compressed and decoded
 
@@ -41,6 +39,9 @@ def is_sliceable(data: Any) -> bool:
 
 class Sliced(Stored, Handle):
     """Nothing is read until a task needs it, so the array must stay open."""
+
+    # Libraries that are not thread-safe read one array at a time. netCDF4 needs that even of different files.
+    _read_lock = threading.RLock()
 
     def __init__(self, array: Any, owner: str = "data") -> None:
         if hasattr(array, "aszarr"):
@@ -113,7 +114,7 @@ class Sliced(Stored, Handle):
     def read(self, box: Box, out: Values) -> None:
         key = tuple(slice(r[0] + at, r[-1] + at + 1, r.step) for r, at in zip(box, self._origin, strict=True))
         try:
-            with nullcontext() if self._library in _THREAD_SAFE else _ONE_AT_A_TIME:
+            with nullcontext() if self._library in _THREAD_SAFE else self._read_lock:
                 self._check_still_there()
                 values = np.asanyarray(self._array[key or ...])
         except Exception as error:

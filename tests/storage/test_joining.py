@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 
 import ndfold as nf
 from ndfold.storage.blobs import LocalFile
-from ndfold.storage.formats import dispatch
+from ndfold.storage.formats.lookup import find_name
 
 
 @pytest.fixture(autouse=True)
@@ -110,7 +110,7 @@ def test_a_named_member_is_found_without_a_look_at_the_others():
     class Unlisted(dict):
         items = __iter__ = None
 
-    assert dispatch.chosen(Unlisted(a=None, b=None), "/b", "x.h5") == "b"
+    assert find_name(Unlisted(a=None, b=None), "/b", "x.h5") == "b"
 
 
 def test_brackets_in_names():

@@ -30,6 +30,8 @@ from ndfold.storage.protocol import Origin, Stored
 from ndfold.storage.sparse.entries import Entries
 from ndfold.storage.sparse.sources import Sparse
 
+HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
 # A member that is no numeric array is the error that asking for it raises.
 Members = dict[str, Stored | FormatError]
 Groups = dict[str, dict[str, Any]]

@@ -7,7 +7,8 @@ import re
 
 from ndfold.errors import FormatError
 from ndfold.storage.blobs import Blob, blob_at
-from ndfold.storage.formats import Asked, Groups, Members, dispatch, safetensors
+from ndfold.storage.formats import Asked, Groups, Members, safetensors
+from ndfold.storage.formats.lookup import find_name
 from ndfold.storage.location import Location
 
 MAX_INDEX = safetensors.MAX_HEADER  # it names the tensors that a header would
@@ -17,7 +18,7 @@ _LEAVES = re.compile(r"^[/~]|(^|/)\.\.(/|$)|[\\:%?#]")
 
 def members(blob: Blob, asked: Asked) -> Members:
     homes = _weight_map(blob)
-    names = list(homes) if asked.name is None else [dispatch.chosen(homes, asked.name, blob.label)]
+    names = list(homes) if asked.name is None else [find_name(homes, asked.name, blob.label)]
     needed = dict.fromkeys(homes[name] for name in names)
     shards = {home: safetensors.members(_shard(asked.location, home), asked) for home in needed}
     for name in names:

@@ -9,15 +9,15 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ndfold.errors import FormatError, Message, Parameter, SourceChangedError
+from ndfold.errors import FormatError, SourceChangedError
 from ndfold.storage.blobs import Blob, blob_at
-from ndfold.storage.formats import Asked, Groups, Members, WantedSparse
+from ndfold.storage.formats import HDF5_SIGNATURE, Asked, Groups, Members, Terms, WantedSparse
+from ndfold.storage.formats.lookup import find_array
 from ndfold.storage.journal import Destination
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored, Wanted
 from ndfold.storage.remote import pinned
 
-HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _HEAD_BYTES = 2048
 _NPY = rb"\x93NUMPY|\x93NDFLD"
 _SIGNATURES = {
@@ -44,11 +44,13 @@ _READABLE = (
     "ndfold reads .npy, .npz, safetensors, Zarr, HDF5, NetCDF, ND4J, Matrix Market and FROSTT .tns files, "
     "and raw binary given its dtype and shape."
 )
-_LISTED_NAMES = 20
-_ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
+ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 
 
-def _format(name: str) -> Any:
+def _format(name: str, writing: bool = False) -> Any:
+    """A format's module, imported only now because some need slow libraries. None imports this one."""
+    if name == "zarr":
+        name = "zarr.creating" if writing else "zarr.opening"
     return importlib.import_module(f"ndfold.storage.formats.{name}")
 
 
@@ -60,7 +62,7 @@ def _is_zarr_root(location: Location) -> bool:
     """Whether a whole store is there. Replacing a member alone would leave its group's metadata stale."""
 
     def is_node(folder: str) -> bool:
-        return any(os.path.isfile(os.path.join(folder, file)) for file in _ZARR_METADATA)
+        return any(os.path.isfile(os.path.join(folder, file)) for file in ZARR_METADATA)
 
     return location.is_local and is_node(location.path) and not is_node(os.path.dirname(location.path))
 
@@ -113,7 +115,7 @@ def _recognized(location: Location) -> tuple[str, Blob | None]:
 
 def _holds_zarr(location: Location) -> bool:
     try:
-        return bool(_format("zarr.opening").is_node(location))
+        return bool(_format("zarr").is_node(location))
     except (ConnectionError, SourceChangedError):
         raise
     except (OSError, FormatError):
@@ -122,7 +124,7 @@ def _holds_zarr(location: Location) -> bool:
 
 def _file_format(location: Location) -> tuple[str, Blob]:
     blob = blob_at(location)
-    if location.name in _ZARR_METADATA:
+    if location.name in ZARR_METADATA:
         raise FormatError(f"{location.label} is the metadata of a Zarr store. Open the folder that holds it.")
     with blob.stream() as file:
         head = file.read(_HEAD_BYTES)
@@ -147,34 +149,7 @@ def _has_user_block(blob: Blob) -> bool:
 
 
 def member(asked: Asked) -> Stored:
-    return sliced(members(asked), asked.name, asked.location.label)
-
-
-def sliced(found: Members, name: str | None, label: str) -> Stored:
-    stored = found[chosen(found, name, label)]
-    if isinstance(stored, FormatError):
-        raise stored
-    return stored
-
-
-def chosen(found: Mapping[str, object], name: str | None, label: str) -> str:
-    """The name of the member that is meant: `name`, or else that of the only array."""
-    for spelling in () if name is None else (name, name.strip("/")):
-        if spelling in found:
-            return spelling
-    usable = [each for each, member in found.items() if not isinstance(member, FormatError)] or list(found)
-    if name is None and len(usable) == 1:
-        return usable[0]
-    names = [repr(each) for each in usable[:_LISTED_NAMES]]
-    if len(usable) > len(names):
-        names.append(f"and {len(usable) - len(names):,} more")
-    listing = f" It has: {', '.join(names)}." if names else ""
-    if name is not None:
-        raise ValueError(f"{label} has no array named {name!r}.{listing}")
-    if not usable:
-        raise ValueError(f"{label} holds no arrays.")
-    needed = Parameter("name", wording="a name")
-    raise ValueError(Message(f"{label} holds {len(usable):,} arrays, so ", needed, f" is needed.{listing}"))
+    return find_array(members(asked), asked.name, asked.location.label)
 
 
 def written_as(location: Location) -> str:
@@ -193,9 +168,10 @@ def is_zarr_group(location: Location) -> bool:
 
 
 def create(
-    location: Location, arrays: Mapping[str | None, Wanted | WantedSparse], terms: Any
+    location: Location, arrays: Mapping[str | None, Wanted | WantedSparse], terms: Terms
 ) -> AbstractContextManager[dict[str | None, Stored]]:
-    made: AbstractContextManager[Any] = _format(written_as(location)).create(location, arrays, terms)
+    module = _format(written_as(location), writing=True)
+    made: AbstractContextManager[Any] = module.create(location, arrays, terms)
     return made
 
 

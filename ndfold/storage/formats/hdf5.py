@@ -15,8 +15,7 @@ import numpy as np
 
 from ndfold.errors import FormatError, Message, Parameter
 from ndfold.storage.blobs import Blob, LocalFile
-from ndfold.storage.formats import Asked, Terms, cf, check_recordable, replacing
-from ndfold.storage.formats.dispatch import HDF5_SIGNATURE
+from ndfold.storage.formats import HDF5_SIGNATURE, Asked, Terms, cf, check_recordable, replacing
 from ndfold.storage.formats.hdf5_descriptions import (
     LABELS,
     attach_dimensions,

@@ -30,8 +30,6 @@ _OPEN_BYTES = 2**23  # an open file, with that cache as it is in memory
 _SELECTION_BYTES = 2**13  # the library's record of each chunk that one read touches
 _CHUNK_COPIES = 4  # the cached one, the compressed one, and the filters' input and output
 
-_WAITING_ON_NETWORK = threading.RLock()
-
 
 @contextmanager
 def translated(label: str) -> Iterator[None]:
@@ -48,17 +46,25 @@ def translated(label: str) -> Iterator[None]:
         raise FormatError(f"{label} is damaged or truncated. HDF5 says: {str(error)[:300]}") from None
 
 
-@contextmanager
-def _calling(blob: Blob) -> Iterator[None]:
-    """h5py holds its lock while fsspec's thread fetches bytes. Were that thread to collect
-    garbage that includes an h5py object, it would wait for the lock for ever."""
-    with ExitStack() as held:
-        if not isinstance(blob, LocalFile):
-            held.enter_context(_WAITING_ON_NETWORK)
-            if gc.isenabled():
-                gc.disable()
-                held.callback(gc.enable)
-        yield
+class _NetworkGuard:
+    """Pauses the garbage collector while h5py reads a remote file.
+
+    h5py holds its lock while fsspec's thread fetches bytes. Were that thread to collect garbage
+    that includes an h5py object, it would wait for the lock for ever.
+    """
+
+    _lock = threading.RLock()  # so that no thread resumes the collector during another's call
+
+    @classmethod
+    @contextmanager
+    def around(cls, blob: Blob) -> Iterator[None]:
+        with ExitStack() as stack:
+            if not isinstance(blob, LocalFile):
+                stack.enter_context(cls._lock)
+                if gc.isenabled():
+                    gc.disable()
+                    stack.callback(gc.enable)
+            yield
 
 
 @contextmanager
@@ -77,7 +83,7 @@ def _file(blob: Blob, cached: int) -> Iterator[h5py.File]:
 @contextmanager
 def opened(blob: Blob) -> Iterator[h5py.File]:
     """For a look at a file's structure."""
-    with _calling(blob), _file(blob, 0) as file, translated(blob.label):
+    with _NetworkGuard.around(blob), _file(blob, 0) as file, translated(blob.label):
         yield file
 
 
@@ -144,7 +150,7 @@ class ThroughLibrary(Stored):
 class _OpenDataset(Handle):
     def __init__(self, array: ThroughLibrary) -> None:
         self._array = array
-        with _calling(array.blob), ExitStack() as held, translated(array.label):
+        with _NetworkGuard.around(array.blob), ExitStack() as held, translated(array.label):
             self._dataset = held.enter_context(_file(array.blob, array.chunk_bytes))[array.path]
             check_filters(self._dataset, array.label)
             self._extent = self._dataset.shape
@@ -160,5 +166,5 @@ class _OpenDataset(Handle):
             out[...] = array.fill
         if all(held):
             place: Any = (*(slice(len(r)) for r in held), ...)
-            with _calling(array.blob), translated(array.label):
+            with _NetworkGuard.around(array.blob), translated(array.label):
                 out[place] = self._dataset[tuple(map(as_slice, held))]

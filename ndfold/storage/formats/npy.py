@@ -18,7 +18,8 @@ from ndfold.ir.indexing import checked_shape
 from ndfold.storage import journal
 from ndfold.storage.blobs import Blob, LocalFile, blob_at
 from ndfold.storage.drafts import flush, hidden_beside
-from ndfold.storage.formats import Asked, Members, NotNumericError, Terms, check_recordable, dispatch
+from ndfold.storage.formats import Asked, Members, NotNumericError, Terms, check_recordable
+from ndfold.storage.formats.lookup import find_name
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored, Wanted
 from ndfold.storage.publish import existing, published, sized
@@ -136,6 +137,6 @@ def _in_place(location: Location) -> _InPlace:
 
 
 def destination(location: Location, name: str | None) -> journal.Destination:
-    dispatch.chosen({location.stem: None}, name, location.label)
+    find_name({location.stem: None}, name, location.label)
     journal.recover(found := _in_place(location))
     return found

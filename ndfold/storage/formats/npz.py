@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 import re
 import zipfile
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from ndfold.errors import FormatError
 from ndfold.storage.blobs import Blob
@@ -23,8 +22,9 @@ def members(blob: Blob, asked: Asked) -> Members:
         entries = zip_directory.entries_of(file, blob)
         named = [entry for entry in entries if _name(entry) == asked.name]
         if _is_zarr(entries) and not any(entry.filename.endswith(".npy") for entry in named):
-            arrays: Members = _zarr().zipped_members(blob, asked)
-            return arrays
+            from ndfold.storage.formats.zarr.opening import zipped_members  # only now: zarr is slow to import
+
+            return zipped_members(blob, asked)
         if not named:
             _refuse_others([entry.filename for entry in entries], blob.label)
         # Of two entries with one name, the later one holds, as it does for NumPy.
@@ -36,18 +36,15 @@ def members(blob: Blob, asked: Asked) -> Members:
 
 def groups(blob: Blob, asked: Asked) -> Groups:
     with blob.stream() as file:
-        is_zarr = _is_zarr(zip_directory.entries_of(file, blob))
-    found: Groups = _zarr().zipped_groups(blob, asked) if is_zarr else {}
-    return found
+        if not _is_zarr(zip_directory.entries_of(file, blob)):
+            return {}
+    from ndfold.storage.formats.zarr.opening import zipped_groups  # only now: zarr is slow to import
+
+    return zipped_groups(blob, asked)
 
 
 def _is_zarr(entries: list[zipfile.ZipInfo]) -> bool:
     return any(_ZARR.fullmatch(entry.filename) for entry in entries)
-
-
-def _zarr() -> Any:
-    """The zarr library is slow to import, and NumPy's archives do without it."""
-    return importlib.import_module("ndfold.storage.formats.zarr.opening")
 
 
 def _name(entry: zipfile.ZipInfo) -> str:

@@ -14,7 +14,8 @@ from ndfold.errors import FormatError
 from ndfold.ir.dtypes import BF16, BOOL, C64, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, DType
 from ndfold.ir.indexing import MAX_SIZE, Shape, checked_shape
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats import Asked, Groups, Members, Opaque, OpaqueTensor, Terms, dispatch, json_value
+from ndfold.storage.formats import Asked, Groups, Members, Opaque, OpaqueTensor, Terms, json_value
+from ndfold.storage.formats.lookup import find_name
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Description, Stored, Wanted
 from ndfold.storage.publish import already_exists, existing, published, sized
@@ -140,7 +141,7 @@ def create(
     held, metadata = _header(old) if old is not None and old.size and not terms.replace else ({}, None)
     if "" in terms.groups:
         metadata = {key: _as_text(value, label, key) for key, value in terms.groups[""].items()} or None
-    names = {key: key or (dispatch.chosen(held, None, label) if held else "data") for key in arrays}
+    names = {key: key or (find_name(held, None, label) if held else "data") for key in arrays}
     new = {names[key]: _wanted(names[key], wanted, label) for key, wanted in arrays.items()}
     if not terms.overwrite and (taken := new.keys() & held.keys()):
         raise already_exists(f"{label}[{min(taken)!r}]")

@@ -13,7 +13,7 @@ from ndfold.storage.versions import Version
 
 class S3(Dated):
     async def _call(self, method: str, **arguments: Any) -> Any:
-        """s3fs and botocore retry this until a response begins."""
+        """Make a request, which s3fs retries until a response begins. Its public `call_s3` would block."""
         return await self.filesystem._call_s3(method, **self.filesystem.req_kw, **arguments)
 
     def _address(self, path: str) -> dict[str, str]:

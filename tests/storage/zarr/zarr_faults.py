@@ -12,7 +12,8 @@ from ndfold.storage.formats.zarr.files import RemoteFiles
 
 # A fork of a fresh interpreter, which has done the slow imports once.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["ndfold", "ndfold.storage.formats.zarr", "distributed", "s3fs", "pytest"])
+FORMAT = ["ndfold.storage.formats.zarr.creating", "ndfold.storage.formats.zarr.opening"]
+CONTEXT.set_forkserver_preload(["ndfold", *FORMAT, "distributed", "s3fs", "pytest"])
 
 
 def doubled(path, name=None, options=None, chunks=2):

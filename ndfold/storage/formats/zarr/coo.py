@@ -24,7 +24,8 @@ import numpy as np
 from ndfold.errors import FormatError
 from ndfold.ir.dtypes import I64
 from ndfold.ir.indexing import Shape, sparse_shape
-from ndfold.storage.formats import Members, WantedSparse, dispatch
+from ndfold.storage.formats import Members, WantedSparse
+from ndfold.storage.formats.lookup import find_array
 from ndfold.storage.formats.zarr.arrays import Target
 from ndfold.storage.formats.zarr.coding import described
 from ndfold.storage.formats.zarr.documents import Documents, of_array, of_group
@@ -126,7 +127,7 @@ def _damaged(label: str, cause: str) -> FormatError:
 def opened(node: Node, found: Members, label: str) -> Ordered:
     """Reads the fences and the fill value. A page is checked whenever it is read."""
     shape = _shape(node, label)
-    *columns, fences, fill = (dispatch.sliced(found, name, label) for name in member_names(node, label))
+    *columns, fences, fill = (find_array(found, name, label) for name in member_names(node, label))
     values = columns[-1]
     if len(values.shape) != 1 or not values.storage_chunks:
         raise _damaged(label, f"{VALUES} has shape {values.shape}")

@@ -8,7 +8,8 @@ import os
 from ndfold.errors import FormatError, SourceChangedError
 from ndfold.storage import journal
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats import Asked, Groups, Members, NotNumericError, dispatch
+from ndfold.storage.formats import Asked, Groups, Members, NotNumericError
+from ndfold.storage.formats.lookup import find_array
 from ndfold.storage.formats.zarr import coo, publishing, snapshots, zips
 from ndfold.storage.formats.zarr.arrays import Source
 from ndfold.storage.formats.zarr.attributes import description
@@ -164,7 +165,7 @@ def _check(node: Node, label: str) -> None:
 
 
 def destination(location: Location, name: str | None) -> journal.Destination:
-    source = dispatch.member(Asked(location, name))
+    source = find_array(members(Asked(location, name)), name, location.label)
     if source.sparse:
         raise ValueError(
             f"{source.label} is a sparse array, which store cannot change in place. "

@@ -54,7 +54,9 @@ def _name(entry: zipfile.ZipInfo) -> str:
         return entry.filename.removeprefix("./")
 
 
-_directory = lru_cache(maxsize=32)(_Directory)
+@lru_cache(maxsize=32)
+def _directory(archive: Blob) -> _Directory:
+    return _Directory(archive)
 
 
 def store_in(archive: Blob, location: Location) -> ZippedFiles:
