@@ -75,10 +75,8 @@ def _parse(name: str, value: Any) -> Any:
     elif name == "backend_priority":
         pairs = dict(value).items() if isinstance(value, Mapping | tuple) else [(None, None)]
         valid = all(isinstance(key, str) and type(priority) is int for key, priority in pairs)
-        parsed, wanted = (
-            tuple(pairs) if valid else None,
-            "a dict of names and integers, such as {'llvm': 200}",
-        )
+        parsed = tuple(pairs) if valid else None
+        wanted = "a dict of names and integers, such as {'llvm': 200}"
     elif name.endswith("memory_limit"):
         parsed, wanted = _size(value), "a size such as '256MiB'"
     else:

@@ -47,15 +47,15 @@ def chosen(
 
 
 def _kind_of(array: Variable) -> str | None:
-    said = array.description
-    if said.is_coordinate or is_time(said.attrs):
+    description = array.description
+    if description.is_coordinate or is_time(description.attrs):
         return None
     is_packed = any(key in part.description.attrs for part in array.parts for key in cf.PACKING)
-    return "f" if is_packed and said.convention else _kind(array.stored.dtype)
+    return "f" if is_packed and description.convention else _kind(array.stored.dtype)
 
 
 def _labels(arrays: Mapping[str, Variable]) -> set[str]:
-    """Those that other arrays name as their coordinates or their bounds."""
+    """The names of the arrays that others give as their coordinates or bounds."""
     return {
         posixpath.join(posixpath.dirname(name), each)
         for name, array in arrays.items()
@@ -65,7 +65,7 @@ def _labels(arrays: Mapping[str, Variable]) -> set[str]:
 
 
 def _is_quantised(arrays: Mapping[str, Variable], names: set[str]) -> bool:
-    """8-bit floats stand beside other floats, or a layer has a matrix of integers and scales for it."""
+    """Whether 8-bit floats stand beside other floats, or a layer has an integer matrix and scales for it."""
     cast = {arrays[name].stored.dtype for name in names}
     stored = {name: each.stored for name, each in arrays.items() if not each.description.dimensions}
     matrices = [name for name, each in stored.items() if each.dtype.kind in "iu" and len(each.shape) > 1]

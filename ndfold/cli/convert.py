@@ -98,8 +98,8 @@ def _members(args: Namespace, kind: str) -> tuple[dict[str, Variable], dict[str,
         elif not isinstance(member, FormatError):  # the files disagree, which leaving it out would only hide
             raise member
         elif args.replace or not _in_place(args):  # in place, it stays as it is
-            advice = f" To copy the other members without it, pass --exclude {name}." * (len(found) > 1)
-            raise ValueError(in_flags(member) + advice)
+            advice = f" To copy the other members without it, pass --exclude {name}."
+            raise ValueError(in_flags(member) + advice if len(found) > 1 else in_flags(member))
     if not arrays and not opaque:
         raise ValueError(f"{files.label(args.inputs)} holds no arrays to copy.")
     return arrays, opaque
@@ -110,7 +110,7 @@ def _in_place(args: Namespace) -> bool:
 
 
 def _groups(args: Namespace, kind: str) -> Groups:
-    """The input's, with the attributes that its files agree on. One array takes only metadata along."""
+    """The input's groups, with the attributes that its files agree on. A lone array takes only metadata."""
     if args.raw is not None or kind == "npy" or (args.name is not None and kind != "safetensors"):
         return {}
     first, *others = map(dispatch.groups, files.places(args, args.inputs))
@@ -127,9 +127,10 @@ def _names(args: Namespace, kind: str, names: list[str], groups: Groups) -> dict
     if len(names) > 1:
         if kind == "npy" or args.out_name is not None:
             holder = "a .npy file holds" if kind == "npy" else "--out-name names"
+            more = ", and more" if len(names) > 20 else ""
             raise ValueError(
                 f"{files.label(args.inputs)} holds {len(names):,} arrays and {holder} one, so --name is "
-                f"needed. It has: {', '.join(map(repr, names[:20]))}{', and more' * (len(names) > 20)}."
+                f"needed. It has: {', '.join(map(repr, names[:20]))}{more}."
             )
         return {name: name for name in names}
     [name] = names
@@ -145,26 +146,29 @@ def _copy(
 
     They stay as stored where the output can say what they mean, and are otherwise decoded.
     """
-    said, stored = array.description, array.stored.dtype
+    description, stored = array.description, array.stored.dtype
     is_alike = len(array.parts) == 1 or array.is_uniform
     stays = dtype is None or dtype == stored
     if stays and kind in _WITH_ATTRIBUTES and is_alike:
-        return _values(array, name, False), said
-    keeps_marks = (
-        dtype is not None and kind in _WITH_ATTRIBUTES and is_alike and _marks_fit(said, stored, dtype)
+        return _values(array, name, False), description
+    keeps_sentinels = (
+        dtype is not None
+        and kind in _WITH_ATTRIBUTES
+        and is_alike
+        and _sentinels_fit(description, stored, dtype)
     )
-    values = _values(array, name, decode and not keeps_marks)
+    values = _values(array, name, decode and not keeps_sentinels)
     if dtype is not None:
         values = expression(casting.checked(nf.Array(values), dtype, name))
-    attrs = replacing.after_cast(said.attrs, stored if keeps_marks else None, values.dtype)
-    return values, said._replace(attrs=attrs, convention=said.convention and "cf")
+    attrs = replacing.after_cast(description.attrs, stored if keeps_sentinels else None, values.dtype)
+    return values, description._replace(attrs=attrs, convention=description.convention and "cf")
 
 
-def _marks_fit(said: Description, stored: np.dtype[Any], dtype: np.dtype[Any]) -> bool:
+def _sentinels_fit(description: Description, stored: np.dtype[Any], dtype: np.dtype[Any]) -> bool:
     """Whether integers can be cast to other integers as they are stored, and mean the same."""
-    kept = replacing.after_cast(said.attrs, stored, dtype)
-    are_integers = stored.kind in "iu" and dtype.kind in "iu" and cf.implied_fill(said, stored) is None
-    return are_integers and all(key in kept for key in said.attrs.keys() & set(cf.DECODING))
+    kept = replacing.after_cast(description.attrs, stored, dtype)
+    are_integers = stored.kind in "iu" and dtype.kind in "iu" and cf.implied_fill(description, stored) is None
+    return are_integers and all(key in kept for key in description.attrs.keys() & set(cf.DECODING))
 
 
 def _values(array: Variable, name: str, decode: bool) -> Expr:

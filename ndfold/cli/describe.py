@@ -10,8 +10,8 @@ from pathlib import Path
 import ndfold as nf
 from ndfold.cli import files, report
 from ndfold.cli.arguments import Parser, add_settings, axes, check_axes, fractions
-from ndfold.cli.distributions import Asked
-from ndfold.cli.figures import Described, Row, described, listed
+from ndfold.cli.distributions import DistributionOptions
+from ndfold.cli.figures import Row, TensorSummary, described, listed
 from ndfold.cli.formatting import cell, percentile, shape_text, strict_json
 from ndfold.cli.terminal import note, shortened, sparkline, table
 from ndfold.ir.indexing import volume
@@ -63,22 +63,22 @@ def run(args: Namespace) -> None:
     page = None if args.html is None else Location.of(args.html, dict(args.storage_option))
     if page is not None and page.suffix not in (".html", ".htm"):
         raise ValueError(f"--html names the page to write, which must end in .html, unlike {page.label}.")
-    tensors = (files.all_tensors if args.name is None else files.chosen_arrays)(args, args.inputs)
+    tensors = files.chosen_arrays(args, args.inputs)
     if args.axis is not None:
         tensors = _having_axes(tensors, args.axis, _MAX_PAGE_SLICES if page else _MAX_SLICES)
     if page is None:
-        asked = Asked(args.quantiles, _BINS * args.histogram)
+        options = DistributionOptions(args.quantiles, _BINS if args.histogram else 0)
     else:
-        asked = Asked(args.quantiles or _QUANTILES, _PAGE_BINS, outliers=True)
+        options = DistributionOptions(args.quantiles or _QUANTILES, _PAGE_BINS, outliers=True)
     with nullcontext() if page is None else published(page, args.overwrite) as draft:
-        found = described(tensors, args.axis, asked)
+        found = described(tensors, args.axis, options)
         if draft is not None:
             Path(draft).write_text(report.page(files.label(args.inputs), _rows(found)), encoding="utf-8")
     print(_as_json(found) if args.json else _as_table(_rows(found), args.quantiles, args.histogram))
 
 
 def _having_axes(tensors: dict[str, nf.Array], chosen: list[int], limit: int) -> dict[str, nf.Array]:
-    """A checkpoint's matrices have an axis that its biases lack."""
+    """The tensors that have the chosen axes. A checkpoint's matrices have an axis that its biases lack."""
     kept, refused = {}, []
     for name, x in tensors.items():
         try:
@@ -99,11 +99,11 @@ def _having_axes(tensors: dict[str, nf.Array], chosen: list[int], limit: int) ->
     return kept
 
 
-def _rows(found: dict[str, Described]) -> list[Row]:
+def _rows(found: dict[str, TensorSummary]) -> list[Row]:
     return [row for name, each in found.items() for row in each.rows(name)]
 
 
-def _as_json(found: dict[str, Described]) -> str:
+def _as_json(found: dict[str, TensorSummary]) -> str:
     return strict_json(
         {
             name: {"shape": each.x.shape, "dtype": each.x.dtype.name, **listed(each.figures)}
@@ -113,8 +113,10 @@ def _as_json(found: dict[str, Described]) -> str:
 
 
 def _as_table(rows: list[Row], quantiles: tuple[float, ...], histogram: bool) -> str:
-    columns = _SPARSE_COLUMNS * any("nnz" in row.figures for row in rows) + _COLUMNS
-    lines = [["name", "shape", "dtype", *columns, *map(percentile, quantiles), *["histogram"] * histogram]]
+    columns = _SPARSE_COLUMNS + _COLUMNS if any("nnz" in row.figures for row in rows) else _COLUMNS
+    lines = [["name", "shape", "dtype", *columns, *map(percentile, quantiles)]]
+    if histogram:
+        lines[0].append("histogram")
     for name, shape, dtype, figures in rows:
         values = [figures.get(column, math.nan) for column in columns]
         values += [figures.get("quantiles", {}).get(str(q), math.nan) for q in quantiles]

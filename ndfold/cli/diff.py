@@ -9,7 +9,7 @@ from typing import Any
 import ndfold as nf
 from ndfold.cli import files
 from ndfold.cli.arguments import Parser, add_settings
-from ndfold.cli.differences import Difference, Tensor, sizes
+from ndfold.cli.differences import Difference, Operand, sizes
 from ndfold.cli.formatting import cell, counted, shape_text, strict_json
 from ndfold.cli.terminal import note, shortened, table
 from ndfold.ir.operations import source
@@ -18,9 +18,9 @@ from ndfold.storage.formats import Detail, Opaque, OpaqueTensor
 from ndfold.storage.matching import Variables
 from ndfold.storage.variables import Variable
 
-Member = Variable | ValueError | None  # an array, the reason why it is none, or absent
-Pair = tuple[Member, Member]
-Record = dict[str, Any]
+Side = Variable | ValueError | None  # an array, the reason why it is none, or absent
+Pair = tuple[Side, Side]
+Comparison = dict[str, Any]
 
 _AGREED = ("equal", "close")
 _FIGURES = ("outside", "nonfinite", "max_diff", "rel_norm2", "cosine")
@@ -57,7 +57,7 @@ def run(args: Namespace) -> int:
     verdicts = {name: _verdict(*pair) for name, pair in pairs.items()}
     compared = {name: pair for name, pair in pairs.items() if verdicts[name] is None}
     tensors = {
-        name: Difference(Tensor.of(a, name, args.decode), Tensor.of(b, name, args.decode))
+        name: Difference(Operand.of(a, name, args.decode), Operand.of(b, name, args.decode))
         for name, (a, b) in compared.items()
         if isinstance(a, Variable) and isinstance(b, Variable)
     }
@@ -121,11 +121,11 @@ def _arrays(found: Variables) -> list[str]:
     return [name for name, member in found.items() if isinstance(member, Variable) or _opaque(member)]
 
 
-def _opaque(member: Member) -> Opaque | None:
+def _opaque(member: Side) -> Opaque | None:
     return member.tensor if isinstance(member, OpaqueTensor) else None
 
 
-def _verdict(a: Member, b: Member) -> str | None:
+def _verdict(a: Side, b: Side) -> str | None:
     """The status of a pair whose values are not compared, or None for one whose values are."""
     if a is None or b is None:
         return "only in A" if b is None else "only in B"
@@ -136,21 +136,18 @@ def _verdict(a: Member, b: Member) -> str | None:
         return found and f"{found[0]} differ"
     ours, theirs = _opaque(a), _opaque(b)
     if ours is not None and theirs is not None and ours.code == theirs.code:
-        return (
-            None
-            if (ours.shape, ours.content.shape) == (theirs.shape, theirs.content.shape)
-            else "shapes differ"
-        )
+        is_alike = (ours.shape, ours.content.shape) == (theirs.shape, theirs.content.shape)
+        return None if is_alike else "shapes differ"
     note(f"not compared: {b if isinstance(a, Variable) else a}")
     return "not compared"
 
 
-def _differing_bytes(*pair: Member) -> nf.Array:
+def _differing_bytes(*pair: Side) -> nf.Array:
     ours, theirs = (nf.Array(source(tensor.content)) for each in pair if (tensor := _opaque(each)))
     return (ours != theirs).any()
 
 
-def _side(member: Member, decode: bool) -> Record | None:
+def _side(member: Side, decode: bool) -> Comparison | None:
     if isinstance(member, Variable):
         return {"shape": member.stored.shape, "dtype": member.values(decode).dtype.name}
     if (tensor := _opaque(member)) is not None:
@@ -158,7 +155,7 @@ def _side(member: Member, decode: bool) -> Record | None:
     return None if member is None else {"shape": None, "dtype": None}
 
 
-def _figures(found: dict[str, Any]) -> Record:
+def _figures(found: dict[str, Any]) -> Comparison:
     outside, nonfinite, largest = (found[key].item() for key in ("outside", "nonfinite", "max_diff"))
     gap, size_a, size_b = sizes(found["norms"])
     shares = [c * (p / size_a) * (q / size_b) for p, q, c in found["norms"][1] if p and q]
@@ -176,12 +173,12 @@ def _both(*texts: str) -> str:
     return " / ".join(dict.fromkeys(texts))
 
 
-def _as_table(records: dict[str, Record]) -> str:
+def _as_table(records: dict[str, Comparison]) -> str:
     lines = [["name", "status", "shape", "dtype", *_FIGURES]]
     for name, record in records.items():
         sides = [record[side] for side in "ab" if record[side] and record[side]["dtype"]]
         shape, dtype = _both(*(shape_text(s["shape"]) for s in sides)), _both(*(s["dtype"] for s in sides))
-        # A cosine's news is in how far it falls short of 1.
+        # A cosine gets more digits, since what matters is how far it falls short of 1.
         figures = [cell(record[key], 10 if key == "cosine" else 5) for key in _FIGURES]
         lines.append([shortened(name), record["status"], shape, dtype, *figures])
     differing = sum(record["status"] not in _AGREED for record in records.values())

@@ -12,13 +12,13 @@ from ndfold.ir.dtypes import is_exact
 from ndfold.storage.variables import Variable
 
 
-class Tensor(NamedTuple):
+class Operand(NamedTuple):
     values: nf.Array  # as `nf.open` gives them, with NaN where they are missing
     stored: nf.Array  # the numbers that those were made from, which decoding may have rounded
     packing: tuple[Any, Any] = None, None  # the scale and the offset that lead from the one to the other
 
     @classmethod
-    def of(cls, array: Variable, name: str, decode: bool) -> Tensor:
+    def of(cls, array: Variable, name: str, decode: bool) -> Operand:
         found = array.decoding if decode else None
         message = f"{name!r} has integers that joining its files would round. Compare them one by one."
         exact = nf.Array(array.exact_values(decode and found is None, message))
@@ -33,7 +33,7 @@ class Tensor(NamedTuple):
 
 
 class Difference:
-    def __init__(self, a: Tensor, b: Tensor) -> None:
+    def __init__(self, a: Operand, b: Operand) -> None:
         self._x, self._y = _wide(a.values), _wide(b.values)
         self._finite = nf.isfinite(self._x) & nf.isfinite(self._y)
         scale = a.packing[0]
@@ -51,7 +51,7 @@ class Difference:
         }
 
     def norms(self, scale: float = 1) -> dict[str, Any]:
-        """Of the difference, and of each side with their cosine. Complex values have two such parts."""
+        """The norm of the difference, and both sides' norms and cosine for each real or imaginary part."""
         x, y = self._x, self._y
         gap, x, y = (self._gap, x, y) if scale == 1 else (x * scale - y * scale, x * scale, y * scale)
         gap, x, y = (nf.where(self._finite, each, 0) for each in (gap, x, y))

@@ -26,48 +26,50 @@ Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Asked:
+class DistributionOptions:
     quantiles: tuple[float, ...] = ()
     bins: int = 0
     outliers: bool = False
 
     @property
     def fractions(self) -> list[float]:
-        return sorted({*self.quantiles, *(0.25, 0.75) * self.outliers})
+        return sorted({*self.quantiles, 0.25, 0.75} if self.outliers else set(self.quantiles))
 
 
 def distributions(
-    tensors: dict[str, nf.Array], axes: dict[str, Axes], asked: Asked
+    tensors: dict[str, nf.Array], axes: dict[str, Axes], options: DistributionOptions
 ) -> dict[str, Distribution]:
-    """For each tensor that can have what is asked. Says on stderr why any other cannot."""
+    """The distribution of each tensor that can have one. Says on stderr why any other cannot."""
     found: dict[str, Distribution] = {}
-    for name, x in tensors.items() if asked != Asked() else ():
+    if options == DistributionOptions():
+        return found
+    for name, x in tensors.items():
         left_out = f"left out: the distribution of {shortened(name)}, since"
         if x.is_sparse and len(axes[name]) == x.ndim:
             try:
-                found[name] = SparseDistribution(x, axes[name], asked)
+                found[name] = SparseDistribution(x, axes[name], options)
             except nf.MemoryLimitError:
                 note(f"{left_out} its stored values do not fit in --memory-limit.")
         elif x.is_sparse and x.size > MAX_DENSIFIED:
             note(f"{left_out} with --axis that takes a visit to all {x.size:,} elements of a sparse array.")
         else:
-            found[name] = Distribution(x.todense() if x.is_sparse else x, axes[name], asked)
+            found[name] = Distribution(x.todense() if x.is_sparse else x, axes[name], options)
     return found
 
 
 class Distribution:
-    """It is found in two steps, each of which gives what is to be computed for the next."""
+    """A tensor's distribution, found in two steps. Each step gives the lazy arrays to compute next."""
 
-    def __init__(self, x: nf.Array, axes: Axes, asked: Asked) -> None:
+    def __init__(self, x: nf.Array, axes: Axes, options: DistributionOptions) -> None:
         self.complex = x.dtype.kind == "c"
         self.x = abs(x.astype(np.complex128)) if self.complex else x
-        self.axes, self.asked = tuple(sorted(axes)), asked
+        self.axes, self.options = tuple(sorted(axes)), options
         self.finite = None if is_exact(x.dtype) else nf.isfinite(self.x)
 
     def first(self) -> dict[str, Any]:
         lazy = {}
-        if self.asked.fractions:
-            lazy["quantiles"] = nf.quantile(self.x, self.asked.fractions, self.axes, where=self.finite)
+        if self.options.fractions:
+            lazy["quantiles"] = nf.quantile(self.x, self.options.fractions, self.axes, where=self.finite)
         if self.complex and volume(self.x.shape, self.axes):
             lazy["min"] = nf.min(self.x, self.axes, where=self.finite)
             lazy["max"] = nf.max(self.x, self.axes, where=self.finite)
@@ -77,11 +79,11 @@ class Distribution:
         """`known` is the tensor's statistics, and the results of the first step."""
         low, high = (np.asarray(known[key]).astype(np.float64) for key in ("min", "max"))
         lazy: dict[str, Any] = {}
-        if self.asked.bins:
-            edges = _edges(low, high, self.asked.bins)
+        if self.options.bins:
+            edges = _edges(low, high, self.options.bins)
             lazy["histogram"] = {"counts": self._counts(edges), "edges": edges}
-        if self.asked.outliers:
-            quartiles = (known["quantiles"][self.asked.fractions.index(q)] for q in (0.25, 0.75))
+        if self.options.outliers:
+            quartiles = (known["quantiles"][self.options.fractions.index(q)] for q in (0.25, 0.75))
             below, above = _fences(*quartiles)
             some = ((low < below) | (high > above)).any()
             count = self._beyond(below, above) if some else np.zeros(low.shape, np.int64)
@@ -89,14 +91,16 @@ class Distribution:
         return lazy
 
     def figures(self, known: dict[str, Any]) -> dict[str, Any]:
-        """What was asked for, from the results of both steps."""
-        quantiles = {str(q): known["quantiles"][self.asked.fractions.index(q)] for q in self.asked.quantiles}
+        """The figures that were wanted, from the results of both steps."""
+        quantiles = {
+            str(q): known["quantiles"][self.options.fractions.index(q)] for q in self.options.quantiles
+        }
         others = {key: known[key] for key in ("histogram", "outliers") if key in known}
         return ({"quantiles": quantiles} if quantiles else {}) | others
 
     def _counts(self, edges: Floats) -> Any:
         if edges.ndim == 1:
-            return np.zeros(self.asked.bins, int) if np.isnan(edges[0]) else nf.histogram(self.x, edges)[0]
+            return np.zeros(self.options.bins, int) if np.isnan(edges[0]) else nf.histogram(self.x, edges)[0]
         # Each slice has edges of its own, so count its values from each edge up, and subtract.
         x, edges = self.x[..., None], np.expand_dims(edges, self.axes)
         lefts = np.concatenate([edges[..., :-1], edges[..., -1:] + np.inf], -1)
@@ -109,10 +113,10 @@ class Distribution:
 
 
 class SparseDistribution(Distribution):
-    """From the stored values, in memory, and the number of the others, which may pass 2**63."""
+    """A distribution from the stored values, in memory, and the count of the rest, which may pass 2**63."""
 
-    def __init__(self, x: nf.Array, axes: Axes, asked: Asked) -> None:
-        super().__init__(x, axes, asked)
+    def __init__(self, x: nf.Array, axes: Axes, options: DistributionOptions) -> None:
+        super().__init__(x, axes, options)
         found = sparse_entries(expression(self.x))
         assert found is not None
         stored, self.fill = gathered(*found).values.astype(np.float64), float(found[0].fill)
@@ -121,7 +125,7 @@ class SparseDistribution(Distribution):
         self.stored.sort()
 
     def first(self) -> dict[str, Any]:
-        known: dict[str, Any] = {"quantiles": np.array([self._quantile(q) for q in self.asked.fractions])}
+        known: dict[str, Any] = {"quantiles": np.array([self._quantile(q) for q in self.options.fractions])}
         return known | {"min": self._quantile(0), "max": self._quantile(1)}
 
     def _quantile(self, q: float) -> float:
@@ -140,13 +144,13 @@ class SparseDistribution(Distribution):
 
     def _counts(self, edges: Floats) -> Any:
         if np.isnan(edges[0]):
-            return np.zeros(self.asked.bins, int)
+            return np.zeros(self.options.bins, int)
         stored, fill = (np.histogram(each, edges)[0].astype(object) for each in (self.stored, [self.fill]))
         return stored + fill * self.implicit
 
     def _beyond(self, below: Floats, above: Floats) -> Any:
-        fill_is = bool(self.fill < below or self.fill > above)
-        return int(np.count_nonzero((self.stored < below) | (self.stored > above))) + fill_is * self.implicit
+        count = int(np.count_nonzero((self.stored < below) | (self.stored > above)))
+        return count + self.implicit if self.fill < below or self.fill > above else count
 
 
 def _edges(low: Floats, high: Floats, bins: int) -> Floats:
@@ -161,7 +165,7 @@ def _edges(low: Floats, high: Floats, bins: int) -> Floats:
 
 
 def _fences(lower: Floats, upper: Floats) -> tuple[Floats, Floats]:
-    """Equal quartiles, as a mask or a sparse array has, give no scale to judge by, and so NaN."""
+    """The limits beyond which a value is an outlier, or NaN if equal quartiles give no scale to judge by."""
     with np.errstate(over="ignore"):
         reach = np.where(upper > lower, FENCE * (upper - lower), np.nan)
         return np.asarray(lower - reach), np.asarray(upper + reach)

@@ -13,7 +13,7 @@ import numpy as np
 import ndfold as nf
 from ndfold.array import expression
 from ndfold.array.summaries import statistics
-from ndfold.cli.distributions import Asked, distributions
+from ndfold.cli.distributions import DistributionOptions, distributions
 from ndfold.ir.indexing import MAX_RANK, MAX_SIZE, Axes, Shape, volume
 from ndfold.ir.operations import source
 from ndfold.ir.ops import Op
@@ -32,7 +32,7 @@ class Row(NamedTuple):
 
 
 @dataclass
-class Described:
+class TensorSummary:
     """Each of the `figures` has a value for each slice along `axes`."""
 
     x: nf.Array
@@ -51,7 +51,7 @@ class Described:
 
 
 def listed(figures: Figures, index: tuple[int, ...] = ()) -> Figures:
-    """Python's numbers and lists, for one slice or else for all."""
+    """The figures as Python's numbers and lists, for the slice at `index` or else for all slices."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, dict):
@@ -61,7 +61,9 @@ def listed(figures: Figures, index: tuple[int, ...] = ()) -> Figures:
     return {key: plain(value) for key, value in figures.items()}
 
 
-def described(tensors: dict[str, nf.Array], axis: Sequence[int] | None, asked: Asked) -> dict[str, Described]:
+def described(
+    tensors: dict[str, nf.Array], axis: Sequence[int] | None, options: DistributionOptions
+) -> dict[str, TensorSummary]:
     """One computation finds the moments and the quantiles. Histograms need those, and take a second."""
     axes = {
         name: frozenset(range(x.ndim) if axis is None else (each % x.ndim for each in axis))
@@ -69,7 +71,7 @@ def described(tensors: dict[str, nf.Array], axis: Sequence[int] | None, asked: A
     }
     groups = _alike(tensors) if axis is None else [[name] for name in tensors]
     lazy = [_statistics([tensors[name] for name in group], axes[group[0]]) for group in groups]
-    spreads = distributions(tensors, axes, asked)
+    spreads = distributions(tensors, axes, options)
     computed, first = nf.compute(lazy, {name: spread.first() for name, spread in spreads.items()})
 
     found: dict[str, Figures] = {}
@@ -82,11 +84,11 @@ def described(tensors: dict[str, nf.Array], axis: Sequence[int] | None, asked: A
     )
     for name, spread in spreads.items():
         found[name] |= spread.figures(first[name] | second[name])
-    return {name: Described(x, axes[name], found[name]) for name, x in tensors.items()}
+    return {name: TensorSummary(x, axes[name], found[name]) for name, x in tensors.items()}
 
 
 def _alike(tensors: dict[str, nf.Array]) -> list[list[str]]:
-    """Those that can be stacked. A checkpoint repeats a few shapes, and each is then planned once."""
+    """Groups of tensors that can be stacked. A checkpoint repeats a few shapes, so each is planned once."""
     groups = defaultdict(list)
     for name, x in tensors.items():
         expr = expression(x)

@@ -97,13 +97,14 @@ def add_exclude(parser: Parser) -> None:
 
 
 def matched(names: Iterable[str], pattern: str) -> list[str]:
-    """A group's name stands for all that is in it."""
+    """The names that match a pattern. A group's name matches everything in the group."""
     return [name for name in names if f"{name}/".startswith(f"{pattern}/") or fnmatchcase(name, pattern)]
 
 
 def label(paths: Sequence[str]) -> str:
     """What a message calls the input, with no credentials."""
-    return Location.of(paths[0]).label + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
+    first = Location.of(paths[0]).label
+    return first if len(paths) == 1 else f"{first} and {len(paths) - 1:,} more"
 
 
 def places(args: Namespace, paths: Sequence[str]) -> list[Location]:
@@ -139,21 +140,11 @@ def members(args: Namespace, paths: Sequence[str]) -> tuple[dict[str, nf.Array],
 
 
 def chosen_arrays(args: Namespace, paths: Sequence[str]) -> dict[str, nf.Array]:
-    """The array that --name asks for, or else all. Says on stderr what is left out."""
+    """The array that --name asks for, or else all those of a file or a folder. Notes what is left out."""
     if args.name is not None:
         return {args.name: one_array(args, paths, args.name)}
-    return all_arrays(args, paths)
-
-
-def all_tensors(args: Namespace, paths: Sequence[str]) -> dict[str, nf.Array]:
-    """Every array of a file, or of the files in a folder. Says on stderr what is left out."""
     if len(paths) == 1 and _is_plain_folder(paths[0]):
         return _in_folder(args, paths[0])
-    return all_arrays(args, paths)
-
-
-def all_arrays(args: Namespace, paths: Sequence[str]) -> dict[str, nf.Array]:
-    """Every array of a file. Says on stderr what is left out."""
     arrays, refused = members(args, paths)
     if not arrays:
         raise refused[0] if refused else ValueError(f"{label(paths)} holds no arrays.")
@@ -204,7 +195,7 @@ def save(args: Namespace, x: nf.Array, name: str | None) -> None:
 
 
 def write(args: Namespace, contents: Contents, replace: bool) -> None:
-    """Of several arrays, --chunks applies to those with as many axes. One length is for every axis."""
+    """Save the output. --chunks applies to the arrays with as many axes, and one length to every axis."""
     chunks: Any = args.chunks[0] if args.chunks and len(args.chunks) == 1 else args.chunks
     if isinstance(chunks, tuple) and len(contents.arrays) > 1:
         chunks = {each: chunks for each, x in contents.arrays.items() if len(x.shape) == len(chunks)}

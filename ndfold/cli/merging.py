@@ -14,7 +14,7 @@ from ndfold.errors import FormatError
 from ndfold.execution.saving import Contents
 from ndfold.ir.indexing import Shape
 from ndfold.storage.comparing import same_values
-from ndfold.storage.formats import Asked, Detail, Groups, Members, dispatch
+from ndfold.storage.formats import Detail, Groups, Members, OpenRequest, dispatch
 from ndfold.storage.formats.units import text
 from ndfold.storage.location import Location
 from ndfold.storage.matching import arrays_in
@@ -29,43 +29,45 @@ def fitted(args: Namespace, kind: str, contents: Contents) -> tuple[Contents, bo
         if kind == "zarr" and re.search(r"\.zarr/[^/]", target.label, re.IGNORECASE):  # as in run.zarr/t
             group = Location.of(posixpath.dirname(args.output.rstrip("/")), target.options)
             named = Contents({target.name: contents.arrays[None]}, {target.name: contents.descriptions[None]})
-            _check(args, named, arrays_in(_members_of(group)), group.label)
+            _check_compatible(args, named, arrays_in(_members_of(group)), group.label)
         return contents, False
     stored = arrays_in(old := _members_of(target))
     # HDF5 ties datasets to their coordinates, which can therefore be replaced only with the whole file.
     tied = [name for name, each in stored.items() if kind == "hdf5" and each.description.dimensions]
     if not old or (old.keys() <= contents.arrays.keys() and args.name is None):
         return contents, bool(args.overwrite and tied and contents.groups)
-    arrays, own = dict(contents.arrays), _check(args, contents, stored, target.label)
+    arrays, own = dict(contents.arrays), _check_compatible(args, contents, stored, target.label)
     for name in own.keys() & stored.keys() & arrays.keys():
         # A coordinate that is already there need not be replaced.
         can_stay = stored[name].description.is_coordinate and (name in tied or not args.overwrite)
         is_same = getattr(arrays[name], "dtype", None) == stored[name].dtype
         if can_stay and is_same and len(arrays) > 1 and same_values(own[name], stored[name]):
             del arrays[name]
-    groups = _merged(target, contents.groups, args.overwrite and args.name is None)
+    groups = _merged_attributes(target, contents.groups, args.overwrite and args.name is None)
     return contents._replace(arrays=arrays, groups=groups), False
 
 
 def _members_of(target: Location) -> Members:
-    """A target that cannot be read has none here. The save then says what is in its way."""
+    """The target's members, or none if it cannot be read. The save then reports what is in its way."""
     with suppress(FileNotFoundError, NotADirectoryError, FormatError):
-        return dispatch.members(Asked(target, detail=Detail.JOINING))
+        return dispatch.members(OpenRequest(target, detail=Detail.JOINING))
     return {}
 
 
-def _check(
+def _check_compatible(
     args: Namespace, contents: Contents, stored: Mapping[str, Stored], label: str
 ) -> dict[str, Stored]:
-    """Check that new arrays suit the `stored` ones. If that took a look at the source's, give those."""
+    """Check that new arrays suit the `stored` ones. Returns the source's arrays, if it had to open them."""
     if not any(each.description.dimensions is not None for each in stored.values()):
         return {}
     members = files.variables(args, args.inputs, Detail.JOINING).items()
     own = {name: each.stored for name, each in members if isinstance(each, Variable)}
-    written = {name: said for name, said in contents.descriptions.items() if name is not None}
+    written = {name: description for name, description in contents.descriptions.items() if name is not None}
     _check_coordinates(stored, written, own, label)
     _check_lengths(
-        stored, {name: (said, contents.arrays[name].shape) for name, said in written.items()}, label
+        stored,
+        {name: (description, contents.arrays[name].shape) for name, description in written.items()},
+        label,
     )
     return own
 
@@ -83,7 +85,7 @@ def _check_coordinates(
     """
     staying = {name: each.description for name, each in arrays.items() if name not in written}
     for name, coordinate in arrays.items():
-        ours, theirs = _along(name, written), name if name in staying else _along(name, staying)
+        ours, theirs = _array_along(name, written), name if name in staying else _array_along(name, staying)
         own = coordinates.get(name) or coordinates.get(posixpath.basename(name))
         if ours is None or theirs is None or own is None:
             continue
@@ -94,11 +96,11 @@ def _check_coordinates(
             )
 
 
-def _along(coordinate: str, arrays: Mapping[str, Description]) -> str | None:
+def _array_along(coordinate: str, arrays: Mapping[str, Description]) -> str | None:
     """An array that the coordinate labels: one in its group or below, that names it or has its dimension."""
     group, slash, own = coordinate.rpartition("/")
-    for name, said in arrays.items():
-        labels = (*(said.dimensions or ()), *text(said.attrs.get("coordinates", "")).split())
+    for name, description in arrays.items():
+        labels = (*(description.dimensions or ()), *text(description.attrs.get("coordinates", "")).split())
         if name.startswith(group + slash) and own in labels:
             return name
     return None
@@ -114,8 +116,8 @@ def _check_lengths(
         if name not in written
         for dimension, length in zip(each.description.dimensions or (), each.shape, strict=False)
     }
-    for name, (said, shape) in written.items():
-        for dimension, length in zip(said.dimensions or (), shape, strict=False):
+    for name, (description, shape) in written.items():
+        for dimension, length in zip(description.dimensions or (), shape, strict=False):
             if dimension and (old := lengths.get((posixpath.dirname(name), dimension), length)) != length:
                 raise ValueError(
                     f"{label} has the dimension {dimension!r} with length {old:,}, and {name!r} has it with "
@@ -123,7 +125,7 @@ def _check_lengths(
                 )
 
 
-def _merged(target: Location, groups: Mapping[str, dict[str, Any]], overwrite: bool) -> Groups:
+def _merged_attributes(target: Location, groups: Mapping[str, dict[str, Any]], overwrite: bool) -> Groups:
     """The attributes of groups that keep some old members. With `overwrite`, the source's come first."""
     old = dispatch.groups(target) if groups else {}
     return {

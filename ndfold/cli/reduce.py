@@ -16,7 +16,7 @@ from ndfold.api.reductions import REDUCTIONS
 from ndfold.array import Axis
 from ndfold.cli import files
 from ndfold.cli.arguments import Parser, add_settings, axes, check_axes, fractions, number
-from ndfold.cli.messages import in_flags, worded_as
+from ndfold.cli.messages import Wording, in_flags, worded_as
 from ndfold.errors import Remedy
 from ndfold.ir.dtypes import F16, NARROW
 from ndfold.reductions.conditions import CONDITIONS
@@ -25,6 +25,10 @@ from ndfold.storage.formats.dispatch import written_as
 from ndfold.storage.location import Location
 
 _BY_ORDER = ("median", "quantile", "top_k")
+_SAVING: Wording = {
+    Remedy.SAVE_RESULT: "Write it to a file with -o instead.",
+    Remedy.SAVE_SPARSE_RESULT: "Write them to a .zarr file with -o instead.",
+}
 _SECOND_INPUTS = {
     "y": "the second input, broadcast with the first",
     "labels": "the right class of each slice, as integers",
@@ -41,7 +45,8 @@ def _quantile(
 
 def _top_k(x: nf.Array, k: int, axis: int = -1, smallest: bool = False, indices: bool = False) -> nf.Array:
     """The k largest values along an axis, best first, or their positions."""
-    return nf.top_k(x, k, axis, largest=not smallest)[indices]
+    values, positions = nf.top_k(x, k, axis, largest=not smallest)
+    return positions if indices else values
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -105,14 +110,10 @@ def _add_arguments(parser: Parser, signature: inspect.Signature) -> None:
     if second:
         parser.add_argument("file2", metavar="FILE2", help=second)
         parser.add_argument("--name2", metavar="TENSOR", help="which tensor of FILE2; default: as --name")
-    parser.add_argument(
-        "--axis",
-        metavar="N",
-        type=axes,
-        action="extend",
-        help="repeat it or write 0,-1 for several; " * (not _has_one_axis(signature))
-        + f"default: {parameters['axis'].default or 'all axes'}",
-    )
+    axis_help = f"default: {parameters['axis'].default or 'all axes'}"
+    if not _has_one_axis(signature):
+        axis_help = f"repeat it or write 0,-1 for several; {axis_help}"
+    parser.add_argument("--axis", metavar="N", type=axes, action="extend", help=axis_help)
     for name, flag in _FLAGS.items():
         if name in parameters:
             parser.add_argument(f"--{name.replace('_', '-')}", default=parameters[name].default, **flag)
@@ -152,7 +153,8 @@ def run(args: Namespace) -> None:
         result = result.astype(np.float32)
     with _naming_files(args, OverflowError, IndexError):
         if args.output is None:
-            _print(_computed(result))
+            with worded_as(_SAVING):
+                _print(result.compute())
         else:
             files.save(args, result, args.out_name)
 
@@ -168,22 +170,12 @@ def _second_input(args: Namespace) -> nf.Array:
 
 @contextmanager
 def _naming_files(args: Namespace, *kinds: type[Exception]) -> Iterator[None]:
-    """Errors about an array's shape or values do not know which file it came from."""
+    """Put the input's name before an error about its shape or values, which does not know the file."""
     try:
         yield
     except kinds as error:
         second = f" and {files.label([args.file2])}" if "file2" in args else ""
         raise ValueError(f"{files.label(args.inputs)}{second}: {in_flags(error)}") from error
-
-
-def _computed(result: nf.Array) -> Any:
-    with worded_as(
-        {
-            Remedy.SAVE_RESULT: "Write it to a file with -o instead.",
-            Remedy.SAVE_SPARSE_RESULT: "Write them to a .zarr file with -o instead.",
-        }
-    ):
-        return result.compute()
 
 
 def _print(values: Any) -> None:

@@ -146,10 +146,9 @@ def _reach(figures: Figures) -> float:
 
 def _section(heading: str, explanation: str, rows: Sequence[Row]) -> str:
     cards = "\n".join(map(_card, rows))
-    return (
-        cards
-        and f'<section><h2>{heading}</h2><p>{explanation}</p><div class="cards">\n{cards}</div></section>'
-    )
+    if not cards:
+        return ""
+    return f'<section><h2>{heading}</h2><p>{explanation}</p><div class="cards">\n{cards}</div></section>'
 
 
 def _card(row: Row) -> str:
@@ -161,8 +160,10 @@ def _card(row: Row) -> str:
     ]
     badges = "".join(f'<b class="flag {tone}">{counted(n, *nouns)}</b>' for n, tone, *nouns in flags if n)
     facts = [shape_text(row.shape, " × "), row.dtype, counted(figures["count"], "value")]
-    facts += [f"{figures['nnz']:,} stored"] if "nnz" in figures else []
-    facts += ["chart and quantiles of the magnitudes"] * is_complex
+    if "nnz" in figures:
+        facts.append(f"{figures['nnz']:,} stored")
+    if is_complex:
+        facts.append("chart and quantiles of the magnitudes")
     zeros = f"{100 * figures['zeros'] / figures['count']:.3g}%" if figures["count"] else "-"
     shown = [(key, _number(figures[key])) for key in ("mean", "std", "absmax", "norm2")] + [("zeros", zeros)]
     shown += [(percentile(float(q)), _number(value)) for q, value in figures.get("quantiles", {}).items()]

@@ -27,7 +27,7 @@ NO_VERSIONS = (
 )
 
 
-class Channel(Closing):
+class OpenBlob(Closing):
     """An open blob. Each call moves runs of `span` bytes, which lie one after another in `packed`."""
 
     descriptor: int | None = None  # of a local file
@@ -40,7 +40,7 @@ class Channel(Closing):
 
 
 class Blob:
-    """A description that pickles, and is equal to another only for the same bytes."""
+    """A run of bytes that can be opened. It pickles, and equals another only if their bytes are the same."""
 
     max_gap: ClassVar[int] = 4096  # reading over a gap of up to a page is cheaper than another call
     staging_bytes: ClassVar[int] = 2**20  # for bytes that need rearranging on their way
@@ -53,11 +53,11 @@ class Blob:
     def size(self) -> int:
         raise NotImplementedError
 
-    def open(self) -> Channel:
+    def open(self) -> OpenBlob:
         raise NotImplementedError
 
-    def channel_bytes(self, moved: int) -> int:
-        """What a channel may allocate while it moves so many bytes."""
+    def buffer_bytes(self, moved: int) -> int:
+        """What the open blob may allocate while it moves so many bytes."""
         return 0
 
     def stream(self) -> BinaryIO:
@@ -101,7 +101,7 @@ class LocalFile(_Versioned):
     def for_writing(cls, path: str, label: str) -> LocalFile:
         return cls(Location(path, label), Version.of(path), writable=True)
 
-    def open(self) -> Channel:
+    def open(self) -> OpenBlob:
         return _OpenFile(self)
 
     def is_at(self, now: Version) -> bool:
@@ -111,7 +111,7 @@ class LocalFile(_Versioned):
         return now.content == self.version.content and host() != self.opened_on
 
 
-class _OpenFile(Channel):
+class _OpenFile(OpenBlob):
     descriptor: int
 
     def __init__(self, file: LocalFile) -> None:
@@ -156,10 +156,10 @@ class RemoteFile(_Versioned):
     max_gap = 2**19  # about what arrives in the time that another request would take to start
     staging_bytes = 2**24
 
-    def open(self) -> Channel:
+    def open(self) -> OpenBlob:
         return _OpenRemote(self)
 
-    def channel_bytes(self, moved: int) -> int:
+    def buffer_bytes(self, moved: int) -> int:
         return 2 * moved
 
 
@@ -170,9 +170,9 @@ def _remote_file(location: Location) -> RemoteFile:
         store.wait_past(store.root, version.modified)
     if location.is_web and not 0 <= version.size <= 1:
         # This fails if the server would answer each read with the whole file.
-        [(_, said)] = store.read(store.root, [(1, 1)])
-        if version.size == UNKNOWN_SIZE and said is not None:
-            version = said
+        [(_, reported)] = store.read(store.root, [(1, 1)])
+        if version.size == UNKNOWN_SIZE and reported is not None:
+            version = reported
     if version.size == UNKNOWN_SIZE:
         raise OSError(f"{location.label}: the server does not give its size, so it cannot be read in ranges.")
     if not version.shows_changes:
@@ -180,7 +180,7 @@ def _remote_file(location: Location) -> RemoteFile:
     return RemoteFile(location, version)
 
 
-class _OpenRemote(Channel):
+class _OpenRemote(OpenBlob):
     def __init__(self, file: RemoteFile) -> None:
         self._file = file
         with self._still_there():
@@ -224,10 +224,10 @@ class _OpenRemote(Channel):
 
 
 class _Stream(io.RawIOBase):
-    _channel: Channel | None = None
+    _opened: OpenBlob | None = None
 
     def __init__(self, blob: Blob) -> None:
-        self._size, self._position, self._channel = blob.size, 0, blob.open()
+        self._size, self._position, self._opened = blob.size, 0, blob.open()
 
     def readable(self) -> bool:
         return True
@@ -244,13 +244,13 @@ class _Stream(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         count = max(min(len(buffer), self._size - self._position), 0)
-        if count and self._channel is not None:
-            self._channel.read(memoryview(buffer).cast("B")[:count], [self._position], count)
+        if count and self._opened is not None:
+            self._opened.read(memoryview(buffer).cast("B")[:count], [self._position], count)
         self._position += count
         return count
 
     def close(self) -> None:
-        channel, self._channel = self._channel, None
+        opened, self._opened = self._opened, None
         super().close()
-        if channel is not None:
-            channel.close()
+        if opened is not None:
+            opened.close()

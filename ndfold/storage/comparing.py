@@ -21,7 +21,7 @@ def units(description: Description) -> str | None:
 
 
 def disagreement(a: Description, b: Description) -> tuple[str, str, str] | None:
-    """What the two say differently, "dimensions" or "units", and what each says. Silence agrees with all."""
+    """Where two descriptions differ ("dimensions" or "units") and what each says, if both say anything."""
     pairs = zip(a.dimensions or (), b.dimensions or (), strict=False)
     if any(ours and theirs and ours != theirs for ours, theirs in pairs):
         return "dimensions", str(a.dimensions), str(b.dimensions)
@@ -30,7 +30,7 @@ def disagreement(a: Description, b: Description) -> tuple[str, str, str] | None:
 
 
 def agreed(attrs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The attributes of the first that no other contradicts."""
+    """The attributes of the first mapping that no other mapping contradicts."""
 
     def spelled(value: object) -> str:  # as text, since NaN equals nothing
         return repr(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)

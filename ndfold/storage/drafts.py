@@ -21,7 +21,7 @@ _LONGEST_NAME = 200  # bytes, which leaves room for a role within the usual limi
 
 
 def temporary_directory() -> str:
-    """Dask's, for work that has no local target to lie beside. It is made if need be, as Dask makes it."""
+    """Dask's temporary directory, made if need be, for work that has no local target to lie beside."""
     folder: str = os.path.abspath(dask.config.get("temporary-directory", None) or tempfile.gettempdir())
     os.makedirs(folder, exist_ok=True)
     return folder
@@ -46,10 +46,10 @@ def locked(path: str) -> Iterator[None]:
 
 
 @contextmanager
-def workbench(target: str, label: str) -> Iterator[str]:
+def work_folder(target: str, label: str) -> Iterator[str]:
     """A private folder on the target's file system, which is removed afterwards.
 
-    Those that killed processes left for the same target are removed first.
+    Folders that killed processes left for the same target are removed first.
     """
     shared = hidden_beside(target, "partial")
     lock = None
@@ -57,12 +57,12 @@ def workbench(target: str, label: str) -> Iterator[str]:
         while lock is None:  # until it is locked, another writer may take it for abandoned
             own = os.path.join(shared, uuid.uuid4().hex[:16])
             _make(shared, own)
-            lock = _claimed(own, lockless=True)
+            lock = _try_lock(own, lockless=True)
     try:
         with lock:
             for other in set(os.listdir(shared)) - {os.path.basename(own)}:
                 with suppress(OSError):
-                    if (abandoned := _claimed(os.path.join(shared, other), lockless=False)) is not None:
+                    if (abandoned := _try_lock(os.path.join(shared, other), lockless=False)) is not None:
                         with abandoned:
                             shutil.rmtree(os.path.join(shared, other))
             yield own
@@ -72,8 +72,11 @@ def workbench(target: str, label: str) -> Iterator[str]:
             os.rmdir(shared)
 
 
-def _claimed(folder: str, lockless: bool) -> BinaryIO | None:
-    """The folder's lock, held, unless it is another's. `lockless` accepts a file system that has none."""
+workbench = work_folder  # the name that execution/saving.py imports
+
+
+def _try_lock(folder: str, lockless: bool) -> BinaryIO | None:
+    """Lock a folder, or give None if another has it. `lockless` accepts a file system that has none."""
     path = os.path.join(folder, _LOCK)
     try:
         lock = open(path, "ab")  # noqa: SIM115
@@ -81,12 +84,12 @@ def _claimed(folder: str, lockless: bool) -> BinaryIO | None:
         return None
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        held = os.path.samestat(os.stat(lock.fileno()), os.stat(path))
+        is_ours = os.path.samestat(os.stat(lock.fileno()), os.stat(path))
     except (BlockingIOError, FileNotFoundError):
-        held = False
+        is_ours = False
     except OSError:
-        held = lockless
-    if held:
+        is_ours = lockless
+    if is_ours:
         return lock
     lock.close()
     return None

@@ -1,4 +1,4 @@
-"""Telling the failures that may pass from those that will not, whichever library raised them."""
+"""Telling transient failures from permanent ones, whichever library raised them."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ def is_transient(error: BaseException) -> bool:
 
 
 def pause(attempt: int, error: BaseException) -> float:
-    """Seconds to wait after that attempt has failed. They vary, so that workers do not return together."""
+    """Seconds to wait after a failed attempt, with jitter so that workers do not all retry together."""
     headers: Any = getattr(getattr(error, "response", error), "headers", None) or {}
-    asked = str(headers.get("Retry-After", ""))
+    retry_after = str(headers.get("Retry-After", ""))
     own = FIRST_PAUSE * 2.0 ** (attempt - 1) * random.uniform(0.75, 1.25)
-    return min(max(own, int(asked) if asked.isdecimal() else 0), LONGEST_PAUSE)
+    return min(max(own, int(retry_after) if retry_after.isdecimal() else 0), LONGEST_PAUSE)

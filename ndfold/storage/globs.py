@@ -50,7 +50,7 @@ def _url(pattern: Location, store: Store, path: str) -> str:
 
 
 def _by_value(names: list[str]) -> list[str]:
-    """Sorted as if -2 and 0.25 were numbers. A dash that all have in the same place only separates."""
+    """The names, sorted as if -2 and 0.25 were numbers. A dash that all have in one place is no sign."""
     parts = {name: _NUMBER.split(name) for name in names}  # text, sign, digits, text...
     signs: dict[tuple[int, str], set[str | None]] = {}
     for split in parts.values():

@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 
 class _Parts:
-    """Each task on a cluster is sent every part, so they travel packed and it unpacks those it reads."""
+    """The joined arrays. Every task is sent them all, so they travel packed and are unpacked when read."""
 
     def __init__(self, parts: Sequence[Stored]) -> None:
         self._count = len(parts)
@@ -53,22 +53,19 @@ class _Parts:
         return map(self.__getitem__, range(self._count))
 
 
-class Seam:
+class JoinLayout:
     """How parts meet: end to end along one of their axes, or stacked along a new one."""
 
     def __init__(self, parts: Sequence[Stored], axis: int, stack: bool) -> None:
         first = parts[0]
         if not first.shape and not stack:
-            raise ValueError(
-                Message(
-                    f"{first.label} holds a scalar, which has no axis to join along. Pass ",
-                    Parameter("stack", True),
-                    ".",
-                )
-            )
+            problem = f"{first.label} holds a scalar, which has no axis to join along."
+            raise ValueError(Message(problem, " Pass ", Parameter("stack", True), "."))
         self.axis, self.stack = checked_axis(axis, len(first.shape) + stack), stack
         for part in parts:
-            if len(part.shape) != len(first.shape) or self.put(part.shape, 0) != self.put(first.shape, 0):
+            if len(part.shape) != len(first.shape) or self.with_joined(part.shape, 0) != self.with_joined(
+                first.shape, 0
+            ):
                 how = "stacked" if stack else f"joined along axis {self.axis}"
                 raise ValueError(
                     f"{part.label} has shape {part.shape} and {first.label} has {first.shape}, "
@@ -77,39 +74,43 @@ class Seam:
         lengths = (1 if stack else part.shape[self.axis] for part in parts)
         edges = list(itertools.accumulate(lengths, initial=0))
         self.label = f"{first.label} and {len(parts) - 1:,} more"
-        self.shape = checked_shape(self.put(first.shape, edges[-1]), self.label, itemsize=0)
+        self.shape = checked_shape(self.with_joined(first.shape, edges[-1]), self.label, itemsize=0)
         self.edges = array("q", edges)
 
-    def put(self, values: Sequence[T], joined: T) -> tuple[T, ...]:
-        """A value for each axis of the whole, from a part's and that of the joined axis."""
+    def with_joined(self, values: Sequence[T], joined: T) -> tuple[T, ...]:
+        """A value for each axis of the whole, from those of a part's axes and that of the joined axis."""
         return (*values[: self.axis], joined, *values[self.axis + (not self.stack) :])
 
 
 class Joined(Stored):
     def __init__(self, parts: Sequence[Stored], axis: int, stack: bool) -> None:
-        self.seam = seam = Seam(parts, axis, stack)
-        self.label, self.shape = seam.label, checked_shape(seam.shape, seam.label)
+        self.layout = layout = JoinLayout(parts, axis, stack)
+        self.label, self.shape = layout.label, checked_shape(layout.shape, layout.label)
         self.parts, self.dtype = _Parts(tuple(parts)), common_dtype([part.dtype for part in parts])
         self.has_checksums = any(part.has_checksums for part in parts)
 
         model = max(parts, key=lambda part: part.nbytes)
         if stack:
-            self.strides = seam.put(model.strides, sum(model.strides) * max(model.shape, default=1) + 1)
-            self.storage_chunks = seam.put(model.storage_chunks, 1) if model.storage_chunks else None
+            self.strides = layout.with_joined(
+                model.strides, sum(model.strides) * max(model.shape, default=1) + 1
+            )
+            self.storage_chunks = (
+                layout.with_joined(model.storage_chunks, 1) if model.storage_chunks else None
+            )
         else:
             self.strides = model.strides
             self.storage_chunks = model.storage_chunks or (
-                self._depth(len(parts)) if len(parts) > _OPEN_PARTS else None
+                self._block_shape(len(parts)) if len(parts) > _OPEN_PARTS else None
             )
 
     @property
     def token(self) -> Any:
-        return tuple(part.token for part in self.parts), self.seam.axis, self.seam.stack
+        return tuple(part.token for part in self.parts), self.layout.axis, self.layout.stack
 
-    def _depth(self, count: int) -> Shape | None:
-        """Along an inner axis, blocks of whole rows would visit every part for a few values of each."""
+    def _block_shape(self, count: int) -> Shape | None:
+        """The least block worth reading. In a join along an inner axis, rows take little from each part."""
         order = slowest_first(self.strides)
-        outer = order[: order.index(self.seam.axis)]
+        outer = order[: order.index(self.layout.axis)]
         lengths = tuple(n if axis in outer else 1 for axis, n in enumerate(self.shape))
         run = math.prod(n for axis, n in enumerate(self.shape) if axis not in outer) // count
         storage_chunks = tile_shape(lengths, None, order, min(_VISIT // max(run, 1), _MAX_DEPTH))
@@ -126,14 +127,14 @@ class Joined(Stored):
 
     def overlaps(self, box: Box) -> Iterator[tuple[int, Box, Any]]:
         """For each part that a box touches: its number, the shared box within it, and that within `box`."""
-        axis = self.seam.axis
-        cuts: Any = tuple(self.seam.edges if k == axis else (0, n) for k, n in enumerate(self.shape))
+        axis = self.layout.axis
+        cuts: Any = tuple(self.layout.edges if k == axis else (0, n) for k, n in enumerate(self.shape))
         for index, within, place in overlaps(cuts, box):
-            yield index[axis], within[:axis] + within[axis + 1 :] if self.seam.stack else within, place
+            yield index[axis], within[:axis] + within[axis + 1 :] if self.layout.stack else within, place
 
     def handle_bytes(self, box_bytes: int) -> int:
-        converted = any(part.dtype != self.dtype for part in self.parts)
-        return _OPEN_PARTS * max(part.handle_bytes(box_bytes) for part in self.parts) + converted * box_bytes
+        converted = box_bytes if any(part.dtype != self.dtype for part in self.parts) else 0
+        return _OPEN_PARTS * max(part.handle_bytes(box_bytes) for part in self.parts) + converted
 
     def open(self) -> Handle:
         return _OpenJoined(self)
@@ -152,12 +153,10 @@ class _OpenJoined(Handle):
         self._opened: dict[int, Handle] = {}
 
     def read(self, box: Box, out: Values) -> None:
-        seam = self._joined.seam
+        layout = self._joined.layout
         for number, within, place in self._joined.overlaps(box):
-            part, values = (
-                self._joined.parts[number],
-                out[place].squeeze(seam.axis) if seam.stack else out[place],
-            )
+            part = self._joined.parts[number]
+            values = out[place].squeeze(layout.axis) if layout.stack else out[place]
             if part.dtype == values.dtype:
                 self._handle(number).read(within, values)
             else:
@@ -177,15 +176,13 @@ class _OpenJoined(Handle):
                 closing.callback(handle.close)
 
 
-class ByPart(Stored, Handle):
+class PartValues(Stored, Handle):
     """A vector along the joined axis, which has one number for each part."""
 
     def __init__(self, joined: Joined, numbers: Values) -> None:
-        self._edges, self._numbers = joined.seam.edges, numbers
-        self.label, self.token = (
-            joined.label,
-            hashlib.sha256(self._edges.tobytes() + numbers.tobytes()).hexdigest(),
-        )
+        self._edges, self._numbers = joined.layout.edges, numbers
+        self.label = joined.label
+        self.token = hashlib.sha256(self._edges.tobytes() + numbers.tobytes()).hexdigest()
         self.shape, self.dtype, self.strides = (self._edges[-1],), numbers.dtype, (numbers.itemsize,)
 
     def open(self) -> Handle:

@@ -39,7 +39,7 @@ class Destination:
     journal: str  # a folder
 
     def held(self) -> AbstractContextManager[None]:
-        """Have the array to oneself, in order to store into it."""
+        """Lock the array, in order to store into it."""
         return locked(self.lock)
 
     def target(self) -> Stored:
@@ -47,24 +47,24 @@ class Destination:
         raise NotImplementedError
 
     def is_marked(self) -> bool:
-        """Whether it is partly changed. By default, the journal is the only sign."""
+        """Whether the array is partly changed. By default, the journal is the only sign."""
         return os.path.exists(os.path.join(self.journal, PLAN))
 
     def mark(self, changing: bool) -> None:
         """Set or clear a sign in the array itself, if the format has room for one."""
 
     def check_dtype(self, dtype: DType) -> None:
-        """Refuse such values, if casting them would be no remedy."""
+        """Refuse to store values of a dtype, if casting them would be no remedy."""
 
     def check_writable(self, region: Box) -> None:
         """Refuse a store that could begin and not finish. Taking the lock shows that for a single file."""
 
     def versions(self, staged: Staged) -> dict[str, Any]:
-        """Of the chunks that it changes. An array that bears a sign needs none: rewriting it clears that."""
+        """The versions of the chunks that a store changes. A marked file needs none: a rewrite unmarks it."""
         return {}
 
-    def dask_import(self, staged: Staged, versions: dict[str, Any]) -> str | None:
-        """A chunk that is neither as it was nor as the store leaves it."""
+    def overwritten_chunk(self, staged: Staged, versions: dict[str, Any]) -> str | None:
+        """The key of a chunk that another program has written since the store began, if there is one."""
         return None
 
 
@@ -72,7 +72,7 @@ def prepare(folder: str, staged: Staged, target: Stored) -> None:
     """Complete the journal whose file `VALUES`, in `folder`, is `staged`, which was cut to suit `target`."""
     plan = {
         "version": VERSION,
-        "target": _described(target),
+        "target": _fingerprint(target),
         "region": [[span.start, span.stop, span.step] for span in staged.region],
         "cuts": staged.cuts,
         "order": staged.order,
@@ -92,7 +92,7 @@ def commit(
 ) -> None:
     """Apply the journal that was prepared in `folder`. The caller holds the destination."""
     finish(destination)
-    if _described(destination.target()) != _described(target):
+    if _fingerprint(destination.target()) != _fingerprint(target):
         raise FormatError(f"{destination.label} was replaced by a different array. Nothing was stored.")
     destination.check_writable(staged.region)
     if versions := destination.versions(staged):
@@ -129,7 +129,7 @@ def finish(destination: Destination, copy: Callable[[Staged, Stored], None] | No
     """Apply the array's journal, if it has one. The caller holds the lock."""
     if destination.is_marked():
         target = destination.target()
-        staged = _journalled(destination, target)
+        staged = _read_journal(destination, target)
         if copy is None:
             _check_untouched(destination, staged)
             staged.copy_into(target, range(staged.tiles))
@@ -149,7 +149,7 @@ def _check_untouched(destination: Destination, staged: Staged) -> None:
         return
     except (ValueError, TypeError):
         versions = {}  # so no chunk is known to be as it was
-    if (chunk := destination.dask_import(staged, versions)) is not None:
+    if (chunk := destination.overwritten_chunk(staged, versions)) is not None:
         raise FormatError(
             f"{destination.label}: a store into it was interrupted, and the chunk {chunk} has been written "
             f"or copied since. To keep the array as it is now, delete {destination.journal}. To finish the "
@@ -157,15 +157,15 @@ def _check_untouched(destination: Destination, staged: Staged) -> None:
         )
 
 
-def _described(target: Stored) -> list[object]:
+def _fingerprint(target: Stored) -> list[object]:
     return [list(target.shape), str(target.dtype), list(target.storage_chunks or target.strides)]
 
 
-def _journalled(destination: Destination, target: Stored) -> Staged:
+def _read_journal(destination: Destination, target: Stored) -> Staged:
     try:
         with open(os.path.join(destination.journal, PLAN), encoding="ascii") as file:
             plan = json.load(file)
-        if plan["version"] != VERSION or plan["target"] != _described(target):
+        if plan["version"] != VERSION or plan["target"] != _fingerprint(target):
             raise ValueError("it is for another array, or from a later release")
         region, cuts = tuple(range(*span) for span in plan["region"]), tuple(map(tuple, plan["cuts"]))
         blob = blob_at(Location.of(os.path.join(destination.journal, VALUES)))

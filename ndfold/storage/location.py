@@ -31,7 +31,7 @@ _PACKAGES = {"s3": "ndfold[s3]", "hf": "ndfold[hub]", "gs": "gcsfs", "gcs": "gcs
 
 
 @dataclass
-class Opening:
+class OpenState:
     """What the locations of one open share, so that it gives one warning and makes few requests."""
 
     has_warned: bool = False
@@ -41,12 +41,12 @@ class Opening:
 
 @dataclass(frozen=True)
 class Location:
-    """`label` is what messages show: the name as it was given, less any credentials in it."""
+    """A path or a URL. Messages show its `label`: the name as it was given, less any credentials."""
 
     path: str = field(repr=False)  # absolute with links resolved, or a URL
     label: str = field(compare=False)
     options: Mapping[str, Any] = field(default_factory=dict, hash=False, repr=False)
-    opening: Opening = field(default_factory=Opening, compare=False, repr=False)
+    state: OpenState = field(default_factory=OpenState, compare=False, repr=False)
 
     @classmethod
     def of(cls, given: PathLike, options: Mapping[str, Any] | None = None) -> Location:
@@ -71,7 +71,7 @@ class Location:
 
     @property
     def protocol(self) -> str:
-        """That of a URL's first layer."""
+        """The protocol of a URL's first layer."""
         return self.path.partition(":")[0]
 
     @property
@@ -91,7 +91,7 @@ class Location:
 
     @property
     def stem(self) -> str:
-        """What a file's one array is called."""
+        """The name without its suffix, which is what a file's only array is called."""
         return os.path.splitext(self.name)[0]
 
     @property
@@ -105,19 +105,19 @@ class Location:
         return replace(self, path=f"{address}/{name}{query}", label=f"{self.label.rstrip('/')}/{name}")
 
     def sibling(self, name: str) -> Location:
-        """Beside the name that was given. A model cache links each name to a blob elsewhere."""
+        """A file beside the name that was given. A model cache links each name to a blob elsewhere."""
         address, query = (self.label, "") if self.is_local else _split(self.path)
         beside = Location.of(os.path.join(os.path.dirname(address), name) + query, self.options)
-        return replace(beside, opening=self.opening)
+        return replace(beside, state=self.state)
 
     def warn(self, problem: str) -> None:
         """Say that a change could go unnoticed, unless this open has said so already."""
-        if not self.opening.has_warned:
-            self.opening.has_warned = True
+        if not self.state.has_warned:
+            self.state.has_warned = True
             warnings.warn(f"{self.label}: {problem}", stacklevel=2)
 
     def filesystem(self) -> tuple[Any, str]:
-        """Its fsspec file system, which remembers no listings, and its path there."""
+        """The fsspec file system of a URL, with no cache of listings, and the path within it."""
         import fsspec  # only now: it is slow to import, and local files do without it
 
         try:
@@ -145,7 +145,7 @@ class Location:
                 reported.__context__ = None  # a worker would send it along, if it could be pickled
 
     def cause_of(self, error: BaseException) -> BaseException:
-        """fsspec reports every failure of a web server as a missing file, with the reason as its cause."""
+        """The real cause of an error. fsspec reports every failure of a web server as a missing file."""
         is_disguised = isinstance(error, FileNotFoundError) and re.search(r"(^|::)https?://", self.path)
         return error.__cause__ or error if is_disguised else error
 
@@ -183,14 +183,14 @@ class Location:
 
 
 def together(locations: Iterable[Location]) -> list[Location]:
-    """The same locations, as the parts of one open."""
-    opening = Opening()
-    return [replace(location, opening=opening) for location in locations]
+    """The same locations, sharing one `OpenState`."""
+    state = OpenState()
+    return [replace(location, state=state) for location in locations]
 
 
 @contextmanager
 def naming(label: str) -> Iterator[None]:
-    """Has the system's errors name what the user knows, and not a draft or a link's target."""
+    """Make the system's errors name `label`, which the user knows, and not a draft or a link's target."""
     try:
         yield
     except OSError as error:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ndfold.errors import FormatError, Message, Parameter
 from ndfold.storage.comparing import same_values
-from ndfold.storage.formats import Asked, Detail, Members, dispatch
+from ndfold.storage.formats import Detail, Members, OpenRequest, dispatch
 from ndfold.storage.formats.lookup import find_array
 from ndfold.storage.formats.units import is_time, text
 from ndfold.storage.location import Location
@@ -16,6 +16,8 @@ from ndfold.storage.variables import Variable
 
 # A member that cannot be read or joined is the error that says why.
 Variables = dict[str, Variable | ValueError]
+
+_STACK = Parameter("stack", True)
 
 
 def variable(
@@ -27,8 +29,10 @@ def variable(
 ) -> Variable:
     """The array of that name in each file, or else the only one."""
     if len(locations) == 1:
-        return Variable([dispatch.member(Asked(locations[0], name, detail))], axis, stack)
-    files = [dispatch.members(Asked(location, name, max(detail, Detail.JOINING))) for location in locations]
+        return Variable([dispatch.member(OpenRequest(locations[0], name, detail))], axis, stack)
+    files = [
+        dispatch.members(OpenRequest(location, name, max(detail, Detail.JOINING))) for location in locations
+    ]
     if name is not None and 0 < sum(name.strip("/") in found for found in files) < len(files):
         return _among_all(locations, name.strip("/"), axis, stack, detail)  # the files may be shards
     parts = [find_array(found, name, each.label) for found, each in zip(files, locations, strict=True)]
@@ -55,7 +59,9 @@ def variable(
         may_differ = posixpath.basename(path) == own or (stack and _is_record(coordinate))
         if _labels(coordinate, parts[0]) and not may_differ:
             pairs = zip(files[1:], locations[1:], strict=True)
-            each = (found.get(path) or dispatch.members(Asked(at, path)).get(path) for found, at in pairs)
+            each = (
+                found.get(path) or dispatch.members(OpenRequest(at, path)).get(path) for found, at in pairs
+            )
             _check_alike([coordinate, *(one for one in each if isinstance(one, Stored))], own)
     return joined
 
@@ -80,7 +86,7 @@ def variables(
     for name, members in _by_name(files, locations).items():
         parts = [member for member in members if isinstance(member, Stored)]
         if errors := [member for member in members if isinstance(member, FormatError)]:
-            # Of several, no one error's tensor is the whole member.
+            # With several files, no one error's opaque tensor is the whole member.
             found[name] = errors[0] if len(members) == 1 else type(errors[0])(str(errors[0]))
             continue
         try:
@@ -96,7 +102,7 @@ def variables(
 
 
 def _labels(coordinate: Stored, array: Stored) -> bool:
-    """Whether the first is the coordinate of one of the second's dimensions."""
+    """Whether `coordinate` is the coordinate of one of the dimensions of `array`."""
     group, dimension = posixpath.split(coordinate.description.name or "")
     name, dimensions, *_ = array.description
     return (
@@ -108,7 +114,7 @@ def _labels(coordinate: Stored, array: Stored) -> bool:
 
 def _listed(location: Location, detail: Detail) -> Members:
     """All of a file's members. The bounds of a coordinate inherit its attributes, as CF says."""
-    found = dispatch.members(Asked(location, None, detail))
+    found = dispatch.members(OpenRequest(location, None, detail))
     for name, array in arrays_in(found).items():
         for key in array.description.attrs.keys() & {"bounds", "climatology"}:
             bounds = found.get(posixpath.join(posixpath.dirname(name), text(array.description.attrs[key])))
@@ -122,9 +128,9 @@ def arrays_in(members: Members) -> dict[str, Stored]:
 
 
 def _by_name(files: list[Members], locations: Sequence[Location]) -> dict[str, list[Stored | FormatError]]:
-    """Every name must be in every file, unless the files have nothing to join.
+    """The members of the files, by name. Each name must be in every file, unless nothing is to be joined.
 
-    So it is with the shards of a checkpoint, or a file for each variable beside the same coordinates.
+    Nothing is joined among a checkpoint's shards, or files of one variable each with the same coordinates.
     """
     arrays = list(map(arrays_in, files))
     names = {each.description.name for found in arrays for each in found.values()} - {None}
@@ -196,13 +202,8 @@ def _joined(
         return Variable(parts, axis)
     if along in dimensions:
         if is_coordinate and not _is_record(first) and _are_alike(parts):
-            raise ValueError(
-                Message(
-                    f"{first.label} is the same in every file, so joining along it would repeat it. Pass ",
-                    Parameter("stack", True),
-                    " to join the files along a new axis.",
-                )
-            )
+            problem = f"{first.label} is the same in every file, so joining along it would repeat it."
+            raise ValueError(Message(problem, " Pass ", _STACK, " to join the files along a new axis."))
         return Variable(parts, dimensions.index(along))
     if dimensions and fixed.isdisjoint(dimensions) and not _are_alike(parts):
         return Variable(parts, axis)
@@ -215,14 +216,10 @@ def _are_alike(parts: Sequence[Stored]) -> bool:
 
 
 def _check_alike(parts: Sequence[Stored], along: str | None) -> None:
-    """These do not lie along the dimension that is joined, so every file must have the same."""
+    """Refuse parts that differ. They do not lie along the joined dimension, so all must be the same."""
     if (other := next((part for part in parts[1:] if not same_values(parts[0], part)), None)) is not None:
         how = "stacked" if along is None else f"joined along {along!r}"
-        way_out = Message("Pass ", Parameter("stack", True))
+        problem = f"{other.label} differs from {parts[0].label}, so the files cannot be {how}."
         if other.shape:
-            way_out = Message("Choose another axis, or open them one by one")
-        raise ValueError(
-            Message(
-                f"{other.label} differs from {parts[0].label}, so the files cannot be {how}. ", way_out, "."
-            )
-        )
+            raise ValueError(f"{problem} Choose another axis, or open them one by one.")
+        raise ValueError(Message(problem, " Pass ", _STACK, "."))

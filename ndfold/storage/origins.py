@@ -36,15 +36,9 @@ def unrounded(expr: Expr) -> Expr:
         return expr.with_args([unrounded(expr.args[0])])
     if expr.op is Op.SOURCE or (opened := _opened(expr)) is None:
         return expr
-    exact = opened.exact_values(
-        True,
-        Message(
-            f"{opened.stored.label} has integers that were rounded to float64 to mark its missing values, so "
-            "nothing was saved. To save them exactly, open it with ",
-            Parameter("decode", False),
-            ".",
-        ),
-    )
+    problem = f"{opened.stored.label} has integers that were rounded to float64 to mark its missing values"
+    advice = Message("To save them exactly, open it with ", Parameter("decode", False), ".")
+    exact = opened.exact_values(True, Message(problem, ", so nothing was saved. ", advice))
     return _regrouped_like(expr, exact)
 
 

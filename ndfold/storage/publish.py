@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from ndfold.errors import Message, Parameter, SourceChangedError
 from ndfold.sizes import size_text
 from ndfold.storage.blobs import Blob, LocalFile, blob_at
-from ndfold.storage.drafts import flush, hidden_beside, locked, temporary_directory, workbench
+from ndfold.storage.drafts import flush, hidden_beside, locked, temporary_directory, work_folder
 from ndfold.storage.location import Location, naming
 
 _HASH = re.compile("[0-9a-f]{40}")
@@ -24,7 +24,7 @@ _HASH = re.compile("[0-9a-f]{40}")
 def scratch_for(location: Location) -> AbstractContextManager[str]:
     """A folder for work in progress: beside a local target, or else in Dask's temporary one."""
     if location.is_local:
-        return workbench(location.path, location.label)
+        return work_folder(location.path, location.label)
     return tempfile.TemporaryDirectory(prefix="ndfold-", dir=temporary_directory())
 
 
@@ -105,10 +105,10 @@ def published(
             return
         flush(draft)
         if overwrite or not _linked(draft, location.path):
-            with ExitStack() as held:
+            with ExitStack() as stack:
                 if os.path.isfile(location.path):
                     os.chmod(draft, stat.S_IMODE(os.stat(location.path).st_mode))
-                    held.enter_context(locked(location.path))
+                    stack.enter_context(locked(location.path))
                 _check(location, overwrite, based_on, dependent)
                 os.replace(draft, location.path)
         flush(os.path.dirname(location.path))
@@ -143,13 +143,13 @@ def _check(location: Location, overwrite: bool, based_on: Blob | None, dependent
 
 
 def check_writable(path: str, label: str) -> None:
-    """A rename asks only for the folder's permission, so it would replace a read-only file."""
+    """Refuse a read-only file. A rename needs only the folder's permission, and so would replace it."""
     with naming(label):
         open(path, "r+b").close()
 
 
 def _linked(draft: str, target: str) -> bool:
-    """Unlike a rename, a link never replaces a file made meanwhile. Some file systems have none."""
+    """Try to publish by a hard link, which unlike a rename never replaces a file made meanwhile."""
     try:
         os.link(draft, target)
     except OSError:

@@ -27,7 +27,7 @@ _CHUNK_COPIES = 20  # zarr decodes ten chunks at once, and holds each both compr
 
 
 def is_sliceable(data: Any) -> bool:
-    """Whether it has a shape, a dtype and slices, and may not be in memory."""
+    """Whether an object has a shape, a dtype and slices, and may not be in memory."""
     if isinstance(data, np.ndarray):
         return False
     if not (hasattr(type(data), "__getitem__") and hasattr(data, "shape") and hasattr(data, "dtype")):
@@ -38,7 +38,7 @@ def is_sliceable(data: Any) -> bool:
 
 
 class Sliced(Stored, Handle):
-    """Nothing is read until a task needs it, so the array must stay open."""
+    """Another library's array as a source. Nothing is read until a task needs it, so it must stay open."""
 
     # Libraries that are not thread-safe read one array at a time. netCDF4 needs that even of different files.
     _read_lock = threading.RLock()
@@ -53,10 +53,8 @@ class Sliced(Stored, Handle):
         self.label, self.token = f"{self._library} {type(array).__name__}", uuid.uuid4().hex
         self.dtype = supported(_dtype(array), owner)
         self.shape = checked_shape(array.shape, owner)
-        self.strides, self.storage_chunks = (
-            byte_strides(self.shape, self.dtype),
-            _chunks(array, len(self.shape)),
-        )
+        self.strides = byte_strides(self.shape, self.dtype)
+        self.storage_chunks = _chunks(array, len(self.shape))
         # tensorstore counts positions from an origin, which a slice moves.
         self._origin = tuple(array.origin) if self._library == "tensorstore" else (0,) * len(self.shape)
 
@@ -76,7 +74,7 @@ class Sliced(Stored, Handle):
 
     @property
     def is_known(self) -> bool:
-        """Whether it is of a library whose arrays are often small, refilled, or closed soon after a call."""
+        """Whether its library is one whose arrays are often small, refilled, or closed soon after a call."""
         return self._library in (*_THREAD_SAFE, "netCDF4")
 
     @property
@@ -93,7 +91,7 @@ class Sliced(Stored, Handle):
         return True
 
     def handle_bytes(self, box_bytes: int) -> int:
-        """The slice with its mask, and the chunks that the library decodes for it."""
+        """Room for the slice with its mask, and for the chunks that the library decodes for it."""
         chunk = int(np.prod(self.storage_chunks)) * self.dtype.itemsize if self.storage_chunks else 0
         return 2 * box_bytes + min(_CHUNK_COPIES * chunk, 2 * max(box_bytes, chunk))
 
@@ -101,14 +99,11 @@ class Sliced(Stored, Handle):
         return self
 
     def _check_still_there(self) -> None:
-        """Neither library does. netCDF4 reads whichever file it opened next, and zarr gives fill values."""
+        """Raise if the file is gone. netCDF4 would read whichever it opened next, and zarr fill values."""
         if self._library == "netCDF4" and not _dataset_of(self._array).isopen():
             raise SourceChangedError(f"The file of the {self.label} was closed.")
-        if (
-            self._library == "zarr"
-            and (folder := _folder_of(self._array)) is not None
-            and not folder.is_dir()
-        ):
+        folder = _folder_of(self._array) if self._library == "zarr" else None
+        if folder is not None and not folder.is_dir():
             raise SourceChangedError(f"{folder} was removed, or this worker cannot see it.")
 
     def read(self, box: Box, out: Values) -> None:
@@ -145,7 +140,7 @@ def _dataset_of(variable: Any) -> Any:
 
 
 def _folder_of(array: Any) -> Path | None:
-    """That of a zarr array in a local store."""
+    """The folder of a zarr array, if its store is local."""
     root = getattr(getattr(array, "store", None), "root", None)
     return root / array.path if isinstance(root, Path) else None
 
@@ -168,7 +163,7 @@ def _dtype(array: Any) -> DType:
 
 
 def _chunks(array: Any, rank: int) -> Shape | None:
-    """The shape of its stored chunks, under the name that its library gives that."""
+    """The shape of an array's storage chunks, whatever its library calls them."""
     if hasattr(array, "chunk_layout"):
         found = array.chunk_layout.read_chunk.shape
     elif hasattr(array, "chunking"):

@@ -12,13 +12,13 @@ import numpy as np
 
 from ndfold.ir.dtypes import NARROW, DType, supported, unsigned
 from ndfold.ir.indexing import Box, Shape, dense_strides, slowest_first
-from ndfold.storage.blobs import Blob, Channel, LocalFile
+from ndfold.storage.blobs import Blob, LocalFile, OpenBlob
 from ndfold.storage.protocol import Checksummed, Handle, Stored, Values, byte_strides
 
 
 @dataclass(frozen=True)
 class Strided(Stored):
-    """Its axes must nest: each stride steps over everything along the faster ones."""
+    """An array in a blob. Its axes must nest: each stride steps over everything along the faster ones."""
 
     blob: Blob
     offset: int
@@ -66,20 +66,20 @@ class Strided(Stored):
         return reshaped.described(self.description._replace(dimensions=None, unlimited=()))
 
     def handle_bytes(self, box_bytes: int) -> int:
-        return self.blob.staging_bytes + self.blob.channel_bytes(max(box_bytes, self.blob.staging_bytes))
+        return self.blob.staging_bytes + self.blob.buffer_bytes(max(box_bytes, self.blob.staging_bytes))
 
     def open(self) -> Handle:
         return OpenStrided(self, self.blob.open())
 
 
 class OpenStrided(Handle):
-    def __init__(self, array: Strided, channel: Channel) -> None:
-        self._array, self._channel = array, channel
+    def __init__(self, array: Strided, opened: OpenBlob) -> None:
+        self._array, self._opened = array, opened
         self._order = slowest_first(array.strides)
         self._strides = [(axis, array.strides[axis]) for axis in self._order]
 
     def close(self) -> None:
-        self._channel.close()
+        self._opened.close()
 
     @cached_property
     def _staging(self) -> Values:
@@ -89,7 +89,7 @@ class OpenStrided(Handle):
         self._transfer(out.transpose(self._order), *self._place(box), reading=True)
 
     def extent(self, box: Box) -> tuple[int, int, Shape] | None:
-        array, file = self._array, self._channel.descriptor
+        array, file = self._array, self._opened.descriptor
         if file is None or not array.stored_dtype.isnative:
             return None
         return file, self._place(box)[0], tuple([r.step * s for r, s in zip(box, array.strides, strict=True)])
@@ -103,13 +103,13 @@ class OpenStrided(Handle):
         return start, tuple([box[axis].step * stride for axis, stride in self._strides])
 
     def _transfer(self, values: Values, start: int, steps: Shape, reading: bool) -> None:
-        array, shape, channel = self._array, values.shape, self._channel
+        array, shape, opened = self._array, values.shape, self._opened
         if array.narrow is not None:
             values = values.view(unsigned(array.dtype))
         gap = array.blob.max_gap if reading or array.owns_gaps else 0
         split, span, gapless = _inner_run(shape, steps, values.itemsize, gap)
         if gapless and values.flags.c_contiguous and array.stored_dtype.isnative:
-            move = channel.read if reading else channel.write
+            move = opened.read if reading else opened.write
             move(values.reshape(-1).view(np.uint8).data, _offsets(start, shape[:split], steps), span)
         elif span * math.prod(shape[:split]) > array.blob.staging_bytes:
             axis = next(axis for axis, n in enumerate(shape) if n > 1)
@@ -120,12 +120,12 @@ class OpenStrided(Handle):
             strides = (*(span * stride for stride in dense_strides(shape[:split])), *steps[split:])
             staged = np.ndarray(shape, array.stored_dtype, self._staging, strides=strides)
             if reading or not gapless:
-                channel.read(self._staging.data, _offsets(start, shape[:split], steps), span)
+                opened.read(self._staging.data, _offsets(start, shape[:split], steps), span)
             if reading:
                 values[...] = staged
             else:
                 staged[...] = values
-                channel.write(self._staging.data, _offsets(start, shape[:split], steps), span)
+                opened.write(self._staging.data, _offsets(start, shape[:split], steps), span)
 
 
 @lru_cache(maxsize=256)

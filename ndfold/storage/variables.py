@@ -18,7 +18,7 @@ from ndfold.ir.rearranging import concat
 from ndfold.storage.comparing import agreed, disagreement, units
 from ndfold.storage.formats import cf
 from ndfold.storage.formats.units import UNITS
-from ndfold.storage.joined import ByPart, Joined, common_dtype
+from ndfold.storage.joined import Joined, PartValues, common_dtype
 from ndfold.storage.protocol import Description, Stored, Values
 from ndfold.storage.sparse.joining import JoinedSparse
 from ndfold.storage.sparse.sorting import Unordered
@@ -27,7 +27,7 @@ STACKED = "file"  # the name of the dimension that stacking adds
 
 
 class Variable:
-    """`parts` lie end to end along `axis` or, with `stack`, along a new axis there."""
+    """An array whose `parts` lie end to end along `axis` or, with `stack`, along a new axis there."""
 
     def __init__(self, parts: Sequence[Stored], axis: int = 0, stack: bool = False) -> None:
         self.parts, self._axis, self._stack = parts, axis, stack
@@ -36,7 +36,7 @@ class Variable:
 
     @cached_property
     def description(self) -> Description:
-        """Of several files, the attributes that none contradicts."""
+        """The first part's description, with only the attributes that no other part contradicts."""
         first, *others = (part.description for part in self.parts)
         dimensions = first.dimensions
         if self._stack and dimensions is not None:
@@ -54,7 +54,7 @@ class Variable:
 
     @cached_property
     def _runs(self) -> list[tuple[cf.Decoding | None, Stored]]:
-        """Neighbouring files whose decodings have one form are one source, which is decoded in one kernel."""
+        """Runs of neighbouring parts whose decodings have one form. Each is decoded in one kernel."""
         runs = []
         pairs = zip(self.parts, self._decodings, strict=True)
         for _, run in itertools.groupby(pairs, lambda pair: pair[1] and pair[1].form):
@@ -71,7 +71,7 @@ class Variable:
 
     @property
     def decoding(self) -> cf.Decoding | None:
-        """That of every file, if the variable is uniform."""
+        """The decoding that all parts share, or None if they differ or have none."""
         return self._runs[0][0] if self.is_uniform else None
 
     def values(self, decode: bool = True) -> Expr:
@@ -89,11 +89,8 @@ class Variable:
         for _, parts in itertools.groupby(self.parts, lambda part: (part.dtype, cf.decoding(part))):
             stored = self._joined(list(parts))
             found = cf.with_missing_times(cf.decoding(stored), stored) if decode else None
-            given, converted = (
-                cast(source(stored), found.seen_as if found else stored.dtype),
-                _decoded(found, stored),
-            )
-            near = cast(converted, F64)
+            given = cast(source(stored), found.seen_as if found else stored.dtype)
+            near = cast(_decoded(found, stored), F64)
             checks.append(isnan(near) | _holds(near, given))
         return require(self._concatenated(checks), values, ValueError, message)
 
@@ -113,8 +110,8 @@ class Variable:
 def _by_part(joined: Stored, numbers: Values) -> Expr:
     """Each file's number, wherever that file lies in the joined array."""
     assert isinstance(joined, Joined)
-    axis, shape = joined.seam.axis, joined.shape
-    return view(source(ByPart(joined, numbers)), (along(axis, range(shape[axis])),), shape)
+    axis, shape = joined.layout.axis, joined.shape
+    return view(source(PartValues(joined, numbers)), (along(axis, range(shape[axis])),), shape)
 
 
 def _expression(stored: Stored) -> Expr:
@@ -135,8 +132,8 @@ def _holds(near: Expr, given: Expr) -> Expr:
 
 
 def _check_agreement(parts: Sequence[Stored]) -> None:
-    said = {(part.description.dimensions, units(part.description)): part for part in parts[::-1]}
-    for second, first in itertools.combinations(said.values(), 2) if len(parts) > 1 else ():
+    distinct = {(part.description.dimensions, units(part.description)): part for part in parts[::-1]}
+    for second, first in itertools.combinations(distinct.values(), 2):
         if found := disagreement(second.description, first.description):
             what, ours, theirs = found
             raise ValueError(

@@ -21,7 +21,7 @@ _TIMES = ("lastmodified", "last-modified", "last_modified", "mtime", "updated", 
 
 
 class Version(NamedTuple):
-    """Times are in nanoseconds, by the store's clock. What a store does not say is 0 or empty."""
+    """A file's version. Times are in nanoseconds by the store's clock, and what is unknown is 0 or empty."""
 
     size: int
     modified: int = 0
@@ -85,7 +85,7 @@ def nanoseconds(when: datetime | str | float) -> int:
 
 
 def host() -> str:
-    """What is equal for processes in which a path leads to the same file, so that its inode is the same.
+    """A name that processes share if a path leads them to the same file, with the same inode.
 
     A host's name would not do on Linux, because containers may share it and yet have disks of their own.
     """

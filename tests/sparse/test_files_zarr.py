@@ -128,7 +128,7 @@ def test_on_s3(s3):  # noqa: F811
 
 
 @pytest.mark.parametrize(
-    ("owner", "step", "factor"), [(arrays._Writer, "write", 1), (publishing, "_move_in", 2)]
+    ("owner", "step", "factor"), [(arrays._ChunkWriter, "write", 1), (publishing, "_move_in", 2)]
 )
 def test_an_interrupted_save_leaves_the_old_or_the_new(path, monkeypatch, owner, step, factor):
     def fail(*args):

@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 
 import ndfold as nf
 from ndfold.execution import saving
-from ndfold.storage.drafts import workbench
+from ndfold.storage.drafts import work_folder
 
 # Forks for each request, which saves importing ndfold again. The child dies before its nth call
 # that changes the disk.
@@ -198,7 +198,7 @@ def test_a_source_that_changes_midway_is_not_written(monkeypatch, change, write)
 
 
 def test_a_live_draft_is_never_cleared(killed):
-    with workbench(os.path.realpath("x.npy"), "x.npy") as folder:
+    with work_folder(os.path.realpath("x.npy"), "x.npy") as folder:
         Path(folder, "draft").write_text("mine")
         assert not killed(-1, SAVE)
         nf.save(OLD, "x.npy", overwrite=True)

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ndfold as nf
 from ndfold.runtime import strips
 from ndfold.runtime.tapes import Tape
-from ndfold.storage.formats import Asked, dispatch
+from ndfold.storage.formats import OpenRequest, dispatch
 from ndfold.storage.location import Location
 from ndfold.storage.strided import Strided
 
@@ -34,7 +34,7 @@ def write(path, data=DATA, **layout):
 
 
 def stored(path, name="x"):
-    return dispatch.member(Asked(Location.of(path), name))
+    return dispatch.member(OpenRequest(Location.of(path), name))
 
 
 @each_layout

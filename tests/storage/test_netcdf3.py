@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from scipy.io import netcdf_file
 
 import ndfold as nf
-from ndfold.storage.formats import Asked, dispatch
+from ndfold.storage.formats import OpenRequest, dispatch
 from ndfold.storage.location import Location
 
 KINDS = ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA"]
@@ -37,7 +37,7 @@ def written(path, kind, variables, records=5):
 
 def read_all(path):
     arrays = {}
-    for name, stored in dispatch.members(Asked(Location.of(path))).items():
+    for name, stored in dispatch.members(OpenRequest(Location.of(path))).items():
         if not isinstance(stored, nf.FormatError):
             arrays[name] = np.empty(stored.shape, stored.dtype)
             if arrays[name].size:
@@ -132,7 +132,7 @@ def test_every_truncation_is_refused_at_open(path, kind):
 def test_a_damaged_header_is_refused_or_read_as_netcdf_reads_it(path, kind):
     written(path, kind, MIXED)
     whole, random, compared = path.read_bytes(), np.random.default_rng(3), 0
-    header = dispatch.member(Asked(Location.of(path), "b")).offset
+    header = dispatch.member(OpenRequest(Location.of(path), "b")).offset
     for _ in range(500):
         damaged = bytearray(whole)
         for position in random.integers(4, header, random.integers(1, 3)):

@@ -2,11 +2,11 @@
 
 A module has whichever of these its format allows:
 
-    members(blob, asked) -> Members
-        Reads headers only. Zarr, which is a folder, takes just `asked`. The values are as stored.
-    groups(blob, asked) -> Groups
+    members(blob, request) -> Members
+        Reads headers only. Zarr, which is a folder, takes just `request`. The values are as stored.
+    groups(blob, request) -> Groups
         The attributes of the file itself, under the name "", and of each group in it.
-    create(location, arrays: {name: Wanted}, terms) -> a context of {name: Stored}
+    create(location, arrays: {name: Wanted}, options) -> a context of {name: Stored}
         Targets to fill, which are published if the block ends well. A name may be None.
         Zarr also takes a `WantedSparse`, which it writes itself and gives no target for.
         Likewise safetensors takes an `Opaque`.
@@ -50,7 +50,7 @@ class Opaque(NamedTuple):
 
 
 class OpaqueTensor(FormatError):
-    """The error for such a tensor, which also tells where it is."""
+    """The error for opening an `Opaque` tensor. It carries the tensor, for callers that copy its bytes."""
 
     def __init__(self, message: str, tensor: Opaque | None = None) -> None:
         super().__init__(message)
@@ -65,8 +65,8 @@ class Detail(IntEnum):
     COPYING = 2  # and all the other attributes
 
 
-class Asked(NamedTuple):
-    """With a `name`, a format may give just that member, if it has it."""
+class OpenRequest(NamedTuple):
+    """What a format is asked to open. Given a `name`, the format may return just that member."""
 
     location: Location
     name: str | None = None
@@ -83,7 +83,7 @@ class WantedSparse(NamedTuple):
     origin: Origin = Origin()
 
 
-class Terms(NamedTuple):
+class SaveOptions(NamedTuple):
     """What a save may do to the file that is already there."""
 
     overwrite: bool = False  # replace the arrays that have the same names
@@ -92,8 +92,11 @@ class Terms(NamedTuple):
     reads_target: bool = False  # the values depend on that file, so it must not change before the save ends
 
 
+Asked, Terms = OpenRequest, SaveOptions  # the names that execution/saving.py imports
+
+
 def check_recordable(dtype: DType, label: str, kind: str) -> None:
-    """For a `kind` of file that has only NumPy's own dtypes."""
+    """Refuse a dtype that NumPy itself lacks, for a `kind` of file that can record only NumPy's."""
     if dtype in NARROW - {F16}:
         raise TypeError(Message(f"{label}: {kind} cannot record the dtype {dtype}. ", Remedy.SAVE_AS_FLOAT32))
 

@@ -1,7 +1,8 @@
 """The CF conventions for packed and missing values, as an expression that fuses with what follows it.
 
 Unpacking gives the dtypes and the bits that xarray gives. Values are found to be missing before
-they are converted, so no rounding can make a number look like a mark.
+they are converted, so no rounding can make a number look like a sentinel,
+which is a stored value that stands for a missing one.
 """
 
 from __future__ import annotations
@@ -26,9 +27,9 @@ from ndfold.storage.pieces import slabs
 from ndfold.storage.protocol import Description, Stored, Values
 
 PACKING = ("scale_factor", "add_offset")
-MARKS = ("_FillValue", "missing_value")
+SENTINELS = ("_FillValue", "missing_value")
 RANGES = ("valid_min", "valid_max", "valid_range")
-MASKING = (*MARKS, *RANGES)  # these have the dtype of the stored values
+MASKING = (*SENTINELS, *RANGES)  # these have the dtype of the stored values
 DECODING = (*PACKING, *MASKING, "_Unsigned")
 ATTRIBUTES = (*DECODING, *UNITS, "dtype", "bounds", "climatology", "coordinates")  # all that ndfold follows
 
@@ -47,14 +48,14 @@ _FLOAT_FILL = 9.969209968386869e36
 class Decoding(NamedTuple):
     """How stored numbers become physical ones.
 
-    Marks and limits are numbers of the dtype `seen_as`. For joined files that differ in a number, it
+    Sentinels and limits are numbers of the dtype `seen_as`. For joined files that differ in a number, it
     is an expression that gives each file's own.
     """
 
     stored: DType
     seen_as: DType  # `stored`, or the same bits with the other sign
     dtype: DType
-    marks: tuple[Any, ...] = ()
+    sentinels: tuple[Any, ...] = ()
     low: Any = None
     high: Any = None
     scale: Any = None
@@ -66,13 +67,13 @@ class Decoding(NamedTuple):
 
     @property
     def form(self) -> tuple[Any, ...]:
-        """Decodings of one form differ at most in their numbers."""
-        return self.stored, self.seen_as, self.dtype, len(self.marks), *map(type, self[4:])
+        """The structure of the decoding. Two with the same form differ at most in their numbers."""
+        return self.stored, self.seen_as, self.dtype, len(self.sentinels), *map(type, self[4:])
 
     def missing(self, x: Expr) -> Expr | None:
         """Where stored values are missing, or None if none can be."""
         seen = cast(x, self.seen_as)
-        tests = [equal(seen, coerce(mark, self.seen_as, Op.SCALAR)) for mark in self.marks]
+        tests = [equal(seen, coerce(sentinel, self.seen_as, Op.SCALAR)) for sentinel in self.sentinels]
         if self.low is not None:
             tests.append(seen < coerce(self.low, self.seen_as, Op.SCALAR))
         if self.high is not None:
@@ -102,9 +103,9 @@ def merged(found: Sequence[Decoding], by_file: Callable[[Values], Expr]) -> Deco
             return numbers[0]
         return by_file(np.array(numbers, getattr(numbers[0], "dtype", dtype)))
 
-    _, _, _, marks, low, high, scale, offset = zip(*found, strict=True)
+    _, _, _, sentinels, low, high, scale, offset = zip(*found, strict=True)
     return first._replace(
-        marks=tuple(each_own(each, first.seen_as) for each in zip(*marks, strict=True)),
+        sentinels=tuple(each_own(each, first.seen_as) for each in zip(*sentinels, strict=True)),
         low=each_own(low, first.seen_as),
         high=each_own(high, first.seen_as),
         scale=each_own(scale, first.dtype),
@@ -113,34 +114,34 @@ def merged(found: Sequence[Decoding], by_file: Callable[[Values], Expr]) -> Deco
 
 
 def decoding(stored: Stored) -> Decoding | None:
-    """What its attributes ask for, or None if the stored values are the physical ones."""
+    """The decoding that an array's attributes ask for, or None if its stored values are the physical ones."""
     attrs, convention = stored.description.attrs, stored.description.convention
     if convention is None or stored.sparse or stored.dtype.kind not in "iufc":
         return None
     scale, offset = (_number(attrs.get(key), key, stored.label) for key in PACKING)
     seen_as = _signedness(stored.dtype, attrs.get("_Unsigned"))
-    declared = _declared_marks(stored, seen_as)
+    declared = _declared_sentinels(stored, seen_as)
     unwritten = (
         [] if (fill := implied_fill(stored.description, stored.dtype)) is None else [fill.astype(seen_as)]
     )
-    marks = tuple(dict.fromkeys(_as_stored(declared + unwritten, seen_as)))
+    sentinels = tuple(dict.fromkeys(_as_stored(declared + unwritten, seen_as)))
     low, high = _limits(attrs, stored.dtype, seen_as, scale, offset)
     masked = bool(declared or unwritten) or (low, high) != (None, None)
 
-    if seen_as.kind in "fc" and not declared and any(key in attrs for key in MARKS):
-        dtype = seen_as  # xarray does not widen floats whose only mark is NaN
+    if seen_as.kind in "fc" and not declared and any(key in attrs for key in SENTINELS):
+        dtype = seen_as  # xarray does not widen floats whose only sentinel is NaN
     elif scale is not None or offset is not None:
         dtype = _unpacked(seen_as, scale, offset, masked)
     elif masked and seen_as.kind in "iu":
         dtype = F32 if seen_as.itemsize <= 2 else F64
     else:
         dtype = seen_as
-    found = Decoding(stored.dtype, seen_as, dtype, marks, low, high, scale, offset)
+    found = Decoding(stored.dtype, seen_as, dtype, sentinels, low, high, scale, offset)
     return None if found == Decoding(stored.dtype, stored.dtype, stored.dtype) else found
 
 
 def with_missing_times(found: Decoding | None, stored: Stored) -> Decoding | None:
-    """`found`, with NaT as one more mark if the array may hold it.
+    """`found`, with NaT as one more sentinel if the array may hold it.
 
     No attribute tells, and float64 would round nanoseconds. So times stay integers if a search finds
     no NaT. So do those that are too many to search, and a NaT among them raises when it is read.
@@ -155,14 +156,14 @@ def with_missing_times(found: Decoding | None, stored: Stored) -> Decoding | Non
     found = found or Decoding(I64, I64, F64)
     if found.seen_as != I64 or found.dtype.kind != "f":
         return found
-    return found._replace(marks=tuple(dict.fromkeys([*found.marks, NAT])))
+    return found._replace(sentinels=tuple(dict.fromkeys([*found.sentinels, NAT])))
 
 
 def within_range(values: Expr, target: Stored) -> Expr:
-    """Stored values for `target`, which raise if its valid range would hide one that is not a mark."""
+    """`values`, checked so that none but a sentinel lies outside the valid range of `target`."""
     if not target.description.attrs.keys() & set(RANGES) or (found := decoding(target)) is None:
         return values
-    if (outside := found._replace(marks=()).missing(values)) is None:
+    if (outside := found._replace(sentinels=()).missing(values)) is None:
         return values
     marked = found._replace(low=None, high=None).missing(values)
     message = (
@@ -181,20 +182,20 @@ def default_fill(dtype: DType) -> Any:
 
 
 def is_default_fill(value: Any, dtype: DType) -> bool:
-    """An array whose own fill value is netCDF's default was written by netCDF, or copied from such a one."""
+    """Whether a fill value is netCDF's default, which shows that netCDF wrote the array or its original."""
     return (
         dtype.kind in "iuf" and dtype.itemsize > 1 and bool(np.asarray(value).item() == default_fill(dtype))
     )
 
 
 def implied_fill(description: Description, dtype: DType) -> Any:
-    """The default fill, if it marks a missing value in this array, and otherwise None.
+    """The default fill, if it stands for a missing value in this array, and otherwise None.
 
     Plain integers stay integers, and every value of a byte is needed, so neither has one.
     """
     attrs, convention = description.attrs, description.convention
     becomes_float = (
-        dtype.kind in "iu" and dtype.itemsize > 1 and any(key in attrs for key in (*PACKING, *MARKS))
+        dtype.kind in "iu" and dtype.itemsize > 1 and any(key in attrs for key in (*PACKING, *SENTINELS))
     )
     # With the other sign, the default would be an ordinary value in the middle of the range.
     becomes_float = becomes_float and _signedness(dtype, attrs.get("_Unsigned")) == dtype
@@ -203,20 +204,20 @@ def implied_fill(description: Description, dtype: DType) -> Any:
     return None
 
 
-def marks_in(value: Any) -> list[Any]:
+def sentinels_in(value: Any) -> list[Any]:
     """The values that an attribute gives for a missing one. NaN needs no replacing."""
     found = []
-    for mark in np.ravel(value):
-        if isinstance(mark, str | bytes):
+    for sentinel in np.ravel(value):
+        if isinstance(sentinel, str | bytes):
             with suppress(ValueError):
-                mark = np.float64(text(mark))
-        if isinstance(mark, np.generic) and mark == mark:
-            found.append(mark)
+                sentinel = np.float64(text(sentinel))
+        if isinstance(sentinel, np.generic) and sentinel == sentinel:
+            found.append(sentinel)
     return found
 
 
-def _declared_marks(stored: Stored, seen_as: DType) -> list[Any]:
-    fills, missing = (marks_in(stored.description.attrs.get(key)) for key in MARKS)
+def _declared_sentinels(stored: Stored, seen_as: DType) -> list[Any]:
+    fills, missing = (sentinels_in(stored.description.attrs.get(key)) for key in SENTINELS)
     if any(isinstance(fill, str | bytes) for fill in fills):
         raise FormatError(Message(f"{stored.label}: its _FillValue is not a number. ", _OPEN_UNDECODED, "."))
     if seen_as == stored.dtype:
@@ -226,7 +227,7 @@ def _declared_marks(stored: Stored, seen_as: DType) -> list[Any]:
 
 
 def _as_stored(numbers: list[Any], dtype: DType) -> list[Any]:
-    """Those that `dtype` can hold. A float is rounded, as it was when it was stored among the values."""
+    """The numbers that `dtype` can hold. A float is rounded, as it was when it was stored as a value."""
     given = [each.item() for each in numbers if isinstance(each, np.number)]
     given = [each for each in given if dtype.kind == "c" or not isinstance(each, complex)]
     if dtype.kind in "iu":
@@ -258,7 +259,7 @@ def _limits(attrs: Mapping[str, Any], stored: DType, seen_as: DType, scale: Any,
 
 
 def _packed_limits(ends: list[Any], dtype: DType, scale: Any, offset: Any) -> list[Any]:
-    """Limits that have the scale's type, and not the stored one, are physical values. This packs them."""
+    """Physical limits as stored values. A limit is physical if it has the scale's type."""
     packed = [None if end is None else (np.float64(end) - offset) / scale for end in ends]
     if dtype.kind in "iu":
         low, high = bounds(dtype)
@@ -267,7 +268,7 @@ def _packed_limits(ends: list[Any], dtype: DType, scale: Any, offset: Any) -> li
 
 
 def _number(value: Any, key: str, label: str) -> Any:
-    """Its type is kept, because that decides the result's dtype and rounding."""
+    """An attribute as one number. It keeps its type, which decides the result's dtype and rounding."""
     if value is None:
         return None
     flat = np.ravel(value)

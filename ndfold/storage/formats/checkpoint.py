@@ -7,7 +7,7 @@ import re
 
 from ndfold.errors import FormatError
 from ndfold.storage.blobs import Blob, blob_at
-from ndfold.storage.formats import Asked, Groups, Members, safetensors
+from ndfold.storage.formats import Groups, Members, OpenRequest, safetensors
 from ndfold.storage.formats.lookup import find_name
 from ndfold.storage.location import Location
 
@@ -16,25 +16,30 @@ MAX_INDEX = safetensors.MAX_HEADER  # it names the tensors that a header would
 _LEAVES = re.compile(r"^[/~]|(^|/)\.\.(/|$)|[\\:%?#]")
 
 
-def members(blob: Blob, asked: Asked) -> Members:
-    homes = _weight_map(blob)
-    names = list(homes) if asked.name is None else [find_name(homes, asked.name, blob.label)]
-    needed = dict.fromkeys(homes[name] for name in names)
-    shards = {home: safetensors.members(_shard(asked.location, home), asked) for home in needed}
+def members(blob: Blob, request: OpenRequest) -> Members:
+    shard_of = _weight_map(blob)
+    names = list(shard_of) if request.name is None else [find_name(shard_of, request.name, blob.label)]
+    needed = dict.fromkeys(shard_of[name] for name in names)
+    shards = {
+        shard_name: safetensors.members(_shard(request.location, shard_name), request)
+        for shard_name in needed
+    }
     for name in names:
-        if name not in shards[homes[name]]:
+        if name not in shards[shard_of[name]]:
             raise FormatError(
-                f"{blob.label} says that {name!r} is in {homes[name]}, which has no such tensor."
+                f"{blob.label} says that {name!r} is in {shard_of[name]}, which has no such tensor."
             )
-    listed = {name: shards[homes[name]][name] for name in names}
+    listed = {name: shards[shard_of[name]][name] for name in names}
     # Loaders take all that a shard holds, whether the index names it or not.
-    return listed | {n: each for shard in shards.values() for n, each in shard.items() if n not in homes}
+    return listed | {n: each for shard in shards.values() for n, each in shard.items() if n not in shard_of}
 
 
-def groups(blob: Blob, asked: Asked) -> Groups:
+def groups(blob: Blob, request: OpenRequest) -> Groups:
     """The metadata of all the shards together."""
-    shards = (_shard(asked.location, home) for home in dict.fromkeys(_weight_map(blob).values()))
-    return {"": dict(pair for shard in shards for pair in safetensors.groups(shard, asked)[""].items())}
+    shards = (
+        _shard(request.location, shard_name) for shard_name in dict.fromkeys(_weight_map(blob).values())
+    )
+    return {"": dict(pair for shard in shards for pair in safetensors.groups(shard, request)[""].items())}
 
 
 def _weight_map(blob: Blob) -> dict[str, str]:
@@ -48,8 +53,10 @@ def _weight_map(blob: Blob) -> dict[str, str]:
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{refusal}: its JSON is damaged ({error}).") from None
     match index:
-        case {"weight_map": dict(homes)} if all(isinstance(home, str) for home in homes.values()):
-            return homes
+        case {"weight_map": dict(shard_of)} if all(
+            isinstance(shard_name, str) for shard_name in shard_of.values()
+        ):
+            return shard_of
     raise FormatError(f'{refusal}: it has no "weight_map" from names of tensors to names of files.')
 
 

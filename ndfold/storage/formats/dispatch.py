@@ -11,7 +11,7 @@ from typing import Any
 
 from ndfold.errors import FormatError, SourceChangedError
 from ndfold.storage.blobs import Blob, blob_at
-from ndfold.storage.formats import HDF5_SIGNATURE, Asked, Groups, Members, Terms, WantedSparse
+from ndfold.storage.formats import HDF5_SIGNATURE, Groups, Members, OpenRequest, SaveOptions, WantedSparse
 from ndfold.storage.formats.lookup import find_array
 from ndfold.storage.journal import Destination
 from ndfold.storage.location import Location
@@ -68,7 +68,7 @@ def _is_zarr_root(location: Location) -> bool:
 
 
 def _is_folder(location: Location) -> bool:
-    """Whether it is a folder, as far as can be told without a request."""
+    """Whether a location is a folder, as far as can be told without a request."""
     if not location.is_local:
         return _in_zarr(location) and location.suffix != ".zip"
     if not os.path.exists(location.path):
@@ -76,11 +76,11 @@ def _is_folder(location: Location) -> bool:
     return os.path.isdir(location.path)
 
 
-def members(asked: Asked) -> Members:
+def members(request: OpenRequest) -> Members:
     """The arrays in a file or a folder, by name. Only headers are read."""
-    asked = asked._replace(location=pinned(asked.location))
-    name, blob = _recognized(asked.location)
-    found: Members = _format(name).members(asked) if blob is None else _format(name).members(blob, asked)
+    request = request._replace(location=pinned(request.location))
+    name, blob = _recognized(request.location)
+    found: Members = _format(name).members(request) if blob is None else _format(name).members(blob, request)
     return found
 
 
@@ -89,12 +89,14 @@ def groups(location: Location) -> Groups:
     name, blob = _recognized(location := pinned(location))
     if not hasattr(module := _format(name), "groups"):
         return {}
-    found: Groups = module.groups(Asked(location)) if blob is None else module.groups(blob, Asked(location))
+    found: Groups = (
+        module.groups(OpenRequest(location)) if blob is None else module.groups(blob, OpenRequest(location))
+    )
     return found
 
 
 def format_of(location: Location) -> str:
-    """The name of the module that reads it."""
+    """The name of a file's format."""
     return _recognized(pinned(location))[0]
 
 
@@ -139,7 +141,7 @@ def _file_format(location: Location) -> tuple[str, Blob]:
 
 
 def _has_user_block(blob: Blob) -> bool:
-    """HDF5's signature may follow other bytes, at any power of two from 512."""
+    """Whether HDF5's signature follows other bytes, as it may at any power of two from 512."""
     with blob.stream() as file:
         for power in range(9, blob.size.bit_length()):
             file.seek(2**power)
@@ -148,8 +150,8 @@ def _has_user_block(blob: Blob) -> bool:
     return False
 
 
-def member(asked: Asked) -> Stored:
-    return find_array(members(asked), asked.name, asked.location.label)
+def member(request: OpenRequest) -> Stored:
+    return find_array(members(request), request.name, request.location.label)
 
 
 def written_as(location: Location) -> str:
@@ -168,10 +170,10 @@ def is_zarr_group(location: Location) -> bool:
 
 
 def create(
-    location: Location, arrays: Mapping[str | None, Wanted | WantedSparse], terms: Terms
+    location: Location, arrays: Mapping[str | None, Wanted | WantedSparse], options: SaveOptions
 ) -> AbstractContextManager[dict[str | None, Stored]]:
     module = _format(written_as(location), writing=True)
-    made: AbstractContextManager[Any] = module.create(location, arrays, terms)
+    made: AbstractContextManager[Any] = module.create(location, arrays, options)
     return made
 
 
@@ -182,7 +184,7 @@ def destination(location: Location, name: str | None) -> Destination:
         )
     kind = "zarr" if _is_folder(location) else "npy" if _is_npy(location) else None
     if kind is None:
-        member(Asked(location, name))  # a missing or damaged file is the first thing to report
+        member(OpenRequest(location, name))  # a missing or damaged file is the first thing to report
         raise ValueError(f"{location.label}: store writes into .npy files and Zarr arrays. Use save.")
     found: Destination = _format(kind).destination(location, name)
     return found

@@ -15,7 +15,7 @@ import numpy as np
 
 from ndfold.errors import FormatError, Message, Parameter
 from ndfold.storage.blobs import Blob, LocalFile
-from ndfold.storage.formats import HDF5_SIGNATURE, Asked, Terms, cf, check_recordable, replacing
+from ndfold.storage.formats import HDF5_SIGNATURE, OpenRequest, SaveOptions, cf, check_recordable, replacing
 from ndfold.storage.formats.hdf5_descriptions import (
     LABELS,
     attach_dimensions,
@@ -38,24 +38,24 @@ Attributes = Mapping[str, Any]
 
 @contextmanager
 def create(
-    location: Location, arrays: Mapping[str | None, Wanted], terms: Terms
+    location: Location, arrays: Mapping[str | None, Wanted], options: SaveOptions
 ) -> Iterator[dict[str | None, Stored]]:
     label = location.label
     for wanted in arrays.values():
         check_recordable(wanted.dtype, label, "HDF5")
         if wanted.origin.given is not None:
             check_portable(wanted.origin.given.attrs, label)
-    for attrs in terms.groups.values():
+    for attrs in options.groups.values():
         check_portable(attrs, label)
     old = existing(location)
     _check_closed(location)
-    kept = old if old is not None and old.size and not terms.replace else None
-    if old is not None and kept is None and not terms.overwrite:
+    kept = old if old is not None and old.size and not options.replace else None
+    if old is not None and kept is None and not options.overwrite:
         raise already_exists(label)
     try:
         paths = _paths(arrays, kept, location)
         placed = {paths[name]: wanted for name, wanted in arrays.items()}
-        replaced = _replaced(kept, placed, terms.overwrite) if kept else {}
+        replaced = _replaced(kept, placed, options.overwrite) if kept else {}
     except FormatError as error:
         raise FormatError(f"{error} Its members cannot be kept: remove it, or save elsewhere.") from None
 
@@ -64,7 +64,7 @@ def create(
         added = sum(math.prod(wanted.shape) * wanted.dtype.itemsize for wanted in arrays.values())
         sized(draft, (kept.size if kept else 0) + added, label)
         with naming(label):
-            start, offsets = _lay_out(draft, kept, replaced, placed, terms.groups)
+            start, offsets = _lay_out(draft, kept, replaced, placed, options.groups)
         # The signature goes last, so the draft that a killed process leaves does not open.
         _put(draft, start, bytes(len(HDF5_SIGNATURE)))
         blob = LocalFile.for_writing(draft, label)
@@ -79,7 +79,7 @@ def create(
 
 
 def _check_closed(location: Location) -> None:
-    """HDF5 locks a file while it is open. Publishing would wait for that, perhaps on its own process."""
+    """Refuse a file that HDF5 has open. Publishing would wait for its lock, perhaps on this very process."""
     if location.is_local:
         try:
             with open(location.path, "r+b") as file:
@@ -103,21 +103,15 @@ def _paths(names: Iterable[str | None], kept: Blob | None, location: Location) -
 
 
 def _only_array(kept: Blob | None, location: Location) -> str:
-    found = members(kept, Asked(location)) if kept else {}
+    found = members(kept, OpenRequest(location)) if kept else {}
     if len(found) > 1:
-        raise ValueError(
-            Message(
-                f"{location.label} holds {len(found):,} members, such as {min(found)!r} and {max(found)!r}. "
-                "Say which array to save, by ",
-                Parameter("name", ""),
-                ".",
-            )
-        )
+        problem = f"{location.label} holds {len(found):,} members, such as {min(found)!r} and {max(found)!r}."
+        raise ValueError(Message(problem, " Say which array to save, by ", Parameter("name", ""), "."))
     return next((name for name, member in found.items() if isinstance(member, Stored)), UNNAMED)
 
 
 def _replaced(kept: Blob, arrays: Mapping[str, Wanted], overwrite: bool) -> dict[str, Attributes]:
-    """Those that exist, with the attributes to keep, once it is known that nothing else would be lost."""
+    """The attributes to keep for each array that is replaced. Raises if anything else would be lost."""
     with opened(kept) as file:
         obstacles = {path: _obstacle(file, path) for path in arrays}
         taken = [path for path in arrays if not obstacles[path] and path in file]
@@ -126,13 +120,8 @@ def _replaced(kept: Blob, arrays: Mapping[str, Wanted], overwrite: bool) -> dict
         if obstacle == _IS_DIMENSION and not overwrite:
             taken.append(path)
         elif obstacle:
-            raise ValueError(
-                Message(
-                    f"{kept.label}: cannot save as {path!r}, because {obstacle}. Use another name, or pass ",
-                    Parameter("replace", True),
-                    " to replace the whole file.",
-                )
-            )
+            problem = f"{kept.label}: cannot save as {path!r}, because {obstacle}. Use another name, or pass "
+            raise ValueError(Message(problem, Parameter("replace", True), " to replace the whole file."))
     if taken and not overwrite:
         raise already_exists(f"{kept.label}[{taken[0]!r}]")
     return {
@@ -167,7 +156,7 @@ def _lay_out(
         with kept.stream() as source, open(draft, "wb") as copy:
             shutil.copyfileobj(source, copy, kept.staging_bytes)
     given = {path: wanted.origin.given for path, wanted in arrays.items() if wanted.origin.given is not None}
-    attrs = {path: said.attrs for path, said in given.items()} | dict(replaced)
+    attrs = {path: description.attrs for path, description in given.items()} | dict(replaced)
     # Tracking the order of attributes also makes room for those of more than 64 KiB.
     ordered = {"track_order": True} if groups.get("") and not kept else {}
     with (
@@ -185,7 +174,9 @@ def _lay_out(
         for path in arrays:
             fits = len(attrs.get(path, {}).get(LABELS, ())) == len(arrays[path].shape)
             set_attributes(file[path], {k: v for k, v in attrs.get(path, {}).items() if k != LABELS or fits})
-        named = {path: said.dimensions for path, said in given.items() if said.dimensions}
+        named = {
+            path: description.dimensions for path, description in given.items() if description.dimensions
+        }
         attach_dimensions(file, named)
         for path in scales.keys() - named.keys():
             for axis, scale in scales[path]:
@@ -194,14 +185,13 @@ def _lay_out(
 
 
 def _allocate(file: h5py.File, path: str, wanted: Wanted, has_attributes: bool) -> int:
-    """By the low-level interface, because the other ignores these properties for a scalar."""
+    """Make a dataset and give its offset. h5py's high-level interface ignores these options for a scalar."""
     early, link = h5py.h5p.create(h5py.h5p.DATASET_CREATE), h5py.h5p.create(h5py.h5p.LINK_CREATE)
     early.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     early.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
     early.set_obj_track_times(False)
-    if (given := wanted.origin.given) is not None and (
-        fill := cf.implied_fill(given, wanted.dtype)
-    ) is not None:
+    given = wanted.origin.given
+    if given is not None and (fill := cf.implied_fill(given, wanted.dtype)) is not None:
         early.set_fill_value(np.array([fill]))
     if has_attributes:  # which also makes room for those of more than 64 KiB
         early.set_attr_creation_order(h5py.h5p.CRT_ORDER_TRACKED | h5py.h5p.CRT_ORDER_INDEXED)
@@ -213,7 +203,7 @@ def _allocate(file: h5py.File, path: str, wanted: Wanted, has_attributes: bool) 
 
 
 def _remove(file: h5py.File, path: str, wanted: Wanted) -> list[tuple[int, h5py.Dataset]]:
-    """Gives its dimensions by axis, if they suit the new array."""
+    """Delete a dataset, and give its dimension scales by axis if they suit the new array."""
     dataset, scales = file[path], []
     if "DIMENSION_LIST" in dataset.attrs:
         scales = [(axis, scale) for axis, attached in enumerate(dataset.dims) for scale in attached.values()]

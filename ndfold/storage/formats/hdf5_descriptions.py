@@ -24,7 +24,7 @@ _STRUCTURAL = {"DIMENSION_LIST", "REFERENCE_LIST", *_OF_NETCDF}
 
 
 def attributes(item: h5py.Dataset | h5py.Group) -> dict[str, Any]:
-    """Those that describe it to a reader."""
+    """An item's attributes, less those by which HDF5 and netCDF record a file's structure."""
     return {key: item.attrs[key] for key in _descriptive(item)}
 
 
@@ -35,14 +35,14 @@ def _descriptive(item: h5py.Dataset | h5py.Group) -> list[str]:
 
 
 def set_attributes(item: h5py.Dataset | h5py.Group, attrs: Mapping[str, Any]) -> None:
-    """Give it exactly these descriptive attributes."""
+    """Replace an item's attributes, keeping those that record the file's structure."""
     for key in _descriptive(item):
         del item.attrs[key]
     for key, value in attrs.items():
         item.attrs[key] = _storable(value)
     if isinstance(item, h5py.Dataset) and item.dtype.kind in "iuf":
-        # netCDF expects a mark to have the dtype of the values.
-        for key in attrs.keys() & cf.MARKS:
+        # netCDF expects a sentinel to have the dtype of the values.
+        for key in attrs.keys() & cf.SENTINELS:
             given = np.asarray(attrs[key])
             with np.errstate(all="ignore"):
                 if given.dtype.kind in "iuf" and (
@@ -52,7 +52,7 @@ def set_attributes(item: h5py.Dataset | h5py.Group, attrs: Mapping[str, Any]) ->
 
 
 def check_portable(attrs: Mapping[str, Any], label: str) -> None:
-    """A reference is an address in its own file, and would point at something else in another."""
+    """Refuse an attribute that holds a reference, which would point at something else in another file."""
     for key, value in attrs.items():
         records = isinstance(value, np.ndarray | np.void) and value.dtype.names and value.dtype.hasobject
         items = (
@@ -123,22 +123,24 @@ class Describer:
         keys = set(dataset.attrs)
         wanted = _descriptive(dataset) if self._detail >= Detail.COPYING else keys & {*cf.ATTRIBUTES}
         dimensions = self._dimensions(dataset, name, keys) if self._detail >= Detail.JOINING else None
-        said = Description(name, dimensions, {key: dataset.attrs[key] for key in wanted}, "cf")
+        description = Description(name, dimensions, {key: dataset.attrs[key] for key in wanted}, "cf")
         if dimensions is not None:
             growing = zip(dimensions, dataset.maxshape, strict=True)
-            said = said._replace(unlimited=tuple(each for each, limit in growing if each and limit is None))
+            description = description._replace(
+                unlimited=tuple(each for each, limit in growing if each and limit is None)
+            )
         if self._detail >= Detail.COPYING and (labels := h5py.check_enum_dtype(dataset.dtype)):
             # No other format has enumerations, and CF has this way to say the same.
             flags = {
                 "flag_values": np.array([*labels.values()], dataset.dtype.str),
                 "flag_meanings": " ".join(labels),
             }
-            said = said._replace(attrs=flags | dict(said.attrs))
+            description = description._replace(attrs=flags | dict(description.attrs))
         # Older releases of netCDF did not sign their files.
         is_netcdf = (
             self._is_netcdf or keys & _OF_NETCDF or cf.is_default_fill(dataset.fillvalue, dataset.dtype)
         )
-        return said._replace(convention="netcdf") if is_netcdf else said
+        return description._replace(convention="netcdf") if is_netcdf else description
 
     def _dimensions(self, dataset: h5py.Dataset, name: str, keys: set[str]) -> tuple[str | None, ...] | None:
         """The names of the scales that are attached, as in NetCDF, or else the labels."""

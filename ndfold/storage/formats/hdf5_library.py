@@ -33,15 +33,13 @@ _CHUNK_COPIES = 4  # the cached one, the compressed one, and the filters' input 
 
 @contextmanager
 def translated(label: str) -> Iterator[None]:
-    """The library reports damage through many of Python's errors."""
+    """Turn the many errors by which h5py reports damage into `FormatError`."""
     try:
         yield
     except (OSError, KeyError, RuntimeError, TypeError, ValueError, OverflowError) as error:
         from_stream = isinstance(error, OSError) and (error.errno or type(error) is not OSError)
-        from_stream = from_stream or (
-            isinstance(error, OSError) and "://" in str(error)
-        )  # a remote store's own
-        if from_stream or isinstance(error, FormatError):
+        from_remote_store = isinstance(error, OSError) and "://" in str(error)
+        if from_stream or from_remote_store or isinstance(error, FormatError):
             raise
         raise FormatError(f"{label} is damaged or truncated. HDF5 says: {str(error)[:300]}") from None
 
@@ -82,7 +80,7 @@ def _file(blob: Blob, cached: int) -> Iterator[h5py.File]:
 
 @contextmanager
 def opened(blob: Blob) -> Iterator[h5py.File]:
-    """For a look at a file's structure."""
+    """Open a file with no chunk cache, to read its structure."""
     with _NetworkGuard.around(blob), _file(blob, 0) as file, translated(blob.label):
         yield file
 
@@ -108,14 +106,14 @@ def check_filters(dataset: h5py.Dataset, label: str) -> None:
         if not h5py.h5z.filter_avail(code):
             _add_installed_filters()
         if not h5py.h5z.filter_avail(code):
-            known_as = f" ({name.decode(errors='replace')[:60]})" * bool(name)
+            known_as = f" ({name.decode(errors='replace')[:60]})" if name else ""
             raise FormatError(
                 f"{label} needs HDF5 filter {code}{known_as}, which is not installed. "
                 "The hdf5plugin package has the usual ones: install it here and on any workers."
             )
 
 
-class ThroughLibrary(Stored):
+class LibraryDataset(Stored):
     """A dataset that is chunked, compact, unallocated or of a type that needs converting.
 
     Where `shape` goes past the dataset's own, the values are `fill`.
@@ -140,7 +138,7 @@ class ThroughLibrary(Stored):
     def handle_bytes(self, box_bytes: int) -> int:
         chunk = self.chunk_bytes
         selections = _SELECTION_BYTES * (box_bytes // chunk + 1) if chunk else 0
-        fetched = self.blob.channel_bytes(chunk or box_bytes)
+        fetched = self.blob.buffer_bytes(chunk or box_bytes)
         return _OPEN_BYTES + _CHUNK_COPIES * chunk + selections + fetched + box_bytes
 
     def open(self) -> Handle:
@@ -148,23 +146,23 @@ class ThroughLibrary(Stored):
 
 
 class _OpenDataset(Handle):
-    def __init__(self, array: ThroughLibrary) -> None:
+    def __init__(self, array: LibraryDataset) -> None:
         self._array = array
-        with _NetworkGuard.around(array.blob), ExitStack() as held, translated(array.label):
-            self._dataset = held.enter_context(_file(array.blob, array.chunk_bytes))[array.path]
+        with _NetworkGuard.around(array.blob), ExitStack() as stack, translated(array.label):
+            self._dataset = stack.enter_context(_file(array.blob, array.chunk_bytes))[array.path]
             check_filters(self._dataset, array.label)
             self._extent = self._dataset.shape
-            self._held = held.pop_all()
+            self._closing = stack.pop_all()
 
     def close(self) -> None:
-        self._held.close()
+        self._closing.close()
 
     def read(self, box: Box, out: Values) -> None:
         array = self._array
-        held = [range(r.start, min(r.stop, n), r.step) for r, n in zip(box, self._extent, strict=True)]
-        if tuple(held) != box:
+        inside = [range(r.start, min(r.stop, n), r.step) for r, n in zip(box, self._extent, strict=True)]
+        if tuple(inside) != box:
             out[...] = array.fill
-        if all(held):
-            place: Any = (*(slice(len(r)) for r in held), ...)
+        if all(inside):
+            place: Any = (*(slice(len(r)) for r in inside), ...)
             with _NetworkGuard.around(array.blob), translated(array.label):
-                out[place] = self._dataset[tuple(map(as_slice, held))]
+                out[place] = self._dataset[tuple(map(as_slice, inside))]

@@ -13,21 +13,21 @@ from ndfold.errors import FormatError
 from ndfold.ir.dtypes import DType, supported
 from ndfold.ir.indexing import Shape, checked_shape
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats import Asked, Groups, Members, NotNumericError, cf
+from ndfold.storage.formats import Groups, Members, NotNumericError, OpenRequest, cf
 from ndfold.storage.formats.hdf5_descriptions import ONLY_A_DIMENSION, RENAMED, Describer, attributes
-from ndfold.storage.formats.hdf5_library import ThroughLibrary, check_filters, opened, translated
+from ndfold.storage.formats.hdf5_library import LibraryDataset, check_filters, opened, translated
 from ndfold.storage.protocol import Stored
 from ndfold.storage.strided import Strided
 
 Lengths = dict[Any, int]  # of netCDF's unlimited dimensions
 
 
-def members(blob: Blob, asked: Asked) -> Members:
+def members(blob: Blob, request: OpenRequest) -> Members:
     with opened(blob) as file:
-        describe = Describer(file, asked.detail)
+        describe = Describer(file, request.detail)
         # The length of an unlimited dimension takes a look at every variable. Otherwise one will do.
         with suppress(FormatError), translated(blob.label):
-            path = (asked.name or "").strip("/").encode()
+            path = (request.name or "").strip("/").encode()
             item = _item(file, path, blob.label) if path and b"\0" not in path else None
             if _is_variable(item) and not _unlimited(item):
                 return {_name(path): _member(blob, path, item, {}, describe)}
@@ -48,7 +48,7 @@ def members(blob: Blob, asked: Asked) -> Members:
         return found
 
 
-def groups(blob: Blob, asked: Asked) -> Groups:
+def groups(blob: Blob, request: OpenRequest) -> Groups:
     with opened(blob) as file:
         found = ((path, item) for path, item in _walk(file, blob) if isinstance(item, h5py.Group))
         return {_name(path.rstrip(b"/")): attributes(group) for path, group in found}
@@ -68,10 +68,8 @@ def _walk(file: h5py.File, blob: Blob) -> Iterator[tuple[bytes, Any]]:
         group = file[prefix or b"/"]
         if (address := h5py.h5o.get_info(group.id).addr) in seen:
             alias, first = _name(prefix.rstrip(b"/")), _name(seen[address].rstrip(b"/")) or "/"
-            yield (
-                prefix.rstrip(b"/"),
-                NotNumericError(f"{blob.label}[{alias!r}] is another name for the group {first!r}."),
-            )
+            problem = f"{blob.label}[{alias!r}] is another name for the group {first!r}."
+            yield prefix.rstrip(b"/"), NotNumericError(problem)
             continue
         seen[address] = prefix
         yield prefix, group
@@ -159,7 +157,7 @@ def _array(blob: Blob, path: bytes, dataset: h5py.Dataset, lengths: Lengths, lab
     check_filters(dataset, label)
     if (offset := _offset(dataset, shape)) is None:
         fill = _fill(dataset, dtype) if shape != dataset.shape else None
-        return ThroughLibrary(blob, path, shape, dtype, dataset.chunks, fill, label)
+        return LibraryDataset(blob, path, shape, dtype, dataset.chunks, fill, label)
     stored = Strided.dense(blob, offset, shape, np.dtype(dataset.dtype.str), label)
     if offset + stored.nbytes > blob.size:
         raise FormatError(f"{label} is damaged or truncated: its values run past the end of the file.")
@@ -167,7 +165,7 @@ def _array(blob: Blob, path: bytes, dataset: h5py.Dataset, lengths: Lengths, lab
 
 
 def _offset(dataset: h5py.Dataset, shape: Shape) -> int | None:
-    """Where its values start, if they lie in the file just as NumPy would hold them."""
+    """Where a dataset's values start, if they lie in the file just as NumPy would hold them."""
     plain = (
         dataset.id.get_create_plist().get_layout() == h5py.h5d.CONTIGUOUS
         and shape == dataset.shape

@@ -12,8 +12,8 @@ from ndfold.errors import FormatError
 from ndfold.ir.dtypes import C128, F64, I64
 from ndfold.ir.indexing import MAX_SIZE
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats import Asked, Members
-from ndfold.storage.formats.tables import BATCH, Rows, Table, fields, first_row, stem, text_of, wrong_line
+from ndfold.storage.formats import Members, OpenRequest
+from ndfold.storage.formats.tables import BATCH, RowFormat, Rows, fields, first_row, stem, text_of, wrong_line
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.entries import Coordinates, Entries, concatenated
 from ndfold.storage.sparse.sorting import Unordered
@@ -34,11 +34,11 @@ _BANNER = re.compile(
 _COMMENT = "%"
 
 
-def members(blob: Blob, asked: Asked) -> Members:
-    return {stem(asked.location): _Matrix(blob)}
+def members(blob: Blob, request: OpenRequest) -> Members:
+    return {stem(request.location): _MtxFile(blob)}
 
 
-class _Matrix(Unordered):
+class _MtxFile(Unordered):
     def __init__(self, blob: Blob) -> None:
         label = blob.label
         with text_of(blob) as file:
@@ -51,7 +51,7 @@ class _Matrix(Unordered):
         layout, field, self._symmetry = match.groups()
         self.dense = layout == "array"
         sizes = [int(n) if re.fullmatch("[0-9]{1,19}", n) else -1 for n in fields(line, _COMMENT)]
-        if len(sizes) != 3 - self.dense or not all(0 <= n <= MAX_SIZE for n in sizes):
+        if len(sizes) != (2 if self.dense else 3) or not all(0 <= n <= MAX_SIZE for n in sizes):
             counts = "rows and columns" if self.dense else "rows, columns and entries"
             raise wrong_line(label, number, line, f"is not the numbers of {counts}")
         rows, columns, *declared = sizes
@@ -64,7 +64,7 @@ class _Matrix(Unordered):
         self._blob, self._size_line, self.token = blob, number, ("mtx", blob)
         self._count: int = declared[0] if declared else self._before(columns)
         expected = value if self.dense else f"a row, a column and {value}"
-        self._table = Table(label, _COMMENT, 0 if self.dense else 2, width, dtype, expected)
+        self._row_format = RowFormat(label, _COMMENT, 0 if self.dense else 2, width, dtype, expected)
 
     @property
     def most_entries(self) -> int:
@@ -75,7 +75,7 @@ class _Matrix(Unordered):
         with text_of(self._blob) as file:
             for _ in range(self._size_line):
                 file.readline(BATCH)
-            for rows in self._table.batches(file, self._size_line + 1):
+            for rows in self._row_format.batches(file, self._size_line + 1):
                 size = len(rows.numbers)
                 if count + size > self._count:
                     problem = f"is one more than the {self._count:,} entries of line {self._size_line}"
@@ -97,7 +97,7 @@ class _Matrix(Unordered):
             )
 
     def _values(self, rows: Rows) -> Values:
-        if not self._table.width:
+        if not self._row_format.width:
             return np.ones(len(rows.numbers))
         return np.ascontiguousarray(rows.numbers).view(self.dtype)[:, 0]
 
@@ -108,7 +108,7 @@ class _Matrix(Unordered):
         return column * (self.shape[0] - (self._symmetry == "skew-symmetric")) - column * (column - 1) // 2
 
     def _places(self, start: int, size: int, first_column: int) -> Coordinates:
-        """Of the next values of a dense file."""
+        """The coordinates of the next `size` values of a dense file."""
         places = np.arange(start, start + size)
         ends = self._before(np.arange(first_column, min(first_column + size + 1, self.shape[1])) + 1)
         passed = ends.searchsorted(places, "right")

@@ -14,7 +14,7 @@ from ndfold.errors import FormatError
 from ndfold.ir.dtypes import BF16, DType
 from ndfold.ir.indexing import MAX_RANK, checked_shape
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats import Asked, Members
+from ndfold.storage.formats import Members, OpenRequest
 from ndfold.storage.strided import Strided, nests
 
 MAX_HEADER = 1024  # an array of the highest rank needs 614 bytes
@@ -29,11 +29,11 @@ _CODES = {
 DTYPES: dict[str, DType] = {name: np.dtype(f">{code}") for name, code in _CODES.items()}
 
 
-def members(blob: Blob, asked: Asked) -> Members:
+def members(blob: Blob, request: OpenRequest) -> Members:
     with blob.stream() as file:
         head = io.BytesIO(file.read(MAX_HEADER))
     try:
-        return {asked.location.stem: _array(head, blob)}
+        return {request.location.stem: _array(head, blob)}
     except ValueError as error:
         raise FormatError(f"{blob.label} cannot be read as an ND4J array: {error}") from None
 
@@ -51,10 +51,10 @@ def _array(head: io.BytesIO, blob: Blob) -> Strided:
         raise ValueError("its shape info is damaged.")
     _, count, name = _buffer(head)
     dtype = BF16.newbyteorder(">") if name == "BFLOAT16" else DTYPES[name]
-    declared, held = count * dtype.itemsize, blob.size - head.tell()
-    if held != declared:
-        cause = "is truncated" if held < declared else "has data past its end"
-        raise ValueError(f"it {cause}. Its values take {declared:,} bytes, and the file holds {held:,}.")
+    declared, available = count * dtype.itemsize, blob.size - head.tell()
+    if available != declared:
+        cause = "is truncated" if available < declared else "has data past its end"
+        raise ValueError(f"it {cause}. Its values take {declared:,} bytes, and the file holds {available:,}.")
     shape = checked_shape(axes[:rank] if rank or count else [0], "its shape", dtype.itemsize)
     if not math.prod(shape):
         return Strided.dense(blob, head.tell(), shape, dtype, blob.label)

@@ -17,7 +17,7 @@ from ndfold.errors import FormatError
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Shape, checked_shape
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats import Asked, Groups, Members, NotNumericError
+from ndfold.storage.formats import Groups, Members, NotNumericError, OpenRequest
 from ndfold.storage.protocol import Description, Stored, byte_strides
 from ndfold.storage.strided import Strided
 
@@ -31,7 +31,7 @@ _CLASSIC_TYPES = 6  # the rest came with CDF-5
 T = TypeVar("T")
 
 
-class _Variable(NamedTuple):
+class _VariableEntry(NamedTuple):
     in_records: bool
     shape: Shape  # within one record, if it is in records
     dimensions: tuple[str, ...]
@@ -45,7 +45,7 @@ class _Variable(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def members(blob: Blob, asked: Asked) -> Members:
+def members(blob: Blob, request: OpenRequest) -> Members:
     with blob.stream() as file:
         header = _Header(file, blob)
     records, step = _records(header, blob)
@@ -62,12 +62,12 @@ def members(blob: Blob, asked: Asked) -> Members:
     return found
 
 
-def groups(blob: Blob, asked: Asked) -> Groups:
+def groups(blob: Blob, request: OpenRequest) -> Groups:
     with blob.stream() as file:
         return {"": _Header(file, blob).attrs}
 
 
-def _array(blob: Blob, variable: _Variable, records: int, step: int, label: str) -> Stored:
+def _array(blob: Blob, variable: _VariableEntry, records: int, step: int, label: str) -> Stored:
     shape, dtype = variable.shape, variable.dtype
     if dtype.kind == "S":
         raise NotNumericError(f"{label} holds text, not numbers.")
@@ -93,8 +93,8 @@ def _records(header: _Header, blob: Blob) -> tuple[int, int]:
     step = recorded[0].size if len(recorded) == 1 else sum(_padded(v.size) for v in recorded)
     records = header.records
     if records is None:  # it was streamed. Rounding up shows a partial record as a truncation.
-        held = blob.size - recorded[0].begin if recorded else 0
-        whole, rest = divmod(max(held, 0), step or 1)
+        available = blob.size - recorded[0].begin if recorded else 0
+        whole, rest = divmod(max(available, 0), step or 1)
         records = whole + (rest > -(whole * step) % 4)
 
     filled = [v for v in header.variables.values() if records or not v.in_records]
@@ -174,13 +174,11 @@ class _Header:
     def _attribute(self) -> Any:
         dtype = self._dtype()
         data = self._take(self._number(self._width) * dtype.itemsize)
-        return (
-            np.bytes_(data.rstrip(b"\0"))
-            if dtype.kind == "S"
-            else np.frombuffer(data, dtype).astype(dtype.name)
-        )
+        if dtype.kind == "S":
+            return np.bytes_(data.rstrip(b"\0"))
+        return np.frombuffer(data, dtype).astype(dtype.name)
 
-    def _variable(self) -> _Variable:
+    def _variable(self) -> _VariableEntry:
         rank = self._number(self._width)
         if rank > MAX_DIMENSIONS:
             raise self.damaged(f"{rank:,} dimensions is more than the limit of {MAX_DIMENSIONS:,}")
@@ -193,4 +191,6 @@ class _Header:
             raise self.damaged("the unlimited dimension is not a variable's first")
         attrs, dtype = dict(self._list(_ATTRIBUTES, self._attribute)), self._dtype()
         declared, begin = self._number(self._width), self._number(4 if self._version == 1 else 8)
-        return _Variable(0 in shape, shape[0 in shape :], names, attrs, dtype, declared, begin)
+        return _VariableEntry(
+            0 in shape, shape[1:] if 0 in shape else shape, names, attrs, dtype, declared, begin
+        )

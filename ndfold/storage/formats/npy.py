@@ -18,7 +18,7 @@ from ndfold.ir.indexing import checked_shape
 from ndfold.storage import journal
 from ndfold.storage.blobs import Blob, LocalFile, blob_at
 from ndfold.storage.drafts import flush, hidden_beside
-from ndfold.storage.formats import Asked, Members, NotNumericError, Terms, check_recordable
+from ndfold.storage.formats import Members, NotNumericError, OpenRequest, SaveOptions, check_recordable
 from ndfold.storage.formats.lookup import find_name
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored, Wanted
@@ -31,8 +31,8 @@ MAX_HEADER = 10_000  # NumPy's own limit. A numeric array of rank 32 needs under
 _COARSEST_CLOCK = 2  # seconds, as on FAT
 
 
-def members(blob: Blob, asked: Asked) -> Members:
-    location = asked.location
+def members(blob: Blob, request: OpenRequest) -> Members:
+    location = request.location
     while location.is_local:
         journal.recover(found := _in_place(location))
         blob = blob_at(location)
@@ -72,19 +72,19 @@ def array(blob: Blob, label: str, storing: bool = False) -> Strided:
         supported(dtype, label)
     except TypeError as error:
         raise NotNumericError(str(error)) from None
-    declared, held = math.prod(shape) * dtype.itemsize, blob.size - head.tell()
-    if held != declared:
-        cause = "is truncated" if held < declared else "has data past its end"
+    declared, available = math.prod(shape) * dtype.itemsize, blob.size - head.tell()
+    if available != declared:
+        cause = "is truncated" if available < declared else "has data past its end"
         raise FormatError(
             f"{label} {cause}, or its header is wrong: shape {shape} of {dtype} takes "
-            f"{declared:,} bytes, and the file holds {held:,}."
+            f"{declared:,} bytes, and the file holds {available:,}."
         )
     return replace(Strided.dense(blob, head.tell(), shape, dtype, label, fortran), owns_gaps=storing)
 
 
 @contextmanager
 def create(
-    location: Location, arrays: Mapping[str | None, Wanted], terms: Terms
+    location: Location, arrays: Mapping[str | None, Wanted], options: SaveOptions
 ) -> Iterator[dict[str | None, Stored]]:
     label = location.label
     if list(arrays) != [None]:
@@ -96,8 +96,8 @@ def create(
     header = io.BytesIO()
     fields = {"descr": npy_format.dtype_to_descr(dtype), "fortran_order": fortran, "shape": shape}
     npy_format.write_array_header_1_0(header, fields)
-    old = existing(location) if terms.reads_target else None
-    with published(location, terms.overwrite, old, terms.reads_target) as draft:
+    old = existing(location) if options.reads_target else None
+    with published(location, options.overwrite, old, options.reads_target) as draft:
         blob = sized(draft, header.tell() + math.prod(shape) * dtype.itemsize, label)
         yield {None: Strided.dense(blob, header.tell(), shape, dtype, label, fortran)}
         # The header goes last, so the draft that a killed process leaves does not open.
@@ -106,8 +106,8 @@ def create(
 
 
 @dataclass(frozen=True)
-class _InPlace(journal.Destination):
-    """The file is its own lock."""
+class _NpyDestination(journal.Destination):
+    """A .npy file that is changed in place. The file is its own lock."""
 
     def target(self) -> Stored:
         return array(LocalFile.for_writing(self.lock, self.label), self.label, storing=True)
@@ -132,8 +132,8 @@ class _InPlace(journal.Destination):
             file.write(magic)
 
 
-def _in_place(location: Location) -> _InPlace:
-    return _InPlace(location.label, location.path, hidden_beside(location.path, "journal"))
+def _in_place(location: Location) -> _NpyDestination:
+    return _NpyDestination(location.label, location.path, hidden_beside(location.path, "journal"))
 
 
 def destination(location: Location, name: str | None) -> journal.Destination:

@@ -8,8 +8,16 @@ from typing import BinaryIO
 
 from ndfold.errors import FormatError
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats import Asked, Groups, Members, NotNumericError, npy, npz_sparse, zip_directory
-from ndfold.storage.formats.zipped import Member
+from ndfold.storage.formats import (
+    Groups,
+    Members,
+    NotNumericError,
+    OpenRequest,
+    npy,
+    npz_sparse,
+    zip_directory,
+)
+from ndfold.storage.formats.zipped import ZipMember
 from ndfold.storage.protocol import Description, Stored
 
 # Other archives, by a file that they hold.
@@ -17,30 +25,30 @@ _PYTORCH = re.compile(r"(.*/)?data\.pkl")
 _ZARR = re.compile(r"(.*/)?(\.zarray|\.zgroup|zarr\.json)")
 
 
-def members(blob: Blob, asked: Asked) -> Members:
+def members(blob: Blob, request: OpenRequest) -> Members:
     with blob.stream() as file:
         entries = zip_directory.entries_of(file, blob)
-        named = [entry for entry in entries if _name(entry) == asked.name]
+        named = [entry for entry in entries if _name(entry) == request.name]
         if _is_zarr(entries) and not any(entry.filename.endswith(".npy") for entry in named):
             from ndfold.storage.formats.zarr.opening import zipped_members  # only now: zarr is slow to import
 
-            return zipped_members(blob, asked)
+            return zipped_members(blob, request)
         if not named:
             _refuse_others([entry.filename for entry in entries], blob.label)
         # Of two entries with one name, the later one holds, as it does for NumPy.
         found = {_name(entry): _member(file, blob, entry) for entry in named or entries}
     if npz_sparse.is_sparse(set(found)):
-        return {asked.location.stem: npz_sparse.SparseArchive(blob, found)}
-    return {name: _array(each) if isinstance(each, Member) else each for name, each in found.items()}
+        return {request.location.stem: npz_sparse.SparseArchive(blob, found)}
+    return {name: _array(each) if isinstance(each, ZipMember) else each for name, each in found.items()}
 
 
-def groups(blob: Blob, asked: Asked) -> Groups:
+def groups(blob: Blob, request: OpenRequest) -> Groups:
     with blob.stream() as file:
         if not _is_zarr(zip_directory.entries_of(file, blob)):
             return {}
     from ndfold.storage.formats.zarr.opening import zipped_groups  # only now: zarr is slow to import
 
-    return zipped_groups(blob, asked)
+    return zipped_groups(blob, request)
 
 
 def _is_zarr(entries: list[zipfile.ZipInfo]) -> bool:
@@ -60,7 +68,7 @@ def _refuse_others(names: list[str], label: str) -> None:
         raise FormatError(f"{label} is a zip archive with no .npy files in it. Unzip it first.")
 
 
-def _member(file: BinaryIO, blob: Blob, entry: zipfile.ZipInfo) -> Member | FormatError:
+def _member(file: BinaryIO, blob: Blob, entry: zipfile.ZipInfo) -> ZipMember | FormatError:
     name = _name(entry)
     file.seek(min(max(entry.header_offset, 0), blob.size))
     start = zip_directory.data_start(blob, entry, name, file.read(zip_directory.header_bytes(entry)))
@@ -69,7 +77,7 @@ def _member(file: BinaryIO, blob: Blob, entry: zipfile.ZipInfo) -> Member | Form
     return zip_directory.member_at(blob, entry, name, start)
 
 
-def _array(member: Member) -> Stored | FormatError:
+def _array(member: ZipMember) -> Stored | FormatError:
     try:
         return npy.array(member, member.label).described(Description(member.name))
     except NotNumericError as error:

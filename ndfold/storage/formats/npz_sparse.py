@@ -158,7 +158,7 @@ class SparseArchive(Unordered):
         self._require(end == count, "an indptr that stops before the end of its data")
 
     def _unraveled(self, flat: Values, axes: list[int]) -> dict[int, Values]:
-        """What is out of bounds stays so, along the first axis."""
+        """Coordinates by axis from flat indices. One that is out of bounds stays so, along the first axis."""
         coords = {}
         for axis in axes[:0:-1]:
             flat, coords[axis] = np.divmod(flat, max(self._grid[axis], 1))
@@ -180,7 +180,7 @@ def _spans(start: int, stop: int, each: int = 1) -> Iterator[range]:
 
 
 def _small(member: Blob) -> Any:
-    """As Python's own numbers, bytes or lists."""
+    """The values of a small member, as Python's own numbers, bytes or lists."""
     if member.size > npy.MAX_HEADER + MAX_RANK * I64.itemsize:
         raise ValueError(f"{member.label} is too large")
     with member.stream() as file:

@@ -30,23 +30,21 @@ def array(location: Location, dtype: Any, shape: Any, offset: int | None, order:
             f"offset must not be negative, and order must be 'C' or 'F', not {offset} and {order!r}."
         )
     blob = blob_at(location)
-    held = max(blob.size - start, 0)
+    available = max(blob.size - start, 0)
     lengths = [-1] if shape is None else list(shape) if isinstance(shape, Iterable) else [shape]
     inferred = lengths.count(-1) == 1
     if inferred:
         row = math.prod(checked_shape([n for n in lengths if n != -1])) * stored.itemsize
-        lengths[lengths.index(-1)] = held // row if row else 0
+        lengths[lengths.index(-1)] = available // row if row else 0
     found = checked_shape(lengths, itemsize=stored.itemsize)
     needed = math.prod(found) * stored.itemsize
-    if start + needed > blob.size or (needed < held and (inferred or offset is None)):
-        hint = Message()
-        if needed < held and not inferred:
-            hint = Message(" To read just the start of the file, pass ", Parameter("offset", 0), ".")
-        raise FormatError(
-            Message(
-                f"{location.label}: shape {found} of {stored} takes {needed:,} bytes, "
-                f"and the file holds {held:,} from offset {start:,}.",
-                hint,
-            )
+    if start + needed > blob.size or (needed < available and (inferred or offset is None)):
+        problem = (
+            f"{location.label}: shape {found} of {stored} takes {needed:,} bytes, "
+            f"and the file holds {available:,} from offset {start:,}."
         )
+        if needed < available and not inferred:
+            advice = Message(" To read just the start of the file, pass ", Parameter("offset", 0), ".")
+            raise FormatError(Message(problem, advice))
+        raise FormatError(problem)
     return Strided.dense(blob, start, found, stored, location.label, fortran=order == "F")

@@ -31,9 +31,9 @@ def kept(
 
 
 def after_cast(attrs: Mapping[str, Any], stored: DType | None, new: DType) -> dict[str, Any]:
-    """Those that still apply when the dtype becomes `new`.
+    """The attributes that still apply when the dtype becomes `new`.
 
-    Floats are taken to be decoded, with NaN where they are missing. Integers can only be marked.
+    Floats are taken to be decoded, with NaN where they are missing. Integers need a sentinel.
     """
     stale = {*cf.DECODING, "actual_range"}
     same = stored is not None and new == stored.newbyteorder("=")
@@ -48,11 +48,11 @@ def after_cast(attrs: Mapping[str, Any], stored: DType | None, new: DType) -> di
 def _other_units(attrs: Mapping[str, Any], origin: Origin) -> dict[str, Any] | None:
     """The new values' own units, if they are known and are not the old ones."""
     times = [each for each in origin.sources if is_time(attrs) and is_time(each.attrs)]
-    said = {units_of(each.attrs): each.attrs for each in ([origin.copied] if origin.copied else times)}
-    said.pop(None, None)
-    if not said or units_of(attrs) is None or units_of(attrs) in said:
+    by_units = {units_of(each.attrs): each.attrs for each in ([origin.copied] if origin.copied else times)}
+    by_units.pop(None, None)
+    if not by_units or units_of(attrs) is None or units_of(attrs) in by_units:
         return None
-    own, *others = said.values()
+    own, *others = by_units.values()
     return {} if others else {key: own[key] for key in UNITS if key in own}
 
 
@@ -68,8 +68,8 @@ def _check_replacement(
 ) -> None:
     """Refuse to replace integers with values that would lose what gives them their meaning."""
     packing = [key for key in cf.PACKING if key in attrs]
-    # With no mark, xarray writes a missing time as the lowest int64. Only decoding makes that a NaN.
-    hides_nat = stored == I64 and not any(key in attrs for key in cf.MARKS) and origin.copied is None
+    # With no sentinel, xarray writes a missing time as the lowest int64. Only decoding makes that a NaN.
+    hides_nat = stored == I64 and not any(key in attrs for key in cf.SENTINELS) and origin.copied is None
     rounds = new.itemsize < min(2 * stored.itemsize, F64.itemsize)
     if is_time(attrs) and not packing and new.kind not in "iu" and (hides_nat or rounds):
         raise ValueError(
@@ -84,10 +84,11 @@ def _check_replacement(
 
 
 def check_store(label: str, attrs: Mapping[str, Any], stored: DType, new: DType) -> None:
-    """Decoded values have NaN in place of a mark, and a cast would make a number of it."""
-    marks = [mark for each in cf.MARKS for mark in cf.marks_in(attrs.get(each))]
-    if marks and stored.kind in "iu" and new.kind not in "biu":
+    """Refuse to store floats into integers with a sentinel, since a cast would make a number of each NaN."""
+    sentinels = [sentinel for each in cf.SENTINELS for sentinel in cf.sentinels_in(attrs.get(each))]
+    if sentinels and stored.kind in "iu" and new.kind not in "biu":
+        missing = sentinels[0]
         raise TypeError(
-            f"{label} holds {stored} with {marks[0]} for a missing value, so it cannot take {new}. Compute "
-            f"on it with decode=False, or store nf.where(nf.isnan(x), {marks[0]}, x).astype('{stored}')."
+            f"{label} holds {stored} with {missing} for a missing value, so it cannot take {new}. Compute "
+            f"on it with decode=False, or store nf.where(nf.isnan(x), {missing}, x).astype('{stored}')."
         )

@@ -14,7 +14,7 @@ from ndfold.errors import FormatError
 from ndfold.ir.dtypes import BF16, BOOL, C64, E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0, DType
 from ndfold.ir.indexing import MAX_SIZE, Shape, checked_shape
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats import Asked, Groups, Members, Opaque, OpaqueTensor, Terms, json_value
+from ndfold.storage.formats import Groups, Members, Opaque, OpaqueTensor, OpenRequest, SaveOptions, json_value
 from ndfold.storage.formats.lookup import find_name
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Description, Stored, Wanted
@@ -41,14 +41,14 @@ DTYPES: dict[str, DType] = {
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
-class _Tensor(NamedTuple):
+class _HeaderEntry(NamedTuple):
     code: str
     shape: Shape
     nbytes: int
     start: int = 0  # in the file
 
 
-def members(blob: Blob, asked: Asked) -> Members:
+def members(blob: Blob, request: OpenRequest) -> Members:
     found: Members = {}
     for name, tensor in _header(blob)[0].items():
         label, (code, shape, _, start) = f"{blob.label}[{name!r}]", tensor
@@ -60,12 +60,12 @@ def members(blob: Blob, asked: Asked) -> Members:
     return found
 
 
-def groups(blob: Blob, asked: Asked) -> Groups:
+def groups(blob: Blob, request: OpenRequest) -> Groups:
     metadata = _header(blob)[1]
     return {"": metadata if isinstance(metadata, dict) else {}}
 
 
-def _header(blob: Blob) -> tuple[dict[str, _Tensor], Any]:
+def _header(blob: Blob) -> tuple[dict[str, _HeaderEntry], Any]:
     """The tensors, and the metadata or None."""
     label = blob.label
     with blob.stream() as file:
@@ -88,7 +88,9 @@ def _header(blob: Blob) -> tuple[dict[str, _Tensor], Any]:
         raise FormatError(f"{label}: the safetensors header is damaged ({error}).") from None
     metadata = header.pop(_METADATA, None)
 
-    tensors = {name: _parse(entry, start, f"{label}: tensor {name!r}") for name, entry in header.items()}
+    tensors = {
+        name: _parse_entry(entry, start, f"{label}: tensor {name!r}") for name, entry in header.items()
+    }
     filled = start
     for begin, nbytes, name in sorted((t.start, t.nbytes, name) for name, t in tensors.items()):
         if begin != filled:
@@ -112,7 +114,7 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _parse(entry: Any, start: int, owner: str) -> _Tensor:
+def _parse_entry(entry: Any, start: int, owner: str) -> _HeaderEntry:
     match entry:
         case {"dtype": str(code), "shape": list(lengths), "data_offsets": [int(begin), int(end)]}:
             itemsize = DTYPES[code].itemsize if code in DTYPES else None
@@ -126,29 +128,31 @@ def _parse(entry: Any, start: int, owner: str) -> _Tensor:
                 raise FormatError(
                     f"{owner} has {end - begin:,} bytes, which is wrong for shape {shape} of {code}."
                 )
-            return _Tensor(code, shape, end - begin, start + begin)
+            return _HeaderEntry(code, shape, end - begin, start + begin)
     raise FormatError(f"{owner} lacks a valid dtype, shape or data_offsets.")
 
 
 @contextmanager
 def create(
-    location: Location, arrays: Mapping[str | None, Wanted | Opaque], terms: Terms
+    location: Location, arrays: Mapping[str | None, Wanted | Opaque], options: SaveOptions
 ) -> Iterator[dict[str | None, Stored]]:
     """The file is written anew, with a copy of whatever else the old one holds."""
     label, old = location.label, existing(location)
-    if old is not None and not old.size and not terms.overwrite:
+    if old is not None and not old.size and not options.overwrite:
         raise already_exists(label)
-    held, metadata = _header(old) if old is not None and old.size and not terms.replace else ({}, None)
-    if "" in terms.groups:
-        metadata = {key: _as_text(value, label, key) for key, value in terms.groups[""].items()} or None
-    names = {key: key or (find_name(held, None, label) if held else "data") for key in arrays}
-    new = {names[key]: _wanted(names[key], wanted, label) for key, wanted in arrays.items()}
-    if not terms.overwrite and (taken := new.keys() & held.keys()):
+    old_entries, metadata = (
+        _header(old) if old is not None and old.size and not options.replace else ({}, None)
+    )
+    if "" in options.groups:
+        metadata = {key: _as_text(value, label, key) for key, value in options.groups[""].items()} or None
+    names = {key: key or (find_name(old_entries, None, label) if old_entries else "data") for key in arrays}
+    new = {names[key]: _entry_for(names[key], wanted, label) for key, wanted in arrays.items()}
+    if not options.overwrite and (taken := new.keys() & old_entries.keys()):
         raise already_exists(f"{label}[{min(taken)!r}]")
-    header, placed = _laid_out(held | new, metadata, label)
+    header, placed = _lay_out(old_entries | new, metadata, label)
     copied = {names[key]: each.content for key, each in arrays.items() if isinstance(each, Opaque)}
     if old is not None:
-        copied |= {name: _content(old, held[name]) for name in held if name not in new}
+        copied |= {name: _content(old, old_entries[name]) for name in old_entries if name not in new}
     with published(location, old is not None, based_on=old, dependent=True) as draft:
         blob = sized(draft, len(header) + sum(tensor.nbytes for tensor in placed.values()), label)
         yield {
@@ -171,17 +175,19 @@ def _as_text(value: Any, label: str, key: str) -> str:
     return plain if isinstance(plain, str) else json.dumps(plain)
 
 
-def _wanted(name: str, array: Wanted | Opaque, label: str) -> _Tensor:
+def _entry_for(name: str, array: Wanted | Opaque, label: str) -> _HeaderEntry:
     if name == _METADATA:
         raise ValueError(f"{label}: safetensors reserves the name {_METADATA!r}. Choose another.")
     if isinstance(array, Opaque):
-        return _Tensor(array.code, array.shape, array.content.nbytes)
+        return _HeaderEntry(array.code, array.shape, array.content.nbytes)
     if array.dtype not in _CODES:
         raise TypeError(f"{label}: safetensors cannot hold the dtype {array.dtype}. Use astype, or .npy.")
-    return _Tensor(_CODES[array.dtype], array.shape, math.prod(array.shape) * array.dtype.itemsize)
+    return _HeaderEntry(_CODES[array.dtype], array.shape, math.prod(array.shape) * array.dtype.itemsize)
 
 
-def _laid_out(tensors: dict[str, _Tensor], metadata: Any, label: str) -> tuple[bytes, dict[str, _Tensor]]:
+def _lay_out(
+    tensors: dict[str, _HeaderEntry], metadata: Any, label: str
+) -> tuple[bytes, dict[str, _HeaderEntry]]:
     """The header, and the tensors in their places. The widest go first, which aligns them all."""
     entries, offsets, filled = {} if metadata is None else {_METADATA: metadata}, {}, 0
     for name in sorted(tensors, key=lambda name: (-_alignment(tensors[name]), name)):
@@ -196,12 +202,12 @@ def _laid_out(tensors: dict[str, _Tensor], metadata: Any, label: str) -> tuple[b
     return header, {name: tensors[name]._replace(start=len(header) + at) for name, at in offsets.items()}
 
 
-def _alignment(tensor: _Tensor) -> int:
-    """For an unknown dtype, the most that leaves the next tensor as well aligned."""
+def _alignment(tensor: _HeaderEntry) -> int:
+    """A tensor's item size or, for an unknown dtype, the most that keeps the next tensor as well aligned."""
     return DTYPES[tensor.code].itemsize if tensor.code in DTYPES else math.gcd(tensor.nbytes, 8)
 
 
-def _content(blob: Blob, tensor: _Tensor) -> Stored:
+def _content(blob: Blob, tensor: _HeaderEntry) -> Stored:
     return Strided.dense(blob, tensor.start, (tensor.nbytes,), np.dtype(np.uint8), blob.label)
 
 

@@ -31,7 +31,7 @@ def stem(location: Location) -> str:
 
 @contextmanager
 def text_of(blob: Blob) -> Iterator[TextIO]:
-    """The first bytes tell how a file is compressed, since a browser may unpack it and keep its name."""
+    """Open a file as text. Its first bytes tell the compression, since its suffix may be out of date."""
     with blob.stream() as stream:
         file = io.BufferedReader(stream, blob.staging_bytes // 4)  # type: ignore[type-var]
         head = file.peek()
@@ -102,14 +102,14 @@ def fields(line: str, comment: str) -> list[str]:
 
 
 def first_row(file: TextIO, comment: str, number: int) -> tuple[int, str]:
-    """The next line that is no comment, or "", and its number. The next line of all is `number`."""
+    """The number and text of the next line that is no comment, or "". The file is at line `number`."""
     while (line := file.readline(BATCH)) and not fields(line, comment):
         number += 1
     return number, line
 
 
-class Table(NamedTuple):
-    """Each row holds `rank` indices and then `width` numbers."""
+class RowFormat(NamedTuple):
+    """How to parse a file's rows, each of which holds `rank` indices and then `width` numbers."""
 
     label: str
     comment: str
@@ -145,22 +145,22 @@ class Table(NamedTuple):
 
 
 class Rows(NamedTuple):
-    table: Table
+    row_format: RowFormat
     lines: list[str]
     number: int  # of the first line
     indices: Values
     numbers: Values
 
     def error(self, row: int, problem: str) -> FormatError:
-        at = [n for n, line in enumerate(self.lines) if fields(line, self.table.comment)][row]
-        return wrong_line(self.table.label, self.number + at, self.lines[at], problem)
+        at = [n for n, line in enumerate(self.lines) if fields(line, self.row_format.comment)][row]
+        return wrong_line(self.row_format.label, self.number + at, self.lines[at], problem)
 
     def refuse(self, wrong: Values, problem: str) -> None:
-        """`wrong` has a row for each of these."""
+        """Raise an error for the first row in which `wrong` is true."""
         if wrong.any():
             raise self.error(int(np.argwhere(wrong)[0, 0]), problem)
 
     def coordinates(self) -> tuple[Values, ...]:
-        """Counted from 0."""
+        """The indices of the rows, a column for each axis, counted from 0."""
         self.refuse(self.indices < 1, "is out of bounds: indices count from 1")
         return tuple(column - 1 for column in self.indices.T)

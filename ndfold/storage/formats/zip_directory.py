@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from ndfold.errors import FormatError
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats.zipped import Member
+from ndfold.storage.formats.zipped import ZipMember
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of the name and the extras
 _END = struct.Struct("<10xH10x")  # the count of entries, in the record that only a comment may follow
@@ -49,15 +49,13 @@ def data_start(blob: Blob, entry: zipfile.ZipInfo, name: str, header: bytes) -> 
         signature, named, extra = _LOCAL_HEADER.unpack_from(header)
         start: int = entry.header_offset + _LOCAL_HEADER.size + named + extra
         own_name = header[_LOCAL_HEADER.size : _LOCAL_HEADER.size + named]
-        if (signature, own_name) == (
-            b"PK\3\4",
-            _encoded_name(entry),
-        ) and start + entry.compress_size <= blob.size:
+        fits = start + entry.compress_size <= blob.size
+        if fits and signature == b"PK\3\4" and own_name == _encoded_name(entry):
             return start
     raise _mismatch(blob, name)
 
 
-def member_at(blob: Blob, entry: zipfile.ZipInfo, name: str, start: int) -> Member:
+def member_at(blob: Blob, entry: zipfile.ZipInfo, name: str, start: int) -> ZipMember:
     packed, size = entry.compress_size, entry.file_size
     deflated = entry.compress_type == zipfile.ZIP_DEFLATED
     if entry.flag_bits & _ENCRYPTED or not (deflated or entry.compress_type == zipfile.ZIP_STORED):
@@ -67,7 +65,7 @@ def member_at(blob: Blob, entry: zipfile.ZipInfo, name: str, start: int) -> Memb
         )
     if size > _MAX_RATIO * packed if deflated else size != packed:
         raise _mismatch(blob, name)
-    return Member(blob, name, start, packed, size, entry.CRC, deflated)
+    return ZipMember(blob, name, start, packed, size, entry.CRC, deflated)
 
 
 def _mismatch(blob: Blob, name: str) -> FormatError:

@@ -1,7 +1,7 @@
 """The members of a zip archive, as blobs.
 
 Deflate can only be read forward, and tasks read in any order. So a process inflates a compressed
-member into a temporary file, as far as any task has asked, and all its tasks read from there.
+member into a temporary file, as far as any task has request, and all its tasks read from there.
 """
 
 from __future__ import annotations
@@ -18,19 +18,20 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from ndfold.errors import FormatError
-from ndfold.storage.blobs import Blob, Channel
+from ndfold.storage.blobs import Blob, OpenBlob
 from ndfold.storage.drafts import temporary_directory
 from ndfold.storage.protocol import Checksummed
 
 CHECKED_BYTES = 2**20  # a larger stored member may be shared among tasks, so none could finish its CRC
 HEAD_BYTES = 2**18  # inflated in memory, so that a header or a small member needs no file
 MAX_COPIES = 32  # temporary files that a process keeps
-_PIECE = 2**14  # compressed bytes given to zlib at once. It copies what it leaves over.
+_HEADER = 2**14  # bytes that cover a .npy header, and so the size of a first read
+_PIECE = 2**17  # compressed bytes given to zlib at once. It copies what it leaves over.
 _STEP = 2**18  # the most inflated bytes taken from it at once
 
 
 @dataclass(frozen=True)
-class Member(Blob, Checksummed):
+class ZipMember(Blob, Checksummed):
     archive: Blob
     name: str
     start: int
@@ -52,14 +53,14 @@ class Member(Blob, Checksummed):
     def size(self) -> int:
         return self.full_size
 
-    def open(self) -> Channel:
-        return _Inflating(self) if self.deflated else _Window(self)
+    def open(self) -> OpenBlob:
+        return _OpenDeflated(self) if self.deflated else _OpenUncompressed(self)
 
-    def channel_bytes(self, moved: int) -> int:
+    def buffer_bytes(self, moved: int) -> int:
         if not self.deflated:
-            return self.archive.channel_bytes(moved)
+            return self.archive.buffer_bytes(moved)
         fetched = self.archive.staging_bytes // 4
-        return 4 * _STEP + 2 * fetched + self.archive.channel_bytes(fetched)
+        return 6 * _STEP + 2 * fetched + self.archive.buffer_bytes(fetched)
 
     def damaged(self, cause: object) -> FormatError:
         return FormatError(f"{self.label} is damaged ({cause}).")
@@ -68,22 +69,22 @@ class Member(Blob, Checksummed):
         if self.is_checked_by_readers or _verified(self).is_set():
             return
         buffer, crc = memoryview(bytearray(self.staging_bytes)), 0
-        with self.open() as channel:
+        with self.open() as opened:
             for start in range(0, self.size, len(buffer)):
                 interrupt()
-                channel.read(part := buffer[: self.size - start], [start], len(part))
+                opened.read(part := buffer[: self.size - start], [start], len(part))
                 crc = zlib.crc32(part, crc)
         self.check(self.size, crc)
         _verified(self).set()
 
     def check(self, position: int, crc: int) -> None:
-        """`crc` is that of everything before `position`."""
+        """Raise if `position` is the member's end and `crc`, that of all bytes before it, is wrong."""
         if position == self.size and crc != self.crc:
             raise self.damaged("its bytes do not match their CRC")
 
 
-class _Window(Channel):
-    def __init__(self, member: Member) -> None:
+class _OpenUncompressed(OpenBlob):
+    def __init__(self, member: ZipMember) -> None:
         self._member, self._archive = member, member.archive.open()
         self._checked = self._crc = 0
 
@@ -95,7 +96,7 @@ class _Window(Channel):
         self._archive.read(packed, [member.start + start for start in starts], span)
         if not member.is_checked_by_readers:
             return
-        if not self._checked and 0 < starts[0] <= _PIECE:  # readers of values pass over the header
+        if not self._checked and 0 < starts[0] <= _HEADER:  # readers of values pass over the header
             header = memoryview(bytearray(starts[0]))
             self._archive.read(header, [member.start], len(header))
             self._checked, self._crc = len(header), zlib.crc32(header)
@@ -107,13 +108,13 @@ class _Window(Channel):
 
 
 @lru_cache(maxsize=1024)
-def _verified(member: Member) -> threading.Event:
+def _verified(member: ZipMember) -> threading.Event:
     """A flag that is set once this process has checked a stored member's CRC."""
     return threading.Event()
 
 
-class _Inflating(Channel):
-    def __init__(self, member: Member) -> None:
+class _OpenDeflated(OpenBlob):
+    def __init__(self, member: ZipMember) -> None:
         # Opening and closing the archive notice a change to it, even if every byte comes from the copy.
         self._member, self._archive = member, member.archive.open()
         self._head, self._pieces = bytearray(), _inflated(member)
@@ -137,7 +138,7 @@ class _Inflating(Channel):
 class _Copy:
     """A member's inflated bytes, in a file with no name that lasts while anything refers to it."""
 
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: ZipMember) -> None:
         self._member, self._folder = member, temporary_directory()
         self._file = tempfile.TemporaryFile(prefix="ndfold-", dir=self._folder)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -180,10 +181,10 @@ class _CopyCache:
     """
 
     def __init__(self) -> None:
-        self._copies: dict[Member, _Copy] = {}  # the most recently opened is last
+        self._copies: dict[ZipMember, _Copy] = {}  # the most recently opened is last
         self._lock = threading.Lock()
 
-    def of(self, member: Member) -> _Copy:
+    def of(self, member: ZipMember) -> _Copy:
         with self._lock:
             if (copy := self._copies.pop(member, None)) is None:
                 unread = [(m, c) for m, c in self._copies.items() if c.bytes_read < m.size - HEAD_BYTES]
@@ -195,12 +196,12 @@ class _CopyCache:
 _copies = _CopyCache()
 
 
-def _inflated(member: Member) -> Iterator[bytes]:
+def _inflated(member: ZipMember) -> Iterator[bytes]:
     """A member's bytes in order. The last piece comes only if the CRC of them all is right."""
     inflater, position, crc = zlib.decompressobj(-zlib.MAX_WBITS), 0, 0
     for piece in _compressed(member):
         while position < member.size:
-            limit = min(max(position, _PIECE), _STEP, member.size - position)
+            limit = min(max(position, _HEADER), _STEP, member.size - position)
             try:
                 data = inflater.decompress(piece, limit)
             except zlib.error as error:
@@ -216,11 +217,11 @@ def _inflated(member: Member) -> Iterator[bytes]:
     raise member.damaged("its compressed data ends early")
 
 
-def _compressed(member: Member) -> Iterator[memoryview]:
+def _compressed(member: ZipMember) -> Iterator[memoryview]:
     """A member's compressed bytes in order. A header takes one small read, and a long run larger ones."""
     start = 0
     while start < member.packed_size:
-        count = min(max(start, _PIECE), member.archive.staging_bytes // 4, member.packed_size - start)
+        count = min(max(start, _HEADER), member.archive.staging_bytes // 4, member.packed_size - start)
         fetched = memoryview(bytearray(count))
         with member.archive.open() as archive:
             archive.read(fetched, [member.start + start], count)

@@ -48,7 +48,7 @@ class Cache(Store):
 
     @contextmanager
     def _known_to_exist(self) -> Iterator[None]:
-        """The origin has the file, so no failure to copy it may pass for its absence."""
+        """Report a failure to copy a file that the origin has, so that the file is not taken for absent."""
         try:
             yield
         except OSError as error:
@@ -64,7 +64,7 @@ class Cache(Store):
     def copy_of(self, path: str, version: Version) -> str:
         """The local path of a whole file, which is downloaded unless it is there."""
         copy = self._place(path, version, None)
-        with _downloading(copy):
+        with _download_lock(copy):
             if not os.path.exists(copy):
                 with _drafted(copy) as draft:
                     self._origin.download(path, draft)
@@ -118,17 +118,18 @@ def _folder(location: Location) -> str:
     options = conf.get(location.protocol, {}) | location.options.get(location.protocol, {})
     given = {**options, **location.options}.get("cache_storage", "TMP")
     folder = given if isinstance(given, str | os.PathLike) else given[-1]
-    return _temporary().name if folder == "TMP" else os.path.abspath(folder)
+    return _process_folder().name if folder == "TMP" else os.path.abspath(folder)
 
 
 @cache
-def _temporary() -> tempfile.TemporaryDirectory[str]:
-    """One for the process, which removes it as it exits."""
+def _process_folder() -> tempfile.TemporaryDirectory[str]:
+    """The cache folder of this process, which is removed when it exits."""
     return tempfile.TemporaryDirectory(prefix="ndfold-cache-")
 
 
 @lru_cache(maxsize=256)
-def _downloading(copy: str) -> threading.Lock:
+def _download_lock(copy: str) -> threading.Lock:
+    """The lock that keeps two threads from downloading one file."""
     return threading.Lock()
 
 

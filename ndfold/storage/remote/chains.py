@@ -27,7 +27,7 @@ def connect(location: Location) -> Store:
 
 
 def pinned(location: Location) -> Location:
-    """The same place, named so that it cannot change if its store has such names."""
+    """The same location, with a branch of the Hugging Face Hub replaced by its current commit."""
     if location.is_local or "hf://" not in location.path:
         return location
     if (inner := location.inner) is not None:
@@ -40,7 +40,7 @@ class Archive(Store):
     """The members of a zip or tar file. Each has the version of the whole file."""
 
     def __init__(self, location: Location, outer: Store) -> None:
-        self.location, self._is_patient = location, outer._is_patient
+        self.location, self._retries_itself = location, outer._retries_itself
         self._reading = Lock()
         self._outer, self._version = outer, outer.stat(outer.root)
         if isinstance(outer, Cache) and outer.is_whole:

@@ -45,14 +45,14 @@ class Hub(Store):
             raise
 
     def read(self, path: str, spans: Sequence[Span]) -> list[Reply]:
-        """Listings are retried here, and the library itself retries the requests for bytes."""
+        """Read parts of a file. Only its version is retried here, since the library retries for bytes."""
         version = self.stat(path)
         with self.location.reporting():
             results = self._read(path, spans)
             for error in (each for each in results if isinstance(each, BaseException)):
                 raise self._gone() if failures.status_of(error) == 404 else error
-        said = version if self.is_immutable else None
-        return [Reply(each.data, said) for each in results if isinstance(each, Reply)]
+        reported = version if self.is_immutable else None
+        return [Reply(each.data, reported) for each in results if isinstance(each, Reply)]
 
     def _gone(self) -> SourceChangedError:
         return SourceChangedError(

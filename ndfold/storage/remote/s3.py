@@ -7,11 +7,11 @@ from typing import Any
 
 from ndfold.storage.failures import CutShortError
 from ndfold.storage.remote.store import Reply, Span, range_header
-from ndfold.storage.remote.web import Dated
+from ndfold.storage.remote.web import HttpStore
 from ndfold.storage.versions import Version
 
 
-class S3(Dated):
+class S3(HttpStore):
     async def _call(self, method: str, **arguments: Any) -> Any:
         """Make a request, which s3fs retries until a response begins. Its public `call_s3` would block."""
         return await self.filesystem._call_s3(method, **self.filesystem.req_kw, **arguments)
@@ -24,15 +24,15 @@ class S3(Dated):
         if not (address := self._address(path))["Key"]:
             return super()._stat(path)
         try:
-            response = self._alone(self._call("head_object", **address))
+            response = self._run_one(self._call("head_object", **address))
         except FileNotFoundError:
-            if self._alone(self._page(path, MaxKeys=1)).get("Contents"):
+            if self._run_one(self._page(path, MaxKeys=1)).get("Contents"):
                 raise IsADirectoryError(path) from None
             raise
         return self._version(_headers(response))._replace(size=response["ContentLength"])
 
     def _read(self, path: str, spans: Sequence[Span]) -> Sequence[Reply | BaseException]:
-        return self._together(self._get(path, span) for span in spans)
+        return self._run_all(self._get(path, span) for span in spans)
 
     async def _get(self, path: str, span: Span) -> Reply:
         part = {"Range": range_header(span)} if span else {}
@@ -57,10 +57,10 @@ class S3(Dated):
         return await self._call("list_objects_v2", Bucket=bucket, Prefix=key and f"{key}/", **arguments)
 
     def listing(self, path: str, expected: int, limit: int) -> dict[str, Version] | None:
-        """A folder that is expected to be too large gets one page, in case it is nearly empty."""
+        """List a folder. One that is expected to be too large gets one page, in case it is nearly empty."""
         bucket, found, after = self._address(path)["Bucket"], dict[str, Version](), dict[str, str]()
         while True:
-            page = self.retried(lambda: self._alone(self._page(path, **after)))
+            page = self.retried(lambda: self._run_one(self._page(path, **after)))
             found |= {f"{bucket}/{each['Key']}": Version.from_info(each) for each in page.get("Contents", ())}
             if not page.get("IsTruncated"):
                 return found

@@ -18,7 +18,7 @@ T = TypeVar("T")
 # The first byte, which counts from the end if it is negative, and a length. None is the whole file.
 Span = tuple[int, int] | None
 
-_PATIENT = {"s3", "gs", "gcs", "abfs", "az"}  # the protocols whose libraries retry by themselves
+_SELF_RETRYING = {"s3", "gs", "gcs", "abfs", "az"}  # the protocols whose libraries retry by themselves
 _TICK_MARGIN = 0.02  # seconds, since the clock that dates files may lag a little
 _TICK_POLL = 0.25
 _TICK_PATIENCE = 1.5  # after which a clock that has not ticked stands still
@@ -30,14 +30,14 @@ class Reply(NamedTuple):
 
 
 class Store:
-    """Each request is retried if its failure may pass, and then fails as `Location.reporting` has it."""
+    """A remote store. Transient failures are retried, and the rest are raised by `Location.reporting`."""
 
     is_immutable = False  # a path never has other contents
     requests = 16  # small ones that it is worth having under way at once
 
     def __init__(self, location: Location, filesystem: Any, root: str) -> None:
         self.location, self.filesystem, self.root = location, filesystem, root
-        self._is_patient = location.protocol in _PATIENT
+        self._retries_itself = location.protocol in _SELF_RETRYING
 
     def retried(self, request: Callable[[], T]) -> T:
         with self.location.reporting():
@@ -51,7 +51,7 @@ class Store:
             return request()
 
     def _should_retry(self, error: BaseException) -> bool:
-        if self._is_patient:
+        if self._retries_itself:
             return isinstance(error, failures.CutShortError)
         return failures.is_transient(error)
 
@@ -66,7 +66,7 @@ class Store:
         return Version.from_info(info)
 
     def _forget(self, path: str) -> None:
-        """Some file systems remember their listings even when they are told not to."""
+        """Drop cached listings, which some file systems keep even when they are told not to."""
         if not self.is_immutable:
             self.filesystem.invalidate_cache(path)
 
@@ -91,7 +91,7 @@ class Store:
         results = self.filesystem.cat_ranges([path] * len(spans), starts, ends)
         return [each if isinstance(each, BaseException) else Reply(bytes(each)) for each in results]
 
-    def _together(self, requests: Iterable[Coroutine[Any, Any, T]]) -> list[T | BaseException]:
+    def _run_all(self, requests: Iterable[Coroutine[Any, Any, T]]) -> list[T | BaseException]:
         """Run requests at once on the event loop of the file system."""
         from fsspec.asyn import sync  # only now: it is slow to import, and local files do without it
 
@@ -101,8 +101,8 @@ class Store:
         results: list[T | BaseException] = sync(self.filesystem.loop, gathered)
         return results
 
-    def _alone(self, request: Coroutine[Any, Any, T]) -> T:
-        [result] = self._together([request])
+    def _run_one(self, request: Coroutine[Any, Any, T]) -> T:
+        [result] = self._run_all([request])
         if isinstance(result, BaseException):
             raise result
         return result
@@ -129,7 +129,7 @@ class Store:
         return {name: Version.from_info(info) for name, info in found.items()}
 
     def glob(self, pattern: str) -> list[str]:
-        """fsspec passes over a folder that fails to list, so this uses a file system that does not."""
+        """The paths that match. Unlike fsspec's own glob, this raises if a folder fails to list."""
         kind, options = type(self.filesystem), self.filesystem.storage_options
         strict = kind(*self.filesystem.storage_args, **options, skip_instance_cache=True)
         walk = "_walk" if strict.async_impl else "walk"
@@ -161,7 +161,7 @@ class Store:
         return is_recent and version.modified % SECOND == 0 and not version.tag
 
     def wait_past(self, path: str, moment: int) -> int | None:
-        """Wait for the store's clock to leave the second of `moment`, and give the last time before its own.
+        """Wait for the store's clock to pass the second of `moment`, and give the end of the last second.
 
         All earlier changes are dated by then, and all later ones after. It is None if the clock
         cannot be read or stands still. `path` is any file.

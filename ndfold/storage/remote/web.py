@@ -20,7 +20,7 @@ _PAST_THE_END = 416
 _FEW_REQUESTS = 4
 
 
-class Dated(Store):
+class HttpStore(Store):
     """A store whose responses are HTTP, and so give a file's version and the time at the server."""
 
     _date: int | None = None
@@ -37,7 +37,7 @@ class Dated(Store):
         self._date = max(date, self._date or 0)
 
     def _version(self, headers: Mapping[str, str]) -> Version:
-        """`headers` must be found under their names in lower case."""
+        """The version that a response gives. The names of its `headers` must be found in lower case."""
         self._note_date(headers)
         size = None
         if part := _CONTENT_RANGE.match(headers.get("content-range", "")):
@@ -55,7 +55,7 @@ class Dated(Store):
         return Reply(data, version if version.shows_changes else None)
 
 
-class Web(Dated):
+class Web(HttpStore):
     _answers_head = False
 
     @asynccontextmanager
@@ -85,7 +85,7 @@ class Web(Dated):
 
     def _stat(self, path: str) -> Version:
         try:
-            version = self._alone(self._look("head", path))
+            version = self._run_one(self._look("head", path))
             self._answers_head = True
             if version.size >= 0 or version.tag:
                 return version
@@ -93,10 +93,10 @@ class Web(Dated):
             # Some servers answer 500 to a method that they lack.
             if self._answers_head or (failures.is_transient(error) and failures.status_of(error) != 500):
                 raise
-        return self._alone(self._look("get", path))  # a signed URL allows only this method
+        return self._run_one(self._look("get", path))  # a signed URL allows only this method
 
     def _read(self, path: str, spans: Sequence[Span]) -> Sequence[Reply | BaseException]:
-        return self._together(self._get(path, span) for span in spans)
+        return self._run_all(self._get(path, span) for span in spans)
 
     async def _get(self, url: str, span: Span) -> Reply:
         async with self._response("get", url, span) as response:
@@ -113,7 +113,7 @@ class Web(Dated):
             return Reply(data)
 
     def download(self, path: str, target: str) -> None:
-        self.retried(lambda: self._alone(self._save(path, target)))
+        self.retried(lambda: self._run_one(self._save(path, target)))
 
     async def _save(self, url: str, target: str) -> None:
         async with self._response("get", url, None) as response:

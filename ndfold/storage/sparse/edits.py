@@ -41,7 +41,7 @@ class Edits(Sparse):
 
 
 class Edited(Sparse):
-    """True where `edits` has a value."""
+    """A mask that is true where `edits` has a value."""
 
     def __init__(self, edits: Edits) -> None:
         super().__init__(edits.shape, BOOL, False, edits.label)

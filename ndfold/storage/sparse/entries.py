@@ -53,10 +53,8 @@ def search(coords: Coordinates, key: Key, after: bool = False) -> int:
     for column, value in zip(coords, key, strict=False):
         # A Python integer would have NumPy convert the whole column to int64.
         part, wanted = column[low:high], column.dtype.type(value)
-        low, high = (
-            low + int(part.searchsorted(wanted, "left")),
-            low + int(part.searchsorted(wanted, "right")),
-        )
+        high = low + int(part.searchsorted(wanted, "right"))
+        low += int(part.searchsorted(wanted, "left"))
     return high if after else low
 
 
@@ -77,7 +75,7 @@ def starts(coords: Coordinates, size: int) -> Values:
 
 
 def is_canonical(coords: Coordinates) -> bool:
-    """Whether they ascend, with none repeated."""
+    """Whether coordinates ascend, with none repeated."""
     ascends = np.zeros(max(len(coords[0]) - 1, 0), BOOL)
     for column in reversed(coords):
         ascends = (column[1:] > column[:-1]) | ((column[1:] == column[:-1]) & ascends)
@@ -106,7 +104,7 @@ def ordering(coords: Coordinates, shape: Shape) -> Values:
 
 
 def canonical(entries: Entries, shape: Shape, keep_last: bool = False) -> Entries:
-    """Sorted, with the values at one position summed, unless the last is to win."""
+    """The entries sorted, with the values at one position summed or, with `keep_last`, the last kept."""
     if is_canonical(entries.coords):
         return entries
     entries = entries.select(ordering(entries.coords, shape))
@@ -146,9 +144,8 @@ def seen_through(entries: Entries, index_map: IndexMap, shape: Shape) -> Entries
         if axis is not None:
             if source != window:
                 step = source.step if len(source) > 1 else 1
-                column = (column.astype(I64) - source.start) // step * (
-                    window.step if len(window) > 1 else 1
-                ) + window.start
+                new_step = window.step if len(window) > 1 else 1
+                column = (column.astype(I64) - source.start) // step * new_step + window.start
             coords[axis] = column.astype(index_dtype(shape[axis]), copy=False)
     return Entries(tuple(coords), entries.values)
 
@@ -159,6 +156,6 @@ def differs(values: Values, fill: Any) -> Values:
 
 
 def without(entries: Entries, fill: Any) -> Entries:
-    """Those that differ from the fill value."""
+    """The entries whose values differ from the fill value."""
     kept = differs(entries.values, fill)
     return entries if kept.all() else entries.select(np.flatnonzero(kept))

@@ -32,23 +32,23 @@ def checked_coordinates(coords: Coordinates, shape: Shape, owner: str, first: in
 def from_columns(values: Any, coords: Coordinates, shape: Any, fill: Any, page: int | None = None) -> Ordered:
     lengths = sparse_shape(shape)
     values = np.ascontiguousarray(values, supported(values.dtype, "values"))
-    held = _fill_value(fill, values.dtype)
+    typed = _fill_value(fill, values.dtype)
     entries = Entries(checked_coordinates(coords, lengths, "indices"), values)
-    return Ordered.held(canonical(entries, lengths), lengths, held, page)
+    return Ordered.held(canonical(entries, lengths), lengths, typed, page)
 
 
 def _fill_value(fill: Any, dtype: DType) -> Any:
     given = np.asarray(fill)
     if not given.ndim and given.dtype.kind in ("biufVc" if dtype.kind == "c" else "biufV"):
         with np.errstate(all="ignore"):
-            held = given.astype(dtype)
-        if not is_exact(dtype) or held == given:
-            return held
+            typed = given.astype(dtype)
+        if not is_exact(dtype) or typed == given:
+            return typed
     raise ValueError(f"fill_value must be one number that {dtype} can hold, not {fill!r}.")
 
 
 def is_foreign(data: Any) -> bool:
-    """Whether it is a SciPy or pydata/sparse array. Neither library is imported to find out."""
+    """Whether an object is a SciPy or pydata/sparse array. Neither library is imported to find out."""
     scipy, pydata = sys.modules.get("scipy.sparse"), sys.modules.get("sparse")
     return bool(scipy and scipy.issparse(data)) or isinstance(data, getattr(pydata, "SparseArray", ()))
 
@@ -58,6 +58,5 @@ def from_foreign(data: Any, page: int | None = None) -> tuple[Ordered, bool]:
     transposed = getattr(data, "format", None) == "csc" and not hasattr(data, "fill_value")
     data = data.T if transposed else data
     listed = data.asformat("coo") if hasattr(data, "fill_value") else data.tocoo(copy=False)
-    return from_columns(
-        listed.data, tuple(listed.coords), listed.shape, getattr(listed, "fill_value", 0), page
-    ), transposed
+    fill = getattr(listed, "fill_value", 0)
+    return from_columns(listed.data, tuple(listed.coords), listed.shape, fill, page), transposed

@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from ndfold.ir.dtypes import I64
-from ndfold.storage.joined import Seam
+from ndfold.storage.joined import JoinLayout
 from ndfold.storage.protocol import Stored
 from ndfold.storage.sparse.entries import Entries
 from ndfold.storage.sparse.sorting import Unordered
@@ -30,10 +30,10 @@ class JoinedSparse(Unordered):
                     f"{part.label} has the fill value {part.fill} and {first.label} has {first.fill}, "
                     "so they cannot be joined."
                 )
-        self._seam = seam = Seam(parts, axis, stack)
+        self._layout = layout = JoinLayout(parts, axis, stack)
         dtype = reduce(np.promote_types, (part.dtype for part in parts))
-        super().__init__(seam.shape, dtype, first.fill, seam.label)
-        self.token = tuple(part.token for part in parts), seam.axis, stack
+        super().__init__(layout.shape, dtype, first.fill, layout.label)
+        self.token = tuple(part.token for part in parts), layout.axis, stack
         self.dense = all(isinstance(part, Unordered) and part.dense for part in parts)
 
     @property
@@ -41,12 +41,12 @@ class JoinedSparse(Unordered):
         return sum(part.most_entries for part in self._parts)
 
     def batches(self) -> Iterator[Entries]:
-        seam = self._seam
-        for part, edge in zip(self._parts, seam.edges, strict=False):
+        layout = self._layout
+        for part, edge in zip(self._parts, layout.edges, strict=False):
             for coords, values in (
                 map(part.page_entries, range(len(part.fences[0])))
                 if isinstance(part, Ordered)
                 else part.batches()
             ):
-                moved = np.full(len(values), edge, I64) + (0 if seam.stack else coords[seam.axis])
-                yield Entries(seam.put(coords, moved), values.astype(self.dtype, copy=False))
+                moved = np.full(len(values), edge, I64) + (0 if layout.stack else coords[layout.axis])
+                yield Entries(layout.with_joined(coords, moved), values.astype(self.dtype, copy=False))

@@ -62,7 +62,7 @@ class Unordered(Sparse):
             return self._ordered
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy may outlive this one's temporary files."""
+        """Leave out the sorted entries, since a copy may outlive their temporary files."""
         return vars(self) | {"_ordered": None}
 
 
@@ -121,7 +121,7 @@ def between(source: Ordered, low: Key | None, high: Key | None, repeats: bool = 
     """
     first = 0 if low is None else source.page_of(low, repeats)
     last = len(source.fences[0]) if high is None else search(source.fences, high)
-    parts = [nothing(source.shape, source.dtype)] * (first >= last)
+    parts = [] if first < last else [nothing(source.shape, source.dtype)]
     for page in range(first, last):
         entries = source.page_entries(page)
         start = 0 if low is None else search(entries.coords, low)
@@ -130,14 +130,14 @@ def between(source: Ordered, low: Key | None, high: Key | None, repeats: bool = 
 
 
 def spooled(batches: Iterable[Entries], like: Sparse, memory: int, page: int | None = None) -> Ordered:
-    """Batches that are in order already, held in memory while they fit and then in files."""
-    held, nbytes, rest = [nothing(like.shape, like.dtype)], 0, iter(batches)
+    """An array from batches that are in order already, kept in memory if they fit and otherwise in files."""
+    pending, nbytes, rest = [nothing(like.shape, like.dtype)], 0, iter(batches)
     for batch in rest:
-        held.append(batch)
+        pending.append(batch)
         if (nbytes := nbytes + batch.nbytes) > memory // 2:
             break
     else:
-        return Ordered.held(concatenated(held), like.shape, like.fill, page, like.label)
+        return Ordered.held(concatenated(pending), like.shape, like.fill, page, like.label)
 
     page, count = page or sources.PAGE, 0
     with _advising(like.label):
@@ -146,7 +146,7 @@ def spooled(batches: Iterable[Entries], like: Sparse, memory: int, page: int | N
     paths, fences = [os.path.join(folder, str(k)) for k in range(len(dtypes))], []
     with ExitStack() as failing:
         failing.callback(shutil.rmtree, folder, True)
-        while (batch := held.pop(0) if held else next(rest, None)) is not None:  # type: ignore[assignment]
+        while (batch := pending.pop(0) if pending else next(rest, None)) is not None:  # type: ignore[assignment]
             fences.append(batch.select(np.arange(-count % page, batch.size, page)))
             count += batch.size
             for path, column, dtype in zip(paths, (*batch.coords, batch.values), dtypes, strict=True):

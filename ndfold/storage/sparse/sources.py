@@ -32,7 +32,7 @@ class Sparse(Stored):
 
     @property
     def most_entries(self) -> int:
-        """How many it has at most, as far as is known without reading them."""
+        """An upper bound on the number of entries, known without reading them."""
         raise NotImplementedError
 
     @property
@@ -68,7 +68,7 @@ class Ordered(Sparse):
         page: int | None = None,
         label: str = "sparse array in memory",
     ) -> Ordered:
-        """Canonical `entries` in memory."""
+        """An array in memory, from entries that are sorted and not repeated."""
         page = page or PAGE
         columns = [InMemory(column) for column in (*entries.coords, entries.values)]
         return cls(shape, fill, columns, tuple(c[::page] for c in entries.coords), page, label)
@@ -84,11 +84,11 @@ class Ordered(Sparse):
         return tuple(int(column[page]) for column in self.fences)
 
     def page_of(self, key: Key, repeats: bool = False) -> int:
-        """The first that may hold an entry at or after `key`."""
+        """The first page that may hold an entry at or after `key`."""
         return max(search(self.fences, key, after=len(key) == len(self.shape) and not repeats) - 1, 0)
 
     def pages(self, low: Key, high: Key) -> range:
-        """Those that may hold an entry from `low` to `high`, both included."""
+        """The pages that may hold an entry from `low` to `high`, both included."""
         return range(self.page_of(low), search(self.fences, high, after=True))
 
     def page_entries(self, page: int) -> Entries:

@@ -14,7 +14,7 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
-from ndfold.storage.formats import Asked, dispatch
+from ndfold.storage.formats import OpenRequest, dispatch
 from ndfold.storage.formats.zarr import snapshots
 from ndfold.storage.formats.zarr.files import LocalFiles
 from ndfold.storage.location import Location
@@ -81,7 +81,7 @@ def test_a_change_on_s3(s3, anywhere, kind, change):
 
 def test_a_shard_that_shrinks_after_its_index_was_read(s3):
     array = create(url := f"{s3[0]}/x.zarr", "shards", storage_options=s3[1])
-    source, out = dispatch.member(Asked(Location.of(url, s3[1]))), np.empty((2, 3))
+    source, out = dispatch.member(OpenRequest(Location.of(url, s3[1]))), np.empty((2, 3))
     with source.open() as handle:
         handle.read((range(2), range(3)), out)
         Location.of(url, s3[1]).filesystem()[0].pipe_file(f"{array.store.path}/c/0/0", b"short")
@@ -150,12 +150,12 @@ def test_a_chunk_dated_in_the_future(site, request, is_huge):
 
 
 def test_a_disk_whose_clock_is_ahead(tmp_path, monkeypatch):
-    stamp = LocalFiles.stamp
+    stamp = LocalFiles.stat
 
     def ahead(files, key):
         return (found := stamp(files, key)) and found._replace(changed=found.changed + 3600 * 10**9)
 
-    monkeypatch.setattr(LocalFiles, "stamp", ahead)
+    monkeypatch.setattr(LocalFiles, "stat", ahead)
     monkeypatch.setattr(snapshots, "LOOKED_AT", 0)
     array = create(tmp_path / "x.zarr")
     x = nf.open(tmp_path / "x.zarr")
@@ -245,7 +245,7 @@ def test_a_chunk_takes_one_request_and_a_huge_open_only_a_few(site):
     x.compute()
     assert len([path for _, path in site.requests if "/c/" in path]) == 6
     site.requests.clear()
-    source = dispatch.member(Asked(Location.of(f"{site.url}/huge.zarr")))
+    source = dispatch.member(OpenRequest(Location.of(f"{site.url}/huge.zarr")))
     assert len(site.requests) < 12 + snapshots.SAMPLED_BESIDE_DATES and len(pickle.dumps(source)) < 2000
 
 

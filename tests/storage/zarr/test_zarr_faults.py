@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from storage.zarr import zarr_faults as faults
 
 import ndfold as nf
-from ndfold.storage.formats.zarr.coding import Coder
+from ndfold.storage.formats.zarr.coding import ChunkCodec
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -167,7 +167,7 @@ CHANGES = {
 def test_a_change_during_a_computation(path, monkeypatch, change, version, chunk):
     for place, dtype in (path.with_name("older.zarr"), "i2"), (path, "i8"):
         zarr.create_array(place, data=np.array(OLD, dtype), chunks=(1,), zarr_format=version)
-    x, decode = nf.open(path), Coder.decode
+    x, decode = nf.open(path), ChunkCodec.decode
     assert x.sum().compute() == 10
 
     def interrupted(*args):
@@ -175,7 +175,7 @@ def test_a_change_during_a_computation(path, monkeypatch, change, version, chunk
         CHANGES[change](path, chunk)
         return decode(*args)
 
-    monkeypatch.setattr(Coder, "decode", interrupted)
+    monkeypatch.setattr(ChunkCodec, "decode", interrupted)
     with pytest.raises(nf.SourceChangedError, match=r"x\.zarr"):
         x.sum().compute()
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec, ZstdCodec
 
 import ndfold as nf
-from ndfold.storage.formats import Asked, dispatch
+from ndfold.storage.formats import OpenRequest, dispatch
 from ndfold.storage.formats.zarr.files import LocalFiles
 from ndfold.storage.location import Location
 
@@ -82,7 +82,7 @@ def test_odd_shapes_and_dtypes(path, version, values):
 
 def test_a_source_describes_its_layout_and_pickles(path):
     zarr.create_array(path, data=VALUES, chunks=(2, 4, 3), zarr_format=2, order="F")
-    source = pickle.loads(pickle.dumps(dispatch.member(Asked(Location.of(path)))))
+    source = pickle.loads(pickle.dumps(dispatch.member(OpenRequest(Location.of(path)))))
     assert (source.storage_chunks, source.strides) == ((2, 4, 3), np.asfortranarray(VALUES).strides)
     assert source.files == (str(path),)
 
@@ -172,7 +172,7 @@ def test_handles_stay_within_their_figure(path, kind):
     settings = KINDS[kind] | ({"shards": values.shape} if kind == "shards" else {})
     zarr.create_array(path, data=values, chunks=(4, 256, 256), **settings)
     box, out = (range(1, 8), range(256), range(256)), np.empty((7, 256, 256), "f4")
-    source = dispatch.member(Asked(Location.of(path)))
+    source = dispatch.member(OpenRequest(Location.of(path)))
     destination = dispatch.destination(Location.of(path), None)
     (path / ".ndfold/journal").mkdir()
     for stored, move in (source, "read"), (destination.target(), "write"):

@@ -11,7 +11,7 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
-from ndfold.storage.drafts import workbench
+from ndfold.storage.drafts import work_folder
 from ndfold.storage.formats.zarr import publishing
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -206,7 +206,7 @@ def test_another_writer_leaves_while_a_save_is_published(path, monkeypatch, refu
     renamed = publishing._renamed
 
     def overtaken(folder, pending):
-        with workbench(str(path / "ndfold"), "other"):
+        with work_folder(str(path / "ndfold"), "other"):
             if refused:
                 zarr.create_array(path, name="b", data=np.array([3]))
             return renamed(folder, pending)

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import ndfold as nf
 from ndfold.cli.main import main
-from ndfold.storage.formats import Asked, dispatch
+from ndfold.storage.formats import OpenRequest, dispatch
 from ndfold.storage.location import Location
 
 pytestmark = pytest.mark.filterwarnings("ignore:Duplicate name")
@@ -148,7 +148,7 @@ def test_a_zip_is_never_written(path, tmp_path):
 def test_a_handle_stays_within_its_figure(path, tmp_path, shards, method):
     values = np.random.default_rng(0).random((8, 256, 256))
     zarr.create_array(tmp_path / "x", data=values, chunks=(2, 256, 256), shards=shards)
-    source, out = dispatch.member(Asked(Location.of(zipped(tmp_path / "x", path, method)))), values * 0
+    source, out = dispatch.member(OpenRequest(Location.of(zipped(tmp_path / "x", path, method)))), values * 0
     tracemalloc.start()
     with source.open() as handle:
         handle.read(tuple(map(range, values.shape)), out)

@@ -16,7 +16,7 @@ from ndfold.storage.blobs import LocalFile
 from ndfold.storage.drafts import flush
 from ndfold.storage.formats.zarr import zips
 from ndfold.storage.formats.zarr.checking import CheckedFiles
-from ndfold.storage.formats.zarr.coding import Coder, Layout, layout_of
+from ndfold.storage.formats.zarr.coding import ChunkCodec, ChunkLayout, layout_of
 from ndfold.storage.formats.zarr.files import Files, files_at
 from ndfold.storage.formats.zarr.nodes import COMPLETE, ancestors
 from ndfold.storage.formats.zarr.snapshots import Snapshot
@@ -34,7 +34,7 @@ Index = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class _Array(Stored):
+class _ZarrArray(Stored):
     location: Location
     metadata: str
     complete: bool  # no chunk was left out for holding only the fill value
@@ -43,39 +43,39 @@ class _Array(Stored):
         layout = self.layout
         strides = byte_strides(layout.shape, layout.dtype, layout.chunk.order)
         vars(self).update(label=self.location.label, shape=layout.shape, dtype=layout.dtype, strides=strides)
-        vars(self).update(storage_chunks=self.coder.shape, token=self._token())
+        vars(self).update(storage_chunks=self.codec.shape, token=self._token())
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> ChunkLayout:
         return layout_of(self.metadata)
 
     @property
-    def coder(self) -> Coder:
+    def codec(self) -> ChunkCodec:
         raise NotImplementedError
 
     def _token(self) -> Any:
         return self.location, self.metadata
 
-    def decoded(self, coder: Coder, key: str, data: bytes, out: Values | None = None) -> Values:
+    def decoded(self, codec: ChunkCodec, key: str, data: bytes, out: Values | None = None) -> Values:
         try:
-            return coder.decode(data, out)
+            return codec.decode(data, out)
         except MemoryError:
             raise
         except Exception as error:  # each codec has errors of its own
             raise FormatError(f"{self.label}: the chunk {key} is damaged ({error}).") from None
 
-    def filler(self, key: str) -> Values:
-        """What stands for a chunk that is not stored."""
+    def fill_chunk(self, key: str) -> Values:
+        """The values of a chunk that is not stored. Raises if the array should have every chunk."""
         if self.complete:
             raise FormatError(
                 f"{self.label}: the chunk {key} is missing, though ndfold wrote every chunk. If another "
                 f"program dropped it for holding only the fill value, delete the array's file {COMPLETE!r}."
             )
-        return np.broadcast_to(np.array(self.layout.fill, self.dtype), self.coder.shape)
+        return np.broadcast_to(np.array(self.layout.fill, self.dtype), self.codec.shape)
 
     def pieces(self, box: Box) -> list[tuple[Index, Any, Any, bool]]:
         """For each chunk in a box: its index, the shared part within each, and whether it is whole."""
-        storage_chunks = self.coder.shape
+        storage_chunks = self.codec.shape
         cuts: Any = [
             range(0, n + length, length) for n, length in zip(self.shape, storage_chunks, strict=True)
         ]
@@ -85,16 +85,16 @@ class _Array(Stored):
         ]
 
     def _extent(self, index: Index) -> Shape:
-        axes = zip(index, self.coder.shape, self.shape, strict=True)
+        axes = zip(index, self.codec.shape, self.shape, strict=True)
         return tuple(min(length, n - i * length) for i, length, n in axes)
 
 
 @dataclass(frozen=True)
-class Source(_Array):
+class ZarrSource(_ZarrArray):
     snapshot: Snapshot | zips.Folder
 
     @property
-    def coder(self) -> Coder:
+    def codec(self) -> ChunkCodec:
         return self.layout.chunk
 
     def _token(self) -> Any:
@@ -109,28 +109,28 @@ class Source(_Array):
 
     @property
     def kept(self) -> int:
-        return max(min(KEPT_BYTES // self.coder.nbytes, KEPT_CHUNKS, self.layout.chunks), 1)
+        return max(min(KEPT_BYTES // self.codec.nbytes, KEPT_CHUNKS, self.layout.chunks), 1)
 
     @property
     def requests(self) -> int:
         return 1 if self.location.is_local else min(self.kept, REQUESTS)
 
     def handle_bytes(self, box_bytes: int) -> int:
-        coder, index = self.coder, self.layout.index
-        working = coder.working_bytes + (0 if self.location.is_local else coder.nbytes)
+        codec, index = self.codec, self.layout.index
+        working = codec.working_bytes + (0 if self.location.is_local else codec.nbytes)
         if isinstance(self.snapshot, zips.Folder):
-            working += zips.working_bytes(self.snapshot.archive, coder.nbytes, index is not None)
+            working += zips.working_bytes(self.snapshot.archive, codec.nbytes, index is not None)
         indexes = KEPT_INDEXES * index.nbytes + index.working_bytes if index else 0
-        return self.kept * coder.nbytes + self.requests * working + indexes
+        return self.kept * codec.nbytes + self.requests * working + indexes
 
     def open(self) -> Handle:
         if isinstance(self.snapshot, zips.Folder):
-            return _Reader(self, zips.ZippedFiles(self.location, self.snapshot))
-        return _Reader(self, CheckedFiles(self.location, self.snapshot))
+            return _ChunkReader(self, zips.ZippedFiles(self.location, self.snapshot))
+        return _ChunkReader(self, CheckedFiles(self.location, self.snapshot))
 
 
-class _Reader(Handle):
-    def __init__(self, source: Source, files: Files) -> None:
+class _ChunkReader(Handle):
+    def __init__(self, source: ZarrSource, files: Files) -> None:
         self._source, self._layout, self._files = source, source.layout, files
         self._kept: dict[Index, Values] = {}
         self._indexes: dict[str, Values | None] = {}
@@ -161,12 +161,14 @@ class _Reader(Handle):
             raise
 
     def _chunk(self, index: Index, out: Values | None) -> Values:
-        """A chunk's values. They are kept, unless `out` is about to take them all."""
+        """A chunk's values, which are cached unless `out` is about to take them all."""
         if (values := self._kept.get(index)) is not None:
             return values
         key, data = self._encoded(index)
         source = self._source
-        values = source.filler(key) if data is None else source.decoded(self._layout.chunk, key, data, out)
+        values = (
+            source.fill_chunk(key) if data is None else source.decoded(self._layout.chunk, key, data, out)
+        )
         if out is None:
             with self._keeping:
                 _remember(self._kept, index, values, source.kept)
@@ -201,48 +203,48 @@ def _remember(known: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
 
 
 @dataclass(frozen=True)
-class Target(_Array):
+class ZarrTarget(_ZarrArray):
     scratch: str  # as for `files_at`
 
     @property
-    def coder(self) -> Coder:
+    def codec(self) -> ChunkCodec:
         return self.layout.file
 
     def handle_bytes(self, box_bytes: int) -> int:
-        return self.coder.nbytes + self.coder.working_bytes + self.coder.nbytes // 64
+        return self.codec.nbytes + self.codec.working_bytes + self.codec.nbytes // 64
 
     def open(self) -> Handle:
-        return _Writer(self, files_at(self.location, self.scratch))
+        return _ChunkWriter(self, files_at(self.location, self.scratch))
 
     def holds(self, key: str, within: Any, values: Values) -> bool:
         """Whether part of a chunk has these very bits."""
         data = files_at(self.location).read(key)
         try:
-            chunk = None if data is None else self.decoded(self.coder, key, data)
+            chunk = None if data is None else self.decoded(self.codec, key, data)
         except FormatError:
             return False
         return chunk is not None and chunk[within].astype(self.dtype).tobytes() == values.tobytes()
 
 
-class _Writer(Handle):
-    def __init__(self, target: Target, files: Files) -> None:
+class _ChunkWriter(Handle):
+    def __init__(self, target: ZarrTarget, files: Files) -> None:
         self._target, self._files = target, files
         self._folders: set[str] = set()
 
     def write(self, box: Box, values: Values) -> None:
-        target, coder = self._target, self._target.coder
+        target, codec = self._target, self._target.codec
         for index, within, place, whole in target.pieces(box):
             key, chunk = target.layout.key(index), values[place]
-            if chunk.shape != coder.shape:
-                chunk = np.full(coder.shape, target.layout.fill, target.dtype) if whole else self._old(key)
+            if chunk.shape != codec.shape:
+                chunk = np.full(codec.shape, target.layout.fill, target.dtype) if whole else self._old(key)
                 chunk[within] = values[place]
-            self._files.write(key, coder.encode(chunk))
+            self._files.write(key, codec.encode(chunk))
             self._folders.update(ancestors(key))
 
     def _old(self, key: str) -> Values:
         target, data = self._target, self._files.read(key)
         try:
-            old = target.filler(key) if data is None else target.decoded(target.coder, key, data)
+            old = target.fill_chunk(key) if data is None else target.decoded(target.codec, key, data)
         except FormatError as error:
             raise FormatError(
                 f"{error} A store into part of that chunk cannot finish. Restore the chunk, or delete "

@@ -20,7 +20,7 @@ TYPES = "_nczarr_attr"
 
 
 def description(node: Node, name: str | None) -> Description:
-    """CF's rules apply to the arrays that xarray would open: those whose axes have names."""
+    """A node's description. CF's rules apply to the arrays that xarray would open: those with named axes."""
     attrs = {
         key: value for key, value in node.xarray_attrs.items() if key not in (COO, ID, TYPES, V2_DIMENSIONS)
     }
@@ -49,7 +49,7 @@ def encoded(attrs: Mapping[str, Any], label: str, dtype: DType | None = None) ->
     """The attributes of a group, or of an array of `dtype`, as JSON."""
     found = {key: json_value(value, f"{label}: the attribute {key!r}") for key, value in attrs.items()}
     if dtype is not None and dtype.kind in "fc" and "_FillValue" in attrs:
-        [fill, *_] = cf.marks_in(attrs["_FillValue"]) or [np.nan]
+        [fill, *_] = cf.sentinels_in(attrs["_FillValue"]) or [np.nan]
         found["_FillValue"] = (
             [_in_base64(fill.real), _in_base64(fill.imag)] if dtype.kind == "c" else _in_base64(fill)
         )
@@ -64,7 +64,7 @@ def _in_base64(number: float) -> str:
 
 
 def _number(written: Any) -> Any:
-    """xarray writes a float as its eight bytes in base 64, and a complex number as two of those."""
+    """Parse a fill value. xarray writes a float as its bytes in base 64, and a complex number as two."""
     if isinstance(written, list):
         return complex(*map(_number, written))
     if isinstance(written, str):

@@ -27,7 +27,7 @@ class CheckedFiles(Files):
         self._files, self._snapshot = files_at(location), snapshot
 
     def close(self) -> None:
-        then, now = self._snapshot.metadata, self._files.stamp(self._snapshot.file)
+        then, now = self._snapshot.metadata, self._files.stat(self._snapshot.file)
         if now is None:
             raise SourceChangedError(f"{self.location.label} was removed, or this worker cannot see it.")
         if not then.agrees(now) and not (now.content == then.content and self._is_copy):
@@ -39,7 +39,7 @@ class CheckedFiles(Files):
         snapshot = self._snapshot
         if snapshot.folder is None or host() == snapshot.opened_on:
             return False
-        return self._files.stamp(snapshot.file) != snapshot.metadata
+        return self._files.stat(snapshot.file) != snapshot.metadata
 
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         try:
@@ -64,14 +64,14 @@ class CheckedFiles(Files):
         """Whether a refusal means only that a chunk is absent, and not that access has been lost."""
         snapshot = self._snapshot
         return snapshot.hides and (
-            snapshot.chunks.get(key) == ABSENT or self._files.stamp(snapshot.file) is not None
+            snapshot.chunks.get(key) == ABSENT or self._files.stat(snapshot.file) is not None
         )
 
     def _is_restated(self, key: str, version: Version | None) -> bool:
-        """Some servers describe a file differently when they send it than when they are asked about it."""
-        if version is None or (asked := self._files.stamp(key)) is None:
+        """Whether a chunk is unchanged though the version in its response differs, as on some servers."""
+        if version is None or (stated := self._files.stat(key)) is None:
             return False
-        return asked.agrees(version) and self._is_as_opened(key, asked)
+        return stated.agrees(version) and self._is_as_opened(key, stated)
 
     def _is_as_opened(self, key: str, version: Version | None) -> bool:
         snapshot = self._snapshot
@@ -99,9 +99,9 @@ class CheckedFiles(Files):
     def _may_have_held(self, key: str) -> bool:
         """Whether the local folder of an absent chunk has changed."""
         for folder in reversed(ancestors(key)[1:]):
-            if (now := self._files.stamp(folder)) is not None:
+            if (now := self._files.stat(folder)) is not None:
                 return self._is_newer(now)
-        now, then = self._files.stamp(""), self._snapshot.folder
+        now, then = self._files.stat(""), self._snapshot.folder
         if now is None or then is None:
             return True
         return now.modified != then.modified or (now.inode != then.inode and not self._is_copy)

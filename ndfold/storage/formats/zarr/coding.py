@@ -22,11 +22,11 @@ _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _DIRECT = ("zstd", "blosc", "gzip")  # v3 codecs whose bytes are those of the numcodecs codec of that name
 
 
-def _in_memory(document: Document, held: dict[str, Any]) -> Any:
-    """The library's array for some metadata, whose files are the items of `held`."""
+def _in_memory(document: Document, contents: dict[str, Any]) -> Any:
+    """The library's array for some metadata, whose files are the items of `contents`."""
     version = document["zarr_format"]
-    held[V3 if version == 3 else V2_ARRAY] = Buffer.from_bytes(json.dumps(document).encode())
-    array = zarr.open_array(MemoryStore(held), mode="r+", zarr_format=version)
+    contents[V3 if version == 3 else V2_ARRAY] = Buffer.from_bytes(json.dumps(document).encode())
+    array = zarr.open_array(MemoryStore(contents), mode="r+", zarr_format=version)
     return array.with_config({"write_empty_chunks": True})
 
 
@@ -36,8 +36,8 @@ def _one_chunk(document: Document, shape: Shape, **changes: Any) -> Document:
     return {**document, "shape": shape, **cut, **changes}
 
 
-class Coder:
-    """Codes whole chunks, given the metadata of an array that is one chunk.
+class ChunkCodec:
+    """Encodes and decodes whole chunks, given the metadata of an array that is one chunk.
 
     Values that are only compressed skip the library's pipeline, which copies them once more on an
     event loop that all threads share.
@@ -66,9 +66,8 @@ class Coder:
                 self._compressor = numcodecs.get_codec({"id": name, **(settings if name == "zstd" else {})})
         self._name = self._compressor.codec_id if self._compressor else None
         # A chunk's bytes and its values, and in the pipeline a stage's result and the assembled one.
-        self.working_bytes: int = self.nbytes * (
-            2 if self._direct and self._name in (None, "zstd", "blosc") else 5
-        )
+        copies = 2 if self._direct and self._name in (None, "zstd", "blosc") else 5
+        self.working_bytes: int = copies * self.nbytes
 
     def decode(self, data: bytes, out: Values | None = None) -> Values:
         """The values, which are `out` itself if the codec could put them there."""
@@ -88,9 +87,8 @@ class Coder:
         return values
 
     def _fits(self, data: bytes, out: Values) -> bool:
-        alike = (out.shape, out.dtype) == (self.shape, self._dtype) and out.transpose(
-            self.order
-        ).flags.c_contiguous
+        is_contiguous = out.transpose(self.order).flags.c_contiguous
+        alike = is_contiguous and (out.shape, out.dtype) == (self.shape, self._dtype)
         # The codec does not say how much of `out` it filled, so the frame must.
         return self._direct and self._name == "zstd" and alike and _zstd_size(data) == self.nbytes
 
@@ -98,9 +96,9 @@ class Coder:
         if self._direct and self._compressor and self._name == "zstd":
             flat = np.ascontiguousarray(values.transpose(self.order), self._dtype).reshape(-1)
             return bytes(self._compressor.encode(flat.view(np.uint8)))
-        held: dict[str, Any] = {}
-        _in_memory(self._document, held)[...] = values
-        return bytes(held[self._key].to_bytes())
+        contents: dict[str, Any] = {}
+        _in_memory(self._document, contents)[...] = values
+        return bytes(contents[self._key].to_bytes())
 
 
 def _zstd_size(data: bytes) -> int | None:
@@ -115,8 +113,8 @@ def _codecs(array: Any) -> list[Document]:
     return [codec.to_dict() for codec in array.metadata.codecs]
 
 
-class Layout:
-    """A `file` is one `chunk`, or else a shard: several chunks, and an `index` of where they lie."""
+class ChunkLayout:
+    """An array's files. A `file` is one `chunk`, or a shard of several with an `index` of their places."""
 
     def __init__(self, document: Document) -> None:
         stages = [document.get("compressor") or {}, *(document.get("filters") or ())]
@@ -130,14 +128,14 @@ class Layout:
         lengths = checked_shape(array.shards or array.chunks, "chunks", self.dtype.itemsize)
         if 0 in document.get("chunks", lengths) and 0 not in self.shape:
             raise ValueError("its chunks have a length of 0")
-        self.file = self.chunk = Coder(_one_chunk(document, tuple(max(n, 1) for n in lengths)))
-        self.index: Coder | None = None
+        self.file = self.chunk = ChunkCodec(_one_chunk(document, tuple(max(n, 1) for n in lengths)))
+        self.index: ChunkCodec | None = None
         if array.shards and len(codecs := _codecs(array)) == 1:
             shard = codecs[0]["configuration"]
-            self.chunk = Coder(_one_chunk(document, shard["chunk_shape"], codecs=shard["codecs"]))
+            self.chunk = ChunkCodec(_one_chunk(document, shard["chunk_shape"], codecs=shard["codecs"]))
             self.per_shard = tuple(a // b for a, b in zip(self.file.shape, self.chunk.shape, strict=True))
             kind = {"data_type": "uint64", "fill_value": 0, "codecs": shard["index_codecs"]}
-            self.index = Coder(_one_chunk(document, (*self.per_shard, 2), **kind))
+            self.index = ChunkCodec(_one_chunk(document, (*self.per_shard, 2), **kind))
             self.index_length = len(self.index.encode(np.zeros(self.index.shape, np.uint64)))
             self.index_start = 0 if shard["index_location"] == "start" else -self.index_length
         self.grid = tuple(-(-n // k) for n, k in zip(self.shape, self.file.shape, strict=True))  # of files
@@ -145,10 +143,10 @@ class Layout:
 
 
 @lru_cache(maxsize=256)
-def layout_of(metadata: str) -> Layout:
-    return Layout(json.loads(metadata))
+def layout_of(metadata: str) -> ChunkLayout:
+    return ChunkLayout(json.loads(metadata))
 
 
-def described(document: Document) -> str:
+def layout_key(document: Document) -> str:
     """An array's metadata as `layout_of` takes it: without attributes, which may be large."""
     return json.dumps({key: value for key, value in document.items() if key != "attributes"})

@@ -26,8 +26,8 @@ from ndfold.ir.dtypes import I64
 from ndfold.ir.indexing import Shape, sparse_shape
 from ndfold.storage.formats import Members, WantedSparse
 from ndfold.storage.formats.lookup import find_array
-from ndfold.storage.formats.zarr.arrays import Target
-from ndfold.storage.formats.zarr.coding import described
+from ndfold.storage.formats.zarr.arrays import ZarrTarget
+from ndfold.storage.formats.zarr.coding import layout_key
 from ndfold.storage.formats.zarr.documents import Documents, of_array, of_group
 from ndfold.storage.formats.zarr.files import join
 from ndfold.storage.formats.zarr.nodes import COO, ID, Document, Node
@@ -56,9 +56,9 @@ def _columns(shape: Shape) -> list[str]:
 def written(wanted: WantedSparse, draft: Location, scratch: str, version: int, kept: Document) -> Documents:
     """Write the chunks, and give the metadata by file name, with the file that makes it a group last."""
 
-    def target(name: str, array: Wanted) -> Target:
+    def target(name: str, array: Wanted) -> ZarrTarget:
         *_, document = of_array(array, name, version).values()
-        return Target(draft.child(name), described(document), False, scratch)
+        return ZarrTarget(draft.child(name), layout_key(document), False, scratch)
 
     like, batches = wanted.entries()
     shape, pages = wanted.shape, _in_pages(batches, wanted.page)
@@ -70,7 +70,7 @@ def written(wanted: WantedSparse, draft: Location, scratch: str, version: int, k
             closing.enter_context(target(name, Wanted((_ENDLESS,), dtype, False, (page,))).open())
             for name, dtype in dtypes.items()
         ]
-        for coords, values in chain([first] * bool(first.size), pages):
+        for coords, values in chain([first] if first.size else [], pages):
             box = (range(count, count := count + len(values)),)
             list(pool.map(lambda h, b, v: h.write(b, v), handles, repeat(box), (*coords, values)))
             fences.append([column[0] for column in coords])
@@ -91,16 +91,16 @@ def written(wanted: WantedSparse, draft: Location, scratch: str, version: int, k
 
 
 def _in_pages(batches: Iterable[Entries], page: int) -> Iterator[Entries]:
-    held, room = list[Entries](), page
+    pending, room = list[Entries](), page
     for batch in batches:
         while batch.size >= room:
-            yield concatenated([*held, batch.select(slice(room))])
-            held, batch, room = [], batch.select(slice(room, None)), page
+            yield concatenated([*pending, batch.select(slice(room))])
+            pending, batch, room = [], batch.select(slice(room, None)), page
         if batch.size:
-            held.append(batch)
+            pending.append(batch)
             room -= batch.size
-    if held:
-        yield concatenated(held)
+    if pending:
+        yield concatenated(pending)
 
 
 def member_names(node: Node, label: str) -> list[str]:
@@ -125,7 +125,7 @@ def _damaged(label: str, cause: str) -> FormatError:
 
 
 def opened(node: Node, found: Members, label: str) -> Ordered:
-    """Reads the fences and the fill value. A page is checked whenever it is read."""
+    """Open a sparse array, reading its fences and fill value. A page is checked whenever it is read."""
     shape = _shape(node, label)
     *columns, fences, fill = (find_array(found, name, label) for name in member_names(node, label))
     values = columns[-1]
@@ -143,7 +143,7 @@ def opened(node: Node, found: Members, label: str) -> Ordered:
     firsts = tuple(fences.load().T)
     _check(firsts, shape, label, FENCES)
     firsts = tuple(np.ascontiguousarray(c, index_dtype(n)) for c, n in zip(firsts, shape, strict=True))
-    made = _Checked(shape, fill.load(), columns, firsts, page, label)
+    made = _CheckedPages(shape, fill.load(), columns, firsts, page, label)
     made.token = shape, tuple(array.token for array in (*columns, fences, fill))
     return made
 
@@ -155,7 +155,7 @@ def _check(coords: Coordinates, shape: Shape, label: str, where: str) -> None:
         raise _damaged(label, f"coordinates in {where} are unsorted or repeated")
 
 
-class _Checked(Ordered):
+class _CheckedPages(Ordered):
     def page_entries(self, page: int) -> Entries:
         entries = super().page_entries(page)
         _check(entries.coords, self.shape, self.label, f"chunk {page}")

@@ -11,11 +11,11 @@ from typing import Any
 from ndfold.errors import Message, Parameter, SourceChangedError
 from ndfold.ir.dtypes import DType
 from ndfold.storage.drafts import locked
-from ndfold.storage.formats import Terms, WantedSparse, check_recordable, replacing
+from ndfold.storage.formats import SaveOptions, WantedSparse, check_recordable, replacing
 from ndfold.storage.formats.zarr import coo, documents, publishing
-from ndfold.storage.formats.zarr.arrays import Target
+from ndfold.storage.formats.zarr.arrays import ZarrTarget
 from ndfold.storage.formats.zarr.attributes import description, encoded
-from ndfold.storage.formats.zarr.coding import described, layout_of
+from ndfold.storage.formats.zarr.coding import layout_key, layout_of
 from ndfold.storage.formats.zarr.files import Files, below, files_at, join
 from ndfold.storage.formats.zarr.groups import is_consolidated, tree
 from ndfold.storage.formats.zarr.nodes import (
@@ -41,23 +41,23 @@ _OF_AN_ARRAY = re.compile(rf"\..*|zarr\.json|{COMPLETE}|(c|\d+)(\.\d+)*|.*\.part
 
 @contextmanager
 def create(
-    location: Location, arrays: Mapping[str | None, Wanted | WantedSparse], terms: Terms
+    location: Location, arrays: Mapping[str | None, Wanted | WantedSparse], options: SaveOptions
 ) -> Iterator[dict[str | None, Stored]]:
     root, inner = rooted(location)
     names = _names(location, inner, arrays)
-    groups = {join(inner, name): encoded(attrs, location.label) for name, attrs in terms.groups.items()}
+    groups = {join(inner, name): encoded(attrs, location.label) for name, attrs in options.groups.items()}
     if bad := [name for name in groups if name and not is_name(name)]:
         raise ValueError(f"{location.label}: {bad[0]!r} cannot be the name of a Zarr group.")
     publishing.recover(root)
     files = files_at(root)
     # Each of these takes the place of what is there in one step.
-    units = [inner] if terms.replace else list(names.values())
-    old = _replaced(files, units, groups, terms)
-    state = _state(files, names.values()) if terms.reads_target else None
+    units = [inner] if options.replace else list(names.values())
+    old = _replaced(files, units, groups, options)
+    state = _state(files, names.values()) if options.reads_target else None
     version = 3 if (top := node_at(files, "")) is None else top.version
 
     def check() -> None:
-        _replaced(files, units, groups, terms)
+        _replaced(files, units, groups, options)
         if state is not None and _state(files, names.values()) != state:
             raise SourceChangedError(
                 f"{location.label} changed during the save, and was left as it now is. Save again."
@@ -65,28 +65,28 @@ def create(
 
     attrs, made = {}, {}
     for given, name in names.items():
-        wanted, node = arrays[given], None if terms.replace else old[name]
+        wanted, node = arrays[given], None if options.replace else old[name]
         before = {} if node is None else description(node, name).attrs
         attrs[name] = replacing.kept(
             label_of(files, name), before, _dtype_of(node), wanted.dtype, wanted.origin
         )
         if isinstance(wanted, Wanted):
             made[name] = documents.of_array(wanted, name, version, node, attrs[name])
-    plan: publishing.Plan = {unit: {} for unit in units}
-    with publishing.drafted(root, plan, {} if terms.replace else groups, check) as (drafts, scratch):
-        if terms.replace:
+    plan: publishing.SavePlan = {unit: {} for unit in units}
+    with publishing.drafted(root, plan, {} if options.replace else groups, check) as (drafts, scratch):
+        if options.replace:
             drafts = {name: _within(drafts[inner], name, inner, files) for name in names.values()}
         for given, name in names.items():
             if isinstance(wanted := arrays[given], WantedSparse):  # its metadata waits for its count
                 own = encoded(attrs[name], label_of(files, name))
                 made[name] = coo.written(wanted, drafts[name], scratch, version, own)
-        if terms.replace:
+        if options.replace:
             plan[inner] = tree(inner, version, made, groups, is_consolidated(files, inner))
         else:
             plan |= made
         yield {
-            given: Target(
-                drafts[name], described(made[name][V3 if version == 3 else V2_ARRAY]), False, scratch
+            given: ZarrTarget(
+                drafts[name], layout_key(made[name][V3 if version == 3 else V2_ARRAY]), False, scratch
             ).described(Description(name, None, attrs[name], "cf"))
             for given, name in names.items()
             if isinstance(arrays[given], Wanted)
@@ -112,9 +112,11 @@ def _within(draft: Location, name: str, group: str, files: Files) -> Location:
     return Location(place.path, label_of(files, name), place.options)
 
 
-def _replaced(files: Files, names: list[str], groups: Iterable[str], terms: Terms) -> dict[str, Node | None]:
-    """What is now under each name, if anything. Only what `terms` allow to go may be in the way."""
-    holders = {group for name in names for group in ancestors(name)}.union(() if terms.replace else groups)
+def _replaced(
+    files: Files, names: list[str], groups: Iterable[str], options: SaveOptions
+) -> dict[str, Node | None]:
+    """What is now under each name, if anything. Only what `options` allow to go may be in the way."""
+    holders = {group for name in names for group in ancestors(name)}.union(() if options.replace else groups)
     for group in sorted(holders):
         if (node := _node_or_nothing(files, group)) is not None and node.is_array:
             raise FileExistsError(f"{label_of(files, group)} is an array, so it cannot hold named arrays.")
@@ -123,59 +125,53 @@ def _replaced(files: Files, names: list[str], groups: Iterable[str], terms: Term
         label = label_of(files, name)
         if node is None:
             continue
-        if not node.is_array and not terms.replace:
-            raise FileExistsError(
-                Message(
-                    f"{label} is a group. Say which array in it to save, by ",
-                    Parameter("name", ""),
-                    ", or pass ",
-                    Parameter("replace", True),
-                    ".",
-                )
-            )
-        if not terms.overwrite:
+        if not node.is_array and not options.replace:
+            advice = Message("by ", Parameter("name", ""), ", or pass ", Parameter("replace", True), ".")
+            raise FileExistsError(Message(f"{label} is a group. Say which array in it to save, ", advice))
+        if not options.overwrite:
             raise already_exists(label)
-        if stranger := _stranger(files, name, node):
+        if foreign := _foreign_file(files, name, node):
             kind = "array" if node.is_array else "group"
             raise FileExistsError(
-                f"{label} holds {stranger!r}, which is no part of the {kind} "
+                f"{label} holds {foreign!r}, which is no part of the {kind} "
                 "and would be lost with it. Move that out, or choose another name."
             )
     return old
 
 
 def _state(files: Files, names: Iterable[str]) -> list[Any]:
-    """Something that differs once any of these arrays has been replaced or stored into."""
+    """A value that changes whenever any of these arrays is replaced or stored into."""
     found = []
     for name in names:
         if (node := node_at(files, name)) is None:
             continue
         metadata = files.location.child(join(name, node.file))
         with locked(metadata.path) if metadata.is_local else nullcontext():  # wait for a store
-            stamps = (files.stamp(join(name, key)) for key in (node.file, *[OWN] * metadata.is_local))
-            found.append((name, node.attrs.get(ID), [stamp and stamp.identity for stamp in stamps]))
+            keys = [node.file, OWN] if metadata.is_local else [node.file]
+            versions = (files.stat(join(name, key)) for key in keys)
+            found.append((name, node.attrs.get(ID), [each and each.identity for each in versions]))
     return found
 
 
 def _dtype_of(node: Node | None) -> DType | None:
     with suppress(Exception):  # an array that cannot be read may still be replaced
-        return None if node is None else layout_of(described(node.document)).dtype
+        return None if node is None else layout_of(layout_key(node.document)).dtype
     return None
 
 
-def _stranger(files: Files, name: str, node: Node) -> str | None:
-    """A file below a node that is no part of Zarr. A read-only node on the way is refused."""
+def _foreign_file(files: Files, name: str, node: Node) -> str | None:
+    """The name of a file below a node that is no part of Zarr, if any. Raises for a read-only node."""
     if files.location.is_local:
         check_writable(files.location.child(join(name, node.file)).path, label_of(files, name))
     if node.is_array:
-        own = [_OF_AN_ARRAY, *[coo.MEMBER] * node.is_sparse]
+        own = [_OF_AN_ARRAY, coo.MEMBER] if node.is_sparse else [_OF_AN_ARRAY]
         return next((each for each in files.names(name) if not any(p.fullmatch(each) for p in own)), None)
     for each in files.names(name):
         if each == V3 or each.startswith("."):
             continue
         if (member := node_at(files, join(name, each))) is None:
             return each
-        if found := _stranger(files, join(name, each), member):
+        if found := _foreign_file(files, join(name, each), member):
             return join(each, found)
     return None
 

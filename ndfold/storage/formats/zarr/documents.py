@@ -60,20 +60,22 @@ def of_array(
     if (given := wanted.origin.given) is not None and (fill := cf.implied_fill(given, dtype)) is not None:
         settings["fill_value"] = fill
     if version == 2 and dimensions is not None:
-        if marks := cf.marks_in(own.pop("_FillValue", None)):  # where xarray looks for it
-            settings["fill_value"] = marks[0].astype(dtype)
+        if sentinels := cf.sentinels_in(own.pop("_FillValue", None)):  # where xarray looks for it
+            settings["fill_value"] = sentinels[0].astype(dtype)
         own[V2_DIMENSIONS] = dimensions
     # The id tells two saves apart in a store that knows a file only by its content.
     written = encoded(own, name, dtype) | {ID: uuid.uuid4().hex}
-    held: dict[str, Any] = {}
-    store = MemoryStore(held)
+    contents: dict[str, Any] = {}
+    store = MemoryStore(contents)
     zarr.create_array(store, shape=shape, dtype=dtype, zarr_format=version, attributes=written, **settings)  # type: ignore[arg-type]
     mark = {COMPLETE: {ID: written[ID], "lengths": list(shape)}}
-    return mark | {file: json.loads(held[file].to_bytes()) for file in sorted(held, key=V2_ARRAY.__eq__)}
+    return mark | {
+        file: json.loads(contents[file].to_bytes()) for file in sorted(contents, key=V2_ARRAY.__eq__)
+    }
 
 
 def _dimensions(wanted: Wanted, name: str, old: Node | None) -> list[str] | None:
-    """xarray refuses a whole group if one member's axes have no names, and decodes only those that have."""
+    """The names of a new array's axes. xarray opens a group only if all its arrays have them."""
     given, made_up = wanted.origin.given, made_up_dimensions(name, len(wanted.shape))
     if given is not None and given.dimensions is not None:
         return [own or other for own, other in zip(given.dimensions, made_up, strict=True)]
@@ -122,13 +124,11 @@ def _layout(old: Node, wanted: Wanted, has_dimensions: bool) -> dict[str, Any]:
 
 
 def _files(old: zarr.Array[Any], wanted: Wanted) -> dict[str, Any]:
-    """The old chunks and shards. Shards grow to hold whole chunks, if the user chose others."""
+    """The old array's chunks and shards, if they suit. Shards grow to hold the user's chunks whole."""
     chunks = wanted.chunks if wanted.chunks_chosen else old.chunks
-    file = (
-        chunks
-        if old.shards is None
-        else tuple(-(-n // k) * k for n, k in zip(old.shards, chunks, strict=True))
-    )
+    file = chunks
+    if old.shards is not None:
+        file = tuple(-(-n // k) * k for n, k in zip(old.shards, chunks, strict=True))
     count, before = _count(wanted.shape, file), _count(old.shape, old.shards or old.chunks)
     if 0 in file or (
         count > max(_MANY_FILES, 2 * before) and math.prod(file) * wanted.dtype.itemsize < _SMALL_FILE

@@ -30,7 +30,7 @@ def below(location: Location, name: str) -> Location:
 
 
 class Files(Closing):
-    """What lies below one location, by key."""
+    """The files below one location, by key."""
 
     is_immutable = False
 
@@ -41,30 +41,30 @@ class Files(Closing):
         return files_at(below(self.location, name))
 
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
-        """None if there is no such file. A negative `start` counts from the end."""
+        """Bytes of a file, or None if there is no such file. A negative `start` counts from the end."""
         raise NotImplementedError
 
     def read_versioned(self, key: str, start: int, length: int | None) -> tuple[bytes | None, Version | None]:
-        """The version is taken last, so that it shows a change made during the read."""
+        """Bytes and their version, which is taken last so that it shows a change made during the read."""
         data = self.read(key, start, length)
-        version = None if data is None else self.stamp(key)
+        version = None if data is None else self.stat(key)
         return (None, None) if version is None else (data, version)
 
-    def stamp(self, key: str) -> Version | None:
+    def stat(self, key: str) -> Version | None:
         raise NotImplementedError
 
-    def stamps(self, keys: Sequence[str]) -> dict[str, Version | None]:
-        """A file that is refused counts as absent here. Reading it tells the two apart."""
-        return {key: self._stamp_if_allowed(key) for key in keys}
+    def stat_all(self, keys: Sequence[str]) -> dict[str, Version | None]:
+        """The version of each file. A forbidden file counts as absent, until a read tells the two apart."""
+        return {key: self._stat_if_allowed(key) for key in keys}
 
-    def _stamp_if_allowed(self, key: str) -> Version | None:
+    def _stat_if_allowed(self, key: str) -> Version | None:
         try:
-            return self.stamp(key)
+            return self.stat(key)
         except PermissionError:
             return None
 
     def listing(self, expected: int, limit: int) -> dict[str, Version] | None:
-        """The version of every file, if a listing of at most `limit` gives them sooner than `stamps`."""
+        """The version of every file, if a listing of at most `limit` gives them sooner than `stat_all`."""
         return None
 
     def hides(self, present: str) -> bool:
@@ -79,8 +79,8 @@ class Files(Closing):
         """Whether any of these files could yet be rewritten and keep its version."""
         raise NotImplementedError
 
-    def moment(self, present: str, recent: int) -> int | None:
-        """A time that parts the dates of all earlier changes from those of all later ones.
+    def wait_for_tick(self, present: str, recent: int) -> int | None:
+        """Give a time that separates the dates of all earlier changes from those of all later ones.
 
         It waits for the store's clock to tick, and is None if that cannot be read. `present` is any
         key, and `recent` a date from there, which shows that the clock is at least so far on.
@@ -97,7 +97,7 @@ class Files(Closing):
 
 
 def files_at(location: Location, scratch: str = "") -> Files:
-    """`scratch` is a folder on the same disk, in which local files are written before they move."""
+    """The files at a location. Local ones are written in `scratch`, on the same disk, and then moved."""
     return LocalFiles(location, scratch) if location.is_local else RemoteFiles(location)
 
 
@@ -117,7 +117,7 @@ class LocalFiles(Files):
             return file.read(size - start if length is None else min(length, size - start))
         return None
 
-    def stamp(self, key: str) -> Version | None:
+    def stat(self, key: str) -> Version | None:
         try:
             status = os.stat(self._path(key))
         except _ABSENT:
@@ -129,7 +129,7 @@ class LocalFiles(Files):
         # A file system's clock ticks every few milliseconds, or else every second.
         return newest > time.time_ns() - (SECOND // 10 if newest % SECOND else 2 * SECOND)
 
-    def moment(self, present: str, recent: int) -> int:
+    def wait_for_tick(self, present: str, recent: int) -> int:
         now = time.time_ns()
         if recent and recent % SECOND == 0:
             now += SECOND - 1 - now % SECOND
@@ -179,17 +179,17 @@ class RemoteFiles(Files):
     def read_versioned(self, key: str, start: int, length: int | None) -> tuple[bytes | None, Version | None]:
         data, version = self._reply(key, start, length)
         if data is not None and version is None:
-            version = self.stamp(key)
+            version = self.stat(key)
         return (None, None) if version is None else (data, version)
 
-    def stamp(self, key: str) -> Version | None:
+    def stat(self, key: str) -> Version | None:
         with suppress(*_ABSENT):
             return self._store.stat(self.path(key))
         return None
 
-    def stamps(self, keys: Sequence[str]) -> dict[str, Version | None]:
+    def stat_all(self, keys: Sequence[str]) -> dict[str, Version | None]:
         with ThreadPoolExecutor(self._store.requests) as pool:
-            return dict(zip(keys, pool.map(self._stamp_if_allowed, keys), strict=True))
+            return dict(zip(keys, pool.map(self._stat_if_allowed, keys), strict=True))
 
     def listing(self, expected: int, limit: int) -> dict[str, Version] | None:
         prefix = self.path("") and self.path("") + "/"
@@ -199,11 +199,11 @@ class RemoteFiles(Files):
         return None
 
     def hides(self, present: str) -> bool:
-        """S3 does so for those who may not list, and so do the web servers in front of it."""
+        """S3 refuses absent keys to those who may not list, and so do the web servers in front of it."""
         try:
-            self.stamp(_NO_SUCH_KEY)
+            self.stat(_NO_SUCH_KEY)
         except PermissionError:
-            return self.stamp(present) is not None
+            return self.stat(present) is not None
         return False
 
     def now(self) -> int | None:
@@ -216,7 +216,7 @@ class RemoteFiles(Files):
             for each in versions
         )
 
-    def moment(self, present: str, recent: int) -> int | None:
+    def wait_for_tick(self, present: str, recent: int) -> int | None:
         return self._store.wait_past(self.path(present), max(recent, self.now() or 0))
 
     def names(self, key: str) -> list[str]:

@@ -12,6 +12,7 @@ from ndfold.storage.formats.zarr.nodes import (
     V3,
     Document,
     ancestors,
+    by_depth,
     document_at,
     node_at,
     write_document,
@@ -42,13 +43,9 @@ def tree(
     }
     if not consolidated:
         return found
-    # The library expects the members of one group to be listed together.
-    listed = sorted(
-        (key for key in found if not key.endswith(COMPLETE)), key=lambda key: (key.count("/"), key)
-    )
+    listed = by_depth({key: document for key, document in found.items() if not key.endswith(COMPLETE)})
     if version == 2:
-        entries = {key: found[key] for key in listed}
-        return {V2_CONSOLIDATED: {"zarr_consolidated_format": 1, "metadata": entries}} | found
+        return {V2_CONSOLIDATED: {"zarr_consolidated_format": 1, "metadata": listed}} | found
     entries = {key.removesuffix(f"/{V3}"): _entry(found[key]) for key in listed if key != V3}
     return found | {V3: found[V3] | _inline(entries)}
 
@@ -61,22 +58,16 @@ def set_attributes(files: Files, name: str, attrs: Document) -> None:
     for file, document in documents.items():
         write_document(files, join(name, file), node.document | document if node and file == V3 else document)
     for group in (*ancestors(name), *([name] if version == 2 else [])):
-        key, within = (
-            join(group, V3 if version == 3 else V2_CONSOLIDATED),
-            name.removeprefix(group).lstrip("/"),
-        )
+        key = join(group, V3 if version == 3 else V2_CONSOLIDATED)
+        within = name.removeprefix(group).lstrip("/")
         whole = document_at(files, key) or {}
         if not (holder := whole.get("consolidated_metadata") if version == 3 else whole):
             continue
-        own = (
-            {within: _entry(documents[V3])}
-            if version == 3
-            else {join(within, f): d for f, d in documents.items()}
-        )
-        entries = holder["metadata"] | own
-        holder["metadata"] = {
-            each: entries[each] for each in sorted(entries, key=lambda k: (k.count("/"), k))
-        }
+        if version == 3:
+            own = {within: _entry(documents[V3])}
+        else:
+            own = {join(within, file): document for file, document in documents.items()}
+        holder["metadata"] = by_depth(holder["metadata"] | own)
         write_document(files, key, whole)
 
 

@@ -14,8 +14,8 @@ ABSENT = 0
 _CONTENT = 2**32 - 1  # the bits of a digest that a copy of the file shares
 
 
-class Inventory:
-    """It takes 16 bytes for a chunk. If it `is_whole`, a key that it lacks was absent."""
+class ChunkVersions:
+    """A digest of each chunk's version, in 16 bytes. If `is_whole`, a chunk that it lacks was absent."""
 
     def __init__(self, versions: Mapping[str, Version | None], is_whole: bool) -> None:
         pairs = sorted((_hashed(key), digest(version)) for key, version in versions.items())

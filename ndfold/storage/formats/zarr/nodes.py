@@ -57,7 +57,7 @@ class Node(NamedTuple):
 
     @property
     def xarray_attrs(self) -> Document:
-        """With the fill value of version 2, which xarray takes to mean a missing value."""
+        """The attributes, with the fill value of version 2, which xarray takes to mean a missing value."""
         fill = self.document.get("fill_value") if self.version == 2 and self.dimensions is not None else None
         return self.attrs if fill is None else self.attrs | {"_FillValue": fill}
 
@@ -117,7 +117,7 @@ def is_complete(files: Files, node: Node) -> bool:
 
 
 def is_name(name: str) -> bool:
-    """Whether it stays inside a group, and clear of the files that describe one."""
+    """Whether a name stays inside its group, and clear of the files that describe one."""
     reserved = ("", ".", "..", V3, V2_ARRAY, V2_GROUP, V2_ATTRS, V2_CONSOLIDATED)
     return not any(part in reserved or part.startswith(OWN) for part in re.split(r"[/\\]", name))
 
@@ -129,12 +129,12 @@ def ancestors(name: str) -> list[str]:
 
 
 def array_names(files: Files, group: str = "") -> Iterator[str]:
-    """Below a group, whatever is an array or has damaged metadata."""
+    """The names below a group that are arrays, or whose metadata is damaged."""
     if not group and _is_served(files) and (known := _consolidated(files)):
         yield from filter(is_name, known)  # a web server need not list its folders
         return
     try:
-        held = files.names(group)
+        children = files.names(group)
     except PermissionError as error:
         if not group and (known := _consolidated(files)):
             yield from filter(is_name, known)
@@ -142,11 +142,11 @@ def array_names(files: Files, group: str = "") -> Iterator[str]:
         raise PermissionError(
             f"{str(error).rstrip('.')}. A group that cannot be listed needs the name of an array."
         ) from None
-    if not held and _is_served(files):  # a listing would have shown the group's own metadata
+    if not children and _is_served(files):  # a listing would have shown the group's own metadata
         raise FormatError(
             f"{files.location.label} is a group that cannot be listed, so it needs the name of an array."
         )
-    for name in (join(group, each) for each in held if is_name(each)):
+    for name in (join(group, each) for each in children if is_name(each)):
         try:
             node = node_at(files, name)
         except FormatError:
@@ -173,7 +173,7 @@ def group_names(files: Files) -> list[str]:
 
 
 def _is_served(files: Files) -> bool:
-    """Whether its folders are a web server's, and not those of an archive there."""
+    """Whether a store's folders are a web server's, and not those of an archive on one."""
     return isinstance(files, RemoteFiles) and files.location.is_web
 
 
@@ -193,9 +193,7 @@ def _consolidated(files: Files) -> list[str]:
 
 def rooted(location: Location) -> tuple[Location, str]:
     """The store that a path such as ``run.zarr/a/b`` lies in, and its name there."""
-    if (
-        location.is_web or location.is_archived
-    ):  # where nothing is saved, so an array's surroundings do not matter
+    if location.is_web or location.is_archived:  # nothing is saved there, so the root does not matter
         return location, ""
     ends = [match.end() for match in re.finditer(r"\.zarr(?=/|$)", location.path, re.IGNORECASE)]
     for end in ends:
@@ -240,9 +238,13 @@ def _consolidate(files: Files, group: str, name: str, version: int, documents: d
         if (node := node_at(files, join(group, between))) is not None:
             inline = {"consolidated_metadata": {**holder, "metadata": {}}} if version == 3 else {}
             entries.setdefault(entry(between, node.file), node.document | inline)
-    # The library expects the members of one group to be listed together.
-    holder["metadata"] = {each: entries[each] for each in sorted(entries, key=lambda k: (k.count("/"), k))}
+    holder["metadata"] = by_depth(entries)
     write_document(files, key, whole)
+
+
+def by_depth(entries: Document) -> Document:
+    """Consolidated metadata in the order that zarr expects, with the members of each group together."""
+    return {key: entries[key] for key in sorted(entries, key=lambda key: (key.count("/"), key))}
 
 
 def label_of(files: Files, name: str) -> str:

@@ -8,12 +8,12 @@ import os
 from ndfold.errors import FormatError, SourceChangedError
 from ndfold.storage import journal
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats import Asked, Groups, Members, NotNumericError
+from ndfold.storage.formats import Groups, Members, NotNumericError, OpenRequest
 from ndfold.storage.formats.lookup import find_array
 from ndfold.storage.formats.zarr import coo, publishing, snapshots, zips
-from ndfold.storage.formats.zarr.arrays import Source
+from ndfold.storage.formats.zarr.arrays import ZarrSource
 from ndfold.storage.formats.zarr.attributes import description
-from ndfold.storage.formats.zarr.coding import described, layout_of
+from ndfold.storage.formats.zarr.coding import layout_key, layout_of
 from ndfold.storage.formats.zarr.files import Files, LocalFiles, files_at
 from ndfold.storage.formats.zarr.nodes import (
     Node,
@@ -29,13 +29,13 @@ from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored
 
 
-def members(asked: Asked) -> Members:
-    location = asked.location
+def members(request: OpenRequest) -> Members:
+    location = request.location
     while True:
         if publishing.is_pending(root := rooted(location)[0]):
             publishing.recover(root)
         try:
-            found = _as_they_are(_places(files_at(location), asked.name, location.stem), location)
+            found = _open_arrays(_candidates(files_at(location), request.name, location.stem), location)
         except (FileNotFoundError, FormatError):
             if not publishing.is_pending(root):
                 raise
@@ -44,20 +44,20 @@ def members(asked: Asked) -> Members:
                 return found
 
 
-def groups(asked: Asked) -> Groups:
-    return _groups(files_at(asked.location))
+def groups(request: OpenRequest) -> Groups:
+    return _groups(files_at(request.location))
 
 
-def zipped_members(archive: Blob, asked: Asked) -> Members:
-    location = asked.location
-    places = _places(zips.store_in(archive, location), asked.name, location.stem.removesuffix(".zarr"))
-    found = _as_they_are(places, location)
+def zipped_members(archive: Blob, request: OpenRequest) -> Members:
+    location = request.location
+    places = _candidates(zips.store_in(archive, location), request.name, location.stem.removesuffix(".zarr"))
+    found = _open_arrays(places, location)
     assert found is not None, "an archive that has changed cannot be read at all"
     return found
 
 
-def zipped_groups(archive: Blob, asked: Asked) -> Groups:
-    return _groups(zips.store_in(archive, asked.location))
+def zipped_groups(archive: Blob, request: OpenRequest) -> Groups:
+    return _groups(zips.store_in(archive, request.location))
 
 
 def _groups(files: Files) -> Groups:
@@ -75,8 +75,8 @@ def is_group(location: Location) -> bool:
     return (node := node_at(files_at(location), "")) is not None and not node.is_array
 
 
-def _as_they_are(places: dict[str, Files], group: Location) -> Members | None:
-    """None if a writer got in the way."""
+def _open_arrays(places: dict[str, Files], group: Location) -> Members | None:
+    """Open the array at each place, or give None if a writer changed one meanwhile."""
     found = Members()
     nodes: dict[str, Node] = {}
     for name, files in places.items():
@@ -95,9 +95,9 @@ def _as_they_are(places: dict[str, Files], group: Location) -> Members | None:
             nodes[name] = node
         except FormatError as error:
             found[name] = error
-    taken = snapshots.taken(
+    taken = snapshots.take_snapshots(
         {
-            name: (places[name], node.file, layout_of(described(node.document)))
+            name: (places[name], node.file, layout_of(layout_key(node.document)))
             for name, node in nodes.items()
             if not isinstance(places[name], zips.ZippedFiles)
         }
@@ -109,7 +109,7 @@ def _as_they_are(places: dict[str, Files], group: Location) -> Members | None:
             return None
         if snapshot is None:
             raise OSError(f"{place.label}: the server does not say which version of {node.file} it holds.")
-        source = Source(place, described(node.document), is_complete(files, node), snapshot)
+        source = ZarrSource(place, layout_key(node.document), is_complete(files, node), snapshot)
         found[name] = source.described(description(node, None if place == group else name))
     return dict(sorted(found.items()))
 
@@ -122,10 +122,10 @@ def _has_changed(files: Files, node: Node) -> bool:
 
 
 def _sparse(files: Files, node: Node) -> Stored | None:
-    """None if a writer got in the way. Each save gives the group a new id."""
+    """Open a sparse array, or give None if a save, which renews the group's id, replaced it meanwhile."""
     place = files.location
     try:
-        found = _as_they_are({name: files.below(name) for name in coo.member_names(node, place.label)}, place)
+        found = _open_arrays({name: files.below(name) for name in coo.member_names(node, place.label)}, place)
         made = None if found is None else coo.opened(node, found, place.label)
     except (FormatError, SourceChangedError):
         if repr(node_at(files, "")) == repr(node):
@@ -134,7 +134,7 @@ def _sparse(files: Files, node: Node) -> Stored | None:
     return made if repr(node_at(files, "")) == repr(node) else None
 
 
-def _places(files: Files, name: str | None, stem: str) -> dict[str, Files]:
+def _candidates(files: Files, name: str | None, stem: str) -> dict[str, Files]:
     """The files of each array that may be meant. A store that is one array is named `stem`."""
     location, name = files.location, (name or "").strip("/")
     if is_name(name):
@@ -158,18 +158,18 @@ def _places(files: Files, name: str | None, stem: str) -> dict[str, Files]:
 
 def _check(node: Node, label: str) -> None:
     try:
-        layout_of(described(node.document))
+        layout_of(layout_key(node.document))
     except Exception as error:  # the library refuses metadata with many errors
         kind = NotNumericError if node.holds_no_numbers else FormatError
         raise kind(f"{label} is not a numeric Zarr array that can be read: {error!s:.300}") from None
 
 
 def destination(location: Location, name: str | None) -> journal.Destination:
-    source = find_array(members(Asked(location, name)), name, location.label)
+    source = find_array(members(OpenRequest(location, name)), name, location.label)
     if source.sparse:
         raise ValueError(
             f"{source.label} is a sparse array, which store cannot change in place. "
             "Open it, assign to it, and save it with overwrite=True."
         )
-    assert isinstance(source, Source) and isinstance(source.snapshot, snapshots.Snapshot)
+    assert isinstance(source, ZarrSource) and isinstance(source.snapshot, snapshots.Snapshot)
     return prepared(source.location, source.snapshot.file)

@@ -19,8 +19,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from functools import partial
 
 from ndfold.errors import FormatError, Message, Parameter
-from ndfold.storage.drafts import flush, hidden_beside, locked, workbench
-from ndfold.storage.formats.zarr.coding import described, layout_of
+from ndfold.storage.drafts import flush, hidden_beside, locked, work_folder
+from ndfold.storage.formats.zarr.coding import layout_key, layout_of
 from ndfold.storage.formats.zarr.files import Files, LocalFiles, RemoteFiles, below, join
 from ndfold.storage.formats.zarr.groups import set_attributes
 from ndfold.storage.formats.zarr.nodes import (
@@ -37,8 +37,8 @@ from ndfold.storage.formats.zarr.nodes import (
 )
 from ndfold.storage.location import Location, naming
 
-Plan = dict[str, dict[str, Document]]
-Attributes = dict[str, Document]  # of groups, by name
+SavePlan = dict[str, dict[str, Document]]
+GroupAttributes = dict[str, Document]  # of groups, by name
 Drafts = tuple[dict[str, Location], str]  # where to write each array's chunks, and a scratch folder
 
 PLAN, GROUPS = "plan.json", "groups.json"
@@ -47,7 +47,7 @@ REQUESTS = 16
 
 
 def drafted(
-    root: Location, plan: Plan, groups: Attributes, check: Callable[[], object]
+    root: Location, plan: SavePlan, groups: GroupAttributes, check: Callable[[], object]
 ) -> AbstractContextManager[Drafts]:
     """Drafts that are published if the block ends well, and `check` still raises nothing."""
     return (_local_drafts if root.is_local else _remote_drafts)(root, plan, groups, check)
@@ -78,7 +78,7 @@ def recover(root: Location) -> None:
 
 @contextmanager
 def _unlisted(files: Files, name: str, documents: dict[str, Document]) -> Iterator[None]:
-    """While an array is replaced, no consolidated metadata describes it."""
+    """Keep an array out of consolidated metadata while it is replaced."""
     _check_name(files, name)
     version = 3 if V3 in documents else 2
     register(files, name, version, {})
@@ -92,20 +92,21 @@ def _check_name(files: Files, name: str) -> None:
 
 
 def _anchors(root: Location) -> tuple[str, str]:
-    """Work lies beside one of these: the root, or a name inside it if it is a folder that stays."""
+    """The two paths beside which a save's work may lie: the root, and a name inside the root."""
     return root.path, os.path.join(root.path, OWN.lstrip("."))
 
 
 @contextmanager
 def _local_drafts(
-    root: Location, plan: Plan, groups: Attributes, check: Callable[[], object]
+    root: Location, plan: SavePlan, groups: GroupAttributes, check: Callable[[], object]
 ) -> Iterator[Drafts]:
-    anchor = _anchors(root)["" not in plan and os.path.isdir(root.path)]
+    beside, inside = _anchors(root)
+    anchor = inside if "" not in plan and os.path.isdir(root.path) else beside
     pending = hidden_beside(anchor, "commit")
     for name in plan:
         _check_movable(root, name)
     # While `folder` is away as `pending`, the first keeps other writers from removing its parent.
-    with workbench(anchor, root.label), workbench(anchor, root.label) as folder:
+    with work_folder(anchor, root.label), work_folder(anchor, root.label) as folder:
         drafts = {name: Location(f"{folder}/new{n}", below(root, name).label) for n, name in enumerate(plan)}
         for name, draft in drafts.items():
             os.mkdir(draft.path)
@@ -135,7 +136,7 @@ def _local_drafts(
 
 
 def _check_movable(root: Location, name: str) -> None:
-    """A save must not be decided if its renames are sure to fail."""
+    """Refuse a save whose renames are sure to fail, before it is decided."""
     for place in (below(root, each) for each in (*ancestors(name), name)):
         if os.path.exists(place.path) and not os.access(place.path, os.W_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), place.label)
@@ -143,13 +144,8 @@ def _check_movable(root: Location, name: str) -> None:
         if os.path.exists(group.path) and os.stat(group.path).st_dev != os.stat(root.path).st_dev:
             raise OSError(f"{group.label} is on another disk. Save each array in it by its full path.")
     if os.path.ismount((place := below(root, name)).path):
-        raise OSError(
-            Message(
-                f"{place.label} is a mount point, which cannot be replaced. Save inside it, by ",
-                Parameter("name", ""),
-                ".",
-            )
-        )
+        advice = Message("Save inside it, by ", Parameter("name", ""), ".")
+        raise OSError(Message(f"{place.label} is a mount point, which cannot be replaced. ", advice))
 
 
 def _renamed(folder: str, target: str) -> bool:
@@ -166,9 +162,9 @@ def _recover_local(root: Location, anchor: str) -> None:
     pending = hidden_beside(anchor, "commit")
     if not os.path.lexists(pending):
         return
-    with ExitStack() as held:
+    with ExitStack() as stack:
         try:
-            held.enter_context(locked(os.path.join(pending, "lock")))
+            stack.enter_context(locked(os.path.join(pending, "lock")))
         except FileNotFoundError:  # its writer has just finished, unless the file system has no locks
             try:  # in one look, since other saves may be coming and going under this name
                 if "lock" in os.listdir(pending):
@@ -176,7 +172,7 @@ def _recover_local(root: Location, anchor: str) -> None:
             except FileNotFoundError:
                 return
         _move_in(root, pending)
-        os.rename(pending, os.path.join(held.enter_context(workbench(anchor, root.label)), "done"))
+        os.rename(pending, os.path.join(stack.enter_context(work_folder(anchor, root.label)), "done"))
 
 
 def _move_in(root: Location, pending: str) -> None:
@@ -185,25 +181,25 @@ def _move_in(root: Location, pending: str) -> None:
     plan = document_at(records, PLAN) or {}
     for n, (name, documents) in enumerate(plan.items()):
         new, path = f"{pending}/new{n}", below(root, name).path
-        with _unlisted(files, name, documents), ExitStack() as held:
+        with _unlisted(files, name, documents), ExitStack() as stack:
             if os.path.exists(new):
                 if os.path.lexists(path):
                     for file in (V3, V2_ARRAY):  # wait for a store into the old array
                         with suppress(OSError):
-                            held.enter_context(locked(os.path.join(path, file)))
+                            stack.enter_context(locked(os.path.join(path, file)))
                     os.chmod(new, stat.S_IMODE(os.stat(path).st_mode) | stat.S_IRWXU)
                     os.rename(path, f"{pending}/old{uuid.uuid4().hex}")
                 os.rename(new, path)
         for group in ancestors(name):
             flush(below(root, group).path)
     groups = (document_at(records, GROUPS) or {}) if plan else {}
-    _describe(files, groups)
+    _set_group_attributes(files, groups)
     for group in groups:
         flush(below(root, group).path)
     flush(os.path.dirname(root.path))
 
 
-def _describe(files: Files, groups: Attributes) -> None:
+def _set_group_attributes(files: Files, groups: GroupAttributes) -> None:
     for name in sorted(groups):
         _check_name(files, name)
         set_attributes(files, name, groups[name])
@@ -211,7 +207,7 @@ def _describe(files: Files, groups: Attributes) -> None:
 
 @contextmanager
 def _remote_drafts(
-    root: Location, plan: Plan, groups: Attributes, check: Callable[[], object]
+    root: Location, plan: SavePlan, groups: GroupAttributes, check: Callable[[], object]
 ) -> Iterator[Drafts]:
     # Drafts of the same arrays share a prefix, so that a save clears those of killed ones.
     files, shared = RemoteFiles(root), uuid.uuid5(uuid.NAMESPACE_URL, repr(sorted(plan))).hex
@@ -238,10 +234,10 @@ def _remote_drafts(
     _copy_in(files, record)
 
 
-def _check_drafts(files: RemoteFiles, draft: str, plan: Plan) -> None:
+def _check_drafts(files: RemoteFiles, draft: str, plan: SavePlan) -> None:
     for n, (name, documents) in enumerate(plan.items()):
         arrays = (each for file, each in documents.items() if _is_metadata(file) and "shape" in each)
-        chunks = sum(layout_of(described(each)).chunks for each in arrays)
+        chunks = sum(layout_of(layout_key(each)).chunks for each in arrays)
         if len(files.keys(join(OWN, draft, str(n)))) != chunks:
             raise OSError(
                 f"{below(files.location, name).label} was left as it is, because new chunks went missing. "
@@ -263,7 +259,7 @@ def _remote_record(files: RemoteFiles) -> Document | None:
 
 
 def _copy_in(files: RemoteFiles, record: Document) -> None:
-    """An object store has no locks, so the writer and any number of readers may be doing this at once.
+    """Carry out a decided save. With no locks, the writer and any readers may be doing this at once.
 
     They all copy the same bytes, and none removes a chunk that the new array has.
     """
@@ -273,7 +269,7 @@ def _copy_in(files: RemoteFiles, record: Document) -> None:
             if any(document_at(files, join(name, file)) != new for file, new in documents.items()):
                 _replace(files, join(draft, str(n)), name, documents, record)
     if _is_current(files, record):
-        _describe(files, record.get("groups", {}))
+        _set_group_attributes(files, record.get("groups", {}))
         # Rival drafts go while the plan still keeps their saves from being decided.
         shared, _, own = draft.rpartition("/")
         _remove(files, shared, [key for key in files.keys(shared) if not key.startswith(f"{own}/")])

@@ -15,10 +15,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ndfold.storage.blobs import NO_VERSIONS
-from ndfold.storage.formats.zarr.coding import Layout
+from ndfold.storage.formats.zarr.coding import ChunkLayout
 from ndfold.storage.formats.zarr.files import Files
-from ndfold.storage.formats.zarr.inventory import Inventory
-from ndfold.storage.location import Opening
+from ndfold.storage.formats.zarr.inventory import ChunkVersions
+from ndfold.storage.location import OpenState
 from ndfold.storage.versions import SECOND, Version, host
 
 # The allowances of one open, in chunks. Its smallest arrays are served first.
@@ -40,21 +40,21 @@ _TOO_MANY = (
 class Snapshot:
     file: str  # that holds the array's metadata
     metadata: Version
-    chunks: Inventory
-    time: int | None = None  # that stands for the chunks which the inventory lacks
+    chunks: ChunkVersions
+    time: int | None = None  # that stands for the chunks which `chunks` lacks
     folder: Version | None = None  # the array's own, if it is local
     hides: bool = False  # the server refuses a key that it does not have
     opened_on: str = field(default_factory=host)
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
-def taken(arrays: Mapping[str, tuple[Files, str, Layout]]) -> dict[str, Snapshot | None]:
-    """Given each array's files, the name of its metadata and its layout. It is None if that file is gone."""
+def take_snapshots(arrays: Mapping[str, tuple[Files, str, ChunkLayout]]) -> dict[str, Snapshot | None]:
+    """A snapshot of each array, from its files, metadata file and layout, or None if that file is gone."""
     found: dict[str, Snapshot | None] = {}
-    survey = _Survey()
+    taker = _SnapshotTaker()
     for name in sorted(arrays, key=lambda name: math.prod(arrays[name][2].grid)):
-        found[name] = survey.snapshot(*arrays[name])
-    time = survey.wait()
+        found[name] = taker.snapshot(*arrays[name])
+    time = taker.wait()
     for name, snapshot in found.items():
         if snapshot is not None and not snapshot.chunks.is_whole:
             files = arrays[name][0]
@@ -71,24 +71,24 @@ def _is_dated(files: Files, metadata: Version) -> bool:
     return now is not None and 0 < (metadata.changed or metadata.modified) <= now + SLACK
 
 
-class _Survey:
-    """One open's look at its arrays, which share the allowances and any wait for the store's clock."""
+class _SnapshotTaker:
+    """Takes the snapshots of one open, which share the allowances and any wait for the store's clock."""
 
     def __init__(self) -> None:
-        self._local = Opening()
+        self._local = OpenState()
         self._awaited: tuple[Files, str, int] | None = None
 
-    def snapshot(self, files: Files, file: str, layout: Layout) -> Snapshot | None:
-        if (metadata := files.stamp(file)) is None:
+    def snapshot(self, files: Files, file: str, layout: ChunkLayout) -> Snapshot | None:
+        if (metadata := files.stat(file)) is None:
             return None
         if files.is_immutable:
-            return Snapshot(file, metadata, Inventory({}, True))
+            return Snapshot(file, metadata, ChunkVersions({}, True))
         if not metadata.shows_changes:
             files.location.warn(NO_VERSIONS)
         # A local look is too quick to be worth sharing out among the files of a glob.
-        spent = self._local if files.location.is_local else files.location.opening
+        spent = self._local if files.location.is_local else files.location.state
         is_dated, count = _is_dated(files, metadata), math.prod(layout.grid)
-        folder = files.stamp("") if files.location.is_local else None
+        folder = files.stat("") if files.location.is_local else None
         versions: Mapping[str, Version | None] | None = files.listing(count, LISTED - spent.chunks_listed)
         # A listing is of no use if it gives versions in another form than a read does.
         if versions and (listed := versions.get(file)) and listed.content == metadata.content:
@@ -96,9 +96,11 @@ class _Survey:
             is_whole, hides = True, False
         else:
             hides = files.hides(file)
-            numbers = _chosen(count, spent, is_dated or not metadata.shows_changes, bool(metadata.tag))
+            numbers = _chunks_to_stat(
+                count, spent, is_dated or not metadata.shows_changes, bool(metadata.tag)
+            )
             spent.chunks_looked_at += len(numbers)
-            versions, is_whole = files.stamps(_keys(layout, numbers)), len(numbers) == count
+            versions, is_whole = files.stat_all(_keys(layout, numbers)), len(numbers) == count
             if hides and not all(versions.values()):
                 files.location.warn(
                     "the server refuses some chunks just as it refuses keys that it does not have, so they "
@@ -109,17 +111,17 @@ class _Survey:
             newest = metadata.changed or metadata.modified if is_dated else 0
             if self._awaited is None or newest > self._awaited[2]:
                 self._awaited = files, file, newest
-        return Snapshot(file, metadata, Inventory(versions, is_whole), None, folder, hides)
+        return Snapshot(file, metadata, ChunkVersions(versions, is_whole), None, folder, hides)
 
     def wait(self) -> int | None:
         """A time that parts all earlier changes from all later ones, if an array needs that."""
         if self._awaited is None:
             return None
         files, file, newest = self._awaited
-        return files.moment(file, newest)
+        return files.wait_for_tick(file, newest)
 
 
-def _chosen(count: int, spent: Opening, is_dated: bool, has_tags: bool) -> range:
+def _chunks_to_stat(count: int, spent: OpenState, is_dated: bool, has_tags: bool) -> range:
     """The numbers of the chunks to look at: all of them, or else a sample."""
     left = (LOOKED_AT if is_dated else LOOKED_AT_UNDATED) - spent.chunks_looked_at
     sample = min(left, SAMPLED) if not is_dated else SAMPLED_BESIDE_DATES if has_tags else 0
@@ -128,7 +130,7 @@ def _chosen(count: int, spent: Opening, is_dated: bool, has_tags: bool) -> range
     return range(count - 1, -1, -math.ceil(count / wanted)) if wanted > 0 else range(0)
 
 
-def _keys(layout: Layout, numbers: range) -> list[str]:
+def _keys(layout: ChunkLayout, numbers: range) -> list[str]:
     if not layout.grid or not numbers:
         return [layout.key(()) for _ in numbers]
     return list(

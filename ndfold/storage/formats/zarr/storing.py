@@ -16,9 +16,9 @@ from ndfold.storage import journal
 from ndfold.storage.drafts import locked
 from ndfold.storage.formats import cf, replacing
 from ndfold.storage.formats.zarr import publishing
-from ndfold.storage.formats.zarr.arrays import Target
+from ndfold.storage.formats.zarr.arrays import ZarrTarget
 from ndfold.storage.formats.zarr.attributes import description
-from ndfold.storage.formats.zarr.coding import described
+from ndfold.storage.formats.zarr.coding import layout_key
 from ndfold.storage.formats.zarr.files import Files, files_at
 from ndfold.storage.formats.zarr.nodes import OWN, Node, ancestors, is_complete, node_at, rooted
 from ndfold.storage.location import Location
@@ -26,17 +26,17 @@ from ndfold.storage.staging import Staged
 
 
 @dataclass(frozen=True)
-class _InPlace(journal.Destination):
+class _ZarrDestination(journal.Destination):
     location: Location
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """A save that is being published has already checked that the array did not change."""
+        """Lock the array once no save is being published, since such a save has checked it for changes."""
         root = rooted(self.location)[0]
         while True:
-            with ExitStack() as held:
+            with ExitStack() as stack:
                 with _unless_replaced(self.label):
-                    held.enter_context(locked(self.lock))
+                    stack.enter_context(locked(self.lock))
                     os.stat(os.path.dirname(self.journal))  # which an array that replaced this one lacks
                 if not publishing.is_pending(root):
                     yield
@@ -48,10 +48,10 @@ class _InPlace(journal.Destination):
             raise _replaced(self.label)
         return node
 
-    def target(self) -> Target:
+    def target(self) -> ZarrTarget:
         node = self.node()
         complete = is_complete(files_at(self.location), node)
-        target = Target(self.location, described(node.document), complete, self.journal)
+        target = ZarrTarget(self.location, layout_key(node.document), complete, self.journal)
         return target.described(description(node, None))
 
     def check_dtype(self, dtype: DType) -> None:
@@ -69,7 +69,7 @@ class _InPlace(journal.Destination):
         keys = (target.layout.key(index) for index, *_ in target.pieces(staged.region))
         return {key: _version(files, key) for key in keys}
 
-    def dask_import(self, staged: Staged, versions: dict[str, Any]) -> str | None:
+    def overwritten_chunk(self, staged: Staged, versions: dict[str, Any]) -> str | None:
         target, files = self.target(), files_at(self.location)
         for box, values in staged.read(range(staged.tiles)):
             for index, within, place, _ in target.pieces(box):
@@ -81,7 +81,7 @@ class _InPlace(journal.Destination):
 
 @contextmanager
 def _unless_replaced(label: str) -> Iterator[None]:
-    """An array's folder is away for a moment while a save replaces it."""
+    """Report a missing folder as a change, since it is away for a moment while a save replaces the array."""
     try:
         yield
     except FileNotFoundError:
@@ -93,20 +93,22 @@ def _replaced(label: str) -> SourceChangedError:
 
 
 def _version(files: Files, key: str) -> list[int]:
-    """Less the inode, so that an array can be moved to another disk with its journal."""
-    return [] if (stamp := files.stamp(key)) is None else list(stamp.identity[1:])
+    """A chunk's version without its inode, so that an array can move to another disk with its journal."""
+    return [] if (version := files.stat(key)) is None else list(version.identity[1:])
 
 
-def in_place(location: Location, file: str) -> _InPlace:
+def in_place(location: Location, file: str) -> _ZarrDestination:
     path = location.path
-    return _InPlace(location.label, os.path.join(path, file), os.path.join(path, OWN, "journal"), location)
+    return _ZarrDestination(
+        location.label, os.path.join(path, file), os.path.join(path, OWN, "journal"), location
+    )
 
 
-def prepared(location: Location, file: str) -> _InPlace:
+def prepared(location: Location, file: str) -> _ZarrDestination:
     """The array whose metadata is in `file`, with a folder for its journal."""
     found = in_place(location, file)
-    said = description(found.node(), None)
-    if said.convention and (packing := [each for each in (*cf.PACKING, "_Unsigned") if each in said.attrs]):
+    about = description(found.node(), None)
+    if about.convention and (packing := [each for each in (*cf.PACKING, "_Unsigned") if each in about.attrs]):
         raise ValueError(
             f"{location.label} is packed with {' and '.join(packing)}, which store does not apply. "
             "Use save, which writes the values as they are."

@@ -10,11 +10,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ndfold.errors import FormatError
-from ndfold.storage.blobs import Blob, Channel, LocalFile
+from ndfold.storage.blobs import Blob, LocalFile, OpenBlob
 from ndfold.storage.formats import zip_directory
 from ndfold.storage.formats.zarr.files import Files, below, join
 from ndfold.storage.formats.zarr.nodes import OWN, V2_ARRAY, V2_GROUP, V3
-from ndfold.storage.formats.zipped import Member
+from ndfold.storage.formats.zipped import ZipMember
 from ndfold.storage.location import Location
 
 VERIFIED_BYTES = 2**25  # a larger remote shard is not fetched whole just for its CRC
@@ -31,7 +31,7 @@ class Folder(NamedTuple):
 
 
 class _Directory:
-    """What a process knows of one archive."""
+    """The entries of one archive, as files and folders."""
 
     def __init__(self, archive: Blob) -> None:
         with archive.stream() as file:
@@ -43,11 +43,11 @@ class _Directory:
             while path.strip("/"):
                 path, name = posixpath.split(path)
                 self.children.setdefault(path, set()).add(name)
-        self.shards: dict[str, Member] = {}  # those that have been verified
+        self.shards: dict[str, ZipMember] = {}  # those that have been verified
 
 
 def _name(entry: zipfile.ZipInfo) -> str:
-    """The zip program writes names in UTF-8 without saying so."""
+    """An entry's name. The zip program writes names in UTF-8 without saying so."""
     try:
         return entry.filename.encode("cp437").decode().removeprefix("./")
     except UnicodeError:
@@ -76,13 +76,13 @@ def store_in(archive: Blob, location: Location) -> ZippedFiles:
 
 
 def _compare_names(archive: Blob, entries: list[zipfile.ZipInfo]) -> None:
-    """No CRC covers a name, and a chunk whose name is damaged would seem absent. But each is stored twice."""
+    """Compare the two copies of each name. No CRC covers names, so a damaged one would hide its chunk."""
     span = max(map(zip_directory.header_bytes, entries))
-    with archive.open() as channel:
+    with archive.open() as opened:
         for first in range(0, len(entries), COMPARED_NAMES):
             batch = entries[first : first + COMPARED_NAMES]
             headers = memoryview(bytearray(span * len(batch)))
-            channel.read(headers, [min(max(e.header_offset, 0), archive.size - span) for e in batch], span)
+            opened.read(headers, [min(max(e.header_offset, 0), archive.size - span) for e in batch], span)
             for i, entry in enumerate(batch):
                 zip_directory.data_start(archive, entry, _name(entry), bytes(headers[i * span :][:span]))
 
@@ -90,7 +90,7 @@ def _compare_names(archive: Blob, entries: list[zipfile.ZipInfo]) -> None:
 def working_bytes(archive: Blob, chunk_bytes: int, is_sharded: bool) -> int:
     """What reading one chunk may allocate beside its bytes."""
     step = _step(archive) if is_sharded else 0  # once for a CRC, and an inflater's input and output
-    return 2 * chunk_bytes + 4 * step + archive.channel_bytes(max(chunk_bytes, step))
+    return 2 * chunk_bytes + 4 * step + archive.buffer_bytes(max(chunk_bytes, step))
 
 
 def _step(archive: Blob) -> int:
@@ -112,8 +112,8 @@ class ZippedFiles(Files):
 
     def close(self) -> None:
         """An archive that has changed is an error even if only absent chunks were read."""
-        with self.folder.archive.open() as channel:
-            _bytes(channel, 0, 1)
+        with self.folder.archive.open() as opened:
+            _bytes(opened, 0, 1)
 
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         name = join(self.folder.path, key)
@@ -124,30 +124,30 @@ class ZippedFiles(Files):
         if (shard := self._directory.shards.get(name)) is None:
             shard = self._directory.shards[name] = _verified(self._located(name, entry, 0)[0])
         start = max(shard.size + start, 0) if start < 0 else min(start, shard.size)
-        with shard.open() as channel:
-            return bytes(_bytes(channel, start, min(length, shard.size - start)))
+        with shard.open() as opened:
+            return bytes(_bytes(opened, start, min(length, shard.size - start)))
 
-    def _located(self, name: str, entry: zipfile.ZipInfo, ahead: int) -> tuple[Member, memoryview]:
+    def _located(self, name: str, entry: zipfile.ZipInfo, ahead: int) -> tuple[ZipMember, memoryview]:
         """A member, and those of its bytes that came in reading `ahead` of its name."""
         archive, offset, named = self.folder.archive, entry.header_offset, zip_directory.header_bytes(entry)
-        with archive.open() as channel:
-            data = _bytes(channel, offset, min(named + ahead, archive.size - offset) if offset >= 0 else 0)
+        with archive.open() as opened:
+            data = _bytes(opened, offset, min(named + ahead, archive.size - offset) if offset >= 0 else 0)
         start = zip_directory.data_start(archive, entry, name, bytes(data[:named]))
         member = zip_directory.member_at(archive, entry, name, start)
         return member, data[start - offset :][: member.packed_size]
 
 
-def _bytes(channel: Channel, start: int, length: int) -> memoryview:
+def _bytes(opened: OpenBlob, start: int, length: int) -> memoryview:
     data = memoryview(bytearray(max(length, 0)))
     if data:
-        channel.read(data, [start], length)
+        opened.read(data, [start], length)
     return data
 
 
-def _unpacked(member: Member, packed: memoryview) -> bytes:
+def _unpacked(member: ZipMember, packed: memoryview) -> bytes:
     if len(packed) < member.packed_size:
-        with member.archive.open() as channel:
-            packed = _bytes(channel, member.start, member.packed_size)
+        with member.archive.open() as opened:
+            packed = _bytes(opened, member.start, member.packed_size)
     try:
         inflater = zlib.decompressobj(-zlib.MAX_WBITS)
         data = inflater.decompress(packed, member.size + 1) if member.deflated else bytes(packed)
@@ -157,18 +157,18 @@ def _unpacked(member: Member, packed: memoryview) -> bytes:
     return data
 
 
-def _verified(shard: Member) -> Member:
-    """A CRC covers a whole shard, of which a task reads only parts."""
+def _verified(shard: ZipMember) -> ZipMember:
+    """Check a shard's CRC, which covers all of it though a task reads only parts."""
     if isinstance(shard.archive, LocalFile) or shard.deflated or shard.size <= VERIFIED_BYTES:
         step = _step(shard.archive)
-        with shard.open() as channel:
+        with shard.open() as opened:
             _check(
-                shard, (_bytes(channel, at, min(step, shard.size - at)) for at in range(0, shard.size, step))
+                shard, (_bytes(opened, at, min(step, shard.size - at)) for at in range(0, shard.size, step))
             )
     return shard
 
 
-def _check(member: Member, pieces: Iterable[bytes | memoryview]) -> None:
+def _check(member: ZipMember, pieces: Iterable[bytes | memoryview]) -> None:
     size = crc = 0
     for piece in pieces:
         size, crc = size + len(piece), zlib.crc32(piece, crc)
