@@ -15,7 +15,7 @@ import ndfold as nf
 from benchmarks.measuring import RUNS, Target, best, in_fresh_process, timed
 from benchmarks.reductions import JOBS
 from ndfold.backends.llvm import jit
-from ndfold.runtime import tasks
+from ndfold.stages.map_reduce import tasks
 
 
 def evict(path):

@@ -49,6 +49,7 @@ class Remedy(Enum):
     SAVE_SPARSE_RESULT = "Write them to a .zarr file with nf.save instead."
     SAVE_INTERMEDIATES = "Raise the limit, or nf.save those and open them again."
     SHRINK_BLOCKS = "Raise the limit, or choose smaller blocks with chunks=."
+    SHRINK_CHUNKS = "Raise the limit, or use smaller chunks=."
     FREE_DEVICE_MEMORY = "Free some, use smaller chunks=, or choose backend='llvm'."
     SAVE_AS_FLOAT32 = "Save x.astype('float32'), or use .safetensors."
 

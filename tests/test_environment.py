@@ -73,7 +73,7 @@ def test_workspace_variables_that_disagree_are_both_named(monkeypatch):
         Settings.current()
 
 
-@pytest.mark.parametrize(("variable", "said"), [("NDFOLD_VERBOSE", "kernels"), ("NDFOLD_DEBUG", "sweep(")])
+@pytest.mark.parametrize(("variable", "said"), [("NDFOLD_VERBOSE", "kernels"), ("NDFOLD_DEBUG", "loop(")])
 def test_tasks_report_where_they_run(monkeypatch, ask, variable, said):
     def listen():
         import io

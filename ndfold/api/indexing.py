@@ -45,4 +45,4 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) 
     index = node.where(index < 0, cast(index, I64) + scalar(data.shape[axis], I64), cast(index, I64))
     whole = [slice(None)] * axis
     given = [indexed(data, (*whole, slice(None), None)), indexed(index, (*whole, None))]
-    return Array(reduced(order.SliceView(), given, None, axis, keepdims=False))
+    return Array(reduced(order.TakeAlongAxis(), given, None, axis, keepdims=False))

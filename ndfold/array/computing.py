@@ -19,7 +19,7 @@ from ndfold.interop import collection
 from ndfold.ir import operations
 from ndfold.ir.node import Expr
 from ndfold.plan.explain import Explanation
-from ndfold.sparse.resolver import looks_sparse
+from ndfold.sparse.rewriting import looks_sparse
 from ndfold.storage.location import Location, PathLike
 from ndfold.storage.sparse.sources import Ordered
 
@@ -59,9 +59,7 @@ def explain(
     if not arrays:
         raise TypeError("explain needs at least one array.")
     exprs = [expression(x) for x in arrays]
-    return Computation(
-        exprs, [None] * len(exprs), supposing=backend, sparse="plan", scheduler=scheduler
-    ).explain(source)
+    return Computation(exprs, [None] * len(exprs), supposing=backend, scheduler=scheduler).explain(source)
 
 
 def save(
@@ -181,7 +179,9 @@ class Computing(ArrayBase):
     def persist(self, *, scheduler: Any = None) -> Self:
         """Compute the array and keep it: in this process or in the workers, on GPUs where they fit."""
         if looks_sparse(self._expr) and (found := sparse_entries(self._expr, scheduler)):
-            return type(self)(operations.source(Ordered.held(gathered(*found), self.shape, found[0].fill)))
+            return type(self)(
+                operations.source(Ordered.from_entries(gathered(*found), self.shape, found[0].fill))
+            )
         return type(self)(Computation([self._expr], [None], resident=True, scheduler=scheduler).persist())
 
     # Conversions, which compute

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, Self
 
 import dask.base
@@ -24,8 +23,8 @@ from ndfold.interop.callers import asker
 from ndfold.interop.collection import Collection
 from ndfold.interop.dask_import import DaskArray
 from ndfold.ir import listing
-from ndfold.ir.indexing import Shape
-from ndfold.runtime.graph import Collected
+from ndfold.ir.operations import source
+from ndfold.runtime.partitions import Partitioned
 
 
 class DaskCollection(Views, Chunking):
@@ -54,7 +53,7 @@ class DaskCollection(Views, Chunking):
         return collection.assembled, (collected.output, self.shape, collected.boxes())
 
     def __dask_postpersist__(self) -> tuple[Any, ...]:
-        return _rebuilt, (type(self), _collection_of(self).made, self.shape)
+        return _rebuilt, (type(self), _collection_of(self).made)
 
     def __dask_tokenize__(self) -> str:
         return dask.base.tokenize(listing.fingerprint(self._expr))
@@ -81,19 +80,17 @@ class DaskCollection(Views, Chunking):
 def _collection_of(x: DaskCollection) -> Collection:
     key = x._expr, collection.circumstances()
     if x._collection is None or x._collection[0] != key:
-        whole = partial(computed_in_task, x.copy()) if x._expr.sparse else None
-        x._collection = key, Collection(x._expr, whole)
+        x._collection = key, collection.collection_of(x._expr)
     return x._collection[1]
 
 
 def _rebuilt(
     graph: Mapping[Any, Any],
     kind: type[DaskCollection],
-    collected: Collected,
-    shape: Shape,
+    made: Partitioned,
     rename: Mapping[str, str] | None = None,
 ) -> DaskCollection:
-    return kind(collection.persisted(graph, collected, shape, rename))
+    return kind(source(made.persisted(graph, (rename or {}).get(made.name))))
 
 
 def check_asker(x: DaskCollection, function: str | None) -> None:
@@ -112,10 +109,6 @@ def dask_proxy(x: DaskCollection) -> DaskArray:
     return x._dask_proxy[1]
 
 
-def computed_in_task(x: DaskCollection) -> NDArray[Any]:
-    return run([x._expr], scheduler="sync")[0]
-
-
 class Reader:
     """An array whose slices are NumPy arrays, as `dask.array.from_array` needs."""
 
@@ -123,4 +116,4 @@ class Reader:
         self._x, self.shape, self.dtype, self.ndim, self.chunks = x, x.shape, x.dtype, x.ndim, x.chunks
 
     def __getitem__(self, key: Any) -> NDArray[Any]:
-        return computed_in_task(self._x[key])
+        return run([self._x[key]._expr], scheduler="sync")[0]

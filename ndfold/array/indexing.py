@@ -30,7 +30,7 @@ from ndfold.ir.ops import Op
 from ndfold.runtime.scheduler import free_memory
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
-from ndfold.sparse.resolver import looks_sparse
+from ndfold.sparse.rewriting import looks_sparse
 
 ArrayT = TypeVar("ArrayT", bound="Indexing")
 Indices = NDArray[np.intp]

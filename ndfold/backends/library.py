@@ -93,6 +93,10 @@ def working_bytes(name: LibraryName, first: int, itemsizes: Sequence[int], resul
 def _matmul(block: BlockPosition, a: Tile, b: Tile) -> list[Tile]:
     """Σ a b, by BLAS."""
     a, b, inner = block.spanning(a), block.spanning(b), sorted(block.folded)
+    # NumPy takes a quicker routine, which rounds differently, for an array times its own transpose. Whether
+    # two tiles share memory depends on how they were read, so the choice is made by their values.
+    if isinstance(a, np.ndarray) and _have_equal_bits(a, b):
+        b = a.reshape(b.shape)
     kept = [k for k in range(a.ndim) if k not in inner]
     batch = [k for k in kept if a.shape[k] == b.shape[k]]
     rows, columns = ([k for k in kept if k not in batch and x.shape[k] != 1] for x in (a, b))
@@ -104,6 +108,13 @@ def _matmul(block: BlockPosition, a: Tile, b: Tile) -> list[Tile]:
     product = stacked(a, rows, inner, columns) @ stacked(b, inner, columns, rows)
     order = [*batch, *rows, *columns, *inner]
     return [product.reshape([block.shape[k] for k in order]).transpose(np.argsort(order).tolist())]
+
+
+def _have_equal_bits(a: Tile, b: Tile) -> bool:
+    if a.size != b.size or a.dtype != b.dtype or not (a.flags.c_contiguous and b.flags.c_contiguous):
+        return False
+    first, second = (x.reshape(-1).view(np.uint8) for x in (a, b))
+    return np.array_equal(first[:64], second[:64]) and np.array_equal(first, second)
 
 
 def _take(block: BlockPosition, x: Tile, index: Tile) -> list[Tile]:

@@ -24,6 +24,11 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
+def largest_arena(wanted: int) -> int:
+    """The largest arena that is kept for a cycle which wants so many bytes."""
+    return 2 * wanted + 2**20 if wanted else 0
+
+
 def allocate(nbytes: int) -> NDArray[np.uint8]:
     raw = np.empty(nbytes + ALIGNMENT, np.uint8)
     skip = -raw.ctypes.data % ALIGNMENT
@@ -97,7 +102,7 @@ class Workspace(threading.local):
         self._spill, self._mode, self._demand = spill, mode, 0
         wanted = 0 if mode in ("bypass", "spill") else reserve or self._learned
         # Shrink as well as grow, so that one large job does not weigh on all later ones.
-        if not wanted <= len(self._arena) <= (2 * wanted + 2**20 if wanted else 0):
+        if not wanted <= len(self._arena) <= largest_arena(wanted):
             self.release()
             self._arena = self._allocate(wanted)
             self.statistics.capacity = wanted

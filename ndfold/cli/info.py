@@ -32,7 +32,7 @@ def _state(chosen: scheduler.Scheduler, backend: Backend) -> str:
 
 def run(args: Namespace) -> None:
     chosen = scheduler.current(Settings.current())
-    workers, threads, limit, _ = chosen.resources
+    workers, threads, limit, *_ = chosen.resources
     where = (
         "this process" if chosen.client is None else f"{workers} workers at {chosen.client.scheduler.address}"
     )

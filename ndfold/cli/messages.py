@@ -27,6 +27,7 @@ _REMEDIES: Wording = {
     Remedy.SAVE_RESULT: "Raise the limit.",
     Remedy.SAVE_SPARSE_RESULT: "Raise the limit.",
     Remedy.SAVE_INTERMEDIATES: "Raise the limit.",
+    Remedy.SHRINK_CHUNKS: "Raise the limit, or use smaller --chunks.",
     Remedy.SHRINK_BLOCKS: "Raise the limit.",  # --chunks is for the output, and no flag sets an input's
     Remedy.FREE_DEVICE_MEMORY: "Free some, or pass --backend llvm.",
     Remedy.SAVE_AS_FLOAT32: "Pass --dtype float32, or use .safetensors.",

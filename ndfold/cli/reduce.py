@@ -20,7 +20,7 @@ from ndfold.cli.messages import Wording, in_flags, worded_as
 from ndfold.errors import Remedy
 from ndfold.ir.dtypes import F16, NARROW
 from ndfold.reductions.conditions import CONDITIONS
-from ndfold.sparse.resolver import LARGEST_CHECK
+from ndfold.sparse.rewriting import LARGEST_CHECK
 from ndfold.storage.formats.dispatch import written_as
 from ndfold.storage.location import Location
 

@@ -11,18 +11,18 @@ import numpy as np
 from ndfold.devices import assign, may_overlap, on_device, settle
 from ndfold.execution.computation import Computation
 from ndfold.ir.dtypes import supported
-from ndfold.ir.indexing import slowest_first, subscript
+from ndfold.ir.indexing import subscript
 from ndfold.ir.node import Expr, Operand
 from ndfold.ir.operations import fitted, narrowed
 from ndfold.ir.ops import Op
 from ndfold.ir.rewriting import nodes
 from ndfold.storage.mapped import Mapping, mapping
-from ndfold.storage.memory import InMemory
+from ndfold.storage.memory import PIECE_BYTES, InMemory
 from ndfold.storage.pieces import DaskSource
 from ndfold.storage.protocol import Stored, Values
 from ndfold.storage.publish import sized
 from ndfold.storage.sliced import Sliced
-from ndfold.storage.staging import Staged
+from ndfold.storage.staging import StagingFiles, staged_layout
 
 
 def store(value: Operand, buffer: Any, owner: str, region: Any = None, **scheduling: Any) -> None:
@@ -43,7 +43,7 @@ def store(value: Operand, buffer: Any, owner: str, region: Any = None, **schedul
         Computation([expr], [InMemory(values)], **scheduling).run()
         return
     staging = Computation([expr], [None], resident=device, **scheduling)
-    if staging.plan.refusal:
+    if staging.refusal:
         # Beside a mapped target there is a disk, whereas the temporary folder may be in memory.
         _store_through_file(expr, values, mapped and os.path.dirname(mapped.path), **scheduling)
     else:
@@ -54,11 +54,12 @@ def store(value: Operand, buffer: Any, owner: str, region: Any = None, **schedul
 def _store_through_file(expr: Expr, values: Values, parent: str | None, **scheduling: Any) -> None:
     target = InMemory(values)
     with tempfile.TemporaryDirectory(prefix=".ndfold-", dir=parent) as folder:
-        blob = sized(os.path.join(folder, "staged"), target.nbytes, folder)
-        order = tuple(slowest_first(values.strides))
-        staged = Staged(blob, tuple(map(range, values.shape)), target.cuts, expr.dtype, order)
-        Computation([expr], [staged], **scheduling).run()
-        staged.copy_into(target, range(staged.tiles))
+        layout = staged_layout(target, tuple(map(range, values.shape)), PIECE_BYTES)
+        staging = StagingFiles(
+            [layout], lambda _, nbytes: sized(os.path.join(folder, "staged"), nbytes, folder)
+        )
+        Computation([expr], [None], staging=staging, **scheduling).run()
+        staging.made[0].copy_into(target, range(layout.tiles))
 
 
 def _overlaps(stored: Stored, values: Values, written: Mapping | None) -> bool:

@@ -4,41 +4,40 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
-from dask.task_spec import Task
 
+from ndfold.backends.discovery import named
 from ndfold.errors import MemoryLimitError, Message, Parameter
 from ndfold.execution.computation import Computation, sparse_entries
-from ndfold.ir.indexing import Box, Shape, along, slowest_first, subscript
+from ndfold.execution.running import run_graph
+from ndfold.ir.indexing import Shape, along, slowest_first, subscript
 from ndfold.ir.node import Expr, Operand, view
 from ndfold.ir.operations import assign, checked_chunks, fitted, narrowed, source
 from ndfold.plan.layout import Layouts
-from ndfold.plan.splitter import TASKS_PER_THREAD, USUAL_TASKS
-from ndfold.runtime import scheduler as schedulers
-from ndfold.runtime.limiter import TaskLimiter
+from ndfold.plan.planner import Plan, Planner
+from ndfold.runtime.scheduler import Scheduler, current
 from ndfold.settings import Settings
-from ndfold.sizes import size_text
-from ndfold.sparse.resolver import looks_sparse
+from ndfold.sparse.rewriting import looks_sparse
+from ndfold.stages.copy import Copy
 from ndfold.storage import journal, origins
-from ndfold.storage.drafts import workbench
-from ndfold.storage.formats import Asked, Opaque, Terms, WantedSparse, cf, dispatch
+from ndfold.storage.drafts import work_folder
+from ndfold.storage.formats import Opaque, OpenRequest, SaveOptions, SparseArraySpec, cf, dispatch
 from ndfold.storage.location import Location
-from ndfold.storage.pieces import cuts_within, run_length, tile_shape
-from ndfold.storage.protocol import Description, Stored, Wanted
+from ndfold.storage.pieces import tile_shape
+from ndfold.storage.protocol import ArraySpec, Description, Stored
 from ndfold.storage.publish import is_shared, scratch_for, sized, write_target
 from ndfold.storage.sparse.entries import Entries
 from ndfold.storage.sparse.sources import PAGE, Sparse
-from ndfold.storage.staging import TILE_BYTES, Staged
+from ndfold.storage.staging import Staged, StagingFiles, staged_layout
 
 CHUNK_BYTES = 2**22  # large enough to hide the cost of a file or a request, and quick to decode
 KEPT_CHUNK_BYTES = range(2**18, 2**26)  # a source's chunks of such a size are kept
-SHORT_WRITE_BYTES = 2**10  # a call for each of these takes longer than staging and copying
 
 
 class Contents(NamedTuple):
@@ -76,7 +75,7 @@ def save(
             wanted[name] = _wanted(expr, by_name.get(name), layouts)
         wanted[name] = wanted[name]._replace(origin=origins.origin(expr, contents.descriptions.get(name)))
         exprs[name] = origins.unrounded(expr)
-    terms = Terms(
+    terms = SaveOptions(
         overwrite, replace, contents.groups, overwrite and origins.may_read(exprs.values(), location)
     )
     with dispatch.create(location, wanted, terms) as made, ExitStack() as cleanup:
@@ -86,50 +85,16 @@ def save(
             if wanted[name].origin.given is None and wanted[name].origin.copied is None:
                 exprs[name] = cf.within_range(exprs[name], target)
         values, targets = [exprs[name] for name in made], list(made.values())
-        computation = Computation(values, targets, scheduler=scheduler)
-        scattered = [n for n, block in _blocks(computation).items() if _scatters(block, targets[n])]
-        unsuited, filled = sorted({*computation.unsuited(), *scattered}), list(targets)
-        if unsuited:
-            folder = cleanup.enter_context(scratch_for(location))
-            for n in unsuited:
-                region = tuple(map(range, targets[n].shape))
-                filled[n] = _staged(os.path.join(folder, str(n)), targets[n], region, scheduler)
-            for n, tiles in _fill(values, filled, scheduler).items():
-                _copy(tiles, targets[n], scheduler)
-        else:
-            computation.run()
-
-
-def _blocks(computation: Computation) -> dict[int, Shape]:
-    """The shape in which each target is written."""
-    return {
-        key: tuple(1 if axis is None else work.routine.block[axis] for axis, _, _ in index_map)
-        for work, _ in computation.plan.passes
-        for key, _, index_map in work.direct + work.finished
-        if isinstance(key, int)
-    }
-
-
-def _scatters(block: Shape, target: Stored) -> bool:
-    """Whether such blocks would fill a large array a few bytes at a time, as columns do a file of rows."""
-    run = run_length(block, target.shape, slowest_first(target.strides)) * target.dtype.itemsize
-    return target.storage_chunks is None and target.nbytes > CHUNK_BYTES and run < SHORT_WRITE_BYTES
-
-
-def _fill(exprs: Sequence[Expr], targets: Sequence[Stored], scheduler: Any) -> dict[int, Staged]:
-    """Compute into the targets, and give the staged ones as they were laid out."""
-    computation = Computation(exprs, targets, scheduler=scheduler)
-    blocks = _blocks(computation)
-    staged = {n: t.suited_to(blocks.get(n, t.shape)) for n, t in enumerate(targets) if isinstance(t, Staged)}
-    if any(tiles is not targets[n] for n, tiles in staged.items()):
-        computation = Computation(
-            exprs, [staged.get(n, t) for n, t in enumerate(targets)], scheduler=scheduler
+        folder = cache(lambda: cleanup.enter_context(scratch_for(location)))
+        tile_bytes = _tile_bytes(scheduler)
+        staging = StagingFiles(
+            [staged_layout(target, tuple(map(range, target.shape)), tile_bytes) for target in targets],
+            lambda n, nbytes: sized(os.path.join(folder(), str(n)), nbytes, targets[n].label),
         )
-    computation.run()
-    return staged
+        Computation(values, targets, staging=staging, scheduler=scheduler).run()
 
 
-def _wanted(expr: Expr, chunks: Any, layouts: Layouts) -> Wanted:
+def _wanted(expr: Expr, chunks: Any, layouts: Layouts) -> ArraySpec:
     layout, shape = layouts.of(expr), expr.shape
     # As numpy.save does, keep Fortran order rather than transposing it.
     strides = [stride for stride, n in zip(layout.strides, shape, strict=True) if n > 1]
@@ -139,10 +104,10 @@ def _wanted(expr: Expr, chunks: Any, layouts: Layouts) -> Wanted:
         small = math.prod(block) * expr.dtype.itemsize < CHUNK_BYTES
         order = slowest_first(layout.strides) if 0 not in strides else list(range(len(shape)))
         block = tile_shape(shape, block if small else None, order, CHUNK_BYTES // expr.dtype.itemsize)
-    return Wanted(shape, expr.dtype, fortran, block, chunks is not None)
+    return ArraySpec(shape, expr.dtype, fortran, block, chunks is not None)
 
 
-def _wanted_sparse(expr: Expr, chunks: Any, label: str, scheduler: Any) -> WantedSparse:
+def _wanted_sparse(expr: Expr, chunks: Any, label: str, scheduler: Any) -> SparseArraySpec:
     if chunks is not None and not (isinstance(chunks, Integral) and int(chunks) > 0):
         raise ValueError(
             f"{label}: for a sparse array, chunks is one positive number of stored values, not {chunks!r}. "
@@ -159,7 +124,7 @@ def _wanted_sparse(expr: Expr, chunks: Any, label: str, scheduler: Any) -> Wante
             )
         return found
 
-    return WantedSparse(expr.shape, expr.dtype, int(chunks or PAGE), entries)
+    return SparseArraySpec(expr.shape, expr.dtype, int(chunks or PAGE), entries)
 
 
 def _clipped(block: Shape, shape: Shape) -> Shape:
@@ -177,7 +142,7 @@ def store(value: Operand, location: Location, name: str | None, region: Any, sch
     if not math.prod(shape):
         return
     if is_shared(write_target(location)):  # the other names keep the old file
-        whole = assign(source(dispatch.member(Asked(location, name))), key, expr)
+        whole = assign(source(dispatch.member(OpenRequest(location, name))), key, expr)
         return save(Contents({None: whole}), location, True, False, None, scheduler)
     # Give the values the target's rank and direction.
     box = tuple(span if span.step > 0 else span[::-1] for _, span, _ in index_map)
@@ -188,62 +153,42 @@ def store(value: Operand, location: Location, name: str | None, region: Any, sch
     expr = view(expr, tuple(inverse), tuple(map(len, box)))
     # Values that come from the target must be read and written with no other store in between.
     exclusive = origins.may_read([expr], location)
-    with ExitStack() as held:
+    with ExitStack() as cleanup:
         if exclusive:
-            held.enter_context(destination.held())
+            cleanup.enter_context(destination.locked())
             journal.finish(destination)
-        folder = held.enter_context(workbench(destination.journal, target.label))
-        staged = _staged(os.path.join(folder, journal.VALUES), target, box, scheduler)
-        staged = _fill([expr], [staged], scheduler)[0]
+        folder = cleanup.enter_context(work_folder(destination.journal, target.label))
+        path, layout = (
+            os.path.join(folder, journal.VALUES),
+            staged_layout(target, box, _tile_bytes(scheduler)),
+        )
+        _copy_plan(layout, target, scheduler)  # which refuses now what could not be finished later
+        staging = StagingFiles([layout], lambda _, nbytes: sized(path, nbytes, target.label))
+        Computation([expr], [None], staging=staging, scheduler=scheduler).run()
+        staged = staging.made[0]
         journal.prepare(folder, staged, target)
         if not exclusive:
-            held.enter_context(destination.held())
+            cleanup.enter_context(destination.locked())
         journal.commit(destination, folder, staged, partial(_copy, scheduler=scheduler), target)
 
 
-def _staged(path: str, target: Stored, region: Box, scheduler: Any) -> Staged:
-    resources = schedulers.current(Settings.current(), scheduler).resources
-    # A block that fills a tile may need several buffers of its size.
-    nbytes = min(TILE_BYTES, resources.memory_limit // resources.threads // 16)
-    order = slowest_first(target.strides)
-    cuts = cuts_within(
-        region, tile_shape(target.shape, target.storage_chunks, order, nbytes // target.dtype.itemsize)
-    )
-    blob = sized(path, math.prod(map(len, region)) * target.dtype.itemsize, target.label)
-    staged = Staged(blob, region, cuts, target.dtype, tuple(order))
-    needed = _copy_bytes(staged, target) * (resources.threads if resources.remote else 1)
-    if needed > resources.memory_limit:
-        raise MemoryLimitError(
-            Message(
-                f"Writing the chunks of {target.label} needs {size_text(needed)}, and ",
-                Parameter("memory_limit"),
-                f" is {size_text(resources.memory_limit)}. Raise the limit, or use smaller ",
-                Parameter("chunks", ""),
-                ".",
-            )
-        )
-    return staged
+def _tile_bytes(scheduler: Any) -> int:
+    """A block that fills a staged tile may need several buffers of its size."""
+    resources = current(Settings.current(), scheduler).resources
+    return resources.memory_limit // resources.threads // 16
 
 
-def _copy_bytes(staged: Staged, target: Stored) -> int:
-    tile = math.prod(staged.largest_tile) * staged.dtype.itemsize
-    return tile + target.handle_bytes(tile) + 1
+def _copy_plan(staged: Staged, target: Stored, scheduler: Any) -> tuple[Scheduler, Plan]:
+    chosen = current(Settings.current(), scheduler)
+    copy = Copy(0, staged, target, chosen.resources.workers * chosen.resources.threads)
+    plan = Planner(chosen.settings, chosen.resources, named("numpy")).plan_alone(copy)
+    if plan.refusal:
+        raise MemoryLimitError(plan.refusal)
+    return chosen, plan
 
 
 def _copy(staged: Staged, target: Stored, scheduler: Any) -> None:
-    chosen, limiter = schedulers.current(Settings.current(), scheduler), TaskLimiter()
-    workers, threads, limit, _ = chosen.resources
-    count = min(staged.tiles, max(TASKS_PER_THREAD * workers * threads, min(staged.tiles // 16, USUAL_TASKS)))
-    name = f"store-tiles-{os.urandom(16).hex()}"
-    tasks = {
-        (name, i): Task((name, i), _copy_tiles, staged, target, range(i, staged.tiles, count), limiter)
-        for i in range(count)
-    }
-    chosen.run(tasks, list(tasks), limiter, min(threads, max(limit // _copy_bytes(staged, target), 1)))
-
-
-def _copy_tiles(staged: Staged, target: Stored, numbers: range, limiter: TaskLimiter) -> None:
-    with limiter.admitted():
-        for number in numbers:
-            limiter.check()
-            staged.copy_into(target, range(number, number + 1))
+    """A store's copy is a plan of its own, since the journal is committed between the two."""
+    chosen, plan = _copy_plan(staged, target, scheduler)
+    graph = plan.graph({0: staged})
+    run_graph(chosen, plan, graph, graph.writers[0], [target], is_announced=True)

@@ -12,28 +12,24 @@ import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
 from ndfold.errors import MemoryLimitError
-from ndfold.execution.computation import Computation
-from ndfold.interop.collection import checked_scheduler
+from ndfold.interop.collection import checked_scheduler, computed_here
 from ndfold.interop.dask_import import DaskArray, chunk_lengths, dask_array
+from ndfold.interop.upstream import ExportedTasks
 from ndfold.ir import listing
 from ndfold.ir.indexing import (
-    Box,
     Shape,
-    as_slice,
     axes_of,
     volume,
 )
 from ndfold.ir.node import Expr
-from ndfold.ir.operations import indexed, with_grid
-from ndfold.plan.jobs import Request
-from ndfold.plan.passes import Pass
-from ndfold.plan.planner import make_plan
-from ndfold.plan.splitter import Split
+from ndfold.ir.operations import with_grid
+from ndfold.plan.planner import Planner
 from ndfold.runtime.backend_choice import selected
-from ndfold.runtime.graph import Graph
-from ndfold.sparse.resolver import looks_sparse
+from ndfold.sparse.rewriting import looks_sparse
+from ndfold.stages.delegate import with_delegates
+from ndfold.stages.map_reduce.stage import MapReduce
+from ndfold.stages.stage import Request, Stage
 from ndfold.storage.pieces import Cuts, cells, regular_cuts
-from ndfold.storage.protocol import Values
 
 
 def to_dask(expr: Expr, chunk: Shape) -> DaskArray:
@@ -51,41 +47,35 @@ def _pieces(expr: Expr, chunk: Shape) -> tuple[str, Cuts, Mapping[Any, Any]]:
     scheduler = checked_scheduler()
     # Any scheduler may run it, so nothing stays behind in this process. Its pieces are never all
     # held at once, which to the planner is as if countless workers shared them.
-    resources = scheduler.resources._replace(workers=2**64, remote=True)
-    plan = make_plan(
-        [Request(with_grid(expr, chunk))], scheduler.settings, resources, *selected(scheduler, [expr])
+    resources = scheduler.resources._replace(workers=2**64, remote=True, is_exported=True)
+    planner = Planner(scheduler.settings, resources, *selected(scheduler, [expr]))
+    plan = planner.plan([Request(with_grid(expr, chunk))])
+    if refusal := plan.refusal:
+        raise MemoryLimitError(refusal)
+    plan = replace(
+        plan, stages=with_delegates([_finer(s, math.prod(chunk)) for s in plan.stages if s.task_count])
     )
-    if plan.refusal:
-        raise MemoryLimitError(plan.refusal)
-    most = math.prod(chunk)
-    passes = [(work, _finer(work, split, most)) for work, split in plan.passes]
-    graph = Graph(replace(plan, passes=passes), {}, scheduler.resources.remote)
+    graph = plan.graph({}, scheduler.resources.remote)
     if plan.threads == resources.threads:
         graph.limiter.limit = None
-    return graph.collected[0].name, graph.collected[0].cuts, graph.tasks
+    return graph.results[0].name, graph.results[0].cuts, ExportedTasks(plan, graph)
 
 
-def _finer(work: Pass, split: Split, elements: int) -> Split:
-    """`split`, halved until a task's piece of the result has at most so many elements, or one block."""
-    for product in work.direct + work.finished:
-        axes = axes_of(product.index_map)
-        while isinstance(product.key, int) and volume(split.extent, axes) > elements:
-            finer = split.halved(sorted(axes))
-            if finer is None:
-                break
+def _finer(stage: Stage, elements: int) -> Stage:
+    """The stage, split until a task's piece of the result has at most so many elements, or one block."""
+    if not isinstance(stage, MapReduce):
+        return stage
+    split = stage.split
+    for axes in (axes_of(each.index_map) for each in stage.products if isinstance(each.key, int)):
+        while volume(split.extent, axes) > elements and (finer := split.halved(sorted(axes))):
             split = finer
-    return split
+    return replace(stage, split=split)
 
 
 def _sparse_pieces(expr: Expr, chunk: Shape) -> tuple[str, Cuts, Mapping[Any, Any]]:
-    """Sparse work has no graph until part of it has run, so each task plans its own piece."""
+    """The plan for sparse work may depend on its data, so each task plans its own piece."""
     name, cuts = f"sparse-{uuid.uuid4().hex}", regular_cuts(expr.shape, chunk)
     tasks: dict[Any, Any] = {name: DataNode(name, listing.listed(expr))}
     for index, box in cells(cuts):
-        tasks[name, *index] = Task((name, *index), _piece, TaskRef(name), box)
+        tasks[name, *index] = Task((name, *index), computed_here, TaskRef(name), box)
     return name, cuts, tasks
-
-
-def _piece(listed: listing.Listing, box: Box) -> Values:
-    part = indexed(listing.restored(listed), tuple(map(as_slice, box)))
-    return Computation([part], [None], scheduler="sync").run()[0]

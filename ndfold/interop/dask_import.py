@@ -17,6 +17,7 @@ from dask.task_spec import Alias, Task, TaskRef
 from ndfold.devices import on_device
 from ndfold.errors import ImplicitComputeError
 from ndfold.interop.repeatable import is_repeatable
+from ndfold.interop.upstream import upstream_reads
 from ndfold.ir import dtypes
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import (
@@ -72,8 +73,8 @@ def from_dask(
                 "forbids. Call .compute_chunk_sizes() on it."
             )
         if not is_repeatable(_optimized(array)):  # its chunks might have other sizes the next time
-            held = array.map_blocks(spilled, meta=example).persist()
-            array = held.map_blocks(loaded, meta=example)
+            kept = array.map_blocks(spilled, meta=example).persist()
+            array = kept.map_blocks(loaded, meta=example)
         array = array.copy().compute_chunk_sizes()
     shape = checked_shape(array.shape, owner)
     if not math.prod(shape):
@@ -107,6 +108,7 @@ def from_dask(
             steps,
             working_bytes,
             reread and repeatable,
+            upstream=upstream_reads(array),
         )
     )
 

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
-from ndfold.backends.discovery import named
-from ndfold.backends.fused_loop import FusedLoop
 from ndfold.backends.interpreter import Reader, Tile
 from ndfold.backends.memory_space import MemorySpace
 from ndfold.backends.protocol import Backend
-from ndfold.backends.schedule import Schedule
 from ndfold.backends.workspace import Statistics
 from ndfold.ir.indexing import Box
-from ndfold.runtime.work import Work
 from ndfold.sizes import size_text
 
 _TOTALS = ("tasks", "bytes_read", "read_seconds", "kernel_seconds", "write_seconds")
@@ -81,29 +77,16 @@ def snapshot() -> dict[str, Any]:
 
 
 @contextmanager
-def metered(work: Work, span: Box) -> Iterator[None]:
-    counts, before = THREAD.counts, replace(THREAD.counts)
-    counts.running_on(named(work.routine.backend))
-    if work.settings.debug:
-        _report(work, span, _steps(work.routine.each_block))
+def metered(backend: Backend | None, describe: Callable[[], str] | None) -> Iterator[None]:
+    """Count one task. If there is a way to `describe` it, its figures go to stderr."""
+    counts = THREAD.counts
+    before = counts if describe is None else replace(counts)
+    if backend is not None:
+        counts.running_on(backend)
     yield
     counts.tasks += 1
-    if work.settings.verbose:
+    if describe is not None:
         _, read, *seconds = (getattr(counts, name) - getattr(before, name) for name in _TOTALS)
         times = "read {:.3f} s, kernels {:.3f} s, write {:.3f} s".format(*seconds)
-        _report(work, span, f"{size_text(read)} on {counts.backend}; {times}")
-
-
-def _report(work: Work, span: Box, text: str) -> None:
-    place = ", ".join(f"{r.start}:{r.stop}" for r in work.routine.elements(span))
-    sys.stderr.write(f"ndfold: {work.name} [{place}]: {text}\n")
-
-
-def _steps(schedule: Schedule) -> str:
-    code = schedule.program.instructions
-    return "; ".join(
-        f"sweep({' '.join(i.op for i in step.body if i.args)})"
-        if isinstance(step, FusedLoop)
-        else code[step[0]].op
-        for step in schedule.steps
-    )
+        where = "" if backend is None else f"{size_text(read)} on {backend.name}; "
+        sys.stderr.write(f"ndfold: {describe()}: {where}{times}\n")

@@ -11,7 +11,7 @@ from dask.utils import key_split
 MOST_NAMES = 8  # that a view lists
 
 
-class Stage(NamedTuple):
+class StageProgress(NamedTuple):
     """One pass. The keys of the tasks that do its reading start with `name`."""
 
     title: str
@@ -27,13 +27,13 @@ class Summary(NamedTuple):
     backend: str
     sources: tuple[str, ...]
     targets: tuple[str, ...]
-    stages: tuple[Stage, ...]
+    stages: tuple[StageProgress, ...]
 
     @classmethod
     def of(cls, keys: Iterable[Any]) -> Summary:
         """For tasks that have no plan."""
         counts = Counter(key[0] for key in keys)
-        stages = tuple(Stage(key_split(name), name, tasks, 0) for name, tasks in counts.items())
+        stages = tuple(StageProgress(key_split(name), name, tasks, 0) for name, tasks in counts.items())
         return cls(", ".join(stage.title for stage in stages), "", (), (), stages)
 
     @property

@@ -34,31 +34,20 @@ from ndfold.plan.layout import Layouts
 from ndfold.plan.lowering import Lowering, factors, folded
 from ndfold.plan.materializing import with_materialized
 from ndfold.reductions.declaration import LibraryOp, Traced, traced
+from ndfold.stages.copy import suits
+from ndfold.stages.stage import Request
 from ndfold.storage.protocol import Stored
 
 EARLIER = (Op.REDUCE, Op.MATERIALIZE)  # a load of such a node is from the result of an earlier pass
 SMALLEST_BLOCK = 2**16
 
 
-class Request(NamedTuple):
-    """An array to compute."""
-
-    expr: Expr
-    target: Stored | None = None  # where it goes, unless to memory of its own
-    collected: bool = True  # tasks return it in pieces, rather than writing it themselves
-    resident: bool = False  # it is to stay on the backend's device, if it has one with room
-
-
-class Product(NamedTuple):
-    """An array that a job makes: a request, by number, or what later passes need of a reduction."""
+class Result(NamedTuple):
+    """An array that a job makes: a request, by number, or the node of what later jobs need."""
 
     key: int | Expr
     expr: Expr
     index_map: IndexMap
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.expr.shape) * self.expr.dtype.itemsize
 
 
 @dataclass(eq=False)
@@ -82,63 +71,61 @@ class Job:
     fields: list[Axes]  # the axes of each of a state's `values`
     spread: int  # how many positions of the domain, along ranks and bins, stand for one element of data
     needs: list[Expr] = field(default_factory=list)  # the results of earlier passes
-    inner: dict[Expr, Job] = field(default_factory=dict)  # for the expressions that its feeds are made of
-    products: list[Product] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)
     level: int = 0  # how many passes must come before it
 
 
-def make_jobs(requests: Sequence[Request], backend: Backend) -> list[Job]:
-    """The jobs that `requests` take, each after those that it needs."""
+def make_jobs(requests: Sequence[Request], backend: Backend) -> tuple[list[Job], dict[Expr, Job]]:
+    """The jobs that `requests` take, each after those that it needs.
+
+    With them come the jobs for the expressions beneath reshapes and joins, which their readers run.
+    """
     layouts, exprs = Layouts(), with_materialized([request.expr for request in requests])
-    wanted = [_job(x, None, r.target, layouts, backend) for x, r in zip(exprs, requests, strict=True)]
-    reductions: dict[Expr, Job] = {}
-    inner: dict[Expr, Job] = {}
-    # Feeds are read into host memory, and every worker has this backend.
+    wanted = [_job(x, None, r, layouts, backend) for x, r in zip(exprs, requests, strict=True)]
+    earlier: dict[Expr, Job] = {}
+    inline: dict[Expr, Job] = {}
+    # Virtual sources are read into host memory, and every worker has this backend.
     host = backends()["numpy"] if backend.memory_space.on_device else backend
 
     def parts(each: Job | Expr) -> list[Job | Expr]:
         if isinstance(each, Job):
             return [x for x in each.inputs if isinstance(x, Expr) and x.op is not Op.INDEX]
-        for x in each.args if each.op in REARRANGEMENTS else ():
+        args = each.args if each.op in REARRANGEMENTS else ()
+        for x in args:
             if (
                 x.op not in (Op.SOURCE, Op.MATERIALIZE, *REARRANGEMENTS)
-                and x not in inner
+                and x not in inline
                 and not _is_slice(x)
             ):
-                inner[x] = _job(x, None, None, layouts, host)
-        return [inner.get(x, x) for x in each.args] if each.op in REARRANGEMENTS else []
+                inline[x] = job = _job(x, None, None, layouts, host)
+                job.results.append(Result(0, x, job.index_map))
+        return [inline.get(x, x) for x in args]
 
     def needed(job: Job) -> list[Job]:
-        found = [x for x in walk(list[Job | Expr]([job]), parts) if isinstance(x, Expr)]
-        job.needs, job.inner = [x for x in found if x.op in EARLIER], inner
-        for expr in job.needs:
-            if expr not in reductions:
-                reduce = expr if expr.op is Op.REDUCE else None
-                reductions[expr] = _job(expr.args[0], reduce, None, layouts, backend)
-        return [reductions[expr] for expr in job.needs]
+        job.needs = [
+            x for x in walk(list[Job | Expr]([job]), parts) if isinstance(x, Expr) and x.op in EARLIER
+        ]
+        for x in job.needs:
+            if x not in earlier:
+                earlier[x] = _job(x.args[0], x if x.op is Op.REDUCE else None, None, layouts, backend)
+        return [earlier[x] for x in job.needs]
 
     jobs = walk(wanted, needed)
     for number, (job, request) in enumerate(zip(wanted, requests, strict=True)):
         maker, index_map = job, job.index_map
-        if _only_rearranges(job):  # then the reduction's own pass can write the result
-            source, seen = job.values[0].attr
-            maker = reductions[source]
-            moved = {
-                axis_map.axis: maker.index_map[k]
-                for k, axis_map in enumerate(seen)
-                if axis_map.axis is not None
-            }
-            index_map = tuple(
-                point(0) if axis_map.axis is None else moved[axis_map.axis] for axis_map in index_map
-            )
-        maker.products.append(Product(number, request.expr, index_map))
-    idle = {job for job in wanted if not job.products}
+        if _only_rearranges(job):  # then the reduction's own job can write the result
+            array, seen = job.values[0].attr
+            maker = earlier[array]
+            moved = {each.axis: maker.index_map[k] for k, each in enumerate(seen)}
+            index_map = tuple(point(0) if each.axis is None else moved[each.axis] for each in index_map)
+        maker.results.append(Result(number, request.expr, index_map))
+    idle = {job for job in wanted if not job.results}
     jobs = [job for job in jobs if job not in idle]
-    for expr in dict.fromkeys(expr for job in jobs for expr in job.needs):
-        reductions[expr].products.append(Product(expr, expr, reductions[expr].index_map))
+    for x in dict.fromkeys(x for job in jobs for x in job.needs):
+        earlier[x].results.append(Result(x, x, earlier[x].index_map))
     for job in jobs:
-        job.level = max((reductions[expr].level + 1 for expr in job.needs), default=0)
-    return jobs
+        job.level = max((earlier[x].level + 1 for x in job.needs), default=0)
+    return jobs, inline
 
 
 def _is_slice(x: Expr) -> bool:
@@ -156,7 +143,7 @@ def _only_rearranges(job: Job) -> bool:
     return len(seen) == len(job.shape) and all(p == along(p.axis, range(job.shape[p.axis])) for p in seen)
 
 
-def _job(expr: Expr, reduce: Expr | None, target: Stored | None, layouts: Layouts, backend: Backend) -> Job:
+def _job(expr: Expr, reduce: Expr | None, request: Request | None, layouts: Layouts, backend: Backend) -> Job:
     """The job that computes `expr` or, given `reduce`, that reduction of expressions like it."""
     if math.prod(expr.shape) > MAX_SIZE:  # only a sparse array can be so large
         raise MemoryLimitError(
@@ -182,16 +169,24 @@ def _job(expr: Expr, reduce: Expr | None, target: Stored | None, layouts: Layout
         index_map = identity(reduce.shape)
     loads = [x.attr for x in lowered if x.op is Op.LOAD]
     inputs = [_access_pattern(source, seen, layouts) for source, seen in loads]
-    output = None if target is None else _access_pattern(target, index_map, layouts)
     elements = backend.block_elements
     if all(s.op in EARLIER if isinstance(s, Expr) else s.on_device for s, _ in loads):
         elements = max(elements, backend.resident_block_elements)
     # Each large input has a tile, and together they should stay near the cache's size.
     large = sum(pattern.weight >= elements for pattern in inputs)
     elements = max(elements >> max(large.bit_length() - 2, 0), min(elements, SMALLEST_BLOCK))
-    if target is not None and not domain.whole:  # with no fold in it, any grid gives the same bits
-        elements = max(elements, target.write_elements)
-    order, block, phase = choose_grid(domain, inputs, output, reduced, elements)
+
+    def grid_for(target: Stored | None) -> tuple[list[int], list[int], list[int]]:
+        if target is None:
+            return choose_grid(domain, inputs, None, reduced, elements)
+        # With no fold in it, any grid gives the same bits.
+        size = elements if domain.whole else max(elements, target.write_elements)
+        return choose_grid(domain, inputs, _access_pattern(target, index_map, layouts), reduced, size)
+
+    target, staging = (None, None) if request is None else (request.target, request.staging)
+    order, block, phase = grid_for(target or staging)
+    if target and staging and not suits(target, tuple(domain.shape), tuple(block), tuple(phase), index_map):
+        order, block, phase = grid_for(staging)
 
     merged = frozenset(order.index(axis) for axis in reduced if block[axis] < domain.shape[axis])
     names, programs, fields = lowering.absorbed[:1], None, []

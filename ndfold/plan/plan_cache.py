@@ -1,14 +1,15 @@
-"""Planning each form of computation once.
+"""Lowering each form of computation once.
 
-Passes depend on the sources' shapes, dtypes and layouts, and not on which data they hold. So a
-loop over files, or a checkpoint's many tensors of one shape, needs one lowering.
+Programs depend on the sources' shapes, dtypes and layouts, and not on which data those hold. So a loop
+over files, or a checkpoint's many tensors of one shape, needs one lowering.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -16,12 +17,14 @@ from ndfold.backends.protocol import Backend
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Shape
 from ndfold.ir.listing import rebuilt
-from ndfold.ir.node import Expr, node
+from ndfold.ir.node import Expr
 from ndfold.ir.ops import Op
 from ndfold.ir.rewriting import nodes
-from ndfold.plan.jobs import Product, Request, make_jobs
-from ndfold.plan.passes import Pass, fuse
+from ndfold.plan.fusion import Fused, fuse
+from ndfold.plan.jobs import make_jobs
 from ndfold.plan.union_find import UnionFind
+from ndfold.stages.map_reduce.stage import Output
+from ndfold.stages.stage import Intermediate, Request
 from ndfold.storage.protocol import Stored
 
 LARGEST = 2000  # nodes; larger expressions rarely recur, and would weigh on the cache
@@ -29,7 +32,7 @@ LARGEST = 2000  # nodes; larger expressions rarely recur, and would weigh on the
 
 @dataclass(frozen=True)
 class _Form(Stored):
-    """All that planning asks of a source or a target."""
+    """All that lowering asks of a source or a target."""
 
     number: int
     shape: Shape
@@ -37,17 +40,19 @@ class _Form(Stored):
     strides: tuple[int, ...]
     storage_chunks: Shape | None
     on_device: bool
+    in_memory: bool
+    max_gap: int
     write_elements: int
 
     @classmethod
     def of(cls, x: Stored, number: int = 0) -> _Form:
-        return cls(number, x.shape, x.dtype, x.strides, x.storage_chunks, x.on_device, x.write_elements)
+        layout = x.shape, x.dtype, x.strides, x.storage_chunks
+        return cls(number, *layout, x.on_device, x.in_memory, x.max_gap, x.write_elements)
 
 
-def make_passes(requests: Sequence[Request], backend: Backend) -> list[Pass]:
-    """In an order in which they can run."""
-    passes = [work for numbers in _connected(requests) for work in _passes(requests, numbers, backend)]
-    return sorted(passes, key=lambda work: work.level)
+def fused_for(requests: Sequence[Request], backend: Backend) -> list[Fused]:
+    """The fused programs that `requests` take, in an order in which they can run."""
+    return [each for numbers in _connected(requests) for each in _fused(requests, numbers, backend)]
 
 
 def _connected(requests: Sequence[Request]) -> list[list[int]]:
@@ -67,33 +72,38 @@ def _connected(requests: Sequence[Request]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _passes(requests: Sequence[Request], numbers: list[int], backend: Backend) -> list[Pass]:
+def _fused(requests: Sequence[Request], numbers: list[int], backend: Backend) -> list[Fused]:
     chosen = [requests[n] for n in numbers]
-    place = {x: i for i, x in enumerate(nodes(*(request.expr for request in chosen)))}
-    stored = {x: _Form.of(x.attr, i) for x, i in place.items() if x.op is Op.SOURCE}
+    place = {x: i for i, x in enumerate(nodes(*[request.expr for request in chosen]))}
+    forms = {x: _Form.of(x.attr, i) for x, i in place.items() if x.op is Op.SOURCE}
     listing = tuple(
-        (x.op, tuple([place[arg] for arg in x.args]), x.dtype, stored.get(x, x.attr), x.shape) for x in place
+        [(x.op, tuple([place[arg] for arg in x.args]), x.dtype, forms.get(x, x.attr), x.shape) for x in place]
     )
-    wanted = tuple((place[r.expr], r.target and _Form.of(r.target)) for r in chosen)
-    light = len(place) <= LARGEST and not any(x.op is Op.REGROUP and x.attr.listed for x in place)
-    actual: dict[Any, Any] = {form: x.attr for x, form in stored.items()}
+    wanted = tuple(
+        [(place[r.expr], r.target and _Form.of(r.target), r.staging and _Form.of(r.staging)) for r in chosen]
+    )
+    is_light = len(place) <= LARGEST and not any(x.op is Op.REGROUP and x.attr.listed for x in place)
+    actual: dict[Any, Any] = {form: x.attr for x, form in forms.items()}
 
     def own(x: Any) -> Any:
-        """Another group of the same form has the same earlier results, so these are set apart."""
-        return node(x.op, (x,), x.dtype, numbers[0], x.shape) if isinstance(x, Expr) else actual.get(x, x)
+        """What stands in this plan for an array of the cached one."""
+        if isinstance(x, Intermediate) and x not in actual:
+            actual[x] = copy(x)
+        return actual.get(x, x)
 
-    def products(made: list[Product]) -> list[Product]:
-        return [p._replace(key=numbers[p.key] if isinstance(p.key, int) else own(p.key)) for p in made]
+    def outputs(made: Sequence[Output]) -> list[Output]:
+        return [x._replace(key=numbers[x.key] if isinstance(x.key, int) else own(x.key)) for x in made]
 
     return [
-        replace(
-            w, sources=list(map(own, w.sources)), direct=products(w.direct), finished=products(w.finished)
+        Fused(
+            each.names, each.program, [*map(own, each.sources)], outputs(each.direct), outputs(each.finished)
         )
-        for w in (_template if light else _template.__wrapped__)(listing, wanted, backend)
+        for each in (_cached if is_light else _cached.__wrapped__)(listing, wanted, backend)
     ]
 
 
 @lru_cache(maxsize=64)
-def _template(listing: Any, wanted: tuple[tuple[int, _Form | None], ...], backend: Backend) -> list[Pass]:
+def _cached(listing: Any, wanted: tuple[tuple[int, Any, Any], ...], backend: Backend) -> list[Fused]:
     built = rebuilt(listing)
-    return fuse(make_jobs([Request(built[i], target) for i, target in wanted], backend))
+    requests = [Request(built[i], target, staging=staging) for i, target, staging in wanted]
+    return fuse(*make_jobs(requests, backend))

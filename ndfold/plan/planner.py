@@ -1,163 +1,163 @@
-"""Making a plan, and fitting it to the memory limit."""
+"""Making a plan: stages for some requests, fitted to the memory limit."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ndfold.backends.protocol import Backend
-from ndfold.errors import Message, Parameter, Remedy
 from ndfold.ir.node import Expr
-from ndfold.ir.ops import Op
-from ndfold.plan.chunkwise import chunkwise
-from ndfold.plan.jobs import Request
-from ndfold.plan.memory import Resources, device_bytes, peak_bytes
-from ndfold.plan.passes import Pass
-from ndfold.plan.plan_cache import make_passes
-from ndfold.plan.splitter import MAX_TASKS, Split, default_threshold
+from ndfold.plan.fitting import fit, fit_tasks
+from ndfold.plan.fusion import Fused
+from ndfold.plan.plan_cache import fused_for
+from ndfold.plan.sharing import with_shared_reads
+from ndfold.plan.splitting import first_split
+from ndfold.runtime.graph import Graph
+from ndfold.runtime.scheduler import Resources
 from ndfold.settings import Settings
-from ndfold.sizes import size_text
+from ndfold.stages.copy import Copy, block_in_target, suits
+from ndfold.stages.delegate import with_delegates
+from ndfold.stages.map_reduce.stage import MapReduce, Output
+from ndfold.stages.stage import Intermediate, Request, Stage
 from ndfold.storage.memory import InMemory
-from ndfold.storage.sliced import Sliced
-
-_WAYS_OUT: dict[str, tuple[str, str | Remedy]] = {
-    "result": ("the result", Remedy.SAVE_RESULT),
-    "held": ("results that later passes use", Remedy.SAVE_INTERMEDIATES),
-    "arrived": (
-        "arrays sent from this process",
-        "nf.save them and open the files, or use scheduler='threads'.",
-    ),
-    "tasks": ("the blocks in progress", Remedy.SHRINK_BLOCKS),
-}
+from ndfold.storage.protocol import Stored, byte_strides
+from ndfold.storage.staging import Staged
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Sizes are for one worker. If `refusal` is set, the plan must not run."""
+    """Stages in an order in which they can run. Sizes are for one worker."""
 
-    requests: Sequence[Request]
+    stages: Sequence[Stage]
     settings: Settings
-    backend: str
-    passes: list[tuple[Pass, Split]]
     resources: Resources
+    backend: str
     threads: int  # how many of a worker's threads fit in its memory
+    is_frugal: bool
     working_bytes: int  # at the peak, beside the results
     result_bytes: int
     device_bytes: int
-    resident: frozenset[object]  # the requests that stay on the device
-    refusal: str | None
+    refusal: str | None  # if there is one, the plan must not run
+
+    def graph(self, targets: Mapping[int, Stored], is_sent: bool | None = None) -> Graph:
+        graph = Graph(self.settings, self.resources, self.threads, self.is_frugal, targets, is_sent)
+        for stage in self.stages:
+            stage.add_tasks(graph)
+        return graph
+
+    @property
+    def spilled_bytes(self) -> int:
+        outputs = (output for stage in self.stages for output in stage.outputs)
+        boxes = ((x, [edges[-1] - edges[0] for edges in x.cuts]) for x in outputs if not x.in_memory)
+        return sum(math.prod(lengths) * x.dtype.itemsize for x, lengths in boxes)
+
+    @property
+    def outputs(self) -> dict[int, Output]:
+        """How each request is made, by its number."""
+        made = (each for stage in self.stages if isinstance(stage, MapReduce) for each in stage.products)
+        return {each.key: each for each in made if isinstance(each.key, int)}
 
 
-def _held_bytes(passes: Sequence[Pass]) -> int:
-    """The most that later passes need at once. Each such result exists twice while it is joined."""
-    last_use = {source: work.level for work in passes for source in work.sources if isinstance(source, Expr)}
-    alive: dict[int, int] = defaultdict(int)
-    for work in passes:
-        for product in work.direct + work.finished:
-            if isinstance(product.key, Expr):
-                # Dask runs a pass as soon as it can, so only a chain of steps is sure to take turns.
-                first = work.level if product.key.op is Op.MATERIALIZE else 0
-                last = last_use[product.key] if product.key.op is Op.MATERIALIZE else passes[-1].level
-                alive[first] += 2 * product.nbytes
-                alive[last + 1] -= 2 * product.nbytes
-    return max(itertools.accumulate(alive[level] for level in sorted(alive)), default=0)
+class Planner:
+    """Makes stages, and fits them. `device_limit` is what a worker may use of the backend's device."""
 
+    def __init__(
+        self, settings: Settings, resources: Resources, backend: Backend, device_limit: int = 0
+    ) -> None:
+        self.settings, self.resources, self.backend = settings, resources, backend
+        self.stages: list[Stage] = []  # those that come before the requests' own
+        self._device_limit = device_limit
 
-def make_plan(
-    requests: Sequence[Request],
-    settings: Settings,
-    resources: Resources,
-    backend: Backend,
-    device_limit: int = 0,
-) -> Plan:
-    """`device_limit` is what a worker may use of the backend's device, if it has one."""
-    passes, on_device = make_passes(requests, backend), backend.memory_space.on_device
-    limit, remote = resources.memory_limit, resources.remote
-    held = _held_bytes(passes)
-    sizes = {
-        n: math.prod(r.expr.shape) * r.expr.dtype.itemsize
-        for n, r in enumerate(requests)
-        if r.target is None or r.collected
-    }
-    kept = -(-sum(size for n, size in sizes.items() if requests[n].resident) // resources.workers)
-    # What would crowd the device is kept in host memory instead.
-    resident = frozenset(
-        n for n in sizes if requests[n].resident and on_device and 4 * kept <= 3 * device_limit
-    )
-    results = -(-sum(size for n, size in sizes.items() if n not in resident) // resources.workers)
-    device_room = device_limit - kept * bool(resident)
-    # A worker holds its share of the arrays that came with the graph where Dask cannot spill it.
-    sent = {
-        s for work in passes for s in work.stored if remote and isinstance(s, InMemory | Sliced) and s.travels
-    }
-    arrived = -(-sum(s.nbytes for s in sent) // resources.workers)
-    room = limit - held - arrived - (results if results < limit else 0)
+    def add_intermediate(self, expr: Expr) -> Intermediate:
+        """Add the stages for an array that a stage which is yet to be added needs whole."""
+        made = Intermediate(expr.shape, expr.dtype, byte_strides(expr.shape, expr.dtype), is_pinned=True)
+        self.stages += self._stages_for([Request(expr)], [made])
+        return made
 
-    def fitted(work: Pass, threads: int) -> tuple[Split, int]:
-        targets = (requests[p.key].target for p in work.direct if isinstance(p.key, int))
-        writes = not all(target is None or isinstance(target, InMemory) for target in targets)
-        elements = settings.element_threshold or default_threshold(
-            work, resources.workers * resources.threads, on_device, writes
+    def plan(self, requests: Sequence[Request] = (), shares_reads: bool = True) -> Plan:
+        """The stages that were added, and then those for `requests`."""
+        workers = self.resources.workers
+        sizes = [r.nbytes if r.returned or (r.target is None and r.staging is None) else 0 for r in requests]
+        resident = -(-sum([size for size, r in zip(sizes, requests, strict=True) if r.resident]) // workers)
+        # What would crowd the device is kept in host memory instead.
+        has_room = self.backend.memory_space.on_device and 4 * resident <= 3 * self._device_limit
+        if not has_room and any(r.resident for r in requests):
+            requests, resident = [r._replace(resident=False) for r in requests], 0
+        numbers, results = range(len(requests)), -(-sum(sizes) // workers) - resident
+        plan = self._fitted(
+            [*self.stages, *self._stages_for(requests, numbers)], results, resident, shares_reads
         )
-        split = chunkwise(work, Split.by_thresholds(work.routine, elements, settings.tad_threshold))
-        if split.tasks > MAX_TASKS:
-            raise ValueError(f"element_threshold={elements} makes over {MAX_TASKS:,} tasks. Raise it.")
-        # Smaller tasks hold less, but more of them may be alive at once, so try them all in turn.
-        best = split, peak_bytes(work, split, requests, remote, threads)
-        while best[1] > room and (finer := split.halved(split.kept) or split.halved(split.merged)):
-            if finer.tasks > MAX_TASKS:
-                break
-            split = finer
-            best = min(best, (split, peak_bytes(work, split, requests, remote, threads)), key=lambda s: s[1])
-        return best
+        if plan.refusal and any(r.staging and r.target and r.target.storage_chunks for r in requests):
+            # Blocks that follow the target's chunks may be too large, where those for staging are not.
+            stages = self._stages_for(requests, numbers, stages_all=True)
+            plan = self._fitted([*self.stages, *stages], results, resident, shares_reads)
+        return plan
 
-    threads = resources.threads
-    while True:
-        splits = [fitted(work, threads) for work in passes]
-        # Passes overlap in time, so each thread may be at work on a different one.
-        alone = sorted(
-            peak if s.tasks == 1 else peak_bytes(w, s, requests, remote, 1)
-            for w, (s, peak) in zip(passes, splits, strict=True)
-        )
-        tasks = max(sum(alone[-threads:]), *(peak for _, peak in splits))
-        each = (device_bytes(w, s, remote) for w, (s, _) in zip(passes, splits, strict=True) if on_device)
-        device = max(each, default=0) * min(threads, sum(split.tasks for split, _ in splits))
-        if (tasks <= room and device <= device_room) or threads == 1:
-            break
-        threads //= 2
+    def plan_alone(self, stage: Stage) -> Plan:
+        return self._fitted([stage], 0, 0, False)
 
-    refusal = None
-    if (total := held + arrived + tasks + results) > limit:
-        shares = {"result": results, "held": held, "arrived": arrived, "tasks": tasks}
-        largest = max(shares, key=shares.__getitem__)
-        what, way_out = _WAYS_OUT[largest]
-        refusal = Message(
-            f"This computation needs {size_text(total)}{' on each worker' * remote}, of which "
-            f"{size_text(shares[largest])} is for {what}, and ",
-            Parameter("memory_limit"),
-            f" is {size_text(limit)}. ",
-            way_out,
+    def _stages_for(
+        self, requests: Sequence[Request], keys: Sequence[int | Intermediate], stages_all: bool = False
+    ) -> list[Stage]:
+        all_threads, stages, copies = self.resources.workers * self.resources.threads, list[Stage](), []
+        lowered = [r._replace(target=None) for r in requests] if stages_all else requests
+        for fused in fused_for(lowered, self.backend):
+            direct = [_output(each, fused, lowered, keys) for each in fused.direct]
+            finished = [_output(each, fused, lowered, keys) for each in fused.finished]
+            writes = not all(each.target is None or isinstance(each.target, InMemory) for each in direct)
+            split = first_split(fused.program, fused.sources, self.settings, all_threads, writes)
+            stages.append(
+                MapReduce(fused.names, split, fused.sources, direct, finished, self.resources.remote)
+            )
+            for each in direct + finished:
+                target = requests[each.key].target if isinstance(each.key, int) else None
+                if isinstance(each.key, int) and isinstance(each.target, Staged) and target is not None:
+                    copies.append(Copy(each.key, each.target, target, all_threads))
+        return [*stages, *copies]
+
+    def _fitted(self, stages: Sequence[Stage], results: int, resident: int, shares_reads: bool) -> Plan:
+        resources, device_room = self.resources, self._device_limit - resident
+        fitted = fit(stages, resources, results, device_room)
+        if shares_reads and not resources.is_exported and not fitted.refusal:
+            spare = resources.memory_limit - fitted.working_bytes - results
+            stages = with_shared_reads(fitted.stages, spare, resources.workers * fitted.threads)
+            if stages is not fitted.stages:
+                shared = fit_tasks(stages, resources, results, device_room, may_split=False)
+                fitted = fitted if shared.refusal else shared
+                for stage in fitted.stages:
+                    stage.settled()
+        return Plan(
+            with_delegates(fitted.stages),
+            self.settings,
+            resources,
+            self.backend.name,
+            fitted.threads,
+            fitted.is_frugal,
+            fitted.working_bytes,
+            results,
+            fitted.device_bytes + resident,
+            fitted.refusal,
         )
-    elif device > device_room:
-        refusal = Message(
-            f"This computation needs {size_text(device)} on the device, which has {size_text(device_room)} "
-            "to spare. ",
-            Remedy.FREE_DEVICE_MEMORY,
-        )
-    chosen = [(work, split) for work, (split, _) in zip(passes, splits, strict=True)]
-    return Plan(
-        requests,
-        settings,
-        backend.name,
-        chosen,
-        resources,
-        threads,
-        held + arrived + tasks,
-        results,
-        device + device_limit - device_room,
+
+
+def _output(
+    made: Output, fused: Fused, requests: Sequence[Request], keys: Sequence[int | Intermediate]
+) -> Output:
+    """An output, with what its request says of where it goes."""
+    if not isinstance(made.key, int):
+        return made
+    (_, target, returned, resident, staging), program = requests[made.key], fused.program
+    if staging is not None and (
+        target is None or not suits(target, program.shape, program.block, program.phase, made.index_map)
+    ):
+        target = staging.suited_to(block_in_target(program.block, made.index_map))
+    return Output(
+        keys[made.key],
+        made.shape,
+        made.dtype,
+        made.index_map,
+        None if returned else target,
+        returned,
         resident,
-        refusal,
     )

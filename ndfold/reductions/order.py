@@ -193,7 +193,7 @@ class Histogram(LibraryOp):
         return self.dtype
 
 
-class SliceView(LibraryOp):
+class TakeAlongAxis(LibraryOp):
     """The value at a position along the reduced axis."""
 
     name = "take_along_axis"

@@ -1,1 +1,1 @@
-"""Running plans: Dask graphs, what workers do, and writes."""
+"""The Dask graph, the schedulers that run it, and what any task needs."""

@@ -19,7 +19,6 @@ from dask.system import CPU_COUNT
 
 from ndfold.monitoring.progress import progress_bar
 from ndfold.monitoring.summary import Summary
-from ndfold.plan.memory import Resources
 from ndfold.runtime import clients
 from ndfold.runtime.limiter import TaskLimiter
 from ndfold.settings import Settings
@@ -29,6 +28,14 @@ SPILL_FRACTION = 0.7  # of its limit, at which a worker's process starts to spil
 IDLE_WORKER = 180 * 2**20  # measured, with Dask, LLVM and the storage libraries loaded
 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+class Resources(NamedTuple):
+    workers: int
+    threads: int  # of each worker
+    memory_limit: int  # of each worker
+    remote: bool  # tasks run in other processes
+    is_exported: bool = False  # other code will choose which tasks run, and where
 
 
 class Scheduler(NamedTuple):
@@ -43,20 +50,23 @@ class Scheduler(NamedTuple):
         tasks: dict[Any, Any],
         keys: list[Any],
         limiter: TaskLimiter,
-        threads: int,
         summary: Summary | None = None,
+        keep: bool = False,
     ) -> Any:
-        """Run at most `threads` tasks at once in a process. When this returns, none is at work."""
-        limiter.limit, summary = threads, summary or Summary.of(tasks)
+        """The values of `keys` or, to `keep` them on a cluster's workers, their finished futures.
+
+        When this returns, no task is at work.
+        """
+        summary = summary or Summary.of(tasks)
         if self.client is not None:
-            return clients.run(self.client, tasks, keys, limiter, summary, self.settings.progress)
+            return clients.run(self.client, tasks, keys, limiter, summary, self.settings.progress, keep)
         try:
             with progress_bar(summary.title, lambda: limiter.passed / summary.tasks, self.settings.progress):
                 if self.get is not dask.threaded.get:
                     return self.get(tasks, keys)
                 if len(tasks) == 1 and not Callback.active:  # to schedule it takes longer than a small task
                     return dask.local.nested_get(keys, {key: task() for key, task in tasks.items()})
-                return self.get(tasks, keys, num_workers=threads)
+                return self.get(tasks, keys, num_workers=limiter.limit)
         finally:
             limiter.close()
 

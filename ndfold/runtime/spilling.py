@@ -1,4 +1,4 @@
-"""Chunks that wait on disk, because computing them again might give other values."""
+"""Pieces of arrays that wait on disk until the tasks that need them run."""
 
 from __future__ import annotations
 
@@ -6,33 +6,37 @@ import os
 import sys
 import tempfile
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from ndfold.devices import to_host
+from ndfold.ir.indexing import Box, slowest_first
+from ndfold.storage.blobs import LocalFile
 from ndfold.storage.drafts import temporary_directory
 from ndfold.storage.location import naming
-from ndfold.storage.protocol import Values
+from ndfold.storage.pieces import Pieces, overlap
+from ndfold.storage.protocol import Handle, Values, byte_strides
+from ndfold.storage.strided import Strided
 
 
 class Spilled:
     """Values in a temporary file, which lasts as long as this object does."""
 
     def __init__(self, values: Values) -> None:
-        self._shape, self._dtype = values.shape, values.dtype
-        descriptor, self._path = tempfile.mkstemp(prefix="ndfold-chunk-", dir=temporary_directory())
-        weakref.finalize(self, _remove, self._path, os.getpid())
-        with naming(self._path), open(descriptor, "wb") as file:
-            file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
-
-    def load(self) -> Values:
-        return np.fromfile(self._path, np.uint8).view(self._dtype).reshape(self._shape)
+        descriptor, path = tempfile.mkstemp(prefix="ndfold-chunk-", dir=temporary_directory())
+        weakref.finalize(self, _remove, path, os.getpid())
+        order = slowest_first(values.strides)
+        with naming(path), open(descriptor, "wb") as file:
+            file.write(np.ascontiguousarray(values.transpose(order)).reshape(-1).view(np.uint8).data)
+        strides = byte_strides(values.shape, values.dtype, order)
+        self.file = Strided(LocalFile.for_writing(path, path), 0, values.shape, values.dtype, strides, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process may not see the file, so it is sent the values."""
-        return spilled, (self.load(),)
+        return spilled, (self.file.load(),)
 
 
 def _remove(path: str, owner: int) -> None:
@@ -50,5 +54,21 @@ def spilled(values: Any) -> Any:
     return Spilled(values) if type(values) is np.ndarray else values
 
 
-def loaded(held: Any) -> Any:
-    return held.load() if isinstance(held, Spilled) else held
+def loaded(piece: Any) -> Any:
+    return piece.file.load() if isinstance(piece, Spilled) else piece
+
+
+def opened(pieces: Sequence[tuple[Box, Any]]) -> Handle:
+    """A handle on the pieces of one array that a task was given, each with its box."""
+    return _SpilledPieces(pieces) if isinstance(pieces[0][1], Spilled) else Pieces(pieces)
+
+
+class _SpilledPieces(Handle):
+    def __init__(self, pieces: Sequence[tuple[Box, Spilled]]) -> None:
+        self._pieces = pieces
+
+    def read(self, box: Box, out: Values) -> None:
+        for place, piece in self._pieces:
+            if (shared := overlap(box, place)) is not None:
+                with piece.file.open() as handle:
+                    handle.read(shared.within_piece, out[shared.within_box])

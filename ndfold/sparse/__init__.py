@@ -1,7 +1,7 @@
-"""Work on sparse arrays, at the cost of their stored values.
+"""Rewrites of work on sparse arrays into stages that cost only their stored values.
 
 An expression over sparse arrays has a pattern, the union of theirs, and a background: its value
-everywhere else. `resolver.py` computes each reduction whose background is simple enough from the
-pattern alone, and puts the result in its place. What remains goes to the dense engine, to which a
-sparse source gives one dense block at a time.
+everywhere else. `rewriting.py` gives a sparse stage to each reduction whose background is simple enough,
+and puts that stage's output in its place. What remains is planned as dense work, to which a sparse source
+gives one dense block at a time.
 """

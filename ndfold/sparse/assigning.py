@@ -18,7 +18,7 @@ from ndfold.ir.rewriting import nodes
 from ndfold.plan.layout import Layouts
 from ndfold.plan.lowering import Lowering
 from ndfold.sparse.formula import is_constant, value_of
-from ndfold.sparse.resolver import in_memory, is_sparse_source, looks_sparse
+from ndfold.sparse.rewriting import in_memory, is_sparse_source, looks_sparse
 from ndfold.storage.sparse.edits import Edited, Edits
 from ndfold.storage.sparse.entries import Entries, Key, index_dtype
 from ndfold.storage.sparse.sorting import between
@@ -79,8 +79,8 @@ def _element(expr: Expr) -> Any:
 def _looked_up(stored: Any, key: Key) -> Any:
     if in_memory(stored):
         return np.asarray(stored.values[key], stored.dtype)[()]
-    held = stored.ordered(0) if isinstance(stored, Edits | Edited) else stored
-    if not isinstance(held, Ordered) or not all(map(in_memory, held.columns)):
+    ordered = stored.ordered(0) if isinstance(stored, Edits | Edited) else stored
+    if not isinstance(ordered, Ordered) or not all(map(in_memory, ordered.columns)):
         return None
-    values = between(held, key, (*key[:-1], key[-1] + 1)).values
-    return values[0] if len(values) else held.fill
+    values = between(ordered, key, (*key[:-1], key[-1] + 1)).values
+    return values[0] if len(values) else ordered.fill

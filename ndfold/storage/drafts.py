@@ -72,9 +72,6 @@ def work_folder(target: str, label: str) -> Iterator[str]:
             os.rmdir(shared)
 
 
-workbench = work_folder  # the name that execution/saving.py imports
-
-
 def _try_lock(folder: str, lockless: bool) -> BinaryIO | None:
     """Lock a folder, or give None if another has it. `lockless` accepts a file system that has none."""
     path = os.path.join(folder, _LOCK)

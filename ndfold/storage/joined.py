@@ -90,6 +90,7 @@ class Joined(Stored):
         self.has_checksums = any(part.has_checksums for part in parts)
 
         model = max(parts, key=lambda part: part.nbytes)
+        self.max_gap, self.cached_chunks = model.max_gap, model.cached_chunks
         if stack:
             self.strides = layout.with_joined(
                 model.strides, sum(model.strides) * max(model.shape, default=1) + 1

@@ -38,7 +38,7 @@ class Destination:
     lock: str  # an existing file
     journal: str  # a folder
 
-    def held(self) -> AbstractContextManager[None]:
+    def locked(self) -> AbstractContextManager[None]:
         """Lock the array, in order to store into it."""
         return locked(self.lock)
 

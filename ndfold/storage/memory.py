@@ -19,6 +19,7 @@ class InMemory(Stored, Handle):
     """An array that is neither copied nor hashed."""
 
     label = "array in memory"
+    in_memory = True
 
     def __init__(self, values: Values, owner: str = "data") -> None:
         self.values = values
@@ -40,7 +41,7 @@ class InMemory(Stored, Handle):
         return regular_cuts(self.shape, tile)
 
     @cached_property
-    def travels(self) -> bool:
+    def must_be_sent(self) -> bool:
         """Whether workers are sent its values. They open a memory map's file for themselves."""
         return self.on_device or as_file(self.values) is None
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ndfold.devices import assign, on_device
 from ndfold.ir.dtypes import DType
@@ -21,6 +21,10 @@ Cuts = tuple[tuple[int, ...], ...]  # for each axis, where its pieces start, and
 def regular_cuts(shape: Shape, piece: Shape) -> Cuts:
     """Pieces of one shape, except at the far ends."""
     return tuple((*range(0, max(n, 1), length), n) for n, length in zip(shape, piece, strict=True))
+
+
+def largest_cell(cuts: Cuts) -> Shape:
+    return tuple(max((b - a for a, b in itertools.pairwise(edges)), default=0) for edges in cuts)
 
 
 def run_length(block: Shape, shape: Shape, order: Sequence[int]) -> int:
@@ -65,7 +69,7 @@ def cuts_within(region: Box, tile: Shape) -> Cuts:
 
 def cells(cuts: Cuts, within: Box | None = None) -> Iterator[tuple[tuple[int, ...], Box]]:
     """The index and the box of each piece in C order, or of those that `within` touches."""
-    per_axis = []
+    indices, spans = [], []
     for axis, edges in enumerate(cuts):
         chosen: Sequence[int] = range(len(edges) - 1)
         if within is not None:
@@ -73,19 +77,33 @@ def cells(cuts: Cuts, within: Box | None = None) -> Iterator[tuple[tuple[int, ..
             spanned = (
                 range(bisect_right(edges, wanted[0]) - 1, bisect_right(edges, wanted[-1])) if wanted else ()
             )
-            chosen = [i for i in spanned if locate(wanted, range(edges[i], edges[i + 1]))]
-        per_axis.append([(i, range(edges[i], edges[i + 1])) for i in chosen])
-    for cell in itertools.product(*per_axis):
-        yield tuple(i for i, _ in cell), tuple(span for _, span in cell)
+            chosen = spanned
+            if wanted.step > 1 or any(edges[i] == edges[i + 1] for i in spanned):
+                chosen = [i for i in spanned if locate(wanted, range(edges[i], edges[i + 1]))]
+        indices.append(chosen)
+        spans.append([range(edges[i], edges[i + 1]) for i in chosen])
+    return zip(itertools.product(*indices), itertools.product(*spans), strict=True)
+
+
+class Overlap(NamedTuple):
+    """What a box and a gapless piece have in common."""
+
+    within_piece: Box
+    within_box: Any  # as a subscript
+
+
+def overlap(box: Box, piece: Box) -> Overlap | None:
+    shared = tuple(map(locate, box, piece))
+    if not all(shared):
+        return None
+    spans = zip(map(take, box, shared), piece, strict=True)
+    within = tuple(range(r.start - p.start, r.stop - p.start, r.step) for r, p in spans)
+    return Overlap(within, (*map(as_slice, shared), ...))
 
 
 def overlaps(cuts: Cuts, box: Box) -> Iterator[tuple[tuple[int, ...], Box, Any]]:
     """For each piece that `box` touches: its index, the shared part within it, and that within `box`."""
-    for index, piece in cells(cuts, box):
-        shared = tuple(map(locate, box, piece))
-        spans = zip(map(take, box, shared), piece, strict=True)
-        within = tuple(range(r.start - p.start, r.stop - p.start, r.step) for r, p in spans)
-        yield index, within, (*map(as_slice, shared), ...)
+    return ((index, *shared) for index, piece in cells(cuts, box) if (shared := overlap(box, piece)))
 
 
 @dataclass(eq=False)
@@ -100,6 +118,7 @@ class Persisted(Stored):
     graph: Mapping[Any, Any]
     on_device: bool = False
     label: str = "persisted array"
+    in_memory = True
 
 
 @dataclass(eq=False)
@@ -112,6 +131,17 @@ class DaskSource(Persisted):
     # Each pass computes them again, so that none is held for a later one. Otherwise they are computed once.
     reread: bool = True
     kept: frozenset[Shape] = frozenset()  # the pieces that have been computed once and for all
+    # Given the indices of some pieces, what our own tasks in `graph` read for them. None if there are none.
+    upstream: Callable[[Iterable[Shape]], int] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"upstream": None}
+
+    def bytes_read(self, boxes: Iterable[Box]) -> int:
+        pieces = {index: place for box in boxes for index, place in cells(self.cuts, box)}
+        if self.upstream is not None:
+            return self.upstream(pieces)
+        return sum(math.prod(map(len, place)) for place in pieces.values()) * self.dtype.itemsize
 
     def handle_bytes(self, box_bytes: int) -> int:
         return self.working_bytes
@@ -123,29 +153,25 @@ class DaskSource(Persisted):
 class Pieces(Handle):
     """The pieces that one task was given."""
 
-    def __init__(self) -> None:
-        self._pieces: list[tuple[Box, Values]] = []
-
-    def add(self, box: Box, values: Values) -> Pieces:
-        self._pieces.append((box, values))
-        self.on_device = on_device(values)
-        return self
+    def __init__(self, pieces: Sequence[tuple[Box, Values]]) -> None:
+        self._pieces, self.on_device = pieces, on_device(pieces[0][1])
 
     def view(self, box: Box) -> Values | None:
-        for held, values in self._pieces:
-            if all(r[0] in h and r[-1] in h for r, h in zip(box, held, strict=True)):
-                return values[_relative(box, held)]
+        for place, values in self._pieces:
+            if all(r[0] in p and r[-1] in p for r, p in zip(box, place, strict=True)):
+                return values[_relative(box, place)]
         return None
 
     def read(self, box: Box, out: Values) -> None:
-        for held, values in self._pieces:
-            shared = tuple(locate(r, h) for r, h in zip(box, held, strict=True))
-            if all(shared):
-                part = values[_relative(tuple(map(take, box, shared)), held)]
-                assign(out[tuple(map(as_slice, shared))], part)
+        for place, values in self._pieces:
+            if (shared := overlap(box, place)) is not None:
+                assign(
+                    out[shared.within_box],
+                    values[_relative(shared.within_piece, tuple(map(range, values.shape)))],
+                )
 
 
-def _relative(box: Box, held: Box) -> tuple[slice | EllipsisType, ...]:
+def _relative(box: Box, place: Box) -> tuple[slice | EllipsisType, ...]:
     return *(
-        slice(r.start - h.start, r[-1] - h.start + 1, r.step) for r, h in zip(box, held, strict=True)
+        slice(r.start - h.start, r[-1] - h.start + 1, r.step) for r, h in zip(box, place, strict=True)
     ), ...

@@ -95,6 +95,9 @@ class Stored:
     token: Any  # equal only for the same data
     storage_chunks: Shape | None = None  # the shape of the chunks in which it is decoded or encoded, if any
     on_device = False  # its values are in a GPU's memory
+    in_memory = False  # tasks get its values without reading them
+    max_gap = 0  # if it is read by position: the longest gap, in bytes, that is read rather than skipped
+    cached_chunks = 0  # how many decoded chunks an open handle keeps
     sparse = False
     has_checksums = False  # `checksums` may give some
     write_elements: int = 0  # it is slow to write in boxes smaller than this
@@ -143,10 +146,11 @@ class Stored:
     def open(self) -> Handle:
         raise NotImplementedError
 
-    def load(self, box: Box | None = None) -> Values:
-        """The values of a small box, or of all of a small array, read in this thread."""
+    def load(self, box: Box | None = None, order: Sequence[int] | None = None) -> Values:
+        """The values of a box, or of all the array, read in this thread. Their axes lie in `order`."""
         box = tuple(map(range, self.shape)) if box is None else box
-        values = np.empty([len(span) for span in box], self.dtype)
+        order = range(len(box)) if order is None else order
+        values = np.empty([len(box[axis]) for axis in order], self.dtype).transpose(np.argsort(order))
         if values.size:
             with self.open() as handle:
                 if (view := handle.view(box)) is None:
@@ -164,7 +168,7 @@ class Origin(NamedTuple):
     sources: Sequence[Description] = ()  # they are computed from these arrays
 
 
-class Wanted(NamedTuple):
+class ArraySpec(NamedTuple):
     """An array that is about to be saved."""
 
     shape: Shape

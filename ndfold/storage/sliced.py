@@ -59,7 +59,7 @@ class Sliced(Stored, Handle):
         self._origin = tuple(array.origin) if self._library == "tensorstore" else (0,) * len(self.shape)
 
     @cached_property
-    def travels(self) -> bool:
+    def must_be_sent(self) -> bool:
         """Whether workers must be sent its values, because they cannot open it for themselves."""
         try:
             cloudpickle.dump(self._array, _ShortFile())

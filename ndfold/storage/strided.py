@@ -45,7 +45,7 @@ class Strided(Stored):
             # dtypes in the other order changes the order of that dtype for the whole process.
             stored, vars(self)["narrow"] = unsigned(dtype).newbyteorder("S"), dtype
         token = (self.blob, self.offset, self.shape, str(stored), str(dtype), self.strides)
-        vars(self).update(stored_dtype=stored, dtype=dtype, token=token)
+        vars(self).update(stored_dtype=stored, dtype=dtype, token=token, max_gap=self.blob.max_gap)
         vars(self)["has_checksums"] = (
             isinstance(self.blob, Checksummed) and not self.blob.is_checked_by_readers
         )
@@ -107,7 +107,7 @@ class OpenStrided(Handle):
         if array.narrow is not None:
             values = values.view(unsigned(array.dtype))
         gap = array.blob.max_gap if reading or array.owns_gaps else 0
-        split, span, gapless = _inner_run(shape, steps, values.itemsize, gap)
+        split, span, gapless = inner_run(shape, steps, values.itemsize, gap)
         if gapless and values.flags.c_contiguous and array.stored_dtype.isnative:
             move = opened.read if reading else opened.write
             move(values.reshape(-1).view(np.uint8).data, _offsets(start, shape[:split], steps), span)
@@ -129,7 +129,7 @@ class OpenStrided(Handle):
 
 
 @lru_cache(maxsize=256)
-def _inner_run(shape: Shape, steps: Shape, itemsize: int, gap: int) -> tuple[int, int, bool]:
+def inner_run(shape: Shape, steps: Shape, itemsize: int, gap: int) -> tuple[int, int, bool]:
     """The first of the trailing axes that one call can cover, their span, and whether they fill it."""
     split, span = len(shape), itemsize
     while split and (shape[split - 1] == 1 or steps[split - 1] - span <= gap):

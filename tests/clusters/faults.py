@@ -9,9 +9,9 @@ from collections import defaultdict
 from distributed import get_worker
 
 from ndfold.runtime.limiter import TaskLimiter
-from ndfold.runtime.strips import Strips
+from ndfold.stages.map_reduce.batches import BlockBatches
 
-_check, _run = TaskLimiter.check, Strips.run
+_check, _run = TaskLimiter.check, BlockBatches.run
 AFTER_ONE_BLOCK = 2  # a task asks its gate on entering, and then before each block
 
 
@@ -46,4 +46,4 @@ def arm(fault, marker, committing=False):
             strike()
         return root
 
-    TaskLimiter.check, Strips.run = check, run
+    TaskLimiter.check, BlockBatches.run = check, run

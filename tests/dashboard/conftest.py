@@ -34,7 +34,7 @@ class MemorySpace:
 
 
 @pytest.fixture
-def memory_space(cluster, client):
+def site(cluster, client):
     nf.arange(3).sum().compute()
     return MemorySpace(cluster)
 
@@ -83,7 +83,7 @@ def held(client):
     def hold():
         import threading
 
-        from ndfold.runtime import tasks
+        from ndfold.stages.map_reduce import tasks
 
         started, go, run = [], threading.Event(), tasks._Folding.run
 
@@ -100,7 +100,7 @@ def held(client):
         tasks._Folding.run, tasks.release = waiting, release
 
     def release():
-        from ndfold.runtime import tasks
+        from ndfold.stages.map_reduce import tasks
 
         vars(tasks).pop("release")()
 

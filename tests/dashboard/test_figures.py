@@ -15,24 +15,24 @@ from ndfold.errors import SourceChangedError
 from ndfold.monitoring import dashboard
 from ndfold.monitoring.dashboard.ledger import HISTORY, Ledger
 from ndfold.monitoring.meter import snapshot
-from ndfold.monitoring.summary import Stage, Summary
+from ndfold.monitoring.summary import StageProgress, Summary
 
-SUMMARY = Summary("sum", "llvm", (), (), (Stage("sum", "sum-fold-1", 2, 100),))
+SUMMARY = Summary("sum", "llvm", (), (), (StageProgress("sum", "sum-fold-1", 2, 100),))
 
 
-def test_tasks_have_readable_names_and_a_span(cluster, memory_space, table):
+def test_tasks_have_readable_names_and_a_span(cluster, site, table):
     table().logsumexp().compute()
-    span = cluster.scheduler.extensions["spans"].spans[memory_space.data()["recent"][0]["span"]]
+    span = cluster.scheduler.extensions["spans"].spans[site.data()["recent"][0]["span"]]
     assert span.name == ("ndfold", "logsumexp")
     assert {"logsumexp-fold", "logsumexp-merge"} <= {key_split(group.name) for group in span.groups}
 
 
-def test_a_finished_computation_has_the_figures_of_its_plan(memory_space, table):
+def test_a_finished_computation_has_the_figures_of_its_plan(site, table):
     x = table()
     spread = ((x - x.mean(axis=0)) ** 2).max()
     plan = spread.explain()
     spread.compute()
-    data = memory_space.data()
+    data = site.data()
     last = data["recent"][0]
     assert not data["running"]
     assert (last["state"], last["fraction"], last["sources"]) == ("done", 1, ["x.npy"])
@@ -42,32 +42,32 @@ def test_a_finished_computation_has_the_figures_of_its_plan(memory_space, table)
     assert last["bytes_per_second"] == pytest.approx(2 * x.nbytes / last["seconds"])
 
 
-def test_a_running_computation_shows_its_progress_and_its_target(memory_space, table, held):
+def test_a_running_computation_shows_its_progress_and_its_target(site, table, held):
     x = table()
     with held(lambda: nf.save(x + 1, "y.npy")) as saving:
-        [running] = memory_space.data(lambda d: d["running"] and d["running"][0]["fraction"])["running"]
+        [running] = site.data(lambda d: d["running"] and d["running"][0]["fraction"])["running"]
     saving.result()
     assert (running["state"], running["sources"], running["targets"]) == ("running", ["x.npy"], ["y.npy"])
     assert 0 < running["fraction"] < 1 and 0 < running["bytes_read"] < x.nbytes
 
 
-def test_a_failure_is_recorded_by_its_type(memory_space, table):
+def test_a_failure_is_recorded_by_its_type(site, table):
     x = table()
     np.save("x.npy", np.zeros(3))
     with pytest.raises(SourceChangedError):
         x.sum().compute()
-    last = memory_space.data()["recent"][0]
+    last = site.data()["recent"][0]
     assert (last["state"], last["error"]) == ("failed", "SourceChangedError")
 
 
 @pytest.mark.parametrize("ending", [KeyboardInterrupt, CancelledError])
-def test_an_interrupted_computation_is_cancelled(client, memory_space, ending):
+def test_an_interrupted_computation_is_cancelled(client, site, ending):
     with pytest.raises(ending), dashboard.watching(client, SUMMARY):
         raise ending
-    assert memory_space.data(lambda d: not d["running"])["recent"][0]["state"] == "cancelled"
+    assert site.data(lambda d: not d["running"])["recent"][0]["state"] == "cancelled"
 
 
-def test_a_killed_client_leaves_nothing_running(cluster, memory_space, table, held):
+def test_a_killed_client_leaves_nothing_running(cluster, site, table, held):
     table()
     code = (
         "import sys, distributed, ndfold as nf; client = distributed.Client(sys.argv[1])\n"
@@ -78,27 +78,27 @@ def test_a_killed_client_leaves_nothing_running(cluster, memory_space, table, he
         subprocess.Popen([sys.executable, "-c", code, cluster.scheduler_address]) as child,
     ):
         try:
-            memory_space.data(lambda d: d["running"])
+            site.data(lambda d: d["running"])
         finally:
             child.kill()
-        last = memory_space.data(lambda d: not d["running"])["recent"][0]
+        last = site.data(lambda d: not d["running"])["recent"][0]
     assert (last["title"], last["state"], last["error"]) == ("norm2", "cancelled", "its client left")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
-def test_a_name_that_is_not_unicode_is_shown_escaped(memory_space, table):
+def test_a_name_that_is_not_unicode_is_shown_escaped(site, table):
     table(os.fsdecode(b"caf\xe9.npy")).sum().compute()
-    assert memory_space.data()["recent"][0]["sources"] == [r"caf\udce9.npy"]
+    assert site.data()["recent"][0]["sources"] == [r"caf\udce9.npy"]
 
 
-def test_workers_report_what_they_did(client, memory_space, table):
+def test_workers_report_what_they_did(client, site, table):
     def read(data):
         return sum(worker["meter"]["bytes_read"] for worker in data["workers"] if worker["meter"])
 
     x = table()
     x.sum().compute()
     true = sum(totals["bytes_read"] for totals in client.run(snapshot).values())
-    meters = [w["meter"] for w in memory_space.data(lambda d: read(d) == true)["workers"]]
+    meters = [w["meter"] for w in site.data(lambda d: read(d) == true)["workers"]]
     busiest = max((m for m in meters if m and "llvm" in m["backend"]), key=lambda m: m["bytes_read"])
     assert true >= x.nbytes
     assert busiest["device"].startswith("CPU")
@@ -106,28 +106,28 @@ def test_workers_report_what_they_did(client, memory_space, table):
 
 
 def test_a_worker_that_joins_later_reports_too(small_cluster):
-    with small_cluster() as (client, memory_space):
+    with small_cluster() as (client, site):
         dashboard.install(client)
         client.cluster.scale(2)
-        workers = memory_space.data(lambda d: sum(bool(w["meter"]) for w in d["workers"]) == 2)["workers"]
+        workers = site.data(lambda d: sum(bool(w["meter"]) for w in d["workers"]) == 2)["workers"]
     assert [worker["name"] for worker in workers] == ["0", "1"]
 
 
-def test_another_client_keeps_the_history(cluster, memory_space):
-    before = memory_space.data()["endings"]
+def test_another_client_keeps_the_history(cluster, site):
+    before = site.data()["endings"]
     with Client(cluster, set_as_default=False) as other:
         dashboard.install(other)
-    assert memory_space.data()["endings"] == before and before["done"]
+    assert site.data()["endings"] == before and before["done"]
 
 
 def test_a_scheduler_without_routes_computes_and_serves_no_page(small_cluster):
     with (
         dask.config.set({"distributed.scheduler.http.routes": []}),
-        small_cluster() as (client, memory_space),
+        small_cluster() as (client, site),
     ):
         assert nf.arange(5).sum().compute(scheduler=client) == 10
         with pytest.raises(HTTPError, match="404"):
-            memory_space.text("ndfold")
+            site.text("ndfold")
 
 
 def test_a_task_that_finishes_twice_counts_once():
@@ -149,5 +149,5 @@ def test_the_history_is_bounded_and_the_totals_are_not():
 
 
 @pytest.mark.parametrize("page", ["status", "workers", "tasks", "system", "graph", "groups"])
-def test_dasks_own_pages_are_drawn_by_bokeh(memory_space, page):
-    assert "Bokeh.safely" in memory_space.text(page)
+def test_dasks_own_pages_are_drawn_by_bokeh(site, page):
+    assert "Bokeh.safely" in site.text(page)

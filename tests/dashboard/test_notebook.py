@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 import pytest
 
 import ndfold as nf
-from ndfold.execution import computation as execute
+from ndfold.plan.planner import Planner
 
 HOSTILE = "<img src=x onerror=alert(1)>&amp;.npy"
 
@@ -17,7 +17,7 @@ def rows(shown):
 
 def test_an_array_shows_its_sources_as_text_and_plans_nothing(table, monkeypatch):
     x, y = table(HOSTILE), table("y.npy")
-    monkeypatch.setattr(execute, "make_plan", lambda *_: pytest.fail("something was planned"))
+    monkeypatch.setattr(Planner, "plan", lambda *_: pytest.fail("something was planned"))
     assert rows((x - y.mean(axis=0) * x)[:256]) == [
         ("shape", "(256, 1024)"),
         ("dtype", "float32"),

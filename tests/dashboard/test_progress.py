@@ -8,7 +8,7 @@ from contextlib import contextmanager, redirect_stderr
 import pytest
 
 from ndfold.monitoring import progress
-from ndfold.runtime import tasks
+from ndfold.stages.map_reduce import tasks
 
 pty, termios = pytest.importorskip("pty"), pytest.importorskip("termios")
 PATIENCE = 120  # seconds

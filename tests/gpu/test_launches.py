@@ -19,9 +19,9 @@ ADDRESSES = defaultdict(lambda: Address(0, 0))
 
 def fused_loops(array):
     """Each fused loop that the cuda backend would run on a block, with that block's shape."""
-    for work, _ in Computation([expression(array)], [None], supposing="cuda").plan.passes:
-        steps = work.routine.each_block.steps
-        yield from ((step, work.routine.block) for step in steps if isinstance(step, FusedLoop))
+    for stage in Computation([expression(array)], [None], supposing="cuda").plan.stages:
+        steps = stage.program.each_block.steps
+        yield from ((step, stage.program.block) for step in steps if isinstance(step, FusedLoop))
 
 
 def rounds(array):

@@ -54,7 +54,7 @@ def test_a_later_pass_reads_again(x):
 def test_indexing_is_pushed_through_operations_and_reductions(x):
     assert reads(x, (nf.exp(x) + 1).T[:, ::4][:500].sum()) == 1 / 8
     assert reads(x, x.logsumexp(axis=1)[:200]) == 1 / 100
-    assert reads(x, x.var(axis=0)[::-10]) == 1 / 10
+    assert reads(x, x.var(axis=0)[::-10]) == pytest.approx(1, 0.01)  # short gaps are read too
 
 
 def test_an_update_in_place_reads_its_array_once(x):

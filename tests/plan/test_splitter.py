@@ -4,17 +4,16 @@ import pytest
 
 import ndfold as nf
 from ndfold.backends.discovery import named
-from ndfold.plan.jobs import Request
-from ndfold.plan.memory import Resources
-from ndfold.plan.planner import make_plan
+from ndfold.plan.planner import Planner
+from ndfold.runtime.scheduler import Resources
 from ndfold.settings import Settings
+from ndfold.stages.stage import Request
 
 
 def counts(array, workers=1, threads=2, **settings):
     resources = Resources(workers, threads, 2**34, remote=False)
-    return (
-        make_plan([Request(array._expr)], Settings(**settings), resources, named("llvm")).passes[0][1].counts
-    )
+    planner = Planner(Settings(**settings), resources, named("llvm"))
+    return planner.plan([Request(array._expr)]).stages[0].split.counts
 
 
 def test_the_grid_is_halved_until_a_piece_is_under_the_threshold():

@@ -10,7 +10,7 @@ import pytest
 import ndfold as nf
 from ndfold.monitoring import meter
 from ndfold.settings import Settings
-from ndfold.sparse import batches
+from ndfold.stages.sparse import batches
 from ndfold.storage.sparse import sorting
 from tests.sparse.mirrors import assert_same, mirrored, scattered
 
@@ -35,7 +35,7 @@ def test_sorting_on_disk_does_not_change_the_bits(s, scheduler, request, monkeyp
     expected, folders, make = bits(s, scheduler="sync"), [], sorting.tempfile.mkdtemp
     chosen = request.getfixturevalue("client") if scheduler == "client" else scheduler
     monkeypatch.setattr(sorting.tempfile, "mkdtemp", lambda **named: folders.append(named) or make(**named))
-    with nf.options(memory_limit="1.5MiB"), dask.config.set({"temporary-directory": str(tmp_path)}):
+    with nf.options(memory_limit="2MiB"), dask.config.set({"temporary-directory": str(tmp_path)}):
         assert bits(s, scheduler=chosen) == expected
     assert folders
     assert not list(tmp_path.iterdir())

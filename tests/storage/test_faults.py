@@ -22,9 +22,9 @@ from ndfold.storage.drafts import work_folder
 KILLER = """
 import itertools, os, signal, sys, tempfile
 import ndfold as nf
-from ndfold.execution import saving
+from ndfold.storage import staging
 
-saving.TILE_BYTES = 64
+staging.TILE_BYTES = 64
 with tempfile.TemporaryDirectory() as folder, nf.options(backend="numpy"):  # loads what is imported late
     nf.save([1], f"{folder}/x.npy", scheduler="sync")
 

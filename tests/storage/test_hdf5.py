@@ -12,8 +12,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ndfold as nf
-from ndfold.runtime import strips
-from ndfold.runtime.tapes import Tape
+from ndfold.stages.map_reduce import batches
+from ndfold.stages.map_reduce.tapes import Tape
 from ndfold.storage.formats import OpenRequest, dispatch
 from ndfold.storage.location import Location
 from ndfold.storage.strided import Strided
@@ -197,7 +197,7 @@ def test_a_source_that_changes_during_a_computation(path, monkeypatch, layout, c
 
     monkeypatch.setattr(os, "preadv", partial(changing, os.preadv))
     monkeypatch.setattr(Tape, "play", lambda *args, play=Tape.play: changing(play, *args))
-    monkeypatch.setattr(strips, "LONGEST", 2)
+    monkeypatch.setattr(batches, "LONGEST", 2)
     try:
         total = x.sum().compute()
     except nf.SourceChangedError as error:

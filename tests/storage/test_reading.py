@@ -8,7 +8,7 @@ import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
-from ndfold.runtime.tapes import Tape
+from ndfold.stages.map_reduce.tapes import Tape
 
 CODES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
 
@@ -130,9 +130,9 @@ def test_slices_reach_through_reductions_and_assignments(tmp_path, reads):
 def test_a_map_shows_its_own_values_not_those_now_at_its_path(tmp_path, client):
     path = tmp_path / "x.npy"
     np.save(path, np.arange(5))
-    private, replaced = np.load(path, mmap_mode="c"), np.load(path, mmap_mode="r")
-    private[0] = 100
-    assert nf.asarray(private).sum().compute() == 110
+    is_process_local, replaced = np.load(path, mmap_mode="c"), np.load(path, mmap_mode="r")
+    is_process_local[0] = 100
+    assert nf.asarray(is_process_local).sum().compute() == 110
     nf.save(nf.zeros(5, int), path, overwrite=True)
     assert nf.asarray(replaced).sum().compute() == 10
 

@@ -6,7 +6,7 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
-from ndfold.execution import saving
+from ndfold.storage import staging
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def moves(monkeypatch):
 
 @pytest.mark.parametrize("shape", [(8192, 512), (2**20, 4), (5003, 1009)], ids=str)
 def test_rows_and_columns_are_exchanged_in_long_runs(tmp_path, monkeypatch, moves, shape):
-    monkeypatch.setattr(saving, "TILE_BYTES", 2**20)
+    monkeypatch.setattr(staging, "TILE_BYTES", 2**20)
     data = np.arange(np.prod(shape), dtype="i4").reshape(shape)
     np.save(tmp_path / "x.npy", data)
     columns, rows = (-1, max(2**17 // shape[0], 1)), (2**17 // shape[1], -1)

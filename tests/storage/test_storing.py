@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
-from ndfold.execution import saving
+from ndfold.storage import staging
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(saving, "TILE_BYTES", 96)
+    monkeypatch.setattr(staging, "TILE_BYTES", 96)
 
 
 def random_index(rng, n):

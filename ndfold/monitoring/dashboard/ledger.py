@@ -6,14 +6,14 @@ from collections import deque
 from time import monotonic
 from typing import Any
 
-from ndfold.monitoring.summary import Stage, Summary
+from ndfold.monitoring.summary import StageProgress, Summary
 
 HISTORY = 50  # computations
 ENDINGS = ("done", "failed", "cancelled")
 
 
-class Pass:
-    def __init__(self, stage: Stage) -> None:
+class StageRecord:
+    def __init__(self, stage: StageProgress) -> None:
         self.stage, self.done = stage, 0
         self.counted: set[Any] = set()  # Dask may finish a task more than once
 
@@ -35,7 +35,7 @@ class Pass:
 class Record:
     def __init__(self, span: str, client: str, summary: Summary) -> None:
         self.span, self.client, self.summary = span, client, summary
-        self.passes = [Pass(stage) for stage in summary.stages]
+        self.passes = [StageRecord(stage) for stage in summary.stages]
         self.state, self.error = "running", ""
         self.began = monotonic()
         self.ended: float | None = None
@@ -72,7 +72,7 @@ class Ledger:
         self.recent: deque[Record] = deque(maxlen=HISTORY)
         self.endings = dict.fromkeys(ENDINGS, 0)
         self.bytes_read = 0
-        self._passes: dict[str, Pass] = {}
+        self._passes: dict[str, StageRecord] = {}
 
     def begin(self, span: str, client: str, summary: Summary) -> None:
         record = self.running[span] = Record(span, client, summary)

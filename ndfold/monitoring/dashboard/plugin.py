@@ -10,7 +10,7 @@ from distributed import SchedulerPlugin
 from ndfold.monitoring import meter
 from ndfold.monitoring.dashboard.ledger import Ledger
 from ndfold.monitoring.dashboard.routes import add_routes
-from ndfold.monitoring.summary import Stage, Summary
+from ndfold.monitoring.summary import StageProgress, Summary
 
 NAME = "ndfold"  # of the plugin, and of the workers' custom metric
 
@@ -29,7 +29,7 @@ class Monitor(SchedulerPlugin):
 
     def begin(self, span: str, client: str, summary: dict[str, Any]) -> bool:
         if client in self.scheduler.clients:  # else it has left already, and nothing would end the record
-            stages = tuple(Stage(*stage) for stage in summary["stages"])
+            stages = tuple(StageProgress(*stage) for stage in summary["stages"])
             self.ledger.begin(span, client, Summary(**summary)._replace(stages=stages))
         return True
 

@@ -8,7 +8,7 @@ A module has whichever of these its format allows:
         The attributes of the file itself, under the name "", and of each group in it.
     create(location, arrays: {name: Wanted}, options) -> a context of {name: Stored}
         Targets to fill, which are published if the block ends well. A name may be None.
-        Zarr also takes a `WantedSparse`, which it writes itself and gives no target for.
+        Zarr also takes a `SparseArraySpec`, which it writes itself and gives no target for.
         Likewise safetensors takes an `Opaque`.
     destination(location, name) -> Destination
         An existing array, to be changed in place, once any earlier store into it is finished.
@@ -73,7 +73,7 @@ class OpenRequest(NamedTuple):
     detail: Detail = Detail.DECODING
 
 
-class WantedSparse(NamedTuple):
+class SparseArraySpec(NamedTuple):
     """A sparse array that is about to be saved."""
 
     shape: Shape
@@ -90,9 +90,6 @@ class SaveOptions(NamedTuple):
     replace: bool = False  # replace the whole container, with its other members and its attributes
     groups: Mapping[str, dict[str, Any]] = {}  # give the groups of these names exactly these attributes
     reads_target: bool = False  # the values depend on that file, so it must not change before the save ends
-
-
-Asked, Terms = OpenRequest, SaveOptions  # the names that execution/saving.py imports
 
 
 def check_recordable(dtype: DType, label: str, kind: str) -> None:

@@ -11,11 +11,11 @@ from typing import Any
 
 from ndfold.errors import FormatError, SourceChangedError
 from ndfold.storage.blobs import Blob, blob_at
-from ndfold.storage.formats import HDF5_SIGNATURE, Groups, Members, OpenRequest, SaveOptions, WantedSparse
+from ndfold.storage.formats import HDF5_SIGNATURE, Groups, Members, OpenRequest, SaveOptions, SparseArraySpec
 from ndfold.storage.formats.lookup import find_array
 from ndfold.storage.journal import Destination
 from ndfold.storage.location import Location
-from ndfold.storage.protocol import Stored, Wanted
+from ndfold.storage.protocol import ArraySpec, Stored
 from ndfold.storage.remote import pinned
 
 _HEAD_BYTES = 2048
@@ -170,7 +170,7 @@ def is_zarr_group(location: Location) -> bool:
 
 
 def create(
-    location: Location, arrays: Mapping[str | None, Wanted | WantedSparse], options: SaveOptions
+    location: Location, arrays: Mapping[str | None, ArraySpec | SparseArraySpec], options: SaveOptions
 ) -> AbstractContextManager[dict[str | None, Stored]]:
     module = _format(written_as(location), writing=True)
     made: AbstractContextManager[Any] = module.create(location, arrays, options)

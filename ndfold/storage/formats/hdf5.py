@@ -26,7 +26,7 @@ from ndfold.storage.formats.hdf5_descriptions import (
 from ndfold.storage.formats.hdf5_library import opened
 from ndfold.storage.formats.hdf5_members import groups as groups, members as members
 from ndfold.storage.location import Location, naming
-from ndfold.storage.protocol import Description, Stored, Wanted
+from ndfold.storage.protocol import ArraySpec, Description, Stored
 from ndfold.storage.publish import already_exists, existing, published, sized
 from ndfold.storage.strided import Strided
 
@@ -38,7 +38,7 @@ Attributes = Mapping[str, Any]
 
 @contextmanager
 def create(
-    location: Location, arrays: Mapping[str | None, Wanted], options: SaveOptions
+    location: Location, arrays: Mapping[str | None, ArraySpec], options: SaveOptions
 ) -> Iterator[dict[str | None, Stored]]:
     label = location.label
     for wanted in arrays.values():
@@ -110,7 +110,7 @@ def _only_array(kept: Blob | None, location: Location) -> str:
     return next((name for name, member in found.items() if isinstance(member, Stored)), UNNAMED)
 
 
-def _replaced(kept: Blob, arrays: Mapping[str, Wanted], overwrite: bool) -> dict[str, Attributes]:
+def _replaced(kept: Blob, arrays: Mapping[str, ArraySpec], overwrite: bool) -> dict[str, Attributes]:
     """The attributes to keep for each array that is replaced. Raises if anything else would be lost."""
     with opened(kept) as file:
         obstacles = {path: _obstacle(file, path) for path in arrays}
@@ -148,7 +148,7 @@ def _lay_out(
     draft: str,
     kept: Blob | None,
     replaced: Mapping[str, Attributes],
-    arrays: Mapping[str, Wanted],
+    arrays: Mapping[str, ArraySpec],
     groups: Mapping[str, Attributes],
 ) -> tuple[int, list[int]]:
     """Where the signature is, and where the values of each array go."""
@@ -184,7 +184,7 @@ def _lay_out(
         return file.userblock_size, offsets
 
 
-def _allocate(file: h5py.File, path: str, wanted: Wanted, has_attributes: bool) -> int:
+def _allocate(file: h5py.File, path: str, wanted: ArraySpec, has_attributes: bool) -> int:
     """Make a dataset and give its offset. h5py's high-level interface ignores these options for a scalar."""
     early, link = h5py.h5p.create(h5py.h5p.DATASET_CREATE), h5py.h5p.create(h5py.h5p.LINK_CREATE)
     early.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
@@ -202,7 +202,7 @@ def _allocate(file: h5py.File, path: str, wanted: Wanted, has_attributes: bool) 
     return int(dataset.get_offset()) if math.prod(wanted.shape) else 0
 
 
-def _remove(file: h5py.File, path: str, wanted: Wanted) -> list[tuple[int, h5py.Dataset]]:
+def _remove(file: h5py.File, path: str, wanted: ArraySpec) -> list[tuple[int, h5py.Dataset]]:
     """Delete a dataset, and give its dimension scales by axis if they suit the new array."""
     dataset, scales = file[path], []
     if "DIMENSION_LIST" in dataset.attrs:

@@ -132,7 +132,7 @@ class LibraryDataset(Stored):
         self.blob, self.path, self.shape, self.dtype = blob, path, shape, dtype
         self.storage_chunks, self.fill, self.label = storage_chunks, fill, label
         self.strides = byte_strides(shape, dtype)
-        self.token = (blob, path)
+        self.token, self.cached_chunks = (blob, path), 1
         self.chunk_bytes = math.prod(storage_chunks) * dtype.itemsize if storage_chunks else 0
 
     def handle_bytes(self, box_bytes: int) -> int:

@@ -21,7 +21,7 @@ from ndfold.storage.drafts import flush, hidden_beside
 from ndfold.storage.formats import Members, NotNumericError, OpenRequest, SaveOptions, check_recordable
 from ndfold.storage.formats.lookup import find_name
 from ndfold.storage.location import Location
-from ndfold.storage.protocol import Stored, Wanted
+from ndfold.storage.protocol import ArraySpec, Stored
 from ndfold.storage.publish import existing, published, sized
 from ndfold.storage.strided import Strided
 
@@ -84,7 +84,7 @@ def array(blob: Blob, label: str, storing: bool = False) -> Strided:
 
 @contextmanager
 def create(
-    location: Location, arrays: Mapping[str | None, Wanted], options: SaveOptions
+    location: Location, arrays: Mapping[str | None, ArraySpec], options: SaveOptions
 ) -> Iterator[dict[str | None, Stored]]:
     label = location.label
     if list(arrays) != [None]:

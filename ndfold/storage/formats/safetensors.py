@@ -17,7 +17,7 @@ from ndfold.storage.blobs import Blob
 from ndfold.storage.formats import Groups, Members, Opaque, OpaqueTensor, OpenRequest, SaveOptions, json_value
 from ndfold.storage.formats.lookup import find_name
 from ndfold.storage.location import Location
-from ndfold.storage.protocol import Description, Stored, Wanted
+from ndfold.storage.protocol import ArraySpec, Description, Stored
 from ndfold.storage.publish import already_exists, existing, published, sized
 from ndfold.storage.strided import Strided
 
@@ -134,7 +134,7 @@ def _parse_entry(entry: Any, start: int, owner: str) -> _HeaderEntry:
 
 @contextmanager
 def create(
-    location: Location, arrays: Mapping[str | None, Wanted | Opaque], options: SaveOptions
+    location: Location, arrays: Mapping[str | None, ArraySpec | Opaque], options: SaveOptions
 ) -> Iterator[dict[str | None, Stored]]:
     """The file is written anew, with a copy of whatever else the old one holds."""
     label, old = location.label, existing(location)
@@ -160,7 +160,7 @@ def create(
                 blob, placed[names[key]].start, each.shape, each.dtype, f"{label}[{names[key]!r}]"
             )
             for key, each in arrays.items()
-            if isinstance(each, Wanted)
+            if isinstance(each, ArraySpec)
         }
         for name, content in copied.items():
             _copy(content, _content(blob, placed[name]))
@@ -175,7 +175,7 @@ def _as_text(value: Any, label: str, key: str) -> str:
     return plain if isinstance(plain, str) else json.dumps(plain)
 
 
-def _entry_for(name: str, array: Wanted | Opaque, label: str) -> _HeaderEntry:
+def _entry_for(name: str, array: ArraySpec | Opaque, label: str) -> _HeaderEntry:
     if name == _METADATA:
         raise ValueError(f"{label}: safetensors reserves the name {_METADATA!r}. Choose another.")
     if isinstance(array, Opaque):

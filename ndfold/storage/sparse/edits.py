@@ -37,7 +37,7 @@ class Edits(Sparse):
         return canonical(concatenated(self._log[: self._count]), self.shape, keep_last=True)
 
     def ordered(self, memory: int) -> Ordered:
-        return Ordered.held(self.entries, self.shape, self.fill)
+        return Ordered.from_entries(self.entries, self.shape, self.fill)
 
 
 class Edited(Sparse):
@@ -53,4 +53,4 @@ class Edited(Sparse):
 
     def ordered(self, memory: int) -> Ordered:
         coords, values = self._edits.entries
-        return Ordered.held(Entries(coords, np.ones(len(values), BOOL)), self.shape, False)
+        return Ordered.from_entries(Entries(coords, np.ones(len(values), BOOL)), self.shape, False)

@@ -34,7 +34,7 @@ def from_columns(values: Any, coords: Coordinates, shape: Any, fill: Any, page: 
     values = np.ascontiguousarray(values, supported(values.dtype, "values"))
     typed = _fill_value(fill, values.dtype)
     entries = Entries(checked_coordinates(coords, lengths, "indices"), values)
-    return Ordered.held(canonical(entries, lengths), lengths, typed, page)
+    return Ordered.from_entries(canonical(entries, lengths), lengths, typed, page)
 
 
 def _fill_value(fill: Any, dtype: DType) -> Any:

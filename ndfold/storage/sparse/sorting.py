@@ -80,7 +80,9 @@ def in_order(batches: Iterable[Entries], like: Sparse, memory: int, page: int | 
             runs.append(spooled([_drained(pending, shape, like.dtype)], like, 0, run_page))
             count = 0
     if not runs:
-        return Ordered.held(canonical(concatenated(pending), shape), shape, like.fill, page, like.label)
+        return Ordered.from_entries(
+            canonical(concatenated(pending), shape), shape, like.fill, page, like.label
+        )
     runs.append(spooled([_drained(pending, shape, like.dtype)], like, 0, run_page))
     while len(runs) > MERGED_AT_ONCE:
         # Only neighbours are merged, so that values are summed in the order in which they came.
@@ -137,7 +139,7 @@ def spooled(batches: Iterable[Entries], like: Sparse, memory: int, page: int | N
         if (nbytes := nbytes + batch.nbytes) > memory // 2:
             break
     else:
-        return Ordered.held(concatenated(pending), like.shape, like.fill, page, like.label)
+        return Ordered.from_entries(concatenated(pending), like.shape, like.fill, page, like.label)
 
     page, count = page or sources.PAGE, 0
     with _advising(like.label):
@@ -158,7 +160,7 @@ def spooled(batches: Iterable[Entries], like: Sparse, memory: int, page: int | N
         for p, t in zip(paths, dtypes, strict=True)
     ]
     made = Ordered(like.shape, like.fill, columns, concatenated(fences).coords, page, like.label)
-    made.private = True
+    made.is_process_local = True
     weakref.finalize(made, shutil.rmtree, folder, True)
     return made
 

@@ -57,10 +57,10 @@ class Ordered(Sparse):
         self.columns, self.fences, self.page = tuple(columns), fences, page
         [self.nnz] = columns[-1].shape
         # Other machines cannot read it if it is in memory, or in temporary files.
-        self.private = isinstance(columns[0], InMemory)
+        self.is_process_local = isinstance(columns[0], InMemory)
 
     @classmethod
-    def held(
+    def from_entries(
         cls,
         entries: Entries,
         shape: Shape,

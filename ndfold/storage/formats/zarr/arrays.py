@@ -108,12 +108,12 @@ class ZarrSource(_ZarrArray):
         return (self.location.path,) if self.location.is_local else ()
 
     @property
-    def kept(self) -> int:
+    def cached_chunks(self) -> int:  # type: ignore[override]
         return max(min(KEPT_BYTES // self.codec.nbytes, KEPT_CHUNKS, self.layout.chunks), 1)
 
     @property
     def requests(self) -> int:
-        return 1 if self.location.is_local else min(self.kept, REQUESTS)
+        return 1 if self.location.is_local else min(self.cached_chunks, REQUESTS)
 
     def handle_bytes(self, box_bytes: int) -> int:
         codec, index = self.codec, self.layout.index
@@ -121,7 +121,7 @@ class ZarrSource(_ZarrArray):
         if isinstance(self.snapshot, zips.Folder):
             working += zips.working_bytes(self.snapshot.archive, codec.nbytes, index is not None)
         indexes = KEPT_INDEXES * index.nbytes + index.working_bytes if index else 0
-        return self.kept * codec.nbytes + self.requests * working + indexes
+        return self.cached_chunks * codec.nbytes + self.requests * working + indexes
 
     def open(self) -> Handle:
         if isinstance(self.snapshot, zips.Folder):
@@ -135,7 +135,7 @@ class _ChunkReader(Handle):
         self._kept: dict[Index, Values] = {}
         self._indexes: dict[str, Values | None] = {}
         self._keeping, self._indexing = Lock(), Lock()
-        self._is_small = source.layout.chunks <= source.kept
+        self._is_small = source.layout.chunks <= source.cached_chunks
 
     def close(self) -> None:
         self._files.close()
@@ -171,7 +171,7 @@ class _ChunkReader(Handle):
         )
         if out is None:
             with self._keeping:
-                _remember(self._kept, index, values, source.kept)
+                _remember(self._kept, index, values, source.cached_chunks)
         return values
 
     def _encoded(self, index: Index) -> tuple[str, bytes | None]:

@@ -24,7 +24,7 @@ import numpy as np
 from ndfold.errors import FormatError
 from ndfold.ir.dtypes import I64
 from ndfold.ir.indexing import Shape, sparse_shape
-from ndfold.storage.formats import Members, WantedSparse
+from ndfold.storage.formats import Members, SparseArraySpec
 from ndfold.storage.formats.lookup import find_array
 from ndfold.storage.formats.zarr.arrays import ZarrTarget
 from ndfold.storage.formats.zarr.coding import layout_key
@@ -32,7 +32,7 @@ from ndfold.storage.formats.zarr.documents import Documents, of_array, of_group
 from ndfold.storage.formats.zarr.files import join
 from ndfold.storage.formats.zarr.nodes import COO, ID, Document, Node
 from ndfold.storage.location import Location
-from ndfold.storage.protocol import Wanted
+from ndfold.storage.protocol import ArraySpec
 from ndfold.storage.sparse.entries import (
     Coordinates,
     Entries,
@@ -53,10 +53,12 @@ def _columns(shape: Shape) -> list[str]:
     return [*(f"coords_{axis}" for axis in range(len(shape))), VALUES]
 
 
-def written(wanted: WantedSparse, draft: Location, scratch: str, version: int, kept: Document) -> Documents:
+def written(
+    wanted: SparseArraySpec, draft: Location, scratch: str, version: int, kept: Document
+) -> Documents:
     """Write the chunks, and give the metadata by file name, with the file that makes it a group last."""
 
-    def target(name: str, array: Wanted) -> ZarrTarget:
+    def target(name: str, array: ArraySpec) -> ZarrTarget:
         *_, document = of_array(array, name, version).values()
         return ZarrTarget(draft.child(name), layout_key(document), False, scratch)
 
@@ -67,17 +69,17 @@ def written(wanted: WantedSparse, draft: Location, scratch: str, version: int, k
     dtypes = dict(zip(_columns(shape), [*map(index_dtype, shape), wanted.dtype], strict=True))
     with ExitStack() as closing, ThreadPoolExecutor(len(dtypes)) as pool:
         handles = [
-            closing.enter_context(target(name, Wanted((_ENDLESS,), dtype, False, (page,))).open())
+            closing.enter_context(target(name, ArraySpec((_ENDLESS,), dtype, False, (page,))).open())
             for name, dtype in dtypes.items()
         ]
         for coords, values in chain([first] if first.size else [], pages):
             box = (range(count, count := count + len(values)),)
             list(pool.map(lambda h, b, v: h.write(b, v), handles, repeat(box), (*coords, values)))
             fences.append([column[0] for column in coords])
-    arrays = {name: Wanted((count,), dtype, False, (page,)) for name, dtype in dtypes.items()}
+    arrays = {name: ArraySpec((count,), dtype, False, (page,)) for name, dtype in dtypes.items()}
     small = {FENCES: np.array(fences, I64).reshape(-1, len(shape)), FILL: np.array(like.fill, wanted.dtype)}
     for name, values in small.items():
-        arrays[name] = Wanted(values.shape, values.dtype, False, tuple(max(n, 1) for n in values.shape))
+        arrays[name] = ArraySpec(values.shape, values.dtype, False, tuple(max(n, 1) for n in values.shape))
         if values.size:
             with target(name, arrays[name]).open() as handle:
                 handle.write(tuple(map(range, values.shape)), values)

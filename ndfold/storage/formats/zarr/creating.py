@@ -11,7 +11,7 @@ from typing import Any
 from ndfold.errors import Message, Parameter, SourceChangedError
 from ndfold.ir.dtypes import DType
 from ndfold.storage.drafts import locked
-from ndfold.storage.formats import SaveOptions, WantedSparse, check_recordable, replacing
+from ndfold.storage.formats import SaveOptions, SparseArraySpec, check_recordable, replacing
 from ndfold.storage.formats.zarr import coo, documents, publishing
 from ndfold.storage.formats.zarr.arrays import ZarrTarget
 from ndfold.storage.formats.zarr.attributes import description, encoded
@@ -32,7 +32,7 @@ from ndfold.storage.formats.zarr.nodes import (
     rooted,
 )
 from ndfold.storage.location import Location
-from ndfold.storage.protocol import Description, Stored, Wanted
+from ndfold.storage.protocol import ArraySpec, Description, Stored
 from ndfold.storage.publish import already_exists, check_writable
 
 # Hidden files, metadata, chunks in either key encoding, and the library's unfinished writes.
@@ -41,7 +41,7 @@ _OF_AN_ARRAY = re.compile(rf"\..*|zarr\.json|{COMPLETE}|(c|\d+)(\.\d+)*|.*\.part
 
 @contextmanager
 def create(
-    location: Location, arrays: Mapping[str | None, Wanted | WantedSparse], options: SaveOptions
+    location: Location, arrays: Mapping[str | None, ArraySpec | SparseArraySpec], options: SaveOptions
 ) -> Iterator[dict[str | None, Stored]]:
     root, inner = rooted(location)
     names = _names(location, inner, arrays)
@@ -70,14 +70,14 @@ def create(
         attrs[name] = replacing.kept(
             label_of(files, name), before, _dtype_of(node), wanted.dtype, wanted.origin
         )
-        if isinstance(wanted, Wanted):
+        if isinstance(wanted, ArraySpec):
             made[name] = documents.of_array(wanted, name, version, node, attrs[name])
     plan: publishing.SavePlan = {unit: {} for unit in units}
     with publishing.drafted(root, plan, {} if options.replace else groups, check) as (drafts, scratch):
         if options.replace:
             drafts = {name: _within(drafts[inner], name, inner, files) for name in names.values()}
         for given, name in names.items():
-            if isinstance(wanted := arrays[given], WantedSparse):  # its metadata waits for its count
+            if isinstance(wanted := arrays[given], SparseArraySpec):  # its metadata waits for its count
                 own = encoded(attrs[name], label_of(files, name))
                 made[name] = coo.written(wanted, drafts[name], scratch, version, own)
         if options.replace:
@@ -89,7 +89,7 @@ def create(
                 drafts[name], layout_key(made[name][V3 if version == 3 else V2_ARRAY]), False, scratch
             ).described(Description(name, None, attrs[name], "cf"))
             for given, name in names.items()
-            if isinstance(arrays[given], Wanted)
+            if isinstance(arrays[given], ArraySpec)
         }
 
 

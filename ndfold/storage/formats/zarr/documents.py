@@ -28,7 +28,7 @@ from ndfold.storage.formats.zarr.nodes import (
     Document,
     Node,
 )
-from ndfold.storage.protocol import Wanted
+from ndfold.storage.protocol import ArraySpec
 
 Documents = dict[str, Document]  # by file name, with the file that makes the folder a node last
 
@@ -45,7 +45,11 @@ def of_group(version: int, attrs: Document) -> Documents:
 
 
 def of_array(
-    wanted: Wanted, name: str, version: int, old: Node | None = None, attrs: Mapping[str, Any] | None = None
+    wanted: ArraySpec,
+    name: str,
+    version: int,
+    old: Node | None = None,
+    attrs: Mapping[str, Any] | None = None,
 ) -> Documents:
     shape, dtype, own = wanted.shape, wanted.dtype, dict(attrs or {})
     dimensions = _dimensions(wanted, name, old)
@@ -74,7 +78,7 @@ def of_array(
     }
 
 
-def _dimensions(wanted: Wanted, name: str, old: Node | None) -> list[str] | None:
+def _dimensions(wanted: ArraySpec, name: str, old: Node | None) -> list[str] | None:
     """The names of a new array's axes. xarray opens a group only if all its arrays have them."""
     given, made_up = wanted.origin.given, made_up_dimensions(name, len(wanted.shape))
     if given is not None and given.dimensions is not None:
@@ -90,7 +94,7 @@ def _dimensions(wanted: Wanted, name: str, old: Node | None) -> list[str] | None
     return made_up if is_named or needs_decoding else None
 
 
-def _layout(old: Node, wanted: Wanted, has_dimensions: bool) -> dict[str, Any]:
+def _layout(old: Node, wanted: ArraySpec, has_dimensions: bool) -> dict[str, Any]:
     """How the old array lies in its files, as far as that suits the new one and loses no bit."""
     array = None
     with suppress(Exception):  # an array that cannot be read may still be replaced
@@ -123,7 +127,7 @@ def _layout(old: Node, wanted: Wanted, has_dimensions: bool) -> dict[str, Any]:
     return found
 
 
-def _files(old: zarr.Array[Any], wanted: Wanted) -> dict[str, Any]:
+def _files(old: zarr.Array[Any], wanted: ArraySpec) -> dict[str, Any]:
     """The old array's chunks and shards, if they suit. Shards grow to hold the user's chunks whole."""
     chunks = wanted.chunks if wanted.chunks_chosen else old.chunks
     file = chunks

@@ -30,7 +30,7 @@ class _ZarrDestination(journal.Destination):
     location: Location
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Lock the array once no save is being published, since such a save has checked it for changes."""
         root = rooted(self.location)[0]
         while True:

@@ -34,10 +34,12 @@ class Partition(NamedTuple):
 
     def portable(self) -> Partition:
         """The same part, with its entries inside it if another machine could not read them."""
-        if not self.source.private:
+        if not self.source.is_process_local:
             return self
-        held = Ordered.held(between(self.source, self.low, self.high), self.source.shape, self.source.fill)
-        return Partition(held, self.index_map, None, None)
+        copy = Ordered.from_entries(
+            between(self.source, self.low, self.high), self.source.shape, self.source.fill
+        )
+        return Partition(copy, self.index_map, None, None)
 
 
 def renumbered(index_map: IndexMap, order: Sequence[int]) -> IndexMap:
@@ -62,8 +64,9 @@ def _is_whole(source: Sparse, index_map: IndexMap, shape: Shape) -> bool:
     return (source.shape, index_map) == (shape, identity(shape))
 
 
-def dealt(operands: Sequence[tuple[Ordered, IndexMap]], shape: Shape, memory: int) -> list[list[Partition]]:
+def partitions(given: Sequence[tuple[Sparse, IndexMap]], shape: Shape, memory: int) -> list[list[Partition]]:
     """For each part, a page or less of each operand. `shape` and the picks are in the pass's order."""
+    operands = [(array.ordered(memory), index_map) for array, index_map in given]
     if len(operands) == 1 and keeps_order(operands[0][1]):
         [(source, index_map)] = operands
         return [[Partition(source, index_map, *keys)] for keys in _page_keys(source, index_map)]
@@ -89,5 +92,5 @@ def _rearranged(source: Ordered, index_map: IndexMap, shape: Shape, memory: int)
     batches = seen(source, index_map, shape)
     arrange = spooled if keeps_order(index_map) else in_order
     made = arrange(batches, Sparse(shape, source.dtype, source.fill, source.label), memory, source.page)
-    made.private = True
+    made.is_process_local = True
     return made

@@ -1,4 +1,4 @@
-"""The calls for a strip of blocks, recorded with addresses that count from a few origins."""
+"""The calls for a batch of blocks, recorded with addresses that count from a few origins."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from ndfold.backends.protocol import Address, Call, Launch, Recorder
 from ndfold.ir.indexing import Box, Shape
 from ndfold.ir.ops import Op
 from ndfold.ir.program import Instruction
-from ndfold.plan.passes import BlockProgram
-from ndfold.plan.splitter import halves
 from ndfold.runtime.tiles import StridedAddress
+from ndfold.stages.blocks import BlockProgram
+from ndfold.stages.map_reduce.splitter import halves
 
 _SHORTEST_RUN = 2**14  # in bytes; shorter ones may be better read together with their gaps
 
@@ -42,14 +42,14 @@ class Tape(NamedTuple):
 
 def record(
     recorder: Recorder,
-    routine: BlockProgram,
+    program: BlockProgram,
     scratch: Sequence[Buffer],
     blocks: Box,
     addresses: Sequence[StridedAddress],
     states: int,
 ) -> Tape | None:
     """None if some tile lies in a way that only Python can move."""
-    made = _Recording(recorder, routine, scratch, routine.elements(blocks), addresses, states)
+    made = _Recording(recorder, program, scratch, program.elements(blocks), addresses, states)
     try:
         root = made.state_of(blocks).base - _STATES
     except _UnrecordableError:
@@ -61,34 +61,34 @@ class _Recording:
     def __init__(
         self,
         recorder: Recorder,
-        routine: BlockProgram,
+        program: BlockProgram,
         scratch: Sequence[Buffer],
         whole: Box,
         addresses: Sequence[StridedAddress],
         states: int,
     ) -> None:
-        self.recorder, self.routine, self.whole, self.addresses = recorder, routine, whole, addresses
+        self.recorder, self.program, self.whole, self.addresses = recorder, program, whole, addresses
         self.fold, self.merge = (
-            Interpreter(schedule, backends()[routine.backend], routine.states, buffer)
-            for schedule, buffer in zip((routine.each_block, routine.merge), scratch, strict=True)
+            Interpreter(schedule, backends()[program.backend], program.states, buffer)
+            for schedule, buffer in zip((program.each_block, program.merge), scratch, strict=True)
         )
         self.free, self.first_array = [Address(_STATES + n, 0) for n in range(states)], _STATES + states
         self.calls, self.indices, self.bytes_read = list[Call](), dict[Instruction, int](), 0
 
     def state_of(self, span: Box) -> Address:
-        routine = self.routine
-        if not (children := halves(span, routine.merged or frozenset(range(len(span))))):
-            box, state = routine.elements(span), self.free.pop()
+        program = self.program
+        if not (children := halves(span, program.merged or frozenset(range(len(span))))):
+            box, state = program.elements(span), self.free.pop()
             moves = [own.start - first.start for own, first in zip(box, self.whole, strict=True)]
             locate = partial(self.locate, moves)
             for call in self.fold.recorded(tuple(map(len, box)), _FOLD_SCRATCH, [state], locate):
                 self.calls.append(call)  # one at a time, since `locate` adds the reads between them
             return state
-        if not routine.merged:
+        if not program.merged:
             self.free.append(self.state_of(children[0]))
             return self.state_of(children[1])
         a, b, state = *map(self.state_of, children), self.free.pop()
-        shape = tuple(map(min, routine.block, map(len, self.whole)))
+        shape = tuple(map(min, program.block, map(len, self.whole)))
         self.calls += self.merge.recorded(shape, _MERGE_SCRATCH, (state, a, b))
         self.free += a, b
         return state
@@ -99,7 +99,7 @@ class _Recording:
         if op is Op.INDEX:
             number = 2 * len(self.addresses) + self.indices.setdefault(instruction, len(self.indices))
             return Address(self.first_array + number, sum(size * moves[axis] for axis, size in attr.steps))
-        number = attr.number + len(self.routine.reads) * (op is Op.OUTPUT)
+        number = attr.number + len(self.program.reads) * (op is Op.OUTPUT)
         file, _, strides = self.addresses[number]
         stored = Address(self.first_array + 2 * number, sum(map(operator.mul, moves, strides)))
         loops = _loops(tile.shape, strides, tile.itemsize)

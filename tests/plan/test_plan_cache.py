@@ -1,17 +1,17 @@
 import numpy as np
 
 import ndfold as nf
-from ndfold.plan import plan_cache as templates
+from ndfold.plan import plan_cache
 
 
 def test_arrays_of_one_form_share_a_lowering_and_keep_their_own_values():
     data = np.random.default_rng(0).random((4, 30, 20))
     arrays = [nf.asarray(each, chunks=7) for each in data]
-    templates._template.cache_clear()
+    plan_cache._cached.cache_clear()
     got = nf.compute(*((x - x.mean(0)).norm2() for x in arrays), arrays[0].max())
     centred = data - data.mean(1, keepdims=True)
     np.testing.assert_allclose(got, [*np.linalg.norm(centred, axis=(1, 2)), data[0].max()])
-    assert templates._template.cache_info().misses == 2
+    assert plan_cache._cached.cache_info().misses == 2
 
 
 def test_one_source_twice_is_another_form_than_two_sources():

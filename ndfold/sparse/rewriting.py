@@ -1,63 +1,59 @@
-"""Finding the work that sparsity makes cheap, and doing it ahead of the dense engine."""
+"""Finding the reductions that sparsity makes cheap, and putting sparse stages in their place."""
 
 from __future__ import annotations
 
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ndfold.backends.columns import Columnwise
 from ndfold.backends.protocol import Backend
+from ndfold.errors import Message, Parameter
 from ndfold.ir.functions import isfinite
-from ndfold.ir.indexing import Shape, along, axes_of
+from ndfold.ir.indexing import along, axes_of
 from ndfold.ir.node import Expr, view
 from ndfold.ir.operations import indexed, source, transpose
 from ndfold.ir.ops import Op
-from ndfold.ir.program import ENTRIES
+from ndfold.ir.rearranging import concat
 from ndfold.ir.rewriting import nodes, substituted, walk
-from ndfold.plan.explain import SparseSummary
+from ndfold.plan.planner import Planner
 from ndfold.reductions.apply import reduced
 from ndfold.reductions.conditions import AnyTrue
 from ndfold.reductions.declaration import LibraryOp
 from ndfold.reductions.pairs import VecDot
 from ndfold.reductions.products import MatMul
 from ndfold.runtime.backend_choice import selected
-from ndfold.runtime.scheduler import Scheduler
-from ndfold.sparse import tasks
+from ndfold.runtime.scheduler import Scheduler, free_memory
+from ndfold.sizes import size_text
 from ndfold.sparse.formula import (
     Formula,
     analysed,
     is_constant,
     is_zero,
     of_a_product,
-    value_of,
     varying,
 )
-from ndfold.sparse.passes import Needs, SparsePass
+from ndfold.sparse.pattern import Pattern
 from ndfold.sparse.reducing import (
     Placeholder,
-    Product,
-    Reductions,
     gives_sparse,
+    product_stages,
     reduction_order,
-    stand_in,
+    reductions_stage,
 )
+from ndfold.stages.sparse.stage import SparseStage
+from ndfold.stages.stage import Intermediate
 from ndfold.storage.memory import InMemory
-from ndfold.storage.pieces import cells, regular_cuts, tile_shape
-from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.entries import Entries, differs, index_dtype
+from ndfold.storage.protocol import Stored
 from ndfold.storage.sparse.sources import Ordered, Sparse
 
 LARGEST_CHECK = 2**36  # elements of a dense operand that are worth reading to keep a product sparse
 LARGEST_FULL_FACTOR = 2**22  # elements; beyond it, a dense operand that is not broadcast is streamed
 LARGEST_LISTED = 2**28  # elements; to users, a reduction's result that is no larger is a dense array
-SLAB_COPIES = 8  # of a slab's entries, were it full, that the memory limit has room for
 
 
 def is_sparse_source(x: Expr) -> bool:
@@ -91,27 +87,49 @@ def _with_vast_results(x: Expr) -> Expr:
     return substituted([x], results)[0] if results else x
 
 
-class Resolver:
-    """`compute` evaluates an expression with the dense engine. Without it, nothing is read or run."""
+class SparseRewriter:
+    """Adds sparse stages to a planner. It reads and runs nothing.
 
-    def __init__(self, scheduler: Scheduler, compute: Callable[[Expr], Values] | None) -> None:
-        self._scheduler, self._dense = scheduler, compute
+    Three things depend on data, and are points of replanning: `is_true`, `ordered` and `streamed`. Here each
+    supposes the usual case, and notes that it did.
+    """
+
+    def __init__(self, planner: Planner, scheduler: Scheduler) -> None:
+        self.planner, self.scheduler = planner, scheduler
+        self.suppositions: list[Expr] = []  # conditions that were taken to be false
+        self.needs_client = False  # some of the work cannot be part of one graph
+        self.refusal: str | None = None  # why this process could not take a result
         self._nonzero: dict[Expr, bool] = {}
-        self._kept_bytes = 0  # of the results of earlier passes
-        self.summaries: list[SparseSummary] = []
-        self.refusal: str | None = None  # why the first pass that does not fit would be refused
+        self._own_limit = (
+            scheduler.settings.memory_limit or free_memory()
+        )  # a cluster's limit is its workers'
+
+    def is_true(self, condition: Expr) -> bool:
+        self.suppositions.append(condition)
+        return False
+
+    def ordered(self, array: Sparse) -> Sparse:
+        """The array with its entries sorted and summed."""
+        self.needs_client |= not isinstance(array, Ordered)
+        return array
+
+    def streamed(self, stage: SparseStage, supposed: Sequence[Stored]) -> Sequence[Stored]:
+        """The results of a stage that the client must run."""
+        self.needs_client = True
+        self.planner.stages.append(stage)
+        return supposed
 
     @cached_property
     def backend(self) -> Backend:
-        return selected(self._scheduler, [], on_host=True)[0]
+        return selected(self.scheduler, [], on_host=True)[0]
 
-    def resolved(self, exprs: Sequence[Expr]) -> list[Expr]:
-        """Equal expressions, with results in the place of the reductions that sparsity suits."""
-        exprs, left_dense = list(exprs), set[Expr]()
-        if self._dense is not None:
-            memory = self._scheduler.resources.memory_limit
-            unordered = filter(is_sparse_source, nodes(*exprs))
-            exprs = substituted(exprs, {x: source(_ordered(x.attr, memory)) for x in unordered})
+    def rewritten(self, exprs: Sequence[Expr]) -> list[Expr]:
+        """Equal expressions, with stages' outputs in the place of the reductions that sparsity suits."""
+        sources = filter(is_sparse_source, nodes(*exprs))
+        exprs, left_dense = (
+            substituted(exprs, {x: source(self.ordered(x.attr)) for x in sources}),
+            set[Expr](),
+        )
         while ready := _ready(exprs, left_dense):
             results: dict[Expr, Expr] = {}
             siblings: dict[Any, list[Expr]] = defaultdict(list)
@@ -128,55 +146,41 @@ class Resolver:
             exprs = substituted(exprs, results)
         return exprs
 
-    def entries(self, expr: Expr) -> tuple[Sparse, Iterator[Entries]] | None:
-        """An array like `expr`, and its entries in order, if it has one fill value."""
-        [expr] = self.resolved([expr])
-        formula = self._analysed([expr])
-        if not formula.operands or not is_constant(formula.backgrounds[0]):
-            return None
-        like = Sparse(expr.shape, expr.dtype, value_of(formula.backgrounds[0]), formula.operands[0][0].label)
-        if math.prod(expr.shape) == 1 or _has_a_full_factor(formula):
-            return like, self._sifted(expr, like)
-        each = self._pass(formula, [axis for axis, n in enumerate(expr.shape) if n != 1])
-        program = Columnwise(each.columns(formula.values, ENTRIES), ENTRIES)
-        work = partial(tasks.evaluated, program, like.fill)
-        returned = (n * like.entry_bytes for n in (each.part_entries, each.entries))
-        parts = each.run("elementwise", work, Needs(*each.task([program], 1), *returned))
-        return like, (_with_all_axes(part, each.order, expr.shape) for part in parts)
+    def whole(self, x: Expr) -> Stored:
+        """A dense expression as an array that is in memory, or that stages will make."""
+        is_made = x.op is Op.SOURCE and (in_memory(x.attr) or isinstance(x.attr, Intermediate))
+        return x.attr if is_made else self.planner.add_intermediate(x)
 
-    def _sifted(self, expr: Expr, like: Sparse) -> Iterator[Entries]:
-        """Its entries, picked out of one dense slab after another."""
-        room = self._scheduler.resources.memory_limit // (SLAB_COPIES * like.entry_bytes)
-        slab = tile_shape(expr.shape, None, range(len(expr.shape)), max(min(room, LARGEST_FULL_FACTOR), 1))
-        for _, box in cells(regular_cuts(expr.shape, slab)):
-            index_map = tuple(along(axis, span) for axis, span in enumerate(box))
-            values = self._compute(view(expr, index_map, tuple(map(len, box))))
-            stored = differs(values, like.fill)
-            places = zip(np.nonzero(stored) if box else (), box, expr.shape, strict=True)
-            yield Entries(tuple((c + r.start).astype(index_dtype(n)) for c, r, n in places), values[stored])
+    def analysed(self, exprs: Sequence[Expr]) -> Formula:
+        return analysed(exprs, self._any_true)
 
-    def _compute(self, x: Expr) -> Values:
-        if x.op is Op.SOURCE and in_memory(x.attr):
-            return np.asarray(x.attr.values, x.dtype)
-        assert self._dense is not None
-        return self._dense(x)
+    def pattern(self, formula: Formula, order: Sequence[int]) -> Pattern:
+        return Pattern(formula, order, self.backend, self.planner.resources, self._own_limit // 2, self.whole)
 
     def _any_true(self, x: Expr) -> bool:
-        """True also if finding out would cost too much. A plan that will not run supposes not."""
+        """True also if finding out would cost too much."""
         if x not in self._nonzero:
             found = reduced(AnyTrue(), [x], None, None, keepdims=True)
-            if math.prod(x.shape) > LARGEST_CHECK and not self._operands(found):
-                self._nonzero[x] = True
-            else:
-                self._nonzero[x] = self._dense is not None and bool(self._compute(self.resolved([found])[0]))
+            is_dear = math.prod(x.shape) > LARGEST_CHECK and not self._operands(found)
+            self._nonzero[x] = is_dear or self.is_true(found)
         return self._nonzero[x]
 
-    def _analysed(self, exprs: Sequence[Expr]) -> Formula:
-        return analysed(exprs, self._any_true)
+    def _results(self, stage: SparseStage, outputs: Sequence[Stored]) -> list[Expr]:
+        if stage.sizes.result > self._own_limit:
+            self.refusal = Message(
+                f"Reducing this sparse array gives results of {size_text(stage.sizes.result)}, and ",
+                Parameter("memory_limit"),
+                f" is {size_text(self._own_limit)}. Raise the limit, or reduce a slice of it at a time.",
+            )
+        if stage.is_streamed:
+            outputs = self.streamed(stage, outputs)
+        else:
+            self.planner.stages.append(stage)
+        return [source(each) for each in outputs]
 
     def _inputs(self, reduces: Sequence[Expr]) -> Formula:
         """The formula of their arguments, one after another."""
-        formula, start = self._analysed([arg for x in reduces for arg in x.args]), 0
+        formula, start = self.analysed([arg for x in reduces for arg in x.args]), 0
         for x in reduces:
             if isinstance(x.attr.reduction, VecDot):
                 pair = slice(start, start + 2)
@@ -186,22 +190,21 @@ class Resolver:
             start += len(x.args)
         return formula
 
-    def _pass(self, formula: Formula, order: Sequence[int]) -> SparsePass:
-        return SparsePass(formula, order, self._scheduler, self.backend, self._compute)
-
     def _operands(self, reduce: Expr) -> frozenset[Any]:
         """Its sparse operands, or none if it is for the dense engine."""
         if isinstance(reduce.attr.reduction, LibraryOp):
             return frozenset()
         formula = self._inputs([reduce])
         varies = any(varying(b) & set(reduce.attr.axes) for b in formula.backgrounds)
-        dense = varies or math.prod(formula.shape) <= 1 or _has_a_full_factor(formula)
+        dense = varies or math.prod(formula.shape) <= 1 or has_a_full_factor(formula)
         return frozenset(() if dense else formula.operands)
 
     def _warn_if_unforeseen(self, reduce: Expr) -> None:
         """It is left to the dense engine, which for some shapes takes hours that no plan showed."""
         shape = reduce.args[0].shape
-        if math.prod(shape) > LARGEST_CHECK and Resolver(self._scheduler, None)._operands(reduce):
+        if math.prod(shape) > LARGEST_CHECK and SparseRewriter(self.planner, self.scheduler)._operands(
+            reduce
+        ):
             warnings.warn(
                 f"{reduce.attr.reduction.name} has to visit every element of sparse {shape}, since its zeros "
                 "meet NaN, an infinity or a zero divisor, which nf.where(total == 0, 1, total) avoids.",
@@ -211,10 +214,11 @@ class Resolver:
     def _reductions(self, group: list[Expr]) -> list[Expr]:
         formula = self._inputs(group)
         order, kept = reduction_order(formula, group)
-        each = self._pass(formula, order)
-        work = Reductions(each, group, kept)
-        self._note(each, work)
-        return work.supposed() if self._dense is None else work.run()
+        results = self._results(*reductions_stage(self.pattern(formula, order), group, kept))
+        return [
+            view(result, tuple(along(axis, range(x.shape[axis])) for axis in order[:kept]), x.shape)
+            for x, result in zip(group, results, strict=True)
+        ]
 
     def _product(self, reduce: Expr) -> Expr | None:
         """Its arguments are a matrix broadcast along the last axis, and one along the first."""
@@ -223,30 +227,22 @@ class Resolver:
         left, right = map(indexed, reduce.args, [np.s_[:, :, 0], np.s_[0]])
         for swapped in (False, True):
             sparse, dense = (transpose(right, (1, 0)), transpose(left, (1, 0))) if swapped else (left, right)
-            formula = self._analysed([sparse])
+            formula = self.analysed([sparse])
             if not formula.operands or not is_zero(formula.backgrounds[0]):
                 continue
             if 1 in dense.shape:  # a product with a vector is an ordinary reduction
                 return None
             if self._any_true(~isfinite(dense)):  # implicit zeros would then count
                 continue
-            each = self._pass(formula, [0, 1] if sparse.shape[0] != 1 else [1])
-            work = Product(each, dense.shape[1], reduce.dtype)
-            self._note(each, work)
-            if self._dense is None:
-                return stand_in(reduce)
-            product = work.run(partial(self._compute, dense))
+            pattern = self.pattern(formula, [0, 1] if sparse.shape[0] != 1 else [1])
+            stages = product_stages(pattern, dense, reduce.dtype)
+            product = concat([self._results(stage, stage.outputs)[0] for stage in stages], 1)
             product = transpose(product, (1, 0)) if swapped else product
             return indexed(product, np.s_[:, None])
         return None
 
-    def _note(self, each: SparsePass, work: Reductions | Product) -> None:
-        summary, self.refusal = work.summary(), self.refusal or each.fit(work.needs).refusal
-        self.summaries.append(replace(summary, peak_memory=summary.peak_memory + self._kept_bytes))
-        self._kept_bytes += work.needs.result * (not self._scheduler.resources.remote)
 
-
-def _has_a_full_factor(formula: Formula) -> bool:
+def has_a_full_factor(formula: Formula) -> bool:
     """Whether a large dense operand has a value for every position, so that sparsity saves nothing."""
     size, axes = math.prod(formula.shape), {a for a, n in enumerate(formula.shape) if n != 1}
     loads = (x.attr for x in nodes(*formula.values) if x.op is Op.LOAD and x.attr not in formula.operands)
@@ -254,12 +250,6 @@ def _has_a_full_factor(formula: Formula) -> bool:
         axes_of(index_map) == axes and math.prod(len(p.source) for p in index_map) == size
         for _, index_map in loads
     )
-
-
-def _ordered(array: Sparse, memory: int) -> Ordered:
-    made = array.ordered(memory)
-    made.private |= made is not array  # it may have been sorted into temporary files
-    return made
 
 
 def _ready(exprs: Sequence[Expr], left_dense: set[Expr]) -> list[Expr]:
@@ -275,10 +265,3 @@ def _ready(exprs: Sequence[Expr], left_dense: set[Expr]) -> list[Expr]:
         if blocked:
             waiting.add(x)
     return ready
-
-
-def _with_all_axes(entries: Entries, order: Sequence[int], shape: Shape) -> Entries:
-    zeros = np.zeros(entries.size, index_dtype(1))
-    return entries._replace(
-        coords=tuple(entries.coords[order.index(a)] if a in order else zeros for a in range(len(shape)))
-    )

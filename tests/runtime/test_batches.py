@@ -7,8 +7,8 @@ import pytest
 
 import ndfold as nf
 from ndfold.backends.llvm import LLVMBackend
-from ndfold.runtime.strips import Strips
-from ndfold.runtime.tapes import Tape
+from ndfold.stages.map_reduce.batches import BlockBatches
+from ndfold.stages.map_reduce.tapes import Tape
 
 JOBS = {
     "whole": lambda x: (x.sum(), x.argmax(), x.var()),
@@ -16,33 +16,33 @@ JOBS = {
     "columns beside rows": lambda x: (x.var(0), x.max(1)),
     "a second pass": lambda x: (x - x.mean(0)).norm2(),
     "elementwise": lambda x: x * 2 + nf.arange(len(x))[:, None],
-    "two places in one source": lambda x: nf.vecdot(x[1:], x[:-1], axis=None),
     "a new axis": lambda x: (x[:, None] * x[7]).sum((0, 1)),
     "generated": lambda x: nf.random(x.shape, seed=1, chunks=(3, -1)).mean(),
 }
 COPIED_FROM_MEMORY = {
+    "two places in one source": lambda x: nf.vecdot(x[1:], x[:-1], axis=None),
     "backward": lambda x: x[::-1].argmin(),
     "backward rows": lambda x: x[:, ::-1].argmin(1),
     "gaps": lambda x: x[::2, ::2].sum(),
     "one column": lambda x: x[:, 5].var(),
     "cut rows": lambda x: x[:, 3:30].logsumexp(1),
 }
-NOT_IN_STRIPS = {
+NOT_IN_BATCHES = {
     "assigned": lambda x: nf.concat([x[:9] + 1, x]).sum(),
     "left to numpy": lambda x: nf.sin(x).sum(),
 }
 
 
 @pytest.fixture
-def strips(monkeypatch):
-    """Whether each strip that was tried ran."""
-    ran, run = [], Strips.run
+def batches(monkeypatch):
+    """Whether each batch that was tried ran."""
+    ran, run = [], BlockBatches.run
 
     def recorded(*args):
         ran.append((result := run(*args)) is not None)
         return result
 
-    monkeypatch.setattr(Strips, "run", recorded)
+    monkeypatch.setattr(BlockBatches, "run", recorded)
     with nf.options(backend="llvm"):
         yield ran
 
@@ -53,31 +53,31 @@ def path(tmp_path):
     return tmp_path / "x.npy"
 
 
-@pytest.mark.parametrize("job", JOBS | COPIED_FROM_MEMORY | NOT_IN_STRIPS)
+@pytest.mark.parametrize("job", JOBS | COPIED_FROM_MEMORY | NOT_IN_BATCHES)
 @pytest.mark.parametrize("in_memory", [False, True])
-def test_no_bit_changes(job, in_memory, path, strips, monkeypatch):
+def test_no_bit_changes(job, in_memory, path, batches, monkeypatch):
     x = nf.asarray(np.load(path) if in_memory else nf.open(path), chunks=(3, -1))
-    lazy = (JOBS | COPIED_FROM_MEMORY | NOT_IN_STRIPS)[job](x)
+    lazy = (JOBS | COPIED_FROM_MEMORY | NOT_IN_BATCHES)[job](x)
     batched = nf.compute(lazy)
-    assert any(strips) == (job in JOBS or (in_memory and job in COPIED_FROM_MEMORY))
+    assert any(batches) == (job in JOBS or (in_memory and job in COPIED_FROM_MEMORY))
     monkeypatch.setattr(LLVMBackend, "recorder", lambda _: None)
     np.testing.assert_equal(batched, nf.compute(lazy))
 
 
 @pytest.mark.parametrize("in_memory", [False, True])
-def test_blocks_cut_from_long_rows(in_memory, tmp_path, strips):
+def test_blocks_cut_from_long_rows(in_memory, tmp_path, batches):
     values = np.random.default_rng(0).integers(-99, 99, (7, 3 * 4096 + 2500))
     np.save(tmp_path / "x.npy", values)
     x = nf.asarray(values if in_memory else nf.open(tmp_path / "x.npy"), chunks=(3, 4096))
     for axis in None, 0, 1:
-        strips.clear()
+        batches.clear()
         np.testing.assert_equal(
             nf.compute(x.sum(axis), x.argmax(axis)), (values.sum(axis), values.argmax(axis))
         )
-        assert strips and all(strips)
+        assert batches and all(batches)
 
 
-def test_arrays_of_one_form_share_a_tape_and_nothing_else(strips):
+def test_arrays_of_one_form_share_a_tape_and_nothing_else(batches):
     rng = np.random.default_rng(0)
     for _ in range(150):
         shape = tuple(rng.integers(1, 4, 3) * 3)
@@ -90,16 +90,16 @@ def test_arrays_of_one_form_share_a_tape_and_nothing_else(strips):
             np.testing.assert_equal(
                 nf.compute(x.argmax(), x.max(1), -x), (wanted.argmax(), wanted.max(1), -wanted)
             )
-    assert any(strips)
+    assert any(batches)
 
 
-def test_a_field_of_packed_records(strips):
+def test_a_field_of_packed_records(batches):
     records = np.zeros(1000, "i1,f4")
     records["f1"] = np.arange(1000)
     assert nf.asarray(records["f1"], chunks=7).sum().compute() == 499_500
 
 
-def test_a_file_cut_short_during_a_strip(path, strips, monkeypatch):
+def test_a_file_cut_short_during_a_strip(path, batches, monkeypatch):
     def play(*args, whole=Tape.play):
         os.truncate(path, 1000)
         return whole(*args)
@@ -107,4 +107,4 @@ def test_a_file_cut_short_during_a_strip(path, strips, monkeypatch):
     monkeypatch.setattr(Tape, "play", play)
     with pytest.raises(nf.SourceChangedError):
         nf.open(path, chunks=(3, -1)).sum().compute()
-    assert strips and not any(strips)
+    assert batches and not any(batches)

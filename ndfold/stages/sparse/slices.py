@@ -21,7 +21,7 @@ from ndfold.ir.ops import Op
 from ndfold.ir.program import ENTRIES, SLICES
 from ndfold.ir.rewriting import rewrite
 from ndfold.reductions.declaration import Traced
-from ndfold.sparse.batches import Columns, Factors
+from ndfold.stages.sparse.batches import Columns, Factors
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.entries import Coordinates, flat, starts
 

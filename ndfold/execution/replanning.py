@@ -1,0 +1,160 @@
+"""Sparse work whose plan depends on its data.
+
+At each point of replanning, the stages that are planned so far are run. What they give stays in this
+process's memory, and planning goes on from what was found.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import dask.config
+import numpy as np
+
+from ndfold.backends.columns import Columnwise
+from ndfold.errors import MemoryLimitError
+from ndfold.execution.running import run_graph
+from ndfold.ir.indexing import MAX_SIZE, Shape, along
+from ndfold.ir.node import Expr, view
+from ndfold.ir.operations import source
+from ndfold.ir.program import ENTRIES
+from ndfold.ir.rewriting import substituted
+from ndfold.plan.planner import Planner
+from ndfold.runtime.scheduler import Scheduler
+from ndfold.sparse import rewriting
+from ndfold.sparse.formula import is_constant, value_of
+from ndfold.sparse.rewriting import SparseRewriter
+from ndfold.stages.sparse import tasks
+from ndfold.stages.sparse.stage import PARTITIONS_PER_THREAD, Sizes, SparseStage
+from ndfold.stages.stage import Intermediate
+from ndfold.storage.memory import InMemory
+from ndfold.storage.pieces import cells, regular_cuts, tile_shape
+from ndfold.storage.protocol import Stored, Values
+from ndfold.storage.sparse.entries import Entries, differs, index_dtype
+from ndfold.storage.sparse.sources import Sparse
+
+SLAB_COPIES = 8  # of a dense slab's entries, were it full, that the memory limit has room for
+_LARGE_GRAPH = "distributed.admin.large-graph-warning-threshold"
+
+
+class Replanner(SparseRewriter):
+    """Finds out what its base class only supposes."""
+
+    def __init__(self, planner: Planner, scheduler: Scheduler) -> None:
+        super().__init__(planner, scheduler)
+        self._found: dict[Expr, Expr] = {}  # the outputs of the stages that have run
+
+    def rewritten(self, exprs: Sequence[Expr]) -> list[Expr]:
+        return substituted(super().rewritten(exprs), self._found)
+
+    def whole(self, x: Expr) -> Stored:
+        return super().whole(substituted([x], self._found)[0])
+
+    def is_true(self, condition: Expr) -> bool:
+        return bool(self._values(self.rewritten([condition])[0]))
+
+    def ordered(self, array: Sparse) -> Sparse:
+        made = array.ordered(self.planner.resources.memory_limit)
+        made.is_process_local |= made is not array  # it may have been sorted into temporary files
+        return made
+
+    def streamed(self, stage: SparseStage, supposed: Sequence[Stored]) -> Sequence[Stored]:
+        if self.refusal:
+            raise MemoryLimitError(self.refusal)
+        stage = self._with_factors_found(stage)
+        factors = [(factor.values(), factor.index_map) for factor in stage.factors]
+        with np.errstate(all="ignore"):
+            results = stage.assemble(
+                self.backend, factors, self._stream(stage, [each for each, _ in factors])
+            )
+        return [each if isinstance(each, Stored) else InMemory(each) for each in results]
+
+    def entries(self, expr: Expr) -> tuple[Sparse, Iterator[Entries]] | None:
+        """An array like `expr`, and its entries in order, if it has one fill value."""
+        [expr] = self.rewritten([expr])
+        formula = self.analysed([expr])
+        if not formula.operands or not is_constant(formula.backgrounds[0]):
+            return None
+        like = Sparse(expr.shape, expr.dtype, value_of(formula.backgrounds[0]), formula.operands[0][0].label)
+        if math.prod(expr.shape) == 1 or rewriting.has_a_full_factor(formula):
+            return like, self._sifted(expr, like)
+        pattern = self.pattern(formula, [axis for axis, n in enumerate(expr.shape) if n != 1])
+        program = Columnwise(pattern.columns(formula.values, ENTRIES), ENTRIES)
+        returned = (n * like.entry_bytes for n in (pattern.partition_entries, pattern.entries))
+        work, sizes = (
+            partial(tasks.evaluated, program, like.fill),
+            Sizes(*pattern.task([program], 1), *returned),
+        )
+        stage = self._with_factors_found(pattern.stage([], work, sizes, list, []))
+        found = self._stream(stage, [factor.values() for factor in stage.factors])
+        return like, (_with_all_axes(each, pattern.order, expr.shape) for each in found)
+
+    def _sifted(self, expr: Expr, like: Sparse) -> Iterator[Entries]:
+        """Its entries, picked out of one dense slab after another."""
+        room = self.planner.resources.memory_limit // (SLAB_COPIES * like.entry_bytes)
+        elements = max(min(room, rewriting.LARGEST_FULL_FACTOR), 1)
+        for _, box in cells(
+            regular_cuts(expr.shape, tile_shape(expr.shape, None, range(len(expr.shape)), elements))
+        ):
+            index_map = tuple(along(axis, span) for axis, span in enumerate(box))
+            values = self._values(view(expr, index_map, tuple(map(len, box))))
+            stored = differs(values, like.fill)
+            places = zip(np.nonzero(stored) if box else (), box, expr.shape, strict=True)
+            yield Entries(tuple((c + r.start).astype(index_dtype(n)) for c, r, n in places), values[stored])
+
+    def _values(self, x: Expr) -> Values:
+        [array] = self._run_planned([self.whole(x)])
+        assert isinstance(array, InMemory)
+        return array.values
+
+    def _with_factors_found(self, stage: SparseStage) -> SparseStage:
+        arrays = self._run_planned([factor.array for factor in stage.factors])
+        return replace(
+            stage, factors=[f._replace(array=a) for f, a in zip(stage.factors, arrays, strict=True)]
+        )
+
+    def _run_planned(self, wanted: Sequence[Stored]) -> list[Stored]:
+        """Run the stages that are planned so far, and give `wanted` with the intermediates in memory."""
+        if not self.planner.stages:
+            return list(wanted)
+        plan, self.planner.stages = self.planner.plan(), []
+        made = [output for stage in plan.stages if isinstance(stage, SparseStage) for output in stage.outputs]
+        fetched = [*made, *(array for array in wanted if isinstance(array, Intermediate))]
+        graph = plan.graph({})
+        keys = [key for array in fetched for key, _ in graph.pieces(array)]
+        found: dict[Stored, Stored] = dict(
+            zip(fetched, map(InMemory, run_graph(self.scheduler, plan, graph, keys)), strict=True)
+        )
+        self._found |= {source(array): source(found[array]) for array in made}
+        return [found.get(array, array) for array in wanted]
+
+    def _stream(self, stage: SparseStage, factors: Sequence[Any]) -> Iterator[Any]:
+        """All that the stage's tasks yield, in order, from a small graph for each window of them."""
+        plan = self.planner.plan_alone(stage)
+        if plan.refusal:
+            raise MemoryLimitError(plan.refusal)
+        partitions, window = stage.partitions(), PARTITIONS_PER_THREAD * plan.resources.workers * plan.threads
+        for start in range(0, len(partitions), window):
+            graph = replace(plan, stages=[]).graph({})
+            shared = [
+                graph.add_value((graph.name(stage, "factor"), n), each) for n, each in enumerate(factors)
+            ]
+            keys = stage.add_partitions(graph, partitions[start : start + window], shared)
+            stage.task_count = len(keys)
+            # A window of pages is sent on purpose, so Dask's advice about large graphs does not apply.
+            with dask.config.set({_LARGE_GRAPH: MAX_SIZE} if self.scheduler.client is not None else {}):
+                gathered = run_graph(self.scheduler, plan, graph, keys, is_announced=bool(start))
+            yield from itertools.chain.from_iterable(gathered)
+            del gathered  # before the next window runs
+
+
+def _with_all_axes(entries: Entries, order: Sequence[int], shape: Shape) -> Entries:
+    zeros = np.zeros(entries.size, index_dtype(1))
+    return entries._replace(
+        coords=tuple(entries.coords[order.index(a)] if a in order else zeros for a in range(len(shape)))
+    )

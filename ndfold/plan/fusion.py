@@ -1,0 +1,203 @@
+"""Fusing jobs that walk the same grid over the same data into one program."""
+
+from __future__ import annotations
+
+import itertools
+import uuid
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ndfold.backends.interpreter import StateLayout
+from ndfold.backends.schedule import schedule
+from ndfold.ir.attributes import Slot, StateField
+from ndfold.ir.indexing import Axes, axes_of
+from ndfold.ir.node import Expr, node
+from ndfold.ir.ops import Op
+from ndfold.ir.program import Instruction, Program, flatten
+from ndfold.plan.jobs import EARLIER, Job, Result
+from ndfold.plan.layout import Layouts, chunk_span
+from ndfold.plan.union_find import UnionFind
+from ndfold.stages.blocks import BlockProgram, grid_of
+from ndfold.stages.concat import Concatenated
+from ndfold.stages.halos import Read, group_reads
+from ndfold.stages.inline import Computed, Viewed
+from ndfold.stages.map_reduce.stage import Output
+from ndfold.stages.regroup import Regrouped
+from ndfold.stages.stage import Intermediate
+from ndfold.storage.memory import InMemory
+from ndfold.storage.protocol import Stored, byte_strides
+
+
+class Fused(NamedTuple):
+    """A map-reduce stage, but for how it is split into tasks."""
+
+    names: list[str]  # of its reductions
+    program: BlockProgram
+    sources: list[Stored]
+    direct: list[Output]
+    finished: list[Output]
+
+
+def fuse(jobs: Sequence[Job], inline: Mapping[Expr, Job]) -> list[Fused]:
+    """In an order in which they can run. `inline` has the jobs that their readers run."""
+    earlier = (result.key for job in jobs for result in job.results if isinstance(result.key, Expr))
+    intermediates = {
+        x: Intermediate(x.shape, x.dtype, byte_strides(x.shape, x.dtype), is_step=x.op is Op.MATERIALIZE)
+        for x in earlier
+    }
+
+    def outputs(results: Sequence[Result]) -> list[Output]:
+        return [
+            Output(key if isinstance(key, int) else intermediates[key], x.shape, x.dtype, index_map)
+            for key, x, index_map in results
+        ]
+
+    fused = []
+    for siblings in _sharing_inputs(jobs):
+        # One stage has one merge tree. A job that merges nothing can ride along with any.
+        by_tree: dict[Axes, list[Job]] = defaultdict(list)
+        first = next((job.merged for job in siblings if job.merged), frozenset[int]())
+        for job in siblings:
+            by_tree[job.merged or first].append(job)
+        for merged, group in by_tree.items():
+            sources = _Sources(inline, intermediates)
+            program, direct, finished = _program(group, merged, sources)
+            names = list(dict.fromkeys(name for job in group for name in job.names))
+            fused.append(Fused(names, program, sources.arrays, outputs(direct), outputs(finished)))
+    return fused
+
+
+def _sharing_inputs(jobs: Sequence[Job]) -> list[list[Job]]:
+    """Jobs of one level and one grid, grouped where common inputs connect them."""
+    connections, groups = UnionFind(), defaultdict(list)
+    for job in jobs:
+        for source in job.inputs or [None]:
+            connections.link(job, (job.level, job.shape, job.block, job.phase, source))
+    for job in sorted(jobs, key=lambda job: job.level):
+        groups[connections.root(job)].append(job)
+    return list(groups.values())
+
+
+class _Field(NamedTuple):
+    """A field of a state. Reductions share it unless `owner` sets theirs apart."""
+
+    value: Expr
+    axes: Axes
+    owner: Job | None
+
+
+def _program(
+    jobs: list[Job], merged: Axes, sources: _Sources
+) -> tuple[BlockProgram, list[Result], list[Result]]:
+    """One program for all the jobs; the results that each block gives; and those that merged states give."""
+    numbers: dict[_Field, int] = {}
+    merges: dict[_Field, Expr] = {}
+    direct: list[tuple[Result, Expr]] = []
+    finished: list[tuple[Result, Expr]] = []
+
+    def incoming(side: int, fields: list[_Field]) -> list[Expr]:
+        return [
+            node(Op.STATE, (), f.value.dtype, StateField(side, numbers.setdefault(f, len(numbers)), f.axes))
+            for f in fields
+        ]
+
+    for job in jobs:
+        if job.reduction is None:
+            direct += [(result, job.values[0]) for result in job.results]
+            continue
+        for owner in (None, job):  # equal fields are shared if they also merge in the same way
+            known = len(numbers)
+            fields = [_Field(x, axes, owner) for x, axes in zip(job.values, job.fields, strict=True)]
+            rules = job.reduction.merged(incoming(0, fields), incoming(1, fields))
+            if all(merges.get(f, rule) is rule for f, rule in zip(fields, rules, strict=True)):
+                break
+            while len(numbers) > known:
+                numbers.popitem()
+        merges.update(zip(fields, rules, strict=True))
+        value = job.reduction.finished(incoming(0, fields))
+        finished += [(result, value) for result in job.results]
+
+    def outputs(made: list[tuple[Result, Expr]]) -> list[Expr]:
+        return [
+            node(Op.OUTPUT, (x,), x.dtype, Slot(i, axes_of(r.index_map))) for i, (r, x) in enumerate(made)
+        ]
+
+    def kept(values: dict[_Field, Expr]) -> list[Expr]:
+        return [node(Op.KEEP, (x,), x.dtype, Slot(numbers[f], f.axes)) for f, x in values.items()]
+
+    first = jobs[0]
+    each_block, reads = sources.read_by(flatten(kept({f: f.value for f in numbers}) + outputs(direct)))
+    schedules = (
+        schedule(each, first.block, first.backend)
+        for each in (each_block, flatten(kept(merges)), flatten(outputs(finished)))
+    )
+    program = BlockProgram(
+        first.backend.name,
+        first.shape,
+        first.block,
+        first.phase,
+        merged,
+        reads,
+        group_reads(reads, sources.arrays, first.block, grid_of(first.shape, first.block, first.phase)),
+        StateLayout.of([(f.value.dtype, f.axes) for f in numbers], first.block),
+        next(schedules),
+        next(schedules),
+        next(schedules),
+        uuid.uuid4().hex,
+        first.spread,
+    )
+    return program, [result for result, _ in direct], [result for result, _ in finished]
+
+
+class _Sources:
+    """Numbers the arrays that one stage reads, so that its programs serve any data of their form."""
+
+    def __init__(self, inline: Mapping[Expr, Job], intermediates: Mapping[Expr, Intermediate]) -> None:
+        self.arrays: list[Stored] = []
+        self._inline, self._intermediates = inline, intermediates
+        self._numbers: dict[Stored | Expr | Job, int] = {}
+        self._layouts = Layouts()
+
+    def read_by(self, formula: Program) -> tuple[Program, tuple[Read, ...]]:
+        """The program, with a numbered read in the place of each load; and those reads."""
+        reads: list[Read] = []
+
+        def numbered(instruction: Instruction) -> Instruction:
+            if instruction.op is not Op.LOAD:
+                return instruction
+            array, index_map = instruction.attr
+            reads.append(Read(self._number(array), index_map))
+            return Instruction(Op.READ, (), instruction.dtype, Slot(len(reads) - 1, axes_of(index_map)))
+
+        return Program(tuple(map(numbered, formula.instructions)), formula.results), tuple(reads)
+
+    def _number(self, array: Stored | Expr | Job) -> int:
+        array = array.attr if isinstance(array, Expr) and array.op is Op.SOURCE else array
+        if array not in self._numbers:
+            self.arrays.append(array if isinstance(array, Stored) else self._source_for(array))
+            self._numbers[array] = len(self.arrays) - 1
+        return self._numbers[array]
+
+    def _source_for(self, made: Expr | Job) -> Stored:
+        x = made.results[0].expr if isinstance(made, Job) else made
+        form = x.shape, x.dtype, self._layouts.of(x).strides
+        if isinstance(made, Job):
+            program = _program([made], frozenset(), self)[0]
+            return Computed(*form, tuple(read.source for read in program.reads), program, made.index_map)
+        if x.op in EARLIER:
+            return self._intermediates[x]
+        parts = tuple(self._number(self._inline.get(arg, arg)) for arg in x.args)
+        if x.op is Op.VIEW:
+            return Viewed(*form, parts, x.attr)
+        if x.op is Op.CONCAT:
+            edges = tuple(itertools.accumulate((arg.shape[x.attr] for arg in x.args), initial=0))
+            cuts = tuple(edges if axis == x.attr else (0, n) for axis, n in enumerate(x.shape))
+            return Concatenated(*form, parts, x.attr, cuts)
+        start, old, new, listed = x.attr
+        parts += (self._number(InMemory(listed.values)),) if listed else ()
+        layout, group = self._layouts.of(x.args[0]), range(start, start + len(old))
+        fastest = min(filter(None, (layout.strides[k] for k in group)), default=0)
+        faster = tuple(k for k, stride in enumerate(layout.strides) if stride < fastest and k not in group)
+        chunk = chunk_span(old, layout.storage_chunks[start : group.stop])
+        return Regrouped(*form, parts, slice(start, start + len(new)), old, chunk, faster)

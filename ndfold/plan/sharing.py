@@ -1,0 +1,271 @@
+"""Finding sources that stages would read or decode several times over, and reading those once.
+
+Every stage keeps its grid and its merge tree, so sharing changes no bit.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from operator import itemgetter, mul
+from typing import NamedTuple
+
+from ndfold.ir.indexing import Box, Shape, axes_of, dense_strides, slowest_first, volume
+from ndfold.plan.fitting import depths
+from ndfold.plan.union_find import UnionFind
+from ndfold.stages.halos import hull
+from ndfold.stages.map_reduce.memory import waiting_bytes
+from ndfold.stages.map_reduce.stage import MapReduce
+from ndfold.stages.regroup import COPY_COST, READ_COST, Regrouped
+from ndfold.stages.shared_read import Piece, SharedRead
+from ndfold.stages.stage import Intermediate, Residence, Stage
+from ndfold.storage.pieces import Cuts, cells, cuts_within, tile_shape
+from ndfold.storage.protocol import Stored
+from ndfold.storage.read_costs import ReadCounter
+
+SMALLEST_SOURCE = 2**20  # in bytes; to read less again takes no longer than another task does
+LEAST_SAVING = 0.15  # of all that the stages read
+PIECE_BYTES = 2**23
+PIECES_PER_TASK = 4
+USUAL_PIECES, MOST_PIECES = 2**14, 2**17  # past the first, pieces grow; past the second, nothing is shared
+LARGEST_WINDOW = 2**30  # in bytes; to fill more memory than this is slower than to read again
+SPILLING_PAYS = 3  # how many times over a source must be decoded or fetched, for a copy on disk to be quicker
+
+
+class _Repeat(NamedTuple):
+    """The gapless box of a source that holds all that is read, and how many times over that is."""
+
+    box: Box
+    times: float
+
+
+class _User(NamedTuple):
+    """A task, and the pieces that it needs."""
+
+    stage: MapReduce
+    index: Shape  # type: ignore[assignment]
+    pieces: list[Piece]
+
+
+def with_shared_reads(stages: Sequence[Stage], spare: int, threads: int) -> Sequence[Stage]:
+    """The stages, with shared reads wherever they pay and fit in `spare` bytes. `threads` run at once."""
+    candidates = [
+        stage for stage in stages if isinstance(stage, MapReduce) and any(map(_is_file, stage.inputs))
+    ]
+    if not candidates:
+        return stages
+    depth, by_depth = depths(stages), defaultdict(list)
+    for stage in candidates:
+        by_depth[depth[stage]].append(stage)
+    shared: dict[Stage, Stage] = {}
+    reads: dict[int, SharedRead] = {}
+    for level, siblings in by_depth.items():  # stages of one depth do not wait for one another
+        if found := _shared_read(siblings, min(spare // 2, LARGEST_WINDOW), threads):
+            reads[level], changed = found
+            shared |= changed
+            spare -= reads[level].window
+    if not reads:
+        return stages
+    depth |= {read: level for level, read in reads.items()}
+    return [shared.get(stage, stage) for stage in sorted([*reads.values(), *stages], key=depth.__getitem__)]
+
+
+def _is_file(source: Stored) -> bool:
+    is_ours = isinstance(source, Intermediate)
+    return not (source.in_memory or source.sparse or is_ours) and source.nbytes >= SMALLEST_SOURCE
+
+
+def _shared_read(
+    stages: Sequence[MapReduce], budget: int, threads: int
+) -> tuple[SharedRead, dict[Stage, Stage]] | None:
+    """One stage for all the sources, so that its users can be put in one order and never block each other."""
+    copies: dict[Stored, Intermediate] = {}
+    narrowed: dict[MapReduce, MapReduce] = {}
+    kept: list[_User] = []
+    spilled: list[_User] = []
+    for repeats, readers in _connected(_repeated(stages), stages):
+        cuts = {source: _cuts(source, each.box, budget) for source, each in repeats.items()}
+        if sum(math.prod(len(edges) - 1 for edges in each) for each in cuts.values()) > MOST_PIECES:
+            continue
+        narrow = {stage: _narrowed(stage, cuts) for stage in readers}
+        users = _users(narrow.values(), cuts)
+        orders = (_in_order(users, cuts, backwards) for backwards in (False, True))
+        if fitting := next((each for each in orders if _schedule(each, budget, threads)[1] <= budget), None):
+            kept += fitting
+        elif all(_is_slow(source) and each.times >= SPILLING_PAYS for source, each in repeats.items()):
+            spilled += users
+        else:
+            continue
+        narrowed |= narrow
+        residence = Residence.PARTITIONED if fitting else Residence.SPILLED
+        copies |= {
+            s: Intermediate(s.shape, s.dtype, s.strides, residence, cuts[s], is_pinned=True) for s in cuts
+        }
+    if not copies:
+        return None
+    final = {stage: _reading_copies(stage, copies) for stage in narrowed.values()}
+    pieces, window = _schedule(kept, budget, threads)
+    pieces += dict.fromkeys(piece for user in spilled for piece in user.pieces)
+    read = SharedRead(copies, pieces, [(final[user.stage], user.index) for user in kept], window)
+    return read, {stage: final[narrow] for stage, narrow in narrowed.items()}
+
+
+def _reading_copies(stage: MapReduce, copies: Mapping[Stored, Intermediate]) -> MapReduce:
+    def changed(source: Stored) -> Stored:
+        if isinstance(source, Regrouped) and (copy := copies.get(stage.sources[source.parts[0]])):
+            return replace(source, chunk=1, read_cost=COPY_COST if copy.in_memory else READ_COST)
+        return copies.get(source, source)
+
+    return replace(stage, sources=[*map(changed, stage.sources)])
+
+
+def _is_slow(source: Stored) -> bool:
+    """Whether it is decoded or fetched, and not just copied from a local file."""
+    return not source.max_gap or not source.files
+
+
+def _repeated(stages: Sequence[MapReduce]) -> dict[Stored, _Repeat]:
+    """The sources that it would save much to read once."""
+    readers: dict[Stored, list[MapReduce]] = defaultdict(list)
+    for stage in stages:
+        for source in filter(_is_file, stage.inputs):
+            readers[source].append(stage)
+    readers = {s: each for s, each in readers.items() if len(each) > 1 or _may_read_again(each[0], s)}
+    costs, boxes = Counter[Stored](), defaultdict(list)
+    for stage in dict.fromkeys(stage for each in readers.values() for stage in each):
+        costs.update({stage.sources[number]: cost for number, cost in stage.reading.cost.items()})
+        for source, box in stage.needs():
+            boxes[source].append(box)
+    found = {}
+    for source, each in readers.items():
+        if boxes[source]:
+            box = tuple(range(span.start, span.stop) for span in hull(boxes[source]))
+            once = ReadCounter(source).add(box).cost
+            if costs[source] - once > LEAST_SAVING * sum(_cost_of_files(stage) for stage in each):
+                found[source] = _Repeat(box, costs[source] / once)
+    return found
+
+
+def _cost_of_files(stage: MapReduce) -> int:
+    return sum(cost for number, cost in stage.reading.cost.items() if not stage.sources[number].in_memory)
+
+
+def _may_read_again(stage: MapReduce, source: Stored) -> bool:
+    """False in the common case, which is quick to see: one read, of other values for each block."""
+    program, number = stage.program, stage.sources.index(source)
+    maps = [read.index_map for read in program.reads if read.source == number]
+    if len(maps) != 1 or source.storage_chunks or len(stage.sources) > len(stage.inputs):
+        return math.prod(program.grid) > 1 or len(maps) != 1
+    return volume(program.grid, axes_of(maps[0])) < math.prod(program.grid)
+
+
+def _connected(
+    repeats: Mapping[Stored, _Repeat], stages: Sequence[MapReduce]
+) -> Iterable[tuple[dict[Stored, _Repeat], list[MapReduce]]]:
+    """The sources with their readers, in groups that have none in common."""
+    links = UnionFind()
+    readers = [stage for stage in stages if any(source in repeats for source in stage.inputs)]
+    for stage in readers:
+        for source in stage.inputs:
+            links.link(stage, source if source in repeats else stage)
+    groups: dict[object, tuple[dict[Stored, _Repeat], list[MapReduce]]] = defaultdict(lambda: ({}, []))
+    for source, each in repeats.items():
+        groups[links.root(source)][0][source] = each
+    for stage in readers:
+        groups[links.root(stage)][1].append(stage)
+    return groups.values()
+
+
+def _cuts(source: Stored, box: Box, budget: int) -> Cuts:
+    """Pieces of whole stored chunks, which cover a gapless box."""
+    lengths, itemsize = tuple(map(len, box)), source.dtype.itemsize
+    nbytes = min(max(PIECE_BYTES, math.prod(lengths) * itemsize // USUAL_PIECES), budget // 16)
+    chunks = source.storage_chunks or (1,) * len(box)
+    spanned = tuple(-(-span.stop // n) * n - span.start // n * n for span, n in zip(box, chunks, strict=True))
+    tile = tile_shape(spanned, chunks, slowest_first(source.strides), nbytes // itemsize)
+    tile = tuple(span.stop if n == whole else n for span, n, whole in zip(box, tile, spanned, strict=True))
+    return tuple(
+        tuple(span.start + edge for edge in edges)
+        for span, edges in zip(box, cuts_within(box, tile), strict=True)
+    )
+
+
+def _narrowed(stage: MapReduce, cuts: Mapping[Stored, Cuts]) -> MapReduce:
+    """The stage in tasks that each need only a few pieces, as far as its blocks allow."""
+
+    def spanned(each: MapReduce) -> int:
+        starts = [(n - blocks) // 2 for n, blocks in zip(each.program.grid, each.split.blocks, strict=True)]
+        middle = tuple(range(start, start + n) for start, n in zip(starts, each.split.blocks, strict=True))
+        boxes = ((source, box) for source, box in each.needs(middle) if source in cuts)
+        return len({(source, index) for source, box in boxes for index, _ in cells(cuts[source], box)})
+
+    pieces = spanned(stage)
+    while pieces > PIECES_PER_TASK * len(cuts):
+        split = stage.split
+        splits = filter(None, [split.halved(split.merged), *(split.halved([axis]) for axis in split.kept)])
+        options = [replace(stage, split=each) for each in splits if each.tasks <= MOST_PIECES]
+        fewest, best = min(
+            ((spanned(each), each) for each in options), key=itemgetter(0), default=(pieces, stage)
+        )
+        if fewest >= pieces:
+            break
+        pieces, stage = fewest, best
+    return stage
+
+
+def _users(stages: Iterable[MapReduce], cuts: Mapping[Stored, Cuts]) -> list[_User]:
+    def pieces(stage: MapReduce, task: Box) -> list[Piece]:
+        needed: dict[Stored, dict[Shape, Box]] = defaultdict(dict)
+        for source, box in stage.needs(task):
+            if source in cuts:
+                needed[source].update(cells(cuts[source], box))
+        return [Piece(source, *cell) for source, found in needed.items() for cell in found.items()]
+
+    return [
+        _User(stage, index, pieces(stage, task)) for stage in stages for index, task in stage.task_boxes()
+    ]
+
+
+def _in_order(users: Sequence[_User], cuts: Mapping[Stored, Cuts], backwards: bool) -> list[_User]:
+    """By how far into its sources each one reaches, if those are walked slowest axis first, or last."""
+    counts = {source: tuple(len(edges) - 1 for edges in each) for source, each in cuts.items()}
+    strides = {
+        source: dense_strides(shape, slowest_first(source.strides)[:: -1 if backwards else 1])
+        for source, shape in counts.items()
+    }
+
+    def reach(piece: Piece) -> float:
+        return sum(map(mul, piece.index, strides[piece.source])) / math.prod(counts[piece.source])
+
+    return sorted(users, key=lambda user: max(map(reach, user.pieces), default=0))
+
+
+def _schedule(users: Sequence[_User], budget: int, threads: int) -> tuple[list[Piece], int]:
+    """When to read each piece, so that the threads have work; and the most bytes that then wait."""
+    first: dict[Piece, int] = {}
+    last: dict[Piece, int] = {}
+    for number, user in enumerate(users):
+        for piece in user.pieces:
+            first.setdefault(piece, number)
+            last[piece] = number
+
+    def totals(user_of: Mapping[Piece, int]) -> list[int]:
+        """For each count of users, the bytes of the pieces that belong to so many."""
+        each = [0] * len(users)
+        for piece, number in user_of.items():
+            each[number] += piece.nbytes
+        return list(itertools.accumulate(each, initial=0))
+
+    read, dropped = totals(first), totals(last)
+    largest = max((piece.nbytes for piece in first), default=0)
+    ahead = max(min(2 * threads * PIECES_PER_TASK * largest, budget // 2), 1)
+    after = [max(bisect_right(read, read[number + 1] - ahead) - 1, 0) for number in range(len(users))]
+    window = max((read[number + 1] - dropped[count] for number, count in enumerate(after)), default=0)
+    for stage in dict.fromkeys(user.stage for user in users):  # all its merge trees may now grow together
+        trees = volume(stage.split.counts, stage.split.kept)
+        window += waiting_bytes(stage.split, 0, trees)
+    return [piece._replace(after=after[number]) for piece, number in first.items()], window

@@ -1,0 +1,69 @@
+"""Choosing how many tasks a map-reduce stage starts with. The memory fitter may make more."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ndfold.backends.discovery import named
+from ndfold.backends.fused_loop import FusedLoop, cost
+from ndfold.ir.indexing import volume
+from ndfold.settings import Settings
+from ndfold.stages.blocks import BlockProgram
+from ndfold.stages.map_reduce.reading import tile_bytes
+from ndfold.stages.map_reduce.splitter import MAX_TASKS, TASKS_PER_THREAD, USUAL_TASKS, Split
+from ndfold.stages.stage import Intermediate
+from ndfold.storage.memory import InMemory
+from ndfold.storage.pieces import DaskSource
+from ndfold.storage.protocol import Stored
+
+# A task costs Dask 1 to 2 ms, and covers at least this many elements where there are so many.
+SMALLEST_TASK = 2**22
+# Tasks stay under a second or so, for progress and retries, until there would be too many.
+LARGEST_TASK = 2**27
+PLAIN_TASK = 2**28  # in bytes: some 10 ms of plain work. Sharing that out more finely only costs
+DASK_TASK_BYTES = 2**23  # smaller chunks of a dask array go several to a task
+_OPS_PER_BYTE = 8  # that a core does while it reads
+
+
+def first_split(
+    program: BlockProgram, sources: Sequence[Stored], settings: Settings, threads: int, writes: bool
+) -> Split:
+    """`threads` are those of all workers. `writes` says whether blocks go to a file."""
+    if math.prod(program.grid) == 1:
+        return Split(program, (0,) * len(program.shape))
+    elements = settings.element_threshold or _default_threshold(program, sources, threads, writes)
+    split = Split.by_thresholds(program, elements, settings.tad_threshold)
+    if split.tasks > MAX_TASKS:
+        raise ValueError(f"element_threshold={elements} makes over {MAX_TASKS:,} tasks. Raise it.")
+    for source in sources:
+        if isinstance(source, DaskSource) and source.storage_chunks:
+            # Dask hands a task all of its chunks at once, so each covers about one.
+            most = max(math.prod(source.storage_chunks), DASK_TASK_BYTES // source.dtype.itemsize)
+            most *= max(math.prod(program.shape) // math.prod(source.shape), 1)  # it is broadcast
+            while math.prod(split.extent) > most and (finer := split.finer()):
+                split = finer
+    return split
+
+
+def _default_threshold(program: BlockProgram, sources: Sequence[Stored], threads: int, writes: bool) -> int:
+    """A device is so much faster, and its blocks so much larger, that its tasks scale with them."""
+    size, each, scale = math.prod(program.shape) // program.spread, TASKS_PER_THREAD, 1
+    if named(program.backend).memory_space.on_device:
+        scale = max(math.prod(program.block) // program.spread // 2**20, 1)
+    elif not writes and (effort := _plain_effort(program, sources)) is not None:
+        each = min(max(effort // (PLAIN_TASK * threads), 1), each)
+    shared_out = -(-size // (each * threads))
+    return max(min(max(shared_out, SMALLEST_TASK * scale), LARGEST_TASK * scale), 2 * size // USUAL_TASKS)
+
+
+def _plain_effort(program: BlockProgram, sources: Sequence[Stored]) -> int | None:
+    """A stage's time as that of reading so many bytes, if it only runs kernels on local, raw data."""
+    raw = (isinstance(s, Intermediate | InMemory) or (s.files and not s.storage_chunks) for s in sources)
+    if not program.native or not all(raw):
+        return None
+    loops = (step for step in program.each_block.steps if isinstance(step, FusedLoop))
+    arithmetic = sum(volume(program.shape, loop.axes) * cost(loop.body) for loop in loops)
+    tiles = tile_bytes(program, sources).items()
+    read = sum(nbytes for number, nbytes in tiles if not isinstance(sources[number], Intermediate))
+    return max(read, arithmetic // _OPS_PER_BYTE)

@@ -1,0 +1,69 @@
+"""A grid of blocks, and the programs that run on each."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+
+from ndfold.backends.discovery import named
+from ndfold.backends.fused_loop import FusedLoop
+from ndfold.backends.interpreter import StateLayout
+from ndfold.backends.schedule import Schedule
+from ndfold.ir.indexing import Axes, Box, Shape
+from ndfold.stages.halos import Read, ReadGroup
+
+
+@dataclass(frozen=True, eq=False)
+class BlockProgram:
+    """All that a worker needs in order to compute any block. It serves any sources of one layout."""
+
+    backend: str
+    shape: Shape
+    block: Shape
+    phase: Shape  # how much the first block along each axis falls short
+    merged: Axes  # the reduced axes that blocks cut
+    reads: tuple[Read, ...]
+    groups: tuple[ReadGroup, ...]  # of the reads that share one read of their source
+    states: StateLayout
+    each_block: Schedule
+    merge: Schedule
+    finish: Schedule
+    token: str  # the same wherever this program goes, and quicker to compare
+    spread: int = 1  # how many positions, along axes of ranks and bins, stand for one element of data
+
+    @cached_property
+    def grid(self) -> Shape:
+        """How many blocks there are along each axis. An empty axis has one."""
+        return grid_of(self.shape, self.block, self.phase)
+
+    @cached_property
+    def native(self) -> bool:
+        """Whether folding and merging leave nothing to NumPy."""
+        return self.each_block.native and self.merge.native
+
+    @property
+    def schedules(self) -> tuple[Schedule, ...]:
+        return self.each_block, self.merge, self.finish
+
+    def edge(self, axis: int, blocks: int) -> int:
+        """Where so many blocks end along an axis."""
+        return min(max(blocks * self.block[axis] - self.phase[axis], 0), self.shape[axis])
+
+    def blocks_of(self, axis: int, span: range) -> list[range]:
+        """A gapless span of positions, cut where blocks end."""
+        first, last = ((end + self.phase[axis]) // self.block[axis] for end in (span[0], span[-1]))
+        edges = [span.start, *(self.edge(axis, n + 1) for n in range(first, last)), span.stop]
+        return [range(a, b) for a, b in itertools.pairwise(edges)]
+
+    def elements(self, span: Box) -> Box:
+        """The positions that a box of blocks covers."""
+        return tuple([range(self.edge(a, r.start), self.edge(a, r.stop)) for a, r in enumerate(span)])
+
+    def kernels(self) -> list[str]:
+        loops = (step for each in self.schedules for step in each.steps if isinstance(step, FusedLoop))
+        return [text for loop in loops for text in named(self.backend).sources(loop, self.block)]
+
+
+def grid_of(shape: Shape, block: Shape, phase: Shape) -> Shape:
+    return tuple(max(-(-(n + p) // length), 1) for n, length, p in zip(shape, block, phase, strict=True))

@@ -1,0 +1,105 @@
+"""An expression beneath a reshape or a join, as a virtual source. Its reader computes it box by box."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ndfold.backends.discovery import named
+from ndfold.backends.interpreter import Buffer, Interpreter
+from ndfold.backends.memory_space import HOST
+from ndfold.ir.indexing import Box, IndexMap, axes_of, footprint, locate, volume
+from ndfold.ir.ops import Op
+from ndfold.runtime.tiles import TileAccess
+from ndfold.stages.blocks import BlockProgram
+from ndfold.stages.halos import BlockReads, tile_readers
+from ndfold.stages.sources import Boxes, Handles, VirtualSource
+from ndfold.storage.pieces import Pieces
+from ndfold.storage.protocol import Handle, Stored, Values
+
+
+@dataclass(eq=False)
+class Viewed(VirtualSource):
+    """A view of a source, which needs no program."""
+
+    index_map: IndexMap
+
+    def needs(self, box: Box, sources: Sequence[Stored]) -> Boxes:
+        yield self.parts[0], footprint(self.index_map, box)
+
+    def fill(self, box: Box, out: Values, handles: Handles) -> None:
+        access = TileAccess(handles.opener(self.parts[0]), self.index_map, self.shape, HOST)
+        if (tile := access.read(box, out)) is not out:
+            out[...] = tile
+
+
+@dataclass(eq=False)
+class Computed(VirtualSource):
+    """The one output of `program`, whose reads are of `parts`. `index_map` leads from its domain here."""
+
+    program: BlockProgram
+    index_map: IndexMap
+
+    def handle_bytes(self, box_bytes: int) -> int:
+        return self.program.each_block.allocated_bytes + sum(group.nbytes for group in self.program.groups)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.program.each_block.scratch_bytes + self.program.each_block.spare_bytes
+
+    def largest_reads(self, elements: int) -> list[tuple[int, int]]:
+        program = self.program
+        tiles = [(read.source, volume(program.block, axes_of(read.index_map))) for read in program.reads]
+        return tiles + [(group.source, group.largest_read) for group in program.groups]
+
+    def kernels(self) -> list[str]:
+        return self.program.kernels()
+
+    def needs(self, box: Box, sources: Sequence[Stored]) -> Boxes:
+        domain = self._domain(box)
+        return ((n, footprint(index_map, domain, windowed=True)) for n, index_map in self.program.reads)
+
+    def reads(self, box: Box, sources: Sequence[Stored]) -> Boxes:
+        reads = BlockReads(self.program.reads, self.program.groups)
+        return (each for block in self._blocks(box) for each in reads.boxes(block))
+
+    def fill(self, box: Box, out: Values, handles: Handles) -> None:
+        program = self.program
+        _, readers = tile_readers(program.reads, program.groups, program.shape, handles, HOST)
+        result = TileAccess(Handle, self.index_map, program.shape, HOST)
+        with HOST.workspace.scope():
+            memory = HOST.workspace.take((program.each_block.scratch_bytes,))
+            scratch = Buffer(memory, HOST.address(memory))
+            interpreter = Interpreter(program.each_block, named(program.backend), program.states, scratch)
+            for block in self._blocks(box):
+                tile = result.as_stored(*interpreter.run(block, (), [None], readers))
+                Pieces([(footprint(self.index_map, block), tile)]).read(box, out)
+
+    def _blocks(self, box: Box) -> Iterator[Box]:
+        """The parts of the program's blocks that give some of `box`."""
+        spans = map(self.program.blocks_of, itertools.count(), self._domain(box))
+        return (b for b in itertools.product(*spans) if all(map(locate, box, footprint(self.index_map, b))))
+
+    def _domain(self, box: Box) -> Box:
+        """The least gapless box of the domain that can give `box`."""
+        wanted = {seen.axis: span for seen, span in zip(self.index_map, box, strict=True)}
+        return tuple(
+            range(n)
+            if axis in self._folded or axis not in wanted
+            else range(wanted[axis][0], wanted[axis][-1] + 1)
+            for axis, n in enumerate(self.program.shape)
+        )
+
+    @cached_property
+    def _folded(self) -> set[int]:
+        found = set[int]()
+        for op, _, _, attr in self.program.each_block.program.instructions:
+            if op is Op.SIZE:
+                found |= attr
+            elif op is Op.FOLD:
+                found |= attr.axes
+            elif op is Op.LIBRARY:
+                found |= attr.folded | attr.across
+        return found

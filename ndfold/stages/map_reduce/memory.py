@@ -1,0 +1,124 @@
+"""What the tasks of a map-reduce stage hold at their peak."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import TypeGuard
+
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import IndexMap, Shape, axes_of, footprint, volume
+from ndfold.stages.blocks import BlockProgram
+from ndfold.stages.halos import Read
+from ndfold.stages.map_reduce.splitter import Split
+from ndfold.stages.sources import MAX_OPEN, VirtualSource, stored_boxes
+from ndfold.stages.stage import Intermediate, Residence
+from ndfold.storage.memory import InMemory
+from ndfold.storage.pieces import Persisted, cells, largest_cell
+from ndfold.storage.protocol import Stored
+
+
+def state_buffers(program: BlockProgram, blocks: Shape) -> int:
+    """One for each level of a task's merge tree, one being folded and one being merged into."""
+    return sum((blocks[axis] - 1).bit_length() for axis in program.merged) + 2
+
+
+def workspace_bytes(program: BlockProgram, blocks: Shape) -> int:
+    """For a task that has so many blocks along each axis."""
+    scratch = sum(s.scratch_bytes for s in program.schedules) + max(s.spare_bytes for s in program.schedules)
+    return scratch + state_buffers(program, blocks) * program.states.nbytes
+
+
+def virtual_bytes(sources: Sequence[Stored]) -> int:
+    """What virtual sources take from the workspace. Only those that are nested add up."""
+
+    @cache
+    def nested(number: int) -> int:
+        source = sources[number]
+        return (
+            source.workspace_bytes + max(map(nested, source.parts), default=0)
+            if isinstance(source, VirtualSource)
+            else 0
+        )
+
+    is_any = any(isinstance(source, VirtualSource) for source in sources)
+    return max(map(nested, range(len(sources)))) if is_any else 0
+
+
+def waiting_bytes(split: Split, threads: int, trees: int = 1) -> int:
+    """The states that wait to be merged, if so many merge `trees` are under way at once.
+
+    Dask finishes subtrees first, which leaves some states waiting at each level.
+    """
+    fan_in = 2**split.merge_levels
+    levels = math.ceil(math.log(volume(split.counts, split.program.merged), fan_in))
+    return min(split.tasks, (fan_in - 1) * levels * trees + fan_in * threads) * split.state_bytes
+
+
+def handle_bytes(program: BlockProgram, sources: Sequence[Stored]) -> int:
+    """What the open sources allocate. Virtual ones keep nothing between reads, so only nested ones add up."""
+    handles: dict[int, int] = {}
+    passing: dict[tuple[int, int], int] = {}
+
+    def while_reading(number: int, elements: int) -> int:
+        source = sources[number]
+        if (number, elements) not in passing:
+            own = source.handle_bytes(elements * source.dtype.itemsize)
+            if isinstance(source, VirtualSource):
+                own += max((while_reading(*each) for each in source.largest_reads(elements)), default=0)
+            else:
+                handles[number], own = max(own, handles.get(number, 0)), 0
+            passing[number, elements] = own
+        return passing[number, elements]
+
+    reads = [(number, volume(program.block, axes_of(index_map))) for number, index_map in program.reads]
+    reads += [(group.source, group.largest_read) for group in program.groups]
+    virtual = max([while_reading(*each) for each in reads], default=0)
+    return virtual + sum(sorted(handles.values())[-MAX_OPEN:]) + sum(group.nbytes for group in program.groups)
+
+
+def box_bytes(lengths: Shape, index_map: IndexMap, dtype: DType) -> int:
+    """Of the part of an array that a box of the domain with these lengths sees."""
+    return volume(lengths, axes_of(index_map)) * dtype.itemsize
+
+
+def _comes_in_pieces(source: Stored) -> TypeGuard[Intermediate | InMemory | Persisted]:
+    if isinstance(source, Intermediate):
+        return source.residence is not Residence.WHOLE
+    return isinstance(source, InMemory | Persisted)
+
+
+def fetched_bytes(split: Split, sources: Sequence[Stored], read: Read) -> int:
+    """The pieces that one task is sent for a read, which may overhang it at both ends."""
+    source = sources[read.source]
+    if isinstance(source, VirtualSource):
+        return _fetched_through(split, sources, read)
+    if not _comes_in_pieces(source):
+        return 0
+    size = source.dtype.itemsize
+    for seen, edges, longest in zip(read.index_map, source.cuts, largest_cell(source.cuts), strict=True):
+        taken = 1 if seen.axis is None else min(split.extent[seen.axis], len(seen.source))
+        spanned = -(-(taken - 1) * abs(seen.source.step) // max(longest, 1)) + 1
+        size *= min(min(spanned, taken) * longest, edges[-1] - edges[0])
+    return size
+
+
+def _fetched_through(split: Split, sources: Sequence[Stored], read: Read) -> int:
+    """The same for a virtual source, going by the first, the middle and the last task."""
+    if not any(map(_comes_in_pieces, sources)):
+        return 0
+    most = 0
+    for halves in range(3):
+        starts = ((n - m) * halves // 2 for n, m in zip(split.program.shape, split.extent, strict=True))
+        box = tuple(range(start, start + m) for start, m in zip(starts, split.extent, strict=True))
+        pieces = {
+            (number, index): math.prod(map(len, place)) * sources[number].dtype.itemsize
+            for number, part in stored_boxes(
+                sources, read.source, footprint(read.index_map, box, windowed=True)
+            )
+            if _comes_in_pieces(source := sources[number])
+            for index, place in cells(source.cuts, part)
+        }
+        most = max(most, sum(pieces.values()))
+    return most

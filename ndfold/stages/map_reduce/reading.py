@@ -1,0 +1,143 @@
+"""How much a map-reduce stage reads, found by following its blocks through the sources' layouts."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import random
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndfold.ir.indexing import Box, IndexMap, axes_of, footprint, volume
+from ndfold.stages.blocks import BlockProgram
+from ndfold.stages.halos import BlockReads
+from ndfold.stages.map_reduce.splitter import Split
+from ndfold.stages.sources import VirtualSource
+from ndfold.stages.stage import Intermediate
+from ndfold.storage.pieces import cells, overlap
+from ndfold.storage.protocol import Stored
+from ndfold.storage.read_costs import ReadCounter
+
+# The most blocks that are followed, and in how many runs if they are a sample. A cache of chunks may serve
+# blocks that lie far apart, so it takes longer runs to see what it saves.
+SAMPLE = 512, 64
+SAMPLE_WITH_CACHE = 8192, 8
+
+
+class Reading(NamedTuple):
+    """By the number of each stored source: the bytes that are read, and their `ReadCounter.cost`."""
+
+    nbytes: Counter[int]
+    cost: Counter[int]
+
+
+def tile_bytes(program: BlockProgram, sources: Sequence[Stored]) -> Counter[int]:
+    """The size of all the tiles of each source. A broadcast one has a tile for each block that sees it."""
+    total, grid = Counter[int](), program.grid
+    for number, index_map in program.reads:
+        repeats = volume(grid, set(range(len(grid))) - axes_of(index_map))
+        elements = math.prod([len(seen.source) for seen in index_map])
+        total[number] += elements * sources[number].dtype.itemsize * repeats
+    return total
+
+
+def stage_reading(split: Split, sources: Sequence[Stored]) -> Reading:
+    program = split.program
+    if not program.groups and all(_reads_only_tiles(program, sources[n], seen) for n, seen in program.reads):
+        return Reading(*[tile_bytes(program, sources)] * 2)
+    most, runs = SAMPLE_WITH_CACHE if any(source.cached_chunks for source in sources) else SAMPLE
+    blocks, order = math.prod(program.grid), _walking_order(program)
+    if blocks <= most:
+        return _total([_task_reading(program, sources, span) for _, span in cells(split.cuts())])
+    # Each run starts warm, after as many blocks again, and starts afresh as often as a new task does.
+    length, per_task, draws = most // runs // 2, blocks // split.tasks, random.Random(0)
+    found, covered = [], 0
+    for n in range(runs):
+        start, follower = (
+            draws.randrange(blocks * n // runs, blocks * (n + 1) // runs),
+            _Follower(program, sources),
+        )
+        for flat in range(start - length, start + length):
+            follower = follower if flat % per_task else _Follower(program, sources)
+            block = _block_at(order, np.unravel_index(flat % blocks, [program.grid[axis] for axis in order]))
+            reading = follower.follow([block])
+            if flat >= start:
+                found.append(reading)
+                covered += math.prod(map(len, program.elements(block)))
+    scale = math.prod(program.shape) / max(covered, 1)
+    return Reading(*(Counter({n: round(v * scale) for n, v in each.items()}) for each in _total(found)))
+
+
+def _task_reading(program: BlockProgram, sources: Sequence[Stored], span: Box) -> Reading:
+    """What the task for a box of blocks reads."""
+    order = _walking_order(program)
+    indices = itertools.product(*(span[axis] for axis in order))
+    return _Follower(program, sources).follow(_block_at(order, index) for index in indices)
+
+
+def _reads_only_tiles(program: BlockProgram, source: Stored, index_map: IndexMap) -> bool:
+    if source.in_memory:
+        return True
+    if isinstance(source, VirtualSource | Intermediate) or source.storage_chunks:
+        return False
+    box = footprint(index_map, tuple(map(range, map(min, program.block, program.shape))), windowed=True)
+    counter = ReadCounter(source).add(box)
+    return not source.max_gap or (
+        counter.nbytes == math.prod(map(len, box)) * source.dtype.itemsize
+        and counter.cost < 2 * counter.nbytes
+    )
+
+
+def _walking_order(program: BlockProgram) -> list[int]:
+    """A task finishes one block of its result before it starts on the next."""
+    return sorted(range(len(program.grid)), key=lambda axis: axis in program.merged)
+
+
+def _block_at(order: Sequence[int], index: Iterable[Any]) -> Box:
+    return tuple(range(i, i + 1) for _, i in sorted(zip(order, map(int, index), strict=True)))
+
+
+def _total(found: Sequence[Reading]) -> Reading:
+    total = Reading(Counter(), Counter())
+    for each in found:
+        total.nbytes.update(each.nbytes)
+        total.cost.update(each.cost)
+    return total
+
+
+class _Follower:
+    """Stands for one task, with its caches."""
+
+    def __init__(self, program: BlockProgram, sources: Sequence[Stored]) -> None:
+        self._program, self._sources = program, sources
+        self._reads = BlockReads(program.reads, program.groups)
+        self._counters: dict[int, ReadCounter] = {}
+
+    def follow(self, blocks: Iterable[Box]) -> Reading:
+        """What these blocks read, after those that were followed before."""
+        for counter in self._counters.values():
+            counter.nbytes = counter.requests = 0
+        for block in blocks:
+            for number, box in self._reads.boxes(self._program.elements(block)):
+                self._count(number, box)
+        counters = self._counters.items()
+        return Reading(Counter({n: c.nbytes for n, c in counters}), Counter({n: c.cost for n, c in counters}))
+
+    def _count(self, number: int, box: Box) -> None:
+        source = self._sources[number]
+        if isinstance(source, VirtualSource):
+            for each in source.reads(box, self._sources) if all(box) else ():
+                self._count(*each)
+            return
+        if number not in self._counters:
+            self._counters[number] = ReadCounter(source)
+        counter = self._counters[number]
+        if not isinstance(source, Intermediate) or source.in_memory:
+            counter.add(box)
+            return
+        for _, place in cells(source.cuts, box):  # each piece has a file of its own
+            if shared := overlap(box, place):
+                counter.nbytes += ReadCounter(source.piece(place)).add(shared.within_piece).nbytes

@@ -1,0 +1,294 @@
+"""The map-reduce stage: what it needs, its memory, and its tree of tasks."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from ndfold.backends.discovery import named
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Box, IndexMap, Shape, footprint
+from ndfold.runtime.graph import Graph, Key
+from ndfold.runtime.partitions import Partitioned, PieceFormat
+from ndfold.sizes import counted, size_text
+from ndfold.stages.blocks import BlockProgram
+from ndfold.stages.map_reduce import memory, tasks
+from ndfold.stages.map_reduce.reading import Reading, stage_reading
+from ndfold.stages.map_reduce.spec import Sink, TaskSpec
+from ndfold.stages.map_reduce.splitter import Split, halves
+from ndfold.stages.sources import VirtualSource, stored_boxes
+from ndfold.stages.stage import THREAD_OVERHEAD, Intermediate, Residence, Stage
+from ndfold.storage.memory import InMemory
+from ndfold.storage.pieces import Cuts, DaskSource, cells
+from ndfold.storage.protocol import Stored, byte_strides
+from ndfold.storage.sparse.sources import Sparse
+
+
+class Output(NamedTuple):
+    """An array that the stage makes: a request, by number, or an intermediate."""
+
+    key: int | Intermediate
+    shape: Shape
+    dtype: DType
+    index_map: IndexMap  # from the domain into it
+    target: Stored | None = None  # what tasks write it to, if that is known when it is planned
+    returned: bool = True  # tasks return it in pieces
+    on_device: bool = False  # those pieces stay there
+
+    @property
+    def piece(self) -> PieceFormat:
+        """Its axes lie in the order in which the stage walks them."""
+        order = sorted(range(len(self.shape)), key=lambda k: self.index_map[k].axis or 0)
+        return PieceFormat(self.dtype, tuple(order), self.on_device)
+
+    @property
+    def spills(self) -> bool:
+        return isinstance(self.key, Intermediate) and self.key.residence is Residence.SPILLED
+
+
+@dataclass(frozen=True)
+class PassSummary:
+    """One read of the data. `shape` and `block` are in memory order, without axes of length 1."""
+
+    reductions: tuple[str, ...]
+    shape: Shape
+    block: Shape
+    tasks: int
+    bytes_read: int
+    densifies: bool  # it makes dense blocks of a sparse array
+
+    def __str__(self) -> str:
+        text = (
+            f"{', '.join(self.reductions) or 'elementwise'} over {self.shape} in blocks of {self.block}: "
+            f"{counted(self.tasks, 'task')}, reads {size_text(self.bytes_read)}"
+        )
+        return f"{text}; densifies a sparse array, a block at a time" if self.densifies else text
+
+
+@dataclass(eq=False)
+class MapReduce(Stage):
+    """Each block gives the `direct` outputs and a state. The merged states give the `finished` ones."""
+
+    names: Sequence[str] = field()
+    split: Split
+    sources: Sequence[Stored]  # by the numbers that the program and the virtual sources use
+    direct: Sequence[Output]
+    finished: Sequence[Output]
+    remote: bool = False  # its tasks run in other processes
+
+    def __post_init__(self) -> None:
+        self.program: BlockProgram = self.split.program
+        self.products = [*self.direct, *self.finished]
+        self.inputs = [source for source in self.sources if not isinstance(source, VirtualSource)]
+        self.outputs = [each.key for each in self.products if isinstance(each.key, Intermediate)]
+        self.task_count = self.split.tasks
+
+    # What it needs
+
+    def task_boxes(self) -> Iterator[tuple[Shape, Box]]:
+        """The index of each task that reads, and its box of blocks."""
+        return cells(self.split.cuts())
+
+    def needs(self, task: Box | None = None) -> Iterator[tuple[Stored, Box]]:
+        return ((self.sources[number], box) for number, box in self._needs(task))
+
+    def _needs(self, task: Box | None) -> Iterator[tuple[int, Box]]:
+        box = self.program.elements(tuple(map(range, self.program.grid)) if task is None else task)
+        for number, index_map in self.program.reads:
+            yield from stored_boxes(self.sources, number, footprint(index_map, box, windowed=True))
+
+    @cached_property
+    def reading(self) -> Reading:
+        return stage_reading(self.split, self.sources)
+
+    @property
+    def bytes_read(self) -> int:
+        total = 0
+        for number, nbytes in self.reading.nbytes.items():
+            source = self.sources[number]
+            if isinstance(source, DaskSource):
+                total += source.bytes_read([box for array, box in self.needs() if array is source])
+            elif isinstance(source, Sparse):
+                total += nbytes * source.most_entries * source.entry_bytes // max(source.nbytes, 1)
+            elif not (isinstance(source, Intermediate) and source.in_memory):
+                total += nbytes
+        return total
+
+    # Its memory
+
+    def memory(self, threads: int) -> int:
+        program, split = self.program, self.split
+        task = (
+            THREAD_OVERHEAD + memory.handle_bytes(program, self.sources) + memory.virtual_bytes(self.sources)
+        )
+        task += max(schedule.allocated_bytes for schedule in program.schedules)
+        if named(program.backend).memory_space.on_device:
+            task += self._transfer_bytes()
+        else:
+            task += memory.workspace_bytes(program, split.blocks)
+        for each in self.products:
+            if each.target is not None:
+                task += each.target.handle_bytes(memory.box_bytes(program.block, each.index_map, each.dtype))
+            elif each.spills or (each.returned and self.remote):  # else it is counted once, as a whole
+                task += memory.box_bytes(split.extent, each.index_map, each.dtype)
+        if self.remote:
+            task += sum(memory.fetched_bytes(split, self.sources, read) for read in program.reads)
+        return min(threads, split.tasks) * (task + split.state_bytes) + memory.waiting_bytes(split, threads)
+
+    def workspace(self) -> int:
+        if named(self.program.backend).memory_space.on_device:
+            return 0
+        return memory.workspace_bytes(self.program, self.split.blocks) + memory.virtual_bytes(self.sources)
+
+    def device_memory(self) -> int:
+        """A task that merges may span the whole grid."""
+        program = self.program
+        if not named(program.backend).memory_space.on_device:
+            return 0
+        fetched = (read for read in program.reads if self.remote and self._is_on_device(read.source))
+        pieces = sum(memory.fetched_bytes(self.split, self.sources, read) for read in fetched)
+        return memory.workspace_bytes(program, program.grid) + program.each_block.allocated_bytes + pieces
+
+    def _is_on_device(self, number: int) -> bool:
+        """A client's own device array reaches other processes through host memory."""
+        source = self.sources[number]
+        return source.on_device and not (self.remote and isinstance(source, InMemory))
+
+    def _transfer_bytes(self) -> int:
+        """The host's buffers for a device: two that take turns on the way in, and one on the way out."""
+        program = self.program
+        inward = (
+            memory.box_bytes(program.block, index_map, self.sources[number].dtype)
+            for number, index_map in program.reads
+            if not self._is_on_device(number)
+        )
+        outward = (memory.box_bytes(program.block, each.index_map, each.dtype) for each in self.products)
+        return 2 * max(inward, default=0) + max(outward) + program.states.nbytes
+
+    def finer(self) -> MapReduce | None:
+        split = self.split.finer()
+        return None if split is None else replace(self, split=split)
+
+    # Its outputs
+
+    def output_memory(self, output: Intermediate, workers: int) -> int:
+        if output.residence is Residence.WHOLE and math.prod(self.program.grid) == 1:  # nothing is joined
+            return output.nbytes
+        return super().output_memory(output, workers)
+
+    def cuts_of(self, output: Output) -> Cuts:
+        """Where its tasks cut an output, in elements."""
+        cuts = self.split.cuts()
+        return tuple(
+            (0, 1) if axis is None else tuple(self.program.edge(axis, edge) for edge in cuts[axis])
+            for axis, _, _ in output.index_map
+        )
+
+    def settled(self) -> None:
+        for each in self.products:
+            if isinstance(each.key, Intermediate):
+                each.key.cuts = self.cuts_of(each)
+                each.key.strides = byte_strides(each.shape, each.dtype, each.piece.order)
+
+    # Its tasks
+
+    def task_name(self, graph: Graph) -> str:
+        return graph.name(self, f"{self.label}-{'fold' if self.names else 'map'}")
+
+    def add_tasks(self, graph: Graph) -> None:
+        _TaskTrees(self, graph).add()
+
+    def summary(self) -> PassSummary:
+        program, densifies = self.program, any(isinstance(source, Sparse) for source in self.sources)
+        return PassSummary(
+            tuple(self.names), program.shape, program.block, self.task_count, self.bytes_read, densifies
+        )
+
+    def kernels(self) -> list[str]:
+        virtual = (source for source in self.sources if isinstance(source, VirtualSource))
+        return [*self.program.kernels(), *(text for source in virtual for text in source.kernels())]
+
+
+class _TaskTrees:
+    """Adds a stage to a graph: for each piece of its result, a tree of tasks."""
+
+    def __init__(self, stage: MapReduce, graph: Graph) -> None:
+        self.stage, self.graph, self.cuts = stage, graph, stage.split.cuts()
+        self.merge_levels, self.leaf_name = stage.split.merge_levels, stage.task_name(graph)
+        self.leaves = {span: index for index, span in cells(self.cuts)}
+        sinks, self.returned = [], {}
+        for number, each in enumerate(stage.products):
+            target = graph.targets.get(each.key) if isinstance(each.key, int) else None
+            sinks.append(Sink(each.index_map, each.piece, target, each.spills))
+            if target is None:
+                name = f"{self.name('result')}-{number}"
+                self.returned[number] = Partitioned(name, stage.cuts_of(each), each.piece)
+        self.spec = TaskSpec(
+            stage.program,
+            tuple(map(graph.opened_by_tasks, stage.sources)),
+            tuple(sinks[: len(stage.direct)]),
+            tuple(sinks[len(stage.direct) :]),
+            graph.context(stage.label, stage.program.backend),
+            memory.virtual_bytes(stage.sources),
+        )
+
+    def name(self, role: str) -> str:
+        return self.graph.name(self.stage, f"{self.stage.label}-{role}")
+
+    def add(self) -> None:
+        stage, graph, program = self.stage, self.graph, self.stage.program
+        tops = [(0, n) if axis in program.merged else self.cuts[axis] for axis, n in enumerate(program.grid)]
+        roots = []
+        for _, span in cells(tuple(tops)):
+            roots.append(self.subtree(span))
+            self.publish(roots[-1], span, range(len(stage.direct), len(stage.products)))
+        for number, each in enumerate(stage.products):
+            made = self.returned.get(number)
+            if not isinstance(each.key, int):
+                assert made is not None
+                if each.key.residence is Residence.WHOLE:
+                    graph.provide_joined(each.key, made)
+                else:
+                    graph.provide(each.key, made.name, made.cuts)
+            elif made is None:
+                graph.writers[each.key] += roots
+            else:
+                graph.results[each.key] = made
+        if self.leaves and any(source.has_checksums for source in stage.sources):
+            graph.verify_before((self.leaf_name, *next(reversed(self.leaves.values()))), stage.needs())
+
+    def subtree(self, span: Box) -> Key:
+        if span in self.leaves:
+            return self.leaf(span)
+        parts, merged = [span], self.stage.program.merged
+        for _ in range(self.merge_levels):
+            parts = [half for p in parts for half in (p not in self.leaves and halves(p, merged)) or [p]]
+        below = [self.subtree(part) for part in parts]
+        key = self.name("merge"), len(self.graph.tasks)
+        return self.graph.add(key, tasks.merge_states, self.spec, span, parts, inputs=below)
+
+    def leaf(self, span: Box) -> Key:
+        stage, graph, needed = self.stage, self.graph, dict[Key, tuple[int, Box]]()
+        for number, box in stage._needs(span) if None in self.spec.sources else ():
+            if self.spec.sources[number] is None:
+                needed |= {key: (number, place) for key, place in graph.pieces(stage.sources[number], box)}
+        key = self.leaf_name, *self.leaves[span]
+        graph.add(key, tasks.fold_blocks, self.spec, span, list(needed.values()), inputs=needed)
+        is_partial = any(len(span[axis]) < stage.program.grid[axis] for axis in stage.program.merged)
+        if self.publish(key, span, range(len(stage.direct))) and is_partial:
+            # A merge on another worker should not have to fetch the pieces too.
+            return graph.add((self.name("state"), *key[1:]), tasks.without_pieces, inputs=[key])
+        return key
+
+    def publish(self, key: Key, span: Box, numbers: range) -> bool:
+        """Give keys of their own to the pieces that a task returns, if there are any."""
+        returned = [number for number in numbers if number in self.returned]
+        for number in returned:
+            axes = (seen.axis for seen in self.stage.products[number].index_map)
+            index = (0 if a is None else bisect_left(self.cuts[a], span[a].start) for a in axes)
+            self.graph.add((self.returned[number].name, *index), tasks.piece_of, number, inputs=[key])
+        return bool(returned)

@@ -1,0 +1,244 @@
+"""What workers run. Every task gives the same result if it is run again."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import cached_property
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndfold.backends.discovery import backends
+from ndfold.backends.fused_loop import FusedLoop
+from ndfold.backends.interpreter import Buffer, Interpreter, Reader
+from ndfold.backends.schedule import Schedule
+from ndfold.devices import assign
+from ndfold.ir.indexing import Box, footprint
+from ndfold.monitoring.meter import THREAD
+from ndfold.runtime.spilling import opened, spilled
+from ndfold.runtime.tiles import TileAccess
+from ndfold.stages.halos import tile_readers
+from ndfold.stages.map_reduce.batches import BlockBatches
+from ndfold.stages.map_reduce.memory import state_buffers, workspace_bytes
+from ndfold.stages.map_reduce.spec import Sink, TaskSpec
+from ndfold.stages.map_reduce.splitter import halves
+from ndfold.stages.sources import Handles
+from ndfold.storage.pieces import Pieces
+from ndfold.storage.protocol import Handle, Values
+
+
+class TaskResult(NamedTuple):
+    states: Values | None  # of the task's output blocks, one a row, unless it finished them
+    pieces: list[Any]  # of the direct outputs and then of the finished ones. None for one that it wrote
+
+
+def fold_blocks(spec: TaskSpec, span: Box, given: Sequence[tuple[int, Box]], *pieces: Any) -> TaskResult:
+    """Stream a box of blocks. `given` says which source each piece is from, and which part."""
+    by_source = defaultdict(list)
+    for (number, box), piece in zip(given, pieces, strict=True):
+        by_source[number].append((box, piece))
+    handles = Handles(spec.sources, {number: opened(each) for number, each in by_source.items()})
+    with _running(spec, span) as cleanup:
+        return _with_spills(spec, _Folding(spec, span, cleanup, handles).run())
+
+
+def merge_states(spec: TaskSpec, span: Box, parts: Sequence[Box], *below: TaskResult) -> TaskResult:
+    """Merge the states of the subtrees `parts`, which together make up `span`."""
+    with _running(spec, span) as cleanup:
+        return _with_spills(spec, _Merging(spec, span, cleanup, parts, below).run())
+
+
+def without_pieces(result: TaskResult) -> TaskResult:
+    return TaskResult(result.states, [])
+
+
+def piece_of(number: int, result: TaskResult) -> Any:
+    return result.pieces[number]
+
+
+def _running(spec: TaskSpec, span: Box) -> AbstractContextManager[ExitStack]:
+    def part() -> str:
+        return ", ".join(f"{r.start}:{r.stop}" for r in spec.program.elements(span))
+
+    if spec.context.settings.debug:
+        sys.stderr.write(f"ndfold: {spec.context.label} [{part()}]: {_steps(spec.program.each_block)}\n")
+    return spec.context.running(
+        part, workspace_bytes(spec.program, tuple(map(len, span))) + spec.virtual_bytes
+    )
+
+
+def _steps(schedule: Schedule) -> str:
+    code = schedule.program.instructions
+    return "; ".join(
+        f"loop({' '.join(i.op for i in step.body if i.args)})"
+        if isinstance(step, FusedLoop)
+        else code[step[0]].op
+        for step in schedule.steps
+    )
+
+
+def _with_spills(spec: TaskSpec, result: TaskResult) -> TaskResult:
+    for n, sink in enumerate((spec.direct + spec.finished)[: len(result.pieces)]):
+        if sink.spills and result.pieces[n] is not None:
+            result.pieces[n] = spilled(result.pieces[n])
+    return result
+
+
+class _Task:
+    """Walks its part of the merge tree, once for each block of the result that it covers."""
+
+    def __init__(self, spec: TaskSpec, span: Box, cleanup: ExitStack) -> None:
+        self.spec, self.program, self.span, self.cleanup = spec, spec.program, span, cleanup
+        self.pieces: list[Values | None] = []
+        self.backend = backends()[self.program.backend]
+        self.memory_space, program = self.backend.memory_space, self.program
+        sizes = [schedule.scratch_bytes for schedule in (program.each_block, program.merge, program.finish)]
+        sizes += [program.states.nbytes] * state_buffers(program, tuple(map(len, span)))
+        memory = self.memory_space.workspace.take((sum(sizes),))
+        address, edges = self.memory_space.address(memory), itertools.accumulate(sizes, initial=0)
+        buffers = [Buffer(memory[a:b], address + a) for a, b in itertools.pairwise(edges)]
+        self.scratch, self.free = buffers[:3], buffers[3:]
+
+    @cached_property
+    def each_block(self) -> Interpreter:
+        return Interpreter(self.program.each_block, self.backend, self.program.states, self.scratch[0])
+
+    @cached_property
+    def merge(self) -> Interpreter:
+        return Interpreter(self.program.merge, self.backend, self.program.states, self.scratch[1])
+
+    @cached_property
+    def finish(self) -> Interpreter:
+        return Interpreter(self.program.finish, self.backend, self.program.states, self.scratch[2])
+
+    def opened(self, sink: Sink) -> TileAccess:
+        piece = None
+        if sink.target is None:
+            box = footprint(sink.index_map, self.program.elements(self.span))
+            piece = sink.piece.allocate(tuple(map(len, box)), self.memory_space)
+            handle: Handle = Pieces([(box, piece)])
+        else:
+            handle = sink.target.open()
+            self.cleanup.callback(handle.close)
+        self.pieces.append(piece)
+        return TileAccess(lambda: handle, sink.index_map, self.program.shape, self.memory_space)
+
+    def run(self) -> TaskResult:
+        program, merged = self.program, self.program.merged
+        choices = [
+            [r] if axis in merged else [r[i : i + 1] for i in range(len(r))]
+            for axis, r in enumerate(self.span)
+        ]
+        rows, outputs = None, []
+        if any(len(self.span[axis]) < program.grid[axis] for axis in merged):
+            rows = np.empty((math.prod(map(len, choices)), program.states.nbytes), np.uint8)
+        else:
+            outputs = [self.opened(output) for output in self.spec.finished]
+        for row, blocks in enumerate(itertools.product(*choices)):
+            box = program.elements(blocks)
+            state = self.state_of(blocks, row, box)
+            if rows is not None:
+                assign(rows[row], state.memory)
+            elif outputs:
+                _produce(self.finish, box, (state, state), outputs)
+            self.free.append(state)
+        return TaskResult(rows, self.pieces)
+
+    def state_of(self, blocks: Box, row: int, box: Box) -> Buffer:
+        raise NotImplementedError
+
+    def merged(self, children: tuple[Box, Box], row: int, box: Box) -> Buffer:
+        a, b = self.state_of(children[0], row, box), self.state_of(children[1], row, box)
+        state = self.free.pop()
+        self.merge.run(box, (state, a, b))
+        self.free += a, b
+        return state
+
+
+class _Folding(_Task):
+    """Its leaves are blocks of data."""
+
+    def __init__(self, spec: TaskSpec, span: Box, cleanup: ExitStack, handles: Handles) -> None:
+        super().__init__(spec, span, cleanup)
+        cleanup.callback(handles.close)
+        program = self.program
+        accesses, readers = tile_readers(
+            program.reads, program.groups, program.shape, handles, self.memory_space
+        )
+        self.reads = [THREAD.counts.reading(read) for read in readers]
+        self.outputs = [self.opened(output) for output in spec.direct]
+        self.batches = BlockBatches(spec, [*accesses, *self.outputs], self.scratch[:2])
+
+    def run(self) -> TaskResult:
+        if self.program.merged or not self.batches.possible:
+            return super().run()
+        pending = [self.span]
+        while pending:  # with nothing to merge, any order will do
+            if self.batches.run(blocks := pending.pop(), self.free) is not None:
+                continue
+            if children := halves(blocks, frozenset(range(len(blocks)))):
+                pending += reversed(children)
+            else:
+                self.fold(blocks, self.free[0])
+        return TaskResult(None, self.pieces)
+
+    def state_of(self, blocks: Box, row: int, box: Box) -> Buffer:
+        if (root := self.batches.run(blocks, self.free)) is not None:
+            return self.free.pop(root)
+        if children := halves(blocks, self.program.merged):
+            return self.merged(children, row, box)
+        self.fold(blocks, state := self.free.pop())
+        return state
+
+    def fold(self, block: Box, state: Buffer) -> None:
+        self.spec.context.limiter.check()
+        _produce(self.each_block, self.program.elements(block), (state,), self.outputs, self.reads)
+
+
+class _Merging(_Task):
+    """Its leaves are the states that other tasks gave."""
+
+    def __init__(
+        self, spec: TaskSpec, span: Box, cleanup: ExitStack, parts: Sequence[Box], below: Sequence[TaskResult]
+    ) -> None:
+        super().__init__(spec, span, cleanup)
+        self.pieces += [None] * len(spec.direct)
+        self.given = {self.place(part): rows for part, (rows, _) in zip(parts, below, strict=True)}
+
+    def place(self, blocks: Box) -> Box:
+        return tuple(blocks[axis] for axis in sorted(self.program.merged))
+
+    def state_of(self, blocks: Box, row: int, box: Box) -> Buffer:
+        rows = self.given.get(self.place(blocks))
+        if rows is None:
+            children = halves(blocks, self.program.merged)
+            assert children is not None
+            return self.merged(children, row, box)
+        state = self.free.pop()
+        assign(state.memory, rows[row])
+        return state
+
+
+def _produce(
+    interpreter: Interpreter,
+    box: Box,
+    states: Sequence[Buffer],
+    outputs: Sequence[TileAccess],
+    reads: Sequence[Reader] = (),
+) -> None:
+    places = [output.place(box) for output in outputs]
+    counts, start = THREAD.counts, perf_counter()
+    already_read = counts.read_seconds
+    tiles = interpreter.run(box, states, places, reads)
+    computed = perf_counter()
+    counts.kernel_seconds += computed - start - (counts.read_seconds - already_read)
+    for output, place, tile in zip(outputs, places, tiles, strict=True):
+        if place is None:
+            output.write(box, tile)
+    counts.write_seconds += perf_counter() - computed

@@ -1,0 +1,164 @@
+"""A reshape, or a take by a list of positions, as a virtual source."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ndfold.ir.indexing import Box, Shape, as_slice, dense_strides, locate, volume
+from ndfold.stages.sources import Boxes, Handles, VirtualSource
+from ndfold.storage.protocol import Stored, Values
+
+WINDOW = 2**20  # the most elements that are read at once in order to take some of them
+MOST_LISTED = 2**17  # positions that a reshape lists at once
+# Reading this many elements takes about as long as starting a read does: from a file, and from memory.
+READ_COST, COPY_COST = 2**13, 2**16
+
+
+@dataclass(eq=False)
+class Regrouped(VirtualSource):
+    """Its `axes` stand for axes of its first part that have the lengths `old`.
+
+    A flat position along the new axes shows the same flat position along the old ones or, if there is a
+    second part, the one that is listed there.
+    """
+
+    axes: slice
+    old: Shape
+    chunk: int  # how many flat positions a stored chunk spans
+    faster: tuple[int, ...]  # the other axes of its first part, along which that lies closer together
+    read_cost: int = READ_COST
+
+    @property
+    def _is_listed(self) -> bool:
+        return len(self.parts) > 1
+
+    def handle_bytes(self, box_bytes: int) -> int:
+        # A window and what is taken from it, and a few integers for each position.
+        listed = min(box_bytes // self.dtype.itemsize, math.prod(self.shape[self.axes]))
+        listed = listed if self._is_listed else min(listed, MOST_LISTED)
+        whole = math.prod(self.shape) // math.prod(self.shape[self.axes]) * math.prod(self.old)
+        window = max(box_bytes, min(WINDOW, whole) * self.dtype.itemsize)
+        return window + 2 * box_bytes + 32 * listed
+
+    def largest_reads(self, elements: int) -> list[tuple[int, int]]:
+        return super().largest_reads(max(elements, WINDOW))
+
+    def needs(self, box: Box, sources: Sequence[Stored]) -> Boxes:
+        group = box[self.axes]
+        if self._is_listed:
+            yield self.parts[1], group
+            listed = sources[self.parts[1]].open().view(group)
+            assert listed is not None
+            first, last = int(listed.min()), int(listed.max())
+        else:
+            strides = dense_strides(self.shape[self.axes])
+            first, last = (sum(r[end] * s for r, s in zip(group, strides, strict=True)) for end in (0, -1))
+        for inner in flat_boxes(self.old, first, last + 1):
+            yield self.parts[0], self._inner(box, inner)
+
+    def reads(self, box: Box, sources: Sequence[Stored]) -> Boxes:
+        for part, _, positions in self._positions(box, Handles(sources, {})):
+            if isinstance(positions, range):
+                spans = [positions]
+            else:
+                spans = [span for span, _ in self._windows(part, np.sort(positions))]
+            yield from ((self.parts[0], inner) for span in spans for inner, _ in self._runs(part, span))
+
+    def fill(self, box: Box, out: Values, handles: Handles) -> None:
+        for part, place, positions in self._positions(box, handles):
+            values = out[place]
+            flat = values.reshape(
+                *values.shape[: self.axes.start], len(positions), *values.shape[self.axes.stop :]
+            )
+            if isinstance(positions, range):
+                self._fill_run(part, positions, flat, handles)
+            else:
+                self._gather(part, positions, flat, handles)
+            if not np.may_share_memory(flat, values):
+                values[...] = flat.reshape(values.shape)
+
+    def _positions(self, box: Box, handles: Handles) -> Iterator[tuple[Box, Any, range | Values]]:
+        """Parts of `box`, each with its place in `box` and the old flat positions that it shows."""
+        group, start = box[self.axes], self.axes.start
+        if self._is_listed:
+            handles.fill(self.parts[1], group, listed := np.empty([*map(len, group)], np.int64))
+            yield box, ..., listed.ravel()
+            return
+        strides = dense_strides(self.shape[self.axes])
+        first = sum(r.start * s for r, s in zip(group, strides, strict=True))
+        long = [(k, len(r), r.step * s) for k, (r, s) in enumerate(zip(group, strides, strict=True)) if r[1:]]
+        count, step = math.prod(map(len, group)), long[-1][2] if long else 1
+        is_even = all(a == n * b for (_, _, a), (_, n, b) in itertools.pairwise(long))
+        if is_even and (step == 1 or len(self.old) == 1):
+            yield box, ..., range(first, first + count * step, step)
+            return
+        k, n, _ = long[0]
+        row = count // n * math.prod(map(len, box[self.axes.stop :]))
+        apart = not is_even and self.chunk == 1 and row >= self.read_cost
+        if (rows := 1 if apart else max(MOST_LISTED * n // count, 1)) >= n:
+            steps = np.ix_(*(np.arange(n) * size for _, n, size in long))
+            yield box, ..., sum(steps, np.asarray(first)).ravel()
+            return
+        for some in (slice(i, i + rows) for i in range(0, n, rows)):
+            fewer = (*box[: start + k], group[k][some], *box[start + k + 1 :])
+            for part, _, positions in self._positions(fewer, handles):
+                yield part, tuple(map(as_slice, map(locate, box, part))), positions
+
+    def _runs(self, box: Box, positions: range) -> Iterator[tuple[Box, slice]]:
+        """The boxes of the first part that hold some flat positions, each with its place among those."""
+        done, is_single = 0, len(self.old) == 1
+        for group in [(positions,)] if is_single else flat_boxes(self.old, positions.start, positions.stop):
+            count = math.prod(map(len, group))
+            yield self._inner(box, group), slice(done, done + count)
+            done += count
+
+    def _windows(self, box: Box, ascending: Values) -> Iterator[tuple[range, slice]]:
+        """Spans that hold the positions and skip the gaps worth skipping, each with the positions in it."""
+        others = math.prod(map(len, box)) // len(ascending)
+        longest = max(WINDOW // others, len(ascending))
+        longest = longest // self.chunk * self.chunk or longest
+        lengths = [len(span) for span in self._inner(box, tuple(map(range, self.old)))]
+        gap = max(self.read_cost // volume(lengths, self.faster), self.chunk)
+        breaks = np.flatnonzero((np.diff(ascending) > gap) | np.diff(ascending // longest).astype(bool)) + 1
+        for start, stop in itertools.pairwise(np.r_[0, breaks, len(ascending)]):
+            yield range(ascending[start], ascending[stop - 1] + 1), slice(start, stop)
+
+    def _fill_run(self, box: Box, positions: range, out: Values, handles: Handles) -> None:
+        for inner, place in self._runs(box, positions):
+            part = out[(*[slice(None)] * self.axes.start, place)]
+            handles.fill(self.parts[0], inner, part.reshape([*map(len, inner)], copy=False))
+
+    def _gather(self, box: Box, positions: Values, out: Values, handles: Handles) -> None:
+        axis = self.axes.start
+        order = np.argsort(positions) if (positions[1:] < positions[:-1]).any() else None
+        ascending = positions if order is None else positions[order]
+        for span, some in self._windows(box, ascending):
+            window = (
+                handles.get(self.parts[0]).view(self._inner(box, (span,))) if len(self.old) == 1 else None
+            )
+            if not (isinstance(window, np.ndarray) and window.flags.c_contiguous):
+                window = np.empty((*out.shape[:axis], len(span), *out.shape[axis + 1 :]), out.dtype)
+                self._fill_run(box, span, window, handles)
+            place = some if order is None else order[some]
+            out[(*[slice(None)] * axis, place)] = window.take(ascending[some] - span.start, axis)
+
+    def _inner(self, box: Box, group: Box) -> Box:
+        return (*box[: self.axes.start], *group, *box[self.axes.stop :])
+
+
+def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """The fewest boxes that hold these flat positions, in order."""
+    strides = dense_strides(shape)
+    while start < stop:
+        axis = next(k for k, stride in enumerate(strides) if not start % stride and stride <= stop - start)
+        place = [start // stride % n for stride, n in zip(strides, shape, strict=True)]
+        count = min((stop - start) // strides[axis], shape[axis] - place[axis])
+        before = (range(i, i + 1) for i in place[:axis])
+        yield (*before, range(place[axis], place[axis] + count), *map(range, shape[axis + 1 :]))
+        start += count * strides[axis]

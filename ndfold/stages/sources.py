@@ -1,0 +1,109 @@
+"""The sources of a stage, which it knows by number: stored arrays, and virtual ones made from those."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from ndfold.devices import assign
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Box, Shape
+from ndfold.storage.protocol import Handle, Stored, Values
+
+MAX_OPEN = 16  # files that one task keeps open, so that many sources do not use up descriptors
+
+Boxes = Iterator[tuple[int, Box]]  # each with the number of its source
+
+
+@dataclass(eq=False)
+class VirtualSource(Stored):
+    """The output of a stage that has no tasks of its own.
+
+    The task that wants a box of it makes that box from its `parts`, which are other sources.
+    """
+
+    shape: Shape
+    dtype: DType
+    strides: tuple[int, ...]
+    parts: tuple[int, ...]
+
+    def needs(self, box: Box, sources: Sequence[Stored]) -> Boxes:
+        """A few boxes of its parts that hold all that `box` is made from."""
+        raise NotImplementedError
+
+    def reads(self, box: Box, sources: Sequence[Stored]) -> Boxes:
+        """The very boxes that `fill` reads, in order."""
+        return self.needs(box, sources)
+
+    def largest_reads(self, elements: int) -> list[tuple[int, int]]:
+        """The most elements that it reads at once from each part, for a box of so many."""
+        return [(part, elements) for part in self.parts]
+
+    @property
+    def workspace_bytes(self) -> int:
+        """What `fill` takes from the host's workspace."""
+        return 0
+
+    def fill(self, box: Box, out: Values, handles: Handles) -> None:
+        raise NotImplementedError
+
+    def kernels(self) -> list[str]:
+        return []
+
+
+def stored_boxes(sources: Sequence[Stored], number: int, box: Box) -> Boxes:
+    """The boxes of the sources that are not virtual, which a box of one source needs."""
+    pending, seen = [(number, box)], set()
+    while pending:
+        number, box = each = pending.pop()
+        if all(box) and each not in seen:
+            seen.add(each)
+            if isinstance(source := sources[number], VirtualSource):
+                pending += source.needs(box, sources)
+            else:
+                yield each
+
+
+class Handles:
+    """A task's sources, opened when first read. Those that are None were `given` to it in pieces."""
+
+    def __init__(self, sources: Sequence[Stored | None], given: Mapping[int, Handle]) -> None:
+        self._sources, self._given = sources, given
+        self._opened: dict[int, Handle] = {}
+
+    def opener(self, number: int) -> Callable[[], Handle]:
+        return partial(self.get, number)
+
+    def get(self, number: int) -> Handle:
+        source = self._sources[number]
+        if source is None:
+            return self._given.get(number) or Handle()  # no block of this task touches it
+        if isinstance(source, VirtualSource):
+            return _VirtualHandle(source, self)
+        if number not in self._opened:
+            if len(self._opened) == MAX_OPEN:
+                self._opened.popitem()[1].close()
+            self._opened[number] = source.open()
+        return self._opened[number]
+
+    def fill(self, number: int, box: Box, out: Values) -> None:
+        handle = self.get(number)
+        if (view := handle.view(box)) is None:
+            handle.read(box, out)
+        else:
+            assign(out, view)
+
+    def close(self) -> None:
+        with ExitStack() as closing:
+            for handle in self._opened.values():
+                closing.callback(handle.close)
+
+
+class _VirtualHandle(Handle):
+    def __init__(self, source: VirtualSource, handles: Handles) -> None:
+        self._source, self._handles = source, handles
+
+    def read(self, box: Box, out: Values) -> None:
+        self._source.fill(box, out, self._handles)

@@ -1,0 +1,1 @@
+"""The stage that runs programs on the stored values of sparse arrays."""

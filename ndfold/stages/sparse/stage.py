@@ -1,0 +1,182 @@
+"""The sparse stage: a task for each partition of a pattern, and one that assembles what they find."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ndfold.backends.discovery import named
+from ndfold.ir.indexing import IndexMap, Shape
+from ndfold.runtime.context import TaskContext
+from ndfold.runtime.graph import Graph, Key
+from ndfold.sizes import counted, size_text
+from ndfold.stages.sparse.factors import Factor
+from ndfold.stages.sparse.partitions import Partition, keeps_order, partitions, rearranges
+from ndfold.stages.sparse.tasks import SparseSpec, Work, run_partitions
+from ndfold.stages.stage import Intermediate, Stage
+from ndfold.storage.sparse.sorting import SORTING_COPIES
+from ndfold.storage.sparse.sources import Ordered, Sparse
+
+PARTITIONS_PER_THREAD = 2  # that are in flight while results are streamed
+
+# Given the backend, the factors and all that the tasks found, in order, it gives the outputs' values.
+Assemble = Callable[..., Sequence[Any]]
+
+
+class Sizes(NamedTuple):
+    """The bytes that a stage holds, if it takes a `batch` of so many entries at a time."""
+
+    batch: int
+    task: int  # in each running task
+    returned: int  # in what one task returns
+    returned_in_all: int
+    result: int = 0  # where those are assembled
+
+
+@dataclass(frozen=True)
+class SparseSummary:
+    """One read of the stored values of sparse arrays."""
+
+    reductions: tuple[str, ...]
+    shape: Shape
+    entries: int
+    tasks: int
+    bytes_read: int
+    sorts: bool
+
+    def __str__(self) -> str:
+        return (
+            f"{', '.join(self.reductions)} over the {counted(self.entries, 'stored value')} of sparse "
+            f"{self.shape}{', sorted first' if self.sorts else ''}: {counted(self.tasks, 'task')}, "
+            f"reads {size_text(self.bytes_read)}"
+        )
+
+
+@dataclass(eq=False)
+class SparseStage(Stage):
+    """Runs `work` on the entries of its `operands`, in C order over `shape`.
+
+    A stage that `is_streamed` cannot be part of one graph, because the client must send its partitions or
+    take their results a few at a time. It runs at a point of replanning.
+    """
+
+    names: Sequence[str] = field()
+    full_shape: Shape  # as users see it
+    shape: Shape
+    operands: Sequence[tuple[Sparse, IndexMap]]
+    factors: Sequence[Factor]
+    work: Work
+    sizes: Sizes
+    assemble: Assemble
+    outputs: Sequence[Intermediate] = field()
+    backend: str
+    sorting_room: int
+    remote: bool
+    is_streamed: bool = False
+
+    memory_use = "the sparse blocks in progress and their dense operands", "Raise the limit."
+
+    def __post_init__(self) -> None:
+        self.inputs = [factor.array for factor in self.factors if not factor.array.sparse]
+        self.task_count = sum(-(-array.most_entries // array.page) for array, _ in self.operands)
+        self.sorts = rearranges(self.operands, self.shape)
+
+    @property
+    def bytes_read(self) -> int:
+        return sum(array.most_entries * array.entry_bytes for array, _ in self.operands)
+
+    def source_labels(self) -> list[str]:
+        return [array.label for array, _ in self.operands]
+
+    def memory(self, threads: int) -> int:
+        sizes = self.sizes
+        each = sizes.task + (sizes.returned * PARTITIONS_PER_THREAD if self.is_streamed else 0)
+        tasks = max(min(threads, self.task_count), 1) * each + sum(factor.nbytes for factor in self.factors)
+        tasks -= sum(output.nbytes for output in self.outputs)  # which do not exist yet
+        if self.remote and self.is_streamed:  # then the client sorts and assembles
+            return max(tasks, 0)
+        tasks += sizes.result
+        tasks += 0 if self.is_streamed else sizes.returned_in_all
+        if not self.sorts:
+            return tasks
+        sorting = min(self.sorting_room, SORTING_COPIES * self.bytes_read)
+        return max(sorting, tasks + min(self.sorting_room // 2, self.bytes_read))
+
+    def output_memory(self, output: Intermediate, workers: int) -> int:
+        return output.nbytes
+
+    def task_name(self, graph: Graph) -> str:
+        return graph.name(self, f"{self.label}-sparse")
+
+    def add_tasks(self, graph: Graph) -> None:
+        factors = [
+            factor.add_to(graph, (graph.name(self, "factor"), n)) for n, factor in enumerate(self.factors)
+        ]
+        if self.sorts or not all(isinstance(array, Ordered) for array, _ in self.operands):
+            found = self._add_after_sorting(graph, factors)
+        else:
+            found = self.add_partitions(graph, self.partitions(), factors)
+        context, whole = (
+            graph.context(self.label, self.backend),
+            (graph.name(self, f"{self.label}-assemble"), 0),
+        )
+        maps = [factor.index_map for factor in self.factors]
+        graph.add(whole, _assemble, context, self.assemble, maps, inputs=[*factors, *found])
+        for n, output in enumerate(self.outputs):
+            name = f"{graph.name(self, f'{self.label}-result')}-{n}"
+            graph.add((name, *[0] * len(output.shape)), _item, n, inputs=[whole])
+            graph.provide(output, name, tuple((0, length) for length in output.shape))
+
+    def partitions(self) -> list[list[Partition]]:
+        """For each task, a page or less of each operand. If the stage `sorts`, this does that."""
+        return partitions(self.operands, self.shape, self.sorting_room)
+
+    def add_partitions(
+        self, graph: Graph, some: Sequence[list[Partition]], factors: Sequence[Key]
+    ) -> list[Key]:
+        spec, name = self._spec(graph), self.task_name(graph)
+        sent = [[each.portable() for each in task] for task in some] if graph.remote else some
+        return [
+            graph.add((name, n), run_partitions, spec, [task], inputs=factors) for n, task in enumerate(sent)
+        ]
+
+    def _add_after_sorting(self, graph: Graph, factors: Sequence[Key]) -> list[Key]:
+        """How many partitions the sort will give is not known yet, so each task takes a share of them."""
+        spec, name, count = self._spec(graph), self.task_name(graph), self.task_count
+        key = graph.name(self, f"{self.label}-sort"), 0
+        inputs = [graph.add(key, partitions, self.operands, self.shape, self.sorting_room), *factors]
+        return [graph.add((name, n), _run_share, spec, n, count, inputs=inputs) for n in range(count)]
+
+    def _spec(self, graph: Graph) -> SparseSpec:
+        maps = tuple(factor.index_map for factor in self.factors)
+        return SparseSpec(
+            graph.context(self.label, self.backend), self.work, self.shape, maps, self.sizes.batch
+        )
+
+    def summary(self) -> SparseSummary:
+        entries = sum(array.most_entries for array, _ in self.operands)
+        sorts = not all(keeps_order(index_map) for _, index_map in self.operands)
+        return SparseSummary(
+            tuple(self.names), self.full_shape, entries, self.task_count, self.bytes_read, sorts
+        )
+
+
+def _run_share(
+    spec: SparseSpec, n: int, count: int, every: list[list[Partition]], *factors: Any
+) -> list[Any]:
+    return run_partitions(spec, every[len(every) * n // count : len(every) * (n + 1) // count], *factors)
+
+
+def _assemble(
+    context: TaskContext, assemble: Assemble, maps: Sequence[IndexMap], *values: Any
+) -> Sequence[Any]:
+    assert context.backend is not None
+    found: Iterator[Any] = itertools.chain.from_iterable(values[len(maps) :])
+    with context.running(lambda: "results"):
+        return assemble(named(context.backend), list(zip(values, maps, strict=False)), found)
+
+
+def _item(n: int, values: Sequence[Any]) -> Any:
+    return values[n]

@@ -1,0 +1,84 @@
+"""What workers do with one partition of a pattern."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ndfold.backends.columns import Columnwise
+from ndfold.backends.discovery import named
+from ndfold.backends.protocol import Backend
+from ndfold.ir.indexing import IndexMap, Shape
+from ndfold.monitoring.meter import THREAD
+from ndfold.runtime.context import TaskContext
+from ndfold.stages.sparse.batches import Columns, batch_slices, batches
+from ndfold.stages.sparse.partitions import Partition
+from ndfold.stages.sparse.slices import Reducer, Slices
+from ndfold.storage.protocol import Values
+from ndfold.storage.sparse.entries import Coordinates, Entries, without
+
+# Given the backend and a batch, it yields results.
+Work = Callable[[Backend, Columns], Iterator[Any]]
+
+
+class SparseSpec(NamedTuple):
+    """What the tasks of one sparse stage share."""
+
+    context: TaskContext
+    work: Work
+    shape: Shape
+    factor_maps: tuple[IndexMap, ...]
+    batch: int
+
+
+def run_partitions(spec: SparseSpec, some: Sequence[Sequence[Partition]], *values: Any) -> list[Any]:
+    """What the work yields for some partitions of all the operands. `values` are the factors'."""
+    assert spec.context.backend is not None
+    backend, factors = named(spec.context.backend), list(zip(values, spec.factor_maps, strict=True))
+    results, counts = list[Any](), THREAD.counts
+    with spec.context.running(lambda: "stored values"):
+        for parts in some:
+            start = perf_counter()
+            read = [part.read(spec.shape) for part in parts]
+            ready = perf_counter()
+            for columns in batches(
+                read, [part.source.fill for part in parts], spec.shape, factors, spec.batch
+            ):
+                spec.context.limiter.check()
+                results += spec.work(backend, columns)
+            counts.bytes_read += sum(each.nbytes for each in read)
+            counts.read_seconds += ready - start
+            counts.kernel_seconds += perf_counter() - ready
+    return results
+
+
+def evaluated(program: Columnwise, fill: Any, backend: Backend, columns: Columns) -> Iterator[Entries]:
+    """The entries of an elementwise result."""
+    yield without(Entries(columns.coords, *program(backend, columns, columns.size)), fill)
+
+
+def reduced(
+    reducer: Reducer, backend: Backend, columns: Columns
+) -> Iterator[tuple[Coordinates, list[Values], Slices]]:
+    """The results for the slices that lie wholly here, and the states of the two that may go on."""
+    for run, offsets in columns.runs(reducer.kept, batch_slices(backend)):
+        slices = reducer.folded(backend, run, offsets)
+        inner, ends = slices.select(slice(1, -1)), slices.select(np.unique([0, len(slices.stored) - 1]))
+        yield inner.keys, reducer.finished(backend, inner, columns.factors), ends
+
+
+def multiplied(
+    program: Columnwise, count: int, backend: Backend, columns: Columns
+) -> Iterator[tuple[Values, list[Values]]]:
+    """The rows that have entries here, and those entries' products with each of the last `count` factors."""
+    from scipy.sparse import csr_array  # only now: it is slow to import
+
+    matrices = [np.ascontiguousarray(values) for values, _ in columns.factors[-count:]]
+    for run, offsets in columns.runs(len(columns.coords) - 1, batch_slices(backend)):
+        [values], (*rows, inner) = program(backend, run, run.size), run.coords
+        shape = len(offsets) - 1, len(matrices[0])
+        products = [csr_array((values.astype(m.dtype), inner, offsets), shape) @ m for m in matrices]
+        yield rows[0][offsets[:-1]] if rows else np.zeros(1, int), products

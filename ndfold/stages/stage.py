@@ -1,0 +1,146 @@
+"""What every stage declares, and where its output may live."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ndfold.errors import Remedy
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Box, Shape, slowest_first
+from ndfold.ir.node import Expr
+from ndfold.runtime.graph import Graph
+from ndfold.storage.blobs import Blob
+from ndfold.storage.pieces import Cuts
+from ndfold.storage.protocol import Stored, byte_strides
+from ndfold.storage.staging import Staged
+
+# Python's own objects, and NumPy's casting buffers and index vectors, for one thread.
+THREAD_OVERHEAD = 2**20
+
+
+class Residence(Enum):
+    """Where an intermediate array waits for the stages that read it."""
+
+    WHOLE = auto()  # in one piece, in the memory of each worker that reads it
+    PARTITIONED = auto()  # in pieces, which the workers share out
+    SPILLED = auto()  # in pieces, on disk
+
+
+@dataclass(eq=False)
+class Intermediate(Stored):
+    """An array that one stage makes and later ones read. The memory fitter chooses its `residence`."""
+
+    shape: Shape
+    dtype: DType
+    strides: tuple[int, ...]
+    residence: Residence = Residence.WHOLE
+    cuts: Cuts = ()  # where the tasks that make it cut it
+    is_step: bool = False  # of a chain, so it is needed only from when it is made until it is read
+    is_pinned: bool = False  # the stage that makes or reads it needs this very residence
+    label: str = "intermediate result"
+
+    @property
+    def in_memory(self) -> bool:  # type: ignore[override]
+        return self.residence is not Residence.SPILLED
+
+    @property
+    def max_gap(self) -> int:  # type: ignore[override]
+        return 0 if self.in_memory else Blob.max_gap
+
+    def piece(self, box: Box) -> Intermediate:
+        """The layout of one piece."""
+        shape = tuple(map(len, box))
+        return replace(
+            self, shape=shape, strides=byte_strides(shape, self.dtype, slowest_first(self.strides))
+        )
+
+
+class Request(NamedTuple):
+    """An array to compute, and where it goes."""
+
+    expr: Expr
+    target: Stored | None = None  # None is a new array in memory
+    returned: bool = True  # tasks return it in pieces, rather than writing it themselves
+    resident: bool = False  # it is to stay on the backend's device, if that has room
+    staging: Staged | None = None  # what tasks write instead, if their blocks do not suit the target
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.expr.shape) * self.expr.dtype.itemsize
+
+
+class Stage:
+    """One step of a plan: tasks that read some arrays and make others.
+
+    A stage declares what it needs, its memory, its tasks and its outputs. The memory fitter, the graph
+    builder and `explain` know nothing else about it.
+    """
+
+    inputs: Sequence[Stored] = ()
+    outputs: Sequence[Intermediate] = ()
+    names: Sequence[str] = ()  # of its reductions
+    task_count = 0  # of the tasks that do its reading
+    # What a refusal calls its memory, and how a user can do with less.
+    memory_use: tuple[str, str | Remedy] = ("the blocks in progress", Remedy.SHRINK_BLOCKS)
+
+    def needs(self, task: Box | None = None) -> Iterator[tuple[Stored, Box]]:
+        """The boxes of its inputs that one task needs or, by default, that all of them do."""
+        return ((array, tuple(map(range, array.shape))) for array in self.inputs)
+
+    def memory(self, threads: int) -> int:
+        """The most that its tasks hold in one worker, if so many run there at once."""
+        return 0
+
+    def workspace(self) -> int:
+        """How much of one task's memory is in its thread's workspace, which outlasts the task."""
+        return 0
+
+    def device_memory(self) -> int:
+        """What one task holds on the backend's device."""
+        return 0
+
+    def output_memory(self, output: Intermediate, workers: int) -> int:
+        """What one of its outputs takes in a worker while it waits to be read."""
+        if output.residence is Residence.WHOLE:
+            return 2 * output.nbytes  # its pieces too, while they are joined
+        return -(-output.nbytes // workers) if output.residence is Residence.PARTITIONED else 0
+
+    def finer(self) -> Stage | None:
+        """The same work in smaller tasks, if there can be any. No bit of a result may change."""
+        return None
+
+    def settled(self) -> None:
+        """Called once its tasks are final, to tell its outputs where those cut them."""
+
+    def add_tasks(self, graph: Graph) -> None:
+        """Add its tasks, and tell `graph` of its outputs. The stages that it reads have added theirs."""
+        raise NotImplementedError
+
+    def task_name(self, graph: Graph) -> str:
+        """How the keys of the tasks that do its reading start. Progress is counted by those."""
+        return graph.name(self, self.label)
+
+    @property
+    def label(self) -> str:
+        """One word for it, in keys and in verbose output."""
+        return "reductions" if len(self.names) > 1 else "".join(self.names) or "elementwise"
+
+    def source_labels(self) -> list[str]:
+        """The names of the users' data that it reads."""
+        return [array.label for array in self.inputs if not isinstance(array, Intermediate)]
+
+    @property
+    def bytes_read(self) -> int:
+        return 0
+
+    def summary(self) -> object | None:
+        """Its line in `explain`, if it has one."""
+        return None
+
+    def kernels(self) -> list[str]:
+        """The source of the code that is generated for it."""
+        return []

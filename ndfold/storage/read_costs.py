@@ -1,0 +1,69 @@
+"""What reading boxes of an array moves, worked out from its layout alone."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from ndfold.ir.indexing import Box, Shape, slowest_first
+from ndfold.storage.protocol import Stored
+from ndfold.storage.strided import inner_run
+
+_MOST_FOLLOWED = 256  # chunks of one box. More than these would push one another out of a cache
+
+
+class ReadCounter:
+    """Follows one open handle through a series of reads. Bytes are counted before compression."""
+
+    def __init__(self, array: Stored) -> None:
+        self._array, self._order = array, slowest_first(array.strides)
+        self._cached: dict[Shape, None] = {}
+        self.nbytes = self.requests = 0
+
+    @property
+    def cost(self) -> int:
+        """The bytes, and for each request as many as could be read in the time that it takes to start."""
+        return self.nbytes + self.requests * self._array.max_gap
+
+    def add(self, box: Box) -> ReadCounter:
+        if not all(box):
+            return self
+        if self._array.max_gap:
+            self._add_runs(box)
+        elif self._array.storage_chunks:
+            self._add_chunks(box, self._array.storage_chunks)
+        else:
+            self.nbytes += math.prod(map(len, box)) * self._array.dtype.itemsize
+        return self
+
+    def _add_runs(self, box: Box) -> None:
+        array, itemsize = self._array, self._array.dtype.itemsize
+        shape = tuple([len(box[axis]) for axis in self._order])
+        steps = tuple([box[axis].step * abs(array.strides[axis]) for axis in self._order])
+        split, span, _ = inner_run(shape, steps, itemsize, array.max_gap)
+        runs = math.prod(shape[:split])
+        self.requests += runs
+        self.nbytes += max(runs * span, math.prod(shape) * itemsize)
+
+    def _add_chunks(self, box: Box, chunk: Shape) -> None:
+        array = self._array
+        touched = [_chunks_along(*each) for each in zip(box, chunk, array.shape, strict=True)]
+        if not array.cached_chunks or math.prod(map(len, touched)) > _MOST_FOLLOWED:
+            self.nbytes += math.prod(sum(lengths.values()) for lengths in touched) * array.dtype.itemsize
+            return
+        for index in itertools.product(*touched):
+            if index not in self._cached:
+                lengths = (along[i] for along, i in zip(touched, index, strict=True))
+                self.nbytes += math.prod(lengths) * array.dtype.itemsize
+                if len(self._cached) == array.cached_chunks:
+                    del self._cached[next(iter(self._cached))]
+                self._cached[index] = None
+
+
+def _chunks_along(span: range, chunk: int, length: int) -> dict[int, int]:
+    """The index and the length of each chunk that `span` touches along one axis."""
+    if span.step > chunk:
+        indices = [position // chunk for position in span]
+    else:
+        indices = list(range(span[0] // chunk, span[-1] // chunk + 1))
+    return {i: max(min(chunk, length - i * chunk), 1) for i in indices}

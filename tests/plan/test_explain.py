@@ -1,0 +1,101 @@
+"""`explain` is true of random programs: what they read, and the memory that they take."""
+
+import os
+
+import numpy as np
+import pytest
+
+import ndfold as nf
+from tests.plan.measuring import FORMATS, measured, needs_io_counters, write_all
+
+pytestmark = needs_io_counters
+VALUES = np.random.default_rng(0).random((2048, 1536), "f4")
+SEEDS = range(int(os.environ.get("NDFOLD_TEST_PROGRAMS", 40)))
+KEPT_SEEDS = 194, 419  # a workspace that is idle during a shared read, and spilled pieces that cut rows
+SLACK = 2**16  # in bytes, for a file's headers
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return write_all(tmp_path_factory.mktemp("explain"), VALUES)
+
+
+def random_step(rng, shape):
+    """A function of a matrix and its namespace, for NumPy and ndfold alike."""
+    axis, (rows, columns) = int(rng.integers(2)), shape
+    n = shape[axis]
+
+    def along(key):
+        return (slice(None), key) if axis else (key,)
+
+    start, step, shift = int(rng.integers(n // 4 + 1)), int(rng.choice([1, 1, 2, 7, -1])), min(3, n - 1)
+    positions = rng.integers(0, n, max(n // int(rng.choice([2, 30])), 1))
+    mask = (rng.random(n) < rng.choice([0.1, 0.6])) | (np.arange(n) == 0)
+    return [
+        lambda x, xp: x[along(slice(start, None))][along(slice(None, None, step))],
+        lambda x, xp: x[along(slice(shift, None))] + x[along(slice(None, n - shift))],
+        lambda x, xp: x[along(slice(n // 2, None))] * x[along(slice(n - n // 2))],
+        lambda x, xp: x[along(positions)],
+        lambda x, xp: x[along(mask)],
+        lambda x, xp: x - x.mean(axis=axis, keepdims=True),
+        lambda x, xp: x * x[along(slice(1))],
+        lambda x, xp: xp.concat([x[along(slice(start, None))] * 2, x[along(slice(start))]], axis=axis),
+        lambda x, xp: (x + 1).reshape(columns, rows),
+        lambda x, xp: x.T,
+        lambda x, xp: xp.sqrt(abs(x)),
+    ][rng.integers(11)]
+
+
+def random_program(rng, x):
+    """A few siblings, each with its value from NumPy."""
+    for _ in range(rng.choice([1, 1, 2, 4])):
+        lazy, values = x, VALUES.astype("f8")
+        for _ in range(rng.integers(4)):
+            step = random_step(rng, lazy.shape)
+            lazy, values = step(lazy, nf), step(values, np)
+        name, axis = rng.choice(["sum", "max", "var", ""]), [None, 0, 1][rng.integers(3)]
+        yield [getattr(each, name)(axis=axis) if name else each for each in (lazy, values)]
+
+
+@pytest.mark.parametrize("seed", sorted({*SEEDS, *KEPT_SEEDS}))
+def test_reads_and_memory_are_as_explained(files, seed):
+    rng = np.random.default_rng(seed)
+    lazy, expected = zip(*random_program(rng, files[FORMATS[seed % len(FORMATS)]]), strict=True)
+    with nf.options(
+        memory_limit=rng.choice(["100MiB", "1GiB"]), element_threshold=int(rng.choice([2**19, 2**30]))
+    ):
+        explained = nf.explain(*lazy, scheduler="sync")
+        if explained.refusal:
+            with pytest.raises(nf.MemoryLimitError):
+                nf.compute(*lazy, scheduler="sync")
+            return
+        results, read, peak = measured(*lazy, scheduler="sync")
+    for result, values in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, values, rtol=1e-3, atol=2e-3 + 1e-7 * VALUES.size / result.size)
+    assert explained.bytes_read == pytest.approx(read, rel=0.1, abs=SLACK)
+    assert peak <= explained.peak_memory <= explained.memory_limit
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_stage_with_many_small_blocks(files, name, monkeypatch):
+    x = nf.asarray(
+        files[name], chunks=(32, 96) if "tiles" in name else (128, 32) if name == "f.npy" else (2, -1)
+    )
+    lazy = (x[1:] - x[:-1]).max(axis=1)
+    monkeypatch.setattr("ndfold.plan.sharing.SMALLEST_SOURCE", 2**40)
+    explained, (_, read, _) = lazy.explain(scheduler="sync"), measured(lazy, scheduler="sync")
+    assert explained.bytes_read == pytest.approx(read, rel=0.1)
+
+
+@pytest.mark.parametrize("key", [np.s_[::50], np.s_[:100], np.s_[:, :100]], ids=["steps", "rows", "columns"])
+def test_what_is_read_for_dask_array_is_counted(files, key):
+    with nf.options(memory_limit="64MiB"):
+        lazy = nf.cumsum(files["c.npy"], axis=0)[key]
+        explained, (_, read, _) = lazy.explain(), measured(lazy)
+    assert explained.bytes_read == pytest.approx(read, rel=0.1)
+
+
+def test_the_kernels_beneath_a_reshape_and_a_join_are_shown(files):
+    x = files["c.npy"]
+    for lazy in nf.concat([nf.sqrt(x), x]), nf.sqrt(x * x[::-1]).reshape(-1, 48):
+        assert "sqrt" in "".join(lazy.sum().explain(backend="llvm", source=True).source)

@@ -1,0 +1,134 @@
+"""Intermediates that are partitioned or spilled; and saving and sparse work as stages of one plan."""
+
+import itertools
+import shutil
+import tracemalloc
+
+import dask
+import numpy as np
+import pytest
+import zarr
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ndfold as nf
+from ndfold.array import expression
+from ndfold.execution.computation import Computation
+from ndfold.plan import plan_cache
+from ndfold.runtime.scheduler import Scheduler
+from tests.sparse.mirrors import mirrored, never_densified
+
+
+@pytest.fixture(autouse=True)
+def spills(tmp_path):
+    with dask.config.set({"temporary-directory": str(folder := tmp_path / "spills")}):
+        folder.mkdir()
+        yield folder
+
+
+def centred(rows=2**23):
+    """Its means take 64 MiB, and need an earlier stage since the chunks cut the reduced axis."""
+    x = nf.random((4, rows), seed=0, chunks=(2, 2**16))
+    return x - x.mean(axis=0)
+
+
+@pytest.mark.parametrize(("limit", "is_spilled"), [("100MiB", False), ("24MiB", True)])
+def test_a_large_intermediate_is_not_refused(limit, is_spilled, spills):
+    lazy = centred().var(axis=1)
+    expected = lazy.compute()
+    with nf.options(memory_limit=limit):
+        explained = lazy.explain()
+        tracemalloc.start()
+        try:
+            result, peak = lazy.compute(), tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        assert_array_equal(dask.compute(lazy)[0], expected)
+    assert_array_equal(result, expected)
+    assert explained.bytes_spilled == (2**26 if is_spilled else 0)
+    assert peak <= explained.peak_memory <= explained.memory_limit
+    assert not list(spills.iterdir())
+
+
+def test_a_large_intermediate_on_a_cluster(client):
+    lazy = centred().var(axis=1)
+    with nf.options(memory_limit="48MiB"):
+        result = lazy.compute()
+    assert_array_equal(result, lazy.compute(scheduler="threads"))
+
+
+def test_a_large_intermediate_beneath_a_dask_array():
+    with nf.options(memory_limit="32MiB"):
+        result = nf.to_dask(centred(), (2, 2**18))[:, ::4097].compute()
+    assert_array_equal(result, centred()[:, ::4097].compute())
+
+
+def test_what_the_disk_cannot_take_is_refused(monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=2**20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with nf.options(memory_limit="24MiB"), pytest.raises(nf.MemoryLimitError, match="temporary-directory"):
+        centred().var().compute()
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The graph of each run."""
+    graphs, run = [], Scheduler.run
+    monkeypatch.setattr(Scheduler, "run", lambda self, *args: graphs.append(args[0]) or run(self, *args))
+    return graphs
+
+
+def test_a_staged_save_is_one_lowering_and_one_graph(tmp_path, runs):
+    np.save(tmp_path / "x.npy", values := np.arange(2**22, dtype="f4").reshape(512, -1))
+    plan_cache._cached.cache_clear()
+    nf.save(nf.asarray(nf.open(tmp_path / "x.npy"), chunks=(50, -1)), tmp_path / "x.zarr", chunks=(-1, 16))
+    [graph] = runs
+    assert any(key[0].startswith("store-tiles") for key in graph)
+    assert plan_cache._cached.cache_info().misses == 1
+    assert_array_equal(zarr.open_array(tmp_path / "x.zarr", mode="r"), values)
+
+
+SPARSE = {
+    "rows": lambda s: s.sum(axis=1),
+    "columns": lambda s: s.var(axis=0),
+    "chained": lambda s: (s - s.mean(axis=1, keepdims=True)).max(axis=1) + s.sum(),
+    "scaled": lambda s: (s * np.arange(40.0)).sum(axis=1),
+    "product": lambda s: s @ np.ones((40, 3)),
+    "an infinite factor": lambda s: (s * np.where(np.arange(40) == 7, np.inf, 1)).sum(axis=1),
+}
+
+
+@pytest.fixture(scope="module")
+def sparse():
+    return mirrored(np.random.default_rng(0), (40, 40), density=0.2, chunks=32)
+
+
+@pytest.mark.parametrize("job", SPARSE)
+def test_planning_sparse_work_runs_nothing(sparse, job, no_compute):
+    assert Computation([expression(SPARSE[job](sparse[0]))], [None]).refusal is None
+
+
+@pytest.mark.parametrize(
+    ("job", "where"), [*itertools.product(SPARSE, ["threads", "client"]), ("columns", "processes")]
+)
+def test_sparse_work_under_dask_compute(sparse, job, where, request):
+    scheduler = request.getfixturevalue("client") if where == "client" else where
+    with np.errstate(all="ignore"):
+        lazy, expected = map(SPARSE[job], sparse)
+    assert_allclose(dask.compute(lazy, scheduler=scheduler)[0], expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("job", [job for job in SPARSE if job != "an infinite factor"])
+def test_sparse_work_is_an_ordinary_graph(sparse, job, runs):
+    lazy = SPARSE[job](sparse[0])
+    assert sum("-sparse-" in key[0] for key in lazy.__dask_graph__()) >= sparse[0].nnz // 32
+    with never_densified():
+        dask.compute(lazy)
+    assert not runs  # no task planned and ran work of its own
+
+
+def test_sparse_and_dense_stages_run_in_one_graph(sparse, runs):
+    s, dense = sparse
+    assert_allclose(
+        (nf.exp(s.sum(axis=0)) + s.max(axis=1)).sum().compute(), (np.exp(dense.sum(0)) + dense.max(1)).sum()
+    )
+    assert len(runs) == 1
