@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -70,19 +70,17 @@ class Computation:
             # Workers cannot write to this process's memory, so they send back what belongs there.
             returned = remote and tiles is None and (target is None or isinstance(target, InMemory))
             self._requests.append(Request(expr, target, returned, resident, tiles))
-        self.plan, self._is_final = self._planned(SparseRewriter)
+        self._sparse: SparseRewriter | None = None
+        self.plan = self._planned(SparseRewriter)
 
-    def _planned(self, rewriter: Callable[..., SparseRewriter]) -> tuple[Plan, bool]:
-        """A plan, and whether it supposes nothing."""
+    def _planned(self, rewriter: type[SparseRewriter]) -> Plan:
         planner = Planner(self.scheduler.settings, self.scheduler.resources, *self._backend)
         if not any(expr.sparse for expr in self._exprs):
-            return planner.plan(self._requests), True
-        sparse = rewriter(planner, self.scheduler)
+            return planner.plan(self._requests)
+        self._sparse = sparse = rewriter(planner, self.scheduler)
         exprs = sparse.rewritten(self._exprs)
         plan = planner.plan([r._replace(expr=x) for r, x in zip(self._requests, exprs, strict=True)])
-        return replace(plan, refusal=sparse.refusal or plan.refusal), not (
-            sparse.suppositions or sparse.needs_client
-        )
+        return replace(plan, refusal=sparse.refusal or plan.refusal)
 
     @property
     def refusal(self) -> str | None:
@@ -101,21 +99,25 @@ class Computation:
         written = {n: _NOWHERE for n, request in enumerate(self._requests) if not request.returned}
         return explain(replace(self.plan, refusal=self.refusal), len(self.plan.graph(written).tasks), source)
 
-    def _final_plan(self, refusal: str | None) -> Plan:
-        """The plan once all that it depends on has been found out."""
-        if refusal:
-            raise MemoryLimitError(refusal)
-        if self._is_final:
-            return self.plan
-        keep_values([source(each) for each in varying_sources(*self._exprs)], **self._scheduling)
-        plan = self._planned(Replanner)[0]
-        if plan.refusal:
-            raise MemoryLimitError(plan.refusal)
-        return plan
+    def _final_plan(self) -> Plan:
+        """The plan, once all that it supposed has been found out."""
+        sparse = self._sparse
+        if (
+            sparse
+            and (sparse.suppositions or sparse.needs_client)
+            and (sparse.is_estimate or not self.plan.refusal)
+        ):
+            keep_values([source(each) for each in varying_sources(*self._exprs)], **self._scheduling)
+            self.plan = self._planned(Replanner)
+        if self.plan.refusal:
+            raise MemoryLimitError(self.plan.refusal)
+        return self.plan
 
     def run(self) -> list[Values]:
         """Fill the targets, and give the new arrays."""
-        plan, arrays, filled = self._final_plan(self.refusal), {}, dict[int, Stored]()
+        plan, arrays, filled = self._final_plan(), {}, dict[int, Stored]()
+        if refusal := self.refusal:
+            raise MemoryLimitError(refusal)
         for n, output in plan.outputs.items():
             if isinstance(output.target, Staged) and self._staging is not None:
                 filled[n] = self._staging.make(n, output.target)
@@ -142,7 +144,7 @@ class Computation:
         """Compute the one expression into the workers' memory, and give it as a source."""
         if self.scheduler.client is None:
             return source(InMemory(self.run()[0]))
-        plan = self._final_plan(self.plan.refusal)
+        plan = self._final_plan()
         graph = plan.graph({})
         made = graph.results[0]
         futures = run_graph(self.scheduler, plan, graph, made.piece_keys(), keep=True)

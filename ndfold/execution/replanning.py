@@ -50,7 +50,10 @@ class Replanner(SparseRewriter):
         self._found: dict[Expr, Expr] = {}  # the outputs of the stages that have run
 
     def rewritten(self, exprs: Sequence[Expr]) -> list[Expr]:
-        return substituted(super().rewritten(exprs), self._found)
+        exprs = super().rewritten(exprs)
+        if self.refusal:
+            raise MemoryLimitError(self.refusal)
+        return substituted(exprs, self._found)
 
     def whole(self, x: Expr) -> Stored:
         return super().whole(substituted([x], self._found)[0])

@@ -40,7 +40,8 @@ def run_graph(
             clients.check_held(array.graph, scheduler.client)
     is_watched = scheduler.client is not None  # only the dashboard shows the bytes, which take time to count
     summary = Summary(
-        ", ".join(dict.fromkeys([name for stage in plan.stages for name in stage.names])) or "elementwise",
+        ", ".join(dict.fromkeys([name for stage in plan.stages for name in stage.names]))
+        or plan.stages[0].label,
         plan.backend,
         tuple(dict.fromkeys([label for stage in plan.stages for label in stage.source_labels()])),
         tuple(dict.fromkeys([target.label for target in targets])),

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from time import perf_counter
-from typing import Any
+from typing import Any, ClassVar
 
 from ndfold.backends.interpreter import Reader, Tile
 from ndfold.backends.memory_space import MemorySpace
@@ -48,13 +48,12 @@ class Counts:
         return counted
 
 
-_threads: dict[int, Counts] = {}
-
-
 class _Thread(threading.local):
+    all_counts: ClassVar[dict[int, Counts]] = {}
+
     def __init__(self) -> None:
         # A thread's identity is reused after it ends, and then its counts carry on.
-        self.counts = _threads.setdefault(threading.get_ident(), Counts())
+        self.counts = self.all_counts.setdefault(threading.get_ident(), Counts())
 
 
 THREAD = _Thread()
@@ -62,7 +61,7 @@ THREAD = _Thread()
 
 def snapshot() -> dict[str, Any]:
     """The totals of this process since it started, as plain values."""
-    threads = list(_threads.values())
+    threads = list(_Thread.all_counts.values())
     workspaces = [each for counts in threads for each in list(counts.workspaces.values())]
     return {
         "backend": ", ".join(sorted({counts.backend for counts in threads} - {""})),

@@ -12,7 +12,7 @@ MOST_NAMES = 8  # that a view lists
 
 
 class StageProgress(NamedTuple):
-    """One pass. The keys of the tasks that do its reading start with `name`."""
+    """One stage. The keys of the tasks that do its reading start with `name`."""
 
     title: str
     name: str
@@ -44,4 +44,4 @@ class Summary(NamedTuple):
 def short_list(names: Sequence[str]) -> list[str]:
     """Users' names as a short list of valid Unicode, which a file's name need not be."""
     shown = [name.encode(errors="backslashreplace").decode() for name in names[:MOST_NAMES]]
-    return shown + [f"and {len(names) - MOST_NAMES:,} more"] * (len(names) > MOST_NAMES)
+    return shown if len(names) <= MOST_NAMES else [*shown, f"and {len(names) - MOST_NAMES:,} more"]

@@ -1,4 +1,4 @@
-"""The space that a pass runs over, and which reductions fit inside its blocks.
+"""The space that a job runs over, and which reductions fit inside its blocks.
 
 Nothing here may depend on workers, thresholds or memory: these choices fix a result's bits.
 """
@@ -34,6 +34,7 @@ class Domain:
     spaces: list[Axes]  # every tile's axes lie within one of these
     whole: set[int] = field(default_factory=set)  # axes that blocks must not cut
     chunks: dict[int, int] = field(default_factory=dict)
+    calls_library: bool = False  # BLAS or a selection takes whole tiles
     bins: Axes = frozenset()  # a state that has these axes is kept well below the size of a block
 
     @classmethod
@@ -53,7 +54,7 @@ class Domain:
         """Make room for a reduction within each block, if that pays and fits.
 
         `shape` and `layout` are its input's, and `kept` is how the domain sees its result. Gives
-        the domain's axis for each reduced axis longer than 1. A bulky reduction has tiles only along
+        the domain's axis for each reduced axis longer than 1. A library op has tiles only along
         the axes of each of its `factors`, and needs the whole of the `uncut` ones.
         """
         reduced = [k for k in reduced if shape[k] != 1]
@@ -68,7 +69,8 @@ class Domain:
                 if n == shape[k] and a not in used and a not in placed.values()
             )
             placed[k] = next(unused, len(lengths))
-            lengths += [shape[k]] * (placed[k] == len(lengths))
+            if placed[k] == len(lengths):
+                lengths.append(shape[k])
         # Cutting an axis that the result is broadcast along would repeat the work in each block.
         whole = (
             self.whole | set(placed.values()) | (self.axes - used) | axes_of(tuple(kept[k] for k in uncut))

@@ -126,8 +126,10 @@ def depths(stages: Sequence[Stage]) -> dict[Stage, int]:
     """How many stages must run, one after another, before each."""
     found: dict[Stage, int] = {}
     ready: dict[Stored, int] = {}
+    least = 0
     for stage in stages:
-        found[stage] = max((ready.get(array, 0) for array in stage.inputs), default=0)
+        found[stage] = max([least, *(ready.get(array, 0) for array in stage.inputs)])
+        least = found[stage] + 1 if stage.runs_alone else least
         ready.update(dict.fromkeys(stage.outputs, found[stage] + 1))
     return found
 

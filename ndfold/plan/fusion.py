@@ -53,7 +53,7 @@ def fuse(jobs: Sequence[Job], inline: Mapping[Expr, Job]) -> list[Fused]:
             for key, x, index_map in results
         ]
 
-    fused = []
+    fused, layouts = [], Layouts()
     for siblings in _sharing_inputs(jobs):
         # One stage has one merge tree. A job that merges nothing can ride along with any.
         by_tree: dict[Axes, list[Job]] = defaultdict(list)
@@ -61,7 +61,7 @@ def fuse(jobs: Sequence[Job], inline: Mapping[Expr, Job]) -> list[Fused]:
         for job in siblings:
             by_tree[job.merged or first].append(job)
         for merged, group in by_tree.items():
-            sources = _Sources(inline, intermediates)
+            sources = _Sources(inline, intermediates, layouts)
             program, direct, finished = _program(group, merged, sources)
             names = list(dict.fromkeys(name for job in group for name in job.names))
             fused.append(Fused(names, program, sources.arrays, outputs(direct), outputs(finished)))
@@ -153,11 +153,13 @@ def _program(
 class _Sources:
     """Numbers the arrays that one stage reads, so that its programs serve any data of their form."""
 
-    def __init__(self, inline: Mapping[Expr, Job], intermediates: Mapping[Expr, Intermediate]) -> None:
+    def __init__(
+        self, inline: Mapping[Expr, Job], intermediates: Mapping[Expr, Intermediate], layouts: Layouts
+    ) -> None:
         self.arrays: list[Stored] = []
         self._inline, self._intermediates = inline, intermediates
         self._numbers: dict[Stored | Expr | Job, int] = {}
-        self._layouts = Layouts()
+        self._layouts = layouts
 
     def read_by(self, formula: Program) -> tuple[Program, tuple[Read, ...]]:
         """The program, with a numbered read in the place of each load; and those reads."""

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ndfold.ir.indexing import Axes, IndexMap, Shape, locate, take, volume
+from ndfold.ir.indexing import Axes, IndexMap, Shape, axes_of, locate, take, volume
 from ndfold.plan.domain import JOINT_BLOCK, LARGE_BLOCK, Domain
 from ndfold.storage.pieces import run_length
 
@@ -24,7 +24,7 @@ STATE_SHARE = 4
 
 
 class AccessPattern(NamedTuple):
-    """How a pass moves through one array."""
+    """How a job moves through one array."""
 
     weight: int  # in bytes
     axes: tuple[int, ...]  # the domain's, slowest first
@@ -78,6 +78,13 @@ def choose_grid(
         run, aligned_run = (run_length(tuple(each), tuple(domain.shape), order) for each in (block, aligned))
         if not inputs or aligned_run >= min(run, SHORT_RUN):
             alignments, block = joint, aligned
+    # A library is quickest on the tiles chosen so far, and what it reads again is left to a shared read.
+    again = _cut_and_unseen(domain, inputs[0], block) if inputs and not domain.calls_library else []
+    if again and not (output and output.storage_chunks):
+        longer = _block(domain, order, reduced, {*fastest, *again}, alignments, elements)
+        block = (
+            longer if 2 * _bytes_read(domain, inputs, longer) <= _bytes_read(domain, inputs, block) else block
+        )
     cut = [
         length < n and axis not in domain.chunks
         for axis, (length, n) in enumerate(zip(block, domain.shape, strict=True))
@@ -89,6 +96,20 @@ def choose_grid(
             storage_chunks.phase if is_cut else 0
             for storage_chunks, is_cut in zip(alignments, cut, strict=True)
         ],
+    )
+
+
+def _cut_and_unseen(domain: Domain, pattern: AccessPattern, block: Sequence[int]) -> list[int]:
+    """The axes along which one block after another reads the same values of an input."""
+    seen = axes_of(pattern.index_map)
+    return [axis for axis, n in enumerate(domain.shape) if block[axis] < n and axis not in seen]
+
+
+def _bytes_read(domain: Domain, inputs: Sequence[AccessPattern], block: Sequence[int]) -> int:
+    return sum(
+        pattern.weight
+        * math.prod(-(-domain.shape[a] // block[a]) for a in _cut_and_unseen(domain, pattern, block))
+        for pattern in inputs
     )
 
 

@@ -1,4 +1,4 @@
-"""Jobs: each result and each reduction that needs a pass, lowered and given its own grid."""
+"""Jobs: each result, and each reduction that must come earlier, lowered and given its own grid."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ from ndfold.stages.copy import suits
 from ndfold.stages.stage import Request
 from ndfold.storage.protocol import Stored
 
-EARLIER = (Op.REDUCE, Op.MATERIALIZE)  # a load of such a node is from the result of an earlier pass
+EARLIER = (Op.REDUCE, Op.MATERIALIZE)  # a load of such a node is from the result of an earlier job
 SMALLEST_BLOCK = 2**16
 
 
@@ -52,7 +52,9 @@ class Result(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
-    """Its axes are longer than 1 and run slowest first, so that alike jobs are equal in shape.
+    """A lowered expression with its grid.
+
+    The axes of its domain are longer than 1 and run slowest first, so that alike jobs are equal in shape.
 
     If blocks cut some reduced axes, those are `merged`, `values` is a state, and `reduction`
     says what to do with it. Otherwise `values` is the one result.
@@ -66,13 +68,15 @@ class Job:
     values: list[Expr]
     merged: Axes
     reduction: Traced | None
-    inputs: list[Any]  # stored arrays, and the nodes of earlier results, of feeds and of indices
+    inputs: list[
+        Any
+    ]  # stored arrays, and the nodes of earlier results, of reshapes and joins, and of indices
     names: list[str]
     fields: list[Axes]  # the axes of each of a state's `values`
     spread: int  # how many positions of the domain, along ranks and bins, stand for one element of data
-    needs: list[Expr] = field(default_factory=list)  # the results of earlier passes
+    needs: list[Expr] = field(default_factory=list)  # the results of earlier jobs
     results: list[Result] = field(default_factory=list)
-    level: int = 0  # how many passes must come before it
+    level: int = 0  # how many jobs must come before it
 
 
 def make_jobs(requests: Sequence[Request], backend: Backend) -> tuple[list[Job], dict[Expr, Job]]:
@@ -139,7 +143,7 @@ def _only_rearranges(job: Job) -> bool:
         return False
     if math.prod(job.shape) != math.prod(job.needs[0].shape):  # ranks and bins are all made, wanted or not
         return False
-    seen = [axis_map for axis_map in job.values[0].attr.index_map if axis_map.axis is not None]
+    seen = [each for each in job.values[0].attr.index_map if each.axis is not None]
     return len(seen) == len(job.shape) and all(p == along(p.axis, range(job.shape[p.axis])) for p in seen)
 
 
@@ -151,19 +155,20 @@ def _job(expr: Expr, reduce: Expr | None, request: Request | None, layouts: Layo
         )
     lowering = Lowering(expr.shape, layouts)
     index_map, reduced = identity(expr.shape), frozenset[int]()
-    bulky = (
+    library_op = (
         reduce.attr.reduction if reduce is not None and isinstance(reduce.attr.reduction, LibraryOp) else None
     )
-    trailing = range(len(expr.shape))[len(expr.shape) - bulky.trailing :] if bulky else range(0)
-    if reduce is not None and bulky is not None:
+    trailing = range(len(expr.shape))[len(expr.shape) - library_op.trailing :] if library_op else range(0)
+    if reduce is not None and library_op is not None:
         # Ranks cost much for each block, so few values are better made first and then ranked at once.
         lowering.absorbing = not trailing or volume(expr.shape, range(trailing.start)) > LARGE_BLOCK
         domain = lowering.domain
         domain.spaces = factors(reduce)
-        domain.whole = set(domain.axes & {*trailing, *reduce.attr.axes * bulky.whole_slices})
+        domain.whole = set(domain.axes & {*trailing, *(reduce.attr.axes if library_op.whole_slices else ())})
         domain.bins = frozenset(trailing)
     values = lowering.lower([expr] if reduce is None else reduce.args)
     domain, lowered = lowering.domain, nodes(*values)
+    domain.calls_library = library_op is not None or any(x.op is Op.LIBRARY for x in lowered)
     if reduce is not None:
         values, reduced, _ = folded(reduce, values, index_map)
         index_map = identity(reduce.shape)
@@ -195,7 +200,7 @@ def _job(expr: Expr, reduce: Expr | None, request: Request | None, layouts: Layo
         names, programs = [reduce.attr.reduction.name], traced(reduce)
         # A count that no mask affects is one number for all slices.
         fields = [axes_of(() if x.op is Op.SIZE else index_map) for x in values]
-        if bulky is not None:
+        if library_op is not None:
             last = axes_of(_renumbered_map(identity(expr.shape)[-1:], order))
             programs, state = programs.placed(frozenset(), last), flatten(values)
             varying = varying_axes(state)

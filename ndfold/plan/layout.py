@@ -20,7 +20,7 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]  # that source's, or 0 along an axis that it is broadcast over
     chunks: tuple[int | None, ...]  # the block lengths that the user chose
     storage_chunks: tuple[int, ...]  # that source's stored chunks
-    bulky: bool = False  # it is made from the result of a bulky reduction, which may be vast
+    is_library_result: bool = False  # it is made from a product or a selection, whose result may be vast
 
 
 class Layouts:
@@ -48,22 +48,25 @@ def _derive(expr: Expr, args: list[Layout]) -> Layout:
     if expr.op is Op.VIEW:
         return _viewed(args[0], expr)
     if expr.op is Op.UPDATE:
-        return args[0]._replace(bulky=args[0].bulky or args[1].bulky)
+        return args[0]._replace(is_library_result=args[0].is_library_result or args[1].is_library_result)
     if expr.op in (Op.MATERIALIZE, *REARRANGEMENTS):
-        return _fed(expr, args)
+        return _rearranged(expr, args)
     heaviest = max(args, key=lambda layout: (layout.weight, sum(map(bool, layout.strides))))
     per_axis = zip(*(layout.chunks for layout in args), strict=True)
     merged = heaviest._replace(chunks=tuple(min(filter(None, c), default=None) for c in per_axis))
     if expr.op is not Op.REDUCE:
-        return merged._replace(bulky=any(layout.bulky for layout in args))
+        return merged._replace(is_library_result=any(layout.is_library_result for layout in args))
     if isinstance(expr.attr.reduction, LibraryOp):
         return merged._replace(
-            weight=size * 8, strides=dense_strides(expr.shape), storage_chunks=(1,) * rank, bulky=True
+            weight=size * 8,
+            strides=dense_strides(expr.shape),
+            storage_chunks=(1,) * rank,
+            is_library_result=True,
         )
-    return merged._replace(weight=min(merged.weight, size * 8), bulky=False)
+    return merged._replace(weight=min(merged.weight, size * 8), is_library_result=False)
 
 
-def _fed(expr: Expr, args: list[Layout]) -> Layout:
+def _rearranged(expr: Expr, args: list[Layout]) -> Layout:
     weight, strides, chunks, storage_chunks, _ = max(args, key=lambda layout: layout.weight)
     if expr.op is Op.MATERIALIZE:
         storage_chunks = (1,) * len(storage_chunks)
@@ -98,4 +101,4 @@ def _viewed(base: Layout, view: Expr) -> Layout:
             strides[axis], chunks[axis] = base.strides[k] * abs(source.step), base.chunks[k]
             storage_chunks[axis] = base.storage_chunks[k] // math.gcd(base.storage_chunks[k], source.step)
     weight = min(base.weight, math.prod(view.shape) * 16)
-    return Layout(weight, tuple(strides), tuple(chunks), tuple(storage_chunks), base.bulky)
+    return Layout(weight, tuple(strides), tuple(chunks), tuple(storage_chunks), base.is_library_result)

@@ -1,8 +1,7 @@
 """Pushing views down to the sources, so that an expression becomes a formula for one position.
 
 A reduction on the way is computed inside each block where the domain can absorb it. Otherwise
-it becomes a load from the result of an earlier pass. The formula's `load` nodes hold a source,
-or the node of that result or of a feed, and the picks into it.
+it becomes a load from the result of an earlier stage. Reshapes and joins are loaded too, as virtual sources.
 """
 
 from __future__ import annotations
@@ -128,11 +127,13 @@ class Lowering:
             return (), lambda: const(0, expr.dtype)
         axes, shape = expr.attr.axes, expr.args[0].shape
         placed, reduction = None, expr.attr.reduction
-        bulky = isinstance(reduction, LibraryOp)
-        trailing = range(len(shape) - reduction.trailing, len(shape)) if bulky else range(0)
+        is_library = isinstance(reduction, LibraryOp)
+        trailing = range(len(shape) - reduction.trailing, len(shape)) if is_library else range(0)
         layouts = [self._layouts.of(arg) for arg in expr.args]
         # Whole slices of a product would leave no room in the block for its factors.
-        suited = not reduction.counts if bulky else not any(layout.bulky for layout in layouts)
+        suited = (
+            not reduction.counts if is_library else not any(layout.is_library_result for layout in layouts)
+        )
         suited = suited and all(index_map[k].source == range(shape[k]) for k in trailing)
         if (
             self.absorbing
@@ -141,7 +142,7 @@ class Lowering:
         ):
             layout = max(layouts, key=lambda each: each.weight)._replace(chunks=self._layouts.of(expr).chunks)
             placed = self.domain.absorb(
-                shape, axes, index_map, layout, factors(expr) if bulky else (), trailing
+                shape, axes, index_map, layout, factors(expr) if is_library else (), trailing
             )
         if placed is not None:
             self.absorbed.append(expr.attr.reduction.name)
@@ -150,7 +151,7 @@ class Lowering:
             )
             return [(arg, inner) for arg in expr.args], lambda *args: _finished(expr, args, inner)
 
-        # An earlier pass computes just the slices that are wanted.
+        # An earlier stage computes just the slices that are wanted.
         whole = {*axes, *trailing}
         chosen = [range(n) if k in whole else _ascending(index_map[k].source) for k, n in enumerate(shape)]
         selection = tuple(along(k, span) for k, span in enumerate(chosen))
@@ -213,13 +214,13 @@ def _extends(wide: AxisMap, narrow: AxisMap) -> bool:
     )
 
 
-def _turns(axis: int, window: range) -> Expr:
+def _past_start(axis: int, window: range) -> Expr:
     """How far a position on `axis` is past the start of `window`."""
     return node(Op.INDEX, (), I64, Affine(0, ((axis, 1),))) - scalar(window.start, I64)
 
 
 def _within(axis: int, window: range) -> Expr:
-    past = _turns(axis, window)
+    past = _past_start(axis, window)
     inside = (past >= 0) & (past <= scalar(window[-1] - window.start, I64))
     if window.step & (window.step - 1):
         return inside & equal(past // scalar(window.step, I64) * scalar(window.step, I64), past)
@@ -237,5 +238,7 @@ def _index(index: Affine, index_map: IndexMap) -> Expr:
         if window.step == 1 and not window.start:
             terms.append((axis, step * source.step))
         else:
-            uneven.append(_turns(axis, window) // scalar(window.step, I64) * scalar(step * source.step, I64))
+            uneven.append(
+                _past_start(axis, window) // scalar(window.step, I64) * scalar(step * source.step, I64)
+            )
     return sum(uneven, node(Op.INDEX, (), I64, Affine(offset, tuple(sorted(terms)))))

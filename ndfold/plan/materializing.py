@@ -1,6 +1,6 @@
-"""Choosing the intermediate arrays that an earlier pass computes and holds.
+"""Choosing the intermediate arrays that an earlier stage computes and keeps.
 
-A pass computes each value wherever it is wanted. In a loop whose steps each see the last one
+A stage computes each value wherever it is wanted. In a loop whose steps each see the last one
 through several shifted views, that multiplies the work at every step.
 """
 
@@ -16,13 +16,13 @@ from ndfold.ir.rearranging import REARRANGEMENTS
 from ndfold.ir.rewriting import nodes, rewrite
 
 SMALL = 2**24  # in bytes
-# How many times over an array may be computed: a small one, and a feed of any size.
+# How many times over an array may be computed: a small one, and a reshape or join of any size.
 SMALL_REPEATS, FEED_REPEATS = 12, 100
-SMALL_NESTING, MAX_NESTING = 6, 24  # of feeds, which are read by recursion
+SMALL_NESTING, MAX_NESTING = 6, 24  # of reshapes and joins, which are read by recursion
 
 
 def with_materialized(roots: Sequence[Expr]) -> list[Expr]:
-    """Equal expressions, with a `materialized` node above each array that would be computed too often."""
+    """Equal expressions, with a `MATERIALIZE` node above each array that would be computed too often."""
     order = nodes(*roots)
     # For each array, how many of its elements are wanted through each view above it.
     wanted: dict[Expr, dict[Expr, float]] = defaultdict(dict)

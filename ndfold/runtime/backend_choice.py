@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -16,9 +15,6 @@ from ndfold.ir.rewriting import nodes
 from ndfold.runtime import clients
 from ndfold.runtime.scheduler import Scheduler
 from ndfold.settings import Settings
-
-# For each client: by backend and worker, why that worker cannot run it, or None.
-_reports: weakref.WeakKeyDictionary[Any, dict[tuple[str, str], str | None]] = weakref.WeakKeyDictionary()
 
 
 def selected(scheduler: Scheduler, exprs: Sequence[Expr], on_host: bool = False) -> tuple[Backend, int]:
@@ -57,7 +53,7 @@ def cluster_obstacle(scheduler: Scheduler, backend: Backend) -> str | None:
     client, name = scheduler.client, backend.name
     if not scheduler.workers:  # they are yet to start, and need not have a device
         return "the cluster has no workers yet" if backend.memory_space.on_device else None
-    known = _reports.setdefault(client, {})
+    known = clients.KnownCluster.of(client).obstacles
     if unasked := [worker for worker in scheduler.workers if (name, worker) not in known]:
         clients.check(client)
         answers = clients.answers(client, (_ask, name, "obstacle"), unasked)

@@ -10,14 +10,14 @@ import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 from dask.tokenize import normalize_token
 
 from ndfold.errors import ClusterError, Message, Parameter
 from ndfold.monitoring.progress import progress_bar
 from ndfold.monitoring.summary import Summary
-from ndfold.runtime.limiter import TaskLimiter, shared
+from ndfold.runtime.limiter import TaskLimiter
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.version import __version__
@@ -25,9 +25,24 @@ from ndfold.version import __version__
 STOP_SECONDS = 5  # how long an interrupted computation waits for workers, which may be unreachable
 SMALLEST_WORKER = 240 * 2**20  # Dask pauses a worker at 80% of its limit, and an idle one holds 180 MiB
 
-_seen: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
-_checked: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 _SCHEDULER = "the scheduler"
+
+
+class KnownCluster:
+    """What has been learnt of the processes of one client's cluster, so that each is asked only once."""
+
+    _by_client: ClassVar[weakref.WeakKeyDictionary[Any, KnownCluster]] = weakref.WeakKeyDictionary()
+
+    def __init__(self) -> None:
+        self.limits: dict[str, int] = {}  # the memory of each worker that was last seen
+        self.checked: set[str] = set()  # those that have this release of ndfold
+        self.obstacles: dict[
+            tuple[str, str], str | None
+        ] = {}  # by backend and worker: why it cannot run there
+
+    @classmethod
+    def of(cls, client: Any) -> KnownCluster:
+        return cls._by_client.setdefault(client, cls())
 
 
 class _Unhashed(dict[Any, Any]):
@@ -50,7 +65,7 @@ def check_held(graph: Mapping[Any, Any], client: Any) -> None:
 
 def workers(client: Any) -> dict[str, Any]:
     found: dict[str, Any] = client.scheduler_info(n_workers=-1).get("workers", {})
-    _seen[client] = {address: worker["memory_limit"] for address, worker in found.items()}
+    KnownCluster.of(client).limits = {address: worker["memory_limit"] for address, worker in found.items()}
     return found
 
 
@@ -76,7 +91,7 @@ def answers(client: Any, call: tuple[Any, ...], asked: Sequence[str], on_error: 
 
 def check(client: Any) -> None:
     """Refuse, by name, each process that was last seen and cannot run this release of ndfold."""
-    checked, limits = _checked.setdefault(client, set()), _seen.get(client, {})
+    checked, limits = KnownCluster.of(client).checked, KnownCluster.of(client).limits
     for address, limit in limits.items():
         if limit and limit < SMALLEST_WORKER:
             raise ClusterError(
@@ -100,7 +115,7 @@ def check(client: Any) -> None:
         if found != __version__ and not isinstance(found, OSError)
     ]
     if problems:
-        more = f" and {len(problems) - 5:,} more" * (len(problems) > 5)
+        more = f" and {len(problems) - 5:,} more" if len(problems) > 5 else ""
         raise ClusterError(
             f"This is ndfold {__version__}, but {', '.join(problems[:5])}{more}. "
             "Install the same release there."
@@ -112,7 +127,7 @@ def _warn_if_overcommitted(client: Any) -> None:
     """It is not refused, since the setting also bounds what this process gathers."""
     asked, least = (
         Settings.current().memory_limit,
-        min(filter(None, _seen.get(client, {}).values()), default=0),
+        min(filter(None, KnownCluster.of(client).limits.values()), default=0),
     )
     if asked and least and asked > least:
         warnings.warn(
@@ -164,4 +179,4 @@ def _stop(client: Any, name: str) -> None:
 
 
 async def _close_limiter(name: str) -> None:
-    await asyncio.to_thread(shared(name).close)
+    await asyncio.to_thread(TaskLimiter.named(name).close)

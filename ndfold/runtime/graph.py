@@ -79,10 +79,10 @@ class Graph:
         """Have a task start only after others have ended."""
         self.add(key, last, *map(TaskRef, awaited), self.tasks[key])
 
-    def provide(self, array: Stored, name: str, cuts: Cuts) -> None:
-        """From now on, tasks get `array` through the keys ``(name, i, j, ...)``."""
+    def provide(self, array: Stored, name: str, cuts: Cuts, *prefix: int) -> None:
+        """From now on, tasks get `array` through the keys ``(name, *prefix, i, j, ...)``."""
         order = tuple(slowest_first(array.strides))
-        self._partitioned[array] = Partitioned(name, cuts, PieceFormat(array.dtype, order))
+        self._partitioned[array] = Partitioned(name, cuts, PieceFormat(array.dtype, order), prefix)
 
     def provide_joined(self, array: Stored, made: Partitioned) -> None:
         """The same, with all of its pieces joined into one."""

@@ -9,20 +9,28 @@ import weakref
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 from ndfold.errors import ClusterError
 from ndfold.version import __version__
 
-_limiters: weakref.WeakValueDictionary[str, TaskLimiter] = weakref.WeakValueDictionary()
-_finding = threading.Lock()
-
 
 class TaskLimiter:
-    """Dask lets running tasks go on after an error or an interrupt, and they may be writing.
+    """Limits how many tasks run at once, and stops them.
 
-    All copies of a gate that reach one process are the same object.
+    Dask lets running tasks go on after an error or an interrupt, and they may be writing.
+
+    All copies of a limiter that reach one process are the same object.
     """
+
+    _by_name: ClassVar[weakref.WeakValueDictionary[str, TaskLimiter]] = weakref.WeakValueDictionary()
+    _finding: ClassVar[threading.Lock] = threading.Lock()
+
+    @classmethod
+    def named(cls, name: str, limit: int | None = None, version: str = __version__) -> TaskLimiter:
+        """This process's copy of a limiter."""
+        with cls._finding:
+            return cls._by_name.setdefault(name, cls(limit, name, version))
 
     def __init__(self, limit: int | None = None, name: str | None = None, version: str = __version__) -> None:
         self.limit, self.name, self._version = limit, name or uuid.uuid4().hex, version
@@ -31,7 +39,7 @@ class TaskLimiter:
         self._changed = threading.Condition()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return shared, (self.name, self.limit, self._version)
+        return TaskLimiter.named, (self.name, self.limit, self._version)
 
     def check(self) -> None:
         if self._closed:
@@ -57,13 +65,8 @@ class TaskLimiter:
                 self._changed.notify_all()
 
     def close(self) -> None:
-        """Have each task stop after its block or strip, and wait until all have."""
+        """Have each task stop after its block or batch, and wait until all have."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._inside)
-
-
-def shared(name: str, limit: int | None = None, version: str = __version__) -> TaskLimiter:
-    with _finding:
-        return _limiters.setdefault(name, TaskLimiter(limit, name, version))

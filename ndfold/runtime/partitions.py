@@ -31,6 +31,7 @@ class Partitioned(NamedTuple):
     name: str
     cuts: Cuts
     output: PieceFormat
+    prefix: tuple[int, ...] = ()  # what follows the name in each key, where several arrays share a name
 
     def piece_keys(self) -> list[tuple[Any, ...]]:
         return [key for key, _ in self.pieces()]
@@ -40,7 +41,7 @@ class Partitioned(NamedTuple):
 
     def pieces(self, within: Box | None = None) -> Iterator[tuple[tuple[Any, ...], Box]]:
         """The key and the box of each piece, or of those that a box touches."""
-        return (((self.name, *index), box) for index, box in cells(self.cuts, within))
+        return (((self.name, *self.prefix, *index), box) for index, box in cells(self.cuts, within))
 
     def persisted(self, graph: Mapping[Any, Any], name: str | None = None) -> Persisted:
         """The array as a source, given a graph that holds its computed pieces, perhaps under a new `name`."""

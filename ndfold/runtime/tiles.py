@@ -1,4 +1,4 @@
-"""Moving tiles between a pass's domain and stored arrays."""
+"""Moving tiles between a program's domain and stored arrays."""
 
 from __future__ import annotations
 

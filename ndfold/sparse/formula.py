@@ -151,7 +151,7 @@ def _never(condition: Expr, shape: Shape, any_true: Callable[[Expr], bool]) -> b
 
 
 def _raised(root: Expr, shape: Shape) -> Expr | None:
-    """A lowered expression as an array again. Picks that an assignment cut short have no such form."""
+    """A lowered expression as an array again. An index map that an assignment cut short has no such form."""
     raised: dict[Expr, Expr] = {}
     for x in nodes(root):
         if x.op is Op.LOAD:

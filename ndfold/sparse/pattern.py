@@ -79,6 +79,7 @@ class Pattern:
         assemble: Assemble,
         outputs: Sequence[Intermediate],
         matrices: Sequence[Expr] = (),
+        is_streamed: bool = False,
     ) -> SparseStage:
         """`matrices` are further factors, which come last. A stage with no `outputs` is always streamed."""
         factors = [*map(self._factor, self._loads), *(Factor(self._whole(x), ()) for x in matrices)]
@@ -96,7 +97,7 @@ class Pattern:
             self._sorting_room,
             self.resources.remote,
         )
-        stage.is_streamed = not outputs or not self._fits_one_graph(stage)
+        stage.is_streamed = is_streamed or not outputs or not self._fits_one_graph(stage)
         return stage
 
     def _fits_one_graph(self, stage: SparseStage) -> bool:

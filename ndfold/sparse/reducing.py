@@ -108,6 +108,7 @@ def product_stages(pattern: Pattern, matrix: Expr, dtype: DType) -> Iterator[Spa
             assemble,
             [_output((rows, columns), dtype)],
             [cast(panel, t) for t in wide],
+            is_streamed=width < matrix.shape[1],
         )
 
 

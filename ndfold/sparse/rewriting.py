@@ -15,7 +15,7 @@ from ndfold.backends.protocol import Backend
 from ndfold.errors import Message, Parameter
 from ndfold.ir.functions import isfinite
 from ndfold.ir.indexing import along, axes_of
-from ndfold.ir.node import Expr, view
+from ndfold.ir.node import Expr, broadcast, const, view
 from ndfold.ir.operations import indexed, source, transpose
 from ndfold.ir.ops import Op
 from ndfold.ir.rearranging import concat
@@ -99,7 +99,9 @@ class SparseRewriter:
         self.suppositions: list[Expr] = []  # conditions that were taken to be false
         self.needs_client = False  # some of the work cannot be part of one graph
         self.refusal: str | None = None  # why this process could not take a result
+        self.is_estimate = False  # it does not know how many entries some operand has
         self._nonzero: dict[Expr, bool] = {}
+        self._outputs: set[Stored] = set()
         self._own_limit = (
             scheduler.settings.memory_limit or free_memory()
         )  # a cluster's limit is its workers'
@@ -110,12 +112,16 @@ class SparseRewriter:
 
     def ordered(self, array: Sparse) -> Sparse:
         """The array with its entries sorted and summed."""
-        self.needs_client |= not isinstance(array, Ordered)
+        if not isinstance(array, Ordered):
+            self.needs_client = self.is_estimate = True
         return array
 
     def streamed(self, stage: SparseStage, supposed: Sequence[Stored]) -> Sequence[Stored]:
         """The results of a stage that the client must run."""
         self.needs_client = True
+        for array in stage.inputs:  # the client drops these factors when the stage ends
+            if isinstance(array, Intermediate) and array not in self._outputs:
+                array.is_step = True
         self.planner.stages.append(stage)
         return supposed
 
@@ -166,17 +172,23 @@ class SparseRewriter:
         return self._nonzero[x]
 
     def _results(self, stage: SparseStage, outputs: Sequence[Stored]) -> list[Expr]:
-        if stage.sizes.result > self._own_limit:
-            self.refusal = Message(
-                f"Reducing this sparse array gives results of {size_text(stage.sizes.result)}, and ",
-                Parameter("memory_limit"),
-                f" is {size_text(self._own_limit)}. Raise the limit, or reduce a slice of it at a time.",
-            )
+        self._check_result(stage.sizes.result)
         if stage.is_streamed:
             outputs = self.streamed(stage, outputs)
         else:
             self.planner.stages.append(stage)
+        self._outputs.update(outputs)
         return [source(each) for each in outputs]
+
+    def _check_result(self, nbytes: int) -> bool:
+        """Whether this process can take a result. If not, the plan is refused."""
+        if nbytes > self._own_limit:
+            self.refusal = Message(
+                f"Reducing this sparse array gives results of {size_text(nbytes)}, and ",
+                Parameter("memory_limit"),
+                f" is {size_text(self._own_limit)}. Raise the limit, or reduce a slice of it at a time.",
+            )
+        return nbytes <= self._own_limit
 
     def _inputs(self, reduces: Sequence[Expr]) -> Formula:
         """The formula of their arguments, one after another."""
@@ -234,6 +246,10 @@ class SparseRewriter:
                 return None
             if self._any_true(~isfinite(dense)):  # implicit zeros would then count
                 continue
+            if not self._check_result(
+                (math.prod(reduce.shape) + math.prod(dense.shape)) * reduce.dtype.itemsize
+            ):
+                return broadcast(const(0, reduce.dtype), reduce.shape)  # which is never computed
             pattern = self.pattern(formula, [0, 1] if sparse.shape[0] != 1 else [1])
             stages = product_stages(pattern, dense, reduce.dtype)
             product = concat([self._results(stage, stage.outputs)[0] for stage in stages], 1)

@@ -64,14 +64,16 @@ class SharedRead(Stage):
     def add_tasks(self, graph: Graph) -> None:
         name, context = self.task_name(graph), graph.context(self.label)
         barriers = self._barriers(graph)
-        names = {source: f"{name}-{n}" for n, source in enumerate(self.copies)}
+        numbers = {source: n for n, source in enumerate(self.copies)}
         for source, index, box, after in self.pieces:
             spills = self.copies[source].residence is Residence.SPILLED
             awaited = [barriers[after]] if after else []
-            key = graph.add((names[source], *index), _read, context, source, box, spills, inputs=awaited)
+            key = graph.add(
+                (name, numbers[source], *index), _read, context, source, box, spills, inputs=awaited
+            )
         graph.verify_before(key, self.needs())
         for source, copy in self.copies.items():
-            graph.provide(copy, names[source], copy.cuts)
+            graph.provide(copy, name, copy.cuts, numbers[source])
 
     def _barriers(self, graph: Graph) -> dict[int, Key]:
         """For each count that a piece waits for, a task that ends after so many of the users."""

@@ -109,6 +109,11 @@ class Stage:
             return 2 * output.nbytes  # its pieces too, while they are joined
         return -(-output.nbytes // workers) if output.residence is Residence.PARTITIONED else 0
 
+    @property
+    def runs_alone(self) -> bool:
+        """Whether every stage that comes after it in the plan waits for it to end."""
+        return False
+
     def finer(self) -> Stage | None:
         """The same work in smaller tasks, if there can be any. No bit of a result may change."""
         return None

@@ -128,7 +128,7 @@ class DaskSource(Persisted):
     storage_chunks: Shape | None = None
     steps: tuple[str, ...] = ()  # what dask.array does in `graph`, for `explain`
     working_bytes: int = 0  # what one of those tasks is known to need
-    # Each pass computes them again, so that none is held for a later one. Otherwise they are computed once.
+    # Each stage computes them again, so that none waits for a later one. Otherwise they are computed once.
     reread: bool = True
     kept: frozenset[Shape] = frozenset()  # the pieces that have been computed once and for all
     # Given the indices of some pieces, what our own tasks in `graph` read for them. None if there are none.

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ndfold as nf
 from ndfold.backends.llvm.instructions import supports
 from ndfold.ir.dtypes import F32, FLOAT8
-from ndfold.ir.ops import UFUNCS
+from ndfold.ir.ops import UFUNCS, Op
 
 pytestmark = pytest.mark.parametrize("dtype", sorted(FLOAT8, key=str), ids=str)
 
@@ -34,7 +34,7 @@ def test_widening_is_compiled_and_exact(backend, dtype):
     numbers = ~np.isnan(wanted)
     assert_same(actual, wanted)
     assert_array_equal(np.signbit(actual[numbers]), np.signbit(wanted[numbers]))
-    assert supports("cast", (dtype,), F32)
+    assert supports(Op.CAST, (dtype,), F32)
 
 
 def test_casts(backend, dtype):

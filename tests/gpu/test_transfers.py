@@ -99,7 +99,7 @@ def test_a_task_waits_for_uploads_on_the_default_stream(emulated):
 
 
 def test_the_meter_shows_the_device_and_its_workspace(backend, monkeypatch):
-    monkeypatch.setattr(meter, "_threads", {})
+    monkeypatch.setattr(meter._Thread, "all_counts", {})
     monkeypatch.setattr(meter, "THREAD", meter._Thread())
     monkeypatch.setattr("ndfold.stages.map_reduce.tasks.THREAD", meter.THREAD)
     nf.asarray(DATA[:64]).sum().compute(scheduler="sync")

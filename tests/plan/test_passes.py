@@ -87,3 +87,9 @@ def test_blocks_are_bounded_and_not_needlessly_small(seed):
     with nf.options(backend="llvm", element_threshold=2**62):
         first = nf.random(shape, seed=0).max(axes).max().explain(scheduler="threads").passes[0]
     assert min(math.prod(shape), 2**17) <= math.prod(first.block) <= 2**20
+
+
+def test_the_grid_is_long_where_that_saves_reading_again(x):
+    centres = np.ones((16, 1, 1000), "f4")
+    explained = ((x - centres) ** 2).sum(axis=2).min(axis=1).explain(scheduler="threads")
+    assert explained.bytes_read < 1.01 * x.nbytes and not explained.bytes_shared

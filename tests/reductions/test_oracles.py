@@ -1,5 +1,7 @@
 """Every reduction against its definition."""
 
+from inspect import signature
+
 import numpy as np
 import pytest
 from reductions.comparing import calls, check, defined_for, random_values
@@ -18,7 +20,8 @@ def test_every_reduction_has_an_oracle():
 def test_every_reduction_is_a_function_and_a_method():
     for name, function in REDUCTIONS.items():
         assert getattr(nf, name) is function
-        assert getattr(nf.Array, name) is function
+        assert getattr(nf.Array, name).__doc__ == function.__doc__
+        assert [*signature(getattr(nf.Array, name)).parameters][1:] == [*signature(function).parameters][1:]
 
 
 @pytest.mark.parametrize("seed", range(len(DTYPES) + 3))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import pickle
-from typing import Any
+import weakref
+from typing import Any, ClassVar
 
 from distributed import SchedulerPlugin
 
@@ -17,6 +18,9 @@ NAME = "ndfold"  # of the plugin, and of the workers' custom metric
 
 class Monitor(SchedulerPlugin):
     name = NAME
+    clients: ClassVar[weakref.WeakSet[Any]] = (
+        weakref.WeakSet()
+    )  # those of this process that have installed it
     idempotent = True
 
     async def start(self, scheduler: Any) -> None:

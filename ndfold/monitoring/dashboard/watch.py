@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
@@ -17,15 +16,14 @@ from ndfold.monitoring.summary import Summary, short_list
 
 PATIENCE = 3  # seconds to wait for the scheduler's answer; a slower message is still delivered
 
-_installed: weakref.WeakSet[Any] = weakref.WeakSet()
 _log = logging.getLogger(__name__)
 
 
 def install(client: Any) -> None:
     """Add the page and the metrics to the client's scheduler, unless it has them."""
-    if client not in _installed:
+    if client not in Monitor.clients:
         client.register_plugin(Monitor())
-        _installed.add(client)
+        Monitor.clients.add(client)
 
 
 @contextmanager
@@ -50,13 +48,15 @@ def watching(client: Any, summary: Summary) -> Iterator[Callable[[], float]]:
 
         try:
             if not _ask(client, "ndfold_begin", span=span_id, client=client.id, summary=told):
-                _installed.discard(client)  # it may have reconnected to a new scheduler
+                Monitor.clients.discard(client)  # it may have reconnected to a new scheduler
             yield fraction
         except BaseException as error:
             failed = isinstance(error, Exception) and not isinstance(error, CancelledError)
             # Only the type is told: anyone who reaches the port sees it, and a message may quote data.
             state = "failed" if failed else "cancelled"
-            _ask(client, "ndfold_end", span=span_id, state=state, error=type(error).__name__ * failed)
+            _ask(
+                client, "ndfold_end", span=span_id, state=state, error=type(error).__name__ if failed else ""
+            )
             raise
         _ask(client, "ndfold_end", span=span_id, state="done")
 

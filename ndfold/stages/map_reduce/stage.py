@@ -114,8 +114,10 @@ class MapReduce(Stage):
                 total += source.bytes_read([box for array, box in self.needs() if array is source])
             elif isinstance(source, Sparse):
                 total += nbytes * source.most_entries * source.entry_bytes // max(source.nbytes, 1)
-            elif not (isinstance(source, Intermediate) and source.in_memory):
+            elif not source.in_memory:
                 total += nbytes
+            elif not isinstance(source, Intermediate):  # a user's array in memory counts once
+                total += min(nbytes, source.nbytes)
         return total
 
     # Its memory

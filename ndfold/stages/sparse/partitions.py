@@ -1,6 +1,6 @@
-"""Dealing a pattern out in parts of about a page, and reading one part.
+"""Cutting a pattern into partitions of about a page, and reading one of them.
 
-A pass sees the entries of all its operands in one order of its own, so that an output slice is a
+A stage sees the entries of all its operands in one order of its own, so that an output slice is a
 run of neighbours. Operands that lie in another order are sorted into that one first.
 """
 
@@ -54,7 +54,7 @@ def keeps_order(index_map: IndexMap) -> bool:
 
 
 def rearranges(operands: Sequence[tuple[Sparse, IndexMap]], shape: Shape) -> bool:
-    """Whether the entries of some are copied into the pass's order and coordinates."""
+    """Whether the entries of some are copied into the stage's order and coordinates."""
     if len(operands) == 1:
         return not keeps_order(operands[0][1])
     return not all(_is_whole(*operand, shape) for operand in operands)
@@ -65,7 +65,7 @@ def _is_whole(source: Sparse, index_map: IndexMap, shape: Shape) -> bool:
 
 
 def partitions(given: Sequence[tuple[Sparse, IndexMap]], shape: Shape, memory: int) -> list[list[Partition]]:
-    """For each part, a page or less of each operand. `shape` and the picks are in the pass's order."""
+    """For each task, a page or less of each operand. `shape` and the maps are in the stage's order."""
     operands = [(array.ordered(memory), index_map) for array, index_map in given]
     if len(operands) == 1 and keeps_order(operands[0][1]):
         [(source, index_map)] = operands

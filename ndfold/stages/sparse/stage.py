@@ -79,13 +79,17 @@ class SparseStage(Stage):
     memory_use = "the sparse blocks in progress and their dense operands", "Raise the limit."
 
     def __post_init__(self) -> None:
-        self.inputs = [factor.array for factor in self.factors if not factor.array.sparse]
+        self.inputs = [factor.array for factor in self.factors if isinstance(factor.array, Intermediate)]
         self.task_count = sum(-(-array.most_entries // array.page) for array, _ in self.operands)
         self.sorts = rearranges(self.operands, self.shape)
 
     @property
     def bytes_read(self) -> int:
         return sum(array.most_entries * array.entry_bytes for array, _ in self.operands)
+
+    @property
+    def runs_alone(self) -> bool:
+        return self.is_streamed
 
     def source_labels(self) -> list[str]:
         return [array.label for array, _ in self.operands]
