@@ -15,7 +15,7 @@ from ndfold.array import Array, ArrayLike, array_of, as_lazy, expression
 from ndfold.array.delegating import flattened, from_delegate
 from ndfold.array.sorting import comparable
 from ndfold.errors import ImplicitComputeError, MemoryLimitError, Message, Parameter
-from ndfold.execution.computation import keep_values
+from ndfold.execution.pinning import keep_values
 from ndfold.ir.dtypes import I64
 from ndfold.runtime.scheduler import current
 from ndfold.settings import Settings

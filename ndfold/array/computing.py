@@ -14,7 +14,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from ndfold.array.base import ArrayBase, ArrayLike, Chunks, check_unpacking, expression, operand, write_into
 from ndfold.execution import saving
-from ndfold.execution.computation import Computation, gathered, sparse_entries
+from ndfold.execution.computation import Computation
+from ndfold.execution.entries import gathered, sparse_entries
 from ndfold.interop import collection
 from ndfold.ir import operations
 from ndfold.ir.node import Expr
@@ -182,7 +183,9 @@ class Computing(ArrayBase):
             return type(self)(
                 operations.source(Ordered.from_entries(gathered(*found), self.shape, found[0].fill))
             )
-        return type(self)(Computation([self._expr], [None], resident=True, scheduler=scheduler).persist())
+        return type(self)(
+            Computation([self._expr], [None], stays_on_device=True, scheduler=scheduler).persist()
+        )
 
     # Conversions, which compute
 

@@ -18,7 +18,8 @@ from ndfold.array.reductions import Reductions
 from ndfold.array.reshaping import Reshaping
 from ndfold.array.views import ALL, broadcast_to, expand_dims, moveaxis
 from ndfold.errors import MemoryLimitError
-from ndfold.execution.computation import gathered, keep_values, sparse_entries, varying_sources
+from ndfold.execution.entries import gathered, sparse_entries
+from ndfold.execution.pinning import keep_values, varying_sources
 from ndfold.interop.callers import asker
 from ndfold.interop.intake import numpy_array
 from ndfold.ir import rearranging

@@ -18,8 +18,8 @@ from ndfold.array.sparse import SparseMethods
 from ndfold.array.summaries import Summaries
 from ndfold.ir import listing
 from ndfold.ir.rewriting import nodes
+from ndfold.monitoring.html import html_table
 from ndfold.monitoring.summary import short_list
-from ndfold.plan.explain import html_table
 from ndfold.sizes import size_text
 from ndfold.storage.protocol import Stored
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from ndfold.array.base import ArrayBase, ArrayLike, expression
-from ndfold.execution.computation import gathered, sparse_entries
+from ndfold.execution.entries import gathered, sparse_entries
 from ndfold.ir.node import node
 from ndfold.ir.ops import Op
 from ndfold.sparse.rewriting import looks_sparse

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 import ndfold as nf
 from ndfold.array import expression
 from ndfold.cli.terminal import note, shortened
-from ndfold.execution.computation import gathered, sparse_entries
+from ndfold.execution.entries import gathered, sparse_entries
 from ndfold.ir.dtypes import is_exact
 from ndfold.ir.indexing import Axes, volume
 

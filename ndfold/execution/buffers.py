@@ -42,7 +42,7 @@ def store(value: Operand, buffer: Any, owner: str, region: Any = None, **schedul
     if not any(x.op is Op.SOURCE and _overlaps(x.attr, values, mapped) for x in nodes(expr)):
         Computation([expr], [InMemory(values)], **scheduling).run()
         return
-    staging = Computation([expr], [None], resident=device, **scheduling)
+    staging = Computation([expr], [None], stays_on_device=device, **scheduling)
     if staging.refusal:
         # Beside a mapped target there is a disk, whereas the temporary folder may be in memory.
         _store_through_file(expr, values, mapped and os.path.dirname(mapped.path), **scheduling)

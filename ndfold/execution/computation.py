@@ -2,35 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from dask.task_spec import DataNode
-
 from ndfold.backends.discovery import named
 from ndfold.errors import MemoryLimitError, Message, Remedy
+from ndfold.execution.pinning import keep_values, varying_sources
+from ndfold.execution.planning import planned
 from ndfold.execution.replanning import Replanner
 from ndfold.execution.running import disk_refusal, run_graph
 from ndfold.ir.dtypes import BF16
 from ndfold.ir.node import Expr
 from ndfold.ir.operations import source
-from ndfold.ir.rewriting import walk
 from ndfold.plan.explain import Explanation, explain
-from ndfold.plan.planner import Plan, Planner
+from ndfold.plan.plan import Plan
 from ndfold.runtime.backend_choice import selected, supposed
 from ndfold.runtime.scheduler import current, free_memory
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
-from ndfold.sparse.rewriting import SparseRewriter
-from ndfold.stages.delegate import keep_pieces, spill_tasks
 from ndfold.stages.stage import Request
 from ndfold.storage.memory import InMemory
-from ndfold.storage.origins import sources_of
-from ndfold.storage.pieces import DaskSource, cells
 from ndfold.storage.protocol import Stored, Values
-from ndfold.storage.sparse.entries import Entries, concatenated, nothing
-from ndfold.storage.sparse.sources import Sparse
 from ndfold.storage.staging import Staged, StagingFiles
 
 SMALL_RESULT = 2**24  # in bytes; there is room for so much without asking the system
@@ -47,12 +40,12 @@ class Computation:
         self,
         exprs: Sequence[Expr],
         targets: Sequence[Stored | None],
-        resident: bool = False,
+        stays_on_device: bool = False,
         supposing: str | None = None,
         staging: StagingFiles | None = None,
         **scheduling: Any,
     ) -> None:
-        """`resident` results stay on a device. `supposing` plans for a backend that need not run.
+        """`stays_on_device` results stay on a device. `supposing` plans for a backend that need not run.
 
         With `staging`, a result goes to a file from there unless its blocks suit a target.
         """
@@ -63,24 +56,14 @@ class Computation:
         )
         self._exprs, self._staging, remote = exprs, staging, self.scheduler.resources.remote
         # Dask loses the dtype of bfloat16 when it moves a CuPy array.
-        resident = resident and not (remote and any(expr.dtype == BF16 for expr in exprs))
+        stays_on_device = stays_on_device and not (remote and any(expr.dtype == BF16 for expr in exprs))
         self._requests = []
         for n, (expr, target) in enumerate(zip(exprs, targets, strict=True)):
             tiles = None if staging is None else staging.layouts[n]
             # Workers cannot write to this process's memory, so they send back what belongs there.
             returned = remote and tiles is None and (target is None or isinstance(target, InMemory))
-            self._requests.append(Request(expr, target, returned, resident, tiles))
-        self._sparse: SparseRewriter | None = None
-        self.plan = self._planned(SparseRewriter)
-
-    def _planned(self, rewriter: type[SparseRewriter]) -> Plan:
-        planner = Planner(self.scheduler.settings, self.scheduler.resources, *self._backend)
-        if not any(expr.sparse for expr in self._exprs):
-            return planner.plan(self._requests)
-        self._sparse = sparse = rewriter(planner, self.scheduler)
-        exprs = sparse.rewritten(self._exprs)
-        plan = planner.plan([r._replace(expr=x) for r, x in zip(self._requests, exprs, strict=True)])
-        return replace(plan, refusal=sparse.refusal or plan.refusal)
+            self._requests.append(Request(expr, target, returned, stays_on_device, tiles))
+        self.plan, self._sparse = planned(self._requests, self.scheduler, self._backend)
 
     @property
     def refusal(self) -> str | None:
@@ -108,7 +91,7 @@ class Computation:
             and (sparse.is_estimate or not self.plan.refusal)
         ):
             keep_values([source(each) for each in varying_sources(*self._exprs)], **self._scheduling)
-            self.plan = self._planned(Replanner)
+            self.plan, self._sparse = planned(self._requests, self.scheduler, self._backend, Replanner)
         if self.plan.refusal:
             raise MemoryLimitError(self.plan.refusal)
         return self.plan
@@ -118,7 +101,7 @@ class Computation:
         plan, arrays, filled = self._final_plan(), {}, dict[int, Stored]()
         if refusal := self.refusal:
             raise MemoryLimitError(refusal)
-        for n, output in plan.outputs.items():
+        for n, output in plan.results.items():
             if isinstance(output.target, Staged) and self._staging is not None:
                 filled[n] = self._staging.make(n, output.target)
             elif (target := self._requests[n].target) is not None:
@@ -149,63 +132,3 @@ class Computation:
         made = graph.results[0]
         futures = run_graph(self.scheduler, plan, graph, made.piece_keys(), keep=True)
         return source(made.persisted(dict(zip(made.piece_keys(), futures, strict=True))))
-
-
-def keep_values(exprs: Sequence[Expr], later: Sequence[Expr] = (), **scheduling: Any) -> None:
-    """Fix the values of dask arrays that might vary, for work that computes `exprs` now and again.
-
-    The pieces that this work reads are computed now, and all later plans use those values. Dask arrays in
-    the `later` expressions are fixed with them, if they share a task.
-    """
-    if not (varying := varying_sources(*exprs)):
-        return
-    scheduler, both = current(Settings.current(), **scheduling), [*exprs, *later]
-    planner = Planner(scheduler.settings, scheduler.resources, *selected(scheduler, both))
-    plan = planner.plan([Request(x) for x in both], shares_reads=False)
-    graph, tasks = plan.graph({}), {key for each in varying for key in each.graph}
-    results = (key for made in graph.results.values() for key in made.piece_keys())
-    needed = set(walk(results, lambda key: getattr(graph.tasks.get(key), "dependencies", ())))
-    fresh = {
-        each: [i for i, _ in cells(each.cuts) if (each.token, *i) in needed and i not in each.kept]
-        for each in varying_sources(*both)
-        if not tasks.isdisjoint(each.graph)
-    }
-    spills = {
-        key: task for each, indices in fresh.items() for key, task in spill_tasks(each, indices).items()
-    }
-    if keys := list(spills):
-        kept = scheduler.run(graph.tasks | spills, keys, graph.limiter, keep=True)
-        kept = kept if scheduler.client is not None else map(DataNode, keys, kept)
-        by_key = dict(zip(keys, kept, strict=True))
-        for each, indices in fresh.items():
-            keep_pieces(each, indices, by_key)
-
-
-def varying_sources(*exprs: Expr) -> list[DaskSource]:
-    return [each for each in sources_of(*exprs) if isinstance(each, DaskSource) and not each.reread]
-
-
-def sparse_entries(expr: Expr, scheduler: Any = None) -> tuple[Sparse, Iterator[Entries]] | None:
-    """An array like `expr` and its entries in order, as they are computed, if it has one fill value."""
-    chosen = current(Settings.current(), scheduler)
-    if not expr.sparse:
-        return None
-    keep_values([source(each) for each in varying_sources(expr)], scheduler=scheduler)
-    planner = Planner(chosen.settings, chosen.resources, *selected(chosen, [expr]))
-    return Replanner(planner, chosen).entries(expr)
-
-
-def gathered(like: Sparse, batches: Iterator[Entries]) -> Entries:
-    """All of them, in this process's memory."""
-    parts, nbytes = [nothing(like.shape, like.dtype)], 0
-    limit = Settings.current().memory_limit or free_memory()
-    for batch in batches:
-        parts.append(batch)
-        if (nbytes := nbytes + 2 * batch.nbytes) > limit:  # joining them makes a copy
-            raise MemoryLimitError(
-                Message(
-                    f"The stored values do not fit in the memory limit of {size_text(limit)}. ",
-                    Remedy.SAVE_SPARSE_RESULT,
-                )
-            )
-    return concatenated(parts)

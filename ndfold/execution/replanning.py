@@ -38,7 +38,7 @@ from ndfold.storage.protocol import Stored, Values
 from ndfold.storage.sparse.entries import Entries, differs, index_dtype
 from ndfold.storage.sparse.sources import Sparse
 
-SLAB_COPIES = 8  # of a dense slab's entries, were it full, that the memory limit has room for
+BOX_COPIES = 8  # of a dense box's entries, were it full, that the memory limit has room for
 _LARGE_GRAPH = "distributed.admin.large-graph-warning-threshold"
 
 
@@ -98,8 +98,8 @@ class Replanner(SparseRewriter):
         return like, (_with_all_axes(each, pattern.order, expr.shape) for each in found)
 
     def _sifted(self, expr: Expr, like: Sparse) -> Iterator[Entries]:
-        """Its entries, picked out of one dense slab after another."""
-        room = self.planner.resources.memory_limit // (SLAB_COPIES * like.entry_bytes)
+        """Its entries, picked out of one dense box after another."""
+        room = self.planner.resources.memory_limit // (BOX_COPIES * like.entry_bytes)
         elements = max(min(room, rewriting.LARGEST_FULL_FACTOR), 1)
         for _, box in cells(
             regular_cuts(expr.shape, tile_shape(expr.shape, None, range(len(expr.shape)), elements))

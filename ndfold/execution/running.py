@@ -10,7 +10,7 @@ from typing import Any
 from ndfold.errors import MemoryLimitError, Message, Parameter
 from ndfold.monitoring.summary import StageProgress, Summary
 from ndfold.plan.explain import explain
-from ndfold.plan.planner import Plan
+from ndfold.plan.plan import Plan
 from ndfold.runtime import clients
 from ndfold.runtime.graph import Graph
 from ndfold.runtime.scheduler import Scheduler

@@ -14,13 +14,15 @@ import numpy as np
 
 from ndfold.backends.discovery import named
 from ndfold.errors import MemoryLimitError, Message, Parameter
-from ndfold.execution.computation import Computation, sparse_entries
+from ndfold.execution.computation import Computation
+from ndfold.execution.entries import sparse_entries
 from ndfold.execution.running import run_graph
 from ndfold.ir.indexing import Shape, along, slowest_first, subscript
 from ndfold.ir.node import Expr, Operand, view
 from ndfold.ir.operations import assign, checked_chunks, fitted, narrowed, source
 from ndfold.plan.layout import Layouts
-from ndfold.plan.planner import Plan, Planner
+from ndfold.plan.plan import Plan
+from ndfold.plan.planner import Planner
 from ndfold.runtime.scheduler import Scheduler, current
 from ndfold.settings import Settings
 from ndfold.sparse.rewriting import looks_sparse
@@ -180,7 +182,7 @@ def _tile_bytes(scheduler: Any) -> int:
 
 def _copy_plan(staged: Staged, target: Stored, scheduler: Any) -> tuple[Scheduler, Plan]:
     chosen = current(Settings.current(), scheduler)
-    copy = Copy(0, staged, target, chosen.resources.workers * chosen.resources.threads)
+    copy = Copy(0, staged, target, chosen.resources.workers * chosen.resources.threads, is_filled=True)
     plan = Planner(chosen.settings, chosen.resources, named("numpy")).plan_alone(copy)
     if plan.refusal:
         raise MemoryLimitError(plan.refusal)

@@ -10,18 +10,16 @@ from dask.task_spec import Task, TaskRef
 
 from ndfold.errors import MemoryLimitError
 from ndfold.execution.computation import Computation
+from ndfold.execution.planning import planned
 from ndfold.execution.running import disk_refusal
 from ndfold.ir import listing
 from ndfold.ir.indexing import Box, Shape, as_slice
 from ndfold.ir.node import Expr
 from ndfold.ir.operations import indexed
-from ndfold.plan.planner import Planner
 from ndfold.runtime import clients
-from ndfold.runtime.backend_choice import selected
 from ndfold.runtime.partitions import Partitioned, PieceFormat, join
 from ndfold.runtime.scheduler import Scheduler, current
 from ndfold.settings import Settings
-from ndfold.sparse.rewriting import SparseRewriter
 from ndfold.stages.stage import Request
 from ndfold.storage.protocol import Values
 
@@ -46,41 +44,27 @@ class Collection(NamedTuple):
 
 
 def collection_of(expr: Expr) -> Collection:
-    """It raises no refusal yet, because Dask also asks for a graph just to see whether there is one."""
-    scheduler = current(Settings.current())
-    planner = Planner(scheduler.settings, scheduler.resources, *selected(scheduler, [expr]))
-    if expr.sparse:
-        return _sparse_collection(expr, planner, scheduler)
-    plan = planner.plan([Request(expr)])
+    """The graph for one array. Its task raises any refusal, since Dask asks for graphs that it never runs.
+
+    The graph cannot stop to plan again, so it checks what the plan of sparse work supposed. If that was
+    wrong, or the client would have to take part, one task plans and runs the work.
+    """
+    try:
+        plan, sparse = planned([Request(expr)], current(Settings.current()), checks=True)
+    except (MemoryLimitError, OverflowError):  # only sparse work is vast enough for these
+        return _in_one_task(expr, {}, computed_here, listing.listed(expr))
+    if sparse and (plan.refusal or sparse.needs_client):
+        return _in_one_task(expr, {}, computed_here, listing.listed(expr))
     if refusal := plan.refusal or disk_refusal(plan):
         return _in_one_task(expr, {}, _refuse, refusal)
     graph = plan.graph({})
-    return Collection(graph.results[0], graph.tasks)
-
-
-def _sparse_collection(expr: Expr, planner: Planner, scheduler: Scheduler) -> Collection:
-    """Dask's graph cannot stop to plan again, so it checks what its plan supposed.
-
-    If that was wrong, or the client would have to take part, one task plans and runs the work.
-    """
-    rewriter, listed = SparseRewriter(planner, scheduler), listing.listed(expr)
-    try:
-        exprs = rewriter.rewritten([expr])
-        for condition in rewriter.suppositions:  # to which these may add
-            exprs += rewriter.rewritten([condition])
-        plan = planner.plan([Request(x) for x in exprs])
-    except (MemoryLimitError, OverflowError):
-        plan = None
-    if plan is None or plan.refusal or rewriter.refusal or rewriter.needs_client:
-        return _in_one_task(expr, {}, computed_here, listed)
-    graph = plan.graph({})
-    made, *checks = (graph.results[n] for n in range(len(exprs)))
+    made, *checks = (graph.results[n] for n in sorted(graph.results))
     if not checks:
         return Collection(made, graph.tasks)
     key = graph.name(made.name, "sparse-supposed"), 0
     graph.add(key, join, made.output, expr.shape, made.boxes(), inputs=made.piece_keys())
     keys = [key, *(each for check in checks for each in check.piece_keys())]
-    return _in_one_task(expr, graph.tasks, _checked, listed, *map(TaskRef, keys))
+    return _in_one_task(expr, graph.tasks, _checked, listing.listed(expr), *map(TaskRef, keys))
 
 
 def _in_one_task(

@@ -12,6 +12,7 @@ import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
 from ndfold.errors import MemoryLimitError
+from ndfold.execution.planning import planned
 from ndfold.interop.collection import checked_scheduler, computed_here
 from ndfold.interop.dask_import import DaskArray, chunk_lengths, dask_array
 from ndfold.interop.upstream import ExportedTasks
@@ -23,10 +24,7 @@ from ndfold.ir.indexing import (
 )
 from ndfold.ir.node import Expr
 from ndfold.ir.operations import with_grid
-from ndfold.plan.planner import Planner
-from ndfold.runtime.backend_choice import selected
 from ndfold.sparse.rewriting import looks_sparse
-from ndfold.stages.delegate import with_delegates
 from ndfold.stages.map_reduce.stage import MapReduce
 from ndfold.stages.stage import Request, Stage
 from ndfold.storage.pieces import Cuts, cells, regular_cuts
@@ -38,7 +36,7 @@ def to_dask(expr: Expr, chunk: Shape) -> DaskArray:
         raise TypeError("This needs a dense array, and the array is sparse. Call .todense() on it first.")
     if not math.prod(expr.shape):
         return dask_array().empty(expr.shape, dtype=expr.dtype, chunks=-1)
-    name, cuts, tasks = (_sparse_pieces if expr.sparse else _pieces)(expr, chunk)
+    name, cuts, tasks = _pieces(expr, chunk)
     array = dask_array().Array(tasks, name, chunk_lengths(cuts), meta=np.empty((0,) * len(cuts), expr.dtype))
     return array.rechunk(chunk, method="tasks")  # Zarr's writers want equal chunks
 
@@ -48,13 +46,12 @@ def _pieces(expr: Expr, chunk: Shape) -> tuple[str, Cuts, Mapping[Any, Any]]:
     # Any scheduler may run it, so nothing stays behind in this process. Its pieces are never all
     # held at once, which to the planner is as if countless workers shared them.
     resources = scheduler.resources._replace(workers=2**64, remote=True, is_exported=True)
-    planner = Planner(scheduler.settings, resources, *selected(scheduler, [expr]))
-    plan = planner.plan([Request(with_grid(expr, chunk))])
-    if refusal := plan.refusal:
-        raise MemoryLimitError(refusal)
-    plan = replace(
-        plan, stages=with_delegates([_finer(s, math.prod(chunk)) for s in plan.stages if s.task_count])
-    )
+    plan, sparse = planned([Request(with_grid(expr, chunk))], scheduler._replace(resources=resources))
+    if sparse and (plan.refusal or sparse.needs_client or sparse.suppositions):
+        return _sparse_pieces(expr, chunk)
+    if plan.refusal:
+        raise MemoryLimitError(plan.refusal)
+    plan = replace(plan, stages=[_finer(stage, math.prod(chunk)) for stage in plan.stages])
     graph = plan.graph({}, scheduler.resources.remote)
     if plan.threads == resources.threads:
         graph.limiter.limit = None
@@ -66,14 +63,14 @@ def _finer(stage: Stage, elements: int) -> Stage:
     if not isinstance(stage, MapReduce):
         return stage
     split = stage.split
-    for axes in (axes_of(each.index_map) for each in stage.products if isinstance(each.key, int)):
+    for axes in (axes_of(each.index_map) for each in stage.all_outputs if isinstance(each.key, int)):
         while volume(split.extent, axes) > elements and (finer := split.halved(sorted(axes))):
             split = finer
     return replace(stage, split=split)
 
 
 def _sparse_pieces(expr: Expr, chunk: Shape) -> tuple[str, Cuts, Mapping[Any, Any]]:
-    """The plan for sparse work may depend on its data, so each task plans its own piece."""
+    """Where the plan for sparse work depends on its data, each task plans its own piece."""
     name, cuts = f"sparse-{uuid.uuid4().hex}", regular_cuts(expr.shape, chunk)
     tasks: dict[Any, Any] = {name: DataNode(name, listing.listed(expr))}
     for index, box in cells(cuts):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ndfold.ir.indexing import Shape
-from ndfold.plan.planner import Plan
+from ndfold.plan.plan import Plan
 from ndfold.runtime.graph import Graph
 
 

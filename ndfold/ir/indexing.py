@@ -226,3 +226,8 @@ def footprint(index_map: IndexMap, box: Box, windowed: bool = False) -> Box:
             source = take(source, locate(window, span)) if windowed else source[as_slice(span)]
         spans.append(source if source.step > 0 else source[::-1])
     return tuple(spans)
+
+
+def renumbered(index_map: IndexMap, order: Sequence[int]) -> IndexMap:
+    """The map from the same domain, once that has its axes in `order`."""
+    return tuple(p if p.axis is None else p._replace(axis=order.index(p.axis)) for p in index_map)

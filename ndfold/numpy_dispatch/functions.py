@@ -25,7 +25,7 @@ from ndfold.api.creation import asarray
 from ndfold.array import Array, ArrayLike, Axis, as_lazy, expression
 from ndfold.array.protocols import NUMPY_FUNCTIONS
 from ndfold.array.views import sliced
-from ndfold.execution.computation import keep_values
+from ndfold.execution.pinning import keep_values
 from ndfold.interop.intake import numpy_array
 from ndfold.ir.dtypes import F64, floating, is_exact
 from ndfold.ir.indexing import checked_axes, checked_shape, volume

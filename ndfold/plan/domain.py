@@ -48,14 +48,14 @@ class Domain:
         reduced: Sequence[int],
         kept: IndexMap,
         layout: Layout,
-        factors: Sequence[Axes] = (),
+        operand_axes: Sequence[Axes] = (),
         uncut: Sequence[int] = (),
     ) -> dict[int, int] | None:
         """Make room for a reduction within each block, if that pays and fits.
 
         `shape` and `layout` are its input's, and `kept` is how the domain sees its result. Gives
         the domain's axis for each reduced axis longer than 1. A library op has tiles only along
-        the axes of each of its `factors`, and needs the whole of the `uncut` ones.
+        the axes of each of its `operand_axes`, and needs the whole of the `uncut` ones.
         """
         reduced = [k for k in reduced if shape[k] != 1]
         if any((layout.chunks[k] or shape[k]) < shape[k] for k in reduced):
@@ -76,7 +76,7 @@ class Domain:
             self.whole | set(placed.values()) | (self.axes - used) | axes_of(tuple(kept[k] for k in uncut))
         )
         seen = {**{k: p.axis for k, p in enumerate(kept) if p.axis is not None}, **placed}
-        added = [frozenset(seen[k] for k in axes if k in seen) for axes in factors or [frozenset(seen)]]
+        added = [frozenset(seen[k] for k in axes if k in seen) for axes in operand_axes or [frozenset(seen)]]
         slowest = max((layout.strides[k] for k in reduced), default=0)
         faster = {
             p.axis for k, p in enumerate(kept) if p.axis is not None and 0 < layout.strides[k] < slowest
@@ -88,7 +88,7 @@ class Domain:
         spanned = volume(
             storage_chunks, [k for k, p in enumerate(kept) if p.axis is not None and p.axis not in whole]
         )
-        if factors:  # a small factor may be read whole, and any other must leave room for several rows
+        if operand_axes:  # a small factor may be read whole, and any other must leave room for several rows
             spaces = (*self.spaces, *added)
             rows = (1 if s <= whole and not uncut else _ROWS * JOINT_BLOCK // LARGE_BLOCK for s in spaces)
             fits = max(map(operator.mul, sizes, rows)) <= JOINT_BLOCK

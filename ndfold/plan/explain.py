@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
-from ndfold.plan.planner import Plan
+from ndfold.monitoring.html import html_table
+from ndfold.plan.plan import Plan
 from ndfold.sizes import size_text
-from ndfold.stages.shared_read import SharedRead
 from ndfold.storage.pieces import DaskSource
 
 
@@ -67,27 +67,16 @@ class Explanation:
         return rows
 
 
-def html_table(title: str, rows: Iterable[tuple[str, str]]) -> str:
-    """Named lines of plain text, for a notebook, whose theme gives the colours."""
-    left = 'style="text-align: left"'
-    body = "".join(
-        f"<tr><th {left}>{escape(name)}</th><td {left}>{escape(text)}</td></tr>" for name, text in rows
-    )
-    head = f'<tr><th colspan="2" {left}>{escape(title)}</th></tr>'
-    # The classes keep Jupyter from typesetting what stands between two dollar signs in a name.
-    return f'<table class="tex2jax_ignore mathjax_ignore"><thead>{head}</thead><tbody>{body}</tbody></table>'
-
-
 def explain(plan: Plan, tasks: int, source: bool = False) -> Explanation:
     """`tasks` is the size of the plan's graph."""
-    passes: Any = tuple(filter(None, (stage.summary() for stage in plan.stages)))
-    shared = sum(stage.bytes_read for stage in plan.stages if isinstance(stage, SharedRead))
+    summaries = {stage: stage.summary() for stage in plan.stages}
+    shared = sum(stage.bytes_read for stage, summary in summaries.items() if summary is None)
     kernels = dict.fromkeys(text for stage in plan.stages for text in stage.kernels()) if source else {}
     return Explanation(
         plan.backend,
-        passes,
+        tuple(filter(None, summaries.values())),
         tasks,
-        shared + sum(each.bytes_read for each in passes),
+        sum(stage.bytes_read for stage in plan.stages),
         plan.working_bytes + plan.result_bytes,
         plan.result_bytes,
         plan.resources.memory_limit,

@@ -10,13 +10,14 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
 from ndfold.backends.workspace import KEPT_BYTES, largest_arena
 from ndfold.errors import Message, Parameter, Remedy
+from ndfold.plan.plan import Plan
 from ndfold.runtime.scheduler import Resources
 from ndfold.sizes import size_text
-from ndfold.stages.stage import Residence, Stage
+from ndfold.stages.stage import MemoryUse, Residence, Stage
 from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import largest_cell
 from ndfold.storage.protocol import Stored
@@ -25,83 +26,80 @@ from ndfold.storage.sliced import Sliced
 SMALL_INTERMEDIATE = 2**20  # in bytes; it always stays whole in memory
 LARGEST_PIECE = 2**24  # in bytes, of an intermediate that does not
 
-_RESULT = "the result", Remedy.SAVE_RESULT
-_WAITING = "results that later passes use", Remedy.SAVE_INTERMEDIATES
-_SENT = "arrays sent from this process", "nf.save them and open the files, or use scheduler='threads'."
+_RESULT: MemoryUse = "the result", Remedy.SAVE_RESULT
+_WAITING: MemoryUse = "results that later passes use", Remedy.SAVE_INTERMEDIATES
+_SENT: MemoryUse = (
+    "arrays sent from this process",
+    "nf.save them and open the files, or use scheduler='threads'.",
+)
 
 
-class Fit(NamedTuple):
-    """Stages as they will run. Sizes are for one worker. If there is a `refusal`, they must not run."""
-
-    stages: Sequence[Stage]
-    threads: int  # how many of a worker's threads fit in its memory
-    is_frugal: bool  # there is no room for a thread to keep its workspace between tasks
-    working_bytes: int  # at the peak, beside the results
-    device_bytes: int
-    refusal: str | None
-
-
-def fit(stages: Sequence[Stage], resources: Resources, results: int = 0, device_room: int = 0) -> Fit:
-    """`results` is what a worker holds of those, and `device_room` what tasks may use of its device."""
-    fitted = fit_tasks(stages, resources, results, device_room)
-    room = resources.memory_limit - results
+def fit(draft: Plan) -> Plan:
+    """The plan with its tasks, threads and intermediates chosen so that it fits, or else with a refusal."""
+    plan, room = fit_tasks(draft), draft.resources.memory_limit - draft.result_bytes
     for budget in (room * 3 // 4, room // 2, 0) if room > 0 else ():
-        if fitted.refusal and _move_intermediates(stages, resources, budget):
+        if plan.refusal and _move_intermediates(draft.stages, draft.resources, budget):
             piece = min(LARGEST_PIECE, room // 16)
-            fitted = fit_tasks(
-                [_in_pieces(stage, piece) for stage in stages], resources, results, device_room
-            )
-    return fitted
+            plan = fit_tasks(replace(draft, stages=[_in_pieces(stage, piece) for stage in draft.stages]))
+    return plan
 
 
-def fit_tasks(
-    stages: Sequence[Stage], resources: Resources, results: int, device_room: int, may_split: bool = True
-) -> Fit:
-    """The same, with every intermediate array left where it is."""
+def fit_tasks(draft: Plan, may_split: bool = True) -> Plan:
+    """Choose the plan's tasks and threads, with every intermediate left where it is."""
+    stages, resources, results = draft.stages, draft.resources, draft.result_bytes
     limit, threads = resources.memory_limit, resources.threads
-    waiting, sent = _waiting_bytes(stages, resources), _sent_bytes(stages, resources)
+    waiting, sent = _intermediate_bytes(stages, resources), _sent_bytes(stages, resources)
     room = limit - waiting - sent - (results if results < limit else 0)
     while True:
         chosen = [_leanest(stage, threads, room if may_split else None) for stage in stages]
-        # Stages overlap in time, so each thread may be at work on a different one.
-        alone = sorted([peak if stage.task_count == 1 else stage.memory(1) for stage, peak in chosen])
-        tasks = max(sum(alone[-threads:]), *[peak for _, peak in chosen])
+        tasks = _task_bytes(chosen, threads)
         running = min(threads, sum([stage.task_count for stage, _ in chosen]))
         device = running * max([stage.device_memory() for stage, _ in chosen])
-        if (tasks <= room and device <= device_room) or threads == 1:
+        if (tasks <= room and device <= draft.device_room) or threads == 1:
             break
         threads //= 2
 
-    is_frugal = threads < resources.threads
-    if len(chosen) > 1 and not is_frugal:
-        with_idle = tasks + running * _idle_workspace([stage for stage, _ in chosen])
+    stages, is_frugal = [stage for stage, _ in chosen], threads < resources.threads
+    if len(stages) > 1 and not is_frugal:
+        with_idle = tasks + running * _idle_workspace(stages)
         tasks, is_frugal = (with_idle, False) if with_idle <= room else (tasks, True)
 
     refusal = None
     if (total := waiting + sent + tasks + results) > limit:
         heaviest = max(chosen, key=lambda each: each[1])[0]
-        shares: list[tuple[int, tuple[str, str | Remedy]]] = [
-            (results, _RESULT),
-            (waiting, _WAITING),
-            (sent, _SENT),
-            (tasks, heaviest.memory_use),
-        ]
-        share, (what, way_out) = max(shares, key=lambda each: each[0])
+        uses = [_RESULT, _WAITING, _SENT, heaviest.memory_use]
+        share, (what, way_out) = max(
+            zip([results, waiting, sent, tasks], uses, strict=True), key=lambda each: each[0]
+        )
         where = " on each worker" if resources.remote else ""
+        needs = f"This computation needs {size_text(total)}{where}, of which {size_text(share)} is for {what}"
+        refusal = Message(f"{needs}, and ", Parameter("memory_limit"), f" is {size_text(limit)}. ", way_out)
+    elif device > draft.device_room:
+        needs = f"This computation needs {size_text(device)} on the device"
         refusal = Message(
-            f"This computation needs {size_text(total)}{where}, of which {size_text(share)} is for {what}",
-            ", and ",
-            Parameter("memory_limit"),
-            f" is {size_text(limit)}. ",
-            way_out,
+            f"{needs}, which has {size_text(draft.device_room)} to spare. ", Remedy.FREE_DEVICE_MEMORY
         )
-    elif device > device_room:
-        refusal = Message(
-            f"This computation needs {size_text(device)} on the device, which has {size_text(device_room)} "
-            "to spare. ",
-            Remedy.FREE_DEVICE_MEMORY,
-        )
-    return Fit([stage for stage, _ in chosen], threads, is_frugal, waiting + sent + tasks, device, refusal)
+    return replace(
+        draft,
+        stages=stages,
+        threads=threads,
+        is_frugal=is_frugal,
+        working_bytes=waiting + sent + tasks,
+        device_bytes=device + draft.device_results,
+        refusal=refusal,
+    )
+
+
+def _task_bytes(peaks: Sequence[tuple[Stage, int]], threads: int) -> int:
+    """What the running tasks hold. Stages overlap in time, so any of their tasks may run together."""
+    if len(peaks) == 1:
+        return peaks[0][1]
+    sizes = []
+    for stage, peak in peaks:
+        others = min(stage.task_count, threads) - 1
+        first = stage.memory(1) if others > 0 else peak  # which includes what all its tasks share
+        sizes += [first, *((peak - first) // others for _ in range(others))]
+    return max(sum(sorted(sizes)[-threads:]), *(peak for _, peak in peaks))
 
 
 def _idle_workspace(stages: Sequence[Stage]) -> int:
@@ -118,7 +116,7 @@ def _leanest(stage: Stage, threads: int, room: int | None) -> tuple[Stage, int]:
     while room is not None and best[1] > room and (finer := stage.finer()) is not None:
         stage = finer
         best = min(best, (stage, stage.memory(threads)), key=lambda each: each[1])
-    best[0].settled()
+    best[0].cut_outputs()
     return best
 
 
@@ -134,7 +132,7 @@ def depths(stages: Sequence[Stage]) -> dict[Stage, int]:
     return found
 
 
-def _waiting_bytes(stages: Sequence[Stage], resources: Resources) -> int:
+def _intermediate_bytes(stages: Sequence[Stage], resources: Resources) -> int:
     """The most that intermediate arrays take at once."""
     if not any(stage.outputs for stage in stages):
         return 0
@@ -163,21 +161,18 @@ def _sent_bytes(stages: Sequence[Stage], resources: Resources) -> int:
 
 def _move_intermediates(stages: Sequence[Stage], resources: Resources, budget: int) -> bool:
     """Give the largest ones leaner residences until all fit in `budget`. Says whether any moved."""
-    large = [
-        output
-        for stage in stages
-        for output in stage.outputs
-        if output.nbytes > SMALL_INTERMEDIATE and not output.is_pinned
-    ]
-    has_moved = False
-    for residence in (
-        [Residence.SPILLED] if resources.is_exported else [Residence.PARTITIONED, Residence.SPILLED]
-    ):
-        for output in sorted(large, key=lambda each: -each.nbytes):
-            if _waiting_bytes(stages, resources) <= budget:
-                return has_moved
-            if output.residence is not Residence.SPILLED:
-                output.residence, has_moved = residence, True
+    makers = {output: stage for stage in stages for output in stage.outputs}
+    large = [x for x in makers if x.nbytes > SMALL_INTERMEDIATE and not x.is_pinned]
+    large.sort(key=lambda output: -output.nbytes)
+    leaner = [Residence.SPILLED] if resources.is_exported else [Residence.PARTITIONED, Residence.SPILLED]
+    has_moved, excess = False, _intermediate_bytes(stages, resources) - budget
+    for residence, output in itertools.product(leaner, large):
+        if excess <= 0 and (excess := _intermediate_bytes(stages, resources) - budget) <= 0:
+            break  # it was counted again, since the steps of a chain do not all wait at once
+        if output.residence not in (residence, Residence.SPILLED):
+            excess -= makers[output].output_memory(output, resources.workers)
+            output.residence, has_moved = residence, True
+            excess += makers[output].output_memory(output, resources.workers)
     return has_moved
 
 
@@ -185,7 +180,7 @@ def _in_pieces(stage: Stage, nbytes: int) -> Stage:
     """The stage in tasks that cut its partitioned and spilled outputs into pieces of about so many bytes."""
 
     def largest_piece(each: Stage) -> int:
-        each.settled()
+        each.cut_outputs()
         outputs = (x for x in each.outputs if x.residence is not Residence.WHOLE)
         return max((math.prod(largest_cell(x.cuts)) * x.dtype.itemsize for x in outputs), default=0)
 

@@ -92,10 +92,7 @@ def choose_grid(
     return (
         order,
         block,
-        [
-            storage_chunks.phase if is_cut else 0
-            for storage_chunks, is_cut in zip(alignments, cut, strict=True)
-        ],
+        [alignment.phase if is_cut else 0 for alignment, is_cut in zip(alignments, cut, strict=True)],
     )
 
 
@@ -151,8 +148,7 @@ def _block(
     """A block of about `target` elements. `fastest` holds each large access's fastest axis."""
     shape, large = [max(n, 1) for n in domain.shape], max(target, LARGE_BLOCK)
     alignments = [
-        Alignment() if axis in domain.chunks else storage_chunks
-        for axis, storage_chunks in enumerate(alignments)
+        Alignment() if axis in domain.chunks else alignment for axis, alignment in enumerate(alignments)
     ]
     block = _least_block(domain, alignments)
 
@@ -181,9 +177,7 @@ def _block(
         grow(axis, large, round(large ** (1 / (len(crossing) + 1))))
     for axis in free:
         if axis in reduced and volume(block, reduced) < MIN_DEPTH:
-            deep = (
-                JOINT_BLOCK // 2 if any(storage_chunks.length > 1 for storage_chunks in alignments) else large
-            )
+            deep = JOINT_BLOCK // 2 if any(alignment.length > 1 for alignment in alignments) else large
             grow(axis, deep, -(-MIN_DEPTH // volume(block, reduced - {axis})))
     for axis in free:
         # Contiguous data comes first, up to a large block, wherever slower axes have grown.

@@ -20,6 +20,7 @@ from ndfold.ir.indexing import (
     axes_of,
     identity,
     point,
+    renumbered,
     slowest_first,
     volume,
 )
@@ -31,7 +32,7 @@ from ndfold.ir.rewriting import nodes, rewrite, walk
 from ndfold.plan.domain import LARGE_BLOCK
 from ndfold.plan.grid import AccessPattern, choose_grid
 from ndfold.plan.layout import Layouts
-from ndfold.plan.lowering import Lowering, factors, folded
+from ndfold.plan.lowering import Lowering, folded, operand_axes
 from ndfold.plan.materializing import with_materialized
 from ndfold.reductions.declaration import LibraryOp, Traced, traced
 from ndfold.stages.copy import suits
@@ -163,7 +164,7 @@ def _job(expr: Expr, reduce: Expr | None, request: Request | None, layouts: Layo
         # Ranks cost much for each block, so few values are better made first and then ranked at once.
         lowering.absorbing = not trailing or volume(expr.shape, range(trailing.start)) > LARGE_BLOCK
         domain = lowering.domain
-        domain.spaces = factors(reduce)
+        domain.spaces = operand_axes(reduce)
         domain.whole = set(domain.axes & {*trailing, *(reduce.attr.axes if library_op.whole_slices else ())})
         domain.bins = frozenset(trailing)
     values = lowering.lower([expr] if reduce is None else reduce.args)
@@ -195,13 +196,13 @@ def _job(expr: Expr, reduce: Expr | None, request: Request | None, layouts: Layo
 
     merged = frozenset(order.index(axis) for axis in reduced if block[axis] < domain.shape[axis])
     names, programs, fields = lowering.absorbed[:1], None, []
-    values, index_map = _renumbered(values, order), _renumbered_map(index_map, order)
+    values, index_map = _renumbered(values, order), renumbered(index_map, order)
     if reduce is not None:
         names, programs = [reduce.attr.reduction.name], traced(reduce)
         # A count that no mask affects is one number for all slices.
         fields = [axes_of(() if x.op is Op.SIZE else index_map) for x in values]
         if library_op is not None:
-            last = axes_of(_renumbered_map(identity(expr.shape)[-1:], order))
+            last = axes_of(renumbered(identity(expr.shape)[-1:], order))
             programs, state = programs.placed(frozenset(), last), flatten(values)
             varying = varying_axes(state)
             fields = [varying[n] for n in state.results]
@@ -238,10 +239,6 @@ def _access_pattern(array: Stored | Expr, index_map: IndexMap, layouts: Layouts)
     )
 
 
-def _renumbered_map(index_map: IndexMap, order: list[int]) -> IndexMap:
-    return tuple(p if p.axis is None else p._replace(axis=order.index(p.axis)) for p in index_map)
-
-
 def _renumbered(values: list[Expr], order: list[int]) -> list[Expr]:
     if order == list(range(len(order))):
         return values
@@ -253,7 +250,7 @@ def _renumbered(values: list[Expr], order: list[int]) -> list[Expr]:
         attr = x.attr
         match x.op:
             case Op.LOAD:
-                attr = Load(attr.array, _renumbered_map(attr.index_map, order))
+                attr = Load(attr.array, renumbered(attr.index_map, order))
             case Op.INDEX:
                 attr = Affine(attr.offset, tuple(sorted((order.index(a), step) for a, step in attr.steps)))
             case Op.SIZE:

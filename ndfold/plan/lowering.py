@@ -142,7 +142,7 @@ class Lowering:
         ):
             layout = max(layouts, key=lambda each: each.weight)._replace(chunks=self._layouts.of(expr).chunks)
             placed = self.domain.absorb(
-                shape, axes, index_map, layout, factors(expr) if is_library else (), trailing
+                shape, axes, index_map, layout, operand_axes(expr) if is_library else (), trailing
             )
         if placed is not None:
             self.absorbed.append(expr.attr.reduction.name)
@@ -166,7 +166,7 @@ class Lowering:
 
 
 def _selected(x: Expr, index_map: IndexMap, shape: Shape) -> Expr:
-    """A view of a view is made one, so that `factors` sees what it is broadcast along."""
+    """A view of a view is made one, so that `operand_axes` sees what it is broadcast along."""
     return (
         view(x.args[0], compose(x.attr, index_map), shape)
         if x.op is Op.VIEW and shape != x.shape
@@ -174,7 +174,7 @@ def _selected(x: Expr, index_map: IndexMap, shape: Shape) -> Expr:
     )
 
 
-def factors(expr: Expr) -> list[Axes]:
+def operand_axes(expr: Expr) -> list[Axes]:
     """The axes along which each input of a `reduce` node varies, and then its state."""
     shape = expr.args[0].shape
     long = frozenset(k for k, n in enumerate(shape) if n != 1)

@@ -17,7 +17,7 @@ from ndfold.ir.rewriting import nodes, rewrite
 
 SMALL = 2**24  # in bytes
 # How many times over an array may be computed: a small one, and a reshape or join of any size.
-SMALL_REPEATS, FEED_REPEATS = 12, 100
+SMALL_REPEATS, REARRANGEMENT_REPEATS = 12, 100
 SMALL_NESTING, MAX_NESTING = 6, 24  # of reshapes and joins, which are read by recursion
 
 
@@ -37,7 +37,7 @@ def with_materialized(roots: Sequence[Expr]) -> list[Expr]:
         size, ways = max(math.prod(x.shape), 1), wanted.pop(x, {})
         repeats, small = sum(ways.values()) / size, size * x.dtype.itemsize <= SMALL
         deepest = SMALL_NESTING if small else MAX_NESTING
-        if (x.op in REARRANGEMENTS and (repeats > FEED_REPEATS or nesting[x] > deepest)) or (
+        if (x.op in REARRANGEMENTS and (repeats > REARRANGEMENT_REPEATS or nesting[x] > deepest)) or (
             small and repeats > SMALL_REPEATS and x in costly and x.op not in (Op.VIEW, Op.REDUCE)
         ):
             materialized.add(x)

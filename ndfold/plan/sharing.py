@@ -12,10 +12,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from operator import itemgetter, mul
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from ndfold.ir.indexing import Box, Shape, axes_of, dense_strides, slowest_first, volume
-from ndfold.plan.fitting import depths
+from ndfold.plan.fitting import depths, fit_tasks
+from ndfold.plan.plan import Plan
 from ndfold.plan.union_find import UnionFind
 from ndfold.stages.halos import hull
 from ndfold.stages.map_reduce.memory import waiting_bytes
@@ -23,7 +24,7 @@ from ndfold.stages.map_reduce.stage import MapReduce
 from ndfold.stages.regroup import COPY_COST, READ_COST, Regrouped
 from ndfold.stages.shared_read import Piece, SharedRead
 from ndfold.stages.stage import Intermediate, Residence, Stage
-from ndfold.storage.pieces import Cuts, cells, cuts_within, tile_shape
+from ndfold.storage.pieces import Cuts, DaskSource, cells, cuts_within, tile_shape
 from ndfold.storage.protocol import Stored
 from ndfold.storage.read_costs import ReadCounter
 
@@ -43,7 +44,7 @@ class _Repeat(NamedTuple):
     times: float
 
 
-class _User(NamedTuple):
+class _Task(NamedTuple):
     """A task, and the pieces that it needs."""
 
     stage: MapReduce
@@ -51,27 +52,35 @@ class _User(NamedTuple):
     pieces: list[Piece]
 
 
-def with_shared_reads(stages: Sequence[Stage], spare: int, threads: int) -> Sequence[Stage]:
-    """The stages, with shared reads wherever they pay and fit in `spare` bytes. `threads` run at once."""
-    candidates = [
-        stage for stage in stages if isinstance(stage, MapReduce) and any(map(_is_file, stage.inputs))
-    ]
-    if not candidates:
-        return stages
-    depth, by_depth = depths(stages), defaultdict(list)
+def with_shared_reads(plan: Plan) -> Plan:
+    """A fitted plan, with shared reads wherever they pay and there is memory to spare."""
+    if not (candidates := list(filter(_may_share, plan.stages))):
+        return plan
+    depth, by_depth = depths(plan.stages), defaultdict(list)
     for stage in candidates:
         by_depth[depth[stage]].append(stage)
-    shared: dict[Stage, Stage] = {}
-    reads: dict[int, SharedRead] = {}
-    for level, siblings in by_depth.items():  # stages of one depth do not wait for one another
-        if found := _shared_read(siblings, min(spare // 2, LARGEST_WINDOW), threads):
-            reads[level], changed = found
-            shared |= changed
-            spare -= reads[level].window
-    if not reads:
-        return stages
-    depth |= {read: level for level, read in reads.items()}
-    return [shared.get(stage, stage) for stage in sorted([*reads.values(), *stages], key=depth.__getitem__)]
+    spare = plan.resources.memory_limit - plan.working_bytes - plan.result_bytes
+    replacements: dict[Stage, list[Stage]] = {}
+    for siblings in by_depth.values():  # stages of one depth do not wait for one another
+        if found := _shared_read(
+            siblings, min(spare // 2, LARGEST_WINDOW), plan.resources.workers * plan.threads
+        ):
+            read, changed = found
+            replacements |= {old: [new] for old, new in changed.items()}
+            replacements[next(stage for stage in siblings if stage in changed)].insert(0, read)
+            spare -= read.window
+    if not replacements:
+        return plan
+    stages = [each for stage in plan.stages for each in replacements.get(stage, [stage])]
+    shared = fit_tasks(replace(plan, stages=stages), may_split=False)
+    return fit_tasks(plan, may_split=False) if shared.refusal else shared
+
+
+def _may_share(stage: Stage) -> TypeGuard[MapReduce]:
+    """A task that waits for its turn at a shared read would keep a dask array's chunks waiting too."""
+    if not isinstance(stage, MapReduce) or not any(map(_is_file, stage.inputs)):
+        return False
+    return not any(isinstance(source, DaskSource) for source in stage.inputs)
 
 
 def _is_file(source: Stored) -> bool:
@@ -82,22 +91,22 @@ def _is_file(source: Stored) -> bool:
 def _shared_read(
     stages: Sequence[MapReduce], budget: int, threads: int
 ) -> tuple[SharedRead, dict[Stage, Stage]] | None:
-    """One stage for all the sources, so that its users can be put in one order and never block each other."""
+    """One stage for all the sources, so that its readers are in one order and never block each other."""
     copies: dict[Stored, Intermediate] = {}
     narrowed: dict[MapReduce, MapReduce] = {}
-    kept: list[_User] = []
-    spilled: list[_User] = []
+    kept: list[_Task] = []
+    spilled: list[_Task] = []
     for repeats, readers in _connected(_repeated(stages), stages):
         cuts = {source: _cuts(source, each.box, budget) for source, each in repeats.items()}
         if sum(math.prod(len(edges) - 1 for edges in each) for each in cuts.values()) > MOST_PIECES:
             continue
         narrow = {stage: _narrowed(stage, cuts) for stage in readers}
-        users = _users(narrow.values(), cuts)
-        orders = (_in_order(users, cuts, backwards) for backwards in (False, True))
+        tasks = _tasks(narrow.values(), cuts)
+        orders = (_in_order(tasks, cuts, backwards) for backwards in (False, True))
         if fitting := next((each for each in orders if _schedule(each, budget, threads)[1] <= budget), None):
             kept += fitting
         elif all(_is_slow(source) and each.times >= SPILLING_PAYS for source, each in repeats.items()):
-            spilled += users
+            spilled += tasks
         else:
             continue
         narrowed |= narrow
@@ -109,8 +118,8 @@ def _shared_read(
         return None
     final = {stage: _reading_copies(stage, copies) for stage in narrowed.values()}
     pieces, window = _schedule(kept, budget, threads)
-    pieces += dict.fromkeys(piece for user in spilled for piece in user.pieces)
-    read = SharedRead(copies, pieces, [(final[user.stage], user.index) for user in kept], window)
+    pieces += dict.fromkeys(piece for task in spilled for piece in task.pieces)
+    read = SharedRead(copies, pieces, [(final[task.stage], task.index) for task in kept], window)
     return read, {stage: final[narrow] for stage, narrow in narrowed.items()}
 
 
@@ -134,10 +143,13 @@ def _repeated(stages: Sequence[MapReduce]) -> dict[Stored, _Repeat]:
     for stage in stages:
         for source in filter(_is_file, stage.inputs):
             readers[source].append(stage)
-    readers = {s: each for s, each in readers.items() if len(each) > 1 or _may_read_again(each[0], s)}
+    suspects = {source for stage in stages for source in _may_read_again(stage)}
+    readers = {source: each for source, each in readers.items() if len(each) > 1 or source in suspects}
+    totals: dict[MapReduce, int] = {}
     costs, boxes = Counter[Stored](), defaultdict(list)
     for stage in dict.fromkeys(stage for each in readers.values() for stage in each):
         costs.update({stage.sources[number]: cost for number, cost in stage.reading.cost.items()})
+        totals[stage] = sum(cost for n, cost in stage.reading.cost.items() if not stage.sources[n].in_memory)
         for source, box in stage.needs():
             boxes[source].append(box)
     found = {}
@@ -145,22 +157,24 @@ def _repeated(stages: Sequence[MapReduce]) -> dict[Stored, _Repeat]:
         if boxes[source]:
             box = tuple(range(span.start, span.stop) for span in hull(boxes[source]))
             once = ReadCounter(source).add(box).cost
-            if costs[source] - once > LEAST_SAVING * sum(_cost_of_files(stage) for stage in each):
+            if costs[source] - once > LEAST_SAVING * sum(totals[stage] for stage in each):
                 found[source] = _Repeat(box, costs[source] / once)
     return found
 
 
-def _cost_of_files(stage: MapReduce) -> int:
-    return sum(cost for number, cost in stage.reading.cost.items() if not stage.sources[number].in_memory)
-
-
-def _may_read_again(stage: MapReduce, source: Stored) -> bool:
-    """False in the common case, which is quick to see: one read, of other values for each block."""
-    program, number = stage.program, stage.sources.index(source)
-    maps = [read.index_map for read in program.reads if read.source == number]
-    if len(maps) != 1 or source.storage_chunks or len(stage.sources) > len(stage.inputs):
-        return math.prod(program.grid) > 1 or len(maps) != 1
-    return volume(program.grid, axes_of(maps[0])) < math.prod(program.grid)
+def _may_read_again(stage: MapReduce) -> Iterable[Stored]:
+    """Its sources but those that are plainly read once: by one read, of other values for each block."""
+    program, blocks = stage.program, math.prod(stage.program.grid)
+    if len(stage.sources) > len(stage.inputs):  # virtual sources read in ways of their own
+        return stage.inputs
+    counts = Counter(read.source for read in program.reads)
+    return [
+        stage.sources[number]
+        for number, index_map in program.reads
+        if counts[number] > 1
+        or volume(program.grid, axes_of(index_map)) < blocks
+        or (blocks > 1 and stage.sources[number].storage_chunks)
+    ]
 
 
 def _connected(
@@ -198,9 +212,7 @@ def _narrowed(stage: MapReduce, cuts: Mapping[Stored, Cuts]) -> MapReduce:
     """The stage in tasks that each need only a few pieces, as far as its blocks allow."""
 
     def spanned(each: MapReduce) -> int:
-        starts = [(n - blocks) // 2 for n, blocks in zip(each.program.grid, each.split.blocks, strict=True)]
-        middle = tuple(range(start, start + n) for start, n in zip(starts, each.split.blocks, strict=True))
-        boxes = ((source, box) for source, box in each.needs(middle) if source in cuts)
+        boxes = ((source, box) for source, box in each.needs(each.split.task_at(0.5)) if source in cuts)
         return len({(source, index) for source, box in boxes for index, _ in cells(cuts[source], box)})
 
     pieces = spanned(stage)
@@ -217,7 +229,7 @@ def _narrowed(stage: MapReduce, cuts: Mapping[Stored, Cuts]) -> MapReduce:
     return stage
 
 
-def _users(stages: Iterable[MapReduce], cuts: Mapping[Stored, Cuts]) -> list[_User]:
+def _tasks(stages: Iterable[MapReduce], cuts: Mapping[Stored, Cuts]) -> list[_Task]:
     def pieces(stage: MapReduce, task: Box) -> list[Piece]:
         needed: dict[Stored, dict[Shape, Box]] = defaultdict(dict)
         for source, box in stage.needs(task):
@@ -226,12 +238,12 @@ def _users(stages: Iterable[MapReduce], cuts: Mapping[Stored, Cuts]) -> list[_Us
         return [Piece(source, *cell) for source, found in needed.items() for cell in found.items()]
 
     return [
-        _User(stage, index, pieces(stage, task)) for stage in stages for index, task in stage.task_boxes()
+        _Task(stage, index, pieces(stage, task)) for stage in stages for index, task in stage.task_boxes()
     ]
 
 
-def _in_order(users: Sequence[_User], cuts: Mapping[Stored, Cuts], backwards: bool) -> list[_User]:
-    """By how far into its sources each one reaches, if those are walked slowest axis first, or last."""
+def _in_order(tasks: Sequence[_Task], cuts: Mapping[Stored, Cuts], backwards: bool) -> list[_Task]:
+    """Sort the tasks by the last piece that each needs. Pieces are in the sources' order, or `backwards`."""
     counts = {source: tuple(len(edges) - 1 for edges in each) for source, each in cuts.items()}
     strides = {
         source: dense_strides(shape, slowest_first(source.strides)[:: -1 if backwards else 1])
@@ -241,31 +253,31 @@ def _in_order(users: Sequence[_User], cuts: Mapping[Stored, Cuts], backwards: bo
     def reach(piece: Piece) -> float:
         return sum(map(mul, piece.index, strides[piece.source])) / math.prod(counts[piece.source])
 
-    return sorted(users, key=lambda user: max(map(reach, user.pieces), default=0))
+    return sorted(tasks, key=lambda task: max(map(reach, task.pieces), default=0))
 
 
-def _schedule(users: Sequence[_User], budget: int, threads: int) -> tuple[list[Piece], int]:
+def _schedule(tasks: Sequence[_Task], budget: int, threads: int) -> tuple[list[Piece], int]:
     """When to read each piece, so that the threads have work; and the most bytes that then wait."""
     first: dict[Piece, int] = {}
     last: dict[Piece, int] = {}
-    for number, user in enumerate(users):
-        for piece in user.pieces:
+    for number, task in enumerate(tasks):
+        for piece in task.pieces:
             first.setdefault(piece, number)
             last[piece] = number
 
-    def totals(user_of: Mapping[Piece, int]) -> list[int]:
-        """For each count of users, the bytes of the pieces that belong to so many."""
-        each = [0] * len(users)
-        for piece, number in user_of.items():
+    def totals(task_of: Mapping[Piece, int]) -> list[int]:
+        """For each n, the bytes of the pieces that `task_of` gives to the first n tasks."""
+        each = [0] * len(tasks)
+        for piece, number in task_of.items():
             each[number] += piece.nbytes
         return list(itertools.accumulate(each, initial=0))
 
     read, dropped = totals(first), totals(last)
     largest = max((piece.nbytes for piece in first), default=0)
     ahead = max(min(2 * threads * PIECES_PER_TASK * largest, budget // 2), 1)
-    after = [max(bisect_right(read, read[number + 1] - ahead) - 1, 0) for number in range(len(users))]
+    after = [max(bisect_right(read, read[number + 1] - ahead) - 1, 0) for number in range(len(tasks))]
     window = max((read[number + 1] - dropped[count] for number, count in enumerate(after)), default=0)
-    for stage in dict.fromkeys(user.stage for user in users):  # all its merge trees may now grow together
+    for stage in dict.fromkeys(task.stage for task in tasks):  # all its merge trees may now grow together
         trees = volume(stage.split.counts, stage.split.kept)
         window += waiting_bytes(stage.split, 0, trees)
     return [piece._replace(after=after[number]) for piece, number in first.items()], window

@@ -39,7 +39,7 @@ def selected(scheduler: Scheduler, exprs: Sequence[Expr], on_host: bool = False)
         return backend, settings.device_memory_limit or 0
     if client is None:
         return backend, backend.device_memory()
-    free = clients.answers(client, (_ask, backend.name, "device_memory"), scheduler.workers)
+    free = clients.answers(client, (_ask, backend.name, "device_memory"), scheduler.addresses)
     return backend, min(free.values(), default=0)
 
 
@@ -51,17 +51,18 @@ def supposed(settings: Settings, name: str) -> tuple[Backend, int]:
 def cluster_obstacle(scheduler: Scheduler, backend: Backend) -> str | None:
     """Why some worker cannot run `backend`. Each is asked once."""
     client, name = scheduler.client, backend.name
-    if not scheduler.workers:  # they are yet to start, and need not have a device
+    if not scheduler.addresses:  # they are yet to start, and need not have a device
         return "the cluster has no workers yet" if backend.memory_space.on_device else None
     known = clients.KnownCluster.of(client).obstacles
-    if unasked := [worker for worker in scheduler.workers if (name, worker) not in known]:
+    if unasked := [worker for worker in scheduler.addresses if (name, worker) not in known]:
         clients.check(client)
         answers = clients.answers(client, (_ask, name, "obstacle"), unasked)
         known.update(((name, worker), answer) for worker, answer in answers.items())
-    if backend.memory_space.on_device and not any((name, worker) in known for worker in scheduler.workers):
+    if backend.memory_space.on_device and not any((name, worker) in known for worker in scheduler.addresses):
         return "no worker answered"
     return next(
-        (f"on the worker {w}, {reason}" for w in scheduler.workers if (reason := known.get((name, w)))), None
+        (f"on the worker {w}, {reason}" for w in scheduler.addresses if (reason := known.get((name, w)))),
+        None,
     )
 
 

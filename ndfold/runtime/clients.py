@@ -124,7 +124,7 @@ def check(client: Any) -> None:
 
 
 def _warn_if_overcommitted(client: Any) -> None:
-    """It is not refused, since the setting also bounds what this process gathers."""
+    """Warn of a `memory_limit` above a worker's own. It is no error, as it bounds the client too."""
     asked, least = (
         Settings.current().memory_limit,
         min(filter(None, KnownCluster.of(client).limits.values()), default=0),

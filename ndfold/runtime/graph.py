@@ -15,6 +15,7 @@ from ndfold.runtime.context import TaskContext
 from ndfold.runtime.limiter import TaskLimiter
 from ndfold.runtime.partitions import Partitioned, PieceFormat, join
 from ndfold.runtime.scheduler import Resources
+from ndfold.runtime.spilling import GivenPieces
 from ndfold.settings import Settings
 from ndfold.storage.mapped import as_file
 from ndfold.storage.memory import InMemory
@@ -43,7 +44,7 @@ class Graph:
     ) -> None:
         """`targets` holds, by number, the results that tasks write themselves.
 
-        `is_sent` says whether the graph will go to other processes, if not as `resources` suppose.
+        `is_sent` says whether the graph goes to other processes, where that differs from `resources.remote`.
         """
         self.tasks: dict[Key, Any] = {}
         self.results: dict[int, Partitioned] = {}  # those that tasks return, by number
@@ -85,11 +86,24 @@ class Graph:
         self._partitioned[array] = Partitioned(name, cuts, PieceFormat(array.dtype, order), prefix)
 
     def provide_joined(self, array: Stored, made: Partitioned) -> None:
-        """The same, with all of its pieces joined into one."""
-        name = made.name.replace("-result-", "-join-")
-        key = name, *[0] * len(array.shape)
-        self.add(key, join, made.output, array.shape, made.boxes(), inputs=made.piece_keys())
+        """Like `provide`, but tasks get one piece, into which those that were `made` are joined."""
+        name = self.name(array, "join")
+        self.add(
+            (name, *[0] * len(array.shape)),
+            join,
+            made.output,
+            array.shape,
+            made.boxes(),
+            inputs=made.piece_keys(),
+        )
         self.provide(array, name, tuple((0, n) for n in array.shape))
+
+    def input(self, array: Stored, boxes: Iterable[Box]) -> Any:
+        """An argument for a task, which reaches it as a `Stored` that can read these boxes of `array`."""
+        if (opened := self.opened_by_tasks(array)) is not None:
+            return opened
+        places = {key: place for box in boxes for key, place in self.pieces(array, box)}
+        return Task(None, GivenPieces, array.dtype, list(places.values()), *map(TaskRef, places))
 
     def opened_by_tasks(self, array: Stored) -> Stored | None:
         """What tasks open in order to read `array`, or None if it reaches them through `pieces`."""
@@ -118,7 +132,7 @@ class Graph:
             yield key, place
 
     def verify_before(self, key: Key, read: Iterable[tuple[Stored, Box]]) -> None:
-        """Have a task wait for those checksums of the boxes `read` that no reader of a part can finish."""
+        """Have a task wait until the files of the boxes `read` are verified, if one checksum covers each."""
         checksums = dict.fromkeys(each for array, box in read for each in array.checksums(box))
         for each in checksums:
             if each not in self._verified:

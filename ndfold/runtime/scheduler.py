@@ -43,7 +43,7 @@ class Scheduler(NamedTuple):
     client: Any  # a distributed.Client, or None
     resources: Resources
     settings: Settings
-    workers: tuple[str, ...] = ()  # their addresses, on a cluster
+    addresses: tuple[str, ...] = ()  # of a cluster's workers
 
     def run(
         self,

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from ndfold.devices import to_host
+from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Box, slowest_first
 from ndfold.storage.blobs import LocalFile
 from ndfold.storage.drafts import temporary_directory
 from ndfold.storage.location import naming
 from ndfold.storage.pieces import Pieces, overlap
-from ndfold.storage.protocol import Handle, Values, byte_strides
+from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
 from ndfold.storage.strided import Strided
 
 
@@ -58,14 +59,14 @@ def loaded(piece: Any) -> Any:
     return piece.file.load() if isinstance(piece, Spilled) else piece
 
 
-def opened(pieces: Sequence[tuple[Box, Any]]) -> Handle:
-    """A handle on the pieces of one array that a task was given, each with its box."""
-    return _SpilledPieces(pieces) if isinstance(pieces[0][1], Spilled) else Pieces(pieces)
+class GivenPieces(Stored, Handle):
+    """The pieces of one array that a task was given, in memory or spilled, each with its box."""
 
+    def __init__(self, dtype: DType, boxes: Sequence[Box], *pieces: Any) -> None:
+        self.dtype, self._pieces = dtype, list(zip(boxes, pieces, strict=True))
 
-class _SpilledPieces(Handle):
-    def __init__(self, pieces: Sequence[tuple[Box, Spilled]]) -> None:
-        self._pieces = pieces
+    def open(self) -> Handle:
+        return self if isinstance(self._pieces[0][1], Spilled) else Pieces(self._pieces)
 
     def read(self, box: Box, out: Values) -> None:
         for place, piece in self._pieces:

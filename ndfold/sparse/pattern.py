@@ -8,14 +8,13 @@ from collections.abc import Callable, Sequence
 from ndfold.backends.columns import Columnwise
 from ndfold.backends.protocol import Backend
 from ndfold.ir.attributes import Load
-from ndfold.ir.indexing import MAX_SIZE, Axes, along
+from ndfold.ir.indexing import MAX_SIZE, Axes, along, renumbered
 from ndfold.ir.node import Expr, view
 from ndfold.ir.operations import source
 from ndfold.runtime.scheduler import Resources
 from ndfold.sparse.formula import Formula
 from ndfold.stages.sparse.batches import as_columns, batch_entries, batch_slices
 from ndfold.stages.sparse.factors import Factor
-from ndfold.stages.sparse.partitions import renumbered
 from ndfold.stages.sparse.stage import Assemble, Sizes, SparseStage
 from ndfold.stages.sparse.tasks import Work
 from ndfold.stages.stage import Intermediate

@@ -155,7 +155,7 @@ class SparseRewriter:
     def whole(self, x: Expr) -> Stored:
         """A dense expression as an array that is in memory, or that stages will make."""
         is_made = x.op is Op.SOURCE and (in_memory(x.attr) or isinstance(x.attr, Intermediate))
-        return x.attr if is_made else self.planner.add_intermediate(x)
+        return x.attr if is_made else self.planner.add_intermediate(x, is_pinned=True)
 
     def analysed(self, exprs: Sequence[Expr]) -> Formula:
         return analysed(exprs, self._any_true)
@@ -164,7 +164,7 @@ class SparseRewriter:
         return Pattern(formula, order, self.backend, self.planner.resources, self._own_limit // 2, self.whole)
 
     def _any_true(self, x: Expr) -> bool:
-        """True also if finding out would cost too much."""
+        """Whether `x` may be true anywhere. It is taken to be, where finding out would cost too much."""
         if x not in self._nonzero:
             found = reduced(AnyTrue(), [x], None, None, keepdims=True)
             is_dear = math.prod(x.shape) > LARGEST_CHECK and not self._operands(found)
@@ -276,7 +276,8 @@ def _ready(exprs: Sequence[Expr], left_dense: set[Expr]) -> list[Expr]:
         if is_sparse_source(x) or (x.op is not Op.REDUCE and any(arg in sparse for arg in x.args)):
             sparse.add(x)
         elif x.op is Op.REDUCE and x not in left_dense and any(arg in sparse for arg in x.args):
-            ready += [x] * (not blocked)
+            if not blocked:
+                ready.append(x)
             blocked = True
         if blocked:
             waiting.add(x)

@@ -22,12 +22,13 @@ SHORT_WRITE_BYTES = 2**10  # a call for each of these takes longer than staging 
 
 @dataclass(eq=False)
 class Copy(Stage):
-    """Its input is the graph's target `number`, which tasks have filled, and is laid out as `staged`."""
+    """Copies the staging file of the request `number` into `target`, once tasks have filled it."""
 
     number: int
     staged: Staged
     target: Stored
     all_threads: int  # of all workers
+    is_filled: bool = False  # an earlier plan has filled the staging file
 
     def __post_init__(self) -> None:
         tiles = self.staged.tiles
@@ -45,6 +46,7 @@ class Copy(Stage):
     def add_tasks(self, graph: Graph) -> None:
         shared = graph.context(self.label), graph.targets[self.number], self.target
         name, writers = self.task_name(graph), graph.writers[self.number]
+        assert writers or self.is_filled, "the stage that fills it must come first"
         filled = [graph.add_barrier((graph.name(self, "store-ready"), 0), writers)] if writers else []
         graph.writers[self.number] = [
             graph.add((name, i), _copy, *shared, range(i, self.staged.tiles, self.task_count), inputs=filled)

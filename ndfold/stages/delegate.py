@@ -27,7 +27,7 @@ SMALL_BYTES = 2**23  # an array of this size may wait in memory
 
 @dataclass(eq=False)
 class Delegate(Stage):
-    """Dask manages its memory, and its reader counts what it reads."""
+    """Adds the tasks of the dask arrays that `reader` reads. Their memory is left to Dask."""
 
     reader: Stage
     spilling: Set[DaskSource]  # of the whole plan

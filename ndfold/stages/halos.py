@@ -2,7 +2,7 @@
 
 Shifted views, as in a stencil, share a tile with a halo: the least box that holds them all. The next
 block keeps what it has in common with that box, so even a deep halo is read once. Views whose box
-would be mostly waste, such as scattered columns, are gathered from one slab of it after another.
+would be mostly waste, such as scattered columns, are gathered from one stripe of it after another.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from ndfold.storage.pieces import cells, tile_shape
 from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
 from ndfold.storage.read_costs import ReadCounter
 
-SLAB = 2**19  # elements; a slab should stay in the processor's cache while the views take their parts
+STRIPE = 2**19  # elements; a stripe should stay in the processor's cache while the views take their parts
 _LEAST_SAVING = 0.1  # of a read's own cost, for it to join a group
 
 
@@ -37,13 +37,13 @@ class Read(NamedTuple):
 
 
 class ReadGroup(NamedTuple):
-    """Some `reads` of one source, by number. If they are gathered, `slab` is the shape that is read."""
+    """Some `reads` of one source, by number. If they are gathered, `stripe` is the shape that is read."""
 
     source: int
     reads: tuple[int, ...]
     dtype: DType
     order: tuple[int, ...]  # the source's axes, slowest first
-    slab: Shape | None
+    stripe: Shape | None
     largest_read: int  # in elements
     nbytes: int  # of its buffers
 
@@ -105,15 +105,15 @@ def _neighbours(number: int, source: Stored, boxes: dict[int, Box]) -> Iterator[
         if len(members) == 1:
             continue
         largest, tiles = math.prod(map(len, whole)), sum(math.prod(map(len, boxes[n])) for n in members)
-        slab, elements = None, 2 * largest  # this block's tile and the last one's
+        stripe, elements = None, 2 * largest  # this block's tile and the last one's
         if largest > 2 * tiles:
-            slab = tile_shape(source.shape, source.storage_chunks, order, SLAB)
-            largest, elements = math.prod(slab), math.prod(slab) + tiles
+            stripe = tile_shape(source.shape, source.storage_chunks, order, STRIPE)
+            largest, elements = math.prod(stripe), math.prod(stripe) + tiles
         nbytes = elements * source.dtype.itemsize
-        yield ReadGroup(number, tuple(members), source.dtype, tuple(order), slab, largest, nbytes)
+        yield ReadGroup(number, tuple(members), source.dtype, tuple(order), stripe, largest, nbytes)
 
 
-class _SharedRead(Handle):
+class _GroupReader(Handle):
     """Stands for the source to each member of a group. `load` comes first for each block."""
 
     def __init__(self, group: ReadGroup, reads: Sequence[Read]) -> None:
@@ -152,7 +152,7 @@ class _SharedRead(Handle):
         )
 
 
-class _Halo(_SharedRead):
+class _Halo(_GroupReader):
     _box: Box = ()
     _tile: Values
     _turn = 0
@@ -191,25 +191,25 @@ class _Halo(_SharedRead):
         return values
 
 
-class _Gather(_SharedRead):
+class _Gather(_GroupReader):
     _tiles: dict[Box, Values]
 
     def boxes(self, block: Box) -> list[Box]:
         if not (wanted := self._wanted(block)):
             return []
-        whole, slab = hull(wanted), self._group.slab or ()
-        cuts: Any = [range(0, span[-1] + n + 1, n) for span, n in zip(whole, slab, strict=True)]
-        slabs = (tuple(map(take, whole, map(locate, whole, cell))) for _, cell in cells(cuts, whole))
-        return [each for each in slabs if any(all(map(locate, box, each)) for box in wanted)]
+        whole, stripe = hull(wanted), self._group.stripe or ()
+        cuts: Any = [range(0, span[-1] + n + 1, n) for span, n in zip(whole, stripe, strict=True)]
+        stripes = (tuple(map(take, whole, map(locate, whole, cell))) for _, cell in cells(cuts, whole))
+        return [each for each in stripes if any(all(map(locate, box, each)) for box in wanted)]
 
     def load(self, block: Box, source: Handle) -> None:
         self._tiles = {box: self._buffer(n, box) for n, box in enumerate(self._wanted(block))}
-        for slab in self.boxes(block):
-            if (values := source.view(slab)) is None:
-                source.read(slab, values := self._buffer("slab", slab))
+        for stripe in self.boxes(block):
+            if (values := source.view(stripe)) is None:
+                source.read(stripe, values := self._buffer("stripe", stripe))
             for box, tile in self._tiles.items():
-                if all(shared := tuple(map(locate, box, slab))):
-                    tile[tuple(map(as_slice, shared))] = values[_place(tuple(map(take, box, shared)), slab)]
+                if all(shared := tuple(map(locate, box, stripe))):
+                    tile[tuple(map(as_slice, shared))] = values[_place(tuple(map(take, box, shared)), stripe)]
 
     def view(self, box: Box) -> Values:
         return self._tiles[box]
@@ -220,8 +220,8 @@ def _place(part: Box, whole: Box) -> Any:
     return (*map(as_slice, map(locate, whole, part)), ...)
 
 
-def _shared_reads(reads: Sequence[Read], groups: Sequence[ReadGroup]) -> list[_SharedRead]:
-    return [(_Halo if group.slab is None else _Gather)(group, reads) for group in groups]
+def _group_readers(reads: Sequence[Read], groups: Sequence[ReadGroup]) -> list[_GroupReader]:
+    return [(_Halo if group.stripe is None else _Gather)(group, reads) for group in groups]
 
 
 def tile_readers(
@@ -230,7 +230,7 @@ def tile_readers(
     """For each read of a program, its access to the source and the function that gives its tiles."""
     accesses = [TileAccess(handles.opener(source), index_map, shape, space) for source, index_map in reads]
     readers: list[Reader] = [access.read for access in accesses]
-    for group, shared in zip(groups, _shared_reads(reads, groups), strict=True):
+    for group, shared in zip(groups, _group_readers(reads, groups), strict=True):
         for n in group.reads:
             access = TileAccess(partial(_same, shared), reads[n].index_map, shape, space)
             readers[n] = shared.reader(handles.opener(group.source), access.read)
@@ -247,7 +247,7 @@ class BlockReads:
     def __init__(self, reads: Sequence[Read], groups: Sequence[ReadGroup]) -> None:
         grouped = {n for group in groups for n in group.reads}
         self._alone = [read for n, read in enumerate(reads) if n not in grouped]
-        self._groups = list(zip(groups, _shared_reads(reads, groups), strict=True))
+        self._groups = list(zip(groups, _group_readers(reads, groups), strict=True))
 
     def boxes(self, block: Box) -> Boxes:
         for source, index_map in self._alone:

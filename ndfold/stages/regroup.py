@@ -22,10 +22,10 @@ READ_COST, COPY_COST = 2**13, 2**16
 
 @dataclass(eq=False)
 class Regrouped(VirtualSource):
-    """Its `axes` stand for axes of its first part that have the lengths `old`.
+    """An array, which is `parts[0]`, with some neighbouring axes of the lengths `old` replaced by `axes`.
 
-    A flat position along the new axes shows the same flat position along the old ones or, if there is a
-    second part, the one that is listed there.
+    In a reshape, the flat position p along the new axes shows the flat position p along the old ones. In a
+    take, it shows the position that `parts[1]` lists at p.
     """
 
     axes: slice

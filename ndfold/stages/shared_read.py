@@ -22,7 +22,7 @@ class Piece(NamedTuple):
     source: Stored
     index: Shape  # type: ignore[assignment]
     box: Box
-    after: int = 0  # it is read only when so many of the users have ended
+    after: int = 0  # it is read only when so many of the readers have ended
 
     @property
     def nbytes(self) -> int:
@@ -31,14 +31,14 @@ class Piece(NamedTuple):
 
 @dataclass(eq=False)
 class SharedRead(Stage):
-    """Dask drops a piece when its last user ends, and no piece is read long before its first one starts.
+    """Dask drops a piece when its last reader ends, and no piece is read long before its first one starts.
 
     So at most `window` bytes wait in memory, however large the sources are.
     """
 
-    copies: Mapping[Stored, Intermediate]  # what the users read in place of each source
+    copies: Mapping[Stored, Intermediate]  # what the readers get in place of each source
     pieces: Sequence[Piece]
-    users: Sequence[tuple[Stage, Shape]]  # tasks of later stages, in the order in which they are to run
+    readers: Sequence[tuple[Stage, Shape]]  # tasks of later stages, in the order in which they are to run
     window: int
 
     def __post_init__(self) -> None:
@@ -76,15 +76,15 @@ class SharedRead(Stage):
             graph.provide(copy, name, copy.cuts, numbers[source])
 
     def _barriers(self, graph: Graph) -> dict[int, Key]:
-        """For each count that a piece waits for, a task that ends after so many of the users."""
+        """For each count that a piece waits for, a task that ends after so many of the readers."""
         barriers: dict[int, Key] = {}
         ended, name = 0, graph.name(self, "read-ready")
         for count in sorted({piece.after for piece in self.pieces} - {0}):
-            users = [(stage.task_name(graph), *index) for stage, index in self.users[ended:count]]
+            readers = [(stage.task_name(graph), *index) for stage, index in self.readers[ended:count]]
             if graph.remote:  # so that their results need not move to one worker
-                users = [graph.add_barrier((name, ended, n), [key]) for n, key in enumerate(users)]
+                readers = [graph.add_barrier((name, ended, n), [key]) for n, key in enumerate(readers)]
             barriers[count] = graph.add_barrier(
-                (name, count), [*users, *([barriers[ended]] if ended else [])]
+                (name, count), [*readers, *([barriers[ended]] if ended else [])]
             )
             ended = count
         return barriers

@@ -13,6 +13,7 @@ from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Box, Shape, slowest_first
 from ndfold.ir.node import Expr
 from ndfold.runtime.graph import Graph
+from ndfold.runtime.partitions import Partitioned
 from ndfold.storage.blobs import Blob
 from ndfold.storage.pieces import Cuts
 from ndfold.storage.protocol import Stored, byte_strides
@@ -20,6 +21,8 @@ from ndfold.storage.staging import Staged
 
 # Python's own objects, and NumPy's casting buffers and index vectors, for one thread.
 THREAD_OVERHEAD = 2**20
+
+MemoryUse = tuple[str, str | Remedy]  # what a refusal calls some memory, and how a user can do with less
 
 
 class Residence(Enum):
@@ -39,7 +42,7 @@ class Intermediate(Stored):
     strides: tuple[int, ...]
     residence: Residence = Residence.WHOLE
     cuts: Cuts = ()  # where the tasks that make it cut it
-    is_step: bool = False  # of a chain, so it is needed only from when it is made until it is read
+    is_step: bool = False  # it is one of a chain of arrays, each of which is dropped once the next is made
     is_pinned: bool = False  # the stage that makes or reads it needs this very residence
     label: str = "intermediate result"
 
@@ -50,6 +53,13 @@ class Intermediate(Stored):
     @property
     def max_gap(self) -> int:  # type: ignore[override]
         return 0 if self.in_memory else Blob.max_gap
+
+    def provide(self, graph: Graph, made: Partitioned) -> None:
+        """Tell `graph` which tasks return its pieces. If it is spilled, those come from `spilled`."""
+        if self.residence is Residence.WHOLE:
+            graph.provide_joined(self, made)
+        else:
+            graph.provide(self, made.name, made.cuts)
 
     def piece(self, box: Box) -> Intermediate:
         """The layout of one piece."""
@@ -65,7 +75,7 @@ class Request(NamedTuple):
     expr: Expr
     target: Stored | None = None  # None is a new array in memory
     returned: bool = True  # tasks return it in pieces, rather than writing it themselves
-    resident: bool = False  # it is to stay on the backend's device, if that has room
+    stays_on_device: bool = False  # it is to stay on the backend's device, if that has room
     staging: Staged | None = None  # what tasks write instead, if their blocks do not suit the target
 
     @property
@@ -76,23 +86,22 @@ class Request(NamedTuple):
 class Stage:
     """One step of a plan: tasks that read some arrays and make others.
 
-    A stage declares what it needs, its memory, its tasks and its outputs. The memory fitter, the graph
-    builder and `explain` know nothing else about it.
+    A stage declares what it needs, its memory, its tasks and its outputs. The memory fitter and the graph
+    builder know nothing else about it. docs/design.md has a worked example.
     """
 
     inputs: Sequence[Stored] = ()
     outputs: Sequence[Intermediate] = ()
     names: Sequence[str] = ()  # of its reductions
     task_count = 0  # of the tasks that do its reading
-    # What a refusal calls its memory, and how a user can do with less.
-    memory_use: tuple[str, str | Remedy] = ("the blocks in progress", Remedy.SHRINK_BLOCKS)
+    memory_use: MemoryUse = ("the blocks in progress", Remedy.SHRINK_BLOCKS)
 
     def needs(self, task: Box | None = None) -> Iterator[tuple[Stored, Box]]:
         """The boxes of its inputs that one task needs or, by default, that all of them do."""
         return ((array, tuple(map(range, array.shape))) for array in self.inputs)
 
     def memory(self, threads: int) -> int:
-        """The most that its tasks hold in one worker, if so many run there at once."""
+        """The most bytes that its tasks hold in one worker, if `threads` of them run there at once."""
         return 0
 
     def workspace(self) -> int:
@@ -118,8 +127,8 @@ class Stage:
         """The same work in smaller tasks, if there can be any. No bit of a result may change."""
         return None
 
-    def settled(self) -> None:
-        """Called once its tasks are final, to tell its outputs where those cut them."""
+    def cut_outputs(self) -> None:
+        """Set the `cuts` of its outputs. The fitter calls this when it has chosen the stage's tasks."""
 
     def add_tasks(self, graph: Graph) -> None:
         """Add its tasks, and tell `graph` of its outputs. The stages that it reads have added theirs."""
@@ -143,7 +152,7 @@ class Stage:
         return 0
 
     def summary(self) -> object | None:
-        """Its line in `explain`, if it has one."""
+        """What `explain` prints for it among the passes, if anything."""
         return None
 
     def kernels(self) -> list[str]:

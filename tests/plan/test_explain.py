@@ -46,6 +46,11 @@ def random_step(rng, shape):
     ][rng.integers(11)]
 
 
+def assert_close(result, expected):
+    """Each float32 step rounds, and a sum adds up those errors."""
+    np.testing.assert_allclose(result, expected, rtol=1e-3, atol=2e-3 + 1e-7 * VALUES.size / result.size)
+
+
 def random_program(rng, x):
     """A few siblings, each with its value from NumPy."""
     for _ in range(rng.choice([1, 1, 2, 4])):
@@ -71,9 +76,20 @@ def test_reads_and_memory_are_as_explained(files, seed):
             return
         results, read, peak = measured(*lazy, scheduler="sync")
     for result, values in zip(results, expected, strict=True):
-        np.testing.assert_allclose(result, values, rtol=1e-3, atol=2e-3 + 1e-7 * VALUES.size / result.size)
+        assert_close(result, values)
     assert explained.bytes_read == pytest.approx(read, rel=0.1, abs=SLACK)
     assert peak <= explained.peak_memory <= explained.memory_limit
+
+
+@pytest.mark.parametrize("seed", SEEDS[::4])
+def test_random_programs_are_saved_whole(files, seed, tmp_path):
+    rng = np.random.default_rng([seed, 1])
+    lazy, expected = zip(*random_program(rng, files[FORMATS[seed % len(FORMATS)]]), strict=True)
+    arrays = {f"a{n}": each for n, each in enumerate(lazy)}
+    chunks = {name: (-1, 16)[: each.ndim] for name, each in arrays.items()}
+    nf.save(arrays, tmp_path / "out.zarr", chunks=chunks)
+    for name, values in zip(arrays, expected, strict=True):
+        assert_close(nf.open(tmp_path / "out.zarr", name=name).compute(), values)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -1,6 +1,7 @@
 """Views and siblings of one source read it about once, and get the bits that they would alone."""
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -121,3 +122,18 @@ def test_a_file_that_changes_is_noticed_through_a_shared_read(tmp_path):
     np.save(tmp_path / "x.npy", VALUES[:4000])
     with pytest.raises(nf.SourceChangedError):
         nf.compute(*lazy)
+
+
+def test_a_staged_save_waits_for_stages_that_follow_a_shared_read(files, tmp_path):
+    x = files["c.npy"]
+    nf.save((x - x.mean()) / x[:3000].std(), tmp_path / "out.zarr", chunks=(-1, 8))
+    expected = (VALUES - VALUES.mean(dtype="f8")) / VALUES[:3000].std(dtype="f8")
+    assert_allclose(nf.open(tmp_path / "out.zarr").compute(), expected, atol=1e-5)
+
+
+def test_siblings_beside_a_large_dask_array(large):
+    x, ones = nf.open(large / "x.npy"), da.ones((40_000, 500), dtype="f4", chunks=(2000, -1))
+    with nf.options(memory_limit="200MiB"):
+        got = nf.compute((x[:, ::2] * ones).max(), x[:, 1::3].min(), x[5:].max())
+    values = np.load(large / "x.npy", "r")
+    assert got == (values[:, ::2].max(), values[:, 1::3].min(), values[5:].max())

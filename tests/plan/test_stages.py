@@ -14,7 +14,11 @@ import ndfold as nf
 from ndfold.array import expression
 from ndfold.execution.computation import Computation
 from ndfold.plan import plan_cache
-from ndfold.runtime.scheduler import Scheduler
+from ndfold.plan.fitting import fit
+from ndfold.plan.plan import Plan
+from ndfold.runtime.scheduler import Resources, Scheduler
+from ndfold.settings import Settings
+from ndfold.stages.stage import Stage
 from tests.sparse.mirrors import mirrored, never_densified
 
 
@@ -132,3 +136,27 @@ def test_sparse_and_dense_stages_run_in_one_graph(sparse, runs):
         (nf.exp(s.sum(axis=0)) + s.max(axis=1)).sum().compute(), (np.exp(dense.sum(0)) + dense.max(1)).sum()
     )
     assert len(runs) == 1
+
+
+def test_a_slice_of_a_sparse_array_reads_only_its_pages(sparse):
+    s = sparse[0]
+    whole, part = (each.sum().explain().passes[0] for each in (s, s[:4]))
+    assert part.tasks <= 2 < whole.tasks and part.bytes_read <= 2 * 32 * 16
+
+
+def test_a_dask_array_reduces_its_sparse_operand_once(sparse, runs):
+    s, dense = sparse
+    lazy = nf.ones((40, 40)) / s.sum(axis=1)
+    assert_allclose(nf.to_dask(lazy, (10, 10)).compute(), np.ones((40, 40)) / dense.sum(axis=1))
+    assert not runs
+
+
+def test_tasks_of_several_stages_may_run_together():
+    class Fixed(Stage):
+        task_count = 2
+
+        def memory(self, threads):
+            return 100 * min(threads, 2)
+
+    draft = Plan([Fixed() for _ in range(4)], Settings(), Resources(1, 6, 2**20, remote=False), "numpy")
+    assert fit(draft).working_bytes == 600

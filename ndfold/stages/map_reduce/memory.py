@@ -105,13 +105,11 @@ def fetched_bytes(split: Split, sources: Sequence[Stored], read: Read) -> int:
 
 
 def _fetched_through(split: Split, sources: Sequence[Stored], read: Read) -> int:
-    """The same for a virtual source, going by the first, the middle and the last task."""
+    """The pieces that a task is sent for a virtual source, going by the first, middle and last tasks."""
     if not any(map(_comes_in_pieces, sources)):
         return 0
     most = 0
-    for halves in range(3):
-        starts = ((n - m) * halves // 2 for n, m in zip(split.program.shape, split.extent, strict=True))
-        box = tuple(range(start, start + m) for start, m in zip(starts, split.extent, strict=True))
+    for box in (split.program.elements(split.task_at(fraction)) for fraction in (0, 0.5, 1)):
         pieces = {
             (number, index): math.prod(map(len, place)) * sources[number].dtype.itemsize
             for number, part in stored_boxes(

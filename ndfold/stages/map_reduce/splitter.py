@@ -98,6 +98,13 @@ class Split(NamedTuple):
         split = self.halved(self.kept) or self.halved(self.merged)
         return split if split is not None and split.tasks <= MAX_TASKS else None
 
+    def task_at(self, fraction: float) -> Box:
+        """A box of blocks as large as a task's, which lies that far through the grid."""
+        starts = (
+            int((n - blocks) * fraction) for n, blocks in zip(self.program.grid, self.blocks, strict=True)
+        )
+        return tuple(range(start, start + n) for start, n in zip(starts, self.blocks, strict=True))
+
     def cuts(self) -> Cuts:
         """Where tasks start along each axis, in blocks."""
         found = []

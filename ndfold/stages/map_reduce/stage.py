@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -82,9 +83,9 @@ class MapReduce(Stage):
 
     def __post_init__(self) -> None:
         self.program: BlockProgram = self.split.program
-        self.products = [*self.direct, *self.finished]
+        self.all_outputs = [*self.direct, *self.finished]
         self.inputs = [source for source in self.sources if not isinstance(source, VirtualSource)]
-        self.outputs = [each.key for each in self.products if isinstance(each.key, Intermediate)]
+        self.outputs = [each.key for each in self.all_outputs if isinstance(each.key, Intermediate)]
         self.task_count = self.split.tasks
 
     # What it needs
@@ -105,13 +106,15 @@ class MapReduce(Stage):
     def reading(self) -> Reading:
         return stage_reading(self.split, self.sources)
 
-    @property
+    @cached_property
     def bytes_read(self) -> int:
-        total = 0
+        total, boxes = 0, defaultdict(list)
+        for array, box in self.needs() if any(isinstance(x, DaskSource) for x in self.inputs) else ():
+            boxes[array].append(box)
         for number, nbytes in self.reading.nbytes.items():
             source = self.sources[number]
             if isinstance(source, DaskSource):
-                total += source.bytes_read([box for array, box in self.needs() if array is source])
+                total += source.bytes_read(boxes[source])
             elif isinstance(source, Sparse):
                 total += nbytes * source.most_entries * source.entry_bytes // max(source.nbytes, 1)
             elif not source.in_memory:
@@ -132,7 +135,7 @@ class MapReduce(Stage):
             task += self._transfer_bytes()
         else:
             task += memory.workspace_bytes(program, split.blocks)
-        for each in self.products:
+        for each in self.all_outputs:
             if each.target is not None:
                 task += each.target.handle_bytes(memory.box_bytes(program.block, each.index_map, each.dtype))
             elif each.spills or (each.returned and self.remote):  # else it is counted once, as a whole
@@ -168,7 +171,7 @@ class MapReduce(Stage):
             for number, index_map in program.reads
             if not self._is_on_device(number)
         )
-        outward = (memory.box_bytes(program.block, each.index_map, each.dtype) for each in self.products)
+        outward = (memory.box_bytes(program.block, each.index_map, each.dtype) for each in self.all_outputs)
         return 2 * max(inward, default=0) + max(outward) + program.states.nbytes
 
     def finer(self) -> MapReduce | None:
@@ -190,8 +193,8 @@ class MapReduce(Stage):
             for axis, _, _ in output.index_map
         )
 
-    def settled(self) -> None:
-        for each in self.products:
+    def cut_outputs(self) -> None:
+        for each in self.all_outputs:
             if isinstance(each.key, Intermediate):
                 each.key.cuts = self.cuts_of(each)
                 each.key.strides = byte_strides(each.shape, each.dtype, each.piece.order)
@@ -223,7 +226,7 @@ class _TaskTrees:
         self.merge_levels, self.leaf_name = stage.split.merge_levels, stage.task_name(graph)
         self.leaves = {span: index for index, span in cells(self.cuts)}
         sinks, self.returned = [], {}
-        for number, each in enumerate(stage.products):
+        for number, each in enumerate(stage.all_outputs):
             target = graph.targets.get(each.key) if isinstance(each.key, int) else None
             sinks.append(Sink(each.index_map, each.piece, target, each.spills))
             if target is None:
@@ -237,6 +240,7 @@ class _TaskTrees:
             graph.context(stage.label, stage.program.backend),
             memory.virtual_bytes(stage.sources),
         )
+        self.has_pieces = None in self.spec.sources
 
     def name(self, role: str) -> str:
         return self.graph.name(self.stage, f"{self.stage.label}-{role}")
@@ -247,15 +251,12 @@ class _TaskTrees:
         roots = []
         for _, span in cells(tuple(tops)):
             roots.append(self.subtree(span))
-            self.publish(roots[-1], span, range(len(stage.direct), len(stage.products)))
-        for number, each in enumerate(stage.products):
+            self.publish(roots[-1], span, range(len(stage.direct), len(stage.all_outputs)))
+        for number, each in enumerate(stage.all_outputs):
             made = self.returned.get(number)
             if not isinstance(each.key, int):
                 assert made is not None
-                if each.key.residence is Residence.WHOLE:
-                    graph.provide_joined(each.key, made)
-                else:
-                    graph.provide(each.key, made.name, made.cuts)
+                each.key.provide(graph, made)
             elif made is None:
                 graph.writers[each.key] += roots
             else:
@@ -274,12 +275,13 @@ class _TaskTrees:
         return self.graph.add(key, tasks.merge_states, self.spec, span, parts, inputs=below)
 
     def leaf(self, span: Box) -> Key:
-        stage, graph, needed = self.stage, self.graph, dict[Key, tuple[int, Box]]()
-        for number, box in stage._needs(span) if None in self.spec.sources else ():
+        stage, graph, boxes = self.stage, self.graph, defaultdict[int, list[Box]](list)
+        for number, box in stage._needs(span) if self.has_pieces else ():
             if self.spec.sources[number] is None:
-                needed |= {key: (number, place) for key, place in graph.pieces(stage.sources[number], box)}
+                boxes[number].append(box)
         key = self.leaf_name, *self.leaves[span]
-        graph.add(key, tasks.fold_blocks, self.spec, span, list(needed.values()), inputs=needed)
+        given = [graph.input(stage.sources[number], each) for number, each in boxes.items()]
+        graph.add(key, tasks.fold_blocks, self.spec, span, list(boxes), *given)
         is_partial = any(len(span[axis]) < stage.program.grid[axis] for axis in stage.program.merged)
         if self.publish(key, span, range(len(stage.direct))) and is_partial:
             # A merge on another worker should not have to fetch the pieces too.
@@ -290,7 +292,7 @@ class _TaskTrees:
         """Give keys of their own to the pieces that a task returns, if there are any."""
         returned = [number for number in numbers if number in self.returned]
         for number in returned:
-            axes = (seen.axis for seen in self.stage.products[number].index_map)
+            axes = (seen.axis for seen in self.stage.all_outputs[number].index_map)
             index = (0 if a is None else bisect_left(self.cuts[a], span[a].start) for a in axes)
             self.graph.add((self.returned[number].name, *index), tasks.piece_of, number, inputs=[key])
         return bool(returned)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import sys
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
@@ -21,7 +20,7 @@ from ndfold.backends.schedule import Schedule
 from ndfold.devices import assign
 from ndfold.ir.indexing import Box, footprint
 from ndfold.monitoring.meter import THREAD
-from ndfold.runtime.spilling import opened, spilled
+from ndfold.runtime.spilling import spilled
 from ndfold.runtime.tiles import TileAccess
 from ndfold.stages.halos import tile_readers
 from ndfold.stages.map_reduce.batches import BlockBatches
@@ -30,7 +29,7 @@ from ndfold.stages.map_reduce.spec import Sink, TaskSpec
 from ndfold.stages.map_reduce.splitter import halves
 from ndfold.stages.sources import Handles
 from ndfold.storage.pieces import Pieces
-from ndfold.storage.protocol import Handle, Values
+from ndfold.storage.protocol import Handle, Stored, Values
 
 
 class TaskResult(NamedTuple):
@@ -38,12 +37,11 @@ class TaskResult(NamedTuple):
     pieces: list[Any]  # of the direct outputs and then of the finished ones. None for one that it wrote
 
 
-def fold_blocks(spec: TaskSpec, span: Box, given: Sequence[tuple[int, Box]], *pieces: Any) -> TaskResult:
-    """Stream a box of blocks. `given` says which source each piece is from, and which part."""
-    by_source = defaultdict(list)
-    for (number, box), piece in zip(given, pieces, strict=True):
-        by_source[number].append((box, piece))
-    handles = Handles(spec.sources, {number: opened(each) for number, each in by_source.items()})
+def fold_blocks(spec: TaskSpec, span: Box, numbers: Sequence[int], *given: Stored) -> TaskResult:
+    """Stream a box of blocks. The sources with these `numbers` are `given` in pieces."""
+    handles = Handles(
+        spec.sources, {number: each.open() for number, each in zip(numbers, given, strict=True)}
+    )
     with _running(spec, span) as cleanup:
         return _with_spills(spec, _Folding(spec, span, cleanup, handles).run())
 

@@ -42,10 +42,6 @@ class Partition(NamedTuple):
         return Partition(copy, self.index_map, None, None)
 
 
-def renumbered(index_map: IndexMap, order: Sequence[int]) -> IndexMap:
-    return tuple(p if p.axis is None else p._replace(axis=order.index(p.axis)) for p in index_map)
-
-
 def keeps_order(index_map: IndexMap) -> bool:
     moving = [axis_map for axis_map in index_map if axis_map.axis is not None]
     return [p.axis for p in moving] == sorted(p.axis or 0 for p in moving) and all(
@@ -77,10 +73,16 @@ def partitions(given: Sequence[tuple[Sparse, IndexMap]], shape: Shape, memory: i
     return [[Partition(source, identity(shape), *pair) for source in aligned] for pair in pairs]
 
 
+def pages_seen(source: Ordered, index_map: IndexMap) -> range:
+    box = tuple(each.source for each in index_map)
+    return source.pages(*bounds(box)) if all(box) else range(0)
+
+
 def _page_keys(source: Ordered, index_map: IndexMap) -> list[tuple[Key, Key | None]]:
-    box, last = tuple(axis_map.source for axis_map in index_map), len(source.fences[0]) - 1
-    pages = source.pages(*bounds(box)) if all(box) else ()
-    return [(source.fence(page), None if page == last else source.fence(page + 1)) for page in pages]
+    last = len(source.fences[0]) - 1
+    return [
+        (source.fence(n), None if n == last else source.fence(n + 1)) for n in pages_seen(source, index_map)
+    ]
 
 
 def seen(source: Ordered, index_map: IndexMap, shape: Shape) -> Iterator[Entries]:

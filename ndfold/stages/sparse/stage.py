@@ -13,7 +13,7 @@ from ndfold.runtime.context import TaskContext
 from ndfold.runtime.graph import Graph, Key
 from ndfold.sizes import counted, size_text
 from ndfold.stages.sparse.factors import Factor
-from ndfold.stages.sparse.partitions import Partition, keeps_order, partitions, rearranges
+from ndfold.stages.sparse.partitions import Partition, keeps_order, pages_seen, partitions, rearranges
 from ndfold.stages.sparse.tasks import SparseSpec, Work, run_partitions
 from ndfold.stages.stage import Intermediate, Stage
 from ndfold.storage.sparse.sorting import SORTING_COPIES
@@ -80,12 +80,18 @@ class SparseStage(Stage):
 
     def __post_init__(self) -> None:
         self.inputs = [factor.array for factor in self.factors if isinstance(factor.array, Intermediate)]
-        self.task_count = sum(-(-array.most_entries // array.page) for array, _ in self.operands)
+        self.task_count = sum(-(-n // array.page) for n, array in self._entries_read())
         self.sorts = rearranges(self.operands, self.shape)
 
     @property
     def bytes_read(self) -> int:
-        return sum(array.most_entries * array.entry_bytes for array, _ in self.operands)
+        return sum(n * array.entry_bytes for n, array in self._entries_read())
+
+    def _entries_read(self) -> Iterator[tuple[int, Sparse]]:
+        """A slice of an operand reads only the pages that may hold some of it."""
+        for array, index_map in self.operands:
+            pages = len(pages_seen(array, index_map)) if isinstance(array, Ordered) else array.most_entries
+            yield min(pages * array.page, array.most_entries), array
 
     @property
     def runs_alone(self) -> bool:
@@ -134,7 +140,7 @@ class SparseStage(Stage):
             graph.provide(output, name, tuple((0, length) for length in output.shape))
 
     def partitions(self) -> list[list[Partition]]:
-        """For each task, a page or less of each operand. If the stage `sorts`, this does that."""
+        """For each task, a page or less of each operand. Operands in another order are sorted now."""
         return partitions(self.operands, self.shape, self.sorting_room)
 
     def add_partitions(
@@ -160,7 +166,7 @@ class SparseStage(Stage):
         )
 
     def summary(self) -> SparseSummary:
-        entries = sum(array.most_entries for array, _ in self.operands)
+        entries = sum(n for n, _ in self._entries_read())
         sorts = not all(keeps_order(index_map) for _, index_map in self.operands)
         return SparseSummary(
             tuple(self.names), self.full_shape, entries, self.task_count, self.bytes_read, sorts

@@ -1,0 +1,45 @@
+"""The stored values of a sparse result, for a caller that wants them as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ndfold.errors import MemoryLimitError, Message, Remedy
+from ndfold.execution.pinning import keep_values, varying_sources
+from ndfold.execution.replanning import Replanner
+from ndfold.ir.node import Expr
+from ndfold.ir.operations import source
+from ndfold.plan.planner import Planner
+from ndfold.runtime.backend_choice import selected
+from ndfold.runtime.scheduler import current, free_memory
+from ndfold.settings import Settings
+from ndfold.sizes import size_text
+from ndfold.storage.sparse.entries import Entries, concatenated, nothing
+from ndfold.storage.sparse.sources import Sparse
+
+
+def sparse_entries(expr: Expr, scheduler: Any = None) -> tuple[Sparse, Iterator[Entries]] | None:
+    """An array like `expr` and its entries in order, as they are computed, if it has one fill value."""
+    chosen = current(Settings.current(), scheduler)
+    if not expr.sparse:
+        return None
+    keep_values([source(each) for each in varying_sources(expr)], scheduler=scheduler)
+    planner = Planner(chosen.settings, chosen.resources, *selected(chosen, [expr]))
+    return Replanner(planner, chosen).entries(expr)
+
+
+def gathered(like: Sparse, batches: Iterator[Entries]) -> Entries:
+    """All of them, in this process's memory."""
+    parts, nbytes = [nothing(like.shape, like.dtype)], 0
+    limit = Settings.current().memory_limit or free_memory()
+    for batch in batches:
+        parts.append(batch)
+        if (nbytes := nbytes + 2 * batch.nbytes) > limit:  # joining them makes a copy
+            raise MemoryLimitError(
+                Message(
+                    f"The stored values do not fit in the memory limit of {size_text(limit)}. ",
+                    Remedy.SAVE_SPARSE_RESULT,
+                )
+            )
+    return concatenated(parts)

@@ -1,0 +1,52 @@
+"""A plan: stages, with the threads and the memory that they will take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ndfold.runtime.graph import Graph
+from ndfold.runtime.scheduler import Resources
+from ndfold.settings import Settings
+from ndfold.stages.delegate import with_delegates
+from ndfold.stages.map_reduce.stage import MapReduce, Output
+from ndfold.stages.stage import Stage
+from ndfold.storage.protocol import Stored
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Stages in an order in which they can run. Sizes are for one worker."""
+
+    stages: Sequence[Stage]
+    settings: Settings
+    resources: Resources
+    backend: str
+    result_bytes: int = 0
+    device_room: int = 0  # what its tasks may use of the backend's device
+    device_results: int = 0  # the bytes of the results that stay there
+    # The fitter sets the rest.
+    threads: int = 1  # how many of a worker's threads fit in its memory
+    is_frugal: bool = False  # there is no room for a thread to keep its workspace between tasks
+    working_bytes: int = 0  # at the peak, beside the results
+    device_bytes: int = 0
+    refusal: str | None = None  # if there is one, the plan must not run
+
+    def graph(self, targets: Mapping[int, Stored], is_sent: bool | None = None) -> Graph:
+        graph = Graph(self.settings, self.resources, self.threads, self.is_frugal, targets, is_sent)
+        for stage in with_delegates(self.stages):
+            stage.add_tasks(graph)
+        return graph
+
+    @property
+    def spilled_bytes(self) -> int:
+        outputs = (output for stage in self.stages for output in stage.outputs)
+        boxes = ((x, [edges[-1] - edges[0] for edges in x.cuts]) for x in outputs if not x.in_memory)
+        return sum(math.prod(lengths) * x.dtype.itemsize for x, lengths in boxes)
+
+    @property
+    def results(self) -> dict[int, Output]:
+        """How each request is made, by its number."""
+        made = (each for stage in self.stages if isinstance(stage, MapReduce) for each in stage.all_outputs)
+        return {each.key: each for each in made if isinstance(each.key, int)}
