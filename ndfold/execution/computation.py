@@ -80,7 +80,12 @@ class Computation:
 
     def explain(self, source: bool = False) -> Explanation:
         written = {n: _NOWHERE for n, request in enumerate(self._requests) if not request.returned}
-        return explain(replace(self.plan, refusal=self.refusal), len(self.plan.graph(written).tasks), source)
+        plan = replace(self.plan, refusal=self.refusal)
+        if self._sparse and self._sparse.suppositions and not plan.refusal:  # checking those reads data too
+            plan = replace(
+                plan, stages=planned(self._requests, self.scheduler, self._backend, checks=True)[0].stages
+            )
+        return explain(plan, len(plan.graph(written).tasks), source)
 
     def _final_plan(self) -> Plan:
         """The plan, once all that it supposed has been found out."""

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import dask.config
 import numpy as np
@@ -47,7 +48,8 @@ class Replanner(SparseRewriter):
 
     def __init__(self, planner: Planner, scheduler: Scheduler) -> None:
         super().__init__(planner, scheduler)
-        self._found: dict[Expr, Expr] = {}  # the outputs of the stages that have run
+        # The outputs of the stages that have run, for as long as an expression uses them.
+        self._found: WeakKeyDictionary[Expr, Expr] = WeakKeyDictionary()
 
     def rewritten(self, exprs: Sequence[Expr]) -> list[Expr]:
         exprs = super().rewritten(exprs)
@@ -133,7 +135,7 @@ class Replanner(SparseRewriter):
         found: dict[Stored, Stored] = dict(
             zip(fetched, map(InMemory, run_graph(self.scheduler, plan, graph, keys)), strict=True)
         )
-        self._found |= {source(array): source(found[array]) for array in made}
+        self._found.update({source(array): source(found[array]) for array in made})
         return [found.get(array, array) for array in wanted]
 
     def _stream(self, stage: SparseStage, factors: Sequence[Any]) -> Iterator[Any]:

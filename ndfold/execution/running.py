@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -14,8 +13,8 @@ from ndfold.plan.plan import Plan
 from ndfold.runtime import clients
 from ndfold.runtime.graph import Graph
 from ndfold.runtime.scheduler import Scheduler
+from ndfold.runtime.spilling import free_disk
 from ndfold.sizes import size_text
-from ndfold.storage.drafts import temporary_directory
 from ndfold.storage.pieces import Persisted
 from ndfold.storage.protocol import Stored
 
@@ -63,11 +62,10 @@ def disk_refusal(plan: Plan) -> str | None:
     """Why this machine cannot take what the plan spills, if it cannot."""
     if not (spilled := plan.spilled_bytes) or plan.resources.remote:
         return None
-    folder = temporary_directory()
-    if spilled <= (free := shutil.disk_usage(folder).free):
+    if spilled <= (free := free_disk()):
         return None
     return Message(
-        f"This computation keeps {size_text(spilled)} in {folder}, which has {size_text(free)} free. Raise ",
+        f"This computation keeps {size_text(spilled)} on disk, which has {size_text(free)} free. Raise ",
         Parameter("memory_limit"),
         ", or set Dask's temporary-directory to a folder with room.",
     )

@@ -1,7 +1,7 @@
 """The one memory fitter. It knows of each stage only what `Stage` declares.
 
-It makes tasks smaller, then runs fewer threads, then partitions and spills intermediate arrays, and then
-refuses.
+It makes tasks smaller, then runs fewer threads, then partitions and spills intermediate arrays, then gives
+up buffers that only save reading, and then refuses.
 """
 
 from __future__ import annotations
@@ -40,7 +40,10 @@ def fit(draft: Plan) -> Plan:
     for budget in (room * 3 // 4, room // 2, 0) if room > 0 else ():
         if plan.refusal and _move_intermediates(draft.stages, draft.resources, budget):
             piece = min(LARGEST_PIECE, room // 16)
-            plan = fit_tasks(replace(draft, stages=[_in_pieces(stage, piece) for stage in draft.stages]))
+            draft = replace(draft, stages=[_in_pieces(stage, piece) for stage in draft.stages])
+            plan = fit_tasks(draft)
+    if plan.refusal and room > 0:
+        plan = fit_tasks(replace(draft, stages=[stage.leaner() for stage in draft.stages]))
     return plan
 
 
@@ -145,7 +148,7 @@ def _intermediate_bytes(stages: Sequence[Stage], resources: Resources) -> int:
             nbytes = stage.output_memory(output, resources.workers)
             # Dask runs a stage as soon as it can, so only the steps of a chain are sure to take turns.
             changes[depth[stage] if output.is_step else 0] += nbytes
-            if output.is_step:
+            if output.is_step and output in last_use:
                 changes[last_use[output] + 1] -= nbytes
     return max(itertools.accumulate(changes[level] for level in sorted(changes)))
 

@@ -34,7 +34,13 @@ class Planner:
 
     def add_intermediate(self, expr: Expr, is_pinned: bool = False) -> Intermediate:
         """Add the stages that compute `expr`, for a later stage to read. A pinned one stays whole."""
-        made = Intermediate(expr.shape, expr.dtype, byte_strides(expr.shape, expr.dtype), is_pinned=is_pinned)
+        made = Intermediate(
+            expr.shape,
+            expr.dtype,
+            byte_strides(expr.shape, expr.dtype),
+            is_step=is_pinned,
+            is_pinned=is_pinned,
+        )
         self.stages += self._stages_for([Request(expr)], [made])
         return made
 
@@ -86,11 +92,8 @@ class Planner:
         plan = fit(
             Plan(stages, self.settings, self.resources, self.backend.name, results, device_room, on_device)
         )
-        return (
-            with_shared_reads(plan)
-            if shares_reads and not plan.refusal and not self.resources.is_exported
-            else plan
-        )
+        shares_reads = shares_reads and not (self.resources.is_exported or self.resources.is_pool)
+        return with_shared_reads(plan) if shares_reads and not plan.refusal else plan
 
 
 def _output(

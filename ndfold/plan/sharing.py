@@ -18,6 +18,7 @@ from ndfold.ir.indexing import Box, Shape, axes_of, dense_strides, slowest_first
 from ndfold.plan.fitting import depths, fit_tasks
 from ndfold.plan.plan import Plan
 from ndfold.plan.union_find import UnionFind
+from ndfold.runtime.spilling import free_disk
 from ndfold.stages.halos import hull
 from ndfold.stages.map_reduce.memory import waiting_bytes
 from ndfold.stages.map_reduce.stage import MapReduce
@@ -32,8 +33,9 @@ SMALLEST_SOURCE = 2**20  # in bytes; to read less again takes no longer than ano
 LEAST_SAVING = 0.15  # of all that the stages read
 PIECE_BYTES = 2**23
 PIECES_PER_TASK = 4
-USUAL_PIECES, MOST_PIECES = 2**14, 2**17  # past the first, pieces grow; past the second, nothing is shared
+USUAL_PIECES, MOST_PIECES = 2**12, 2**14  # past the first, pieces grow; past the second, nothing is shared
 LARGEST_WINDOW = 2**30  # in bytes; to fill more memory than this is slower than to read again
+DISK_SHARE = 4  # a spilled copy only saves time, so it takes at most this part of the free disk
 SPILLING_PAYS = 3  # how many times over a source must be decoded or fetched, for a copy on disk to be quicker
 
 
@@ -62,9 +64,7 @@ def with_shared_reads(plan: Plan) -> Plan:
     spare = plan.resources.memory_limit - plan.working_bytes - plan.result_bytes
     replacements: dict[Stage, list[Stage]] = {}
     for siblings in by_depth.values():  # stages of one depth do not wait for one another
-        if found := _shared_read(
-            siblings, min(spare // 2, LARGEST_WINDOW), plan.resources.workers * plan.threads
-        ):
+        if found := _shared_read(siblings, min(spare // 2, LARGEST_WINDOW), plan):
             read, changed = found
             replacements |= {old: [new] for old, new in changed.items()}
             replacements[next(stage for stage in siblings if stage in changed)].insert(0, read)
@@ -89,13 +89,14 @@ def _is_file(source: Stored) -> bool:
 
 
 def _shared_read(
-    stages: Sequence[MapReduce], budget: int, threads: int
+    stages: Sequence[MapReduce], budget: int, plan: Plan
 ) -> tuple[SharedRead, dict[Stage, Stage]] | None:
     """One stage for all the sources, so that its readers are in one order and never block each other."""
     copies: dict[Stored, Intermediate] = {}
     narrowed: dict[MapReduce, MapReduce] = {}
     kept: list[_Task] = []
     spilled: list[_Task] = []
+    threads, on_disk = plan.resources.workers * plan.threads, plan.spilled_bytes
     for repeats, readers in _connected(_repeated(stages), stages):
         cuts = {source: _cuts(source, each.box, budget) for source, each in repeats.items()}
         if sum(math.prod(len(edges) - 1 for edges in each) for each in cuts.values()) > MOST_PIECES:
@@ -105,8 +106,8 @@ def _shared_read(
         orders = (_in_order(tasks, cuts, backwards) for backwards in (False, True))
         if fitting := next((each for each in orders if _schedule(each, budget, threads)[1] <= budget), None):
             kept += fitting
-        elif all(_is_slow(source) and each.times >= SPILLING_PAYS for source, each in repeats.items()):
-            spilled += tasks
+        elif not plan.resources.remote and (nbytes := _worth_spilling(repeats, on_disk)):
+            spilled, on_disk = spilled + tasks, on_disk + nbytes
         else:
             continue
         narrowed |= narrow
@@ -132,9 +133,13 @@ def _reading_copies(stage: MapReduce, copies: Mapping[Stored, Intermediate]) -> 
     return replace(stage, sources=[*map(changed, stage.sources)])
 
 
-def _is_slow(source: Stored) -> bool:
-    """Whether it is decoded or fetched, and not just copied from a local file."""
-    return not source.max_gap or not source.files
+def _worth_spilling(repeats: Mapping[Stored, _Repeat], on_disk: int) -> int:
+    """The bytes of the sources if they are costly to read again and the disk has room, and otherwise 0."""
+    is_raw = any(source.max_gap and source.files for source in repeats)  # then a copy is no quicker to read
+    if is_raw or any(each.times < SPILLING_PAYS for each in repeats.values()):
+        return 0
+    nbytes = sum(math.prod(map(len, each.box)) * source.dtype.itemsize for source, each in repeats.items())
+    return nbytes if DISK_SHARE * (on_disk + nbytes) <= free_disk() else 0
 
 
 def _repeated(stages: Sequence[MapReduce]) -> dict[Stored, _Repeat]:

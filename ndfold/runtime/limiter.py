@@ -6,7 +6,7 @@ import socket
 import threading
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -35,6 +35,7 @@ class TaskLimiter:
     def __init__(self, limit: int | None = None, name: str | None = None, version: str = __version__) -> None:
         self.limit, self.name, self._version = limit, name or uuid.uuid4().hex, version
         self.passed = 0  # tasks that have left
+        self.at_close: list[Callable[[], Any]] = []  # called once no task is at work
         self._closed, self._inside = False, 0
         self._changed = threading.Condition()
 
@@ -70,3 +71,5 @@ class TaskLimiter:
             self._closed = True
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._inside)
+        while self.at_close:
+            self.at_close.pop()()

@@ -35,6 +35,7 @@ class Resources(NamedTuple):
     threads: int  # of each worker
     memory_limit: int  # of each worker
     remote: bool  # tasks run in other processes
+    is_pool: bool = False  # they are a pool's, to which every piece is pickled again for each task
     is_exported: bool = False  # other code will choose which tasks run, and where
 
 
@@ -113,6 +114,10 @@ def current(settings: Settings, scheduler: Any = None, num_workers: int | None =
     )
     remote = get not in (dask.threaded.get, dask.local.get_sync)
     resources = Resources(
-        1, 1 if get is dask.local.get_sync else threads, settings.memory_limit or free_memory(), remote
+        1,
+        1 if get is dask.local.get_sync else threads,
+        settings.memory_limit or free_memory(),
+        remote,
+        is_pool=remote,
     )
     return Scheduler(get, None, resources, settings)

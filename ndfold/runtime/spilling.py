@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 import tempfile
 import weakref
@@ -15,6 +16,7 @@ import numpy as np
 from ndfold.devices import to_host
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Box, slowest_first
+from ndfold.runtime.limiter import TaskLimiter
 from ndfold.storage.blobs import LocalFile
 from ndfold.storage.drafts import temporary_directory
 from ndfold.storage.location import naming
@@ -28,7 +30,7 @@ class Spilled:
 
     def __init__(self, values: Values) -> None:
         descriptor, path = tempfile.mkstemp(prefix="ndfold-chunk-", dir=temporary_directory())
-        weakref.finalize(self, _remove, path, os.getpid())
+        self.remove = weakref.finalize(self, _remove, path, os.getpid())
         order = slowest_first(values.strides)
         with naming(path), open(descriptor, "wb") as file:
             file.write(np.ascontiguousarray(values.transpose(order)).reshape(-1).view(np.uint8).data)
@@ -46,13 +48,29 @@ def _remove(path: str, owner: int) -> None:
             os.unlink(path)
 
 
-def spilled(values: Any) -> Any:
-    """The values, moved out of memory. A cluster's worker spills what it holds by itself."""
+def free_disk() -> int:
+    """The bytes that this process could spill."""
+    try:
+        return shutil.disk_usage(temporary_directory()).free
+    except OSError:
+        return 0
+
+
+def spilled(values: Any, limiter: TaskLimiter | None = None) -> Any:
+    """The values, moved out of memory. A cluster's worker spills what it holds by itself.
+
+    Their file is removed when `limiter` closes, even if an error's traceback still refers to them.
+    """
     with suppress(KeyError, ValueError):
         sys.modules["distributed"].get_worker()
         return values
     values = to_host(values)
-    return Spilled(values) if type(values) is np.ndarray else values
+    if type(values) is not np.ndarray:
+        return values
+    piece = Spilled(values)
+    if limiter is not None:
+        limiter.at_close.append(piece.remove)
+    return piece
 
 
 def loaded(piece: Any) -> Any:

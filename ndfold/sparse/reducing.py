@@ -113,7 +113,7 @@ def product_stages(pattern: Pattern, matrix: Expr, dtype: DType) -> Iterator[Spa
 
 
 def _output(shape: Shape, dtype: DType) -> Intermediate:
-    return Intermediate(shape, dtype, byte_strides(shape, dtype), is_pinned=True)
+    return Intermediate(shape, dtype, byte_strides(shape, dtype), is_step=True, is_pinned=True)
 
 
 class Placeholder(Sparse):

@@ -101,7 +101,6 @@ class SparseRewriter:
         self.refusal: str | None = None  # why this process could not take a result
         self.is_estimate = False  # it does not know how many entries some operand has
         self._nonzero: dict[Expr, bool] = {}
-        self._outputs: set[Stored] = set()
         self._own_limit = (
             scheduler.settings.memory_limit or free_memory()
         )  # a cluster's limit is its workers'
@@ -119,9 +118,6 @@ class SparseRewriter:
     def streamed(self, stage: SparseStage, supposed: Sequence[Stored]) -> Sequence[Stored]:
         """The results of a stage that the client must run."""
         self.needs_client = True
-        for array in stage.inputs:  # the client drops these factors when the stage ends
-            if isinstance(array, Intermediate) and array not in self._outputs:
-                array.is_step = True
         self.planner.stages.append(stage)
         return supposed
 
@@ -136,6 +132,7 @@ class SparseRewriter:
             substituted(exprs, {x: source(self.ordered(x.attr)) for x in sources}),
             set[Expr](),
         )
+        outer = self._nonzero.copy()
         while ready := _ready(exprs, left_dense):
             results: dict[Expr, Expr] = {}
             siblings: dict[Any, list[Expr]] = defaultdict(list)
@@ -150,6 +147,7 @@ class SparseRewriter:
             for group in siblings.values():
                 results.update(zip(group, self._reductions(group), strict=True))
             exprs = substituted(exprs, results)
+            self._nonzero = outer.copy()  # or the conditions would keep every earlier result alive
         return exprs
 
     def whole(self, x: Expr) -> Stored:
@@ -177,7 +175,6 @@ class SparseRewriter:
             outputs = self.streamed(stage, outputs)
         else:
             self.planner.stages.append(stage)
-        self._outputs.update(outputs)
         return [source(each) for each in outputs]
 
     def _check_result(self, nbytes: int) -> bool:
@@ -206,9 +203,11 @@ class SparseRewriter:
         """Its sparse operands, or none if it is for the dense engine."""
         if isinstance(reduce.attr.reduction, LibraryOp):
             return frozenset()
+        if has_a_full_factor(analysed(reduce.args, lambda _: False)):  # which takes no look at the data
+            return frozenset()
         formula = self._inputs([reduce])
         varies = any(varying(b) & set(reduce.attr.axes) for b in formula.backgrounds)
-        dense = varies or math.prod(formula.shape) <= 1 or has_a_full_factor(formula)
+        dense = varies or math.prod(formula.shape) <= 1
         return frozenset(() if dense else formula.operands)
 
     def _warn_if_unforeseen(self, reduce: Expr) -> None:

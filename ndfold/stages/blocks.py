@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ndfold.backends.discovery import named
@@ -59,6 +59,9 @@ class BlockProgram:
     def elements(self, span: Box) -> Box:
         """The positions that a box of blocks covers."""
         return tuple([range(self.edge(a, r.start), self.edge(a, r.stop)) for a, r in enumerate(span)])
+
+    def ungrouped(self) -> BlockProgram:
+        return replace(self, groups=()) if self.groups else self
 
     def kernels(self) -> list[str]:
         loops = (step for each in self.schedules for step in each.steps if isinstance(step, FusedLoop))

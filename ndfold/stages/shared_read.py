@@ -99,4 +99,4 @@ def _read(context: TaskContext, source: Stored, box: Box, spills: bool, *_: None
         start = perf_counter()
         values = source.load(box, slowest_first(source.strides))
         THREAD.counts.read_seconds += perf_counter() - start
-        return spilled(values) if spills else values
+        return spilled(values, context.limiter) if spills else values

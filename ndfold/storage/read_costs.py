@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 
 from ndfold.ir.indexing import Box, Shape, slowest_first
 from ndfold.storage.protocol import Stored
@@ -46,24 +47,21 @@ class ReadCounter:
         self.nbytes += max(runs * span, math.prod(shape) * itemsize)
 
     def _add_chunks(self, box: Box, chunk: Shape) -> None:
-        array = self._array
-        touched = [_chunks_along(*each) for each in zip(box, chunk, array.shape, strict=True)]
+        array, chunk_bytes = self._array, math.prod(chunk) * self._array.dtype.itemsize
+        touched = list(map(_chunks_along, box, chunk))
         if not array.cached_chunks or math.prod(map(len, touched)) > _MOST_FOLLOWED:
-            self.nbytes += math.prod(sum(lengths.values()) for lengths in touched) * array.dtype.itemsize
+            self.nbytes += math.prod(map(len, touched)) * chunk_bytes
             return
         for index in itertools.product(*touched):
             if index not in self._cached:
-                lengths = (along[i] for along, i in zip(touched, index, strict=True))
-                self.nbytes += math.prod(lengths) * array.dtype.itemsize
+                self.nbytes += chunk_bytes
                 if len(self._cached) == array.cached_chunks:
                     del self._cached[next(iter(self._cached))]
                 self._cached[index] = None
 
 
-def _chunks_along(span: range, chunk: int, length: int) -> dict[int, int]:
-    """The index and the length of each chunk that `span` touches along one axis."""
+def _chunks_along(span: range, chunk: int) -> Sequence[int]:
+    """The chunks that `span` touches along one axis."""
     if span.step > chunk:
-        indices = [position // chunk for position in span]
-    else:
-        indices = list(range(span[0] // chunk, span[-1] // chunk + 1))
-    return {i: max(min(chunk, length - i * chunk), 1) for i in indices}
+        return [position // chunk for position in span]
+    return range(span[0] // chunk, span[-1] // chunk + 1)

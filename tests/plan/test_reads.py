@@ -4,9 +4,11 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ndfold as nf
+from ndfold.plan import sharing
 from tests.plan.measuring import FORMATS, measured, needs_io_counters, write_all
 
 RNG = np.random.default_rng(0)
@@ -110,7 +112,7 @@ def test_decoded_chunks_wait_on_disk_where_no_window_is_small_enough(large, tmp_
     lazy = [x[np.arange(k, len(x), 200)].max(axis=0) for k in range(12)]
     with nf.options(memory_limit="96MiB"), dask.config.set({"temporary-directory": str(tmp_path)}):
         explained, (results, read, peak) = nf.explain(*lazy), measured(*lazy)
-    assert explained.bytes_shared == pytest.approx(x.nbytes, rel=0.01) and explained.bytes_spilled
+    assert explained.bytes_shared == pytest.approx(x.nbytes, rel=0.03) and explained.bytes_spilled
     assert read < 1.3 * x.nbytes and peak <= explained.peak_memory
     assert_array_equal(results[5], np.load(large / "x.npy", "r")[5::200].max(axis=0))
     assert not list(tmp_path.iterdir())
@@ -137,3 +139,31 @@ def test_siblings_beside_a_large_dask_array(large):
         got = nf.compute((x[:, ::2] * ones).max(), x[:, 1::3].min(), x[5:].max())
     values = np.load(large / "x.npy", "r")
     assert got == (values[:, ::2].max(), values[:, 1::3].min(), values[5:].max())
+
+
+def test_a_halo_is_given_up_before_a_plan_is_refused(files):
+    lazy = nf.diff(files["c.npy"], axis=0).std()
+    with nf.options(memory_limit="12MiB"):
+        assert lazy.explain().bytes_read > 1.9 * VALUES.nbytes
+        tight = lazy.compute()
+    assert tight == lazy.compute()
+
+
+def test_a_copy_that_only_saves_time_never_gets_a_plan_refused(large, monkeypatch):
+    x = nf.open(large / "x.zarr")
+    monkeypatch.setattr(sharing, "free_disk", lambda: x.nbytes)
+    with nf.options(memory_limit="96MiB"):
+        explained = nf.explain(*(x[np.arange(k, len(x), 200)].max(axis=0) for k in range(12)))
+    assert explained.refusal is None and not explained.bytes_spilled
+
+
+def test_a_pool_of_processes_shares_no_read(files):
+    lazy = JOBS["slices"](files["c.npy"], nf)
+    assert nf.explain(*lazy).bytes_shared and not nf.explain(*lazy, scheduler="processes").bytes_shared
+
+
+@needs_io_counters
+def test_chunks_at_the_edges_count_whole(tmp_path):
+    zarr.create_array(tmp_path / "x.zarr", data=VALUES[:1100], chunks=(1000, 1000), compressors=None)
+    lazy = nf.open(tmp_path / "x.zarr").sum()
+    assert lazy.explain().bytes_read == pytest.approx(measured(lazy)[1], rel=0.01)

@@ -160,3 +160,22 @@ def test_tasks_of_several_stages_may_run_together():
 
     draft = Plan([Fixed() for _ in range(4)], Settings(), Resources(1, 6, 2**20, remote=False), "numpy")
     assert fit(draft).working_bytes == 600
+
+
+def test_an_error_leaves_no_spilled_piece(spills):
+    lazy = (centred() * nf.where(nf.arange(2**23) < 2**22, 1, 2) ** (1 - nf.arange(2**23) // 2**21)).sum()
+    with nf.options(memory_limit="32MiB"):
+        assert lazy.explain().bytes_spilled
+        with pytest.raises(ValueError, match="negative") as raised:
+            lazy.compute()
+    assert raised.traceback and not list(spills.iterdir())
+
+
+def test_a_chain_of_sparse_products_keeps_only_its_last_steps(sparse):
+    def peak(steps):
+        v = nf.ones(40)
+        for _ in range(steps):
+            v = sparse[0] @ v
+        return v.explain().peak_memory
+
+    assert peak(30) == peak(5)

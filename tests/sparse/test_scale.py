@@ -165,3 +165,18 @@ def test_a_cosine_search_follows_the_stored_values(dense):
     expected = np.full(SIDE, np.nan)
     expected[[0, 5]] = 0.8, 1
     np.testing.assert_allclose(got, [expected, 1 - expected], atol=1e-15)
+
+
+def test_a_long_chain_of_products_stays_under_the_explained_memory(large):
+    v, expected = nf.asarray(U), U
+    for _ in range(16):
+        v, expected = large[0] @ v, large[1] @ expected
+    explained = v.explain(scheduler="sync")
+    WORKSPACE.release()
+    tracemalloc.start()
+    try:
+        result, peak = v.compute(scheduler="sync"), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert_same(result, expected)
+    assert peak <= explained.peak_memory < 16 * U.nbytes

@@ -17,6 +17,7 @@ from ndfold.runtime.graph import Graph, Key
 from ndfold.runtime.partitions import Partitioned, PieceFormat
 from ndfold.sizes import counted, size_text
 from ndfold.stages.blocks import BlockProgram
+from ndfold.stages.inline import Computed
 from ndfold.stages.map_reduce import memory, tasks
 from ndfold.stages.map_reduce.reading import Reading, stage_reading
 from ndfold.stages.map_reduce.spec import Sink, TaskSpec
@@ -177,6 +178,13 @@ class MapReduce(Stage):
     def finer(self) -> MapReduce | None:
         split = self.split.finer()
         return None if split is None else replace(self, split=split)
+
+    def leaner(self) -> MapReduce:
+        """With no tiles that views share."""
+        sources = [
+            replace(s, program=s.program.ungrouped()) if isinstance(s, Computed) else s for s in self.sources
+        ]
+        return replace(self, split=self.split._replace(program=self.program.ungrouped()), sources=sources)
 
     # Its outputs
 

@@ -84,7 +84,7 @@ def _steps(schedule: Schedule) -> str:
 def _with_spills(spec: TaskSpec, result: TaskResult) -> TaskResult:
     for n, sink in enumerate((spec.direct + spec.finished)[: len(result.pieces)]):
         if sink.spills and result.pieces[n] is not None:
-            result.pieces[n] = spilled(result.pieces[n])
+            result.pieces[n] = spilled(result.pieces[n], spec.context.limiter)
     return result
 
 

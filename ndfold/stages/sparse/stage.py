@@ -76,7 +76,10 @@ class SparseStage(Stage):
     remote: bool
     is_streamed: bool = False
 
-    memory_use = "the sparse blocks in progress and their dense operands", "Raise the limit."
+    memory_use = (
+        "the sparse blocks in progress and their dense operands",
+        "Raise the limit, or save the sparse array in smaller chunks.",
+    )
 
     def __post_init__(self) -> None:
         self.inputs = [factor.array for factor in self.factors if isinstance(factor.array, Intermediate)]
@@ -112,6 +115,8 @@ class SparseStage(Stage):
         if not self.sorts:
             return tasks
         sorting = min(self.sorting_room, SORTING_COPIES * self.bytes_read)
+        if len(self.operands) == 1:  # the sorted entries stay in memory only if they could be sorted there
+            return max(sorting, tasks + (self.bytes_read if sorting < self.sorting_room else 0))
         return max(sorting, tasks + min(self.sorting_room // 2, self.bytes_read))
 
     def output_memory(self, output: Intermediate, workers: int) -> int:
