@@ -45,9 +45,10 @@ class Computation:
         staging: StagingFiles | None = None,
         **scheduling: Any,
     ) -> None:
-        """`stays_on_device` results stay on a device. `supposing` plans for a backend that need not run.
+        """With `stays_on_device`, results are left on the backend's device if that has room.
 
-        With `staging`, a result goes to a file from there unless its blocks suit a target.
+        `supposing` names a backend to plan for, even if it cannot run here. `staging` gives scratch files for
+        the results that have no target, or whose blocks do not suit their target.
         """
         settings = Settings.current()
         self.scheduler, self._scheduling = current(settings, **scheduling), scheduling

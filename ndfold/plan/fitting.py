@@ -23,8 +23,8 @@ from ndfold.storage.pieces import largest_cell
 from ndfold.storage.protocol import Stored
 from ndfold.storage.sliced import Sliced
 
-SMALL_INTERMEDIATE = 2**20  # in bytes; it always stays whole in memory
-LARGEST_PIECE = 2**24  # in bytes, of an intermediate that does not
+SMALL_INTERMEDIATE = 2**20  # in bytes; an intermediate no larger always stays whole in memory
+LARGEST_PIECE = 2**24  # in bytes, for the pieces of a partitioned or spilled intermediate
 
 _RESULT: MemoryUse = "the result", Remedy.SAVE_RESULT
 _WAITING: MemoryUse = "results that later passes use", Remedy.SAVE_INTERMEDIATES

@@ -48,17 +48,21 @@ def large():
     return nf.asarray(made), made
 
 
+def computed_with_peak(lazy):
+    WORKSPACE.release()  # so that the arena is counted
+    tracemalloc.start()
+    try:
+        return lazy.compute(scheduler="sync"), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_common_programs_stay_under_the_explained_memory(large, name):
     lazy, reference = (program(x) for program, x in zip(PROGRAMS[name], large, strict=True))
     with nf.options(threads=1), never_densified():
         explained = lazy.explain()
-        WORKSPACE.release()
-        tracemalloc.start()
-        try:
-            result, peak = lazy.compute(scheduler="sync"), tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+        result, peak = computed_with_peak(lazy)
     assert_same(result, reference)
     assert "densifies" not in str(explained)
     assert peak <= explained.peak_memory < 256 * 2**20
@@ -172,11 +176,6 @@ def test_a_long_chain_of_products_stays_under_the_explained_memory(large):
     for _ in range(16):
         v, expected = large[0] @ v, large[1] @ expected
     explained = v.explain(scheduler="sync")
-    WORKSPACE.release()
-    tracemalloc.start()
-    try:
-        result, peak = v.compute(scheduler="sync"), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    result, peak = computed_with_peak(v)
     assert_same(result, expected)
     assert peak <= explained.peak_memory < 16 * U.nbytes
