@@ -23,7 +23,7 @@ lint: .venv/installed-dev
 
 # For a quick trial of one topic: make bench ARGS="reductions --scale 0.05"
 bench: .venv/installed-dev
-	$(BIN)/python -m pip install --disable-pip-version-check torch bottleneck flox numbagg
+	$(BIN)/python -m pip install --disable-pip-version-check torch faiss-cpu scikit-learn
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # These three install nothing, not even ndfold. GPU_PYTHON needs CuPy, NumPy, dask, distributed, ml_dtypes,
