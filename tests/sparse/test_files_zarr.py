@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from storage.conftest import s3, s3_endpoint  # noqa: F401
 
 import ndfold as nf
-from ndfold.storage.formats.zarr import arrays, nodes, publishing
+from ndfold.storage.formats.zarr import nodes, publishing, targets
 from ndfold.storage.formats.zarr.files import files_at
 from ndfold.storage.location import Location
 
@@ -128,7 +128,7 @@ def test_on_s3(s3):  # noqa: F811
 
 
 @pytest.mark.parametrize(
-    ("owner", "step", "factor"), [(arrays._ChunkWriter, "write", 1), (publishing, "_move_in", 2)]
+    ("owner", "step", "factor"), [(targets._ChunkWriter, "write", 1), (publishing, "_move_in", 2)]
 )
 def test_an_interrupted_save_leaves_the_old_or_the_new(path, monkeypatch, owner, step, factor):
     def fail(*args):

@@ -1,8 +1,7 @@
-"""Reading and writing the chunks of one array."""
+"""Reading the chunks of one array."""
 
 from __future__ import annotations
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from threading import Lock
@@ -13,12 +12,11 @@ import numpy as np
 from ndfold.errors import FormatError, SourceChangedError
 from ndfold.ir.indexing import Box, Shape, as_slice
 from ndfold.storage.blobs import LocalFile
-from ndfold.storage.drafts import flush
 from ndfold.storage.formats.zarr import zips
 from ndfold.storage.formats.zarr.checking import CheckedFiles
 from ndfold.storage.formats.zarr.coding import ChunkCodec, ChunkLayout, layout_of
-from ndfold.storage.formats.zarr.files import Files, files_at
-from ndfold.storage.formats.zarr.nodes import COMPLETE, ancestors
+from ndfold.storage.formats.zarr.files import Files
+from ndfold.storage.formats.zarr.nodes import COMPLETE
 from ndfold.storage.formats.zarr.snapshots import Snapshot
 from ndfold.storage.location import Location
 from ndfold.storage.pieces import overlaps
@@ -34,7 +32,7 @@ Index = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class _ZarrArray(Stored):
+class ZarrArray(Stored):
     location: Location
     metadata: str
     complete: bool  # no chunk was left out for holding only the fill value
@@ -90,7 +88,7 @@ class _ZarrArray(Stored):
 
 
 @dataclass(frozen=True)
-class ZarrSource(_ZarrArray):
+class ZarrSource(ZarrArray):
     snapshot: Snapshot | zips.Folder
 
     @property
@@ -206,59 +204,3 @@ def _remember(known: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
     if len(known) >= limit:
         del known[next(iter(known))]
     known[key] = value
-
-
-@dataclass(frozen=True)
-class ZarrTarget(_ZarrArray):
-    scratch: str  # as for `files_at`
-
-    @property
-    def codec(self) -> ChunkCodec:
-        return self.layout.file
-
-    def handle_bytes(self, box_bytes: int) -> int:
-        return self.codec.nbytes + self.codec.working_bytes + self.codec.nbytes // 64
-
-    def open(self) -> Handle:
-        return _ChunkWriter(self, files_at(self.location, self.scratch))
-
-    def holds(self, key: str, within: Any, values: Values) -> bool:
-        """Whether part of a chunk has these very bits."""
-        data = files_at(self.location).read(key)
-        try:
-            chunk = None if data is None else self.decoded(self.codec, key, data)
-        except FormatError:
-            return False
-        return chunk is not None and chunk[within].astype(self.dtype).tobytes() == values.tobytes()
-
-
-class _ChunkWriter(Handle):
-    def __init__(self, target: ZarrTarget, files: Files) -> None:
-        self._target, self._files = target, files
-        self._folders: set[str] = set()
-
-    def write(self, box: Box, values: Values) -> None:
-        target, codec = self._target, self._target.codec
-        for index, within, place, whole in target.pieces(box):
-            key, chunk = target.layout.key(index), values[place]
-            if chunk.shape != codec.shape:
-                chunk = np.full(codec.shape, target.layout.fill, target.dtype) if whole else self._old(key)
-                chunk[within] = values[place]
-            self._files.write(key, codec.encode(chunk))
-            self._folders.update(ancestors(key))
-
-    def _old(self, key: str) -> Values:
-        target, data = self._target, self._files.read(key)
-        try:
-            old = target.fill_chunk(key) if data is None else target.decoded(target.codec, key, data)
-        except FormatError as error:
-            raise FormatError(
-                f"{error} A store into part of that chunk cannot finish. Restore the chunk, or delete "
-                f"{target.scratch} to leave the store partly done."
-            ) from None
-        return old.astype(target.dtype)
-
-    def close(self) -> None:
-        if self._target.location.is_local:
-            for folder in self._folders:
-                flush(os.path.join(self._target.location.path, folder))

@@ -26,11 +26,11 @@ from ndfold.ir.dtypes import I64
 from ndfold.ir.indexing import Shape, sparse_shape
 from ndfold.storage.formats import Members, SparseArraySpec
 from ndfold.storage.formats.lookup import find_array
-from ndfold.storage.formats.zarr.arrays import ZarrTarget
 from ndfold.storage.formats.zarr.coding import layout_key
 from ndfold.storage.formats.zarr.documents import Documents, of_array, of_group
 from ndfold.storage.formats.zarr.files import join
 from ndfold.storage.formats.zarr.nodes import COO, ID, Document, Node
+from ndfold.storage.formats.zarr.targets import ZarrTarget
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import ArraySpec
 from ndfold.storage.sparse.entries import (

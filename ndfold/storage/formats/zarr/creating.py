@@ -12,7 +12,6 @@ from ndfold.ir.dtypes import DType
 from ndfold.storage.drafts import locked
 from ndfold.storage.formats import SaveOptions, SparseArraySpec, check_recordable, replacing
 from ndfold.storage.formats.zarr import coo, documents, foreign, publishing, text
-from ndfold.storage.formats.zarr.arrays import ZarrTarget
 from ndfold.storage.formats.zarr.attributes import description, encoded
 from ndfold.storage.formats.zarr.coding import layout_key, layout_of
 from ndfold.storage.formats.zarr.files import Files, below, files_at, join
@@ -30,6 +29,7 @@ from ndfold.storage.formats.zarr.nodes import (
     node_at,
     rooted,
 )
+from ndfold.storage.formats.zarr.targets import ZarrTarget
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import ArraySpec, Description, Stored
 from ndfold.storage.publish import already_exists, check_writable

@@ -16,11 +16,11 @@ from ndfold.storage import journal
 from ndfold.storage.drafts import locked
 from ndfold.storage.formats import cf, replacing
 from ndfold.storage.formats.zarr import publishing
-from ndfold.storage.formats.zarr.arrays import ZarrTarget
 from ndfold.storage.formats.zarr.attributes import description
 from ndfold.storage.formats.zarr.coding import layout_key
 from ndfold.storage.formats.zarr.files import Files, files_at
 from ndfold.storage.formats.zarr.nodes import OWN, Node, ancestors, is_complete, mark_of, node_at, rooted
+from ndfold.storage.formats.zarr.targets import ZarrTarget
 from ndfold.storage.location import Location
 from ndfold.storage.staging import Staged
 
