@@ -41,7 +41,8 @@ def sparse_operand(monoid: Monoid, operands: Sequence[Expr]) -> Expr | None:
         return None
     array, seen = _seen(x := arrays[0])
     repeats = len(axes_of(seen)) < sum(n != 1 for n in x.shape)
-    return x if isinstance(array, Ordered) and array.nnz and math.prod(x.shape) and not repeats else None
+    is_listed = isinstance(array, Ordered) and len(array.columns) > len(array.shape)  # a CSR file is not
+    return x if is_listed and array.nnz and math.prod(x.shape) and not repeats else None
 
 
 def _seen(x: Expr) -> tuple[Any, IndexMap]:

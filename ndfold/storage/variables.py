@@ -10,11 +10,12 @@ from ndfold.errors import Message, Remedy
 from ndfold.ir.dtypes import fits_float64, is_rounded_in
 from ndfold.ir.indexing import along
 from ndfold.ir.node import Expr, cast, node, require, view
-from ndfold.ir.operations import source
+from ndfold.ir.operations import source, transpose
 from ndfold.ir.ops import Op
 from ndfold.ir.rearranging import concat
 from ndfold.storage.comparing import agreed, disagreement, units
 from ndfold.storage.formats import cf
+from ndfold.storage.formats.compressed_sparse import CompressedColumns
 from ndfold.storage.formats.units import UNITS
 from ndfold.storage.joined import Joined, PartValues, common_dtype, would_round
 from ndfold.storage.protocol import Description, Stored, Values
@@ -103,6 +104,8 @@ def _by_part(joined: Stored, numbers: Values) -> Expr:
 
 
 def _expression(stored: Stored) -> Expr:
+    if isinstance(stored, CompressedColumns):
+        return transpose(source(stored.transpose), (1, 0))
     expr = source(stored)
     is_dense = isinstance(stored, Unordered) and stored.dense
     return node(Op.DENSE, (expr,), expr.dtype, None, expr.shape) if is_dense else expr

@@ -11,7 +11,16 @@ from typing import Any
 
 from ndfold.errors import FormatError, SourceChangedError
 from ndfold.storage.blobs import Blob, blob_at
-from ndfold.storage.formats import HDF5_SIGNATURE, Groups, Members, OpenRequest, SaveOptions, SparseArraySpec
+from ndfold.storage.formats import (
+    HDF5_SIGNATURE,
+    Detail,
+    Groups,
+    Members,
+    OpenRequest,
+    SaveOptions,
+    SparseArraySpec,
+    compressed_sparse,
+)
 from ndfold.storage.formats.lookup import find_array
 from ndfold.storage.journal import Destination
 from ndfold.storage.location import Location
@@ -89,12 +98,19 @@ def members(request: OpenRequest) -> Members:
     request = request._replace(location=pinned(request.location))
     name, blob = _recognized(request.location)
     found: Members = _format(name).members(request) if blob is None else _format(name).members(blob, request)
+    # A copy of a whole file keeps the parts of its sparse matrices, so that their own library still reads it.
+    is_copy = request.name is None and request.detail >= Detail.COPYING
+    if name in WITH_ATTRIBUTES and not is_copy and compressed_sparse.candidates(found):
+        return compressed_sparse.assembled(found, _groups(name, blob, request.location), request)
     return found
 
 
 def groups(location: Location) -> Groups:
     """The attributes of a file, under the name "", and of each group in it."""
-    name, blob = _recognized(location := pinned(location))
+    return _groups(*_recognized(location := pinned(location)), location)
+
+
+def _groups(name: str, blob: Blob | None, location: Location) -> Groups:
     if not hasattr(module := _format(name), "groups"):
         return {}
     found: Groups = (
