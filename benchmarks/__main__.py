@@ -4,6 +4,7 @@ import argparse
 import platform
 import sys
 import tempfile
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -59,6 +60,9 @@ def arguments():
     parser.add_argument("topics", nargs="*", metavar="TOPIC", help=f"{', '.join(TOPICS)}; default: all")
     parser.add_argument("--data", type=Path, metavar="DIR", help="keep and reuse the data here")
     parser.add_argument("--scale", type=float, default=1, help="multiplies each size, for a quick trial")
+    parser.add_argument(
+        "--family", action="append", choices=breadth.FAMILIES, help="of the topic breadth; default: all"
+    )
     args = parser.parse_args()
     if unknown := set(args.topics) - set(TOPICS):
         parser.error(f"unknown topic {min(unknown)!r}. Choose from: {', '.join(TOPICS)}")
@@ -79,12 +83,12 @@ def print_machine():
 def main():
     args = arguments()
     print_machine()
-    targets = []
+    targets, topics = [], TOPICS | {"breadth": partial(breadth.run, families=args.family or breadth.FAMILIES)}
     with tempfile.TemporaryDirectory(prefix="ndfold-bench-") as temporary:
         data = Data(args.data or Path(temporary), args.scale)
         for topic in args.topics or TOPICS:
             print(f"\n== {topic}", flush=True)
-            targets += TOPICS[topic](data)
+            targets += topics[topic](data)
     print("\n== targets" + (f" (set for scale 1, measured at {args.scale:g})" if args.scale != 1 else ""))
     print(*targets, sep="\n")
     return 0 if all(target.met for target in targets) else 1

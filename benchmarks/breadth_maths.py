@@ -5,15 +5,13 @@ The peers take a memory map of the same file. Both times include opening, and ma
 
 from functools import partial
 
-import dask.array as da
 import numpy as np
 from scipy.special import erf, expit
 
 import ndfold as nf
+from benchmarks import breadth_sides
+from benchmarks.breadth_sides import GIBIBYTES, by_dask
 from benchmarks.data import row_blocks
-
-GIBIBYTES = 0.25
-BLOCK_BYTES = 2**22
 
 
 def gelu(x):
@@ -35,21 +33,14 @@ def job(path, function, peers_function=None, whole=False):
         x = np.load(path, mmap_mode="r")
         return theirs(x) if whole else np.concatenate([theirs(block) for block in row_blocks(x)])
 
-    def by_dask():
-        x = np.asarray(np.load(path, mmap_mode="r"))
-        rows = max(BLOCK_BYTES // x[0].nbytes, 1)
-        # from_array would copy the whole map first.
-        blocks = {("rows", k, 0): x[start : start + rows] for k, start in enumerate(range(0, len(x), rows))}
-        chunks = (tuple(map(len, blocks.values())), x.shape[1:])
-        return theirs(da.Array(blocks, "rows", chunks, x.dtype)).compute(scheduler="threads")
-
-    return lambda: finished(function, nf.open(path)).compute(), {"NumPy": by_numpy, "dask.array": by_dask}
+    peers = {"NumPy": by_numpy, "dask.array": partial(by_dask, theirs, [path])}
+    return lambda: finished(function, nf.open(path)).compute(), peers
 
 
 def jobs(data):
     """Our call and the peers', by the job's name. The runner compares their results."""
     positive = data.matrix(GIBIBYTES)
-    signed = data.derived("signed", positive, lambda x: 8 * x - 4)
+    signed = breadth_sides.signed(data)
     doubles = data.derived("signed-float64", positive, lambda x: 8 * x[::2].astype("f8") - 4)
     integers = data.derived("int32", positive, lambda x: (2e9 * x - 1e9).astype("i4"))
     longs = data.derived("int64", positive, lambda x: (2e18 * x[::2] - 1e18).astype("i8"))
@@ -69,4 +60,6 @@ def jobs(data):
         "int32 % 1000003": job(integers, lambda x: x % 1000003, lambda x: x - x // 1000003 * 1000003),
         "int64 % 1000003": job(longs, lambda x: x % 1000003, lambda x: x - x // 1000003 * 1000003),
         "complex abs": job(complexes, abs),
+        "complex power spectrum": job(complexes, lambda z: (z * z.conj()).real),
+        "complex arithmetic, whole result": job(complexes, lambda z: (z * z + 1j) / (z + 2), whole=True),
     }
