@@ -6,6 +6,7 @@ import sys
 import time
 from contextlib import ExitStack
 from functools import partial
+from statistics import median
 from unittest import mock
 
 import dask.array as da
@@ -76,6 +77,14 @@ def compile_times():
     return [timed(nf.compute, job(x))[0] for job, _ in JOBS.values()]
 
 
+def sums_on_a_cluster(small, runs=50):
+    """The median milliseconds of ndfold's sum of 1,000 elements, and of dask.array's, each in a loop."""
+    calls = lambda: nf.asarray(small).sum().compute(), lambda: da.from_array(small).sum().compute()
+    ours, theirs = (1e3 * median(timed(call)[0] for _ in range(runs)) for call in calls)
+    print(f"sum of 1,000 elements on 2 workers: ndfold {ours:.2f} ms, dask.array {theirs:.2f} ms")
+    return ours, theirs
+
+
 def run(data):
     path, small = data.matrix(1), np.ones(1000)
     targets = [cold(path, "sum"), cold(path, "ten statistics")]
@@ -87,7 +96,10 @@ def run(data):
         lambda: nf.asarray(small).sum().compute(), lambda: da.from_array(small).sum().compute(), runs=200
     )
     print("sum of 1,000 elements: ndfold {:.2f} ms, dask.array {:.2f} ms".format(*(s * 1e3 for s, _ in sums)))
+    with nf.cluster(n_workers=2):
+        ours, theirs = sums_on_a_cluster(small)
     targets += [
+        Target("sum of 1,000 elements on 2 workers, over dask.array's time", ours / theirs, "under", 1, "x"),
         Target("GIL held, worst job", 100 * max(shares), "under", 5, "%"),
         Target("a job's first run, worst job", max(compiles), "under", 0.2, " s"),
         Target("sum of 1,000 elements", sums[0][0] * 1e3, "under", 1, " ms"),

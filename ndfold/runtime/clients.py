@@ -18,6 +18,7 @@ from ndfold.errors import ClusterError, Message, Parameter
 from ndfold.monitoring.progress import progress_bar
 from ndfold.monitoring.summary import Summary
 from ndfold.runtime.limiter import TaskLimiter
+from ndfold.runtime.shortening import shortened
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.storage import confirming
@@ -140,7 +141,7 @@ def _warn_if_overcommitted(client: Any) -> None:
 
 def run(
     client: Any,
-    tasks: dict[Any, Any],
+    tasks: Mapping[Any, Any],
     keys: list[Any],
     limiter: TaskLimiter,
     summary: Summary,
@@ -154,7 +155,10 @@ def run(
     _warn_if_overcommitted(client)
     try:
         with dashboard.watching(client, summary) as fraction, progress_bar(summary.title, fraction, progress):
+            # Dask holds messages back for 10 ms after the last one, such as the release of a result.
+            client.scheduler_comm.next_deadline = None
             if not keep:
+                tasks, keys = shortened(tasks, keys)
                 return client.get(_Unhashed(tasks), keys)
             futures = client.get(_Unhashed(tasks), keys, sync=False)
             for future in futures:  # wait, so that the sources are free to change afterwards

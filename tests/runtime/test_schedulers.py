@@ -76,11 +76,13 @@ def test_an_active_client_runs_the_work_unless_a_scheduler_is_named(client):
     with get_task_stream(client) as stream, nf.options(element_threshold=50):
         nf.ones(3).sum().compute(scheduler="threads")
         assert total.compute() == pytest.approx(1 + np.log(100))
-    assert {key_split(task["key"]) for task in stream.data} == {
-        "logsumexp-fold",
-        "logsumexp-merge",
-        "logsumexp-result",
-    }
+    assert {key_split(task["key"]) for task in stream.data} == {"logsumexp-fold", "logsumexp-merge"}
+
+
+def test_a_small_computation_is_one_task_on_a_cluster(client):
+    with get_task_stream(client) as stream:
+        assert nf.asarray(DATA).max().compute() == DATA.max()
+    assert [key_split(task["key"]) for task in stream.data] == ["max-fold"]
 
 
 def test_the_clients_own_compute_and_persist_work(client):

@@ -16,6 +16,7 @@ from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Box, IndexMap, Shape, footprint
 from ndfold.runtime.graph import Graph, Key
 from ndfold.runtime.partitions import Partitioned, PieceFormat
+from ndfold.runtime.shortening import piece_of
 from ndfold.sizes import counted, size_text
 from ndfold.stages.blocks import BlockProgram
 from ndfold.stages.inline import Computed
@@ -314,5 +315,5 @@ class _TaskTrees:
         for number in returned:
             axes = (seen.axis for seen in self.stage.all_outputs[number].index_map)
             index = (0 if a is None else bisect_left(self.cuts[a], span[a].start) for a in axes)
-            self.graph.add((self.returned[number].name, *index), tasks.piece_of, number, inputs=[key])
+            self.graph.add((self.returned[number].name, *index), piece_of, number, inputs=[key])
         return bool(returned)

@@ -56,10 +56,6 @@ def without_pieces(result: TaskResult) -> TaskResult:
     return TaskResult(result.states, [])
 
 
-def piece_of(number: int, result: TaskResult) -> Any:
-    return result.pieces[number]
-
-
 def _running(spec: TaskSpec, span: Box) -> AbstractContextManager[ExitStack]:
     def part() -> str:
         return ", ".join(f"{r.start}:{r.stop}" for r in spec.program.elements(span))

@@ -1,0 +1,45 @@
+"""Fusing a graph's trivial tasks into their neighbours, for a cluster.
+
+There each step of a chain costs some milliseconds of messages. Dask's own fusion renames tasks, which
+progress is counted by.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from dask.core import flatten
+from dask.task_spec import DataNode, GraphNode, Task, TaskRef
+
+MOST_TASKS = 256  # in a larger graph, other work fills the waits
+
+
+def piece_of(number: int, result: Any) -> Any:
+    """One of the pieces that a task returned."""
+    return result.pieces[number]
+
+
+def shortened(tasks: Mapping[Any, Any], keys: list[Any]) -> tuple[Mapping[Any, Any], list[Any]]:
+    """An equal graph, and the keys that stand for `keys` in it.
+
+    Data that one task uses goes with that task, and a task of which one piece is used returns that piece.
+    """
+    if len(tasks) > MOST_TASKS or not all(isinstance(task, GraphNode | TaskRef) for task in tasks.values()):
+        return tasks, keys
+    futures = {key: task for key, task in tasks.items() if isinstance(task, TaskRef)}
+    tasks, wanted = {key: task for key, task in tasks.items() if key not in futures}, set(flatten(keys))
+    users = Counter([*wanted, *(key for task in tasks.values() for key in task.dependencies)])
+    replaced: dict[Any, Any] = {}  # by data, or by another key
+    left = dict(tasks)
+    for key, task in tasks.items():
+        if isinstance(task, DataNode) and users[key] == 1 and key not in wanted:
+            replaced[key] = left.pop(key)
+        elif isinstance(task, Task) and task.func is piece_of and users[maker := task.args[1].key] == 1:
+            replaced[key], left[maker] = maker, Task(maker, piece_of, left.pop(key).args[0], left[maker])
+    return futures | {key: task.substitute(replaced) for key, task in left.items()}, _renamed(keys, replaced)
+
+
+def _renamed(keys: list[Any], names: Mapping[Any, Any]) -> list[Any]:
+    return [_renamed(key, names) if isinstance(key, list) else names.get(key, key) for key in keys]
