@@ -22,6 +22,8 @@ from ndfold.ir.program import Instruction
 
 Tile = NDArray[Any]
 
+BY_BLAS = {LibraryName.MATMUL}
+
 _BATCH = 2**17  # elements; temporaries of this size stay in the cache
 _MARKS = 2**16  # the size of the table that sieves keys for many ranges at once
 
@@ -113,15 +115,21 @@ def _matmul(block: BlockPosition, a: Tile, b: Tile) -> list[Tile]:
         lengths = [math.prod(x.shape[k] for k in axes) for axes in (batch, first, second)]
         return x.transpose([*batch, *first, *second, *absent]).reshape(lengths)
 
-    product = stacked(a, rows, inner, columns) @ stacked(b, inner, columns, rows)
+    left, right = stacked(a, rows, inner, columns), stacked(b, inner, columns, rows)
     order = [*batch, *rows, *columns, *inner]
+    if 0 in block.into and block.into[0].transpose(order).flags.c_contiguous:
+        np.matmul(left, right, out=stacked(block.into[0], rows, columns, inner))
+        return [block.into[0]]
+    product = left @ right
     return [product.reshape([block.shape[k] for k in order]).transpose(np.argsort(order).tolist())]
 
 
 def _have_equal_bits(a: Tile, b: Tile) -> bool:
     if a.size != b.size or a.dtype != b.dtype or not (a.flags.c_contiguous and b.flags.c_contiguous):
         return False
-    first, second = (x.reshape(-1).view(np.uint8) for x in (a, b))
+    if a.ctypes.data == b.ctypes.data:
+        return True
+    first, second = (x.reshape(-1).view(f"u{min(x.itemsize, 8)}") for x in (a, b))
     return np.array_equal(first[:64], second[:64]) and np.array_equal(first, second)
 
 

@@ -25,6 +25,7 @@ LARGEST_TASK = 2**27
 PLAIN_TASK = 2**28  # in bytes: some 10 ms of plain work. Sharing that out more finely only costs
 DASK_TASK_BYTES = 2**23  # smaller chunks of a dask array go several to a task
 _OPS_PER_BYTE = 8  # that a core does while it reads
+_BLAS_SPEED = 64  # how many products it adds up in the time that other work takes for an element
 
 
 def first_split(
@@ -65,6 +66,7 @@ def _default_threshold(program: BlockProgram, sources: Sequence[Stored], threads
     # Where a mask selects, a task reads many elements for each of its own.
     read = max((s.length // s.shape[0] for s in sources if isinstance(s, Compressed)), default=1)
     least, most = (max(elements * scale // read, 1) for elements in (SMALLEST_TASK, LARGEST_TASK))
+    most *= _BLAS_SPEED if program.calls_blas and scale == 1 else 1
     return max(min(max(shared_out, least), most), 2 * size // USUAL_TASKS)
 
 

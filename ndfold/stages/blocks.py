@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ndfold.backends.discovery import named
 from ndfold.backends.fused_loop import FusedLoop
 from ndfold.backends.interpreter import StateLayout
+from ndfold.backends.library import BY_BLAS
 from ndfold.backends.schedule import Schedule
 from ndfold.ir.indexing import Axes, Box, Shape, axes_of, volume
 from ndfold.ir.ops import Op
@@ -48,6 +49,12 @@ class BlockProgram:
     def native(self) -> bool:
         """Whether folding and merging leave nothing to NumPy."""
         return self.each_block.native and self.merge.native
+
+    @cached_property
+    def calls_blas(self) -> bool:
+        return any(
+            i.op is Op.LIBRARY and i.attr.name in BY_BLAS for i in self.each_block.program.instructions
+        )
 
     @cached_property
     def only_copies(self) -> bool:

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import threadpoolctl
 
 import ndfold as nf
 
@@ -70,3 +71,17 @@ def test_covariances_far_from_zero_take_one_read(backend, tmp_path, chunks):
         np.testing.assert_allclose(lazy.compute(), function(near, rowvar=False), rtol=1e-13)
         assert not lazy.explain().delegated
         assert lazy.explain().bytes_read == x.nbytes or chunks == (700, 2)
+
+
+def test_blas_has_one_thread_in_tasks_and_gets_the_others_back(monkeypatch):
+    def threads():
+        return {each["num_threads"] for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas"}
+
+    seen, matmul = set(), np.matmul
+    monkeypatch.setattr(np, "matmul", lambda *args, **out: seen.update(threads()) or matmul(*args, **out))
+    x = nf.asarray(np.ones((400, 8)), chunks=(100, -1))
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before = threads()
+        np.testing.assert_array_equal((x.T @ x).compute(), np.full((8, 8), 400.0))
+        assert threads() == before
+    assert seen <= {1} and len(seen) == len(before)

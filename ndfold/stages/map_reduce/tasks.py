@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ndfold.backends.blas import one_blas_thread
 from ndfold.backends.discovery import backends
 from ndfold.backends.fused_loop import FusedLoop
 from ndfold.backends.interpreter import Buffer, Interpreter, Reader
@@ -23,6 +24,7 @@ from ndfold.monitoring.meter import THREAD
 from ndfold.runtime.spilling import spilled
 from ndfold.runtime.tiles import TileAccess, write_all
 from ndfold.stages.halos import tile_readers
+from ndfold.stages.inline import Computed
 from ndfold.stages.map_reduce.batches import BlockBatches
 from ndfold.stages.map_reduce.memory import state_buffers, workspace_bytes
 from ndfold.stages.map_reduce.spec import Sink, TaskSpec
@@ -43,6 +45,9 @@ def fold_blocks(spec: TaskSpec, span: Box, numbers: Sequence[int], *given: Store
         spec.sources, {number: each.open() for number, each in zip(numbers, given, strict=True)}
     )
     with _running(spec, span) as cleanup:
+        programs = spec.program, *(each.program for each in spec.sources if isinstance(each, Computed))
+        if math.prod(spec.program.grid) > 1 and any(program.calls_blas for program in programs):
+            cleanup.enter_context(one_blas_thread())
         return _with_spills(spec, _Folding(spec, span, cleanup, handles).run())
 
 
