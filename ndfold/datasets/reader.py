@@ -50,8 +50,8 @@ class Reader:
         options = {**self.options, **more, "mask_and_scale": self.decode}
         if self.group is not None:
             options["group"] = self.group
-        if location.options:
-            options["storage_options"] = location.options
+        if location.fsspec_options:
+            options["storage_options"] = location.fsspec_options
         if kind == "npz":
             source, kind = _zipped_store(location), "zarr"
         if kind == "zarr" or not location.is_local:  # netCDF4 would take a URL for an OPeNDAP server

@@ -88,7 +88,7 @@ class Computation:
         if sparse and sparse.suppositions and not plan.refusal:  # checking those reads data too
             checked, _ = planned(self._requests, self.scheduler, self._backend, checks=True)
             plan = replace(plan, stages=checked.stages)
-        return explain(plan, len(replace(plan, refusal=None).graph(written).tasks), source)
+        return explain(plan, plan.task_total(written), source)
 
     def _with_gathering(self, plan: Plan) -> Plan:
         """The plan, refused if this process has no room for what the workers return."""

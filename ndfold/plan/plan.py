@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ndfold.errors import MemoryLimitError
+from ndfold.ir.indexing import Box
 from ndfold.runtime.graph import Graph
 from ndfold.runtime.scheduler import Resources
 from ndfold.settings import Settings
@@ -14,6 +16,7 @@ from ndfold.stages.delegate import with_delegates
 from ndfold.stages.map_reduce.stage import MapReduce, Output
 from ndfold.stages.stage import Stage
 from ndfold.storage.protocol import Stored
+from ndfold.storage.remote.waiting import at_once
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,23 @@ class Plan:
     def graph(self, targets: Mapping[int, Stored], is_sent: bool | None = None) -> Graph:
         """The tasks that carry it out. A plan that is refused gives none, so nothing can run it."""
         self.check()
+        self._record_sources()
+        return self._graph(targets, is_sent)
+
+    def task_total(self, targets: Mapping[int, Stored]) -> int:
+        """How many tasks its graph would have. This asks nothing of any source."""
+        return len(self._graph(targets, None).tasks)
+
+    def _record_sources(self) -> None:
+        """Record what it will read, so that no scheduler's tasks can blend two versions of a source."""
+        boxes = defaultdict[Stored, list[Box]](list)
+        for stage in self.stages:
+            for array, box in () if all(each.is_recorded for each in stage.inputs) else stage.reads():
+                if not array.is_recorded:
+                    boxes[array].append(box)
+        at_once(lambda array: array.record(boxes[array]), boxes)
+
+    def _graph(self, targets: Mapping[int, Stored], is_sent: bool | None) -> Graph:
         graph = Graph(self.settings, self.resources, self.threads, self.is_frugal, targets, is_sent)
         for stage in with_delegates(self.stages):
             stage.add_tasks(graph)

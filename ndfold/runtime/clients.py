@@ -21,7 +21,6 @@ from ndfold.runtime.limiter import TaskLimiter
 from ndfold.runtime.shortening import shortened
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
-from ndfold.storage import confirming
 from ndfold.version import __version__
 
 STOP_SECONDS = 5  # how long an interrupted computation waits for workers, which may be unreachable
@@ -173,17 +172,6 @@ def run(
             workers(client)
             check(client)  # a worker that joined meanwhile may be the cause
         raise
-
-
-def confirm(client: Any, name: str) -> None:
-    """Have each worker confirm what it read for a computation that has ended."""
-    for error in filter(None, answers(client, (_confirmation_error, name), list(workers(client))).values()):
-        raise error
-
-
-async def _confirmation_error(name: str) -> BaseException | None:
-    [error] = await asyncio.gather(asyncio.to_thread(confirming.finish, name), return_exceptions=True)
-    return error
 
 
 def _stop(client: Any, name: str) -> None:

@@ -12,7 +12,6 @@ from ndfold.backends.discovery import named
 from ndfold.monitoring.meter import metered
 from ndfold.runtime.limiter import TaskLimiter
 from ndfold.settings import Settings
-from ndfold.storage import confirming
 
 
 class TaskContext(NamedTuple):
@@ -30,8 +29,6 @@ class TaskContext(NamedTuple):
         settings, backend = self.settings, None if self.backend is None else named(self.backend)
         describe = (lambda: f"{self.label} [{part()}]") if settings.verbose else None
         with self.limiter.admitted(), metered(backend, describe), ExitStack() as cleanup:
-            if self.limiter.confirms:
-                cleanup.enter_context(confirming.deferred(self.limiter.name))
             if backend is not None:
                 space = backend.memory_space
                 cleanup.enter_context(space.running())

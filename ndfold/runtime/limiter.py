@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from ndfold.errors import ClusterError
-from ndfold.storage import confirming
 from ndfold.version import __version__
 
 
@@ -28,29 +27,20 @@ class TaskLimiter:
     _finding: ClassVar[threading.Lock] = threading.Lock()
 
     @classmethod
-    def named(
-        cls, name: str, limit: int | None = None, version: str = __version__, confirms: bool = False
-    ) -> TaskLimiter:
+    def named(cls, name: str, limit: int | None = None, version: str = __version__) -> TaskLimiter:
         """This process's copy of a limiter."""
         with cls._finding:
-            return cls._by_name.setdefault(name, cls(limit, name, version, confirms))
+            return cls._by_name.setdefault(name, cls(limit, name, version))
 
-    def __init__(
-        self,
-        limit: int | None = None,
-        name: str | None = None,
-        version: str = __version__,
-        confirms: bool = False,
-    ) -> None:
+    def __init__(self, limit: int | None = None, name: str | None = None, version: str = __version__) -> None:
         self.limit, self.name, self._version = limit, name or uuid.uuid4().hex, version
-        self.confirms = confirms  # whoever runs the tasks will call `confirming.finish` after the last
         self.passed = 0  # tasks that have left
         self.at_close: list[Callable[[], Any]] = []  # called once no task is at work
         self._closed, self._inside = False, 0
         self._changed = threading.Condition()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TaskLimiter.named, (self.name, self.limit, self._version, self.confirms)
+        return TaskLimiter.named, (self.name, self.limit, self._version)
 
     def check(self) -> None:
         if self._closed:
@@ -81,6 +71,5 @@ class TaskLimiter:
             self._closed = True
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._inside)
-        confirming.discard(self.name)
         while self.at_close:
             self.at_close.pop()()

@@ -22,7 +22,6 @@ from ndfold.monitoring.summary import Summary
 from ndfold.runtime import clients
 from ndfold.runtime.limiter import TaskLimiter
 from ndfold.settings import Settings
-from ndfold.storage import confirming
 
 LOCAL_SHARE = 0.75  # of the memory that is free
 SPILL_FRACTION = 0.7  # of its limit, at which a worker's process starts to spill
@@ -61,22 +60,15 @@ class Scheduler(NamedTuple):
         When this returns, no task is at work.
         """
         summary = summary or Summary.of(tasks)
-        limiter.confirms = bool(confirming.sources) and not self.resources.is_pool
         if self.client is not None:
-            values = clients.run(self.client, tasks, keys, limiter, summary, self.settings.progress, keep)
-            if limiter.confirms:
-                clients.confirm(self.client, limiter.name)
-            return values
+            return clients.run(self.client, tasks, keys, limiter, summary, self.settings.progress, keep)
         try:
             with progress_bar(summary.title, lambda: limiter.passed / summary.tasks, self.settings.progress):
                 if self.get is not dask.threaded.get:
-                    values = self.get(tasks, keys)
-                elif len(tasks) == 1 and not Callback.active:  # scheduling takes longer than a small task
-                    values = dask.local.nested_get(keys, {key: task() for key, task in tasks.items()})
-                else:
-                    values = self.get(tasks, keys, num_workers=limiter.limit)
-                confirming.finish(limiter.name)
-                return values
+                    return self.get(tasks, keys)
+                if len(tasks) == 1 and not Callback.active:  # scheduling takes longer than a small task
+                    return dask.local.nested_get(keys, {key: task() for key, task in tasks.items()})
+                return self.get(tasks, keys, num_workers=limiter.limit)
         finally:
             limiter.close()
 

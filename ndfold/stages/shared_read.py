@@ -54,6 +54,9 @@ class SharedRead(Stage):
         for source, copy in self.copies.items():
             yield source, tuple(range(edges[0], edges[-1]) for edges in copy.cuts)
 
+    def reads(self) -> Iterator[tuple[Stored, Box]]:
+        return ((piece.source, piece.box) for piece in self.pieces)
+
     def memory(self, threads: int) -> int:
         opened = max(source.handle_bytes(self._largest) for source in self.inputs)
         return min(threads, self.task_count) * (THREAD_OVERHEAD + opened + self._largest)

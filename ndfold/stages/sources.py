@@ -79,6 +79,17 @@ def stored_boxes(sources: Sequence[Stored], number: int, box: Box) -> Boxes:
                 yield each
 
 
+def boxes_read(sources: Sequence[Stored], number: int, box: Box) -> Boxes:
+    """The boxes of the sources that are not virtual, in the order in which a box of one source reads them."""
+    if not all(box):
+        return
+    if isinstance(source := sources[number], VirtualSource):
+        for each in source.reads(box, sources):
+            yield from boxes_read(sources, *each)
+    else:
+        yield number, box
+
+
 class Handles:
     """A task's sources, opened when first read. Those that are None were `given` to it in pieces."""
 

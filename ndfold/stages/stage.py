@@ -101,6 +101,10 @@ class Stage:
         """The boxes of its inputs that one task needs or, by default, that all of them do."""
         return ((array, tuple(map(range, array.shape))) for array in self.inputs)
 
+    def reads(self) -> Iterator[tuple[Stored, Box]]:
+        """As `needs`, but leaving out what lies between the boxes that are read, however many those are."""
+        return self.needs()
+
     def memory(self, threads: int) -> int:
         """The most bytes that its tasks hold in one worker, if `threads` of them run there at once."""
         return 0

@@ -8,9 +8,10 @@ import math
 import pickle
 import zlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +21,7 @@ from ndfold.ir.dtypes import F32, FLOAT8, DType, fits_float64, is_rounded_in
 from ndfold.ir.indexing import Box, Shape, checked_axis, checked_shape, slowest_first
 from ndfold.storage.pieces import overlaps, tile_shape
 from ndfold.storage.protocol import Checksummed, Handle, Stored, Values
+from ndfold.storage.remote.waiting import at_once
 
 _OPEN_PARTS = 2  # that one task keeps open
 _BUNDLE = 64  # parts that are pickled together
@@ -35,19 +37,22 @@ class _Parts:
     def __init__(self, parts: Sequence[Stored]) -> None:
         self._count = len(parts)
         self._bundles = {n: parts[n : n + _BUNDLE] for n in range(0, len(parts), _BUNDLE)}
-
-    @cached_property
-    def _packed(self) -> list[bytes]:
-        return [zlib.compress(pickle.dumps(bundle)) for bundle in self._bundles.values()]
+        self._packed: dict[int, bytes] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_count": self._count, "_bundles": {}, "_packed": self._packed}
+        for first in self._bundles.keys() - self._packed.keys():
+            self._packed[first] = zlib.compress(pickle.dumps(self._bundles[first]))
+        return {"_count": self._count, "_bundles": {}, "_packed": dict(self._packed)}
 
     def __getitem__(self, number: int) -> Stored:
         first = number - number % _BUNDLE
         if first not in self._bundles:
-            self._bundles[first] = pickle.loads(zlib.decompress(self._packed[number // _BUNDLE]))
+            self._bundles.setdefault(first, pickle.loads(zlib.decompress(self._packed[first])))
         return self._bundles[first][number - first]
+
+    def record(self, number: int, boxes: Iterable[Box]) -> None:
+        self[number].record(boxes)
+        self._packed.pop(number - number % _BUNDLE, None)  # which lacks that record
 
     def __iter__(self) -> Iterator[Stored]:
         return map(self.__getitem__, range(self._count))
@@ -88,6 +93,7 @@ class Joined(Stored):
         self.label, self.shape = layout.label, checked_shape(layout.shape, layout.label)
         self.parts, self.dtype = _Parts(tuple(parts)), common_dtype([part.dtype for part in parts])
         self.has_checksums = any(part.has_checksums for part in parts)
+        self.is_recorded = all(part.is_recorded for part in parts)
 
         model = max(parts, key=lambda part: part.nbytes)
         self.max_gap, self.cached_chunks = model.max_gap, model.cached_chunks
@@ -126,6 +132,13 @@ class Joined(Stored):
         return [
             each for number, within, _ in self.overlaps(box) for each in self.parts[number].checksums(within)
         ]
+
+    def record(self, boxes: Iterable[Box]) -> None:
+        if not self.is_recorded:
+            wanted = defaultdict[int, list[Box]](list)
+            for number, within, _ in itertools.chain.from_iterable(map(self.overlaps, boxes)):
+                wanted[number].append(within)
+            at_once(lambda number: self.parts.record(number, wanted[number]), wanted)
 
     def overlaps(self, box: Box) -> Iterator[tuple[int, Box, Any]]:
         """For each part that a box touches: its number, the shared box within it, and that within `box`."""

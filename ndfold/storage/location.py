@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from threading import Lock
 from typing import Any
 from urllib.parse import unquote
 
@@ -20,7 +21,7 @@ PathLike = str | os.PathLike[str]
 # The layers of a chained URL that keep copies, and those that look inside a file.
 CACHES = ("simplecache", "filecache", "blockcache", "cached")
 ARCHIVES = ("zip", "tar", "libarchive")
-ABSENT_STATUS = "absent_status"  # a storage option of ndfold's own, which fsspec is not given
+_OWN_OPTIONS = ABSENT_STATUS, ABSENT_CHUNKS = "absent_status", "absent_chunks"  # fsspec is not given these
 
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 # A question mark with no equals sign after it is a wildcard, except on the web.
@@ -30,6 +31,8 @@ _CACHED = rf"(?:(?:{'|'.join(CACHES)})(?:://)?::)*"
 _PUBLIC_OPTION = re.compile("endpoint|region|host")
 _PACKAGES = {"s3": "ndfold[s3]", "hf": "ndfold[hub]", "gs": "gcsfs", "gcs": "gcsfs"}
 
+_spending = Lock()
+
 
 @dataclass
 class OpenState:
@@ -38,6 +41,13 @@ class OpenState:
     has_warned: bool = False
     requests: int = 0  # for the versions of chunks
     token: bytes = field(default_factory=lambda: os.urandom(16))  # stands for a version that a server lacks
+
+    def spend(self, requests: int, limit: int) -> bool:
+        """Count some requests, unless that would pass a limit."""
+        with _spending:
+            is_within = self.requests + requests <= limit
+            self.requests += requests * is_within
+        return is_within
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,8 @@ class Location:
     def of(cls, given: PathLike, options: Mapping[str, Any] | None = None) -> Location:
         text = os.fsdecode(given).removeprefix("file://")
         if not _is_url(text):
-            return cls(os.path.realpath(os.path.expanduser(text)), text)
+            own = {key: value for key, value in (options or {}).items() if key == ABSENT_CHUNKS}
+            return cls(os.path.realpath(os.path.expanduser(text)), text, own)
         address, query = _split(text)
         return cls(address.rstrip("/") + query, _USER.sub("", address), dict(options or {}))
 
@@ -84,6 +95,10 @@ class Location:
         protocols = [each.partition(":")[0] for each in path.split("::")]
         below = {each: self.options[each] for each in protocols[1:] if each in self.options}
         return replace(self, path=path, options={**self.options.get(protocols[0], {}), **below})
+
+    @property
+    def fsspec_options(self) -> dict[str, Any]:
+        return {key: value for key, value in self.options.items() if key not in _OWN_OPTIONS}
 
     @property
     def name(self) -> str:
@@ -130,10 +145,10 @@ class Location:
         """The fsspec file system of a URL, with no cache of listings, and the path within it."""
         import fsspec  # only now: it is slow to import, and local files do without it
 
-        options = {key: value for key, value in self.options.items() if key != ABSENT_STATUS}
+        options = {"use_listings_cache": False, **self.fsspec_options}
         try:
             with self.reporting():
-                return fsspec.url_to_fs(self.path, **{"use_listings_cache": False, **options})  # type: ignore[no-any-return]
+                return fsspec.url_to_fs(self.path, **options)  # type: ignore[no-any-return]
         except ImportError as error:
             package = _PACKAGES.get(self.protocol)
             advice = f"Run: pip install '{package}'" if package else str(error)

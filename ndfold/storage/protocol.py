@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -102,6 +102,7 @@ class Stored:
     caches_whole_chunks = True  # it keeps even one of which a read takes all
     sparse = False
     has_checksums = False  # `checksums` may give some
+    is_recorded = True  # opening it learned enough to tell any change. Otherwise `record` learns the rest
     write_elements: int = 0  # it is slow to write in boxes smaller than this
     description = Description()
 
@@ -138,6 +139,9 @@ class Stored:
         """What to verify along with reading a box. Reading a small part of something verifies nothing."""
         return []
 
+    def record(self, boxes: Iterable[Box]) -> None:
+        """Note the versions of these boxes, before any task reads them. Later reads must find the same."""
+
     def settle(self) -> None:
         """Wait for what any stream of a device is still doing to it. Tasks have streams of their own."""
 
@@ -154,6 +158,7 @@ class Stored:
         order = range(len(box)) if order is None else order
         values = np.empty([len(box[axis]) for axis in order], self.dtype).transpose(np.argsort(order))
         if values.size:
+            self.record([box])
             with self.open() as handle:
                 if (view := handle.view(box)) is None:
                     handle.read(box, values)

@@ -62,7 +62,7 @@ class ReadCounter:
 
     def _add_chunks(self, box: Box, chunk: Shape) -> None:
         array, chunk_bytes = self._array, math.prod(chunk) * self._array.dtype.itemsize
-        touched = list(map(_chunks_along, box, chunk))
+        touched = list(map(chunks_along, box, chunk))
         if not array.cached_chunks or math.prod(map(len, touched)) > _MOST_FOLLOWED:
             self.nbytes += math.prod(map(len, touched)) * chunk_bytes
             return
@@ -81,7 +81,7 @@ def _covers(span: range, index: int, chunk: int, length: int) -> bool:
     return len(locate(own, span)) == len(own)
 
 
-def _chunks_along(span: range, chunk: int) -> Sequence[int]:
+def chunks_along(span: range, chunk: int) -> Sequence[int]:
     """The chunks that `span` touches along one axis."""
     if span.step > chunk:
         return [position // chunk for position in span]

@@ -64,5 +64,5 @@ def site(tmp_path, monkeypatch):
 @pytest.fixture
 def huge(monkeypatch):
     """Has an array of a few chunks treated as one that has too many to record."""
-    for name in "REQUESTS", "SAMPLED":
+    for name in "REQUESTS", "MOST_REQUESTS", "SAMPLED":
         monkeypatch.setattr(snapshots, name, 0)

@@ -25,7 +25,7 @@ from ndfold.stages.map_reduce.reading import Reading, stage_reading
 from ndfold.stages.map_reduce.spec import Sink, TaskSpec
 from ndfold.stages.map_reduce.splitter import LARGE_STATE, Split, halves
 from ndfold.stages.map_reduce.traffic import program_traffic
-from ndfold.stages.sources import VirtualSource, stored_boxes
+from ndfold.stages.sources import VirtualSource, boxes_read, stored_boxes
 from ndfold.stages.stage import THREAD_OVERHEAD, Intermediate, Residence, Stage
 from ndfold.storage.pieces import Cuts, DaskSource, cells
 from ndfold.storage.protocol import Stored, byte_strides
@@ -105,6 +105,12 @@ class MapReduce(Stage):
         box = self.program.elements(tuple(map(range, self.program.grid)) if task is None else task)
         for number, index_map in self.program.reads:
             yield from stored_boxes(self.sources, number, footprint(index_map, box, windowed=True))
+
+    def reads(self) -> Iterator[tuple[Stored, Box]]:
+        domain = tuple(map(range, self.program.shape))
+        for number, index_map in self.program.reads:
+            found = boxes_read(self.sources, number, footprint(index_map, domain, windowed=True))
+            yield from ((self.sources[n], box) for n, box in found)
 
     @cached_property
     def reading(self) -> Reading:

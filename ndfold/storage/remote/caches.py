@@ -29,7 +29,7 @@ class Cache(Store):
         super().__init__(origin.location, origin.filesystem, origin.root)
         self.location, self._origin, self.is_immutable = location, origin, origin.is_immutable
         self.is_whole = location.protocol != "blockcache"
-        self._folder, self.page = _folder(location), origin.page
+        self._folder, self.page, self.lists_in_pages = _folder(location), origin.page, origin.lists_in_pages
         self._latest: tuple[str, Version] | None = None
 
     def stat(self, path: str) -> Version:

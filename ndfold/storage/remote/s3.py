@@ -13,7 +13,8 @@ from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
 from ndfold.storage.failures import CutShortError
-from ndfold.storage.remote.store import Pages, Reply, Span, UnlistedError, range_header
+from ndfold.storage.remote.store import Pages, Reply, Span, Store, UnlistedError, range_header
+from ndfold.storage.remote.waiting import finished
 from ndfold.storage.remote.web import HttpStore
 from ndfold.storage.versions import Version
 
@@ -21,7 +22,8 @@ _taken: ContextVar[dict[str, Version] | None] = ContextVar("taken", default=None
 
 
 class S3(HttpStore):
-    page = 1000
+    page = 200
+    lists_in_pages = True
 
     async def _call(self, method: str, **arguments: Any) -> Any:
         """Make a request, which s3fs retries until a response begins. Its public `call_s3` would block."""
@@ -32,18 +34,18 @@ class S3(HttpStore):
         return {"Bucket": bucket, "Key": key} | ({"VersionId": version} if version else {})
 
     def _stat(self, path: str) -> Version:
-        if not (address := self._address(path))["Key"]:
-            return super()._stat(path)
+        if not self._address(path)["Key"]:
+            return Store._stat(self, path)
         try:
-            response = self._run_one(self._call("head_object", **address))
+            return super()._stat(path)
         except FileNotFoundError:
-            if self._run_one(self._page(path, MaxKeys=1)).get("Contents"):
+            if finished(self._page(path, MaxKeys=1)).get("Contents"):
                 raise IsADirectoryError(path) from None
             raise
-        return self._version(_headers(response))._replace(size=response["ContentLength"])
 
-    def _read(self, path: str, spans: Sequence[Span]) -> Sequence[Reply | BaseException]:
-        return self._run_all(self._get(path, span) for span in spans)
+    async def _head(self, path: str) -> Version:
+        response = await self._call("head_object", **self._address(path))
+        return self._version(_headers(response))._replace(size=response["ContentLength"])
 
     async def _get(self, path: str, span: Span) -> Reply:
         part = {"Range": range_header(span)} if span else {}
@@ -91,7 +93,7 @@ class S3(HttpStore):
         prefix = key and f"{key}/"
 
         def fetch(**start: str) -> tuple[dict[str, Version], Any]:
-            return self._run_one(self._entries(path, **start))
+            return finished(self._entries(path, **start))
 
         def pages(after: str, last: str) -> Pages:
             start = {"StartAfter": prefix + after} if after else {}

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from ndfold.storage import failures
 from ndfold.storage.location import Location
+from ndfold.storage.remote.waiting import on_a_thread
 from ndfold.storage.versions import SECOND, Version
 
 T = TypeVar("T")
@@ -38,8 +38,8 @@ class Store:
     """A remote store. Transient failures are retried, and the rest are raised by `Location.reporting`."""
 
     is_immutable = False  # a path never has other contents
-    page = 200  # listed files that count as one request. fsspec keeps kilobytes for each until it has all.
-    requests = 16  # small ones that it is worth having under way at once
+    page = 40  # listed files that count as one request. fsspec keeps kilobytes for each until it has all.
+    lists_in_pages = False  # so that a listing of any length takes little memory
 
     def __init__(self, location: Location, filesystem: Any, root: str) -> None:
         self.location, self.filesystem, self.root = location, filesystem, root
@@ -51,10 +51,14 @@ class Store:
                 try:
                     return request()
                 except Exception as error:
-                    if not self._should_retry(cause := self.location.cause_of(error)):
-                        raise
-                    time.sleep(failures.pause(attempt, cause))
+                    time.sleep(self._pause_after(error, attempt))
             return request()
+
+    def _pause_after(self, error: Exception, attempt: int) -> float:
+        """Seconds to wait before another attempt. It raises the error if there should be none."""
+        if not self._should_retry(cause := self.location.cause_of(error)):
+            raise error
+        return failures.pause(attempt, cause)
 
     def _should_retry(self, error: BaseException) -> bool:
         if self._retries_itself:
@@ -64,6 +68,10 @@ class Store:
     def stat(self, path: str) -> Version:
         """A file's version now. Raises `FileNotFoundError` or `IsADirectoryError` if there is no file."""
         return self.retried(partial(self._stat, path))
+
+    async def look(self, path: str) -> Version:
+        """As `stat`, except that a folder may count as absent."""
+        return await on_a_thread(self.stat, path)
 
     def _stat(self, path: str) -> Version:
         self._forget(path)
@@ -91,27 +99,15 @@ class Store:
         self.retried(attempt)
         return [replies[span] for span in spans]
 
+    async def fetch(self, path: str, span: Span) -> Reply:
+        """One part of a file."""
+        return (await on_a_thread(self.read, path, [span]))[0]
+
     def _read(self, path: str, spans: Sequence[Span]) -> Sequence[Reply | BaseException]:
         starts = [span and span[0] for span in spans]
         ends = [sum(span) if span and span[0] >= 0 else None for span in spans]
         results = self.filesystem.cat_ranges([path] * len(spans), starts, ends)
         return [each if isinstance(each, BaseException) else Reply(bytes(each)) for each in results]
-
-    def _run_all(self, requests: Iterable[Coroutine[Any, Any, T]]) -> list[T | BaseException]:
-        """Run requests at once on the event loop of the file system."""
-        from fsspec.asyn import sync  # only now: it is slow to import, and local files do without it
-
-        async def gathered() -> list[T | BaseException]:
-            return await asyncio.gather(*requests, return_exceptions=True)
-
-        results: list[T | BaseException] = sync(self.filesystem.loop, gathered)
-        return results
-
-    def _run_one(self, request: Coroutine[Any, Any, T]) -> T:
-        [result] = self._run_all([request])
-        if isinstance(result, BaseException):
-            raise result
-        return result
 
     def download(self, path: str, target: str) -> None:
         self.retried(partial(self.filesystem.get_file, path, target))

@@ -2,28 +2,61 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from ndfold.storage import failures
 from ndfold.storage.remote.store import Pages, Reply, Span, Store, range_header
+from ndfold.storage.remote.waiting import finished, gathered
 from ndfold.storage.versions import SECOND, Version, nanoseconds
+
+T = TypeVar("T")
 
 STALL_SECONDS = 60  # without a byte, after which a request has timed out
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+)?")
 _PAST_THE_END = 416
-# For HTTP/1.0, where each is a new connection. Python's own server stalls for a second if over five wait.
-_FEW_REQUESTS = 4
+_NEW_CONNECTIONS = 4
+_ACCEPTED_SECONDS = 0.01  # after which a server has most likely taken a connection off its queue
 
 
 class HttpStore(Store):
     """A store whose responses are HTTP, and so give a file's version and the time at the server."""
 
     _date: int | None = None
+
+    async def _get(self, path: str, span: Span) -> Reply:
+        raise NotImplementedError
+
+    async def _head(self, path: str) -> Version:
+        raise NotImplementedError
+
+    async def _with_retries(self, request: Callable[[], Awaitable[T]]) -> T:
+        with self.location.reporting():
+            for attempt in range(1, failures.ATTEMPTS):
+                try:
+                    return await request()
+                except Exception as error:
+                    await asyncio.sleep(self._pause_after(error, attempt))
+            return await request()
+
+    async def look(self, path: str) -> Version:
+        return await self._with_retries(partial(self._head, path))
+
+    async def fetch(self, path: str, span: Span) -> Reply:
+        return await self._with_retries(partial(self._get, path, span))
+
+    def _stat(self, path: str) -> Version:
+        return finished(self._head(path))
+
+    def read(self, path: str, spans: Sequence[Span]) -> list[Reply]:
+        return finished(gathered(partial(self.fetch, path), spans))
 
     def now(self) -> int | None:
         return self._date
@@ -55,6 +88,33 @@ class HttpStore(Store):
         return Reply(data, version if version.shows_changes else None)
 
 
+class _Pace:
+    """Spaces out the requests to a server that needs a new connection for each, as HTTP/1.0 does.
+
+    Python's own server stalls for a second if over five connections wait to be accepted.
+    """
+
+    def __init__(self) -> None:
+        self.is_needed, self._turns = True, asyncio.Semaphore(_NEW_CONNECTIONS)
+
+    async def sent(self, request: Callable[[], Awaitable[Any]]) -> Any:
+        if not self.is_needed:
+            return await request()
+        async with self._turns:
+            response = asyncio.ensure_future(request())
+            try:
+                await asyncio.wait([response], timeout=_ACCEPTED_SECONDS if self.is_needed else 0)
+            except asyncio.CancelledError:
+                response.cancel()
+                raise
+        return await response
+
+
+@lru_cache(maxsize=64)
+def _pace(_loop: object, _server: str) -> _Pace:
+    return _Pace()
+
+
 class Web(HttpStore):
     _answers_head = False
 
@@ -72,20 +132,22 @@ class Web(HttpStore):
             stall = aiohttp.ClientTimeout(sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
             options.setdefault("timeout", stall)
         session = await filesystem.set_session()
-        async with getattr(session, method)(filesystem.encode_url(url), **options) as response:
-            if response.version < (1, 1):
-                self.requests = _FEW_REQUESTS
+        pace = _pace(asyncio.get_running_loop(), urlsplit(url).netloc)
+        async with await pace.sent(
+            partial(getattr(session, method), filesystem.encode_url(url), **options)
+        ) as response:
+            pace.is_needed = response.version < (1, 1)
             if response.status != _PAST_THE_END:
                 response.raise_for_status()
             yield response
 
-    async def _look(self, method: str, url: str) -> Version:
+    async def _described(self, method: str, url: str) -> Version:
         async with self._response(method, url, None) as response:
             return self._version(response.headers)
 
-    def _stat(self, path: str) -> Version:
+    async def _head(self, path: str) -> Version:
         try:
-            version = self._run_one(self._look("head", path))
+            version = await self._described("head", path)
             self._answers_head = True
             if version.size >= 0 or version.tag:
                 return version
@@ -93,13 +155,10 @@ class Web(HttpStore):
             # Some servers answer 500 to a method that they lack.
             if self._answers_head or (failures.is_transient(error) and failures.status_of(error) != 500):
                 raise
-        return self._run_one(self._look("get", path))  # a signed URL allows only this method
+        return await self._described("get", path)  # a signed URL allows only this method
 
-    def _read(self, path: str, spans: Sequence[Span]) -> Sequence[Reply | BaseException]:
-        return self._run_all(self._get(path, span) for span in spans)
-
-    async def _get(self, url: str, span: Span) -> Reply:
-        async with self._response("get", url, span) as response:
+    async def _get(self, path: str, span: Span) -> Reply:
+        async with self._response("get", path, span) as response:
             if response.status == _PAST_THE_END:
                 return Reply(b"")
             if span is None or "content-range" in response.headers:
@@ -113,7 +172,7 @@ class Web(HttpStore):
             return Reply(data)
 
     def download(self, path: str, target: str) -> None:
-        self.retried(lambda: self._run_one(self._save(path, target)))
+        self.retried(lambda: finished(self._save(path, target)))
 
     async def _save(self, url: str, target: str) -> None:
         async with self._response("get", url, None) as response:

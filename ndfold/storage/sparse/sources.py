@@ -84,6 +84,8 @@ class Ordered(Sparse):
         super().__init__(shape, columns[-1].dtype, fill, label)
         self.columns, self.fences, self.page = tuple(columns), fences, page
         [self.nnz] = columns[-1].shape
+        for column in columns:  # now, since which pages a computation reads is settled only as it runs
+            column.record([(range(self.nnz),)])
         self.is_in_files = not isinstance(columns[0], InMemory)
         self.is_process_local = not self.is_in_files
 

@@ -29,6 +29,7 @@ VALUES = np.vstack([np.arange(1.0, 25).reshape(4, 6), np.zeros((2, 6))])
 KINDS = {"v3": {}, "v2": {"zarr_format": 2}, "shards": {"shards": (2, 6)}}
 CHANGES = {"rewritten": (np.s_[2:4], -1), "deleted": (np.s_[2:4], 0), "added": (np.s_[4:], 5)}
 BOTH = {"ETag", "Last-Modified"}
+FILL = {"absent_chunks": "fill"}
 
 
 def create(path, kind="v3", **more):
@@ -164,7 +165,9 @@ def test_a_chunk_dated_in_the_future(site, request, is_huge):
     array = create(site.folder / "x.zarr")
     redate(site.folder, -60)
     redate(site.folder / "x.zarr/c", 3600)
-    for x in (opened := [nf.open(f"{site.url}/x.zarr"), nf.open(site.folder / "x.zarr")]):
+    for x in (
+        opened := [nf.open(f"{site.url}/x.zarr", storage_options=FILL), nf.open(site.folder / "x.zarr")]
+    ):
         assert_array_equal(x.compute(), VALUES)
     for x in opened:
         assert_noticed(x, array, "rewritten")
@@ -178,7 +181,7 @@ def test_a_disk_whose_clock_is_ahead(tmp_path, huge, monkeypatch):
 
     monkeypatch.setattr(LocalFiles, "stat", ahead)
     array = create(tmp_path / "x.zarr")
-    x = nf.open(tmp_path / "x.zarr")
+    x = nf.open(tmp_path / "x.zarr", storage_options=FILL)
     assert_array_equal(x.compute(), VALUES)
     assert_noticed(x, array, "rewritten")
 
@@ -205,7 +208,7 @@ def test_a_chunk_replaced_by_an_older_one(site):
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_huge_array_with_etags_alone_remembers_what_it_read(site, huge, change):
     array = create(site.folder / "x.zarr")
-    x = nf.open(f"{site.url}/x.zarr")
+    x = nf.open(f"{site.url}/x.zarr", storage_options=FILL)
     assert_array_equal(x.compute(), VALUES)
     assert_noticed(x, array, change)
 
@@ -238,7 +241,7 @@ def test_a_change_between_two_tasks_is_no_blend(site, huge, anywhere, tmp_path, 
     with pytest.raises(nf.SourceChangedError, match="at the chunk"):
         nf.save({"a": x[:2, :3], "b": x[2, :2]}, tmp_path / "copy.safetensors")
     assert len(asked) == 2 and not (tmp_path / "copy.safetensors").exists()
-    assert_array_equal(nf.open(f"{site.url}/x.zarr").compute(), array[...])
+    assert_array_equal(nf.open(f"{site.url}/x.zarr", storage_options=FILL).compute(), array[...])
 
 
 @pytest.mark.parametrize("clock", [None, lambda: 4e9], ids=["no date", "stopped"])
@@ -246,7 +249,7 @@ def test_dates_are_no_use_without_the_servers_clock(site, huge, clock, monkeypat
     monkeypatch.setattr("ndfold.storage.remote.store._TICK_PATIENCE", 0)
     site.headers, site.clock = BOTH, clock
     create(site.folder / "x.zarr")
-    assert_array_equal(nf.open(f"{site.url}/x.zarr").compute(), VALUES)
+    assert_array_equal(nf.open(f"{site.url}/x.zarr", storage_options=FILL).compute(), VALUES)
 
 
 def test_a_server_that_describes_a_file_in_two_ways(site):
@@ -290,26 +293,10 @@ def test_a_chunk_takes_one_request_and_a_huge_open_only_a_few(site):
     assert len(site.requests) < 12 + snapshots.SAMPLED and len(pickle.dumps(source)) < 2000
 
 
-def test_a_rewrite_that_keeps_the_dates_is_no_blend(site, huge):
-    site.headers = BOTH
-    array = create(site.folder / "x.zarr")
-    redate(site.folder, -60)
-    x = nf.open(f"{site.url}/x.zarr")
-
-    def rewrite(method, path):
-        if (method, path) == ("HEAD", "/x.zarr/zarr.json"):  # which follows a task's reads
-            site.fault = lambda *_: None
-            array[0, 0] = 9
-            redate(site.folder / "x.zarr/c", -60)
-
-    site.fault = rewrite
-    with pytest.raises(nf.SourceChangedError, match="c/0/0"):
-        x.compute(scheduler="sync")
-
-
 def test_the_stores_of_one_open_share_its_requests(site, monkeypatch):
     monkeypatch.setattr(snapshots, "REQUESTS", 8)
     monkeypatch.setattr(snapshots, "SAMPLED", 2)
+    site.headers = BOTH
     for n in range(4):
         zarr.create_array(site.folder / f"{n}.zarr", data=np.ones(8), chunks=(1,))
     x = nf.open([f"{site.url}/{n}.zarr" for n in range(4)])
@@ -318,7 +305,7 @@ def test_the_stores_of_one_open_share_its_requests(site, monkeypatch):
 
 
 @pytest.mark.parametrize(("requests", "expected"), [(12, []), (0, [True])])
-def test_remote_chunks_that_are_not_recorded_give_one_warning(site, monkeypatch, requests, expected):
+def test_undated_chunks_that_are_not_recorded_give_one_warning(site, huge, monkeypatch, requests, expected):
     monkeypatch.setattr(snapshots, "REQUESTS", requests)
     monkeypatch.setattr(snapshots, "SAMPLED", 2)
     site.lists = True

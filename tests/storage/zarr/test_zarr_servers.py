@@ -78,7 +78,7 @@ def test_lost_access_is_never_the_fill_value(site, hiding, request, is_huge):
     if is_huge:
         request.getfixturevalue("huge")
     group(site.folder / "bucket/data")
-    x = nf.open(hiding[0], "a/b", storage_options=hiding[1])
+    x = nf.open(hiding[0], "a/b", storage_options=hiding[1] | {"absent_chunks": "fill"})
     assert x[1, 2:].compute().tolist() == [0, 0]
     site.fail(403)
     with pytest.raises(PermissionError):

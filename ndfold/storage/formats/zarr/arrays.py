@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from threading import Lock
@@ -104,6 +105,14 @@ class ZarrSource(ZarrArray):
             archive = self.snapshot.archive
             return (archive.location.path,) if isinstance(archive, LocalFile) else ()
         return (self.location.path,) if self.location.is_local else ()
+
+    @property
+    def is_recorded(self) -> bool:  # type: ignore[override]
+        return isinstance(self.snapshot, zips.Folder) or self.snapshot.shows_every_change
+
+    def record(self, boxes: Iterable[Box]) -> None:
+        if isinstance(self.snapshot, Snapshot) and not self.is_recorded:
+            CheckedFiles(self.location, self.snapshot, self.layout).record(boxes)
 
     @property
     def cached_chunks(self) -> int:  # type: ignore[override]

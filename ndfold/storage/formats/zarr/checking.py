@@ -2,49 +2,62 @@
 
 from __future__ import annotations
 
-from functools import cached_property, lru_cache
+import math
+from collections.abc import Iterable
+from functools import cached_property, reduce
+
+import numpy as np
 
 from ndfold.errors import SourceChangedError
-from ndfold.storage import confirming
+from ndfold.ir.indexing import Box, dense_strides
 from ndfold.storage.formats.zarr.coding import ChunkLayout
 from ndfold.storage.formats.zarr.files import Files, files_at
-from ndfold.storage.formats.zarr.inventory import ABSENT, are_copies, digest
+from ndfold.storage.formats.zarr.inventory import ABSENT, ChunkVersions, are_copies, digest
 from ndfold.storage.formats.zarr.nodes import ancestors
-from ndfold.storage.formats.zarr.snapshots import SLACK, Snapshot
-from ndfold.storage.location import Location
+from ndfold.storage.formats.zarr.snapshots import SLACK, Snapshot, listed, looked_at, sample
+from ndfold.storage.location import ABSENT_CHUNKS, Location
+from ndfold.storage.protocol import Values
+from ndfold.storage.read_costs import chunks_along
 from ndfold.storage.versions import Version, host
-
-REMEMBERED_CHUNKS = 2**16  # of one array, in one process
-
-
-@lru_cache(maxsize=256)
-def _first_seen(token: str) -> dict[str, int]:
-    """The digests of the chunks that a snapshot lacks, as this process first read them."""
-    return {}
 
 
 class CheckedFiles(Files):
     def __init__(self, location: Location, snapshot: Snapshot, layout: ChunkLayout) -> None:
         super().__init__(location)
         self._files, self._snapshot, self._layout = files_at(location), snapshot, layout
-        self._unconfirmed: confirming.Reads = set()
 
     def close(self) -> None:
         self._check_metadata()
-        reads, self._unconfirmed = self._unconfirmed, set()
-        if reads:
-            confirming.confirm(self._snapshot.token, self._confirm, reads)
 
-    def _confirm(self, reads: confirming.Reads) -> None:
-        """Raise unless these chunks are as they were read, and the snapshot's sample as it was opened."""
-        sample = list(map(self._layout.key_of, self._snapshot.chunks.columns[0].tolist()))
-        versions = self._files.stat_all([*{key for key, _ in reads}, *sample])
+    def record(self, boxes: Iterable[Box]) -> None:
+        """Record the chunks of these boxes that have no record yet.
+
+        A computation records before its first read, and each read is compared with the record. So all
+        that it reads was in the store at one moment.
+        """
+        snapshot, layout, files = self._snapshot, self._layout, self._files
+        known = np.concatenate([snapshot.chunks.columns[0], snapshot.later.columns[0]])
+        wanted = np.concatenate([known[:0], *(_numbers(box, layout) for box in set(boxes) if all(box))])
+        if not (new := np.setdiff1d(wanted, known)).size:
+            return
+        found = None
+        if files.lists_in_pages and math.prod(layout.grid) // files.page < new.size:
+            found = listed(files, snapshot.file, snapshot.metadata, layout, True)
+        found = found or looked_at(files, layout, new.tolist())
+        if found.is_unsettled:
+            files.wait_for_tick(snapshot.file, 0)
+        self._check_sample()
+        digests = ChunkVersions(found.tables, False).digests(new)
+        snapshot.later.add([np.column_stack([new.astype("<u8"), digests.astype("<u8")])])
+
+    def _check_sample(self) -> None:
+        """Raise unless some of the recorded chunks still stand, so that new records are of the same array."""
+        opened, later = self._snapshot.chunks.columns[0], self._snapshot.later.columns[0]
+        keys = list(map(self._layout.key_of, [*opened.tolist(), *later[sample(len(later))].tolist()]))
+        versions = self._files.stat_all(keys)
         self._check_metadata()
-        for key, then in reads:
-            if (now := versions[key]) != then and not (now and then and now.agrees(then)):
-                raise self._changed(key)
-        for key in sample:
-            if not self._is_as_opened(key, versions[key]):
+        for key, version in versions.items():
+            if not self._is_as_opened(key, version):
                 raise self._changed(key)
 
     def _changed(self, key: str) -> SourceChangedError:
@@ -80,9 +93,17 @@ class CheckedFiles(Files):
             data, version = None, None
         if not self._is_as_opened(key, version) and not self._is_restated(key, version):
             raise self._changed(key)
-        if not self._snapshot.shows_every_change and self._recorded(key) is None:
-            self._unconfirmed.add((key, version))
+        if data is None and not self._snapshot.shows_every_change and self._recorded(key) is None:
+            self._check_absence_is_allowed(key)
         return data
+
+    def _check_absence_is_allowed(self, key: str) -> None:
+        if self.location.options.get(ABSENT_CHUNKS) != "fill":
+            raise SourceChangedError(
+                f"{self.location.label}: the chunk {key} is absent, and may have been deleted since the "
+                "open, which could not record so many chunks. If you know that nothing deletes from it, "
+                f"give the storage option {ABSENT_CHUNKS}=fill, and absent chunks are the fill value."
+            )
 
     def _is_hidden(self, key: str) -> bool:
         """Whether a refusal may mean only that a chunk is absent, and not that access has been lost."""
@@ -102,15 +123,17 @@ class CheckedFiles(Files):
         if self._files.is_immutable:
             return True
         if (then := self._recorded(key)) is not None:
-            return (now := digest(version)) == then or (are_copies(now, then) and self._is_copy)
+            return self._has(version, then)
         if snapshot.shows_every_change:
             return not (self._may_have_held(key) if version is None else self._is_newer(version))
-        seen, now = _first_seen(snapshot.token), digest(version)
-        if key in seen:
-            return seen[key] == now
-        if version is not None and self._is_newer(version):
+        if (then := snapshot.later.get(self._layout.number_of(key))) is not None and not self._has(
+            version, then
+        ):
             return False
-        return len(seen) >= REMEMBERED_CHUNKS or seen.setdefault(key, now) == now
+        return version is None or not self._is_newer(version)
+
+    def _has(self, version: Version | None, recorded: int) -> bool:
+        return (now := digest(version)) == recorded or (are_copies(now, recorded) and self._is_copy)
 
     def _is_newer(self, version: Version) -> bool:
         if (opened := self._snapshot.time) is None:
@@ -129,3 +152,10 @@ class CheckedFiles(Files):
         if now is None or then is None:
             return True
         return now.modified != then.modified or (now.inode != then.inode and not self._is_copy)
+
+
+def _numbers(box: Box, layout: ChunkLayout) -> Values:
+    """The numbers of the files that a box touches."""
+    axes = zip(box, layout.file.shape, dense_strides(layout.grid), strict=True)
+    along = (np.array(chunks_along(span, length), np.int64) * stride for span, length, stride in axes)
+    return reduce(np.add.outer, along, np.zeros(1, np.int64)).ravel()

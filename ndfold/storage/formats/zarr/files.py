@@ -7,18 +7,19 @@ import sys
 import time
 import uuid
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Closing
 from ndfold.storage.remote import connect
 from ndfold.storage.remote.store import Pages
+from ndfold.storage.remote.waiting import finished, gathered
 from ndfold.storage.versions import SECOND, Version
 
 # Linux stamps files by CLOCK_REALTIME_COARSE, which lags by a few milliseconds.
 _FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_DRIFT = 3 * SECOND
 _NO_SUCH_KEY = "ndfold_absent"
 
 
@@ -35,6 +36,7 @@ class Files(Closing):
 
     is_immutable = False
     page = 1  # listed files that count as one request
+    lists_in_pages = False
 
     def __init__(self, location: Location) -> None:
         self.location = location
@@ -127,7 +129,7 @@ class LocalFiles(Files):
         return Version(status.st_size, status.st_mtime_ns, "", status.st_ino, status.st_ctime_ns)
 
     def is_unsettled(self, versions: Iterable[Version]) -> bool:
-        newest = max(version.changed for version in versions)
+        newest = max((version.changed for version in versions), default=0)
         # A file system's clock ticks every few milliseconds, or else every second.
         return newest > time.time_ns() - (SECOND // 10 if newest % SECOND else 2 * SECOND)
 
@@ -164,7 +166,7 @@ class RemoteFiles(Files):
         super().__init__(location)
         self._store = connect(location)
         self._filesystem, self.is_immutable = self._store.filesystem, self._store.is_immutable
-        self.page = self._store.page
+        self.page, self.lists_in_pages = self._store.page, self._store.lists_in_pages
 
     def path(self, key: str) -> str:
         root = self._store.root
@@ -191,8 +193,12 @@ class RemoteFiles(Files):
         return None
 
     def stat_all(self, keys: Sequence[str]) -> dict[str, Version | None]:
-        with ThreadPoolExecutor(self._store.requests) as pool:
-            return dict(zip(keys, pool.map(self._stat_if_allowed, keys), strict=True))
+        return dict(zip(keys, finished(gathered(self._look, keys)), strict=True))
+
+    async def _look(self, key: str) -> Version | None:
+        with suppress(*_ABSENT, PermissionError):
+            return await self._store.look(self.path(key))
+        return None
 
     def listing(self, cuts: Sequence[str] | None) -> list[Pages]:
         return self._store.listing(self.path(""), cuts)
@@ -209,9 +215,11 @@ class RemoteFiles(Files):
         return self._store.now()
 
     def is_unsettled(self, versions: Iterable[Version]) -> bool:
-        # A date that is all there is may come from another clock, and so be more recent than it seems.
+        # A date that is all there is may come from a disk with another clock, and so be newer than it seems.
+        settled = (self.now() or 0) - _DRIFT
         return any(
-            self._store.is_unsettled(each) or (each.modified and not each.modified % SECOND and not each.tag)
+            self._store.is_unsettled(each)
+            or (each.modified > max(settled, 0) and not each.modified % SECOND and not each.tag)
             for each in versions
         )
 

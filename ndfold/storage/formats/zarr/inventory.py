@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from ndfold.storage.versions import Version
 ABSENT = 0
 _CONTENT = 2**32 - 1  # the bits of a digest that a copy of the file shares
 
+_changing = Lock()
+
 
 class ChunkVersions:
     """A digest of each chunk's version, by its number. If `is_whole`, a chunk that it lacks was absent.
@@ -23,21 +25,33 @@ class ChunkVersions:
     A remote chunk takes about 4 bytes when this is pickled.
     """
 
+    _unpacked: tuple[bytes, Values, Values] | None = None
+
     def __init__(self, tables: Iterable[Values], is_whole: bool) -> None:
-        rows = np.concatenate([np.empty((0, 2), "<u8"), *tables])
-        rows = rows[np.argsort(rows[:, 0])]
-        rows[1:, 0] = np.diff(rows[:, 0])
-        # Most of a row's bytes are the same in every row, so they compress well side by side.
-        self._packed, self.is_whole = zlib.compress(rows.view(np.uint8).T.tobytes(), 1), is_whole
+        self._packed, self.is_whole = _packed(tables), is_whole
+
+    def add(self, tables: Iterable[Values]) -> None:
+        """Record more chunks. One that is recorded already keeps its digest."""
+        with _changing:
+            self._packed = _packed([np.column_stack([each.view("<u8") for each in self.columns]), *tables])
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_packed": self._packed, "is_whole": self.is_whole}
 
-    @cached_property
+    @property
     def columns(self) -> tuple[Values, Values]:
         """The numbers of the recorded chunks in order, and their digests."""
-        rows = np.frombuffer(zlib.decompress(self._packed), np.uint8).reshape(16, -1).T.copy().view("<u8")
-        return np.cumsum(rows[:, 0]).view(np.int64), rows[:, 1].copy()
+        packed, unpacked = self._packed, self._unpacked
+        if unpacked is None or unpacked[0] is not packed:
+            rows = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(16, -1).T.copy().view("<u8")
+            self._unpacked = unpacked = packed, np.cumsum(rows[:, 0]).view(np.int64), rows[:, 1].copy()
+        return unpacked[1:]
+
+    def digests(self, numbers: Values) -> Values:
+        """The digest of each of these chunks, which is `ABSENT` for one that was not recorded."""
+        own, digests = self.columns
+        at = own.searchsorted(numbers)
+        return np.where(np.append(own, -1)[at] == numbers, np.append(digests, np.uint64(ABSENT))[at], ABSENT)
 
     def get(self, number: int) -> int | None:
         """The digest of a chunk's version, or None if that was not recorded."""
@@ -45,6 +59,14 @@ class ChunkVersions:
         if (at := numbers.searchsorted(number)) < len(numbers) and numbers[at] == number:
             return int(digests[at])
         return ABSENT if self.is_whole else None
+
+
+def _packed(tables: Iterable[Values]) -> bytes:
+    rows = np.concatenate([np.empty((0, 2), "<u8"), *tables])
+    rows = rows[np.unique(rows[:, 0], return_index=True)[1]]
+    rows[1:, 0] = np.diff(rows[:, 0])
+    # Most of a row's bytes are the same in every row, so they compress well side by side.
+    return zlib.compress(rows.view(np.uint8).T.tobytes(), 1)
 
 
 def table(versions: Mapping[str, Version | None], layout: ChunkLayout) -> Values:

@@ -2,7 +2,7 @@
 
 The surest record is the version of every chunk, and an open spends a bounded number of requests on
 it. An array that would take more gets a sample, and a time on the store's clock after which any date
-shows a change. What is read of such an array is confirmed at the end of each computation.
+shows a change. Its other chunks are recorded before the first computation that reads them starts.
 """
 
 from __future__ import annotations
@@ -10,28 +10,31 @@ from __future__ import annotations
 import math
 import random
 import uuid
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from ndfold.storage import confirming
 from ndfold.storage.blobs import NO_VERSIONS
 from ndfold.storage.formats.zarr.coding import ChunkLayout
 from ndfold.storage.formats.zarr.files import Files
 from ndfold.storage.formats.zarr.inventory import ChunkVersions, table
 from ndfold.storage.location import OpenState
 from ndfold.storage.protocol import Values
-from ndfold.storage.remote.store import Store, UnlistedError
+from ndfold.storage.remote.store import UnlistedError
+from ndfold.storage.remote.waiting import at_once
 from ndfold.storage.versions import SECOND, Version, host
 
-REQUESTS = 1000  # of one open, each for a page of a listing or for one chunk. Small arrays come first.
+REQUESTS = 5000  # of one open, each for one chunk or for some lines of a listing. Small arrays come first.
+MOST_REQUESTS = 200_000  # for arrays that lack some chunks or have no dates, where a sample would not do
 SAMPLED = 32  # chunks of an array that is past that, so that a change to much of it shows
 
 SLACK = 2 * SECOND  # by which a date may lead its own store's clock. Some servers round them up.
 
-_UNRECORDED = (
-    "it has too many chunks to record the version of each, so one that is deleted or replaced before it is "
-    "read could go unnoticed. If it may change, download it first."
+_LISTING_PARTS = 32
+_BATCH = 2**14  # versions that are held at once as objects
+_UNDATED = (
+    "the server gives no dates, and the array has too many chunks to record the version of each now. "
+    "A chunk that is replaced before it is first used will be read as it is then."
 )
 
 
@@ -43,6 +46,7 @@ class Snapshot:
     time: int | None = None  # after which a chunk that `chunks` lacks has changed
     folder: Version | None = None  # the array's own, if it is local
     hides: bool = False  # the server refuses a key that it does not have
+    later: ChunkVersions = field(default_factory=lambda: ChunkVersions([], False))  # recorded since the open
     opened_on: str = field(default_factory=host)
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -52,21 +56,28 @@ class Snapshot:
         return self.chunks.is_whole or (self.folder is not None and self.time is not None)
 
 
+class Survey(NamedTuple):
+    """The versions of some chunks."""
+
+    tables: list[Values]
+    is_unsettled: bool  # one of them could yet be rewritten and keep its version
+
+    @property
+    def lacks_chunks(self) -> bool:
+        return not all(each[:, 1].all() for each in self.tables)
+
+
 def take_snapshots(arrays: Mapping[str, tuple[Files, str, ChunkLayout]]) -> dict[str, Snapshot | None]:
     """A snapshot of each array, from its files, metadata file and layout, or None if that file is gone."""
-    found: dict[str, Snapshot | None] = {}
-    taker = _SnapshotTaker()
-    for name in sorted(arrays, key=lambda name: math.prod(arrays[name][2].grid)):
-        found[name] = taker.snapshot(*arrays[name])
+    taker, names = _SnapshotTaker(), sorted(arrays, key=lambda name: math.prod(arrays[name][2].grid))
+    found = {name: taker.snapshot(*arrays[name]) for name in names}
     time = taker.wait()
     for name, snapshot in found.items():
         if snapshot is not None and not snapshot.chunks.is_whole:
-            if _is_dated(arrays[name][0], snapshot.metadata):
-                found[name] = snapshot = replace(snapshot, time=time)
-            if not snapshot.shows_every_change:
-                confirming.sources.add(snapshot)
-                if not (location := arrays[name][0].location).is_local:
-                    location.warn(_UNRECORDED)
+            if _is_dated(files := arrays[name][0], snapshot.metadata) and time is not None:
+                found[name] = replace(snapshot, time=time)
+            elif not files.location.is_local:
+                files.location.warn(_UNDATED)
     return found
 
 
@@ -81,7 +92,7 @@ class _SnapshotTaker:
 
     def __init__(self) -> None:
         self._local = OpenState()
-        self._awaited: tuple[Files, str, int] | None = None
+        self._awaited: list[tuple[int, Files, str]] = []
 
     def snapshot(self, files: Files, file: str, layout: ChunkLayout) -> Snapshot | None:
         if (metadata := files.stat(file)) is None:
@@ -91,40 +102,48 @@ class _SnapshotTaker:
         if not metadata.shows_changes:
             files.location.warn(NO_VERSIONS)
         # A local look is too quick to be worth sharing out among the files of a glob.
-        spent = self._local if files.location.is_local else files.location.state
-        count, left = math.prod(layout.grid), max(REQUESTS - spent.requests, 0)
+        budget = self._local if files.location.is_local else files.location.state
+        count, is_dated = math.prod(layout.grid), _is_dated(files, metadata)
         folder = files.stat("") if files.location.is_local else None
-        is_affordable = count // files.page <= left
-        if folder is None and (listed := _listed(files, file, metadata, layout, is_affordable)) is not None:
-            tables, is_unsettled = listed
-            spent.requests += sum(map(len, tables)) // files.page
+        is_affordable = count // files.page <= max(REQUESTS - budget.requests, 0)
+        if folder is None and (found := listed(files, file, metadata, layout, is_affordable)):
+            budget.requests += sum(map(len, found.tables)) // files.page
             is_whole, hides = True, False
         else:
-            # An array of one chunk, such as a coordinate, costs little more than its metadata did.
-            numbers = _spread(count, count if count <= max(left, 1) else SAMPLED)
-            spent.requests += len(numbers)
-            versions = files.stat_all(list(map(layout.key_of, numbers)))
-            tables, is_whole, hides = [table(versions, layout)], len(numbers) == count, files.hides(file)
-            is_unsettled = files.is_unsettled([metadata, *filter(None, versions.values())])
-        is_dated = _is_dated(files, metadata)
-        if is_unsettled or (is_dated and not is_whole):
-            newest = metadata.changed or metadata.modified if is_dated else 0
-            if self._awaited is None or newest > self._awaited[2]:
-                self._awaited = files, file, newest
-        return Snapshot(file, metadata, ChunkVersions(tables, is_whole), None, folder, hides)
+            # An array that is no larger than a sample, such as a coordinate, costs no more than one.
+            is_whole = budget.spend(count, REQUESTS) or count <= max(SAMPLED, 1)
+            found = looked_at(files, layout, range(count) if is_whole else sample(count))
+            # Neither a date nor a later look can tell a chunk that was never there from one that has gone.
+            is_doubtful = not is_dated or (found.lacks_chunks and folder is None)
+            if not is_whole and is_doubtful and budget.spend(count, MOST_REQUESTS):
+                found, is_whole = looked_at(files, layout, range(count)), True
+            hides = files.hides(file)
+        if found.is_unsettled or files.is_unsettled([metadata]) or (is_dated and not is_whole):
+            self._awaited.append((metadata.changed or metadata.modified if is_dated else 0, files, file))
+        return Snapshot(file, metadata, ChunkVersions(found.tables, is_whole), None, folder, hides)
 
     def wait(self) -> int | None:
         """A time that parts all earlier changes from all later ones, if an array needs that."""
-        if self._awaited is None:
+        if not self._awaited:
             return None
-        files, file, newest = self._awaited
+        newest, files, file = max(self._awaited, key=lambda each: each[0])
         return files.wait_for_tick(file, newest)
 
 
-def _listed(
+def looked_at(files: Files, layout: ChunkLayout, numbers: Sequence[int]) -> Survey:
+    """The chunks with these numbers, from a request for each."""
+    tables, is_unsettled = [], False
+    for start in range(0, len(numbers), _BATCH):
+        versions = files.stat_all(list(map(layout.key_of, numbers[start : start + _BATCH])))
+        tables.append(table(versions, layout))
+        is_unsettled |= files.is_unsettled(filter(None, versions.values()))
+    return Survey(tables, is_unsettled)
+
+
+def listed(
     files: Files, file: str, metadata: Version, layout: ChunkLayout, is_affordable: bool
-) -> tuple[list[Values], bool] | None:
-    """Tables of all the chunks, and whether any is unsettled, if a listing gives their versions."""
+) -> Survey | None:
+    """All the chunks that exist, if a listing gives their versions."""
     tables, unsettled, own = list[Values](), list[bool](), list[str]()
 
     def take(pages: Iterable[Mapping[str, Version]]) -> None:
@@ -135,21 +154,22 @@ def _listed(
                 own.append(page[file].content)
 
     count = math.prod(layout.grid)
-    numbers = _spread(count, min(count // (4 * files.page), 2 * Store.requests))
-    with ThreadPoolExecutor(Store.requests) as pool:
-        try:
-            list(
-                pool.map(take, files.listing(sorted(map(layout.key_of, numbers)) if is_affordable else None))
-            )
-        except (PermissionError, UnlistedError):
-            return None
+    numbers = _spread(count, min(count // (4 * files.page), _LISTING_PARTS))
+    try:
+        at_once(take, files.listing(sorted(map(layout.key_of, numbers)) if is_affordable else None))
+    except (PermissionError, UnlistedError):
+        return None
     # A listing is of no use if it gives versions in another form than a read does.
-    return (tables, any(unsettled)) if own == [metadata.content] else None
+    return Survey(tables, any(unsettled)) if own == [metadata.content] else None
 
 
-def _spread(count: int, wanted: int) -> list[int]:
+def sample(count: int) -> Sequence[int]:
+    return _spread(count, SAMPLED)
+
+
+def _spread(count: int, wanted: int) -> Sequence[int]:
     """A number from each of `wanted` equal parts of a range. Even steps could all fall in one column."""
     if wanted >= count:
-        return list(range(count))
+        return range(count)
     chance = random.Random(0)
     return [chance.randrange(n * count // wanted, (n + 1) * count // wanted) for n in range(wanted)]
