@@ -20,7 +20,7 @@ from ndfold.ir.indexing import as_slice
 from ndfold.storage.blobs import Blob, LocalFile
 from ndfold.storage.drafts import write_at
 from ndfold.storage.formats import HDF5_SIGNATURE, OpenRequest, SaveOptions, cf, check_recordable, replacing
-from ndfold.storage.formats.hdf5_chunks import ChunkedTarget, chunk_offsets
+from ndfold.storage.formats.hdf5_chunks import ChunkedTarget
 from ndfold.storage.formats.hdf5_descriptions import (
     LABELS,
     attach_dimensions,
@@ -28,6 +28,7 @@ from ndfold.storage.formats.hdf5_descriptions import (
     check_portable,
     set_attributes,
 )
+from ndfold.storage.formats.hdf5_index import chunk_places
 from ndfold.storage.formats.hdf5_library import opened
 from ndfold.storage.formats.hdf5_members import groups as groups, members as members
 from ndfold.storage.formats.text import STRINGS
@@ -235,7 +236,11 @@ def _allocate(
     if wanted.text is not None:
         for box in slabs(wanted.text, _TEXT_SLAB):
             dataset[tuple(map(as_slice, box))] = wanted.text.load(box)
-    return chunk_offsets(dataset) if dataset.chunks else int(dataset.id.get_offset())
+    if not dataset.chunks:
+        return int(dataset.id.get_offset())
+    offsets: NDArray[np.int64] = chunk_places(dataset)["offset"].copy()
+    assert offsets.all()
+    return offsets
 
 
 def _remove(file: h5py.File, path: str, wanted: ArraySpec) -> list[tuple[int, h5py.Dataset]]:

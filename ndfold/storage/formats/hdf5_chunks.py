@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-import h5py
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,19 +13,6 @@ from ndfold.storage.blobs import Blob
 from ndfold.storage.pieces import overlaps, regular_cuts
 from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
 from ndfold.storage.strided import OpenStrided, Strided
-
-
-def chunk_offsets(dataset: h5py.Dataset) -> NDArray[np.int64]:
-    """Where each chunk starts, by its index. The library must have allocated them all."""
-    offsets = np.zeros([-(-n // k) for n, k in zip(dataset.shape, dataset.chunks, strict=True)], np.int64)
-
-    def record(chunk: h5py.h5d.StoreInfo) -> None:
-        index = (start // k for start, k in zip(chunk.chunk_offset, dataset.chunks, strict=True))
-        offsets[tuple(index)] = chunk.byte_offset
-
-    dataset.id.chunk_iter(record)
-    assert offsets.all()
-    return offsets
 
 
 @dataclass(eq=False)

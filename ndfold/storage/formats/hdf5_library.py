@@ -10,12 +10,13 @@ import gc
 import importlib
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import h5py
 
@@ -24,6 +25,8 @@ from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Box, Shape, as_slice
 from ndfold.storage.blobs import Blob, LocalFile
 from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
+
+T = TypeVar("T")
 
 _METADATA_CACHE = 2**19  # counted as on disk
 _OPEN_BYTES = 2**23  # an open file, with that cache as it is in memory
@@ -113,27 +116,32 @@ def check_filters(dataset: h5py.Dataset, label: str) -> None:
             )
 
 
+def has_plain_type(dataset: h5py.Dataset) -> bool:
+    """Whether each value is stored just as NumPy would hold it."""
+    return bool(dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True))
+
+
 class LibraryDataset(Stored):
     """A dataset that is chunked, compact, unallocated or of a type that needs converting.
 
-    Where `shape` goes past the dataset's own, the values are `fill`.
+    Where `shape` goes past the dataset's own `extent`, the values are `fill`.
     """
 
     def __init__(
         self,
+        dataset: h5py.Dataset,
         blob: Blob,
         path: bytes,
         shape: Shape,
         dtype: DType,
-        storage_chunks: Shape | None,
         fill: Any,
         label: str,
     ) -> None:
         self.blob, self.path, self.shape, self.dtype = blob, path, shape, dtype
-        self.storage_chunks, self.fill, self.label = storage_chunks, fill, label
+        self.extent, self.storage_chunks, self.fill, self.label = dataset.shape, dataset.chunks, fill, label
         self.strides = byte_strides(shape, dtype)
         self.token, self.cached_chunks = (blob, path), 1
-        self.chunk_bytes = math.prod(storage_chunks) * dtype.itemsize if storage_chunks else 0
+        self.chunk_bytes = math.prod(dataset.chunks) * dtype.itemsize if dataset.chunks else 0
 
     def handle_bytes(self, box_bytes: int) -> int:
         chunk = self.chunk_bytes
@@ -142,27 +150,40 @@ class LibraryDataset(Stored):
         return _OPEN_BYTES + _CHUNK_COPIES * chunk + selections + fetched + box_bytes
 
     def open(self) -> Handle:
-        return _OpenDataset(self)
+        return OpenDataset(self)
 
 
-class _OpenDataset(Handle):
+class DatasetReader(Handle):
+    _array: LibraryDataset
+
+    def read(self, box: Box, out: Values) -> None:
+        array = self._array
+        inside = tuple(range(r.start, min(r.stop, n), r.step) for r, n in zip(box, array.extent, strict=True))
+        if inside != box:
+            out[...] = array.fill
+        if all(inside):
+            place: Any = (*(slice(len(r)) for r in inside), ...)
+            self.read_inside(inside, out[place])
+
+    def read_inside(self, box: Box, out: Values) -> None:
+        """Read a box that lies within the dataset's own extent."""
+        raise NotImplementedError
+
+
+class OpenDataset(DatasetReader):
     def __init__(self, array: LibraryDataset) -> None:
         self._array = array
         with _NetworkGuard.around(array.blob), ExitStack() as stack, translated(array.label):
             self._dataset = stack.enter_context(_file(array.blob, array.chunk_bytes))[array.path]
             check_filters(self._dataset, array.label)
-            self._extent = self._dataset.shape
             self._closing = stack.pop_all()
 
     def close(self) -> None:
         self._closing.close()
 
-    def read(self, box: Box, out: Values) -> None:
-        array = self._array
-        inside = [range(r.start, min(r.stop, n), r.step) for r, n in zip(box, self._extent, strict=True)]
-        if tuple(inside) != box:
-            out[...] = array.fill
-        if all(inside):
-            place: Any = (*(slice(len(r)) for r in inside), ...)
-            with _NetworkGuard.around(array.blob), translated(array.label):
-                out[place] = self._dataset[tuple(map(as_slice, inside))]
+    def call(self, function: Callable[[h5py.Dataset], T]) -> T:
+        with _NetworkGuard.around(self._array.blob), translated(self._array.label):
+            return function(self._dataset)
+
+    def read_inside(self, box: Box, out: Values) -> None:
+        out[...] = self.call(itemgetter(tuple(map(as_slice, box))))

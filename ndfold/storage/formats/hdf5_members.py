@@ -14,8 +14,15 @@ from ndfold.ir.dtypes import DType, supported
 from ndfold.ir.indexing import Box, Shape, as_slice, checked_shape
 from ndfold.storage.blobs import Blob
 from ndfold.storage.formats import Groups, Members, NotNumericError, OpenRequest, cf, dtype_refusal
+from ndfold.storage.formats.hdf5_decoding import ChunkedDataset, is_decodable
 from ndfold.storage.formats.hdf5_descriptions import ONLY_A_DIMENSION, RENAMED, Describer, attributes
-from ndfold.storage.formats.hdf5_library import LibraryDataset, check_filters, opened, translated
+from ndfold.storage.formats.hdf5_library import (
+    LibraryDataset,
+    check_filters,
+    has_plain_type,
+    opened,
+    translated,
+)
 from ndfold.storage.formats.text import STRINGS, Text, TextError
 from ndfold.storage.protocol import Stored, Values
 from ndfold.storage.strided import Strided
@@ -183,7 +190,8 @@ def _array(blob: Blob, path: bytes, dataset: h5py.Dataset, lengths: Lengths, lab
     check_filters(dataset, label)
     if (offset := _offset(dataset, shape)) is None:
         fill = _fill(dataset, dtype) if shape != dataset.shape else None
-        return LibraryDataset(blob, path, shape, dtype, dataset.chunks, fill, label)
+        kind_of_array = ChunkedDataset if is_decodable(dataset) else LibraryDataset
+        return kind_of_array(dataset, blob, path, shape, dtype, fill, label)
     stored = Strided.dense(blob, offset, shape, np.dtype(dataset.dtype.str), label)
     if offset + stored.nbytes > blob.size:
         raise FormatError(f"{label} is damaged or truncated: its values run past the end of the file.")
@@ -196,7 +204,7 @@ def _offset(dataset: h5py.Dataset, shape: Shape) -> int | None:
         dataset.id.get_create_plist().get_layout() == h5py.h5d.CONTIGUOUS
         and shape == dataset.shape
         and 0 < dataset.id.get_storage_size() == dataset.nbytes
-        and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
+        and has_plain_type(dataset)
     )
     return dataset.id.get_offset() if plain else None
 
