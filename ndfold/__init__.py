@@ -167,6 +167,7 @@ from ndfold.api.namespace import (
     uint32 as uint32,
     uint64 as uint64,
 )
+from ndfold.api.nearest import nearest as nearest
 from ndfold.api.products import dot as dot, einsum as einsum, matmul as matmul, tensordot as tensordot
 from ndfold.api.rearranging import (
     concat as concat,

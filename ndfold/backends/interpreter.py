@@ -5,20 +5,22 @@ from __future__ import annotations
 import array
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from ndfold.backends.fused_loop import FusedLoop, Strides, scalar_value
+from ndfold.backends.nearest import Scorer, Searcher
 from ndfold.backends.numpy import evaluate, segments, walks
 from ndfold.backends.protocol import OFFSETS, WALK_SCRATCH, Address, Backend, Call, Launch
-from ndfold.backends.schedule import Schedule
-from ndfold.backends.workspace import aligned, shaped
+from ndfold.backends.schedule import Schedule, schedule
+from ndfold.backends.workspace import aligned, allocate, shaped
 from ndfold.devices import restrided
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Axes, Box, Shape, volume
 from ndfold.ir.ops import WALKS, Op
-from ndfold.ir.program import ENTRIES, SLICES, Instruction
+from ndfold.ir.program import ENTRIES, SLICES, Instruction, Program
 
 Tile = NDArray[Any]
 
@@ -79,6 +81,7 @@ class Interpreter:
         self._schedule, self._backend, self._scratch = schedule, backend, scratch
         self._code = code = schedule.program.instructions
         self._bindings: dict[tuple[Shape, Strides], _Binding] = {}
+        self._searchers: dict[int, Searcher] = {}
         self._addresses = {n: Address(_SCRATCH, offset) for n, offset in schedule.offsets.items()}
         self._addresses[WALK_SCRATCH] = Address(_SCRATCH, schedule.walk_offset)
         self._indices = dict(
@@ -184,6 +187,10 @@ class Interpreter:
             segments.fold(instructions, args, outs, offsets, memory_space)
         elif first.op in WALKS:
             walks.run(instructions, args, outs, box, memory_space)
+        elif first.op is Op.LIBRARY and first.attr.search:
+            if step[0] not in self._searchers:
+                self._searchers[step[0]] = Searcher(instructions, partial(_scorer, self._backend))
+            self._searchers[step[0]].run(args, outs, box)
         else:
             evaluate.step(instructions, args, outs, box, memory_space, self._backend.generates_code)
 
@@ -218,3 +225,10 @@ class Interpreter:
                     tiles[n] = scalar_value(self._code[n], shape)
         binding = self._bindings[shape, strides] = _Binding(tiles, dict(tiles), steps)
         return binding
+
+
+def _scorer(backend: Backend, program: Program, block: Shape) -> Scorer:
+    steps = schedule(program, block, backend)
+    scratch = allocate(steps.scratch_bytes)
+    interpreter = Interpreter(steps, backend, StateLayout(), Buffer(scratch, scratch.ctypes.data))
+    return lambda reads: interpreter.run(tuple(map(range, block)), (), [None], reads)[0]

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from ndfold.backends import library
+from ndfold.backends import library, nearest, screening
 from ndfold.backends.fused_loop import FusedLoop
 from ndfold.backends.grouping import IN_STATE, Grouper
 from ndfold.backends.joining import Merging, joined
@@ -140,6 +140,14 @@ def schedule(
             rows, lanes = volume(block, first.attr.axes), volume(block, group.axes - first.attr.axes)
             spare = max(spare, walks.spare_bytes(first.attr, rows, lanes, backend.memory_space))
             allocated = max(allocated, walks.allocated_bytes(first.attr, rows, lanes))
+        elif first.op is Op.LIBRARY and first.attr.search:
+            rows, k = volume(block, grouper.axes[first.args[2]]), volume(block, first.attr.across)
+            features = volume(block, first.attr.folded) // rows
+            lengths = rows, elements // k, features, k
+            scoring = schedule(first.attr.search.keys, nearest.scored_block(features), backend)
+            spare = max(spare, screening.spare_bytes(*lengths) + scoring.spare_bytes)
+            own = nearest.working_bytes(*lengths, takes[0].itemsize)
+            allocated = max(allocated, own + scoring.scratch_bytes + scoring.allocated_bytes)
         elif first.op is Op.LIBRARY:
             largest = volume(block, grouper.axes[first.args[0]] | first.attr.folded)
             sizes = [dtype.itemsize for dtype in takes]

@@ -113,6 +113,16 @@ class FoldPart(NamedTuple):
     part: int
 
 
+Metric = Literal["cosine", "dot", "euclidean"]
+
+
+class Search(NamedTuple):
+    """How `NEAREST` compares rows with queries: roughly by `metric`, and then exactly."""
+
+    metric: Metric
+    keys: Any  # a `Program` that reads some rows and a query for each, and gives the keys of their scores
+
+
 class LibraryPart(NamedTuple):
     """One part of the result of the operation `name` of `backends/library.py`.
 
@@ -123,6 +133,7 @@ class LibraryPart(NamedTuple):
     folded: Axes
     across: Axes
     part: int
+    search: Search | None = None
 
 
 class DeclaredLibraryPart(NamedTuple):
@@ -132,3 +143,4 @@ class DeclaredLibraryPart(NamedTuple):
     folded: Literal["slice", "across"] | None
     across: bool
     part: int
+    search: Search | None

@@ -178,6 +178,7 @@ class LibraryName(StrEnum):
     HISTOGRAM = auto()
     TOP = auto()
     MERGE_TOP = auto()
+    NEAREST = auto()  # defined in `backends/nearest.py`
 
 
 def _between(first: Op, last: Op) -> tuple[Op, ...]:

@@ -36,6 +36,7 @@ from ndfold.plan.lowering import EARLIER, Lowering, folded, operand_axes
 from ndfold.plan.materializing import with_materialized
 from ndfold.plan.narrowing import narrowed
 from ndfold.plan.resident import is_resident
+from ndfold.plan.searches import with_searches
 from ndfold.reductions.declaration import LibraryOp, Segmented, Traced, traced
 from ndfold.stages.copy import suits
 from ndfold.stages.stage import Request
@@ -93,7 +94,9 @@ def make_jobs(
     With them come the jobs for the expressions beneath reshapes and joins, which their readers run. Blocks of
     data that is on the backend's device have up to `resident` elements.
     """
-    layouts, exprs = Layouts(), narrowed(with_materialized([request.expr for request in requests]))
+    exprs = [request.expr for request in requests]
+    exprs = exprs if backend.memory_space.on_device else with_searches(exprs)
+    layouts, exprs = Layouts(), narrowed(with_materialized(exprs))
     wanted = [_job(x, None, r, layouts, backend, resident) for x, r in zip(exprs, requests, strict=True)]
     earlier: dict[Expr, Job] = {}
     inline: dict[Expr, Job] = {}
@@ -197,7 +200,7 @@ def _job(
         lowering.absorbing = not trailing or volume(expr.shape, range(trailing.start)) > LARGE_BLOCK
         domain = lowering.domain
         domain.spaces = operand_axes(reduce)
-        domain.whole = set(domain.axes & {*trailing, *(reduce.attr.axes if library_op.whole_slices else ())})
+        domain.whole = set(domain.axes & {*trailing, *library_op.whole_axes(reduce.attr.axes)})
         domain.bins = frozenset(trailing)
     values = lowering.lower([expr] if reduce is None else reduce.args)
     domain, lowered = lowering.domain, nodes(*values)

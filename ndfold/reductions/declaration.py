@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from ndfold.ir import dtypes
-from ndfold.ir.attributes import DeclaredLibraryPart, FoldPart, LibraryPart
+from ndfold.ir.attributes import DeclaredLibraryPart, FoldPart, LibraryPart, Search
 from ndfold.ir.dtypes import BOOL, F64, I32, I64, DType
 from ndfold.ir.folds import FOLDS
 from ndfold.ir.functions import equal, maximum
@@ -115,6 +115,10 @@ class LibraryOp(Reduction):
     counts: ClassVar[bool] = False  # only its state has the last axis, and its result has length 1 there
     whole_slices: ClassVar[bool] = False  # its states cannot be merged, so a block must hold whole slices
 
+    def whole_axes(self, reduced: Sequence[int]) -> Sequence[int]:
+        """Those of the `reduced` axes that blocks must not cut."""
+        return reduced if self.whole_slices else ()
+
 
 class Segmented(LibraryOp):
     """A reduction into groups, which lie along the last axis. Its state is made of `SEGMENT`s."""
@@ -128,10 +132,11 @@ def library_call(
     parts: Sequence[DType],
     across: bool = False,
     folds: Literal["slice", "across"] | None = "slice",
+    search: Search | None = None,
 ) -> list[Expr]:
     """The parts of an operation of `backends.library`. It may work `across` the reduction's last axis."""
     return [
-        node(Op.LIBRARY, tuple(args), dtype, DeclaredLibraryPart(name, folds, across, i))
+        node(Op.LIBRARY, tuple(args), dtype, DeclaredLibraryPart(name, folds, across, i, search))
         for i, dtype in enumerate(parts)
     ]
 
@@ -155,9 +160,9 @@ class Traced(NamedTuple):
                 return i._replace(attr=i.attr._replace(axes=axes, across=last))
             if i.op is not Op.LIBRARY:
                 return i
-            name, folds, across, part = i.attr
+            name, folds, across, part, search = i.attr
             folded = {"slice": axes, "across": last, None: frozenset()}[folds]
-            return i._replace(attr=LibraryPart(name, folded, last if across else frozenset(), part))
+            return i._replace(attr=LibraryPart(name, folded, last if across else frozenset(), part, search))
 
         programs = (tuple(map(with_axes, p.instructions)) for p in self)
         return Traced(*(Program(code, p.results) for code, p in zip(programs, self, strict=True)))

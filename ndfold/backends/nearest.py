@@ -1,0 +1,135 @@
+"""The nearest rows in a block. A screen rules out most of them, and the rest get their exact scores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ndfold.backends import screening
+from ndfold.backends.library import BlockPosition
+from ndfold.backends.workspace import WORKSPACE
+from ndfold.devices import assign
+from ndfold.ir.indexing import MAX_SIZE, Box, Shape
+from ndfold.ir.program import Instruction, Program
+
+Tile = NDArray[Any]
+Scorer = Callable[[Sequence[Callable[[Box, Tile], Tile]]], Tile]  # runs `Search.keys`, given its two readers
+
+SCORED_AT_ONCE = 2**17  # elements
+SORTED_AT_ONCE = 2**16  # candidates. Ties can make every row one
+BYTES_PER_CANDIDATE = 96
+
+
+def scored_block(features: int) -> Shape:
+    """The block on which `Search.keys` runs."""
+    return max(min(SCORED_AT_ONCE // features, 2**12), 2), features
+
+
+def working_bytes(rows: int, queries: int, features: int, k: int, itemsize: int) -> int:
+    """What a `Searcher` allocates: copies of tiles, its results, and lists of candidates."""
+    batch = min(queries, screening.most_queries(features, k))
+    copies = (2 * rows + queries + batch) * features * itemsize
+    candidates = min(batch * rows, max(SORTED_AT_ONCE, rows))
+    peaks = min(batch * (screening.peak_sets(rows, k) + k), screening.PAIRS + rows + batch * k)
+    return copies + 24 * queries * k + 32 * rows + max(BYTES_PER_CANDIDATE * candidates, 32 * peaks)
+
+
+class Searcher:
+    """A library operation that gives what `_top` would of the exact scores.
+
+    It serves one task. While that moves on through the data with the same queries, a block leaves out the
+    rows that earlier blocks have beaten, since all their results are merged.
+    """
+
+    def __init__(self, parts: Sequence[Instruction], scorer: Callable[[Program, Shape], Scorer]) -> None:
+        self._attr, self._parts = parts[0].attr, [part.attr.part for part in parts]
+        self._scorer = cache(lambda features: scorer(parts[0].attr.search.keys, scored_block(features)))
+        self._key_dtype = self._attr.search.keys.instructions[-1].dtype
+        self._queries: Box | None = None
+        self._passed, self._assured = 0, np.empty(0)
+
+    def run(self, args: Sequence[Any], outs: Sequence[Tile], box: Box) -> None:
+        """`args` are the data, the queries, and the rows' positions, which tell the two folded axes apart."""
+        attr = self._attr
+        block = BlockPosition(box, attr.folded, next(iter(attr.across), None), outs[0].shape, {}, False)
+        data, queries, positions = (x if x.ndim else x.reshape((1,) * len(box)) for x in args)
+        rows, features = sorted(block.folded, key=lambda axis: len(box[axis]) != positions.shape[axis])
+        others = box[:rows] + box[rows + 1 :]
+        is_next = others == self._queries and box[rows].start >= self._passed
+        self._queries, self._passed = others, box[rows].stop
+        data, asked = (_matrix(x, features, len(box[features])) for x in (block.spanning(data), queries))
+        with WORKSPACE.scope():
+            results = self._nearest(data, asked, block.width, box[rows].start, is_next)
+        kept = [1 if axis == features else n for axis, n in enumerate(queries.shape)]
+        for part, out in zip(self._parts, outs, strict=True):
+            out[...] = block.unranked(results[part].reshape(*kept, block.width))
+
+    def _nearest(self, data: Tile, queries: Tile, k: int, start: int, is_next: bool) -> tuple[Tile, Tile]:
+        screen, shape = screening.Screen(data, self._attr.search.metric, k), (len(queries), k)
+        keys, found = np.zeros(shape, self._key_dtype), np.full(shape, MAX_SIZE - start)
+        if not is_next:
+            self._assured = np.full(shape, -np.inf, screen.dtype)
+        for first in range(0, len(queries), screen.batch):
+            with WORKSPACE.scope():
+                batch = slice(first, first + screen.batch)
+                for skipped, asked, rows in _listed(screen.candidates(queries[batch], self._assured[batch])):
+                    rest = slice(first + skipped, None)
+                    self._rank(data, queries[rest], keys[rest], found[rest], asked, rows)
+        return keys, found + start
+
+    def _rank(self, data: Tile, queries: Tile, keys: Tile, found: Tile, asked: Tile, rows: Tile) -> None:
+        """Put the best of each query's candidates in `keys` and `found`. A query's `rows` ascend."""
+        is_alone = np.bincount(asked)[asked] == 1
+        alone, own = asked[is_alone], rows[is_alone]
+        found[alone, 0] = own
+        if 0 in self._parts:  # a lone candidate needs no score, unless that is wanted
+            keys[alone, 0] = self._keys(data, own, queries, alone)
+        asked, rows = asked[~is_alone], rows[~is_alone]
+        scored = self._keys(data, rows, queries, asked)
+        order = np.lexsort((~scored, asked.astype(np.uint16)))
+        counts = np.bincount(asked)
+        ranks = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
+        order, ranks = order[ranks < keys.shape[1]], ranks[ranks < keys.shape[1]]
+        keys[asked[order], ranks], found[asked[order], ranks] = scored[order], rows[order]
+
+    def _keys(self, data: Tile, rows: Tile, queries: Tile, asked: Tile) -> Tile:
+        keys, step = np.empty(len(rows), self._key_dtype), scored_block(data.shape[1])[0]
+        for some in (slice(start, start + step) for start in range(0, len(rows), step)):
+            scored = self._scorer(data.shape[1])(
+                [partial(_gathered, data, rows[some]), partial(_gathered, queries, asked[some])]
+            )
+            keys[some] = scored[: len(rows[some]), 0]
+        return keys
+
+
+def _matrix(x: Tile, features: int, length: int) -> Tile:
+    """A gapless matrix with the axis `features` last."""
+    moved = np.moveaxis(x, features, -1)
+    if not (moved.flags.c_contiguous and moved.shape[-1] == length):
+        given, moved = moved, np.empty((*moved.shape[:-1], length), x.dtype)
+        assign(moved, np.broadcast_to(given, moved.shape))
+    return moved.reshape(math.prod(moved.shape[:-1]), length)
+
+
+def _gathered(matrix: Tile, rows: Tile, _: Box, spare: Tile) -> Tile:
+    np.take(matrix, rows, 0, spare[: len(rows)], mode="clip")  # the default mode would copy
+    spare[len(rows) :] = 0
+    return spare
+
+
+def _listed(chosen: Tile) -> Iterator[tuple[int, Tile, Tile]]:
+    """For some queries at a time: the first, and each candidate's query, counted from that, and its row."""
+    is_few = np.count_nonzero(chosen) <= SORTED_AT_ONCE
+    step = len(chosen) if is_few else max(SORTED_AT_ONCE // chosen.shape[1], 1)
+    for first in range(0, len(chosen), step):
+        some = chosen[first : first + step]
+        is_turned = not some.flags.c_contiguous
+        flat, width = np.flatnonzero(some.T if is_turned else some), some.shape[0 if is_turned else 1]
+        slow = flat // width
+        fast = flat - slow * width
+        yield (first, fast, slow) if is_turned else (first, slow, fast)
