@@ -28,7 +28,10 @@ from ndfold.storage.globs import natural
 from ndfold.storage.location import Location
 from ndfold.storage.variables import Variable
 
-INPUT = "a .npy, .npz, safetensors, Zarr, HDF5, NetCDF, ND4J, .mtx or .tns file, a URL, or a quoted glob"
+INPUT = (
+    "a .npy, .npz, safetensors, Zarr, HDF5, NetCDF, Parquet, Arrow, ND4J, .mtx or .tns file, a model's "
+    "folder, a URL, or a quoted glob"
+)
 OUTPUT = "a path or URL that ends in .npy, .zarr, .nc, .h5, .hdf5 or .safetensors"
 
 

@@ -7,6 +7,7 @@ is dropped here.
 from __future__ import annotations
 
 import os
+import sys
 import tempfile
 from collections import deque
 from collections.abc import Sequence
@@ -44,6 +45,10 @@ def from_data(data: Any, owner: str, share: bool = False) -> Expr:
         return transpose(source(stored), (1, 0)) if transposed else source(stored)
     if dask.base.is_dask_collection(data):
         return dask_import.from_dask(data, owner)
+    if _is_arrow(data):
+        from ndfold.storage.formats.arrow.values import from_column  # only now: pyarrow is optional
+
+        return concat([from_data(chunk, owner, share) for chunk in from_column(data, owner)], 0)
     if isinstance(data, list | tuple) and any(map(_is_lazy, arrays_in(data))):
         return stacked([from_data(each, owner, share and _is_lazy(each)) for each in data], owner)
     if on_device(data):
@@ -67,6 +72,14 @@ def from_data(data: Any, owner: str, share: bool = False) -> Expr:
     dtypes.supported(values.dtype, owner)
     is_new = isinstance(data, list | tuple | range)
     return source(InMemory(values if share or is_new else snapshot(values, data), owner))
+
+
+def _is_arrow(data: Any) -> bool:
+    """Whether an object is a column of pyarrow's, or one of Polars's that NumPy would not take as it is."""
+    arrow, polars = sys.modules.get("pyarrow"), sys.modules.get("polars")
+    if polars and isinstance(data, polars.Series):
+        return bool(data.dtype.is_nested() or (data.has_nulls() and not data.dtype.is_float()))
+    return bool(arrow and isinstance(data, arrow.Array | arrow.ChunkedArray))
 
 
 def _is_lazy(data: Any) -> bool:

@@ -34,6 +34,8 @@ _SIGNATURES = {
     rb".{4}\0{4}\{": "safetensors",  # the header's length may begin with any bytes
     rb"(|.{512}|.{1024})" + HDF5_SIGNATURE: "hdf5",
     rb"CDF[\x01\x02\x05]": "netcdf3",
+    rb"PAR1": "arrow.parquet",
+    rb"ARROW1|\xff{4}.{3}\0[\x04-\x40]\0{3}": "arrow.ipc",  # a stream begins with the header of its schema
     rb"PK(\x03\x04|\x05\x06)": "npz",
     rb"\0.(JAVACPP|HEAP|DIRECT|LONG_SHAPE|MIXED_DATA_TYPES)": "nd4j",
     rb"(?i)(\xef\xbb\xbf)?\s*%%?MatrixMarket": "matrix_market",
@@ -43,6 +45,7 @@ _MISTAKEN = {
     rb"version https://git-lfs": "a Git LFS pointer: fetch the real file with 'git lfs pull'",
     rb"\x80[\x02-\x05]": "a pickle, which ndfold never loads",
     rb"\x1f\x8b": "compressed with gzip: unpack it first",
+    rb"FEA1": "in Feather's first version: write it again with pyarrow.feather",
     rb"\Z": "empty",
 }
 _TEXT = {".mtx": "matrix_market", ".tns": "frostt"}
@@ -58,8 +61,8 @@ _WRITTEN = {
 }
 WITH_ATTRIBUTES = ("zarr", "hdf5", "netcdf4")  # the formats that are saved with dimensions and attributes
 _READABLE = (
-    "ndfold reads .npy, .npz, safetensors, Zarr, HDF5, NetCDF, ND4J, Matrix Market and FROSTT .tns files, "
-    "and raw binary given its dtype and shape."
+    "ndfold reads .npy, .npz, safetensors, Zarr, HDF5, NetCDF, Parquet, Arrow, ND4J, Matrix Market and "
+    "FROSTT .tns files, and raw binary given its dtype and shape."
 )
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 

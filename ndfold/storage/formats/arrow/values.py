@@ -1,0 +1,145 @@
+"""Arrow's columns as NumPy arrays: numbers, or lists of them that have equal lengths, at any depth."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ndfold.errors import FormatError
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Shape
+from ndfold.storage.formats import NotNumericError, UnsupportedNumbersError
+from ndfold.storage.protocol import Values
+
+LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def stored_type(kind: pa.DataType) -> pa.DataType:
+    return kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return type(kind) in LISTS  # a map is a subclass of a list
+
+
+class Leaf(NamedTuple):
+    """A column of a table or, if that has records, one of their fields, such as "audio.samples"."""
+
+    name: str
+    types: tuple[pa.DataType, ...]  # from the column's own down to that of the values
+    nodes: tuple[int, ...]  # the place of each among all the table's types, taken depth first
+
+
+def leaves(fields: Iterable[pa.Field]) -> list[Leaf]:
+    """The leaves of a table, in the order in which files hold them."""
+    numbers = itertools.count()
+
+    def below(above: Leaf, kind: pa.DataType) -> Iterator[Leaf]:
+        leaf = Leaf(above.name, (*above.types, kind), (*above.nodes, next(numbers)))
+        if not (kind := stored_type(kind)).num_fields:
+            yield leaf
+        for field in map(kind.field, range(kind.num_fields)):
+            name = leaf.name if isinstance(kind, LISTS) else f"{leaf.name}.{field.name}"
+            yield from below(leaf._replace(name=name), field.type)
+
+    return [leaf for field in fields for leaf in below(Leaf(field.name, (), ()), field.type)]
+
+
+class _Misfit(Exception):
+    """Its arguments are the position of an item that no array can hold, and what is wrong with it."""
+
+
+class RowFormat(NamedTuple):
+    """What each row of a column must be."""
+
+    label: str
+    dtype: DType
+    lengths: Shape  # of its lists, outermost first
+    shape: Shape  # the same, unless it is a tensor, whose values are one list
+
+    @classmethod
+    def of(cls, types: Sequence[pa.DataType], parts: Iterable[pa.Array], label: str) -> RowFormat:
+        """A list that may have any length takes that of the first. `parts` are read only to find that."""
+        *containers, last = map(stored_type, types)
+        is_plain = all(is_list(each) or isinstance(each, pa.StructType) for each in containers)
+        is_tensor = isinstance(types[0], pa.FixedShapeTensorType)
+        is_permuted = is_tensor and (order := types[0].permutation or []) != sorted(order)
+        is_number = pa.types.is_integer(last) or pa.types.is_floating(last) or last == pa.bool_()
+        if not (is_number and is_plain) or is_permuted:
+            problem = f"{label} has the type {types[0]!s:.200}, which ndfold does not compute on."
+            raise (UnsupportedNumbersError if is_number or pa.types.is_decimal(last) else NotNumericError)(
+                problem
+            )
+        lengths = [getattr(each, "list_size", None) for each in containers if is_list(each)]
+        rest = iter(parts)
+        while None in lengths and (part := next(rest, None)) is not None:
+            found = itertools.zip_longest(lengths, _first_lengths(part))
+            lengths = [first if known is None else known for known, first in found]
+        shape = tuple(n or 0 for n in lengths)
+        return cls(
+            label, np.dtype(last.to_pandas_dtype()), shape, tuple(types[0].shape) if is_tensor else shape
+        )
+
+    def values(self, rows: pa.Array, first: int) -> Values:
+        """Some rows, of which the first has that number. They share their memory if they have no nulls."""
+        try:
+            return self._values(rows, self.lengths).reshape(len(rows), *self.shape)
+        except _Misfit as misfit:
+            row, problem = misfit.args
+            raise FormatError(f"{self.label}: row {first + row:,} has {problem}") from None
+
+    def _values(self, items: pa.Array, lengths: Shape) -> Values:
+        items = _unwrapped(items)
+        is_valid = items.is_valid().to_numpy(zero_copy_only=False) if items.null_count else None
+        if is_valid is not None and self.dtype.kind != "f":
+            problem = f"a null, which {self.dtype} cannot hold. Fill it, or cast the column to floats."
+            raise _Misfit(is_valid.argmin(), problem)
+        if not lengths:
+            return np.asarray(items.to_numpy(zero_copy_only=False))
+        places = range(len(items)) if is_valid is None else np.flatnonzero(is_valid)
+        if not isinstance(items, pa.FixedSizeListArray) and len(items):
+            found = np.diff(items.offsets.to_numpy())[slice(None) if is_valid is None else is_valid]
+            if (wrong := found != lengths[0]).any():
+                problem = f"a list of length {found[wrong.argmax()]:,}, and the first has {lengths[0]:,}."
+                raise _Misfit(places[wrong.argmax()], f"{problem} Pad or cut the lists to one length.")
+        try:
+            values = self._values(items.flatten(), lengths[1:]).reshape(len(places), *lengths)
+        except _Misfit as misfit:
+            raise _Misfit(places[misfit.args[0] // lengths[0]], misfit.args[1]) from None
+        if is_valid is None:
+            return values
+        filled = np.full((len(items), *lengths), np.nan, self.dtype)
+        filled[places] = values
+        return filled
+
+
+def _unwrapped(items: pa.Array) -> pa.Array:
+    """What lies within extension types and records. A record here has only the field that is read."""
+    while isinstance(items, pa.ExtensionArray | pa.StructArray):
+        items = items.storage if isinstance(items, pa.ExtensionArray) else items.flatten()[0]
+    return items
+
+
+def _first_lengths(items: pa.Array) -> Iterator[int]:
+    """The length of the first list that is not null, at each depth that has one."""
+    while is_list((items := _unwrapped(items)).type) and items.null_count < len(items):
+        yield items.value_lengths().drop_null()[0].as_py()
+        items = items.flatten()
+
+
+def from_column(column: object, owner: str) -> list[Values]:
+    """The values of each chunk of a pyarrow or Polars column. There is at least one."""
+    chunked = pa.chunked_array([column] if isinstance(column, pa.Array) else column)
+    [leaf, *others] = leaves([pa.field("", chunked.type)])
+    if others:
+        raise TypeError(f"{owner} holds records of several fields. Pass one field.")
+    try:
+        rows = RowFormat.of(leaf.types, chunked.chunks, owner)
+    except FormatError as error:
+        raise TypeError(str(error)) from None
+    firsts = itertools.accumulate(map(len, chunked.chunks), initial=0)
+    return list(map(rows.values, chunked.chunks, firsts)) or [np.empty((0, *rows.shape), rows.dtype)]

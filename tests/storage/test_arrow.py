@@ -1,0 +1,212 @@
+"""Parquet, Arrow's files and streams, and columns in memory. pyarrow and Polars write what is read."""
+
+import os
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ndfold as nf
+from ndfold.cli.main import main
+from ndfold.storage.formats.arrow import columns
+
+ROWS, WIDTH = 600, 7
+
+
+def parquet(**options):
+    options = {"data_page_size": 256, "write_batch_size": 16, "dictionary_pagesize_limit": 512} | options
+    return lambda table, path: pq.write_table(table, path, **options)
+
+
+def ipc(new, rows=None, **options):
+    def write(table, path):
+        with new(path, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+            writer.write_table(table, rows)
+
+    return write
+
+
+WRITERS = {
+    "parquet": parquet(),
+    "groups": parquet(row_group_size=250, compression="zstd", use_dictionary=False),
+    "second-version": parquet(data_page_version="2.0", compression="lz4", write_page_checksum=True),
+    "polars": lambda table, path: pl.from_arrow(table).write_parquet(path, data_page_size=256),
+    "arrow": ipc(pa.ipc.new_file),
+    "lz4": ipc(pa.ipc.new_file, 250, compression="lz4"),
+    "stream": ipc(pa.ipc.new_stream, 77, compression="zstd"),
+    "polars-arrow": lambda table, path: pl.from_arrow(table).write_ipc(path),
+}
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(columns, "PIECE_BYTES", 300)
+
+
+@pytest.fixture(params=WRITERS)
+def written(request):
+    def write(**named):
+        WRITERS[request.param](pa.table(named), "table")
+        return "table"
+
+    return write
+
+
+def vectors(seed=0):
+    return np.random.default_rng(seed).standard_normal((ROWS, WIDTH), "float32")
+
+
+def lists(values, dtype=None):
+    return pa.array(values.tolist(), pa.list_(dtype or pa.from_numpy_dtype(values.dtype)))
+
+
+def check(x, expected):
+    assert_array_equal(x.compute(), expected, strict=True)
+    for rows in (np.s_[333:420], np.s_[5::97], np.s_[-1:]):
+        assert_array_equal(x[rows].compute(), expected[rows])
+
+
+def test_columns_of_numbers_and_lists(written):
+    v, ids = vectors(), np.arange(ROWS) + 2**60
+    cubes = np.arange(ROWS * 6, dtype="uint16").reshape(ROWS, 2, 3)
+    path = written(
+        text=[f"a text that is long enough to need a buffer, {n}" for n in range(ROWS)],
+        nothing=pa.nulls(ROWS),
+        id=ids,
+        flag=ids % 3 == 0,
+        fixed=pa.FixedSizeListArray.from_arrays(v.ravel(), WIDTH),
+        listed=lists(v),
+        cube=pa.array(cubes.tolist(), pa.large_list(pa.list_(pa.uint16()))),
+        audio=pa.StructArray.from_arrays([["a.wav"] * ROWS, lists(v > 0)], ["path", "loud"]),
+    )
+    expected = {"id": ids, "flag": ids % 3 == 0, "fixed": v, "listed": v, "cube": cubes, "audio.loud": v > 0}
+    found = nf.open_all(path)
+    assert list(found) == list(expected)
+    for name, x in found.items():
+        check(x, expected[name])
+    assert_array_equal(nf.open(path, "listed", chunks=(50, 3))[::-1, 1::2].compute(), v[::-1, 1::2])
+    with pytest.raises(nf.FormatError, match=r"table\['text'\] has the type .*string"):
+        nf.open(path, "text")
+
+
+@pytest.mark.parametrize("length", [-1, WIDTH], ids=["list", "fixed"])
+def test_nulls_in_floats_are_nan(written, length):
+    v, rng = vectors(), np.random.default_rng(1)
+    rows = v.tolist()
+    for row in [*range(40), *rng.choice(ROWS, 50)]:
+        rows[row], v[row] = None, np.nan
+    rows[400], v[400] = [None, *[1.0] * 6], [np.nan, *[1.0] * 6]
+    path = written(e=pa.array(rows, pa.list_(pa.float32(), length)), f=pa.array(v[:, 0], from_pandas=True))
+    check(nf.open(path, "e"), v)
+    check(nf.open(path, "f"), v[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({451: [1] * 6}, "row 451 has a list of length 6, and the first has 7"),
+        ({451: []}, "row 451 has a list of length 0"),
+        ({451: [1] * 8, 590: [1] * 6}, "row 451 has a list of length 8"),
+        ({451: None}, "row 451 has a null, which int32 cannot hold"),
+        ({451: [1] * 6 + [None]}, "row 451 has a null"),
+    ],
+)
+def test_a_row_that_does_not_fit_is_named(written, changes, problem):
+    values = np.arange(ROWS * WIDTH, dtype="int32").reshape(ROWS, WIDTH)
+    rows = [changes.get(number, row) for number, row in enumerate(values.tolist())]
+    x = nf.open(written(e=pa.array(rows, pa.list_(pa.int32()))))
+    with pytest.raises(nf.FormatError, match=rf"table\['e'\]: {problem}"):
+        x[400:].sum().compute()
+    assert_array_equal(x[500:520].compute(), values[500:520])
+
+
+@pytest.mark.parametrize("writer", ["parquet", "arrow"])
+def test_tensors_and_empty_tables(writer):
+    cubes = np.arange(ROWS * 6, dtype="float16").reshape(ROWS, 2, 3)
+    table = pa.table({"t": pa.FixedShapeTensorArray.from_numpy_ndarray(cubes)})
+    WRITERS[writer](table, "table")
+    check(nf.open("table"), cubes)
+    WRITERS[writer](table[:0], "empty")
+    assert nf.open("empty").compute().shape == (0, 2, 3)
+
+
+@pytest.mark.parametrize("writer", ["parquet", "arrow"])
+def test_the_last_rows_are_read_without_the_others(writer, monkeypatch):
+    v = np.random.default_rng(0).random((2**14, 64))
+    table = pa.table({"e": pa.FixedSizeListArray.from_arrays(v.ravel(), 64).cast(pa.list_(pa.float64()))})
+    (parquet(data_page_size=2**17) if writer == "parquet" else WRITERS[writer])(table, "table")
+    x, counts, preadv = nf.open("table"), [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *args: counts.append(preadv(*args)) or counts[-1])
+    assert_array_equal(x[-3:].compute(), v[-3:])
+    assert 0 < sum(counts) < v.nbytes / 16
+
+
+def test_many_files_are_one_array():
+    for number, writer in enumerate(["parquet", "lz4", "polars"]):
+        WRITERS[writer](pa.table({"id": np.arange(ROWS), "e": lists(vectors(number))}), f"part{number}")
+    pq.write_table(pq.read_table("part0")[:0], "part00-empty")
+    check(nf.open("part*", "e"), np.vstack([vectors(number) for number in range(3)]))
+    assert nf.open_all("part*")["id"].shape == (3 * ROWS,)
+
+
+@pytest.mark.parametrize("writer", ["parquet", "lz4"])
+def test_on_a_cluster_and_from_the_command_line(writer, client):
+    WRITERS[writer](pa.table({"text": ["a"] * ROWS, "e": lists(vectors())}), "table")
+    assert_allclose(nf.open("table", chunks=(100, -1)).max(axis=0).compute(), vectors().max(axis=0))
+    assert main(["convert", "table", "e.npy", "--name", "e"]) == 0
+    assert_array_equal(np.load("e.npy"), vectors())
+
+
+@pytest.mark.parametrize("writer", ["parquet", "lz4"])
+def test_over_http(writer, site):
+    WRITERS[writer](pa.table({"e": lists(vectors())}), "site/table")
+    x = nf.open(f"{site.url}/table")
+    check(x, vectors())
+    site.fail(503, method="GET")
+    with pytest.raises(ConnectionError):
+        x.compute()
+
+
+def test_a_changed_file_is_noticed(written):
+    x = nf.open(written(e=lists(vectors(0))))
+    x.sum().compute()
+    written(e=lists(vectors(1)[1:]))
+    with pytest.raises(nf.SourceChangedError):
+        x.sum().compute()
+
+
+@pytest.mark.parametrize("writer", ["second-version", "stream", "arrow"])
+def test_damage_is_a_format_error(writer):
+    WRITERS[writer](pa.table({"e": lists(vectors())}), "table")
+    with open("table", "rb") as file:
+        whole = file.read()
+    with open("cut", "wb") as file:
+        file.write(whole[: len(whole) // 2])
+    with open("blotted", "wb") as file:
+        file.write(whole[:100] + b"\x7f" * (len(whole) // 2) + whole[100 + len(whole) // 2 :])
+    for path in ("cut", "blotted"):
+        with pytest.raises(nf.FormatError, match=f"{path}.* is damaged"):
+            nf.open(path)[200:].sum().compute()
+
+
+@pytest.mark.parametrize("kind", ["array", "chunked", "polars"])
+def test_asarray_takes_columns(kind):
+    def given(array):
+        chunks = pa.chunked_array([array[:1], array[1:1], array[1:]])
+        return {"array": array, "chunked": chunks, "polars": pl.from_arrow(chunks, rechunk=False)}[kind]
+
+    v = vectors()
+    for array in (lists(v), pa.FixedSizeListArray.from_arrays(v.ravel(), WIDTH)):
+        assert_array_equal(nf.asarray(given(array[3:])).compute(), v[3:], strict=True)
+    assert_array_equal(nf.asarray(given(pa.array([1.0, None]))).compute(), [1, np.nan])
+    assert_array_equal(nf.sum(given(pa.array([[1, 2], [3, 4]])), axis=0).compute(), [4, 6])
+    with pytest.raises(ValueError, match="row 2 has a null"):
+        nf.asarray(given(pa.array([1, 2, None])))
+    with pytest.raises(ValueError, match="row 2 has a list of length 1"):
+        nf.asarray(given(pa.array([[1, 2], [3, 4], [5]])))
+    with pytest.raises(TypeError):
+        nf.asarray(given(pa.array(["a", "b"])))
