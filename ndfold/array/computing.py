@@ -16,6 +16,7 @@ from ndfold.array.base import ArrayBase, ArrayLike, Chunks, check_unpacking, exp
 from ndfold.array.dask_fallback import falls_to_dask
 from ndfold.array.dataset_saving import save_dataset
 from ndfold.execution import saving
+from ndfold.execution.chunks import Chunking
 from ndfold.execution.computation import Computation
 from ndfold.execution.entries import gathered, sparse_entries
 from ndfold.interop.dask_export import unboxed
@@ -74,6 +75,7 @@ def save(
     replace: bool = False,
     name: str | None = None,
     chunks: Chunks | Mapping[str, Chunks] = None,
+    shards: Chunks | Mapping[str, Chunks] = None,
     storage_options: Mapping[str, Any] | None = None,
     scheduler: Any = None,
 ) -> None:
@@ -102,6 +104,9 @@ def save(
         The shape of the chunks of Zarr or NetCDF, with -1 for a whole axis. A dict gives each array's
         by its name, or lengths by a dataset's dimensions, as in ``{"time": -1, "lat": 10}``.
         For a sparse array, it is the number of stored values in a chunk.
+    shards : int, tuple of int, or dict, optional
+        The shape of each file of Zarr, which then holds several chunks. It is given as `chunks` is, and
+        is a multiple of that.
     storage_options : dict, optional
         For fsspec, if `path` is a URL.
     scheduler : optional
@@ -115,16 +120,16 @@ def save(
     """
     if isinstance(x, str | os.PathLike):
         raise TypeError("save takes the array first and then the path: nf.save(x, path).")
-    location = Location.of(path, storage_options)
+    location, chunking = Location.of(path, storage_options), Chunking(chunks, shards)
     if is_xarray(x):
-        return save_dataset(x, location, overwrite, replace, name, chunks, scheduler)
+        return save_dataset(x, location, overwrite, replace, name, chunking, scheduler)
     if isinstance(x, Mapping) and (name is not None or not x or None in x):
         raise ValueError(
             "To save a dict, give it at least one array, each under a name, and leave out name=."
         )
     arrays: Mapping[Any, ArrayLike] = x if isinstance(x, Mapping) else {name: x}
     contents = saving.Contents({each: expression(array, share=True) for each, array in arrays.items()})
-    saving.save(contents, location, overwrite or replace, replace, chunks, scheduler)
+    saving.save(contents, location, overwrite or replace, replace, chunking, scheduler)
 
 
 def store(

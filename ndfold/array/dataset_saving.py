@@ -8,7 +8,7 @@ from typing import Any
 from ndfold.array.base import expression
 from ndfold.array.dataset_encoding import contents_of
 from ndfold.execution import merging, saving
-from ndfold.execution.chunks import for_each_rank
+from ndfold.execution.chunks import Chunking
 from ndfold.execution.computation import Computation
 from ndfold.ir.node import Expr
 from ndfold.storage.comparing import same_values
@@ -23,7 +23,13 @@ UNNAMED, _OWN_NAME = "__xarray_dataarray_variable__", "__xarray_dataarray_name__
 
 
 def save_dataset(
-    x: Any, location: Location, overwrite: bool, replace: bool, name: str | None, chunks: Any, scheduler: Any
+    x: Any,
+    location: Location,
+    overwrite: bool,
+    replace: bool,
+    name: str | None,
+    chunking: Chunking,
+    scheduler: Any,
 ) -> None:
     is_array, kind = isinstance(x, sys.modules["xarray"].DataArray), dispatch.written_as(location)
     if name is not None and not is_array:
@@ -31,7 +37,7 @@ def save_dataset(
     if kind not in dispatch.WITH_ATTRIBUTES:
         named = {name: x} if is_array else x.data_vars
         values = saving.Contents({key: expression(each.data, share=True) for key, each in named.items()})
-        return saving.save(values, location, overwrite, replace, chunks, scheduler)
+        return saving.save(values, location, overwrite, replace, chunking, scheduler)
     dataset = _holding(x, name) if is_array else x
 
     def save(packs_lazily: bool) -> None:
@@ -40,7 +46,7 @@ def save_dataset(
         is_whole = _takes_its_place(contents, old)
         if not is_whole:
             contents = _beside(contents, old, location, overwrite, scheduler)
-        lengths = for_each_rank(chunks, contents.shapes)
+        lengths = chunking.for_each_rank(contents.shapes)
         saving.save(contents, location, overwrite or replace, is_whole, lengths, scheduler)
 
     try:

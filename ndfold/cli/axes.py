@@ -21,7 +21,8 @@ def axes(text: str) -> list[int | str]:
 def detail_for(args: Namespace) -> Detail:
     """How much must be read of each array's description. In HDF5, the names of dimensions take longer."""
     has_names = any(isinstance(axis, str) for axis in getattr(args, "axis", None) or ())
-    return Detail.JOINING if has_names or isinstance(getattr(args, "chunks", None), dict) else Detail.DECODING
+    has_names |= any(isinstance(getattr(args, flag, None), dict) for flag in ("chunks", "shards"))
+    return Detail.JOINING if has_names else Detail.DECODING
 
 
 def numbered(

@@ -92,6 +92,7 @@ def convert(args: Namespace, dataset: Any) -> None:
         args.overwrite,
         replace=args.replace,
         chunks=args.chunks,
+        shards=args.shards,
         storage_options=options,
     )
 

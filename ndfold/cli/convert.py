@@ -111,7 +111,7 @@ def _convert(args: Namespace, kind: str, found: Variables) -> None:
     values: dict[str | None, Expr | Opaque | Text] = {names[name]: each for name, each in others.items()}
     described = {name: each.description for name, each in values.items() if isinstance(each, Text)}
     # In place, an array that would not change is left as it is, with its compression and all.
-    is_partial = bool(cast) and args.chunks is None and not args.replace and _in_place(args)
+    is_partial = bool(cast) and args.chunks is args.shards is None and not args.replace and _in_place(args)
     for name, array in arrays.items():
         if is_partial and name not in cast and names[name] == name:
             continue
@@ -120,7 +120,7 @@ def _convert(args: Namespace, kind: str, found: Variables) -> None:
     contents, replace = Contents(values, described, {} if None in values else groups), args.replace
     if not replace:
         contents, replace = merging.fitted(args, kind, contents)
-    files.write(args, contents, replace, args.chunks)
+    files.write(args, contents, replace, files.chunking(args))
 
 
 def _members(
@@ -132,7 +132,7 @@ def _members(
         found = found | {name: error for name, error in _other_files(args).items() if name not in found}
         files.check_exclusions(args, found)
         excluded = files.excluded(args, found)
-    takes_text = kind in WITH_ATTRIBUTES and not (is_in_place and args.chunks is None)
+    takes_text = kind in WITH_ATTRIBUTES and not (is_in_place and args.chunks is args.shards is None)
     arrays, others, refused = {}, dict[str, Opaque | Text](), {}
     for name, member in found.items():
         if name in excluded:

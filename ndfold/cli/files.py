@@ -18,7 +18,7 @@ from ndfold.cli.axes import Dimensions, detail_for
 from ndfold.cli.messages import in_flags, worded_as
 from ndfold.cli.terminal import note
 from ndfold.execution import saving
-from ndfold.execution.chunks import for_each_rank
+from ndfold.execution.chunks import Chunking
 from ndfold.execution.saving import Contents
 from ndfold.storage import matching
 from ndfold.storage.formats import Detail, raw
@@ -92,6 +92,12 @@ def add_saving(parser: Parser) -> None:
         metavar="N,N",
         type=chunks,
         help="of a Zarr or NetCDF OUT, with -1 for a whole axis; or as in time=-1,lat=10",
+    )
+    group.add_argument(
+        "--shards",
+        metavar="N,N",
+        type=chunks,
+        help="the files of a Zarr OUT, each of several chunks; as --chunks",
     )
     group.add_argument("--overwrite", action="store_true", help="replace an array that exists")
     group.add_argument(
@@ -223,7 +229,11 @@ def output(args: Namespace) -> Location:
     return Location.of(args.output, dict(args.out_storage_option or args.storage_option))
 
 
-def write(args: Namespace, contents: Contents, replace: bool, lengths: Any) -> None:
-    asked = for_each_rank(lengths, contents.shapes)
+def chunking(args: Namespace) -> Chunking:
+    return Chunking(args.chunks, args.shards)
+
+
+def write(args: Namespace, contents: Contents, replace: bool, lengths: Chunking) -> None:
+    asked = lengths.for_each_rank(contents.shapes)
     with worded_as({"name": "--out-name"}):
         saving.save(contents, output(args), args.overwrite or args.replace, replace, asked, None)

@@ -20,6 +20,7 @@ from ndfold.cli.arguments import Parser, add_settings, fractions, number
 from ndfold.cli.axes import Dimensions, axes, numbered
 from ndfold.cli.messages import Wording, in_flags, worded_as
 from ndfold.errors import Remedy
+from ndfold.execution.chunks import Chunking
 from ndfold.execution.saving import Contents
 from ndfold.ir.dtypes import F16, NARROW
 from ndfold.reductions.conditions import CONDITIONS
@@ -137,8 +138,8 @@ def _has_one_axis(signature: inspect.Signature) -> bool:
 
 def run(args: Namespace) -> None:
     kind = None if args.output is None else written_as(Location.of(args.output))
-    if kind is None and (args.out_name or args.chunks):
-        raise ValueError("--out-name and --chunks describe a saved result, so -o is needed.")
+    if kind is None and (args.out_name or args.chunks or args.shards):
+        raise ValueError("--out-name, --chunks and --shards describe a saved result, so -o is needed.")
     form = forms.chosen_flag(args)
     x, dimensions = files.one_array(args, args.inputs, args.name)
     inputs = [x]
@@ -169,11 +170,15 @@ def run(args: Namespace) -> None:
     # Only safetensors can name bfloat16 and the 8-bit floats, and float32 holds them exactly.
     if result.dtype in NARROW - {F16} and kind != "safetensors":
         result = result.astype(np.float32)
-    chunks = args.chunks
-    if isinstance(chunks, dict):
+
+    def by_axis(lengths: Any, flag: str) -> Any:
+        if not isinstance(lengths, dict):
+            return lengths
         left = _dimensions_left(args, dimensions, rank, result.ndim, labels)
-        by_axis = zip(numbered(list(chunks), result.ndim, left, "--chunks"), chunks.values(), strict=True)
-        chunks = {args.out_name: dict(by_axis)}
+        axes = numbered(list(lengths), result.ndim, left, flag)
+        return {args.out_name: dict(zip(axes, lengths.values(), strict=True))}
+
+    chunks = Chunking(by_axis(args.chunks, "--chunks"), by_axis(args.shards, "--shards"))
     with _naming_files(args, OverflowError, IndexError), worded_as(forms.WORDING):
         if args.output is None:
             with worded_as({**_SAVING, **forms.WORDING}):

@@ -1,10 +1,10 @@
-"""The shape of a saved array's chunks: the one that was asked for, or else one that suits its source."""
+"""The shape of a saved array's chunks and shards: as asked for, or else one that suits its source."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ndfold.errors import Message, Parameter
 from ndfold.ir.indexing import Shape
@@ -16,18 +16,63 @@ CHUNK_BYTES = 2**22  # large enough to hide the cost of a file or a request, and
 KEPT_CHUNK_BYTES = range(2**18, 2**26)  # a source's chunks of such a size are kept
 
 
-def for_each_rank(chunks: Any, shapes: Mapping[str | None, Shape]) -> Any:
-    """A dataset's arrays differ in rank, so a length for each axis is meant for those with as many axes."""
+class Chunking(NamedTuple):
+    """The arguments `chunks` and `shards` of a save."""
+
+    chunks: Any = None
+    shards: Any = None
+
+    def for_each_rank(self, shapes: Mapping[str | None, Shape]) -> Chunking:
+        """A dataset's arrays differ in rank, so a length for each axis is for those with as many axes."""
+        return Chunking(*(_for_each_rank(asked, shapes, word) for word, asked in self._asdict().items()))
+
+    def by_array(
+        self, shapes: Mapping[str | None, Shape], descriptions: Mapping[str | None, Description]
+    ) -> dict[str | None, Chunking]:
+        chunks, shards = (
+            _by_array(asked, shapes, descriptions, word) for word, asked in self._asdict().items()
+        )
+        return {name: Chunking(chunks.get(name), shards.get(name)) for name in shapes}
+
+    def shapes(self, shape: Shape, itemsize: int, own: Shape, order: list[int]) -> tuple[Shape, Shape | None]:
+        """One array's chunks and shards. The arguments are those of `chunk_shape`."""
+        chunks = chunk_shape(self.chunks, shape, itemsize, own, order)
+        if self.shards is None or not shape:
+            return chunks, None
+        asked = self.shards
+        if isinstance(asked, dict):
+            asked = [asked.get(axis, length) for axis, length in enumerate(chunks)]
+        shards, lengths = list(_clipped(checked_chunks(asked, shape, "shards"), shape)), list(chunks)
+        for axis, (shard, chunk) in enumerate(zip(shards, chunks, strict=True)):
+            is_chosen = axis in self.chunks if isinstance(self.chunks, dict) else self.chunks is not None
+            if shard >= shape[axis]:
+                shards[axis] = -(-shard // chunk) * chunk
+            elif not is_chosen:
+                lengths[axis] = _nearest_divisor(shard, chunk)
+            elif shard % chunk:
+                problem = (
+                    f" must hold whole chunks, but {shard:,} is no multiple of {chunk:,} along axis {axis}."
+                )
+                raise ValueError(Message(Parameter("shards"), problem))
+        return tuple(lengths), tuple(shards)
+
+
+def _nearest_divisor(n: int, wanted: int) -> int:
+    divisors = (each for k in range(1, math.isqrt(n) + 1) if n % k == 0 for each in (k, n // k))
+    return min(divisors, key=lambda each: max(each / wanted, wanted / each))
+
+
+def _for_each_rank(chunks: Any, shapes: Mapping[str | None, Shape], word: str) -> Any:
     if not isinstance(chunks, tuple | list) or len(shapes) < 2:
         return chunks
     if suited := {name: chunks for name, shape in shapes.items() if len(shape) == len(chunks)}:
         return suited
     problem = f" has {len(chunks)} lengths, and no array has as many axes."
-    raise ValueError(Message(Parameter("chunks"), problem))
+    raise ValueError(Message(Parameter(word), problem))
 
 
-def by_array(
-    chunks: Any, shapes: Mapping[str | None, Shape], descriptions: Mapping[str | None, Description]
+def _by_array(
+    chunks: Any, shapes: Mapping[str | None, Shape], descriptions: Mapping[str | None, Description], word: str
 ) -> dict[str | None, Any]:
     """What `chunks` asks for each array. Lengths that it gives by dimension become a dict by axis.
 
@@ -39,7 +84,7 @@ def by_array(
     if unknown := [key for key in chunks if key not in shapes and key not in dimensions]:
         known = f" or their dimensions, {', '.join(map(repr, sorted(dimensions)))}" if dimensions else ""
         problem = f" names {unknown[0]!r}, which is not among the arrays to save{known}."
-        raise ValueError(Message(Parameter("chunks"), problem))
+        raise ValueError(Message(Parameter(word), problem))
     # A dimension has one length, so several are for the array of that name.
     found = {
         key: own for key, own in chunks.items() if key not in dimensions or isinstance(own, tuple | list)

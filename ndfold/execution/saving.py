@@ -14,11 +14,11 @@ import numpy as np
 
 from ndfold.backends.discovery import named
 from ndfold.errors import Message, Parameter
-from ndfold.execution.chunks import by_array, chunk_shape
+from ndfold.execution.chunks import Chunking
 from ndfold.execution.computation import Computation
 from ndfold.execution.entries import sparse_entries
 from ndfold.execution.running import run_graph
-from ndfold.ir.indexing import Shape, along, slowest_first, subscript
+from ndfold.ir.indexing import Box, Shape, along, slowest_first, subscript
 from ndfold.ir.node import Expr, Operand, view
 from ndfold.ir.operations import assign, fitted, narrowed, source
 from ndfold.plan.layout import Layouts
@@ -53,7 +53,7 @@ class Contents(NamedTuple):
 
 
 def save(
-    contents: Contents, location: Location, overwrite: bool, replace: bool, chunks: Any, scheduler: Any
+    contents: Contents, location: Location, overwrite: bool, replace: bool, chunking: Chunking, scheduler: Any
 ) -> None:
     """With `replace`, the contents are a whole container, which takes an old one's place if `overwrite`."""
     arrays = contents.arrays
@@ -62,29 +62,43 @@ def save(
             f"An array's name must be text that is not empty, unlike one of {list(arrays)!r:.200}."
         )
     kind, location = dispatch.written_as(location), write_target(location)
-    if chunks is not None and kind not in ("zarr", "netcdf4"):
-        raise ValueError(
-            Message(
-                f"{location.label}: only Zarr and NetCDF are saved in chunks, so leave out ",
-                Parameter("chunks", ""),
-                ".",
-            )
-        )
-    by_name = by_array(chunks, contents.shapes, contents.descriptions)
+    check_chunking(chunking, kind, location.label)
+    by_name = chunking.by_array(contents.shapes, contents.descriptions)
     exprs = {name: expr for name, expr in arrays.items() if isinstance(expr, Expr)}
     layouts, wanted = Layouts(), dict[str | None, Any](arrays)
     for name, expr in exprs.items():
         if expr.shape and kind == "zarr" and looks_sparse(expr):
-            wanted[name] = _wanted_sparse(expr, by_name.get(name), location.label, scheduler)
+            wanted[name] = _wanted_sparse(expr, by_name[name], location.label, scheduler)
         else:
-            wanted[name] = _wanted(expr, by_name.get(name), layouts)
+            wanted[name] = _wanted(expr, by_name[name], layouts)
         wanted[name] = wanted[name]._replace(origin=origins.origin(expr, contents.descriptions.get(name)))
     for name, text in arrays.items():
         if isinstance(text, Text):
-            wanted[name] = _wanted_text(text, by_name.get(name))
+            wanted[name] = _wanted_text(text, by_name[name])
     terms = SaveOptions(
         overwrite, replace, contents.groups, overwrite and origins.may_read(exprs.values(), location)
     )
+    create(location, wanted, exprs, terms, scheduler)
+
+
+def check_chunking(chunking: Chunking, kind: str, label: str) -> None:
+    if chunking.shards is not None and kind != "zarr":
+        problem, word = "only Zarr is saved in shards", "shards"
+    elif chunking.chunks is not None and kind not in ("zarr", "netcdf4"):
+        problem, word = "only Zarr and NetCDF are saved in chunks", "chunks"
+    else:
+        return
+    raise ValueError(Message(f"{label}: {problem}, so leave out ", Parameter(word, ""), "."))
+
+
+def create(
+    location: Location,
+    wanted: Mapping[str | None, Any],
+    exprs: dict[str | None, Expr],
+    terms: SaveOptions,
+    scheduler: Any,
+) -> None:
+    """Have the format make the `wanted` arrays, and compute into those that it leaves to be filled."""
     with dispatch.create(location, wanted, terms) as made, ExitStack() as cleanup:
         if not made:
             return
@@ -101,23 +115,28 @@ def save(
         Computation(values, targets, staging=staging, scheduler=scheduler).run()
 
 
-def _wanted(expr: Expr, chunks: Any, layouts: Layouts) -> ArraySpec:
+def _wanted(expr: Expr, chunking: Chunking, layouts: Layouts) -> ArraySpec:
     layout, shape = layouts.of(expr), expr.shape
     # As numpy.save does, keep Fortran order rather than transposing it.
     strides = [stride for stride, n in zip(layout.strides, shape, strict=True) if n > 1]
     fortran = len(strides) > 1 and 0 not in strides and strides == sorted(set(strides))
     order = slowest_first(layout.strides) if 0 not in strides else list(range(len(shape)))
-    block = chunk_shape(chunks, shape, expr.dtype.itemsize, layout.storage_chunks, order)
-    return ArraySpec(shape, expr.dtype, fortran, block, chunks is not None)
+    chunks, shards = chunking.shapes(shape, expr.dtype.itemsize, layout.storage_chunks, order)
+    return ArraySpec(shape, expr.dtype, fortran, chunks, chunking.chunks is not None, shards=shards)
 
 
-def _wanted_text(text: Text, chunks: Any) -> ArraySpec:
+def _wanted_text(text: Text, chunking: Chunking) -> ArraySpec:
     itemsize, order = STRING_BYTES if text.dtype == STRINGS else text.dtype.itemsize, range(len(text.shape))
-    block = chunk_shape(chunks, text.shape, itemsize, text.storage_chunks or text.shape, list(order))
-    return ArraySpec(text.shape, text.dtype, False, block, chunks is not None, Origin(text.description), text)
+    chunks, shards = chunking.shapes(text.shape, itemsize, text.storage_chunks or text.shape, list(order))
+    is_chosen, origin = chunking.chunks is not None, Origin(text.description)
+    return ArraySpec(text.shape, text.dtype, False, chunks, is_chosen, origin, text, shards)
 
 
-def _wanted_sparse(expr: Expr, chunks: Any, label: str, scheduler: Any) -> SparseArraySpec:
+def _wanted_sparse(expr: Expr, chunking: Chunking, label: str, scheduler: Any) -> SparseArraySpec:
+    chunks, shards = chunking
+    if shards is not None:
+        problem = f"{label}: a sparse array is not saved in shards. Make it dense, or leave out "
+        raise ValueError(Message(problem, Parameter("shards", ""), "."))
     if chunks is not None and not (isinstance(chunks, Integral) and int(chunks) > 0):
         raise ValueError(
             f"{label}: for a sparse array, chunks is one positive number of stored values, not {chunks!r}. "
@@ -149,7 +168,7 @@ def store(value: Operand, location: Location, name: str | None, region: Any, sch
         return
     if is_shared(write_target(location)):  # the other names keep the old file
         whole = assign(source(dispatch.member(OpenRequest(location, name))), key, expr)
-        return save(Contents({None: whole}), location, True, False, None, scheduler)
+        return save(Contents({None: whole}), location, True, False, Chunking(), scheduler)
     # Give the values the target's rank and direction.
     box = tuple(span if span.step > 0 else span[::-1] for _, span, _ in index_map)
     inverse = [along(0, range(1))] * len(shape)
@@ -164,16 +183,21 @@ def store(value: Operand, location: Location, name: str | None, region: Any, sch
             cleanup.enter_context(destination.locked())
             journal.finish(destination)
         folder = cleanup.enter_context(work_folder(destination.journal, target.label))
-        path = os.path.join(folder, journal.VALUES)
-        layout = staged_layout(target, box, _tile_bytes(scheduler))
-        _copy_plan(layout, target, scheduler)  # which refuses now what could not be finished later
-        staging = StagingFiles([layout], lambda _, nbytes: sized(path, nbytes, target.label))
-        Computation([expr], [None], staging=staging, scheduler=scheduler).run()
-        staged = staging.made[0]
+        staged = stage(expr, target, box, folder, scheduler)
         journal.prepare(folder, staged, target)
         if not exclusive:
             cleanup.enter_context(destination.locked())
-        journal.commit(destination, folder, staged, partial(_copy, scheduler=scheduler), target)
+        journal.commit(destination, folder, staged, partial(copy_staged, scheduler=scheduler), target)
+
+
+def stage(expr: Expr, target: Stored, region: Box, folder: str, scheduler: Any) -> Staged:
+    """Compute the values for a region of `target` into a file in `folder`."""
+    path = os.path.join(folder, journal.VALUES)
+    layout = staged_layout(target, region, _tile_bytes(scheduler))
+    _copy_plan(layout, target, scheduler)  # which refuses now what could not be finished later
+    staging = StagingFiles([layout], lambda _, nbytes: sized(path, nbytes, target.label))
+    Computation([expr], [None], staging=staging, scheduler=scheduler).run()
+    return staging.made[0]
 
 
 def _tile_bytes(scheduler: Any) -> int:
@@ -190,7 +214,7 @@ def _copy_plan(staged: Staged, target: Stored, scheduler: Any) -> tuple[Schedule
     return chosen, plan
 
 
-def _copy(staged: Staged, target: Stored, scheduler: Any) -> None:
+def copy_staged(staged: Staged, target: Stored, scheduler: Any) -> None:
     """A store's copy is a plan of its own, since the journal is committed between the two."""
     chosen, plan = _copy_plan(staged, target, scheduler)
     graph = plan.graph({0: staged})

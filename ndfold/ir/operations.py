@@ -136,14 +136,14 @@ def assign(x: Expr, key: Any, value: Operand) -> Expr:
     return node(Op.UPDATE, (x, value), x.dtype, region, x.shape) if math.prod(shape) else x
 
 
-def checked_chunks(chunks: Any, shape: Shape) -> Shape:
+def checked_chunks(chunks: Any, shape: Shape, parameter: str = "chunks") -> Shape:
     """One length for each axis. In `chunks`, -1 or None is a whole axis."""
     lengths = chunks if isinstance(chunks, tuple | list) else [chunks] * len(shape)
     valid = all(c is None or (isinstance(c, int | np.integer) and (c > 0 or c == -1)) for c in lengths)
     if not valid or len(lengths) != len(shape):
         raise ValueError(
             Message(
-                Parameter("chunks"),
+                Parameter(parameter),
                 f" must be a positive integer, or one for each axis of shape {shape}, not {chunks!r}.",
             )
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ndfold.errors import Remedy
@@ -55,10 +56,13 @@ class Copy(Stage):
 
 
 def _copy(context: TaskContext, staged: Staged, target: Stored, numbers: range, *_: None) -> None:
-    with context.running(lambda: f"{len(numbers)} of {staged.tiles} tiles"):
+    def until_stopped() -> Iterator[int]:
         for number in numbers:
             context.limiter.check()
-            staged.copy_into(target, range(number, number + 1))
+            yield number
+
+    with context.running(lambda: f"{len(numbers)} of {staged.tiles} tiles"):
+        staged.copy_into(target, until_stopped())
 
 
 def block_in_target(block: Shape, index_map: IndexMap) -> Shape:

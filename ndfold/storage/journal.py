@@ -132,12 +132,19 @@ def finish(destination: Destination, copy: Callable[[Staged, Stored], None] | No
         staged = _read_journal(destination, target)
         if copy is None:
             _check_untouched(destination, staged)
-            staged.copy_into(target, range(staged.tiles))
-        else:
-            copy(staged, target)
+        try:
+            (copy or _copy_here)(staged, target)
+        except FormatError as error:
+            raise FormatError(
+                f"{error} Or delete {destination.journal} to leave the store partly done."
+            ) from None
         destination.mark(False)
         os.unlink(os.path.join(destination.journal, PLAN))
     shutil.rmtree(destination.journal, ignore_errors=True)
+
+
+def _copy_here(staged: Staged, target: Stored) -> None:
+    staged.copy_into(target, range(staged.tiles))
 
 
 def _check_untouched(destination: Destination, staged: Staged) -> None:

@@ -192,3 +192,4 @@ class ArraySpec(NamedTuple):
     chunks_chosen: bool = False  # by the user. Otherwise those of an array that it replaces come first.
     origin: Origin = Origin()
     text: Stored | None = None  # its values, if no task computes them. The format then writes them itself.
+    shards: Shape | None = None  # the shape of each file of Zarr, in whole chunks

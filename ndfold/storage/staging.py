@@ -8,7 +8,7 @@ both steps move long runs, even when the chunks lie across the blocks.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -85,14 +85,14 @@ class Staged(Stored):
         strides = byte_strides(lengths, self.dtype, self.order)
         return Strided(self.file, self.dtype.itemsize * before, lengths, self.dtype, strides, self.label)
 
-    def copy_into(self, target: Stored, numbers: range) -> None:
+    def copy_into(self, target: Stored, numbers: Iterable[int]) -> None:
         """Write some of the tiles to their places. Doing it again is harmless."""
         with target.open() as handle:
             for box, values in self.read(numbers):
                 handle.write(box, values)
                 del values  # before the next tile is read
 
-    def read(self, numbers: range) -> Iterator[tuple[Box, Values]]:
+    def read(self, numbers: Iterable[int]) -> Iterator[tuple[Box, Values]]:
         """Some of the tiles, each with its place in the target."""
         counts = [len(edges) - 1 for edges in self.cuts]
         for number in numbers:

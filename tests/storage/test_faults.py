@@ -126,7 +126,7 @@ def test_long_names_that_begin_alike_have_their_own_journals(monkeypatch):
     for name in (first, second):
         np.save(name, OLD)
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(saving, "_copy", Mock(side_effect=KeyboardInterrupt))
+        patched.setattr(saving, "copy_staged", Mock(side_effect=KeyboardInterrupt))
         nf.store(NEW, first)
     assert [state(nf.open(name).compute()) for name in (second, first)] == ["old", "new"]
 

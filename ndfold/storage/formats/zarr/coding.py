@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -14,14 +15,18 @@ import zarr
 from zarr.buffer.cpu import Buffer
 from zarr.storage import MemoryStore
 
+from ndfold import transposing
 from ndfold.ir.dtypes import DType, supported
 from ndfold.ir.indexing import Shape, checked_shape
+from ndfold.storage.formats.filters import inflated
 from ndfold.storage.formats.zarr.nodes import V2_ARRAY, V3, Document
 from ndfold.storage.protocol import Values
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _DIGITS = re.compile("[0-9]+")
-_DIRECT = ("zstd", "blosc", "gzip")  # v3 codecs whose bytes are those of the numcodecs codec of that name
+# The v3 codecs whose bytes are those of the numcodecs codec of that name.
+_DIRECT = ("zstd", "blosc", "gzip", "numcodecs.zlib")
+NO_CHUNK = 2**64 - 1  # in a shard's index
 
 
 def in_memory(document: Document, contents: dict[str, Any]) -> Any:
@@ -66,7 +71,8 @@ class ChunkCodec:
             self._dtype = array.dtype.newbyteorder(">" if layout.get("endian") == "big" else "<")
             if self._direct and rest:
                 name, settings = rest[0]
-                self._compressor = numcodecs.get_codec({"id": name, **(settings if name == "zstd" else {})})
+                settings = {} if name == "blosc" else settings  # which the two word differently
+                self._compressor = numcodecs.get_codec({**settings, "id": name.removeprefix("numcodecs.")})
         self._name = self._compressor.codec_id if self._compressor else None
         # A chunk's bytes and its values, and in the pipeline a stage's result and the assembled one.
         copies = 2 if self._direct and self._name in (None, "zstd", "blosc") else 5
@@ -82,12 +88,19 @@ class ChunkCodec:
             raise ValueError("it is truncated")
         if not self._direct:
             return np.asarray(in_memory(self._document, {self._key: Buffer.from_bytes(data)})[...])
-        flat = np.frombuffer(self._compressor.decode(data) if self._compressor else data, np.uint8)
+        flat = self._decompressed(data)
         if flat.size != self.nbytes:
             raise ValueError(f"it holds {flat.size:,} bytes, not {self.nbytes:,}")
         lengths = [self.shape[axis] for axis in self.order]
         values: Values = flat.view(self._dtype).reshape(lengths).transpose(np.argsort(self.order))
         return values
+
+    def _decompressed(self, data: bytes) -> Values:
+        # A gzip member ends with its size, so this tells one member from several.
+        is_one_member = self._name == "gzip" and int.from_bytes(data[-4:], "little") == self.nbytes
+        if is_one_member or self._name == "zlib":
+            return inflated(data, self.nbytes, is_gzip=is_one_member)
+        return np.frombuffer(self._compressor.decode(data) if self._compressor else data, np.uint8)
 
     def _fits(self, data: bytes, out: Values) -> bool:
         is_contiguous = out.transpose(self.order).flags.c_contiguous
@@ -96,9 +109,14 @@ class ChunkCodec:
         return self._direct and self._name == "zstd" and alike and _zstd_size(data) == self.nbytes
 
     def encode(self, values: Values) -> bytes:
-        if self._direct and self._compressor and self._name == "zstd":
-            flat = np.ascontiguousarray(values.transpose(self.order), self._dtype).reshape(-1)
-            return bytes(self._compressor.encode(flat.view(np.uint8)))
+        if self._direct and self._name in (None, "zstd", "gzip", "zlib"):
+            ordered = values.transpose(self.order)
+            if not ordered.flags.c_contiguous or ordered.dtype != self._dtype:
+                transposing.copy(
+                    ordered := np.empty(ordered.shape, self._dtype), values.transpose(self.order)
+                )
+            flat = ordered.reshape(-1).view(np.uint8)
+            return bytes(self._compressor.encode(flat) if self._compressor else flat.data)
         contents: dict[str, Any] = {}
         in_memory(self._document, contents)[...] = values
         return bytes(contents[self._key].to_bytes())
@@ -153,6 +171,32 @@ class ChunkLayout:
             self.index_start = 0 if shard["index_location"] == "start" else -self.index_length
         self.grid = tuple(-(-n // k) for n, k in zip(self.shape, self.file.shape, strict=True))  # of files
         self.chunks = math.prod(-(-n // k) for n, k in zip(self.shape, self.chunk.shape, strict=True))
+
+    def joined(self, chunks: Mapping[Shape, bytes]) -> bytes:
+        """The file that holds some encoded chunks, which are given by their index within it."""
+        if self.index is None:
+            [only] = chunks.values()
+            return only
+        table, ordered = np.full(self.index.shape, NO_CHUNK, np.uint64), sorted(chunks.items())
+        start = 0 if self.index_start else self.index_length
+        for position, data in ordered:
+            table[position] = start, len(data)
+            start += len(data)
+        parts, index = [data for _, data in ordered], self.index.encode(table)
+        return b"".join([*parts, index] if self.index_start else [index, *parts])
+
+    def split(self, file: bytes) -> dict[Shape, bytes]:
+        """The inverse of `joined`."""
+        if self.index is None:
+            return {(0,) * len(self.shape): file}
+        table, chunks = self.index.decode(file[self.index_start :][: self.index_length]), {}
+        for position in np.ndindex(self.per_shard):
+            start, length = table[position].tolist()
+            if start != NO_CHUNK:
+                if start + length > len(file):
+                    raise ValueError("it is truncated")
+                chunks[position] = file[start : start + length]
+        return chunks
 
     def key_of(self, number: int) -> str:
         """The key of a file, counting through the grid in C order."""

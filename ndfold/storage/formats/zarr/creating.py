@@ -67,6 +67,11 @@ def create(
             label_of(files, name), before, _dtype_of(node), wanted.dtype, wanted.origin
         )
         if isinstance(wanted, ArraySpec):
+            if wanted.shards is not None and version == 2:
+                problem = (
+                    f"{root.label} is in Zarr's version 2, which has no shards. Save elsewhere, or without "
+                )
+                raise ValueError(Message(problem, Parameter("shards", ""), "."))
             made[name] = documents.of_array(wanted, name, version, node, attrs[name])
     plan: publishing.SavePlan = {unit: {} for unit in units}
     with publishing.drafted(root, plan, {} if options.replace else groups, check) as (drafts, scratch):

@@ -62,6 +62,8 @@ def of_array(
         **({"dimension_names": dimensions} if version == 3 else {"order": "C"}),
         **({} if old is None or old.version != version else _layout(old, wanted, dimensions is not None)),
     }
+    if wanted.shards is not None:
+        settings |= {"chunks": wanted.chunks, "shards": wanted.shards}
     if (given := wanted.origin.given) is not None and (fill := cf.implied_fill(given, dtype)) is not None:
         settings["fill_value"] = fill
     if version == 2 and dimensions is not None:

@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
+import math
 import os
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ndfold import transposing
 from ndfold.errors import FormatError
-from ndfold.ir.indexing import Box
+from ndfold.ir.indexing import Box, Shape, as_slice
 from ndfold.storage.drafts import flush
 from ndfold.storage.formats.zarr.arrays import ZarrArray
 from ndfold.storage.formats.zarr.coding import ChunkCodec
 from ndfold.storage.formats.zarr.files import Files, files_at
 from ndfold.storage.formats.zarr.nodes import ancestors
+from ndfold.storage.pieces import overlaps, regular_cuts
 from ndfold.storage.protocol import Handle, Values
+
+MOST_WRITES = 16  # that a task has under way. Flushes that wait side by side share the disk's commits
+LOCAL_BYTES, REMOTE_BYTES = 2**21, 2**24  # of those writes, unless one file is larger
+_CHUNK_RECORD = 512  # bytes of Python objects, headers and index for each chunk of a shard
 
 
 @dataclass(frozen=True)
@@ -26,8 +37,17 @@ class ZarrTarget(ZarrArray):
     def codec(self) -> ChunkCodec:
         return self.layout.file
 
+    @property
+    def writes(self) -> int:
+        room = (LOCAL_BYTES if self.location.is_local else REMOTE_BYTES) // self.codec.nbytes
+        return max(min(room, MOST_WRITES, math.prod(self.layout.grid)), 1)
+
     def handle_bytes(self, box_bytes: int) -> int:
-        return self.codec.nbytes + self.codec.working_bytes + self.codec.nbytes // 64
+        chunk, file = self.layout.chunk, self.codec.nbytes + self.codec.nbytes // 64
+        joining = (
+            0 if self.layout.index is None else 2 * file + _CHUNK_RECORD * math.prod(self.layout.per_shard)
+        )
+        return chunk.nbytes + chunk.working_bytes + joining + self.writes * file
 
     def open(self) -> Handle:
         return _ChunkWriter(self, files_at(self.location, self.scratch))
@@ -43,32 +63,78 @@ class ZarrTarget(ZarrArray):
 
 
 class _ChunkWriter(Handle):
+    """Encodes in the task's thread, and leaves the wait for a disk or a network to other threads."""
+
     def __init__(self, target: ZarrTarget, files: Files) -> None:
-        self._target, self._files = target, files
+        self._target, self._files, self._layout = target, files, target.layout
+        self._cuts = regular_cuts(target.codec.shape, target.layout.chunk.shape)  # of one file
+        self._pool, self._pending = ThreadPoolExecutor(target.writes), deque[Future[None]]()
         self._folders: set[str] = set()
 
     def write(self, box: Box, values: Values) -> None:
-        target, codec = self._target, self._target.codec
-        for index, within, place, whole in target.pieces(box):
-            key, chunk = target.layout.key(index), values[place]
-            if chunk.shape != codec.shape:
-                chunk = np.full(codec.shape, target.layout.fill, target.dtype) if whole else self._old(key)
-                chunk[within] = values[place]
-            self._files.write(key, codec.encode(chunk))
+        for index, within, place, whole in self._target.pieces(box):
+            key = self._layout.key(index)
+            chunks = {} if whole else self._old_chunks(key)
+            spans = tuple(range(n)[part] for n, part in zip(self._target.codec.shape, within, strict=False))
+            for position, inside, part in overlaps(self._cuts, spans):
+                new = values[place][part]
+                if new.shape != self._layout.chunk.shape:
+                    is_all = new.shape == self._extent(index, position)
+                    new = self._padded(
+                        new, inside, None if is_all else self._old_values(key, chunks.get(position))
+                    )
+                chunks[position] = self._layout.chunk.encode(new)
+            self._wait(self._target.writes - 1)
+            self._pending.append(self._pool.submit(self._files.write, key, self._layout.joined(chunks)))
             self._folders.update(ancestors(key))
 
-    def _old(self, key: str) -> Values:
-        target, data = self._target, self._files.read(key)
-        try:
-            old = target.fill_chunk(key) if data is None else target.decoded(target.codec, key, data)
-        except FormatError as error:
-            raise FormatError(
-                f"{error} A store into part of that chunk cannot finish. Restore the chunk, or delete "
-                f"{target.scratch} to leave the store partly done."
-            ) from None
-        return old.astype(target.dtype)
+    def _extent(self, index: Shape, position: Shape) -> Shape:
+        """How much of a chunk lies within the array, given its file's index and its own within that."""
+        layout = self._layout
+        axes = zip(layout.shape, index, layout.file.shape, position, layout.chunk.shape, strict=True)
+        return tuple(min(chunk, n - i * file - j * chunk) for n, i, file, j, chunk in axes)
+
+    def _padded(self, values: Values, inside: Box, old: Values | None) -> Values:
+        chunk = np.empty(self._layout.chunk.shape, self._layout.dtype)
+        chunk[...] = self._layout.fill if old is None else old
+        transposing.copy(chunk[tuple(map(as_slice, inside))], values)
+        return chunk
+
+    def _old_chunks(self, key: str) -> dict[Shape, bytes]:
+        """A file's chunks, still encoded, so that those which a write leaves alone cost only a copy."""
+        self._wait(0)
+        data = self._files.read(key)
+        with _needing_old():
+            if data is None:
+                self._target.fill_chunk(key)
+                return {}
+            try:
+                return self._layout.split(data)
+            except (ValueError, TypeError) as error:
+                raise FormatError(f"{self._target.label}: the shard {key} is damaged ({error}).") from None
+
+    def _old_values(self, key: str, data: bytes | None) -> Values | None:
+        with _needing_old():
+            if data is None:
+                self._target.fill_chunk(key)  # which raises if there should be one
+                return None
+            return self._target.decoded(self._layout.chunk, key, data)
+
+    def _wait(self, left: int) -> None:
+        while len(self._pending) > left:
+            self._pending.popleft().result()
 
     def close(self) -> None:
+        self._pool.shutdown()
+        self._wait(0)
         if self._target.location.is_local:
             for folder in self._folders:
                 flush(os.path.join(self._target.location.path, folder))
+
+
+@contextmanager
+def _needing_old() -> Iterator[None]:
+    try:
+        yield
+    except FormatError as error:
+        raise FormatError(f"{error} Restore the chunk, since part of it is to be kept.") from None
