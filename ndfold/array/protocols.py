@@ -12,6 +12,7 @@ import numpy as np
 
 from ndfold.array.base import ArrayBase, takes_priority, wraps_arrays
 from ndfold.array.dask_fallback import in_dask, ours_or_dasks
+from ndfold.interop import dlpack
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 
@@ -101,7 +102,7 @@ class Protocols(ArrayBase):
             raise BufferError(
                 "A lazy array has no memory to share. Leave out copy=False, and it is computed."
             )
-        return np.asarray(self).__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+        return dlpack.exported(np.asarray(self), stream=stream, max_version=max_version, dl_device=dl_device)
 
     def __dlpack_device__(self, /) -> tuple[int, int]:
         return _DLPACK_DEVICE

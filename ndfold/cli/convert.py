@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import shlex
 from argparse import Namespace
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 import ndfold as nf
 from ndfold.array import expression
-from ndfold.cli import casting, combining, files, merging
+from ndfold.cli import casting, combining, files, merging, models
 from ndfold.cli.arguments import Parser, add_settings
 from ndfold.cli.messages import in_flags
 from ndfold.cli.terminal import note
@@ -21,6 +22,7 @@ from ndfold.storage import matching
 from ndfold.storage.comparing import agreed
 from ndfold.storage.formats import Detail, Groups, Opaque, OpaqueTensor, cf, dispatch, replacing
 from ndfold.storage.formats.dispatch import WITH_ATTRIBUTES
+from ndfold.storage.formats.model_folder import Model
 from ndfold.storage.formats.text import Text, TextError, without_numpy_times
 from ndfold.storage.matching import Variables
 from ndfold.storage.protocol import Description
@@ -35,7 +37,7 @@ def configure(parser: Parser) -> None:
         "holds them. OUT appears whole or not at all."
     )
     parser.add_argument("inputs", metavar="IN", nargs="+", help=f"{files.INPUT}; several are joined")
-    parser.add_argument("output", metavar="OUT", help=files.OUTPUT)
+    parser.add_argument("output", metavar="OUT", help=f"{files.OUTPUT}; or a folder, for a model")
     parser.add_argument("--name", metavar="NAME", help="copy this array only; default: every member")
     files.add_exclude(parser)
     parser.add_argument(
@@ -58,11 +60,24 @@ def configure(parser: Parser) -> None:
 def run(args: Namespace) -> None:
     if args.cast and args.dtype is None:
         raise ValueError("--cast names the arrays that --dtype casts, so it needs --dtype.")
+    if (model := models.source(args)) is not None:
+        return _convert_model(args, model)
     kind = dispatch.written_as(files.output(args))
     if kind in WITH_ATTRIBUTES and args.name is args.out_name is None and combining.may_combine(args):
         _convert_dataset(args, kind)
     else:
         _convert(args, kind, _found(args))
+
+
+def _convert_model(args: Namespace, model: Model) -> None:
+    found = matching.variables([model.folder], detail=Detail.COPYING)
+    arrays, others = _members(args, "safetensors", found, model.others)
+    cast = _cast(args, arrays, others)
+    values = {
+        name: _copy(array, name, "safetensors", args.decode, args.dtype if name in cast else None)[0]
+        for name, array in arrays.items()
+    }
+    models.write(args, model, {**values, **others})
 
 
 def _convert_dataset(args: Namespace, kind: str) -> None:
@@ -104,8 +119,7 @@ def _found(args: Namespace) -> Variables:
 
 def _convert(args: Namespace, kind: str, found: Variables) -> None:
     arrays, others = _members(args, kind, found)
-    has_opaque = any(isinstance(each, Opaque) for each in others.values())
-    cast = set() if args.dtype is None else casting.chosen(arrays, args.dtype, args.cast, has_opaque)
+    cast = _cast(args, arrays, others)
     groups = _groups(args, kind)
     names = _names(args, kind, [*arrays, *others], groups)
     values: dict[str | None, Expr | Opaque | Text] = {names[name]: each for name, each in others.items()}
@@ -123,14 +137,22 @@ def _convert(args: Namespace, kind: str, found: Variables) -> None:
     files.write(args, contents, replace, files.chunking(args))
 
 
+def _cast(args: Namespace, arrays: dict[str, Variable], others: dict[str, Opaque | Text]) -> set[str]:
+    has_opaque = any(isinstance(each, Opaque) for each in others.values())
+    return set() if args.dtype is None else casting.chosen(arrays, args.dtype, args.cast, has_opaque)
+
+
 def _members(
-    args: Namespace, kind: str, found: Variables
+    args: Namespace, kind: str, found: Variables, beside: Sequence[str] = ()
 ) -> tuple[dict[str, Variable], dict[str, Opaque | Text]]:
-    """The arrays to copy, and the text and tensors that are copied as they are. Any other is refused."""
+    """The arrays to copy, and the text and tensors that are copied as they are. Any other is refused.
+
+    --exclude may also name the files that are copied `beside` them.
+    """
     excluded, is_in_place = set(), args.name is None and not args.replace and _in_place(args)
     if args.name is None:
         found = found | {name: error for name, error in _other_files(args).items() if name not in found}
-        files.check_exclusions(args, found)
+        files.check_exclusions(args, [*found, *beside])
         excluded = files.excluded(args, found)
     takes_text = kind in WITH_ATTRIBUTES and not (is_in_place and args.chunks is args.shards is None)
     arrays, others, refused = {}, dict[str, Opaque | Text](), {}

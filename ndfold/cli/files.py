@@ -21,8 +21,8 @@ from ndfold.execution import saving
 from ndfold.execution.chunks import Chunking
 from ndfold.execution.saving import Contents
 from ndfold.storage import matching
-from ndfold.storage.formats import Detail, raw
-from ndfold.storage.formats.dispatch import ZARR_METADATA
+from ndfold.storage.formats import Detail, model_folder, raw
+from ndfold.storage.formats.dispatch import is_zarr_node
 from ndfold.storage.formats.tables import stem
 from ndfold.storage.globs import natural
 from ndfold.storage.location import Location
@@ -182,7 +182,7 @@ def chosen_arrays(args: Namespace, paths: Sequence[str]) -> dict[str, Tensor]:
     """The array that --name asks for, or else all those of a file or a folder. Notes what is left out."""
     if args.name is not None:
         return {args.name: one_array(args, paths, args.name)}
-    if len(paths) == 1 and _is_plain_folder(paths[0]):
+    if len(paths) == 1 and _is_plain_folder(paths[0]) and not _is_model(paths[0]):
         return _in_folder(args, paths[0])
     arrays, refused = members(args, paths)
     if not arrays:
@@ -193,7 +193,13 @@ def chosen_arrays(args: Namespace, paths: Sequence[str]) -> dict[str, Tensor]:
 
 
 def _is_plain_folder(path: str) -> bool:
-    return os.path.isdir(path) and not any(os.path.exists(os.path.join(path, file)) for file in ZARR_METADATA)
+    return os.path.isdir(path) and not is_zarr_node(path)
+
+
+def _is_model(path: str) -> bool:
+    """Whether weights stand beside their configuration, and are not just one of a folder's array files."""
+    has_config = any(os.path.exists(os.path.join(path, name)) for name in model_folder.CONFIGS)
+    return has_config and model_folder.holds_a_model(Location.of(path))
 
 
 def _in_folder(args: Namespace, folder: str) -> dict[str, Tensor]:

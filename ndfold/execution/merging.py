@@ -16,6 +16,7 @@ from ndfold.storage.formats.text import TextError
 from ndfold.storage.formats.units import text
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Description, Stored
+from ndfold.storage.publish import already_exists
 
 
 def members_of(target: Location) -> Members:
@@ -126,3 +127,17 @@ def merged_attributes(target: Location, groups: Mapping[str, dict[str, Any]], ov
         for name, attrs in groups.items()
         if attrs or name not in old
     }
+
+
+def with_metadata(target: Location, metadata: Mapping[str, str], overwrite: bool, replace: bool) -> Groups:
+    """The groups of a safetensors file that is to have this metadata, beside any that it keeps."""
+    if dispatch.written_as(target) != "safetensors":
+        raise ValueError(f"{target.label}: only safetensors is saved with metadata, so leave that out.")
+    if not isinstance(metadata, Mapping) or not all(
+        isinstance(t, str) for pair in metadata.items() for t in pair
+    ):
+        raise TypeError(f"metadata must be a dict whose keys and values are text, not {metadata!r:.200}.")
+    old = dispatch.groups(target).get("", {}) if not replace and members_of(target) else {}
+    if not overwrite and (taken := [key for key, value in metadata.items() if old.get(key, value) != value]):
+        raise already_exists(f"{target.label}: the metadata {taken[0]!r}")
+    return {"": old | dict(metadata)}

@@ -1,4 +1,4 @@
-"""Shares the memory of PyTorch, JAX and other DLPack arrays."""
+"""Shares the memory of PyTorch, JAX and other DLPack arrays, and ours with them."""
 
 from __future__ import annotations
 
@@ -31,6 +31,11 @@ _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
+def _type_code(capsule: Any) -> ctypes.c_uint8:
+    name = _capsule_name(capsule)
+    return ctypes.c_uint8.from_address(_capsule_address(capsule, name) + _CODE_OFFSETS[name])
+
+
 class _Relabelled:
     """Exports a narrow float as unsigned integers of its width, and notes which it was."""
 
@@ -43,8 +48,7 @@ class _Relabelled:
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._exporter.__dlpack__(**options)
-        name = _capsule_name(capsule)
-        code = ctypes.c_uint8.from_address(_capsule_address(capsule, name) + _CODE_OFFSETS[name])
+        code = _type_code(capsule)
         self.narrow = _NARROW_CODES.get(code.value)
         if self.narrow is not None:
             code.value = _UNSIGNED
@@ -72,3 +76,13 @@ def shared(data: Any, owner: str) -> Values:
         ) from error
     found: Values = values if exporter.narrow is None else values.view(exporter.narrow)
     return found
+
+
+def exported(values: Values, **options: Any) -> Any:
+    """A capsule that shares a NumPy array's memory. NumPy exports a narrow float only as integers."""
+    code = next((code for code, dtype in _NARROW_CODES.items() if dtype == values.dtype), None)
+    if code is None:
+        return values.__dlpack__(**options)
+    capsule = values.view(f"u{values.itemsize}").__dlpack__(**options)
+    _type_code(capsule).value = code
+    return capsule

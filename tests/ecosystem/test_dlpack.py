@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ndfold as nf
+from ndfold.execution.computation import Computation
 
 
 class Foreign:
@@ -80,3 +81,23 @@ def test_what_cannot_be_shared_is_refused():
         nf.from_dlpack(Foreign(np.array(["text"])))
     with pytest.raises(BufferError, match="GPU 1"):
         nf.from_dlpack(Foreign(np.ones(2), device=(2, 1)))
+
+
+NARROW = ["bfloat16", "float8_e4m3fn", "float8_e5m2"]
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_floats_that_numpy_lacks_are_exported(name):
+    values = np.array([[1.5, -2], [3, 0.25]], getattr(ml_dtypes, name))
+    back = nf.from_dlpack(Foreign(nf.asarray(values).T))
+    np.testing.assert_array_equal(back.compute(), values.T, strict=True)
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_pytorch_takes_a_result_with_no_copy(name, monkeypatch):
+    torch = pytest.importorskip("torch")
+    results, run = [], Computation.run
+    monkeypatch.setattr(Computation, "run", lambda self: results.extend(run(self)) or results)
+    tensor = torch.from_dlpack((nf.arange(4.0) / 2).astype(getattr(ml_dtypes, name)))
+    assert (tensor.dtype, tensor.tolist()) == (getattr(torch, name), [0, 0.5, 1, 1.5])
+    assert tensor.data_ptr() == results[0].ctypes.data

@@ -3,7 +3,8 @@
 A module has whichever of these its format allows:
 
     members(blob, request) -> Members
-        Reads headers only. Zarr, which is a folder, takes just `request`. The values are as stored.
+        Reads headers only. Zarr and a model, which are folders, take just `request`.
+        The values are as stored.
     groups(blob, request) -> Groups
         The attributes of the file itself, under the name "", and of each group in it.
     create(location, arrays: {name: ArraySpec}, options) -> a context of {name: Stored}

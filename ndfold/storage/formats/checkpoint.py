@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from typing import Any
 
 from ndfold.errors import FormatError
 from ndfold.storage.blobs import Blob, blob_at
@@ -21,7 +22,7 @@ def members(blob: Blob, request: OpenRequest) -> Members:
     names = list(shard_of) if request.name is None else [find_name(shard_of, request.name, blob.label)]
     needed = dict.fromkeys(shard_of[name] for name in names)
     shards = {
-        shard_name: safetensors.members(_shard(request.location, shard_name), request)
+        shard_name: safetensors.members(shard_at(request.location, shard_name), request)
         for shard_name in needed
     }
     for name in names:
@@ -37,12 +38,16 @@ def members(blob: Blob, request: OpenRequest) -> Members:
 def groups(blob: Blob, request: OpenRequest) -> Groups:
     """The metadata of all the shards together."""
     shards = (
-        _shard(request.location, shard_name) for shard_name in dict.fromkeys(_weight_map(blob).values())
+        shard_at(request.location, shard_name) for shard_name in dict.fromkeys(_weight_map(blob).values())
     )
     return {"": dict(pair for shard in shards for pair in safetensors.groups(shard, request)[""].items())}
 
 
 def _weight_map(blob: Blob) -> dict[str, str]:
+    return dict(index_in(blob)["weight_map"])
+
+
+def index_in(blob: Blob) -> dict[str, Any]:
     refusal = f"{blob.label} is not the index of a checkpoint, such as model.safetensors.index.json"
     if blob.size > MAX_INDEX:
         raise FormatError(f"{refusal}: it is larger than the limit of {MAX_INDEX:,} bytes.")
@@ -56,11 +61,11 @@ def _weight_map(blob: Blob) -> dict[str, str]:
         case {"weight_map": dict(shard_of)} if all(
             isinstance(shard_name, str) for shard_name in shard_of.values()
         ):
-            return shard_of
+            return dict(index)
     raise FormatError(f'{refusal}: it has no "weight_map" from names of tensors to names of files.')
 
 
-def _shard(index: Location, name: str) -> Blob:
+def shard_at(index: Location, name: str) -> Blob:
     owner = f"{index.label}: the shard {name[:200]!r}"
     if _LEAVES.search(name) or not name.isprintable():
         raise FormatError(f"{owner} is not a plain name within the index's folder.")

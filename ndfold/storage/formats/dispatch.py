@@ -78,13 +78,15 @@ def _in_zarr(location: Location) -> bool:
     return re.search(r"\.zarr(/|$)", location.label, re.IGNORECASE) is not None
 
 
+def is_zarr_node(folder: str) -> bool:
+    return any(os.path.isfile(os.path.join(folder, file)) for file in ZARR_METADATA)
+
+
 def _is_zarr_root(location: Location) -> bool:
     """Whether a whole store is there. Replacing a member alone would leave its group's metadata stale."""
-
-    def is_node(folder: str) -> bool:
-        return any(os.path.isfile(os.path.join(folder, file)) for file in ZARR_METADATA)
-
-    return location.is_local and is_node(location.path) and not is_node(os.path.dirname(location.path))
+    return (
+        location.is_local and is_zarr_node(location.path) and not is_zarr_node(os.path.dirname(location.path))
+    )
 
 
 def _is_folder(location: Location) -> bool:
@@ -138,7 +140,7 @@ def format_of(location: Location) -> str:
 def _recognized(location: Location) -> tuple[str, Blob | None]:
     """The name of the format, and the file unless it is a folder."""
     if _is_folder(location):
-        return "zarr", None
+        return _folder_format(location), None
     try:
         return _file_format(location)
     except (ConnectionError, SourceChangedError):
@@ -147,7 +149,15 @@ def _recognized(location: Location) -> tuple[str, Blob | None]:
         # For a folder, a web server gives an index page or any of several errors.
         if location.is_local or not (isinstance(error, IsADirectoryError) or _holds_zarr(location)):
             raise
-    return "zarr", None
+        return _folder_format(location) if isinstance(error, IsADirectoryError) else "zarr", None
+
+
+def _folder_format(location: Location) -> str:
+    """Any folder that is no model's is left to Zarr, which says what it lacks."""
+    is_zarr = _in_zarr(location) or (
+        is_zarr_node(location.path) if location.is_local else _holds_zarr(location)
+    )
+    return "model_folder" if not is_zarr and _format("model_folder").holds_a_model(location) else "zarr"
 
 
 def _holds_zarr(location: Location) -> bool:
@@ -189,11 +199,14 @@ def member(request: OpenRequest) -> Stored:
     return find_array(members(request), request.name, request.location.label)
 
 
-def written_as(location: Location) -> str:
-    """The format that a name asks for."""
+def asks_for(location: Location) -> str | None:
+    """The format that a name asks for, if any."""
     is_zarr = _in_zarr(location) or _is_zarr_root(location)
-    name = _WRITTEN.get(location.suffix) or ("zarr" if is_zarr else None)
-    if name is None:
+    return _WRITTEN.get(location.suffix) or ("zarr" if is_zarr else None)
+
+
+def written_as(location: Location) -> str:
+    if (name := asks_for(location)) is None:
         raise ValueError(
             f"{location.label}: to say which format to save, end the name in {', '.join(_WRITTEN)}."
         )

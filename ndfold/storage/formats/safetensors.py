@@ -50,7 +50,7 @@ class _HeaderEntry(NamedTuple):
 
 def members(blob: Blob, request: OpenRequest) -> Members:
     found: Members = {}
-    for name, tensor in _header(blob)[0].items():
+    for name, tensor in entries(blob).items():
         label, (code, shape, _, start) = f"{blob.label}[{name!r}]", tensor
         if code in DTYPES:
             found[name] = Strided.dense(blob, start, shape, DTYPES[code], label).described(Description(name))
@@ -63,6 +63,10 @@ def members(blob: Blob, request: OpenRequest) -> Members:
 def groups(blob: Blob, request: OpenRequest) -> Groups:
     metadata = _header(blob)[1]
     return {"": metadata if isinstance(metadata, dict) else {}}
+
+
+def entries(blob: Blob) -> dict[str, _HeaderEntry]:
+    return _header(blob)[0]
 
 
 def _header(blob: Blob) -> tuple[dict[str, _HeaderEntry], Any]:
@@ -189,12 +193,12 @@ def _lay_out(
     tensors: dict[str, _HeaderEntry], metadata: Any, label: str
 ) -> tuple[bytes, dict[str, _HeaderEntry]]:
     """The header, and the tensors in their places. The widest go first, which aligns them all."""
-    entries, offsets, filled = {} if metadata is None else {_METADATA: metadata}, {}, 0
+    listed, offsets, filled = {} if metadata is None else {_METADATA: metadata}, {}, 0
     for name in sorted(tensors, key=lambda name: (-_alignment(tensors[name]), name)):
         code, shape, nbytes, _ = tensors[name]
-        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [filled, filled + nbytes]}
+        listed[name] = {"dtype": code, "shape": shape, "data_offsets": [filled, filled + nbytes]}
         offsets[name], filled = filled, filled + nbytes
-    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    text = json.dumps(listed, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER:
         raise ValueError(f"{label}: the header would be over the limit of {MAX_HEADER:,} bytes.")
