@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 from ndfold.array.base import ArrayBase, ArrayLike, Chunks, check_unpacking, expression, operand, write_into
 from ndfold.array.dask_fallback import falls_to_dask
 from ndfold.array.dataset_saving import save_dataset
-from ndfold.execution import saving
+from ndfold.execution import merging, saving
 from ndfold.execution.chunks import Chunking
 from ndfold.execution.computation import Computation
 from ndfold.execution.entries import gathered, sparse_entries
@@ -76,6 +76,7 @@ def save(
     name: str | None = None,
     chunks: Chunks | Mapping[str, Chunks] = None,
     shards: Chunks | Mapping[str, Chunks] = None,
+    metadata: Mapping[str, str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     scheduler: Any = None,
 ) -> None:
@@ -107,6 +108,9 @@ def save(
     shards : int, tuple of int, or dict, optional
         The shape of each file of Zarr, which then holds several chunks. It is given as `chunks` is, and
         is a multiple of that.
+    metadata : dict of str, optional
+        For the header of a safetensors file, such as ``{"format": "pt"}``. A file that exists keeps its
+        other keys, unless `replace` is given.
     storage_options : dict, optional
         For fsspec, if `path` is a URL.
     scheduler : optional
@@ -121,15 +125,18 @@ def save(
     if isinstance(x, str | os.PathLike):
         raise TypeError("save takes the array first and then the path: nf.save(x, path).")
     location, chunking = Location.of(path, storage_options), Chunking(chunks, shards)
+    groups = {} if metadata is None else merging.with_metadata(location, metadata, overwrite, replace)
     if is_xarray(x):
-        return save_dataset(x, location, overwrite, replace, name, chunking, scheduler)
+        return save_dataset(x, location, overwrite, replace, name, chunking, groups, scheduler)
     if isinstance(x, Mapping) and (name is not None or not x or None in x):
         raise ValueError(
             "To save a dict, give it at least one array, each under a name, and leave out name=."
         )
     arrays: Mapping[Any, ArrayLike] = x if isinstance(x, Mapping) else {name: x}
     contents = saving.Contents({each: expression(array, share=True) for each, array in arrays.items()})
-    saving.save(contents, location, overwrite or replace, replace, chunking, scheduler)
+    saving.save(
+        contents._replace(groups=groups), location, overwrite or replace, replace, chunking, scheduler
+    )
 
 
 def store(

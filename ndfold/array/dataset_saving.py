@@ -12,7 +12,7 @@ from ndfold.execution.chunks import Chunking
 from ndfold.execution.computation import Computation
 from ndfold.ir.node import Expr
 from ndfold.storage.comparing import same_values
-from ndfold.storage.formats import Members, cf, dispatch
+from ndfold.storage.formats import Groups, Members, cf, dispatch
 from ndfold.storage.formats.text import Text
 from ndfold.storage.location import Location
 from ndfold.storage.memory import InMemory
@@ -29,6 +29,7 @@ def save_dataset(
     replace: bool,
     name: str | None,
     chunking: Chunking,
+    groups: Groups,
     scheduler: Any,
 ) -> None:
     is_array, kind = isinstance(x, sys.modules["xarray"].DataArray), dispatch.written_as(location)
@@ -37,7 +38,7 @@ def save_dataset(
     if kind not in dispatch.WITH_ATTRIBUTES:
         named = {name: x} if is_array else x.data_vars
         values = saving.Contents({key: expression(each.data, share=True) for key, each in named.items()})
-        return saving.save(values, location, overwrite, replace, chunking, scheduler)
+        return saving.save(values._replace(groups=groups), location, overwrite, replace, chunking, scheduler)
     dataset = _holding(x, name) if is_array else x
 
     def save(packs_lazily: bool) -> None:

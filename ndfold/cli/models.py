@@ -47,5 +47,5 @@ def write(args: Namespace, model: Model, tensors: Mapping[str, Expr | Opaque | T
     with model_folder.published(files.output(args), model.others, args.overwrite or args.replace) as draft:
         model_folder.copy_others(model, draft, dtype)
         for name, shard in contents.items():
-            saving.save(shard, model_folder.made_room(draft, name), False, False, args.chunks, None)
+            saving.save(shard, model_folder.made_room(draft, name), False, False, files.chunking(args), None)
         model_folder.write_index(model, contents, draft)

@@ -190,3 +190,24 @@ def test_what_another_writer_saved_meanwhile_is_kept(path, monkeypatch, existed)
     with pytest.raises(nf.SourceChangedError, match="changed" if existed else "Save again"):
         nf.save(DATA, path, overwrite=True, name="ours")
     assert list(load_file(path)) == ["theirs"]
+
+
+def test_save_takes_metadata(tmp_path, monkeypatch):
+    def metadata():
+        with safetensors.safe_open("w.safetensors", "np") as file:
+            return file.metadata()
+
+    monkeypatch.chdir(tmp_path)
+    nf.save({"a": nf.arange(3)}, "w.safetensors", metadata={"format": "pt", "step": "007"})
+    nf.save({"b": nf.arange(3)}, "w.safetensors", metadata={"format": "pt", "by": "é"})
+    assert metadata() == {"format": "pt", "step": "007", "by": "é"}
+    with pytest.raises(FileExistsError, match="the metadata 'step' exists"):
+        nf.save({"c": nf.arange(3)}, "w.safetensors", metadata={"step": "8"})
+    nf.save({"c": nf.arange(3)}, "w.safetensors", True, metadata={"step": "8"})
+    assert metadata() == {"format": "pt", "step": "8", "by": "é"}
+    nf.save({"c": nf.arange(3)}, "w.safetensors", replace=True, metadata={"step": "9"})
+    assert metadata() == {"step": "9"}
+    with pytest.raises(TypeError, match="are text"):
+        nf.save(nf.arange(3), "v.safetensors", metadata={"step": 9})
+    with pytest.raises(ValueError, match="only safetensors"):
+        nf.save(nf.arange(3), "v.npy", metadata={})
