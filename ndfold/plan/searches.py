@@ -25,11 +25,12 @@ from ndfold.reductions.declaration import Reduction, traced_for
 from ndfold.reductions.nearest import FEATURES, Nearest
 from ndfold.reductions.order import TopK
 
-# With fewer queries, or fewer rows for each one that is kept, it is as quick to score them all.
-FEWEST_QUERIES, FEWEST_ROWS = 4, 4
+# These were measured. With fewer queries, rows, values in those rows, or rows for each one that is kept, it is
+# as quick to score every pair.
+FEWEST_QUERIES, FEWEST_ROWS, FEWEST_VALUES, ROWS_PER_KEPT = 4, 12, 256, 4
 MOST_FEATURES = 2**17  # so that a block holds several whole rows
-# Where BLAS gives the scores anyway, only selection is saved, and long rows or a large k outweigh that.
-PRODUCT_FEATURES, PRODUCT_ROWS = 2**10, 256
+# Where BLAS gives the scores anyway, only selection is saved, and that matters in fewer cases.
+PRODUCT_SIDE, PRODUCT_FEATURES, PRODUCT_ROWS_PER_KEPT = 64, 2**10, 256
 
 _SELECTIONS = {  # whether each keeps the largest, and whether it gives positions
     extremes.Max: (True, False),
@@ -141,11 +142,12 @@ def _varying(x: Expr, args: list[Axes]) -> Axes:
 
 
 def _pays(scores: Expr, rows: int, queries: int, features: int, k: int) -> bool:
-    if isinstance(scores.attr.reduction, products.BlockProduct) and (
-        features > PRODUCT_FEATURES or rows < PRODUCT_ROWS * (k - 1)
-    ):
+    if not (k > 0 and 1 < features <= MOST_FEATURES):
         return False
-    return queries >= FEWEST_QUERIES and 0 < FEWEST_ROWS * k <= rows and 1 < features <= MOST_FEATURES
+    if isinstance(scores.attr.reduction, products.BlockProduct):
+        is_wide = min(rows, queries) >= PRODUCT_SIDE
+        return is_wide and features <= PRODUCT_FEATURES and rows >= PRODUCT_ROWS_PER_KEPT * (k - 1)
+    return queries >= FEWEST_QUERIES and rows >= max(FEWEST_ROWS, FEWEST_VALUES / features, ROWS_PER_KEPT * k)
 
 
 def _along_only(x: Expr, axes: Axes) -> Expr:

@@ -47,9 +47,9 @@ def test_equals_a_sort_of_every_score(metric, k, chunks, backend):
     [
         ((300, 9), (9,), 3),
         ((300, 9), (2, 5, 9), 3),
-        ((9, 9), (9, 9), 2),
-        ((16, 3), (9000, 3), 1),
-        ((16, 3), (500, 3), 3),
+        ((16, 16), (16, 16), 2),
+        ((30, 9), (17_000, 9), 1),
+        ((30, 9), (500, 9), 3),
         ((30, 4), (6, 4), 30),
         ((30, 4), (6, 4), 0),
         ((30, 4), (0, 4), 2),
@@ -79,12 +79,12 @@ def test_ties_nans_and_extremes(metric, chunks):
     data[300:310] *= 2.0**-80
     queries[2:5] *= np.array([[2.0**70], [2.0**-80], [np.float32(2**40)]], "f4")
     check(data, queries, 9, metric, chunks)
-    check(data[:63], queries, 9, metric, chunks)  # with fewer numbers than k
+    check(data[:64], queries, 9, metric, chunks)  # with fewer numbers than k
 
 
 def test_when_every_row_ties():
     check(np.ones((9000, 3), "f4"), np.ones((20, 3), "f4"), 5, "euclidean")
-    check(np.ones((40, 3), "f4"), np.ones((5000, 3), "f4"), 1, "cosine")
+    check(np.ones((40, 7), "f4"), np.ones((5000, 7), "f4"), 1, "cosine")
 
 
 @pytest.mark.parametrize(("dtype", "offset"), [("f4", 1e5), ("f8", 1e12)])
@@ -104,7 +104,7 @@ def test_differences_that_float32_products_cannot_see():
 
 
 def test_scores_do_not_overflow():
-    data, queries = np.arange(40.0).reshape(20, 2), np.arange(8.0).reshape(4, 2) * 5.25
+    data, queries = np.arange(400.0).reshape(20, 20), np.arange(80.0).reshape(4, 20) * 5.25
     for scale in 2.0**900, 2.0**-900:
         scores, found = nf.compute(*nf.nearest(data * scale, queries * scale, 1, "euclidean"))
         np.testing.assert_array_equal(found[:, 0], all_scores(data, queries, "euclidean").argmin(1))
@@ -129,7 +129,7 @@ SPELLINGS = [
 @pytest.mark.parametrize("has_nan", [False, True])
 def test_numpys_spellings_search(spelling, has_nan):
     rng = np.random.default_rng(6)
-    x, centres = rng.integers(-9, 9, (150, 6)).astype("f4"), rng.integers(-9, 9, (24, 6)).astype("f4")
+    x, centres = rng.integers(-9, 9, (150, 6)).astype("f4"), rng.integers(-9, 9, (70, 6)).astype("f4")
     if has_nan:
         x[7, 1] = centres[[5, 9], 2] = np.nan
     lazy = spelling(nf.asarray(x), nf.asarray(centres))
@@ -150,7 +150,7 @@ def test_numpys_spellings_search(spelling, has_nan):
 )
 def test_other_selections_are_left_alone(spelling):
     rng = np.random.default_rng(7)
-    x, centres = rng.integers(-9, 9, (150, 6)).astype("f4"), rng.integers(-9, 9, (24, 6)).astype("f4")
+    x, centres = rng.integers(-9, 9, (150, 6)).astype("f4"), rng.integers(-9, 9, (70, 6)).astype("f4")
     lazy = spelling(nf.asarray(x), nf.asarray(centres))
     np.testing.assert_array_equal(lazy.compute(), spelling(x, centres))
     assert not searches(lazy)
