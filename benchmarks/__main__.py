@@ -14,6 +14,7 @@ from llvmlite.binding import get_host_cpu_name
 
 from benchmarks import (
     breadth,
+    breadth_algebra,
     cliffs,
     climate,
     cluster,
@@ -52,6 +53,7 @@ TOPICS = {
     "sparse": sparse.run,
     "order": order.run,
     "breadth": breadth.run,
+    "k-means": breadth_algebra.on_threads_and_a_cluster,
     "forms": forms.run,
     "anomaly": forms.anomalies,
     "xarray": xarray_anomaly.run,

@@ -46,8 +46,8 @@ def check(ours, theirs, name):
             assert is_near, f"{name}: {a} is not {b}"
 
 
-def ratio(name, ours, peers):
-    """The fastest peer's time over ours."""
+def ratio(name, ours, peers, bound=None):
+    """The fastest peer's time over ours. A `bound` is a name, and a call of the work that no side avoids."""
     peer = fastest(peers)
     own, result = timed(ours)
     check(result, peers[peer](), name)
@@ -56,7 +56,8 @@ def ratio(name, ours, peers):
         (own, _), (theirs, _) = best(*map(without_result, (ours, peers[peer])), runs=RUNS, pause=PAUSE)
     else:
         [(theirs, _)] = best(without_result(peers[peer]), runs=RUNS, pause=PAUSE)
-    print(f"{name:<44}{own:8.4f}{theirs:8.4f}{theirs / own:7.3g}x  {peer}", flush=True)
+    floor = f"; {bound[0]} alone {best(bound[1], runs=RUNS, pause=PAUSE)[0][0]:.4f}" if bound else ""
+    print(f"{name:<44}{own:8.4f}{theirs:8.4f}{theirs / own:7.3g}x  {peer}{floor}", flush=True)
     return theirs / own
 
 

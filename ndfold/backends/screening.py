@@ -18,7 +18,7 @@ from ndfold.ir.dtypes import BOOL, F32, F64, DType
 Tile = NDArray[Any]
 
 PAIRS = 2**21  # in one product, so that it stays in the cache
-MOST_QUERIES = 2**14
+MOST_QUERIES, QUERY_ELEMENTS = 2**14, 2**20  # in one batch
 LONG_ROW = 2**12  # beyond this, float32's bound would rule out too little
 LEAST_SQUARE, LARGEST_SQUARE = 2.0**-100, 2.0**100  # between these, overflow and underflow do not matter
 OTHER_ROUNDING = 16 * 2.0**-24  # of casts, of the bounds themselves, and of the exact score to float32
@@ -40,7 +40,7 @@ def _precision(features: int) -> DType:
 
 def most_queries(features: int, k: int) -> int:
     """How many queries are screened at once, at most."""
-    return max(min(max(2**18 // features, 256), 2**16 // k, MOST_QUERIES), 1)
+    return max(min(max(QUERY_ELEMENTS // features, 256), 2**16 // k, MOST_QUERIES), 1)
 
 
 def peak_sets(rows: int, k: int) -> int:
@@ -85,14 +85,16 @@ class Screen:
             matrix[:, features + side], matrix[:, features + 1 - side] = -0.5 * squares, 1
         return _Factor(matrix, np.maximum(squares, LEAST_SQUARE), unbounded, unbounded[is_nan])
 
-    def _errors(self, queries: _Factor) -> tuple[Tile, float]:
-        """How far off a product may be: so much for each query, and this share of the true value."""
+    def _errors(self, squares: Tile) -> tuple[Tile, Tile]:
+        """How far off each query's products may be: an amount, and a share of the true value."""
+        rounding, longest, zeros = self._rounding, self._data.squares.max(), np.zeros_like(squares)
         if self._metric == "cosine":
-            return np.full_like(queries.squares, 3 * self._rounding), 0
+            return zeros + 3 * rounding, zeros
         if self._metric == "dot":
-            return self._rounding * np.sqrt(self._data.squares.max()) * np.sqrt(queries.squares), 0
-        # The error is within 1.5 roundings of |x|² + |q|², and |x|² is at most 2 |q|² + 2 distance².
-        return 5 * self._rounding * queries.squares, 7 * self._rounding
+            return rounding * np.sqrt(longest) * np.sqrt(squares), zeros
+        # It is within 1.5 roundings of |x|² + |q|². For far rows, |x|² ≤ 2 |q|² + 2 distance².
+        has_far = (longest > 4 * squares).astype(self.dtype)
+        return 1.6 * rounding * (squares + np.minimum(longest, 4 * squares)), 7 * rounding * has_far
 
     def candidates(self, queries: Tile, assured: Tile) -> Tile:
         """Whether each row may be among the nearest of each query.
@@ -103,8 +105,8 @@ class Screen:
         products, chosen = (_longer_last(len(queries), len(data.matrix), t) for t in (self.dtype, BOOL))
         np.matmul(asked.matrix, data.matrix.T, out=products)
         products[asked.unbounded] = products[:, data.unbounded] = -np.inf
-        error, share = self._errors(asked)
-        reached = (_peaks(products, k) - error[:, None]) / (1 - share)
+        error, share = self._errors(asked.squares)
+        reached = (_peaks(products, k) - error[:, None]) / (1 - share[:, None])
         if k == 1:
             np.maximum(assured, reached, out=assured)
         else:

@@ -115,7 +115,10 @@ class Domain:
         )
         if operand_axes:  # a small factor may be read whole, and any other must leave room for several rows
             spaces = (*self.spaces, *added)
-            rows = (1 if s <= whole and not uncut else _ROWS * JOINT_BLOCK // LARGE_BLOCK for s in spaces)
+            share = JOINT_BLOCK // LARGE_BLOCK
+            # A selection from what no block cuts is better left to a job that can.
+            once = 1 if not uncut else share if any(s - whole for s in added) else _ROWS * share
+            rows = (once if s <= whole else _ROWS * share for s in spaces)
             fits = max(map(operator.mul, sizes, rows)) <= JOINT_BLOCK
         elif math.prod(storage_chunks) > 1:
             fits = max(sizes) * spanned <= max(JOINT_BLOCK // 4, math.prod(storage_chunks))

@@ -25,8 +25,8 @@ from ndfold.reductions.declaration import Reduction, traced_for
 from ndfold.reductions.nearest import FEATURES, Nearest
 from ndfold.reductions.order import TopK
 
-# These were measured. With fewer queries, rows, values in those rows, or rows for each one that is kept, it is
-# as quick to score every pair.
+# These were measured. With fewer queries, rows, values in those rows, or rows for each one that is kept,
+# it is as quick to score every pair.
 FEWEST_QUERIES, FEWEST_ROWS, FEWEST_VALUES, ROWS_PER_KEPT = 4, 12, 256, 4
 MOST_FEATURES = 2**17  # so that a block holds several whole rows
 # Where BLAS gives the scores anyway, only selection is saved, and that matters in fewer cases.
