@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 
+from ndfold.backends.complex_arithmetic import ARITHMETIC, scaled
 from ndfold.backends.device_expansions import Rule
 from ndfold.backends.expansions import EXPANSIONS
 from ndfold.ir.dtypes import C128, F64, I32
@@ -19,35 +20,6 @@ from ndfold.ir.ops import Op
 
 _LEAST_LARGE_EXPONENT = 100  # NumPy multiplies out the whole powers that are smaller
 _NAN = complex(np.nan, np.nan)
-
-
-def _scaled(z: Expr, factor: float) -> Expr:
-    """Each part alone, since a complex product would multiply an infinite part by zero."""
-    return from_parts(real(z) * factor, imag(z) * factor)
-
-
-def _smith(z: Expr) -> tuple[Expr, Expr, Expr]:
-    """Whether the real part is the larger, the ratio of the smaller to that, and ``|z|²`` over that.
-
-    From Smith, "Algorithm 116: Complex division" (1962).
-    """
-    x, y = components(z)
-    is_flat = abs(x) >= abs(y)
-    large, small = where(is_flat, x, y), where(is_flat, y, x)
-    ratio = small / large
-    return is_flat, ratio, large + small * ratio
-
-
-def _divide(a: Expr, b: Expr) -> Expr:
-    (x, y), (is_flat, ratio, size) = components(a), _smith(b)
-    above = where(is_flat, x + y * ratio, x * ratio + y), where(is_flat, y - x * ratio, y * ratio - x)
-    quotient = from_parts(*(part * (1 / size) for part in above))
-    return where(equal(b, 0), _scaled(a, np.inf), quotient)
-
-
-def _reciprocal(z: Expr) -> Expr:
-    is_flat, ratio, size = _smith(z)
-    return from_parts(where(is_flat, 1, ratio) / size, -where(is_flat, ratio, 1) / size)
 
 
 def _sign(z: Expr) -> Expr:
@@ -89,7 +61,7 @@ def _product_keeping_infinity(a: Expr, b: Expr) -> Expr:
 
     product = _unfused_product(a, b)
     is_lost = isnan(real(product)) & isnan(imag(product)) & (isinf(a) | isinf(b))
-    return where(is_lost, _scaled(direction(a) * direction(b), np.inf), product)
+    return where(is_lost, scaled(direction(a) * direction(b), np.inf), product)
 
 
 def _whole_power(z: Expr, n: Expr) -> Expr:
@@ -117,15 +89,14 @@ def _ordered(strict: Op, on_a_tie: Op, a: Expr, b: Expr) -> Expr:
 _LOGICAL = (Op.LOGICAL_NOT, Op.LOGICAL_AND, Op.LOGICAL_OR, Op.LOGICAL_XOR)
 
 COMPLEX_RULES: dict[Op, Rule] = {
-    Op.DIVIDE: _divide,
-    Op.RECIPROCAL: _reciprocal,
+    **{op: ARITHMETIC[op] for op in (Op.DIVIDE, Op.RECIPROCAL)},
     Op.SIGN: _sign,
     Op.POWER: _power,
-    Op.EXP2: lambda z: exp(_scaled(z, math.log(2))),
+    Op.EXP2: lambda z: exp(scaled(z, math.log(2))),
     Op.EXPM1: _expm1,
     Op.LOG: _log,
-    Op.LOG2: lambda z: _scaled(log(z), math.log2(math.e)),
-    Op.LOG10: lambda z: _scaled(log(z), math.log10(math.e)),
+    Op.LOG2: lambda z: scaled(log(z), math.log2(math.e)),
+    Op.LOG10: lambda z: scaled(log(z), math.log10(math.e)),
     Op.LOG1P: _log1p,
     Op.LESS: partial(_ordered, Op.LESS, Op.LESS),
     Op.LESS_EQUAL: partial(_ordered, Op.LESS, Op.LESS_EQUAL),

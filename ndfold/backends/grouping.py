@@ -64,6 +64,13 @@ class Grouper:
         candidates = (n for n, i in enumerate(code) if i.op in (Op.LIBRARY, Op.SEGMENT) and not ragged)
         self.calls = {n for n in candidates if backend.compiles_call(LibraryCall(code, n, self.axes, block))}
         self.compiled = [n in self.calls or is_compiled(i, code, backend) for n, i in enumerate(code)]
+        if any(
+            i.op in WALKS for i in code
+        ):  # their loops take in their neighbours, and hold no complex values
+            for n, instruction in enumerate(code):
+                self.compiled[n] &= n in self.calls or all(
+                    code[k].dtype.kind != "c" for k in (n, *instruction.args)
+                )
         self.roots = self.calls | {
             n for n, i in enumerate(code) if not self.compiled[n] or i.op in (Op.FOLD, *WALKS, *RESULTS)
         }
@@ -204,6 +211,13 @@ class Grouper:
             if op is Op.INDEX:
                 op, attr = Op.COUNTER, len(indices)
                 indices.append((n, instruction))
+            elif op is Op.SCALAR and dtype.kind == "c":  # a parameter is one word
+                for part in instruction.value.real, instruction.value.imag:
+                    body.append(Instruction(Op.PARAMETER, (), part.dtype, len(scalars)))
+                    scalars.append(Instruction(op, (), part.dtype, part.tobytes()))
+                local[n] = len(body)
+                body.append(Instruction(Op.COMPLEX, (len(body) - 2, len(body) - 1), dtype))
+                continue
             elif op in (Op.SCALAR, Op.SIZE):
                 op, attr = Op.PARAMETER, len(scalars)
                 scalars.append(instruction)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ndfold.backends.complex_arithmetic import ARITHMETIC
 from ndfold.backends.exp_log import log_finite_avx512
 from ndfold.backends.expansions import EXPANSIONS, PORTABLE_CASTS, by_kind, has_rule
 from ndfold.backends.trigonometry import WITHIN_LIMIT
-from ndfold.ir.dtypes import BOOL, F16, F32, FLOAT8, I32, I64, NARROW, U64, DType, kind
+from ndfold.ir.dtypes import BOOL, F16, F32, FLOAT8, I32, I64, NARROW, U64, DType, kind, real
 from ndfold.ir.ops import WALKS, Op
 from ndfold.ir.program import Instruction, trace
 
@@ -57,10 +58,10 @@ _STRUCTURAL = (Op.CONST, Op.SCALAR, Op.SIZE, Op.INDEX, Op.WHERE, Op.BITCAST, Op.
 
 
 def supports(op: Op, takes: tuple[DType, ...], gives: DType) -> bool:
-    if op in WALKS:
+    if op in (*WALKS, Op.FOLD, Op.REAL, Op.IMAG, Op.COMPLEX):
         return True
-    if op is Op.FOLD or any(dtype.kind == "c" for dtype in (*takes, gives)):
-        return op is Op.FOLD
+    if any(dtype.kind == "c" for dtype in (*takes, gives)):
+        return op in ARITHMETIC or op in (Op.CAST, Op.CONST, Op.SCALAR, Op.OUTPUT, Op.KEEP)
     if op is Op.CAST:
         # What a negative number becomes as a uint64 is NumPy's choice, as is what overflows an 8-bit float.
         return gives not in FLOAT8 and not (gives == U64 and takes[0].kind == "f")
@@ -71,9 +72,15 @@ def supports(op: Op, takes: tuple[DType, ...], gives: DType) -> bool:
 
 def element_type(dtype: DType) -> str:
     """The LLVM type of one lane in a register. A narrow float is represented by its bits."""
+    if dtype.kind == "c":
+        return _pair(element_type(real(dtype)))
     if dtype.kind == "f" and dtype not in NARROW:
         return "float" if dtype == F32 else "double"
     return "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
+
+
+def _pair(part: str) -> str:
+    return f"{{{part}, {part}}}"
 
 
 def suffix(dtype: DType, lanes: int) -> str:
@@ -94,6 +101,9 @@ class Vector(NamedTuple):
 
     @property
     def type(self) -> str:
+        """Complex values are a vector of their real parts, and one of their imaginary parts."""
+        if self.dtype.kind == "c":
+            return _pair(self._replace(dtype=real(self.dtype)).type)
         return f"<{self.lanes} x {element_type(self.dtype)}>"
 
     def __str__(self) -> str:
@@ -170,6 +180,8 @@ class LLVMEmitter:
 
     def elementwise(self, instruction: Instruction, args: Sequence[Vector]) -> Vector:
         op, _, dtype, attr = instruction
+        if dtype.kind == "c" or any(arg.dtype.kind == "c" for arg in args):
+            return self._complex(instruction, args)
         if op is Op.CONST:
             return Vector(_literal(attr, dtype), dtype, self.lanes)
         if op is Op.WHERE:
@@ -191,6 +203,30 @@ class LLVMEmitter:
             name, typed = f"{template[1:]}.{suffix(given, self.lanes)}", [(vector, arg.text) for arg in args]
             return Vector(self.intrinsic(name, vector, typed), dtype, self.lanes)
         return self.vector(template.format(*(arg.text for arg in args), t=vector), dtype)
+
+    def parts(self, z: Vector) -> list[Vector]:
+        return [self.vector(f"extractvalue {z}, {n}", real(z.dtype)) for n in range(2)]
+
+    def from_parts(self, parts: Sequence[Vector], dtype: DType) -> Vector:
+        z = Vector("poison", dtype, self.lanes)
+        for n, part in enumerate(parts):
+            z = self.vector(f"insertvalue {z}, {part}, {n}", dtype)
+        return z
+
+    def _complex(self, instruction: Instruction, args: Sequence[Vector]) -> Vector:
+        op, dtype, part = instruction.op, instruction.dtype, real(instruction.dtype)
+        if op in ARITHMETIC:
+            return self.inline(ARITHMETIC[op], args)[0]
+        if op in (Op.REAL, Op.IMAG):
+            return self.parts(args[0])[op is Op.IMAG]
+        if op is Op.CONST:
+            args = [self.literal(each, part) for each in (instruction.value.real, instruction.value.imag)]
+        elif op is Op.CAST and dtype == BOOL:
+            return self.apply(Op.BITWISE_OR, BOOL, *(self._cast(x, BOOL) for x in self.parts(args[0])))
+        elif op is Op.CAST:
+            given = self.parts(args[0]) if args[0].dtype.kind == "c" else [args[0], self.literal(0, part)]
+            args = [x if x.dtype == part else self._cast(x, part) for x in given]
+        return self.from_parts(args, dtype)
 
     def _avx512(self, op: Op, x: Vector) -> Vector:
         """Emit an AVX-512 instruction. Each takes one register, and LLVM cannot split a wider vector."""

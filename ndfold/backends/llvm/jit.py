@@ -89,7 +89,7 @@ class Compiler:
         return CallTable(self, [(self._read_rows, [nbytes, pread])])
 
     def copier(self, lengths: Shape, strides: Shape, itemsize: int) -> Launch:
-        kernel, arguments = copying(lengths, strides, np.dtype(f"u{itemsize}"))
+        kernel, arguments = copying(lengths, strides, np.dtype("c16" if itemsize == 16 else f"u{itemsize}"))
         return CallTable(self, [(self.address(kernel), arguments)])
 
 

@@ -157,7 +157,7 @@ class _FunctionBuilder(LoopEmitter):
             return combine(old, [self.retyped(total, F64)])
         if name in (FoldName.MAX, FoldName.MIN) and dtype in (F32, F64):
             # One test finds a NaN in either of two vectors, and it serves all the extremes of x and of |x|.
-            tested = pieces(inputs[0] if op is Op.ABSOLUTE else args[0])
+            tested = pieces(inputs[0] if op is Op.ABSOLUTE and values[inputs[0]].dtype == dtype else args[0])
             found = [
                 self.apply(Op.UNORDERED, BOOL, *pair) for pair in zip(tested[::2], tested[::-2], strict=True)
             ]

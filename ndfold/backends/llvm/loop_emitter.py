@@ -12,7 +12,7 @@ from itertools import count
 from ndfold.backends.llvm.functions import FunctionEmitter, Running, in_memory
 from ndfold.backends.llvm.instructions import Processor, Vector, element_type, suffix
 from ndfold.backends.llvm.loop_nest import ADJACENT, SAME, SCATTERED, LLVMKernel
-from ndfold.ir.dtypes import BOOL, I64, DType
+from ndfold.ir.dtypes import BOOL, I64, DType, real
 from ndfold.ir.ops import Op
 
 Offsets = list[str]  # for each tile, in elements, and then for each index
@@ -93,9 +93,12 @@ class LoopEmitter(FunctionEmitter):
             pointers = self.emit(f"getelementptr {element_type(dtype)}, ptr {pointer}, {steps}")
             where, end = (f"<{self.lanes} x ptr>", pointers), f"v{self.lanes}p0"
         lanes = mask or self.literal(True, BOOL)
-        return f"{suffix(dtype, self.lanes)}.{end}", [where, ("i32", "1"), (lanes.type, lanes.text)]
+        moved = real(dtype) if dtype.kind == "c" else dtype
+        return f"{suffix(moved, self.lanes)}.{end}", [where, ("i32", "1"), (lanes.type, lanes.text)]
 
     def load(self, k: int, offset: str, dtype: DType, mask: Mask) -> Vector:
+        if dtype.kind == "c":
+            return self.from_parts(self.load_parts(k, self.pointer(k, offset, dtype), dtype, mask), dtype)
         stored, spacing = in_memory(dtype), self.kernel.spacing[k]
         pointer, vector = self.pointer(k, offset, stored), self.vector_type(stored)
         if spacing == SAME or self.lanes == 1:
@@ -112,6 +115,47 @@ class LoopEmitter(FunctionEmitter):
         text = self.intrinsic(f"masked.{name}.{end}", vector, [*args, (vector, "zeroinitializer")])
         return self.retyped(Vector(text, stored, self.lanes), dtype)
 
+    def load_parts(self, k: int, pointer: str, dtype: DType, mask: Mask) -> list[Vector]:
+        part, spacing = real(dtype), self.kernel.spacing[k]
+        if spacing == SAME or self.lanes == 1:
+            loads = (
+                f"load {element_type(part)}, ptr {at}, align 1" for at in self.part_pointers(pointer, part)
+            )
+            return [self.splat(self.emit(load), part) for load in loads]
+        both = Vector("zeroinitializer", part, 2 * self.lanes)
+        if spacing == ADJACENT:
+            self.prefetch(pointer, self.ahead[k], self.lanes * dtype.itemsize)
+            end, args = self.masked_pairs(pointer, part, mask)
+            both = both._replace(
+                text=self.intrinsic(f"masked.load.{end}", both.type, [*args, (both.type, both.text)])
+            )
+            return [self.shuffled(both, range(n, both.lanes, 2)) for n in range(2)]
+        vector, found = self.vector_type(part), []
+        for at in self.part_pointers(pointer, part):
+            end, args = self.masked(k, at, dtype, mask)
+            text = self.intrinsic(f"masked.gather.{end}", vector, [*args, (vector, "zeroinitializer")])
+            found.append(Vector(text, part, self.lanes))
+        return found
+
+    def store_parts(self, k: int, pointer: str, value: Vector, mask: Mask) -> None:
+        (x, y), spacing = self.parts(value), self.kernel.spacing[k]
+        if spacing == ADJACENT:
+            both = self.shuffled(x, [i // 2 + i % 2 * self.lanes for i in range(2 * self.lanes)], y.text)
+            end, args = self.masked_pairs(pointer, x.dtype, mask)
+            self.intrinsic(f"masked.store.{end}", "void", [(both.type, both.text), *args])
+            return
+        for at, part in zip(self.part_pointers(pointer, x.dtype), (x, y), strict=True):
+            end, args = self.masked(k, at, value.dtype, mask)
+            self.intrinsic(f"masked.scatter.{end}", "void", [(part.type, part.text), *args])
+
+    def part_pointers(self, pointer: str, part: DType) -> list[str]:
+        return [pointer, self.emit(f"getelementptr {element_type(part)}, ptr {pointer}, i64 1")]
+
+    def masked_pairs(self, pointer: str, part: DType, mask: Mask) -> tuple[str, list[tuple[str, str]]]:
+        """As `masked`, for both parts of adjacent complex values."""
+        lanes = self.shuffled(mask or self.literal(True, BOOL), [i // 2 for i in range(2 * self.lanes)])
+        return f"{suffix(part, lanes.lanes)}.p0", [("ptr", pointer), ("i32", "1"), (lanes.type, lanes.text)]
+
     def spaced(self, pointer: str, stride: int, dtype: DType) -> Vector:
         """Load values with their gaps, but nothing past the last, and shuffle the gaps out."""
         wanted, lanes = range(0, self.lanes * stride, stride), self.lanes * stride
@@ -123,7 +167,9 @@ class LoopEmitter(FunctionEmitter):
     def store(self, k: int, offset: str, value: Vector, mask: Mask) -> None:
         value, spacing = self.retyped(value, in_memory(value.dtype)), self.kernel.spacing[k]
         pointer = self.pointer(k, offset, value.dtype)
-        if spacing == SAME or self.lanes == 1:
+        if value.dtype.kind == "c":
+            self.store_parts(k, pointer, value, mask)
+        elif spacing == SAME or self.lanes == 1:
             first = self.emit(f"extractelement {value}, i32 0")
             self.lines.append(f"store {element_type(value.dtype)} {first}, ptr {pointer}, align 1")
         elif spacing == ADJACENT and mask is None:
