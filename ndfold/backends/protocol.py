@@ -53,8 +53,8 @@ class Recorder(Protocol):
 
     def tape(self, calls: Sequence[Call]) -> Launch: ...
 
-    def reader(self, nbytes: int, runs: int, step: int) -> Launch:
-        """A launch that reads `runs` of `nbytes` that start `step` apart.
+    def reader(self, nbytes: int, runs: int, step: int, spacing: int) -> Launch:
+        """A launch that reads `runs` of `nbytes` that start `step` apart, and puts them `spacing` apart.
 
         Its bases are the tile, the offset, the file, and two int64 that count failures and nanoseconds.
         """
@@ -67,8 +67,8 @@ class Recorder(Protocol):
         number of calls, and is left with the number that were not made in full.
         """
 
-    def copier(self, lengths: Shape, strides: Shape, itemsize: int) -> Launch:
-        """A launch that fills a tile, its first base, from memory at its second. Strides count elements."""
+    def copier(self, lengths: Shape, strides: Shape, placed: Shape, itemsize: int) -> Launch:
+        """A launch that copies from its second base to its first, whose strides `placed` end in 1."""
 
 
 class Backend:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ndfold.ir.indexing import Box
 from ndfold.stages.sources import Boxes, Handles, VirtualSource
@@ -18,15 +19,21 @@ class Concatenated(VirtualSource):
     cuts: Cuts
 
     def needs(self, box: Box, sources: Sequence[Stored]) -> Boxes:
-        return ((self.parts[index[self.axis]], within) for index, within, _ in overlaps(self.cuts, box))
+        return ((part, within) for part, within, _ in self._shares(box))
 
     def view(self, box: Box, handles: Handles) -> Values | None:
-        found = list(itertools.islice(overlaps(self.cuts, box), 2)) if self.on_device else []
+        found = list(itertools.islice(self._shares(box), 2)) if self.on_device else []
         if len(found) != 1:
             return None
-        [(index, within, _)] = found
-        return handles.get(self.parts[index[self.axis]]).view(within)
+        [(part, within, _)] = found
+        return handles.get(part).view(within)
 
     def fill(self, box: Box, out: Values, handles: Handles) -> None:
-        for index, within, place in overlaps(self.cuts, box):
-            handles.fill(self.parts[index[self.axis]], within, out[place])
+        for part, within, place in self._shares(box):
+            handles.fill(part, within, out[(*[slice(None)] * self.axis, *place)])
+
+    def _shares(self, box: Box) -> Iterator[tuple[int, Box, Any]]:
+        """Each part that `box` touches, the shared box within it, and where that is along the axis."""
+        axis = self.axis
+        for [index], [span], place in overlaps((self.cuts[axis],), (box[axis],)) if all(box) else ():
+            yield self.parts[index], (*box[:axis], span, *box[axis + 1 :]), place

@@ -6,13 +6,15 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from ndfold.backends.discovery import named
 from ndfold.backends.interpreter import Buffer, Interpreter
 from ndfold.backends.memory_space import HOST
+from ndfold.backends.numpy.evaluate import constant
 from ndfold.devices import on_device
 from ndfold.ir.indexing import Box, IndexMap, Shape, footprint, locate, take
-from ndfold.ir.ops import Op
+from ndfold.ir.ops import NUMBERS, Op
 from ndfold.monitoring.meter import Counts
 from ndfold.runtime.tiles import TileAccess
 from ndfold.stages import overlaps
@@ -73,6 +75,9 @@ class Computed(VirtualSource):
         return (each for block in self._blocks(box) for each in reads.boxes(block))
 
     def fill(self, box: Box, out: Values, handles: Handles) -> None:
+        if (number := self._number) is not None and not on_device(out):
+            out[...] = number
+            return
         program = self.program
         space = named(program.backend).memory_space
         accesses, readers = tile_readers(program.reads, program.groups, program.shape, handles, space)
@@ -140,6 +145,14 @@ class Computed(VirtualSource):
             else range(wanted[axis][0], wanted[axis][-1] + 1)
             for axis, n in enumerate(self.program.shape)
         )
+
+    @cached_property
+    def _number(self) -> Any:
+        """Its value, if that is one number everywhere, as in the margins of a pad."""
+        program = self.program.each_block.program
+        if any(i.op not in (*NUMBERS, Op.CAST, Op.OUTPUT) for i in program.instructions):
+            return None
+        return program.evaluate(lambda i, args: constant(i, args) if args else i.value)[0]
 
     @cached_property
     def _folded(self) -> set[int]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ndfold.backends.discovery import backends
 from ndfold.devices import assign, may_overlap, on_device
-from ndfold.ir.indexing import Box, Shape, as_slice, dense_strides, locate, volume
+from ndfold.ir.indexing import Box, Shape, as_slice, dense_strides, locate, slowest_first, volume
 from ndfold.stages.rows import SPAN_BYTES, ListedRows
 from ndfold.stages.sources import Boxes, Handles, VirtualSource
 from ndfold.storage.protocol import Stored, Values
@@ -123,7 +123,8 @@ class Regrouped(VirtualSource):
         """Parts of `box`, each with its place in `box` and the old flat positions that it shows."""
         group, start = box[self.axes], self.axes.start
         if self._is_listed:
-            yield box, ..., self._listed(box, handles)
+            listed = self._listed(box, handles)
+            yield from ((part, place, listed) for part, place in self._bands(box, listed))
             return
         strides = dense_strides(self.shape[self.axes])
         first = sum(r.start * s for r, s in zip(group, strides, strict=True))
@@ -144,6 +145,18 @@ class Regrouped(VirtualSource):
             fewer = (*box[: start + k], group[k][some], *box[start + k + 1 :])
             for part, _, positions in self._positions(fewer, handles):
                 yield part, tuple(map(as_slice, map(locate, box, part))), positions
+
+    def _bands(self, box: Box, listed: Values) -> Iterator[tuple[Box, Any]]:
+        """Parts of `box` and their places, so thin along a slower axis that one window holds all of each."""
+        axis, span = slowest_first(self.strides)[0], int(np.ptp(listed)) + 1
+        is_slower = axis not in (*self.faster, *range(self.axes.start, self.axes.stop))
+        others = math.prod(map(len, box)) // len(listed)
+        rows = WINDOW * len(box[axis]) // (span * others)
+        if not (is_slower and self.chunk == 1 and 0 < rows < len(box[axis])):
+            yield box, ...
+            return
+        for some in (slice(i, i + rows) for i in range(0, len(box[axis]), rows)):
+            yield (*box[:axis], box[axis][some], *box[axis + 1 :]), (*[slice(None)] * axis, some)
 
     def _runs(self, box: Box, positions: range) -> Iterator[tuple[Box, slice]]:
         """The boxes of the first part that hold some flat positions, each with its place among those."""
@@ -170,19 +183,33 @@ class Regrouped(VirtualSource):
             handles.fill(self.parts[0], inner, part.reshape([*map(len, inner)]))  # which only splits an axis
 
     def _gather(self, box: Box, positions: Values, out: Values, handles: Handles) -> None:
-        axis = self.axes.start
+        axis, lying = self.axes.start, self._flat_order
         order = np.argsort(positions) if (positions[1:] < positions[:-1]).any() else None
         ascending = positions if order is None else positions[order]
         for span, some in self._windows(box, ascending):
-            window = (
-                handles.get(self.parts[0]).view(self._inner(box, (span,))) if len(self.old) == 1 else None
-            )
-            if window is None or on_device(window) != on_device(out) or not window.flags.c_contiguous:
-                shape = (*out.shape[:axis], len(span), *out.shape[axis + 1 :])
-                window = np.empty_like(out, shape=shape, order="C")
-                self._fill_run(box, span, window, handles)
-            place = some if order is None else order[some]
-            out[(*[slice(None)] * axis, place)] = window.take(ascending[some] - span.start, axis)
+            window = self._window(box, span, out, handles).transpose(lying)
+            is_all = some.stop - some.start == len(positions)
+            place = some if order is None or is_all else order[some]
+            taken = window.take(positions[place] - span.start, lying.index(axis))
+            out.transpose(lying)[(*[slice(None)] * lying.index(axis), place)] = taken
+
+    def _window(self, box: Box, span: range, out: Values, handles: Handles) -> Values:
+        """A span of flat positions, with no gaps and with its axes lying as the source's do."""
+        axis, lying = self.axes.start, self._flat_order
+        view = handles.get(self.parts[0]).view(self._inner(box, (span,))) if len(self.old) == 1 else None
+        if view is not None and on_device(view) == on_device(out) and view.transpose(lying).flags.c_contiguous:
+            return view
+        shape = (*out.shape[:axis], len(span), *out.shape[axis + 1 :])
+        window = np.empty_like(out, shape=tuple(shape[k] for k in lying), order="C")
+        window = window.transpose(np.argsort(lying).tolist())
+        self._fill_run(box, span, window, handles)
+        return window
+
+    @property
+    def _flat_order(self) -> list[int]:
+        """Its axes, slowest first, with the new ones as one."""
+        before, own, after = self.strides[: self.axes.start], self.strides[self.axes], self.strides[self.axes.stop :]
+        return slowest_first((*before, min(own, default=0), *after))
 
     def _inner(self, box: Box, group: Box) -> Box:
         return (*box[: self.axes.start], *group, *box[self.axes.stop :])

@@ -5,13 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import ClassVar
 
+import numpy as np
+
+from ndfold.backends.protocol import Recorder
 from ndfold.devices import assign
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Box, Shape
+from ndfold.stages.raw_reads import BUFFER_BYTES, RawHandle
 from ndfold.storage.protocol import Handle, Stored, Values
+from ndfold.storage.strided import Strided
 
 MAX_OPEN = 16  # files that one task keeps open, so that many sources do not use up descriptors
 
@@ -93,10 +98,17 @@ def boxes_read(sources: Sequence[Stored], number: int, box: Box) -> Boxes:
 class Handles:
     """A task's sources, opened when first read. Those that are None were `given` to it in pieces."""
 
-    def __init__(self, sources: Sequence[Stored | None], given: Mapping[int, Handle]) -> None:
-        self._sources, self._given = sources, given
+    def __init__(
+        self, sources: Sequence[Stored | None], given: Mapping[int, Handle], recorder: Recorder | None = None
+    ) -> None:
+        self._sources, self._given, self._recorder = sources, given, recorder
         self._opened: dict[int, Handle] = {}
         self.keeps_all_open = len(sources) <= MAX_OPEN
+
+    @cached_property
+    def buffer(self) -> Values:
+        """For reads that take gaps with them. It is part of what a raw file's handle declares."""
+        return np.empty(BUFFER_BYTES, np.uint8)
 
     def source(self, number: int) -> Stored | None:
         return self._sources[number]
@@ -113,7 +125,8 @@ class Handles:
         if number not in self._opened:
             if len(self._opened) == MAX_OPEN:
                 self._opened.popitem()[1].close()
-            self._opened[number] = source.open()
+            recorder = self._recorder if isinstance(source, Strided) and source.files else None
+            self._opened[number] = RawHandle(source, recorder, self.buffer) if recorder else source.open()
         return self._opened[number]
 
     def fill(self, number: int, box: Box, out: Values) -> None:

@@ -56,7 +56,7 @@ end:
 
 # See `Recorder.reader`. After that one's arguments come the C library's pread and clock_gettime.
 _READ_TILE = f"""
-%Arguments = type {{i64, i64, i64, ptr, ptr}}
+%Arguments = type {{i64, i64, i64, i64, ptr, ptr}}
 %Bases = type {{ptr, i64, i64, ptr}}
 
 define internal i64 @nanoseconds(ptr %clock) nounwind {{
@@ -76,8 +76,9 @@ entry:
   %nbytes = extractvalue %Arguments %given, 0
   %runs = extractvalue %Arguments %given, 1
   %step = extractvalue %Arguments %given, 2
-  %pread = extractvalue %Arguments %given, 3
-  %clock = extractvalue %Arguments %given, 4
+  %spacing = extractvalue %Arguments %given, 3
+  %pread = extractvalue %Arguments %given, 4
+  %clock = extractvalue %Arguments %given, 5
   %places = load %Bases, ptr %bases
   %tile = extractvalue %Bases %places, 0
   %first = extractvalue %Bases %places, 1
@@ -92,7 +93,7 @@ next:
   %offset = phi i64 [%first, %entry], [%following, %next]
   %got = call i64 %pread(i32 %file, ptr %into, i64 %nbytes, i64 %offset)
   %fewer = sub i64 %left, 1
-  %filled = getelementptr i8, ptr %into, i64 %nbytes
+  %filled = getelementptr i8, ptr %into, i64 %spacing
   %following = add i64 %offset, %step
   %short = icmp ne i64 %got, %nbytes
   %last = icmp eq i64 %fewer, 0

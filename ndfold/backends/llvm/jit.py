@@ -81,15 +81,17 @@ class Compiler:
         ]
         return CallTable(self, rows, brief=len(tables) == 1 and tables[0].brief, called=set(tables))
 
-    def reader(self, nbytes: int, runs: int, step: int) -> Launch:
-        return CallTable(self, [(self._read, [nbytes, runs, step, *_system_functions()])])
+    def reader(self, nbytes: int, runs: int, step: int, spacing: int) -> Launch:
+        return CallTable(self, [(self._read, [nbytes, runs, step, spacing, *_system_functions()])])
 
     def row_reader(self, nbytes: int) -> Launch:
         pread, _ = _system_functions()
         return CallTable(self, [(self._read_rows, [nbytes, pread])])
 
-    def copier(self, lengths: Shape, strides: Shape, itemsize: int) -> Launch:
-        kernel, arguments = copying(lengths, strides, np.dtype("c16" if itemsize == 16 else f"u{itemsize}"))
+    def copier(self, lengths: Shape, strides: Shape, placed: Shape, itemsize: int) -> Launch:
+        kernel, arguments = copying(
+            lengths, strides, placed, np.dtype("c16" if itemsize == 16 else f"u{itemsize}")
+        )
         return CallTable(self, [(self.address(kernel), arguments)])
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ndfold.backends.fused_loop import FusedLoop, Loop, address_keys, merged_loops, tile_inputs
 from ndfold.backends.protocol import OFFSETS, Address
 from ndfold.ir.dtypes import DType
-from ndfold.ir.indexing import Shape, dense_strides, volume
+from ndfold.ir.indexing import Shape, volume
 from ndfold.ir.ops import Op
 from ndfold.ir.program import ENTRIES, SLICES, Instruction
 
@@ -107,8 +107,8 @@ def arrange(
     return LLVMKernel(body, stores, spacing, *counts, lane.reduced, lanes, iteration_lanes), arguments
 
 
-def copying(lengths: Shape, strides: Shape, dtype: DType) -> tuple[LLVMKernel, list[int]]:
-    """A kernel that fills the tile at base 0 from strided memory at base 1."""
+def copying(lengths: Shape, strides: Shape, placed: Shape, dtype: DType) -> tuple[LLVMKernel, list[int]]:
+    """A kernel that fills the rows at base 0 from strided memory at base 1."""
     close = SAME <= strides[-1] < SCATTERED and lengths[-1] >= (3 if strides[-1] == ADJACENT else FEW_LANES)
     spacing, ahead = strides[-1] if close else SCATTERED, _AHEAD
     lanes = 1 if not close else LANES if lengths[-1] >= LANES else FEW_LANES  # a gather would be slower
@@ -116,7 +116,7 @@ def copying(lengths: Shape, strides: Shape, dtype: DType) -> tuple[LLVMKernel, l
         ahead = strides[-2] * dtype.itemsize * -(-_AHEAD // max(lengths[-1] * dtype.itemsize, 128))
     body = (Instruction(Op.TILE, (), dtype, 1),)
     kernel = LLVMKernel(body, ((0, 0),), (ADJACENT, spacing), 0, 0, len(lengths) - 1, 0, False, lanes, lanes)
-    return kernel, [*lengths, 0, 0, 0, *dense_strides(lengths), 1, 0, ahead, *strides]
+    return kernel, [*lengths, 0, 0, 0, *placed, 1, 0, ahead, *strides]
 
 
 def _by_slice(

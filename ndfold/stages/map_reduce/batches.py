@@ -36,6 +36,7 @@ class BlockBatches:
         """`accesses` are the reads and then the outputs. `scratch` is for folding and for merging."""
         self._program, self._accesses, self._scratch = program, accesses, scratch
         self._recorder = backends()[program.backend].recorder()
+        self._handles = handles
         # A batch holds on to its files, so none may be closed to make room for another.
         self.possible = handles.keeps_all_open and program.native
         self.possible &= not program.groups and program.wanted is None
@@ -60,7 +61,8 @@ class BlockBatches:
             slot.append(record(self._recorder, program, self._scratch, blocks, addresses, len(free)))
         if (tape := slot[0]) is None:
             return None
-        reading = tape.play(box, addresses, [buffer.address for buffer in (*self._scratch, *free)])
+        buffers = [self._handles.buffer.ctypes.data, *(each.address for each in (*self._scratch, *free))]
+        reading = tape.play(box, addresses, buffers)
         if reading is None:  # read again, in the way that says what is wrong
             return None
         self.possible = True

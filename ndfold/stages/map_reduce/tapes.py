@@ -11,18 +11,17 @@ from typing import NamedTuple
 from ndfold.backends.discovery import backends
 from ndfold.backends.interpreter import Buffer, Interpreter, Tile
 from ndfold.backends.protocol import Address, Call, Launch, Recorder
-from ndfold.ir.indexing import Box, Shape
+from ndfold.ir.indexing import Box
 from ndfold.ir.ops import Op
 from ndfold.ir.program import Instruction
 from ndfold.runtime.tiles import StridedAddress
 from ndfold.stages.blocks import BlockProgram
 from ndfold.stages.map_reduce.splitter import halves
-from ndfold.transposing import suits_tiles
-
-_SHORTEST_RUN = 2**14  # in bytes; shorter ones may be better read together with their gaps
+from ndfold.stages.raw_reads import Axis, box_reader, copier, merged_axes
+from ndfold.storage.protocol import byte_strides
 
 # The first origins. A start and a file for each read and output follow the states, and indices come last.
-_FAILURES, _NANOSECONDS, _ITSELF, _FOLD_SCRATCH, _MERGE_SCRATCH, _STATES = range(6)
+_FAILURES, _NANOSECONDS, _ITSELF, _BUFFER, _FOLD_SCRATCH, _MERGE_SCRATCH, _STATES = range(7)
 
 
 class Tape(NamedTuple):
@@ -32,7 +31,7 @@ class Tape(NamedTuple):
     bytes_read: int
 
     def play(self, box: Box, addresses: Sequence[StridedAddress], buffers: Sequence[int]) -> float | None:
-        """The seconds spent reading, or None if a read failed. `buffers` are the scratch and the states."""
+        """The seconds spent reading, or None if a read failed. `buffers` start at the origin `_BUFFER`."""
         origins = array.array("q", [0, 0, 0, *buffers])
         origins.extend([word for file, start, _ in addresses for word in (start, file or 0)])
         origins.extend([first + sum([n * box[a].start for a, n in steps]) for first, steps in self.indices])
@@ -103,45 +102,18 @@ class _Recording:
         number = attr.number + len(self.program.reads) * (op is Op.OUTPUT)
         file, _, strides = self.addresses[number]
         stored = Address(self.first_array + 2 * number, sum(map(operator.mul, moves, strides)))
-        loops = _loops(tile.shape, strides, tile.itemsize)
+        placed = byte_strides(tile.shape, tile.dtype)
+        axes = merged_axes(map(Axis, tile.shape, strides, placed), tile.itemsize)
         self.bytes_read += tile.nbytes * (op is Op.READ)
-        if file is None and loops == [(tile.size, tile.itemsize)]:
+        if file is None and axes == ((tile.size, tile.itemsize, tile.itemsize),):
             return stored
-        if op is Op.OUTPUT:
+        mover = copier if file is None else box_reader
+        if op is Op.OUTPUT or (launch := mover(self.recorder, axes, tile.itemsize)) is None:
             raise _UnrecordableError
-        if file is None:
-            self.calls.append((_copier(self.recorder, loops, tile.itemsize), (spare, stored)))
-        else:
-            bases = spare, stored, Address(stored.base + 1, 0), Address(_ITSELF, 0)
-            self.calls.append((_reader(self.recorder, loops, tile.itemsize), bases))
+        bases = spare, stored, Address(stored.base + 1, 0), Address(_ITSELF, 0), Address(_BUFFER, 0)
+        self.calls.append((launch, bases))
         return spare
 
 
 class _UnrecordableError(Exception):
     pass
-
-
-def _copier(recorder: Recorder, loops: list[tuple[int, int]], itemsize: int) -> Launch:
-    if any(stride % itemsize for _, stride in loops):
-        raise _UnrecordableError
-    *outer, (length, stride) = loops
-    if abs(stride) > itemsize and any(abs(step) == itemsize and suits_tiles(n, length) for n, step in outer):
-        raise _UnrecordableError  # a transpose, which is quicker by tiles
-    return recorder.copier(tuple(n for n, _ in loops), tuple(step // itemsize for _, step in loops), itemsize)
-
-
-def _reader(recorder: Recorder, loops: list[tuple[int, int]], itemsize: int) -> Launch:
-    *outer, (length, stride) = loops
-    if stride != itemsize or len(outer) > 1 or (outer and length * itemsize < _SHORTEST_RUN):
-        raise _UnrecordableError
-    return recorder.reader(length * itemsize, *(outer or [(1, 0)])[0])
-
-
-def _loops(shape: Shape, strides: Shape, itemsize: int) -> list[tuple[int, int]]:
-    """The lengths and strides of the fewest loops that visit a tile's elements in C order."""
-    loops: list[tuple[int, int]] = []
-    for length, stride in zip(shape, strides, strict=True):
-        if length > 1:
-            outer = loops.pop()[0] if loops and loops[-1][1] == length * stride else 1
-            loops.append((outer * length, stride))
-    return loops or [(1, itemsize)]

@@ -41,9 +41,8 @@ class TaskResult(NamedTuple):
 
 def fold_blocks(spec: TaskSpec, span: Box, numbers: Sequence[int], *given: Stored) -> TaskResult:
     """Stream a box of blocks. The sources with these `numbers` are `given` in pieces."""
-    handles = Handles(
-        spec.sources, {number: each.open() for number, each in zip(numbers, given, strict=True)}
-    )
+    opened = {number: each.open() for number, each in zip(numbers, given, strict=True)}
+    handles = Handles(spec.sources, opened, backends()[spec.program.backend].recorder())
     with _running(spec, span) as cleanup:
         programs = spec.program, *(each.program for each in spec.sources if isinstance(each, Computed))
         if math.prod(spec.program.grid) > 1 and any(program.calls_blas for program in programs):

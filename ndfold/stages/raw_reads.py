@@ -1,0 +1,131 @@
+"""Reading a box of a raw local file in one native call, whatever the gaps in the file and in the result.
+
+Python would take the GIL again after each of a box's runs, which may number thousands.
+"""
+
+from __future__ import annotations
+
+import array
+import math
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
+
+from ndfold.backends.protocol import Address, Call, Launch, Recorder
+from ndfold.ir.indexing import Box, Shape
+from ndfold.storage.blobs import LocalFile
+from ndfold.storage.protocol import Handle, Stored, Values
+from ndfold.storage.strided import inner_run
+from ndfold.transposing import suits_tiles
+
+BUFFER_BYTES = (
+    2**18
+)  # what is read with its gaps passes through a buffer of this size, which stays in the cache
+SMALLEST_BOX = 2**12  # in elements; a smaller one would not repay compiling
+_LONG_RUN = 2**12  # in bytes; a call of its own costs less than a copy
+_MOST_CALLS = 2**12
+
+# The bases of a box's reader.
+_RESULT, _OFFSET, _FILE, _STATUS, _BUFFER = range(5)
+
+
+class Axis(NamedTuple):
+    """Its steps are in bytes."""
+
+    length: int
+    stored: int
+    placed: int
+
+
+def merged_axes(given: Iterable[Axis], itemsize: int) -> tuple[Axis, ...]:
+    """The fewest axes that visit the same elements in the same order."""
+    axes: list[Axis] = []
+    for axis in given:
+        if axis.length > 1:
+            follows = axes and axes[-1][1:] == (axis.length * axis.stored, axis.length * axis.placed)
+            axes.append(axis._replace(length=axis.length * axes.pop().length) if follows else axis)
+    return tuple(axes) or (Axis(1, itemsize, itemsize),)
+
+
+def copier(recorder: Recorder, axes: tuple[Axis, ...], itemsize: int) -> Launch | None:
+    """A launch that copies from its second base to its first, unless NumPy would be quicker."""
+    lengths, stored, placed = zip(*axes, strict=True)
+    if placed[-1] != itemsize or any(step % itemsize for step in stored + placed):
+        return None
+    crossing = (axis for axis in axes[:-1] if abs(axis.stored) == itemsize < abs(stored[-1]))
+    if any(suits_tiles(axis.length, lengths[-1]) for axis in crossing):  # a transpose
+        return None
+    return recorder.copier(
+        lengths, *(tuple(s // itemsize for s in each) for each in (stored, placed)), itemsize
+    )
+
+
+@lru_cache(maxsize=128)
+def box_reader(recorder: Recorder, axes: tuple[Axis, ...], itemsize: int) -> Launch | None:
+    """A launch with the bases of `Recorder.reader` and then a buffer, if the axes lie in the file's order."""
+    steps = [axis.stored for axis in axes]
+    if steps != sorted(steps, reverse=True) or steps[-1] <= 0 or axes[-1].placed != itemsize:
+        return None
+    if any(step % itemsize for axis in axes for step in axis[1:]):
+        return None
+    calls = list(islice(_calls(recorder, axes, itemsize, Address(_RESULT, 0), 0), _MOST_CALLS))
+    return recorder.tape(calls) if len(calls) < _MOST_CALLS else None
+
+
+def _calls(
+    recorder: Recorder, axes: tuple[Axis, ...], itemsize: int, into: Address, offset: int
+) -> Iterator[Call]:
+    lengths, stored, placed = zip(*axes, strict=True)
+    split, span, gapless = inner_run(lengths, stored, itemsize, LocalFile.max_gap)
+    is_direct = gapless and stored[split:] == placed[split:]
+    if gapless and not is_direct and lengths[-1] * itemsize >= _LONG_RUN:  # the gaps are in the result
+        is_direct, split, span = True, len(axes) - 1, lengths[-1] * itemsize
+    if split > 1 or not (is_direct or span * math.prod(lengths[:split]) <= BUFFER_BYTES):
+        first, *others = axes
+        rows = 1 if split > 1 else max(BUFFER_BYTES // (span if split else first.stored), 1)
+        for row in range(0, first.length, rows):
+            some = [first._replace(length=min(rows, first.length - row))] if rows > 1 or not others else []
+            moved = Address(into.base, into.offset + row * first.placed)
+            yield from _calls(recorder, (*some, *others), itemsize, moved, offset + row * first.stored)
+        return
+    runs = axes[0] if split else Axis(1, 0, 0)
+    file = Address(_OFFSET, offset), Address(_FILE, 0), Address(_STATUS, 0)
+    if is_direct:
+        yield recorder.reader(span, *runs), (into, *file)
+        return
+    yield recorder.reader(span, runs.length, runs.stored, span), (Address(_BUFFER, 0), *file)
+    steps = (span, *stored[1:]) if split else stored
+    elements = (tuple(step // itemsize for step in each) for each in (steps, placed))
+    yield recorder.copier(lengths, *elements, itemsize), (into, Address(_BUFFER, 0))
+
+
+class RawHandle(Handle):
+    """A handle whose reads are native wherever it has an extent."""
+
+    def __init__(self, source: Stored, recorder: Recorder, buffer: Values) -> None:
+        self._handle, self._dtype, self._recorder, self._buffer = (
+            source.open(),
+            source.dtype,
+            recorder,
+            buffer,
+        )
+
+    def close(self) -> None:
+        self._handle.close()
+
+    def extent(self, box: Box) -> tuple[int, int, Shape] | None:
+        return self._handle.extent(box)
+
+    def read(self, box: Box, out: Values) -> None:
+        """After a short read, the handle reads again and says what is wrong."""
+        if out.size >= SMALLEST_BOX and out.dtype == self._dtype and (extent := self.extent(box)):
+            file, offset, steps = extent
+            axes = sorted(map(Axis, out.shape, steps, out.strides), key=lambda axis: -axis.stored)
+            if launch := box_reader(self._recorder, merged_axes(axes, out.itemsize), out.itemsize):
+                status = array.array("q", [0, 0])
+                places = out.ctypes.data, offset, file, status.buffer_info()[0], self._buffer.ctypes.data
+                launch(array.array("q", places))
+                if not status[0]:
+                    return
+        self._handle.read(box, out)

@@ -1,0 +1,54 @@
+import os
+
+import numpy as np
+import pytest
+
+import ndfold as nf
+from ndfold.backends.llvm import jit
+from ndfold.stages import raw_reads
+
+
+@pytest.fixture
+def small_buffer(monkeypatch):
+    monkeypatch.setattr(raw_reads, "BUFFER_BYTES", 2**13)
+    monkeypatch.setattr(raw_reads, "SMALLEST_BOX", 1)
+    raw_reads.box_reader.cache_clear()
+    yield np.zeros(2**13 + 64, np.uint8)
+    raw_reads.box_reader.cache_clear()
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4", "c16"])
+@pytest.mark.parametrize("order", "CF")
+def test_any_box_goes_to_any_place(tmp_path, small_buffer, dtype, order):
+    rng = np.random.default_rng(0)
+    values = rng.integers(1, 250, (7, 11, 1500)).astype(dtype, order=order)
+    np.save(tmp_path / "x.npy", values)
+    with raw_reads.RawHandle(nf.open(tmp_path / "x.npy")._expr.attr, jit.compiler(), small_buffer) as handle:
+        for _ in range(150):
+            starts, steps = rng.integers(0, 2, 3) * rng.integers(values.shape), rng.choice([1, 1, 1, 2, 7], 3)
+            box = tuple(map(range, starts.tolist(), values.shape, steps.tolist()))
+            wanted = values[tuple(slice(span.start, None, span.step) for span in box)]
+            margins, directions = rng.integers(0, 2, 3), rng.choice([1, 1, 1, -1], 3)
+            around = np.zeros(wanted.shape + margins, dtype, order)
+            out = around[*map(slice, wanted.shape)][*(slice(None, None, each) for each in directions)]
+            handle.read(box, out)
+            assert np.array_equal(out, wanted) and np.count_nonzero(around) == wanted.size
+    assert not small_buffer[2**13 :].any()
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda x: np.pad(x, 3, constant_values=2),
+        lambda x: np.roll(x, 100, axis=1),
+        lambda x: x[::3, ::2].max(axis=0),
+        lambda x: x[:, 5:40] + 1,
+    ],
+)
+def test_reads_with_gaps_leave_python_no_calls(tmp_path, monkeypatch, job):
+    values = np.random.default_rng(0).random((130, 2000), np.float32)
+    np.save(tmp_path / "x.npy", values)
+    lazy = job(nf.open(tmp_path / "x.npy"))
+    monkeypatch.delattr(os, "preadv")
+    with nf.options(backend="llvm"):
+        np.testing.assert_array_equal(lazy.compute(), job(values))
