@@ -11,7 +11,7 @@ from ndfold.ir.indexing import volume
 from ndfold.settings import Settings
 from ndfold.stages.blocks import BlockProgram
 from ndfold.stages.compress import Compressed
-from ndfold.stages.map_reduce.reading import tile_bytes
+from ndfold.stages.map_reduce.reading import tile_bytes, typical_cost
 from ndfold.stages.map_reduce.splitter import MAX_TASKS, TASKS_PER_THREAD, USUAL_TASKS, Split
 from ndfold.stages.stage import Intermediate
 from ndfold.storage.memory import InMemory
@@ -66,6 +66,10 @@ def _default_threshold(program: BlockProgram, sources: Sequence[Stored], threads
     # Where a mask selects, a task reads many elements for each of its own.
     read = max((s.length // s.shape[0] for s in sources if isinstance(s, Compressed)), default=1)
     least, most = (max(elements * scale // read, 1) for elements in (SMALLEST_TASK, LARGEST_TASK))
+    if scale == 1 and shared_out < least:  # so does one that reads gaps, or short runs
+        costs = typical_cost(program, sources).items()
+        moved = sum(cost // sources[n].dtype.itemsize for n, cost in costs if sources[n].max_gap)
+        least = min(least, max(SMALLEST_TASK * size // max(moved, 1), 1))
     most *= _BLAS_SPEED if program.calls_blas and scale == 1 else 1
     return max(min(max(shared_out, least), most), 2 * size // USUAL_TASKS)
 

@@ -197,7 +197,11 @@ class Regrouped(VirtualSource):
         """A span of flat positions, with no gaps and with its axes lying as the source's do."""
         axis, lying = self.axes.start, self._flat_order
         view = handles.get(self.parts[0]).view(self._inner(box, (span,))) if len(self.old) == 1 else None
-        if view is not None and on_device(view) == on_device(out) and view.transpose(lying).flags.c_contiguous:
+        if (
+            view is not None
+            and on_device(view) == on_device(out)
+            and view.transpose(lying).flags.c_contiguous
+        ):
             return view
         shape = (*out.shape[:axis], len(span), *out.shape[axis + 1 :])
         window = np.empty_like(out, shape=tuple(shape[k] for k in lying), order="C")
@@ -208,7 +212,11 @@ class Regrouped(VirtualSource):
     @property
     def _flat_order(self) -> list[int]:
         """Its axes, slowest first, with the new ones as one."""
-        before, own, after = self.strides[: self.axes.start], self.strides[self.axes], self.strides[self.axes.stop :]
+        before, own, after = (
+            self.strides[: self.axes.start],
+            self.strides[self.axes],
+            self.strides[self.axes.stop :],
+        )
         return slowest_first((*before, min(own, default=0), *after))
 
     def _inner(self, box: Box, group: Box) -> Box:

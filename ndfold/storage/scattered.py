@@ -24,7 +24,7 @@ class Scattered(Stored, Handle):
     def __init__(self, shape: Shape, positions: Values, values: Values, fill: int) -> None:
         self._positions, self._values, self._fill = positions, values, fill
         self.shape, self.dtype, self.strides = shape, values.dtype, byte_strides(shape, values.dtype)
-        self.token = uuid.uuid4().hex
+        self.token, self.stored_bytes = uuid.uuid4().hex, positions.nbytes + values.nbytes
 
     def handle_bytes(self, box_bytes: int) -> int:
         return 8 * (2 * len(self.shape) + 4) * min(BATCH, len(self._positions))

@@ -93,3 +93,25 @@ def test_long_rows_that_repeat_are_read_again_and_not_shared(tmp_path):
     lazy = nf.open(tmp_path / "x.npy")[index]
     assert not lazy.explain().bytes_shared
     np.testing.assert_array_equal(lazy.compute(), data[index])
+
+
+@needs_io_counters
+def test_listed_columns_are_read_once(tmp_path):
+    values = np.random.default_rng(0).random((1500, 3000), np.float32)
+    np.save(tmp_path / "x.npy", values)
+    columns = np.random.default_rng(1).integers(0, 3000, 50)
+    chosen = nf.open(tmp_path / "x.npy")[:, columns]
+    [found], read, _ = measured(chosen)
+    np.testing.assert_array_equal(found, values[:, columns])
+    assert read == pytest.approx(chosen.explain().bytes_read, rel=0.01) and read < 1.01 * values.nbytes
+
+
+@needs_io_counters
+def test_listed_positions_count_only_as_their_list(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones((2000, 4000), np.float32))
+    x, rng = nf.open(tmp_path / "x.npy"), np.random.default_rng(0)
+    fewer = np.delete(x.ravel(), rng.integers(0, x.size, 100))
+    x = x.copy()
+    x[np.arange(2000), rng.integers(0, 4000, 2000)] = rng.random(2000)
+    for result in fewer.max(), x.max():
+        assert result.explain().bytes_read == pytest.approx(measured(result)[1], rel=0.02)

@@ -20,14 +20,14 @@ JOBS = {
     "generated": lambda x: nf.random(x.shape, seed=1, chunks=(3, -1)).mean(),
     "a slice beneath a join": lambda x: nf.concat([x[:9], x]).sum(),
     "beneath a join": lambda x: nf.concat([x[:9] + 1, x]).sum(),
+    "gaps": lambda x: x[::2, ::2].sum(),
+    "one column": lambda x: x[:, 5].var(),
+    "cut rows": lambda x: x[:, 3:30].logsumexp(1),
 }
 COPIED_FROM_MEMORY = {
     "two places in one source": lambda x: nf.vecdot(x[1:], x[:-1], axis=None),
     "backward": lambda x: x[::-1].argmin(),
     "backward rows": lambda x: x[:, ::-1].argmin(1),
-    "gaps": lambda x: x[::2, ::2].sum(),
-    "one column": lambda x: x[:, 5].var(),
-    "cut rows": lambda x: x[:, 3:30].logsumexp(1),
 }
 NOT_IN_BATCHES = {
     "left to numpy": lambda x: nf.arctan(x).sum(),

@@ -52,3 +52,21 @@ def test_reads_with_gaps_leave_python_no_calls(tmp_path, monkeypatch, job):
     monkeypatch.delattr(os, "preadv")
     with nf.options(backend="llvm"):
         np.testing.assert_array_equal(lazy.compute(), job(values))
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_views_within_a_halo_are_used_where_they_lie(tmp_path, order):
+    def stencil(x):
+        return (
+            x[:-2, 1:-1]
+            + np.arctan(x[2:, 1:-1]) * 0
+            + x[1:-1, :-2] * x[1:-1, 2:]
+            - x[1:-1, -2:0:-1]
+            + x[1:-1, :1]
+        )
+
+    values = np.random.default_rng(0).random((300, 700))
+    np.save(tmp_path / "x.npy", values.copy(order))
+    for chunks in None, (64, 100), (1, -1):
+        found = stencil(nf.open(tmp_path / "x.npy", chunks=chunks)).compute()
+        np.testing.assert_array_equal(found, stencil(values))

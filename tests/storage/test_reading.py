@@ -8,6 +8,7 @@ import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
+from ndfold.stages import raw_reads
 from ndfold.stages.map_reduce.tapes import Tape
 
 CODES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
@@ -100,6 +101,7 @@ def reads(monkeypatch):
 
     monkeypatch.setattr(os, "preadv", counted)
     monkeypatch.setattr(Tape, "play", played)
+    monkeypatch.setattr(raw_reads, "SMALLEST_BOX", np.inf)  # tests/plan has the system count native reads
     return lengths
 
 

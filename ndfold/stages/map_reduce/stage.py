@@ -29,6 +29,7 @@ from ndfold.stages.sources import VirtualSource, boxes_read, stored_boxes
 from ndfold.stages.stage import THREAD_OVERHEAD, Intermediate, Residence, Stage
 from ndfold.storage.pieces import Cuts, DaskSource, cells
 from ndfold.storage.protocol import Stored, byte_strides
+from ndfold.storage.scattered import Scattered
 from ndfold.storage.sparse.sources import Ordered, Sparse
 
 
@@ -126,7 +127,7 @@ class MapReduce(Stage):
             source = self.sources[number]
             if isinstance(source, DaskSource):
                 total += source.bytes_read(boxes[source])
-            elif isinstance(source, Ordered) and not source.is_in_files:
+            elif isinstance(source, Scattered) or (isinstance(source, Ordered) and not source.is_in_files):
                 total += min(nbytes, source.stored_bytes)
             elif not source.in_memory:
                 total += nbytes

@@ -7,7 +7,7 @@ import math
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from ndfold.backends.blas import one_blas_thread
 from ndfold.backends.discovery import backends
-from ndfold.backends.fused_loop import FusedLoop
+from ndfold.backends.fused_loop import FusedLoop, Strides
 from ndfold.backends.interpreter import Buffer, Interpreter, Reader
 from ndfold.backends.schedule import Schedule
 from ndfold.devices import assign
@@ -26,6 +26,7 @@ from ndfold.runtime.tiles import TileAccess, write_all
 from ndfold.stages.halos import tile_readers
 from ndfold.stages.inline import Computed
 from ndfold.stages.map_reduce.batches import BlockBatches
+from ndfold.stages.map_reduce.in_place import unfolded_views
 from ndfold.stages.map_reduce.memory import state_buffers, workspace_bytes
 from ndfold.stages.map_reduce.spec import Sink, TaskSpec
 from ndfold.stages.map_reduce.splitter import halves
@@ -218,8 +219,18 @@ class _Folding(_Task):
     def fold(self, block: Box, state: Buffer) -> None:
         self.spec.context.limiter.check()
         box = self.program.elements(block)
-        if not (self.program.only_copies and self.copied(box)):
-            _produce(self.each_block, box, (state,), self.outputs, self.reads)
+        if self.program.only_copies and self.copied(box):
+            return
+        reads, strides = list(self.reads), []
+        for n, number in self.within_halos if all(box) else ():
+            tile = reads[number](box, None)
+            reads[number] = partial(_given, tile)
+            strides.append((n, tuple([stride // tile.itemsize for stride in tile.strides])))
+        _produce(self.each_block, box, (state,), self.outputs, reads, tuple(strides))
+
+    @cached_property
+    def within_halos(self) -> list[tuple[int, int]]:
+        return [] if self.memory_space.on_device else unfolded_views(self.program)
 
     def streams(self) -> bool:
         source = self.spec.sources[self.program.reads[0].source]
@@ -257,17 +268,22 @@ class _Merging(_Task):
         return state
 
 
+def _given(tile: Values, *_: Any) -> Values:
+    return tile
+
+
 def _produce(
     interpreter: Interpreter,
     box: Box,
     states: Sequence[Buffer],
     outputs: Sequence[TileAccess],
     reads: Sequence[Reader] = (),
+    strides: Strides = (),
 ) -> None:
     places = [output.place(box) for output in outputs]
     counts, start = THREAD.counts, perf_counter()
     already_read = counts.read_seconds
-    tiles = interpreter.run(box, states, places, reads)
+    tiles = interpreter.run(box, states, places, reads, strides)
     computed = perf_counter()
     counts.kernel_seconds += computed - start - (counts.read_seconds - already_read)
     unplaced = [
