@@ -21,11 +21,12 @@ from ndfold.storage.joined import check_unrounded
 from ndfold.storage.location import Location
 from ndfold.storage.pieces import regular_cuts
 from ndfold.storage.protocol import Stored, Values
+from ndfold.storage.remote.waiting import for_each
 from ndfold.storage.variables import Variable, check_agreement, concatenated
 
 
 def combined(locations: Sequence[Location], reader: Reader) -> Any:
-    tiler = Tiler([File(location, reader) for location in locations], reader)
+    tiler = Tiler(for_each(lambda location: File(location, reader), locations, locations), reader)
     # Data come first, so that an error names what is missing by the variable and not by its coordinate.
     names = sorted(tiler.variables, key=lambda name: (name in tiler.coordinates, name in tiler.loaded))
     tilings = {name: tiler.tilings(tiler.variables[name]) for name in names}

@@ -54,8 +54,13 @@ class Reader:
             options["storage_options"] = location.fsspec_options
         if kind == "npz":
             source, kind = _zipped_store(location), "zarr"
-        if kind == "zarr" or not location.is_local:  # netCDF4 would take a URL for an OPeNDAP server
-            options.setdefault("engine", {"zarr": "zarr", "netcdf3": "scipy"}.get(kind, "h5netcdf"))
+        if kind == "netcdf3" and not location.is_local:
+            source = importlib.import_module("ndfold.datasets.classic").ClassicStore(
+                location
+            )  # it needs xarray
+            options = {key: options[key] for key in options.keys() - {"storage_options", "engine"}}
+        elif kind == "zarr" or not location.is_local:  # netCDF4 would take a URL for an OPeNDAP server
+            options.setdefault("engine", "zarr" if kind == "zarr" else "h5netcdf")
         dataset = self.xarray.open_dataset(source, **options)
         if kind == "zarr" and (change := _change_since_consolidating(dataset, arrays)):
             dataset.close()

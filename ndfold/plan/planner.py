@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ndfold.backends.protocol import Backend
 from ndfold.ir.node import Expr
+from ndfold.plan.fetching import with_reads_ahead
 from ndfold.plan.fitting import fit
 from ndfold.plan.fusion import Fused
 from ndfold.plan.plan import Plan
@@ -96,7 +97,9 @@ class Planner:
             Plan(stages, self.settings, self.resources, self.backend.name, results, device_room, on_device)
         )
         shares_reads = shares_reads and not (self.resources.is_exported or self.resources.is_pool)
-        return with_shared_reads(plan) if shares_reads and not plan.refusal else plan
+        if plan.refusal:
+            return plan
+        return with_reads_ahead(with_shared_reads(plan) if shares_reads else plan)
 
 
 def _output(

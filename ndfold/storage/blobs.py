@@ -10,15 +10,18 @@ import errno
 import io
 import os
 import stat
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, ClassVar
+from functools import partial
+from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 from ndfold.errors import FormatError, SourceChangedError
 from ndfold.storage.location import Location, naming
 from ndfold.storage.protocol import Closing
-from ndfold.storage.remote import connect, pinned
+from ndfold.storage.remote import Store, ahead, connect, pinned
+from ndfold.storage.remote.ahead import Part
+from ndfold.storage.remote.store import Reply
 from ndfold.storage.versions import UNKNOWN_SIZE, Version, host
 
 NO_VERSIONS = (
@@ -44,6 +47,7 @@ class Blob:
 
     max_gap: ClassVar[int] = 4096  # reading over a gap of up to a page is cheaper than another call
     staging_bytes: ClassVar[int] = 2**20  # for bytes that need rearranging on their way
+    is_remote: ClassVar[bool] = False
 
     @property
     def label(self) -> str:
@@ -59,6 +63,10 @@ class Blob:
     def buffer_bytes(self, moved: int) -> int:
         """What the open blob may allocate while it moves so many bytes."""
         return 0
+
+    def fetches(self, offsets: Iterable[int], span: int) -> Iterable[Part]:
+        """What a read of these runs takes from a server, if the blob `is_remote`."""
+        return ()
 
     def stream(self) -> BinaryIO:
         """A seekable file object, for headers and for libraries. Close it to check the version."""
@@ -157,12 +165,27 @@ class RemoteFile(_Versioned):
 
     max_gap = 2**19  # about what arrives in the time that another request would take to start
     staging_bytes = 2**24
+    is_remote = True
 
     def open(self) -> OpenBlob:
         return _OpenRemote(self)
 
+    def connect(self) -> _Ranges:
+        with _still_there(self):
+            return _Ranges(connect(self.location))
+
+    def fetches(self, offsets: Iterable[int], span: int) -> Iterable[Part]:
+        return (Part(self, "", (start, span), span) for start in offsets)
+
     def buffer_bytes(self, moved: int) -> int:
         return 2 * moved
+
+
+class _Ranges(NamedTuple):
+    store: Store
+
+    async def fetch(self, key: str, places: Sequence[tuple[int, int]]) -> list[Reply]:
+        return await ahead.merged(partial(self.store.fetch, self.store.root), places)
 
 
 def _remote_file(location: Location) -> RemoteFile:
@@ -185,45 +208,51 @@ def _remote_file(location: Location) -> RemoteFile:
 
 class _OpenRemote(OpenBlob):
     def __init__(self, file: RemoteFile) -> None:
-        self._file = file
-        with self._still_there():
-            self._store = connect(file.location)
+        self._file, reader = file, ahead.current()
+        self._store: Store = (reader.connection(file) if reader else file.connect()).store
         self._is_confirmed = True  # every response so far gave the version of its bytes
 
     def read(self, packed: memoryview, offsets: Iterable[int], span: int) -> None:
         file = self._file
         try:
-            with self._still_there():
-                replies = self._store.read(self._store.root, [(start, span) for start in offsets])
-            for i, (data, version) in enumerate(replies):
-                if version is not None and not file.version.agrees(version):
-                    raise file.version.error(version, file.label)
-                self._is_confirmed &= version is not None and version.content == file.version.content
-                if len(data) != span:
-                    raise OSError(f"{file.label}: asked for {span:,} bytes and got {len(data):,}.")
-                packed[i * span : (i + 1) * span] = data
+            with closing(self._replies(offsets, span)) as replies:
+                for i, (data, version) in enumerate(replies):
+                    if version is not None and not file.version.agrees(version):
+                        raise file.version.error(version, file.label)
+                    self._is_confirmed &= version is not None and version.content == file.version.content
+                    if len(data) != span:
+                        raise OSError(f"{file.label}: asked for {span:,} bytes and got {len(data):,}.")
+                    packed[i * span : (i + 1) * span] = data
         except (ConnectionError, SourceChangedError):
             raise
         except OSError:
             self._check()  # a change is the likeliest cause
             raise
 
+    def _replies(self, offsets: Iterable[int], span: int) -> Generator[Reply]:
+        with _still_there(self._file):
+            if (reader := ahead.current()) is None:
+                yield from self._store.read(self._store.root, [(start, span) for start in offsets])
+            else:
+                yield from reader.read(list(self._file.fetches(offsets, span)), self._file.staging_bytes)
+
     def close(self) -> None:
         if not self._is_confirmed:
             self._check()
 
     def _check(self) -> None:
-        with self._still_there():
+        with _still_there(self._file):
             now = self._store.stat(self._store.root)
         if not self._file.version.agrees(now):
             raise self._file.version.error(now, self._file.label)
 
-    @contextmanager
-    def _still_there(self) -> Iterator[None]:
-        try:
-            yield
-        except (FileNotFoundError, IsADirectoryError):
-            raise SourceChangedError(f"{self._file.label} was removed after it was opened.") from None
+
+@contextmanager
+def _still_there(file: RemoteFile) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, IsADirectoryError):
+        raise SourceChangedError(f"{file.label} was removed after it was opened.") from None
 
 
 class _Stream(io.RawIOBase):

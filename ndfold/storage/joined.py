@@ -21,6 +21,7 @@ from ndfold.ir.dtypes import F32, FLOAT8, DType, fits_float64, is_rounded_in
 from ndfold.ir.indexing import Box, Shape, checked_axis, checked_shape, slowest_first
 from ndfold.storage.pieces import overlaps, tile_shape
 from ndfold.storage.protocol import Checksummed, Handle, Stored, Values
+from ndfold.storage.remote.ahead import Part
 from ndfold.storage.remote.waiting import at_once
 
 _OPEN_PARTS = 2  # that one task keeps open
@@ -94,6 +95,7 @@ class Joined(Stored):
         self.parts, self.dtype = _Parts(tuple(parts)), common_dtype([part.dtype for part in parts])
         self.has_checksums = any(part.has_checksums for part in parts)
         self.is_recorded = all(part.is_recorded for part in parts)
+        self.is_remote = any(part.is_remote for part in parts)
 
         model = max(parts, key=lambda part: part.nbytes)
         self.max_gap, self.cached_chunks = model.max_gap, model.cached_chunks
@@ -139,6 +141,11 @@ class Joined(Stored):
             for number, within, _ in itertools.chain.from_iterable(map(self.overlaps, boxes)):
                 wanted[number].append(within)
             at_once(lambda number: self.parts.record(number, wanted[number]), wanted)
+
+    def fetches(self, box: Box) -> Iterable[Part]:
+        return (
+            each for number, within, _ in self.overlaps(box) for each in self.parts[number].fetches(within)
+        )
 
     def overlaps(self, box: Box) -> Iterator[tuple[int, Box, Any]]:
         """For each part that a box touches: its number, the shared box within it, and that within `box`."""

@@ -21,6 +21,7 @@ PathLike = str | os.PathLike[str]
 # The layers of a chained URL that keep copies, and those that look inside a file.
 CACHES = ("simplecache", "filecache", "blockcache", "cached")
 ARCHIVES = ("zip", "tar", "libarchive")
+CONNECTIONS = 100  # to one store, which is aiohttp's own limit
 _OWN_OPTIONS = ABSENT_STATUS, ABSENT_CHUNKS = "absent_status", "absent_chunks"  # fsspec is not given these
 
 _USER = re.compile(r"(?<=://)[^/\s]*@")
@@ -42,7 +43,7 @@ class OpenState:
     requests: int = 0  # for the versions of chunks
     token: bytes = field(default_factory=lambda: os.urandom(16))  # stands for a version that a server lacks
 
-    def spend(self, requests: int, limit: int) -> bool:
+    def spend(self, requests: int, limit: float) -> bool:
         """Count some requests, unless that would pass a limit."""
         with _spending:
             is_within = self.requests + requests <= limit
@@ -146,6 +147,9 @@ class Location:
         import fsspec  # only now: it is slow to import, and local files do without it
 
         options = {"use_listings_cache": False, **self.fsspec_options}
+        if self.protocol in ("s3", "s3a"):  # botocore would allow only ten requests at once
+            given = (fsspec.config.conf.get("s3", {}) | options).get("config_kwargs") or {}
+            options["config_kwargs"] = {"max_pool_connections": CONNECTIONS, **given}
         try:
             with self.reporting():
                 return fsspec.url_to_fs(self.path, **options)  # type: ignore[no-any-return]

@@ -12,6 +12,7 @@ from ndfold.storage.formats.lookup import find_array
 from ndfold.storage.formats.units import is_time, text
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored
+from ndfold.storage.remote.waiting import for_each
 from ndfold.storage.variables import Variable
 
 # A member that cannot be read or joined is the error that says why.
@@ -30,9 +31,11 @@ def variable(
     """The array of that name in each file, or else the only one."""
     if len(locations) == 1:
         return Variable([dispatch.member(OpenRequest(locations[0], name, detail))], axis, stack)
-    files = [
-        dispatch.members(OpenRequest(location, name, max(detail, Detail.JOINING))) for location in locations
-    ]
+    files = for_each(
+        lambda location: dispatch.members(OpenRequest(location, name, max(detail, Detail.JOINING))),
+        locations,
+        locations,
+    )
     if name is not None and 0 < sum(name.strip("/") in found for found in files) < len(files):
         return _among_all(locations, name.strip("/"), axis, stack, detail)  # the files may be shards
     parts = [find_array(found, name, each.label) for found, each in zip(files, locations, strict=True)]
@@ -79,7 +82,7 @@ def variables(
 ) -> Variables:
     """Every member of the files, by name. Those of one name are joined."""
     detail = max(detail, Detail.JOINING) if len(locations) > 1 else detail
-    files = [listed(location, detail) for location in locations]
+    files = for_each(lambda location: listed(location, detail), locations, locations)
     along = None if stack or len(files) == 1 else _joined_dimension(files[0], axis)
     # The other dimensions of the arrays that are joined must be the same in every file.
     dimensions = [each.description.dimensions or () for each in arrays_in(files[0]).values()]

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Box, Shape, dense_strides
+from ndfold.storage.remote.ahead import Part
 
 Values = NDArray[Any]
 
@@ -102,6 +103,7 @@ class Stored:
     caches_whole_chunks = True  # it keeps even one of which a read takes all
     sparse = False
     has_checksums = False  # `checksums` may give some
+    is_remote = False  # `fetches` may give some
     is_recorded = True  # opening it learned enough to tell any change. Otherwise `record` learns the rest
     write_elements: int = 0  # it is slow to write in boxes smaller than this
     description = Description()
@@ -138,6 +140,10 @@ class Stored:
     def checksums(self, box: Box) -> list[Checksummed]:
         """What to verify along with reading a box. Reading a small part of something verifies nothing."""
         return []
+
+    def fetches(self, box: Box) -> Iterable[Part]:
+        """What reading a box takes from servers, so that a task can ask for it early."""
+        return ()
 
     def record(self, boxes: Iterable[Box]) -> None:
         """Note the versions of these boxes, before any task reads them. Later reads must find the same."""

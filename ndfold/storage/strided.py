@@ -15,6 +15,7 @@ from ndfold.ir.dtypes import NARROW, DType, supported, unsigned
 from ndfold.ir.indexing import Box, Shape, dense_strides, slowest_first
 from ndfold.storage.blobs import Blob, LocalFile, OpenBlob
 from ndfold.storage.protocol import Checksummed, Handle, Stored, Values, byte_strides
+from ndfold.storage.remote.ahead import Part
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Strided(Stored):
             stored, vars(self)["narrow"] = unsigned(dtype).newbyteorder("S"), dtype
         token = (self.blob, self.offset, self.shape, str(stored), str(dtype), self.strides)
         vars(self).update(stored_dtype=stored, dtype=dtype, token=token, max_gap=self.blob.max_gap)
+        vars(self)["is_remote"] = self.blob.is_remote
         vars(self)["has_checksums"] = (
             isinstance(self.blob, Checksummed) and not self.blob.is_checked_by_readers
         )
@@ -54,6 +56,18 @@ class Strided(Stored):
     def checksums(self, box: Box) -> list[Checksummed]:
         is_most = 2 * math.prod(map(len, box)) >= math.prod(self.shape)
         return [self.blob] if isinstance(self.blob, Checksummed) and self.has_checksums and is_most else []
+
+    def fetches(self, box: Box) -> Iterable[Part]:
+        order = slowest_first(self.strides)
+        shape, (start, steps) = tuple(len(box[axis]) for axis in order), self.place(box, order)
+        split, span, gapless = inner_run(shape, steps, self.dtype.itemsize, self.blob.max_gap)
+        is_cut = not gapless and span * math.prod(shape[:split]) > self.blob.staging_bytes  # into other runs
+        return () if is_cut else self.blob.fetches(_offsets(start, shape[:split], steps), span)
+
+    def place(self, box: Box, order: Sequence[int]) -> tuple[int, Shape]:
+        """A box's first byte, and its steps in bytes along the axes in `order`."""
+        start = self.offset + sum([r.start * stride for r, stride in zip(box, self.strides, strict=True)])
+        return start, tuple([box[axis].step * self.strides[axis] for axis in order])
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -77,7 +91,6 @@ class OpenStrided(Handle):
     def __init__(self, array: Strided, opened: OpenBlob) -> None:
         self._array, self._opened = array, opened
         self._order = slowest_first(array.strides)
-        self._strides = [(axis, array.strides[axis]) for axis in self._order]
 
     def close(self) -> None:
         self._opened.close()
@@ -87,21 +100,16 @@ class OpenStrided(Handle):
         return np.empty(self._array.blob.staging_bytes, np.uint8)
 
     def read(self, box: Box, out: Values) -> None:
-        self._transfer(out.transpose(self._order), *self._place(box), reading=True)
+        self._transfer(out.transpose(self._order), *self._array.place(box, self._order), reading=True)
 
     def extent(self, box: Box) -> tuple[int, int, Shape] | None:
         array, file = self._array, self._opened.descriptor
         if file is None or not array.stored_dtype.isnative:
             return None
-        return file, self._place(box)[0], tuple([r.step * s for r, s in zip(box, array.strides, strict=True)])
+        return file, *array.place(box, range(len(box)))
 
     def write(self, box: Box, values: Values) -> None:
-        self._transfer(values.transpose(self._order), *self._place(box), reading=False)
-
-    def _place(self, box: Box) -> tuple[int, Shape]:
-        """A box's first byte, and its steps in bytes from the slowest axis to the fastest."""
-        start = self._array.offset + sum([box[axis].start * stride for axis, stride in self._strides])
-        return start, tuple([box[axis].step * stride for axis, stride in self._strides])
+        self._transfer(values.transpose(self._order), *self._array.place(box, self._order), reading=False)
 
     def _transfer(self, values: Values, start: int, steps: Shape, reading: bool) -> None:
         array, shape, opened = self._array, values.shape, self._opened

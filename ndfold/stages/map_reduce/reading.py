@@ -6,7 +6,7 @@ import itertools
 import math
 import random
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ndfold.ir.indexing import Box, IndexMap, axes_of, dense_strides, footprint, volume
@@ -14,11 +14,12 @@ from ndfold.stages.blocks import BlockProgram
 from ndfold.stages.halos import BlockReads
 from ndfold.stages.map_reduce.splitter import Split
 from ndfold.stages.regroup import Regrouped
-from ndfold.stages.sources import VirtualSource
+from ndfold.stages.sources import VirtualSource, boxes_read
 from ndfold.stages.stage import Intermediate
 from ndfold.storage.pieces import cells, overlap
 from ndfold.storage.protocol import Stored
 from ndfold.storage.read_costs import ReadCounter
+from ndfold.storage.remote.ahead import Part
 
 # The most blocks that are followed, and in how many runs if they are a sample. A cache of chunks may serve
 # blocks that lie far apart, so it takes longer runs to see what it saves.
@@ -81,9 +82,21 @@ def typical_cost(program: BlockProgram, sources: Sequence[Stored]) -> Counter[in
 
 def _task_reading(program: BlockProgram, sources: Sequence[Stored], span: Box) -> Reading:
     """What the task for a box of blocks reads."""
+    return _Follower(program, sources).follow(_blocks_of(program, span))
+
+
+def task_fetches(program: BlockProgram, sources: Sequence[Stored], span: Box) -> Iterator[Part]:
+    """What the task for a box of blocks takes from servers, in order."""
+    reads = BlockReads(program.reads, program.groups)
+    for block in filter(program.is_wanted, _blocks_of(program, span)):
+        for each in reads.boxes(program.elements(block)):
+            for number, box in boxes_read(sources, *each):
+                yield from sources[number].fetches(box) if sources[number].is_remote else ()
+
+
+def _blocks_of(program: BlockProgram, span: Box) -> Iterator[Box]:
     order = _walking_order(program)
-    indices = itertools.product(*(span[axis] for axis in order))
-    return _Follower(program, sources).follow(_block_at(order, index) for index in indices)
+    return (_block_at(order, index) for index in itertools.product(*(span[axis] for axis in order)))
 
 
 def _reads_only_tiles(program: BlockProgram, source: Stored, index_map: IndexMap) -> bool:

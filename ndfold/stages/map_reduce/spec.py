@@ -37,6 +37,7 @@ class TaskSpec:
     finished: tuple[Sink, ...]
     context: TaskContext
     virtual_bytes: int  # what its virtual sources take from its backend's workspace
+    read_ahead: int  # the bytes that a task may hold of what it will read from servers
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The scheduler pickles it again for each task, and that task's worker would unpickle it."""

@@ -84,6 +84,7 @@ class MapReduce(Stage):
     direct: Sequence[Output]
     finished: Sequence[Output]
     remote: bool = False  # its tasks run in other processes
+    read_ahead: int = 0  # the bytes that a task may hold of what it will read from servers
 
     def __post_init__(self) -> None:
         self.program: BlockProgram = self.split.program
@@ -267,6 +268,7 @@ class _TaskTrees:
             tuple(sinks[len(stage.direct) :]),
             graph.context(stage.label, stage.program.backend),
             memory.virtual_bytes(stage.sources, stage.on_device),
+            stage.read_ahead,
         )
         self.has_pieces = None in self.spec.sources
 

@@ -28,11 +28,13 @@ from ndfold.stages.inline import Computed
 from ndfold.stages.map_reduce.batches import BlockBatches
 from ndfold.stages.map_reduce.in_place import unfolded_views
 from ndfold.stages.map_reduce.memory import state_buffers, workspace_bytes
+from ndfold.stages.map_reduce.reading import task_fetches
 from ndfold.stages.map_reduce.spec import Sink, TaskSpec
 from ndfold.stages.map_reduce.splitter import halves
 from ndfold.stages.sources import Handles, VirtualSource
 from ndfold.storage.pieces import Pieces
 from ndfold.storage.protocol import Handle, Stored, Values
+from ndfold.storage.remote.ahead import reading_ahead
 
 
 class TaskResult(NamedTuple):
@@ -45,6 +47,10 @@ def fold_blocks(spec: TaskSpec, span: Box, numbers: Sequence[int], *given: Store
     opened = {number: each.open() for number, each in zip(numbers, given, strict=True)}
     handles = Handles(spec.sources, opened, backends()[spec.program.backend].recorder())
     with _running(spec, span) as cleanup:
+        if spec.read_ahead:
+            own = dict(zip(numbers, given, strict=True))
+            sources = [own.get(number) or each or Stored() for number, each in enumerate(spec.sources)]
+            cleanup.enter_context(reading_ahead(task_fetches(spec.program, sources, span), spec.read_ahead))
         programs = spec.program, *(each.program for each in spec.sources if isinstance(each, Computed))
         if math.prod(spec.program.grid) > 1 and any(program.calls_blas for program in programs):
             cleanup.enter_context(one_blas_thread())

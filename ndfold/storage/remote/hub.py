@@ -5,12 +5,14 @@ from __future__ import annotations
 import importlib
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ndfold.errors import SourceChangedError
 from ndfold.storage import failures
 from ndfold.storage.location import Location
 from ndfold.storage.remote.store import Reply, Span, Store
+from ndfold.storage.remote.waiting import at_once
 from ndfold.storage.versions import Version
 
 _AT_A_COMMIT = re.compile(r"([^/@]+/){1,2}[^/@]+@[0-9a-f]{40}(/|$)")
@@ -48,11 +50,17 @@ class Hub(Store):
         """Read parts of a file. Only its version is retried here, since the library retries for bytes."""
         version = self.stat(path)
         with self.location.reporting():
-            results = self._read(path, spans)
-            for error in (each for each in results if isinstance(each, BaseException)):
-                raise self._gone() if failures.status_of(error) == 404 else error
-        reported = version if self.is_immutable else None
-        return [Reply(each.data, reported) for each in results if isinstance(each, Reply)]
+            try:
+                results = at_once(partial(self._part, path), spans)
+            except Exception as error:
+                raise self._gone() if failures.status_of(error) == 404 else error from None
+        return [Reply(data, version if self.is_immutable else None) for data in results]
+
+    def _part(self, path: str, span: Span) -> bytes:
+        with self.filesystem.open(path, cache_type="none") as file:  # with a cache, it reads 5 MiB more
+            start, length = span or (0, file.size)
+            file.seek(max(file.size + start, 0) if start < 0 else start)
+            return bytes(file.read(max(min(length, file.size - file.tell()), 0)))
 
     def _gone(self) -> SourceChangedError:
         return SourceChangedError(

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
+from threading import RLock
 from typing import Any, NamedTuple, TypeVar
 
 from ndfold.storage import failures
@@ -23,6 +24,8 @@ _SELF_RETRYING = {"s3", "gs", "gcs", "abfs", "az"}  # the protocols whose librar
 _TICK_MARGIN = 0.02  # seconds, since the clock that dates files may lag a little
 _TICK_POLL = 0.25
 _TICK_PATIENCE = 1.5  # after which a clock that has not ticked stands still
+
+_ftp_turn = RLock()  # its one connection cannot serve two threads
 
 
 class UnlistedError(Exception):
@@ -46,7 +49,7 @@ class Store:
         self._retries_itself = location.protocol in _SELF_RETRYING
 
     def retried(self, request: Callable[[], T]) -> T:
-        with self.location.reporting():
+        with self.location.reporting(), _ftp_turn if self.location.protocol == "ftp" else nullcontext():
             for attempt in range(1, failures.ATTEMPTS):
                 try:
                     return request()
@@ -99,9 +102,9 @@ class Store:
         self.retried(attempt)
         return [replies[span] for span in spans]
 
-    async def fetch(self, path: str, span: Span) -> Reply:
-        """One part of a file."""
-        return (await on_a_thread(self.read, path, [span]))[0]
+    async def fetch(self, path: str, spans: Sequence[Span]) -> list[Reply]:
+        """As `read`, for a caller that has many requests under way."""
+        return await on_a_thread(self.read, path, spans)
 
     def _read(self, path: str, spans: Sequence[Span]) -> Sequence[Reply | BaseException]:
         starts = [span and span[0] for span in spans]

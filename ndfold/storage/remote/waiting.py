@@ -9,10 +9,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeVar
 
+from ndfold.storage.location import CONNECTIONS, Location
+
 T = TypeVar("T")
 U = TypeVar("U")
 
-REQUESTS = 100  # that one caller has under way, which is as many connections as aiohttp allows
+REQUESTS = CONNECTIONS  # that one caller has under way
 THREADS = 48
 
 
@@ -66,3 +68,8 @@ def at_once(call: Callable[[T], U], items: Iterable[T]) -> list[U]:
         return list(map(call, items))
     with ThreadPoolExecutor(THREADS) as pool:
         return list(pool.map(call, items))
+
+
+def for_each(call: Callable[[T], U], items: Iterable[T], places: Iterable[Location]) -> list[U]:
+    """As `at_once`, if the `places` that the calls read are remote. For local ones, threads only cost."""
+    return list(map(call, items)) if any(place.is_local for place in places) else at_once(call, items)

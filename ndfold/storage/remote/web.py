@@ -6,7 +6,7 @@ import asyncio
 import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -49,14 +49,14 @@ class HttpStore(Store):
     async def look(self, path: str) -> Version:
         return await self._with_retries(partial(self._head, path))
 
-    async def fetch(self, path: str, span: Span) -> Reply:
-        return await self._with_retries(partial(self._get, path, span))
+    async def fetch(self, path: str, spans: Sequence[Span]) -> list[Reply]:
+        return await gathered(lambda span: self._with_retries(partial(self._get, path, span)), spans)
 
     def _stat(self, path: str) -> Version:
         return finished(self._head(path))
 
     def read(self, path: str, spans: Sequence[Span]) -> list[Reply]:
-        return finished(gathered(partial(self.fetch, path), spans))
+        return finished(self.fetch(path, spans))
 
     def now(self) -> int | None:
         return self._date
@@ -116,7 +116,8 @@ def _pace(_loop: object, _server: str) -> _Pace:
 
 
 class Web(HttpStore):
-    _answers_head = False
+    _present: str | None = None  # a URL that a read has found
+    _answers_head: bool | asyncio.Future[bool] = False
 
     @asynccontextmanager
     async def _response(self, method: str, url: str, span: Span) -> AsyncIterator[Any]:
@@ -153,14 +154,28 @@ class Web(HttpStore):
                 return version
         except Exception as error:
             # Some servers answer 500 to a method that they lack.
-            if self._answers_head or (failures.is_transient(error) and failures.status_of(error) != 500):
+            if (failures.is_transient(error) and failures.status_of(error) != 500) or await self._has_head():
                 raise
         return await self._described("get", path)  # a signed URL allows only this method
+
+    async def _has_head(self) -> bool:
+        """Whether the server is known to answer HEAD, so that an absent file takes only one request."""
+        if self._answers_head is False and self._present:
+            self._answers_head = asyncio.ensure_future(self._is_answered(self._present))
+        known = self._answers_head
+        return known if isinstance(known, bool) else await asyncio.shield(known)
+
+    async def _is_answered(self, url: str) -> bool:
+        with suppress(Exception):
+            await self._described("head", url)
+            return True
+        return False
 
     async def _get(self, path: str, span: Span) -> Reply:
         async with self._response("get", path, span) as response:
             if response.status == _PAST_THE_END:
                 return Reply(b"")
+            self._present = path
             if span is None or "content-range" in response.headers:
                 return self._reply(await response.read(), response.headers)
             # This may be the whole file, so it is not read far past the length that was asked for.

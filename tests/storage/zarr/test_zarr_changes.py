@@ -13,6 +13,7 @@ import pytest
 import s3fs
 import zarr
 from numpy.testing import assert_array_equal
+from storage.servers import Handler
 
 import ndfold as nf
 from ndfold.storage.formats import OpenRequest, dispatch
@@ -58,7 +59,8 @@ def test_etags_alone_show_a_change(site, anywhere, kind, change):
     assert_array_equal(nf.open(f"{site.url}/x.zarr").compute(), array[...])
 
 
-def test_a_change_between_two_passes(site):
+def test_a_change_between_two_passes(site, monkeypatch):
+    monkeypatch.setattr("ndfold.plan.fetching.SMALL_ARRAY", 0)  # which would be fetched only once
     array = create(site.folder / "x.zarr")
     x = nf.open(f"{site.url}/x.zarr", chunks=(2, 3))
 
@@ -252,17 +254,16 @@ def test_dates_are_no_use_without_the_servers_clock(site, huge, clock, monkeypat
     assert_array_equal(nf.open(f"{site.url}/x.zarr", storage_options=FILL).compute(), VALUES)
 
 
-def test_a_server_that_describes_a_file_in_two_ways(site):
-    def describe(method, path):
-        site.headers = {"ETag"} if method == "HEAD" else BOTH if "c/0" in path else set()
+def test_a_server_that_describes_a_file_in_two_ways(site, monkeypatch):
+    def describe(handler, content, headers):
+        names = {"ETag"} if handler.command == "HEAD" else BOTH if "c/0" in handler.path else set()
+        answer(handler, content, {name: headers[name] for name in names})
 
-    array = create(site.folder / "x.zarr")
-    site.fault = describe
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ndfold.storage.formats.zarr.arrays.REQUESTS", 1)
-        x = nf.open(f"{site.url}/x.zarr")
-        assert_array_equal(x.compute(scheduler="sync"), VALUES)
-        assert_noticed(x, array, "rewritten")
+    array, answer, site.headers = create(site.folder / "x.zarr"), Handler.answer_with_file, BOTH
+    monkeypatch.setattr(Handler, "answer_with_file", describe)
+    x = nf.open(f"{site.url}/x.zarr")
+    assert_array_equal(x.compute(), VALUES)
+    assert_noticed(x, array, "rewritten")
 
 
 @pytest.mark.parametrize("name", ["g.zarr", "*.npy", "1.npy"])

@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+import itertools
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from threading import Lock
 from typing import Any
 
 import numpy as np
 
-from ndfold.errors import FormatError, SourceChangedError
+from ndfold.errors import FormatError
 from ndfold.ir.indexing import Box, Shape, as_slice
 from ndfold.storage.blobs import LocalFile
 from ndfold.storage.formats.zarr import zips
 from ndfold.storage.formats.zarr.checking import CheckedFiles
 from ndfold.storage.formats.zarr.coding import ChunkCodec, ChunkLayout, layout_of
-from ndfold.storage.formats.zarr.files import Files
+from ndfold.storage.formats.zarr.fetching import KEPT_INDEXES, WHOLE_ARRAY, Chunks, Index, place_of
 from ndfold.storage.formats.zarr.nodes import COMPLETE
 from ndfold.storage.formats.zarr.snapshots import Snapshot
 from ndfold.storage.location import Location
 from ndfold.storage.pieces import overlaps
 from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
+from ndfold.storage.read_costs import chunks_along
+from ndfold.storage.remote import ahead
+from ndfold.storage.remote.ahead import Part
 
 KEPT_BYTES = 2**23  # of decoded chunks that a task keeps, in case its next blocks need them too
 KEPT_CHUNKS = 1024
-KEPT_INDEXES = 8
-REQUESTS = 8  # that a task has under way at once, if remote chunks are small
-_NO_CHUNK = 2**64 - 1  # in a shard's index
-
-Index = tuple[int, ...]
+FETCHING_BYTES = 2**24  # for the remote chunks of one read that were not fetched ahead of it
 
 
 @dataclass(frozen=True)
@@ -123,93 +122,114 @@ class ZarrSource(ZarrArray):
         return self.layout.chunks <= self.cached_chunks
 
     @property
-    def requests(self) -> int:
-        return 1 if self.location.is_local else min(self.cached_chunks, REQUESTS)
+    def is_remote(self) -> bool:  # type: ignore[override]
+        return not self.location.is_local
+
+    def fetches(self, box: Box) -> Iterable[Part]:
+        if self.is_remote:
+            yield Part(self, WHOLE_ARRAY, (), 0)
+            yield from self.parts(itertools.product(*map(chunks_along, box, self.codec.shape)))
+
+    def parts(self, indices: Iterable[Index]) -> Iterator[Part]:
+        layout, nbytes = self.layout, self.codec.nbytes + self._unzipping_bytes // 2
+        return (Part(self, *place_of(index, layout), nbytes) for index in indices)
+
+    @property
+    def _unzipping_bytes(self) -> int:
+        if isinstance(self.snapshot, Snapshot):
+            return 0
+        return zips.working_bytes(self.snapshot.archive, self.codec.nbytes, self.layout.index is not None)
+
+    @property
+    def fetching_bytes(self) -> int:
+        """A chunk is held twice as it arrives, and a small one takes more to ask for than to hold."""
+        each = 2 * self.codec.nbytes + self._unzipping_bytes + 2**16
+        return max(min(FETCHING_BYTES, (self.layout.chunks + 1) * each), each)
 
     def handle_bytes(self, box_bytes: int) -> int:
         codec, index = self.codec, self.layout.index
-        working = codec.working_bytes + (0 if self.location.is_local else codec.nbytes)
-        if isinstance(self.snapshot, zips.Folder):
-            working += zips.working_bytes(self.snapshot.archive, codec.nbytes, index is not None)
+        working = codec.working_bytes + (self.fetching_bytes if self.is_remote else self._unzipping_bytes)
         indexes = KEPT_INDEXES * index.nbytes + index.working_bytes if index else 0
-        return self.cached_chunks * codec.nbytes + self.requests * working + indexes
+        return self.cached_chunks * codec.nbytes + working + indexes
 
-    def open(self) -> Handle:
+    def connect(self) -> Chunks:
         if isinstance(self.snapshot, zips.Folder):
             index = self.layout.index
             has_checksums = index is not None and index.has_checksum and self.codec.has_checksum
-            return _ChunkReader(self, zips.ZippedFiles(self.location, self.snapshot, has_checksums))
-        return _ChunkReader(self, CheckedFiles(self.location, self.snapshot, self.layout))
+            return Chunks(
+                zips.ZippedFiles(self.location, self.snapshot, has_checksums), self.layout, self.decoded
+            )
+        return Chunks(CheckedFiles(self.location, self.snapshot, self.layout), self.layout, self.decoded)
+
+    def open(self) -> Handle:
+        return _RemoteReader(self) if self.is_remote else _LocalReader(self)
 
 
 class _ChunkReader(Handle):
-    def __init__(self, source: ZarrSource, files: Files) -> None:
-        self._source, self._layout, self._files = source, source.layout, files
+    def __init__(self, source: ZarrSource) -> None:
+        self._source, self._layout = source, source.layout
         self._kept: dict[Index, Values] = {}
-        self._indexes: dict[str, Values | None] = {}
-        self._keeping, self._indexing = Lock(), Lock()
-        self._is_small = source.caches_whole_chunks
+        self._is_small, self._most_kept = source.caches_whole_chunks, source.cached_chunks
 
-    def close(self) -> None:
-        self._files.close()
+    def _encoded(self, indices: Sequence[Index]) -> Generator[tuple[str, bytes | None]]:
+        """The key and the bytes of each chunk in turn."""
+        raise NotImplementedError
 
     def read(self, box: Box, out: Values) -> None:
-        def move(piece: tuple[Index, Any, Any, bool]) -> None:
-            index, within, place, whole = piece
-            part = out[place]
-            values = self._chunk(index, part if whole and not self._is_small else None)
-            if values is not part:
-                part[...] = values[within]
-
-        pieces = self._source.pieces(box)
-        try:
-            if len(pieces) > 1 and self._source.requests > 1:
-                with ThreadPoolExecutor(self._source.requests) as pool:
-                    list(pool.map(move, pieces))
+        source, missing = self._source, []
+        for piece in source.pieces(box):
+            index, within, place, _ = piece
+            if index in self._kept:
+                out[place] = self._kept[index][within]
             else:
-                for piece in pieces:
-                    move(piece)
+                missing.append(piece)
+        try:
+            with closing(self._encoded([piece[0] for piece in missing])) as chunks:
+                for (index, within, place, whole), (key, data) in zip(missing, chunks, strict=True):
+                    part = out[place]
+                    own = (
+                        part if whole and not self._is_small else None
+                    )  # a chunk that is all taken is not kept
+                    values = (
+                        source.fill_chunk(key)
+                        if data is None
+                        else source.decoded(source.codec, key, data, own)
+                    )
+                    if own is None:
+                        self._keep(index, values)
+                    if values is not part:
+                        part[...] = values[within]
         except FormatError:
             self.close()  # the chunks of an array that replaced this one only seem damaged
             raise
 
-    def _chunk(self, index: Index, out: Values | None) -> Values:
-        """A chunk's values, which are cached unless `out` is about to take them all."""
-        if (values := self._kept.get(index)) is not None:
-            return values
-        key, data = self._encoded(index)
-        source = self._source
-        values = (
-            source.fill_chunk(key) if data is None else source.decoded(self._layout.chunk, key, data, out)
-        )
-        if out is None:
-            with self._keeping:
-                _remember(self._kept, index, values, source.cached_chunks)
-        return values
-
-    def _encoded(self, index: Index) -> tuple[str, bytes | None]:
-        layout = self._layout
-        if layout.index is None:
-            return (key := layout.key(index)), self._files.read(key)
-        places = list(map(divmod, index, layout.per_shard))
-        key = layout.key(tuple(shard for shard, _ in places))
-        with self._indexing:
-            if key not in self._indexes:
-                data = self._files.read(key, layout.index_start, layout.index_length)
-                table = None if data is None else self._source.decoded(layout.index, key, data)
-                _remember(self._indexes, key, table, KEPT_INDEXES)
-            table = self._indexes[key]
-        if table is None:
-            return key, None
-        start, length = map(int, table[tuple(within for _, within in places)])
-        if start == _NO_CHUNK:
-            return key, None
-        if (data := self._files.read(key, start, length)) is None:
-            raise SourceChangedError(f"{self._source.label}: the shard {key} was removed while it was read.")
-        return key, data
+    def _keep(self, index: Index, values: Values) -> None:
+        if len(self._kept) >= self._most_kept:
+            del self._kept[next(iter(self._kept))]
+        self._kept[index] = values
 
 
-def _remember(known: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
-    if len(known) >= limit:
-        del known[next(iter(known))]
-    known[key] = value
+class _LocalReader(_ChunkReader):
+    def __init__(self, source: ZarrSource) -> None:
+        super().__init__(source)
+        self._chunks = source.connect()
+
+    def _encoded(self, indices: Sequence[Index]) -> Generator[tuple[str, bytes | None]]:
+        places = (place_of(index, self._layout) for index in indices)
+        return ((key, self._chunks.read(key, within)) for key, within in places)
+
+    def close(self) -> None:
+        self._chunks.files.close()
+
+
+class _RemoteReader(_ChunkReader):
+    """It asks whether the array still stands along with its first chunks, and not after its last."""
+
+    def __init__(self, source: ZarrSource) -> None:
+        super().__init__(source)
+        self._ahead, self._checks = ahead.current() or ahead.ReadAhead(), [Part(source, WHOLE_ARRAY, (), 0)]
+
+    def _encoded(self, indices: Sequence[Index]) -> Generator[tuple[str, bytes | None]]:
+        parts, self._checks = [*self._checks, *self._source.parts(indices)], []
+        with closing(self._ahead.read(parts, self._source.fetching_bytes)) as results:
+            yield from ((p.key, data) for p, data in zip(parts, results, strict=True) if p.key != WHOLE_ARRAY)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property, reduce
 
 import numpy as np
@@ -11,13 +11,15 @@ import numpy as np
 from ndfold.errors import SourceChangedError
 from ndfold.ir.indexing import Box, dense_strides
 from ndfold.storage.formats.zarr.coding import ChunkLayout
-from ndfold.storage.formats.zarr.files import Files, files_at
+from ndfold.storage.formats.zarr.files import Files, RemoteFiles, files_at
 from ndfold.storage.formats.zarr.inventory import ABSENT, ChunkVersions, are_copies, digest
 from ndfold.storage.formats.zarr.nodes import ancestors
 from ndfold.storage.formats.zarr.snapshots import SLACK, Snapshot, listed, looked_at, sample
 from ndfold.storage.location import ABSENT_CHUNKS, Location
 from ndfold.storage.protocol import Values
 from ndfold.storage.read_costs import chunks_along
+from ndfold.storage.remote.store import Span
+from ndfold.storage.remote.waiting import on_a_thread
 from ndfold.storage.versions import Version, host
 
 
@@ -25,6 +27,7 @@ class CheckedFiles(Files):
     def __init__(self, location: Location, snapshot: Snapshot, layout: ChunkLayout) -> None:
         super().__init__(location)
         self._files, self._snapshot, self._layout = files_at(location), snapshot, layout
+        self._hides = False  # the server was seen to refuse a key that it does not have
 
     def close(self) -> None:
         self._check_metadata()
@@ -85,12 +88,27 @@ class CheckedFiles(Files):
 
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         try:
-            data, version = self._files.read_versioned(key, start, length)
+            return self._checked(key, *self._files.read_versioned(key, start, length))
         except PermissionError as error:
-            if not self._is_hidden(key):
-                raise PermissionError(f"{str(error).rstrip('.')}. The chunk {key} was refused.") from None
-            self.location.check_refusal_means_absent(key)
-            data, version = None, None
+            return self._refused(key, error)
+
+    async def fetch(self, key: str, spans: Sequence[Span]) -> Sequence[bytes | None]:
+        assert isinstance(self._files, RemoteFiles)
+        try:
+            replies = await self._files.fetch_versioned(key, spans)
+        except PermissionError as error:
+            return [await on_a_thread(self._refused, key, error)] * len(spans)
+        if all(version and self._is_as_opened(key, version) for version in {each[1] for each in replies}):
+            return [data for data, _ in replies]
+        return await on_a_thread(lambda: [self._checked(key, *each) for each in replies])  # it may ask more
+
+    def _refused(self, key: str, error: PermissionError) -> bytes | None:
+        if not self._is_hidden(key):
+            raise PermissionError(f"{str(error).rstrip('.')}. The chunk {key} was refused.") from None
+        self.location.check_refusal_means_absent(key)
+        return self._checked(key, None, None)
+
+    def _checked(self, key: str, data: bytes | None, version: Version | None) -> bytes | None:
         if not self._is_as_opened(key, version) and not self._is_restated(key, version):
             raise self._changed(key)
         if data is None and not self._snapshot.shows_every_change and self._recorded(key) is None:
@@ -107,10 +125,10 @@ class CheckedFiles(Files):
 
     def _is_hidden(self, key: str) -> bool:
         """Whether a refusal may mean only that a chunk is absent, and not that access has been lost."""
-        snapshot = self._snapshot
-        return snapshot.hides and (
-            self._recorded(key) == ABSENT or self._files.stat(snapshot.file) is not None
+        self._hides = (self._hides and self._recorded(key) == ABSENT) or self._files.hides(
+            self._snapshot.file
         )
+        return self._hides
 
     def _is_restated(self, key: str, version: Version | None) -> bool:
         """Whether a chunk is unchanged though the version in its response differs, as on some servers."""

@@ -12,8 +12,8 @@ from contextlib import suppress
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Closing
 from ndfold.storage.remote import connect
-from ndfold.storage.remote.store import Pages
-from ndfold.storage.remote.waiting import finished, gathered
+from ndfold.storage.remote.store import Pages, Span
+from ndfold.storage.remote.waiting import finished, gathered, on_a_thread
 from ndfold.storage.versions import SECOND, Version
 
 # Linux stamps files by CLOCK_REALTIME_COARSE, which lags by a few milliseconds.
@@ -21,6 +21,8 @@ _FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _DRIFT = 3 * SECOND
 _NO_SUCH_KEY = "ndfold_absent"
+
+Versioned = tuple[bytes | None, Version | None]  # both are None if the file is absent
 
 
 def join(*names: str) -> str:
@@ -48,11 +50,24 @@ class Files(Closing):
         """Bytes of a file, or None if there is no such file. A negative `start` counts from the end."""
         raise NotImplementedError
 
-    def read_versioned(self, key: str, start: int, length: int | None) -> tuple[bytes | None, Version | None]:
+    def read_versioned(self, key: str, start: int, length: int | None) -> Versioned:
         """Bytes and their version, which is taken last so that it shows a change made during the read."""
         data = self.read(key, start, length)
         version = None if data is None else self.stat(key)
         return (None, None) if version is None else (data, version)
+
+    async def fetch(self, key: str, spans: Sequence[Span]) -> Sequence[bytes | None]:
+        """As `read`, for some parts of a file, and for a caller that has many requests under way."""
+        return await on_a_thread(lambda: [self.read(key, *span or ()) for span in spans])
+
+    def prefetch(self, keys: Iterable[str]) -> None:
+        """Begin to get some files that may soon be read, if that takes long."""
+
+    def prefetch_listing(self) -> None:
+        """Learn which files there are, if one request shows them all and later ones can use that."""
+
+    def refresh(self, versioned: str, others: Iterable[str]) -> None:
+        """Have files read afresh. That is needless for the first, if its `stat` is that of its read."""
 
     def stat(self, key: str) -> Version | None:
         raise NotImplementedError
@@ -173,7 +188,7 @@ class RemoteFiles(Files):
         root, mark, query = root.partition("?") if self.location.is_web else (root, "", "")
         return join(root, key) + mark + query
 
-    def _reply(self, key: str, start: int, length: int | None) -> tuple[bytes | None, Version | None]:
+    def _reply(self, key: str, start: int, length: int | None) -> Versioned:
         with suppress(*_ABSENT):
             return self._store.read(self.path(key), [None if length is None else (start, length)])[0]
         return None, None
@@ -181,11 +196,18 @@ class RemoteFiles(Files):
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         return self._reply(key, start, length)[0]
 
-    def read_versioned(self, key: str, start: int, length: int | None) -> tuple[bytes | None, Version | None]:
+    def read_versioned(self, key: str, start: int, length: int | None) -> Versioned:
         data, version = self._reply(key, start, length)
         if data is not None and version is None:
             version = self.stat(key)
         return (None, None) if version is None else (data, version)
+
+    async def fetch_versioned(self, key: str, spans: Sequence[Span]) -> Sequence[Versioned]:
+        with suppress(*_ABSENT):
+            replies = await self._store.fetch(path := self.path(key), spans)
+            last = None if all(reply.version for reply in replies) else await self._store.look(path)
+            return [(data, version or last) for data, version in replies]
+        return [(None, None)] * len(spans)
 
     def stat(self, key: str) -> Version | None:
         with suppress(*_ABSENT):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import posixpath
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -78,6 +78,12 @@ def document_at(files: Files, key: str) -> Document | None:
 
 def write_document(files: Files, key: str, document: Document) -> None:
     files.write(key, json.dumps(document, indent=2).encode())
+
+
+def prefetch_nodes(files: Files, names: Iterable[str], version: int | None = None) -> None:
+    """Begin to get the metadata of some nodes, which is most likely of this version."""
+    own = [V3, COMPLETE, *([] if version == 3 else [V2_ARRAY, V2_ATTRS]), *([] if version else [V2_GROUP])]
+    files.prefetch(join(name, file) for name in names for file in own)
 
 
 def node_at(files: Files, name: str, needs_attrs: bool = True) -> Node | None:
@@ -164,9 +170,17 @@ def array_names(files: Files) -> list[str]:
         return known
 
 
+def _members(files: Files, group: str) -> list[str]:
+    """The names in a group's listing that may be nodes, whose metadata is then on its way."""
+    names = [join(group, each) for each in files.names(group) if is_name(each)]
+    if isinstance(files, RemoteFiles) and (node := node_at(files, group, needs_attrs=False)):
+        prefetch_nodes(files, names, node.version)
+    return names
+
+
 def _listed_arrays(files: Files, group: str, known: Container[str]) -> Iterator[str]:
     """The arrays that listings show below a group, other than the `known` ones."""
-    for name in (join(group, each) for each in files.names(group) if is_name(each)):
+    for name in _members(files, group):
         try:
             node = None if name in known else node_at(files, name)
         except FormatError:
@@ -185,7 +199,7 @@ def group_names(files: Files) -> list[str]:
         return False
 
     def inside(group: str) -> list[str]:
-        return list(filter(is_group, (join(group, each) for each in files.names(group) if is_name(each))))
+        return list(filter(is_group, _members(files, group)))
 
     try:
         if not _is_served(files):
@@ -202,7 +216,7 @@ def _is_served(files: Files) -> bool:
 
 
 def _consolidated(files: Files) -> list[str]:
-    """The names that consolidated metadata gives. All else is taken from each array's own metadata."""
+    """The names that consolidated metadata gives. It may be stale, so this asks for each array's own."""
     if (group := node_at(files, "")) is None:
         return []
     if group.version == 3:
@@ -215,9 +229,9 @@ def _consolidated(files: Files) -> list[str]:
             entries = (document_at(files, V2_CONSOLIDATED) or {}).get("metadata", {})
         dense = [key.removesuffix(f"/{V2_ARRAY}") for key in entries if key.endswith(f"/{V2_ARRAY}")]
         sparse = {posixpath.dirname(key) for key, entry in entries.items() if COO in entry}
-    return list(
-        filter(is_name, [*sparse, *(name for name in dense if posixpath.dirname(name) not in sparse)])
-    )
+    names = list(filter(is_name, [*sparse, *(n for n in dense if posixpath.dirname(n) not in sparse)]))
+    prefetch_nodes(files, names, group.version)
+    return names
 
 
 def rooted(location: Location) -> tuple[Location, str]:

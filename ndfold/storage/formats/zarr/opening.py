@@ -18,6 +18,8 @@ from ndfold.storage.formats.zarr.attributes import TYPES, description
 from ndfold.storage.formats.zarr.coding import layout_key, layout_of
 from ndfold.storage.formats.zarr.files import Files, LocalFiles, files_at
 from ndfold.storage.formats.zarr.nodes import (
+    V2_ATTRS,
+    V2_CONSOLIDATED,
     Node,
     array_names,
     group_names,
@@ -25,30 +27,48 @@ from ndfold.storage.formats.zarr.nodes import (
     is_name,
     mark_of,
     node_at,
+    prefetch_nodes,
     rooted,
 )
+from ndfold.storage.formats.zarr.prefetching import files_to_open
 from ndfold.storage.formats.zarr.storing import in_place, prepared
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored
 
 
 def members(request: OpenRequest) -> Members:
-    location = request.location
+    location, root = request.location, rooted(request.location)[0]
+    if root.is_local and publishing.is_pending(
+        root
+    ):  # a remote store is asked only afterwards, to save a wait
+        publishing.recover(root)
     while True:
-        if publishing.is_pending(root := rooted(location)[0]):
-            publishing.recover(root)
         try:
-            found = _open_arrays(_candidates(files_at(location), request.name, location.stem), location)
-        except (FileNotFoundError, FormatError):
+            with _prefetched(location, (request.name or "").strip("/")) as files:
+                found = _open_arrays(_candidates(files, request.name, location.stem), location)
+        except (FileNotFoundError, FormatError, SourceChangedError):
             if not publishing.is_pending(root):
                 raise
         else:
             if found is not None and not publishing.is_pending(root):
                 return found
+        if publishing.is_pending(root):
+            publishing.recover(root)
+
+
+def _prefetched(location: Location, name: str = "") -> Files:
+    """The files at a location, with all that could describe the member `name` on its way."""
+    files, name = files_to_open(location), name if is_name(name) else ""
+    prefetch_nodes(files, [name])
+    if not name and location.is_web:
+        files.prefetch([V2_CONSOLIDATED])
+    files.below(name).prefetch_listing()
+    return files
 
 
 def groups(request: OpenRequest) -> Groups:
-    return _groups(files_at(request.location))
+    with _prefetched(request.location) as files:
+        return _groups(files)
 
 
 def other_files(location: Location) -> list[str]:
@@ -112,6 +132,9 @@ def _open_arrays(places: dict[str, Files], group: Location) -> Members | None:
             if not isinstance(places[name], zips.ZippedFiles)
         }
     )
+    # Each read checks the version of an array's main file, but not that of its attributes.
+    for name in taken:
+        places[name].refresh(nodes[name].file, [V2_ATTRS] if nodes[name].version == 2 else [])
     for name, node in nodes.items():
         files, place = places[name], places[name].location
         snapshot = files.folder if isinstance(files, zips.ZippedFiles) else taken[name]
@@ -135,14 +158,20 @@ def _has_changed(files: Files, node: Node) -> bool:
 def _sparse(files: Files, node: Node) -> Stored | None:
     """Open a sparse array, or give None if a save, which renews the group's id, replaced it meanwhile."""
     place = files.location
+
+    def is_unchanged() -> bool:
+        files.refresh(node.file, [node.file, *([V2_ATTRS] if node.version == 2 else [])])
+        return repr(node_at(files, "")) == repr(node)
+
     try:
-        found = _open_arrays({name: files.below(name) for name in coo.member_names(node, place.label)}, place)
+        prefetch_nodes(files, names := coo.member_names(node, place.label), node.version)
+        found = _open_arrays({name: files.below(name) for name in names}, place)
         made = None if found is None else coo.opened(node, found, place.label)
     except (FormatError, SourceChangedError):
-        if repr(node_at(files, "")) == repr(node):
+        if is_unchanged():
             raise
         return None
-    return made if repr(node_at(files, "")) == repr(node) else None
+    return made if is_unchanged() else None
 
 
 def _candidates(files: Files, name: str | None, stem: str) -> dict[str, Files]:

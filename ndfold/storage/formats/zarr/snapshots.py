@@ -21,7 +21,7 @@ from ndfold.storage.formats.zarr.inventory import ChunkVersions, table
 from ndfold.storage.location import OpenState
 from ndfold.storage.protocol import Values
 from ndfold.storage.remote.store import UnlistedError
-from ndfold.storage.remote.waiting import at_once
+from ndfold.storage.remote.waiting import at_once, for_each
 from ndfold.storage.versions import SECOND, Version, host
 
 REQUESTS = 5000  # of one open, each for one chunk or for some lines of a listing. Small arrays come first.
@@ -45,7 +45,6 @@ class Snapshot:
     chunks: ChunkVersions
     time: int | None = None  # after which a chunk that `chunks` lacks has changed
     folder: Version | None = None  # the array's own, if it is local
-    hides: bool = False  # the server refuses a key that it does not have
     later: ChunkVersions = field(default_factory=lambda: ChunkVersions([], False))  # recorded since the open
     opened_on: str = field(default_factory=host)
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -70,7 +69,8 @@ class Survey(NamedTuple):
 def take_snapshots(arrays: Mapping[str, tuple[Files, str, ChunkLayout]]) -> dict[str, Snapshot | None]:
     """A snapshot of each array, from its files, metadata file and layout, or None if that file is gone."""
     taker, names = _SnapshotTaker(), sorted(arrays, key=lambda name: math.prod(arrays[name][2].grid))
-    found = {name: taker.snapshot(*arrays[name]) for name in names}
+    places = [arrays[name][0].location for name in names]
+    found = dict(zip(names, for_each(lambda name: taker.snapshot(*arrays[name]), names, places), strict=True))
     time = taker.wait()
     for name, snapshot in found.items():
         if snapshot is not None and not snapshot.chunks.is_whole:
@@ -105,10 +105,8 @@ class _SnapshotTaker:
         budget = self._local if files.location.is_local else files.location.state
         count, is_dated = math.prod(layout.grid), _is_dated(files, metadata)
         folder = files.stat("") if files.location.is_local else None
-        is_affordable = count // files.page <= max(REQUESTS - budget.requests, 0)
-        if folder is None and (found := listed(files, file, metadata, layout, is_affordable)):
-            budget.requests += sum(map(len, found.tables)) // files.page
-            is_whole, hides = True, False
+        if folder is None and (found := _listed_within(budget, files, file, metadata, layout)):
+            is_whole = True
         else:
             # An array that is no larger than a sample, such as a coordinate, costs no more than one.
             is_whole = budget.spend(count, REQUESTS) or count <= max(SAMPLED, 1)
@@ -117,10 +115,9 @@ class _SnapshotTaker:
             is_doubtful = not is_dated or (found.lacks_chunks and folder is None)
             if not is_whole and is_doubtful and budget.spend(count, MOST_REQUESTS):
                 found, is_whole = looked_at(files, layout, range(count)), True
-            hides = files.hides(file)
         if found.is_unsettled or files.is_unsettled([metadata]) or (is_dated and not is_whole):
             self._awaited.append((metadata.changed or metadata.modified if is_dated else 0, files, file))
-        return Snapshot(file, metadata, ChunkVersions(found.tables, is_whole), None, folder, hides)
+        return Snapshot(file, metadata, ChunkVersions(found.tables, is_whole), None, folder)
 
     def wait(self) -> int | None:
         """A time that parts all earlier changes from all later ones, if an array needs that."""
@@ -128,6 +125,18 @@ class _SnapshotTaker:
             return None
         newest, files, file = max(self._awaited, key=lambda each: each[0])
         return files.wait_for_tick(file, newest)
+
+
+def _listed_within(
+    budget: OpenState, files: Files, file: str, metadata: Version, layout: ChunkLayout
+) -> Survey | None:
+    """As `listed`. Other arrays are listed at the same time, so it sets aside the most that it could take."""
+    most = math.prod(layout.grid) // files.page
+    is_affordable = budget.spend(most, REQUESTS)
+    found = listed(files, file, metadata, layout, is_affordable)
+    taken = sum(map(len, found.tables)) // files.page if found else 0
+    budget.spend(taken - most * is_affordable, math.inf)
+    return found
 
 
 def looked_at(files: Files, layout: ChunkLayout, numbers: Sequence[int]) -> Survey:

@@ -1,0 +1,103 @@
+"""The files of a remote store as one open sees them: asked for early, many at once, and only once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass, field
+
+from ndfold.storage.formats.zarr.files import Files, RemoteFiles, Versioned, below, files_at, join
+from ndfold.storage.location import Location
+from ndfold.storage.remote.store import Pages, Reply, UnlistedError
+from ndfold.storage.remote.waiting import started
+from ndfold.storage.versions import Version
+
+
+def files_to_open(location: Location) -> Files:
+    return files_at(location) if location.is_local else PrefetchedFiles(location)
+
+
+@dataclass
+class _Seen:
+    """What an open has asked for, by the keys of its top folder."""
+
+    replies: dict[str, Future[list[Reply]]] = field(default_factory=dict)
+    listed: str | None = None  # the prefix below which `versions` has every file
+    versions: dict[str, Version] = field(default_factory=dict)
+
+    def covers(self, key: str) -> bool:
+        return self.listed is not None and key.startswith(self.listed)
+
+
+class PrefetchedFiles(RemoteFiles):
+    """Those below it share what it has seen. `stat_all` always asks again."""
+
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
+        self._folder, self._seen = "", _Seen()
+
+    def below(self, name: str) -> PrefetchedFiles:
+        made = copy(self)
+        made.location, made._folder = below(self.location, name), join(self._folder, name)
+        return made
+
+    def path(self, key: str) -> str:
+        return super().path(join(self._folder, key))
+
+    def close(self) -> None:
+        for reply in self._seen.replies.values():
+            reply.cancel()
+
+    def prefetch(self, keys: Iterable[str]) -> None:
+        seen = self._seen
+        for key in keys:
+            whole = join(self._folder, key)
+            if whole not in seen.replies and (whole in seen.versions or not seen.covers(whole)):
+                self._ask(key)
+
+    def _ask(self, key: str) -> None:
+        self._seen.replies[join(self._folder, key)] = started(self._store.fetch(self.path(key), [None]))
+
+    def prefetch_listing(self) -> None:
+        with suppress(PermissionError, FileNotFoundError, UnlistedError):
+            if parts := super().listing(None):
+                found = (each for pages in parts for page in pages for each in page.items())
+                self._seen.versions = {join(self._folder, key): version for key, version in found}
+                self._seen.listed = self._folder and f"{self._folder}/"
+
+    def refresh(self, versioned: str, others: Iterable[str]) -> None:
+        for key in (*others, *([] if self._whole(versioned)[1] else [versioned])):
+            self._ask(key)
+
+    def _whole(self, key: str) -> Versioned:
+        self.prefetch([key])
+        with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            if reply := self._seen.replies.get(join(self._folder, key)):
+                return reply.result()[0]
+        return None, None
+
+    def read(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
+        return self._whole(key)[0] if length is None else super().read(key, start, length)
+
+    def stat(self, key: str) -> Version | None:
+        return (
+            self._whole(key)[1] if join(self._folder, key) in self._seen.replies else None
+        ) or super().stat(key)
+
+    def _inside(self, key: str) -> dict[str, Version] | None:
+        prefix = (folder := join(self._folder, key)) and f"{folder}/"
+        if not self._seen.covers(prefix):
+            return None
+        return {
+            k.removeprefix(prefix): each for k, each in self._seen.versions.items() if k.startswith(prefix)
+        }
+
+    def listing(self, cuts: Sequence[str] | None) -> list[Pages]:
+        return super().listing(cuts) if (found := self._inside("")) is None else [iter([found])]
+
+    def names(self, key: str) -> list[str]:
+        if (found := self._inside(key)) is None:
+            return super().names(key)
+        return sorted({name.partition("/")[0] for name in found} - {""})
