@@ -1,13 +1,17 @@
-"""`numpy.cov` and `numpy.corrcoef`. Weights, and complex or sparse values, are left to dask.array."""
+"""`numpy.cov` and `numpy.corrcoef`. Complex or sparse values are left to dask.array."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ndfold.api import elementwise, rearranging
+import numpy as np
+
+from ndfold.api import creation, elementwise, rearranging
 from ndfold.array import Array, ArrayLike, as_lazy, expression
 from ndfold.errors import UnsupportedError
+from ndfold.ir.dtypes import F64
 from ndfold.ir.rearranging import materialized
+from ndfold.numpy_dispatch.compositions import checked
 from ndfold.reductions.covariance import covariances
 
 
@@ -21,6 +25,21 @@ def _variables(given: ArrayLike, rowvar: bool) -> Array:
     return x.reshape(1, -1) if x.ndim < 2 else x if rowvar else x.T
 
 
+def _weights(given: ArrayLike, name: str, count: int) -> Array:
+    if given is None:
+        return creation.ones(count)
+    weights = as_lazy(given).astype(F64)
+    if weights.shape != (count,):
+        raise ValueError(
+            f"cov: {name} must have one value for each of {count} observations, not {weights.shape}."
+        )
+    if name == "fweights":
+        weights = checked(
+            weights, weights == weights.round(), TypeError, "cov: fweights must be whole numbers."
+        )
+    return checked(weights, ~(weights < 0), ValueError, f"cov: {name} cannot be negative.")
+
+
 def cov(
     m: ArrayLike,
     /,
@@ -28,6 +47,8 @@ def cov(
     rowvar: bool = True,
     bias: bool = False,
     ddof: Any = None,
+    fweights: ArrayLike = None,
+    aweights: ArrayLike = None,
     dtype: Any = None,
 ) -> Array:
     if ddof is not None and ddof != int(ddof):
@@ -36,7 +57,16 @@ def cov(
     if y is not None:
         other = _variables(y, True)  # NumPy leaves a single row of `y` as it is
         x = rearranging.concat([x, other if rowvar or len(other) == 1 else other.T])
-    result = Array(covariances(expression(x), int(not bias if ddof is None else ddof))).squeeze()
+    ddof = int(not bias if ddof is None else ddof)
+    if fweights is None and aweights is None:
+        result = Array(covariances(expression(x), ddof)).squeeze()
+    else:
+        importance = _weights(aweights, "aweights", x.shape[1])
+        weights = _weights(fweights, "fweights", x.shape[1]) * importance
+        total = checked(weights.sum(), weights.any(), ZeroDivisionError, "cov: the weights sum to zero.")
+        freedom = total - ddof * weights.vecdot(importance) / total
+        scale = elementwise.where(freedom > 0, total / freedom, np.nan)
+        result = Array(covariances(expression(x), 0, expression(weights))).squeeze() * scale
     return result if dtype is None else result.astype(dtype)
 
 

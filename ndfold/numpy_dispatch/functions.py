@@ -32,17 +32,12 @@ from ndfold.array.views import sliced
 from ndfold.interop.intake import numpy_array
 from ndfold.ir.dtypes import BOOL, F64, floating, is_exact
 from ndfold.ir.indexing import checked_axes, checked_axis, checked_shape, volume
-from ndfold.ir.node import require
 from ndfold.numpy_dispatch import covariance
+from ndfold.numpy_dispatch.compositions import COMPOSED, checked
 from ndfold.numpy_dispatch.long_tail import DELEGATED, as_numpy_calls
 from ndfold.numpy_dispatch.ufuncs import into, reduce
 
 Function = Callable[..., Any]
-
-
-def _checked(value: Array, condition: Array, error: type[Exception], message: str) -> Array:
-    """`value`, which raises `error` when it is computed unless `condition` is true everywhere."""
-    return Array(require(expression(condition), expression(value), error, message))
 
 
 def _folding(ufunc: np.ufunc, **preset: Any) -> Function:
@@ -52,7 +47,7 @@ def _folding(ufunc: np.ufunc, **preset: Any) -> Function:
 
 def _nanarg(find: Function, x: ArrayLike, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Any:
     found = find(x, axis, keepdims=keepdims, skipna=True)
-    return into(_checked(found, found >= 0, ValueError, "A slice is all NaN, so it has no position."), out)
+    return into(checked(found, found >= 0, ValueError, "A slice is all NaN, so it has no position."), out)
 
 
 def _ptp(x: ArrayLike, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Any:
@@ -79,7 +74,7 @@ def _average(
     dtype = floating(namespace.result_type(values, scales, F64 if is_exact(values.dtype) else values))
     total = scales.astype(dtype).sum(axes, keepdims=keepdims)
     mean = scales.astype(dtype).conj().vecdot(values, axes, keepdims=keepdims) / total
-    mean = _checked(mean, total != 0, ZeroDivisionError, "average: the weights of a slice sum to zero.")
+    mean = checked(mean, total != 0, ZeroDivisionError, "average: the weights of a slice sum to zero.")
     return (mean, views.broadcast_to(total, mean.shape)) if returned else mean
 
 
@@ -225,7 +220,7 @@ def _unravel_index(indices: Array, shape: Any, order: str = "C") -> tuple[Array,
     if not is_exact(indices.dtype) or order not in ("C", "F"):
         raise TypeError(f"unravel_index takes integers and order 'C' or 'F', not {indices.dtype}, {order!r}.")
     flat, message = indices.astype(np.intp), f"unravel_index: an index is out of bounds for shape {lengths}."
-    flat = _checked(flat, (flat >= 0) & (flat < math.prod(lengths)), ValueError, message)
+    flat = checked(flat, (flat >= 0) & (flat < math.prod(lengths)), ValueError, message)
     faster = (lengths[k + 1 :] if order == "C" else lengths[:k] for k in range(len(lengths)))
     return tuple(flat // math.prod(each) % n for each, n in zip(faster, lengths, strict=True))
 
@@ -240,6 +235,7 @@ def _inner(a: ArrayLike, b: ArrayLike) -> Array:
 
 # These take NumPy's arguments by name, and refuse any that they do not have.
 _BY_NAME: dict[Function, Function] = {
+    **COMPOSED,
     np.sum: _folding(np.add),
     np.prod: _folding(np.multiply),
     np.nansum: _folding(np.add, skipna=True),

@@ -22,7 +22,7 @@ from ndfold.ir.indexing import checked_axis
 
 Function = Callable[..., Any]
 
-
+_PAD_STATISTICS = {"maximum": "max", "minimum": "min", "mean": "mean", "median": "median"}
 _signature = cache(inspect.signature)  # finding them all in advance would slow the import
 
 
@@ -73,27 +73,27 @@ def _digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> Any:
 
 def _pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", kwargs: Any = None) -> Any:
     array, options = array_of(x), dict(kwargs or {})
-    if options.pop("reflect_type", "even") != "even" or (mode == "mean" and is_exact(array.dtype)):
-        raise ValueError("pad on a lazy array has no odd reflection, and no mean of integers.")
+    if options.pop("reflect_type", "even") != "even":
+        raise ValueError("pad on a lazy array has no odd reflection.")
     if mode == "constant" or mode in rearranging.PAD_MODES:
         return rearranging.pad(array, pad_width, mode, **options)
     widths = np.broadcast_to(pad_width, (array.ndim, 2))
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise ValueError(f"pad_width must be integers of at least 0, not {pad_width!r}.")
-    if mode == "median":  # which dask.array lacks
-        return _pad_with_medians(array, widths, **options)
+    if mode in _PAD_STATISTICS:
+        return _pad_with_statistics(array, widths, mode, **options)
     return in_dask(np.pad, array, tuple(map(tuple, widths.tolist())), mode, **options)
 
 
-def _pad_with_medians(x: Array, widths: Any, stat_length: Any = None) -> Array:
+def _pad_with_statistics(x: Array, widths: Any, mode: str, stat_length: Any = None) -> Array:
     lengths = np.broadcast_to(max(x.shape, default=1) if stat_length is None else stat_length, widths.shape)
     if (lengths < 1).any():
-        raise ValueError("pad: a median needs at least one value, so stat_length must be positive.")
+        raise ValueError(f"pad: a {mode} needs at least one value, so stat_length must be positive.")
     for axis, (first, last) in enumerate(lengths.tolist()):
         ends = []
         for part, width in zip((slice(first), slice(-last, None)), widths[axis].tolist(), strict=True):
-            median = sliced(x, axis, part).median(axis, keepdims=True)
-            ends.append((median.round() if is_exact(x.dtype) else median).astype(x.dtype).repeat(width, axis))
+            found = getattr(sliced(x, axis, part), _PAD_STATISTICS[mode])(axis, keepdims=True)
+            ends.append((found.round() if is_exact(x.dtype) else found).astype(x.dtype).repeat(width, axis))
         x = rearranging.concat([ends[0], x, ends[1]], axis)
     return x
 

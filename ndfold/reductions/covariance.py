@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from ndfold.ir.dtypes import F64, DType
-from ndfold.ir.functions import maximum
 from ndfold.ir.node import Expr, cast, where
 from ndfold.ir.operations import indexed, squeeze, transpose
 from ndfold.ir.ops import LibraryName
@@ -17,24 +16,30 @@ from ndfold.reductions.declaration import LibraryOp, State, Tile, library_call
 
 @dataclass(frozen=True)
 class Covariance(LibraryOp):
-    """Σ (x - mean) (y - mean) / (n - ddof). As in `Var`, a side's `bias` holds what its centre is off by."""
+    """Σ (x - mean) (y - mean) / (n - ddof). As in `Var`, a side's `bias` holds what its centre is off by.
+
+    A third input weighs each term, and n is then the sum of the weights.
+    """
 
     name = "cov"
     ddof: float = 1
 
     def fold(self, tile: Tile, *inputs: Expr) -> State:
-        count, sides, gaps = cast(tile.count(), F64), [], []
-        for x in (cast(each, F64) for each in inputs):
-            centre = tile.total(x) / maximum(count, 1)
+        def weighed(x: Expr) -> Expr:
+            return x * inputs[2] if inputs[2:] else x
+
+        count, sides, gaps = tile.total(inputs[2]) if inputs[2:] else cast(tile.count(), F64), [], []
+        for x in (cast(each, F64) for each in inputs[:2]):
+            centre = _share(tile.total(weighed(x)), count)
             gaps.append(x - centre)
-            sides.append(State(centre=centre, bias=tile.total(gaps[-1])))
-        [products] = library_call(LibraryName.MATMUL, gaps, [F64])
+            sides.append(State(centre=centre, bias=tile.total(weighed(gaps[-1]))))
+        [products] = library_call(LibraryName.MATMUL, [weighed(gaps[0]), gaps[1]], [F64])
         return State(count=count, sides=sides, products=products)
 
     def merge(self, a: State, b: State) -> State:
         count = a.count + b.count
         pairs = zip(a.sides, b.sides, strict=True)
-        centres = [p.centre + (q.centre - p.centre) * (b.count / maximum(count, 1)) for p, q in pairs]
+        centres = [p.centre + (q.centre - p.centre) * _share(b.count, count) for p, q in pairs]
         moved = _about(centres, a) + _about(centres, b)
         sides = [State(centre=centres[0], bias=moved.left), State(centre=centres[1], bias=moved.right)]
         return State(count=count, sides=sides, products=moved.products)
@@ -47,6 +52,10 @@ class Covariance(LibraryOp):
         return F64
 
 
+def _share(part: Expr, whole: Expr) -> Expr:
+    return part / where(whole > 0, whole, 1)
+
+
 def _about(centres: list[Expr], state: State) -> State:
     """The biases and the products of the same values about other centres."""
     (left, right), count = state.sides, state.count
@@ -55,8 +64,9 @@ def _about(centres: list[Expr], state: State) -> State:
     return State(left=left.bias + count * down, right=right.bias + count * across, products=products)
 
 
-def covariances(x: Expr, ddof: float) -> Expr:
+def covariances(x: Expr, ddof: float, weights: Expr | None = None) -> Expr:
     """Of each pair of rows of a matrix."""
     whole = slice(None)
     rows, columns = indexed(x, (whole, whole, None)), indexed(transpose(x, [1, 0]), (None, whole, whole))
-    return squeeze(reduced(Covariance(ddof), [rows, columns], None, 1, keepdims=True), [1])
+    inputs = [rows, columns] if weights is None else [rows, columns, indexed(weights, (whole, None))]
+    return squeeze(reduced(Covariance(ddof), inputs, None, 1, keepdims=True), [1])

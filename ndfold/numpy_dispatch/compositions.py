@@ -1,0 +1,167 @@
+"""NumPy's functions that are a few of ndfold's put together, so that they fuse with the work around them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from ndfold.api import creation, elementwise, namespace, rearranging, views
+from ndfold.array import Array, ArrayLike, as_lazy, expression
+from ndfold.errors import UnsupportedError
+from ndfold.interop.intake import numpy_array
+from ndfold.ir.dtypes import I64, floating, is_exact
+from ndfold.ir.indexing import checked_axis, checked_shape
+from ndfold.ir.node import require
+
+MOST_PIECES = 64  # that an insertion joins
+
+
+def checked(value: Array, condition: Array, error: type[Exception], message: str) -> Array:
+    """`value`, which raises `error` when it is computed unless `condition` is true everywhere."""
+    return Array(require(expression(condition), expression(value), error, message))
+
+
+def _sinc(x: ArrayLike) -> Any:
+    values = as_lazy(x)
+    angle = np.pi * values.astype(floating(values.dtype))
+    return elementwise.where(angle == 0, 1, np.sin(angle) / angle)
+
+
+def _ediff1d(x: ArrayLike, to_end: ArrayLike = None, to_begin: ArrayLike = None) -> Array:
+    flat = as_lazy(x).ravel()
+    parts = (as_lazy(part) for part in (to_begin, flat[1:] - flat[:-1], to_end) if part is not None)
+    return rearranging.concat([part.astype(flat.dtype, casting="same_kind") for part in parts], None)
+
+
+def _trapezoid(y: ArrayLike, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: int = -1) -> Array:
+    heights, steps = views.moveaxis(y, axis, -1), dx if np.isscalar(dx) else as_lazy(dx)
+    if x is not None:
+        steps = rearranging.diff(x if np.ndim(x) == 1 else views.moveaxis(x, axis, -1))
+    areas: Array = steps * (heights[..., 1:] + heights[..., :-1]) / 2.0
+    return areas.sum(-1)
+
+
+def _diag(x: ArrayLike, k: int = 0) -> Any:
+    values = as_lazy(x)
+    if values.ndim not in (1, 2):
+        raise ValueError(f"diag takes a vector or a matrix, not shape {values.shape}.")
+    if values.ndim == 2:
+        return values.diagonal(k)
+    columns = rearranging.pad(values, (max(k, 0), max(-k, 0)))
+    index = creation.arange(len(columns))
+    return elementwise.where(index - index[:, None] == k, columns, creation.zeros((), values.dtype))
+
+
+def _block(arrays: Any) -> Array:
+    def depth(nested: Any) -> int:
+        if isinstance(nested, tuple):
+            raise TypeError("block takes lists of arrays, not tuples.")
+        if not isinstance(nested, list):
+            return 0
+        if len(depths := set(map(depth, nested))) != 1:
+            raise ValueError("block needs lists that are not empty, and are all nested equally deep.")
+        return depths.pop() + 1
+
+    def joined(nested: Any, level: int) -> Array:
+        if not level:
+            return as_lazy(nested).copy()
+        parts = [joined(each, level - 1) for each in nested]
+        rank = max(level, *(part.ndim for part in parts))
+        return rearranging.concat([views.expand_dims(x, range(rank - x.ndim)) for x in parts], -level)
+
+    return joined(arrays, depth(arrays))
+
+
+def _insert(x: ArrayLike, obj: Any, values: ArrayLike, /, axis: int | None = None) -> Array:
+    base = as_lazy(x).ravel() if axis is None else as_lazy(x)
+    axis = checked_axis(axis or 0, base.ndim)
+    length, new = base.shape[axis], as_lazy(values).astype(base.dtype)
+    given = np.arange(*obj.indices(length)) if isinstance(obj, slice) else numpy_array(obj, "obj")
+    if given.ndim > 1 or (given.size and given.dtype.kind not in "iu"):
+        raise UnsupportedError("ndfold's own insert takes a slice, an integer or a list of integers.")
+    places = given.astype(I64).ravel()
+    if not ((-length <= places) & (places <= length)).all():
+        raise IndexError(f"insert: a position is out of bounds for axis {axis} with size {length}.")
+    places, new = places + length * (places < 0), views.expand_dims(new, range(base.ndim - new.ndim))
+    if len(places) == 1:  # any number of values may go in at one place
+        new = new if given.ndim else views.moveaxis(new, 0, axis)
+        places = places.repeat(new.shape[axis])
+    new = views.broadcast_to(new, (*base.shape[:axis], len(places), *base.shape[axis + 1 :]))
+    cuts, counts = np.unique(places, return_counts=True)
+    if len(cuts) > MOST_PIECES:
+        order = np.insert(np.arange(length), places, length + np.arange(len(places)))
+        return rearranging.concat([base, new], axis).take(order, axis)
+    if (places[1:] < places[:-1]).any():
+        new = new.take(np.argsort(places, stable=True), axis)
+    olds, news = np.split(base, cuts, axis), np.split(new, np.cumsum(counts), axis)
+    return rearranging.concat([part for pair in zip(olds, news, strict=True) for part in pair], axis)
+
+
+def _rollaxis(x: Array, axis: int, /, start: int = 0) -> Array:
+    axis, start = checked_axis(axis, x.ndim), start if start == x.ndim else checked_axis(start, x.ndim)
+    return views.moveaxis(x, axis, start - (axis < start))
+
+
+def _within(index: ArrayLike, length: int, mode: str, owner: str) -> Any:
+    """Integers brought into a range, by one of NumPy's three modes."""
+    given = as_lazy(index)
+    if not is_exact(given.dtype):
+        raise TypeError(f"{owner} takes integer indices, not {given.dtype}.")
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}.")
+    given = given.astype(I64)
+    if mode == "raise":
+        message = f"{owner}: an index is not from 0 to {length - 1}."
+        return checked(given, (given >= 0) & (given < length), ValueError, message)
+    return given % length if mode == "wrap" else given.clip(0, length - 1)
+
+
+def _choose(x: ArrayLike, choices: Sequence[ArrayLike], /, mode: str = "raise") -> Any:
+    listed = [each if np.isscalar(each) else as_lazy(each) for each in choices]
+    if not listed:
+        raise ValueError("choose needs at least one choice.")
+    index = _within(x, len(listed), mode, "choose")
+    chosen: Any = creation.zeros((), namespace.result_type(*listed, np.bool_))
+    for n, choice in enumerate(listed):
+        chosen = elementwise.where(index == n, choice, chosen)
+    return chosen
+
+
+def _ravel_multi_index(
+    multi_index: Sequence[ArrayLike], dims: Any, mode: str | Sequence[str] = "raise", order: str = "C"
+) -> Any:
+    lengths = checked_shape(dims, itemsize=0)
+    modes = [mode] * len(lengths) if isinstance(mode, str) else mode
+    if not len(multi_index) == len(modes) == len(lengths) > 0 or order not in ("C", "F"):
+        raise ValueError(
+            f"ravel_multi_index needs order 'C' or 'F', and an index for each axis of {lengths}."
+        )
+    flat = 0
+    for index, n, how in list(zip(multi_index, lengths, modes, strict=True))[:: 1 if order == "C" else -1]:
+        flat = flat * n + _within(index, n, how, "ravel_multi_index")
+    return flat
+
+
+def _polyval(p: ArrayLike, x: ArrayLike, /) -> Any:
+    values = as_lazy(x)
+    return reduce(lambda y, term: y * values + term, as_lazy(p), creation.zeros_like(values))
+
+
+COMPOSED: dict[Callable[..., Any], Callable[..., Any]] = {
+    np.fix: lambda x: np.trunc(x),
+    np.sinc: _sinc,
+    np.isreal: lambda x: x.imag == 0,
+    np.iscomplex: lambda x: x.imag != 0,
+    np.polyval: _polyval,
+    np.ediff1d: _ediff1d,
+    np.trapezoid: _trapezoid,
+    np.diag: _diag,
+    np.block: _block,
+    np.insert: _insert,
+    np.rollaxis: _rollaxis,
+    np.choose: _choose,
+    np.ravel_multi_index: _ravel_multi_index,
+}

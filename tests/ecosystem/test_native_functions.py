@@ -1,0 +1,67 @@
+"""NumPy's functions that dask.array has too, and that ndfold runs itself."""
+
+import numpy as np
+import pytest
+
+import ndfold as nf
+
+RNG = np.random.default_rng(0)
+ARRAYS = {
+    "m": RNG.normal(size=(5, 7)),
+    "v": np.array([0, -1.5, 0.25, 2.5, 7, -0.0, 1], "f4"),
+    "i": RNG.integers(-3, 4, (5, 7)).astype("i1"),
+    "n": np.array([0, 0, 1, 2, 3, 0, 2]),
+    "t": RNG.normal(size=(2, 3, 4)),
+}
+CALLS = """
+np.fix(m); np.fix(i); np.sinc(v); np.sinc(i); np.isreal(m * (1j * (i > 0))); np.iscomplex(m)
+np.polyval([2.0, 0, 1], m); np.polyval(n, 2); np.ediff1d(m); np.ediff1d(i, to_end=i[0, :2], to_begin=i[0, 0])
+np.trapezoid(m); np.trapezoid(m.T, v, axis=0); np.trapezoid(v, dx=0.5); np.trapezoid(m, m * 2, axis=0)
+np.diag(m, -1); np.diag(v); np.diag(n > 0, 2); np.diag(v[:3], -2)
+np.block([[m, i], [v, v]]); np.block([v, 3]); np.block([[t, t], [t, t]]); np.block([[[v]], [[v]]])
+np.insert(m, 2, 9.5); np.insert(i, -1, 2.5, 0); np.insert(m, 1, v[:5], 1); np.insert(m, [1], i[:, :2], 1)
+np.insert(v, [5, 0, 5, -7, 7], [1, 2, 3, 4, 5]); np.insert(m, slice(0, 5, 2), v, 0); np.insert(v, [], 1)
+np.insert(np.tile(m, 2), np.arange(70)[::-1], np.arange(70))
+np.rollaxis(t, 2); np.rollaxis(t, 0, 3); np.rollaxis(t, 1, -1)
+np.choose(n, [v, 2, m, i]); np.choose(i, [1, 2], mode="wrap"); np.choose(i, m[:3], mode="clip")
+np.ravel_multi_index((n, i + 3), (4, 7)); np.ravel_multi_index((n, i), (3, 2), ("clip", "wrap"), "F")
+np.pad(m, (1, 2), "maximum", stat_length=2); np.pad(i, 2, "mean"); np.pad(i, 1, "minimum")
+np.cov(m, fweights=n); np.cov(m, aweights=abs(v) / 99); np.cov(m, i, fweights=n, aweights=v * v, ddof=2)
+np.cov(v, aweights=n / 8, bias=True); np.pad(v, 3, "mean")
+"""
+
+
+def lazy_arrays(chunks=None):
+    return {"np": np, **{name: nf.asarray(x, chunks) for name, x in ARRAYS.items()}}
+
+
+@pytest.mark.parametrize(
+    "call", [each.strip() for line in CALLS.split("\n") for each in line.split(";") if each]
+)
+def test_agrees_with_numpy_and_is_not_delegated(call):
+    with nf.options(backend="numpy", prevent_unpack=True):
+        lazy, wanted = eval(call, lazy_arrays(2)), eval(call, {"np": np, **ARRAYS})
+        assert not lazy.explain().delegated
+        found = lazy.compute(scheduler="sync")
+    tolerance = 1e-6 if wanted.dtype == "f4" else 1e-12
+    np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=tolerance, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "words"),
+    [
+        ("np.choose(i, [1, 2])", ValueError, "from 0 to 1"),
+        ("np.choose(m, [1, 2])", TypeError, "integer"),
+        ("np.ravel_multi_index((n, n), (4, 3))", ValueError, "from 0 to 2"),
+        ("np.insert(v, 8, 0)", IndexError, "out of bounds"),
+        ("np.block([[m], m])", ValueError, "equally deep"),
+        ("np.diag(t)", ValueError, "vector or a matrix"),
+        ("np.cov(m, aweights=v)", ValueError, "negative"),
+        ("np.cov(m, fweights=abs(v))", TypeError, "whole"),
+        ("np.cov(m, aweights=v[:3])", ValueError, "each of 7"),
+        ("np.cov(m, aweights=n * 0)", ZeroDivisionError, "sum to zero"),
+    ],
+)
+def test_bad_arguments(call, error, words):
+    with nf.options(backend="numpy"), pytest.raises(error, match=words):
+        eval(call, lazy_arrays()).compute()
