@@ -84,7 +84,7 @@ class Model(NamedTuple):
 
     folder: Location
     weights: str
-    index: dict[str, Any] | None
+    listing: dict[str, Any] | None  # the index of its shards, if it has one
     shards: dict[str, Shard]
     others: list[str]  # the files that go along with the weights
 
@@ -132,16 +132,16 @@ def _files_in(folder: Location) -> list[str]:
 
 def write_index(model: Model, shards: Collection[str], draft: Location) -> None:
     """Give the shards in a draft an index like the model's, with their own tensors and totals."""
-    if model.index is None:
+    if model.listing is None:
         return
     entries = {shard: safetensors.entries(blob_at(draft.child(shard))) for shard in shards}
     shard_of = {name: shard for shard, tensors in entries.items() for name in tensors}
     tensors = [tensor for each in entries.values() for tensor in each.values()]
-    about = dict(found) if isinstance(found := model.index.get("metadata"), dict) else {}
+    about = dict(found) if isinstance(found := model.listing.get("metadata"), dict) else {}
     about["total_size"] = sum(tensor.nbytes for tensor in tensors)
-    if "total_parameters" in about and shard_of.keys() < model.index["weight_map"].keys():
+    if "total_parameters" in about and shard_of.keys() < model.listing["weight_map"].keys():
         about["total_parameters"] = sum(math.prod(tensor.shape) for tensor in tensors)
-    index = model.index | {"metadata": about, "weight_map": dict(sorted(shard_of.items()))}
+    index = model.listing | {"metadata": about, "weight_map": dict(sorted(shard_of.items()))}
     _write_json(index, draft.child(model.weights))
 
 

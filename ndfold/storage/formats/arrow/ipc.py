@@ -98,7 +98,7 @@ class _Buffer(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def read(self, size: int = -1) -> memoryview:  # type: ignore[override]
+    def read(self, size: int = -1) -> memoryview:
         start, self._position = self._position, min(self._position + size, self._size)
         return self.part(start, self._position)
 

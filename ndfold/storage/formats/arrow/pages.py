@@ -120,8 +120,8 @@ def decoded_levels(data: bytes, count: int, largest: int) -> Values:
     levels = np.repeat(np.array(singles, np.int16), lengths)
     bits = np.unpackbits(np.frombuffer(b"".join(packed), np.uint8), bitorder="little")
     is_packed = levels < 0
-    bits = bits[: np.count_nonzero(is_packed) * width].reshape(-1, width)
-    levels[is_packed] = sum(bits[:, place] << place for place in range(width))
+    groups = bits[: np.count_nonzero(is_packed) * width].reshape(-1, width)
+    levels[is_packed] = sum(groups[:, place] << place for place in range(width))
     return levels
 
 

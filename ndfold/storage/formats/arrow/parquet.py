@@ -110,7 +110,7 @@ class _Spliced(io.RawIOBase):
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
-    def read(self, size: int = -1) -> memoryview:  # type: ignore[override]
+    def read(self, size: int = -1) -> memoryview:
         start, skipped = self._position, self.skipped
         if skipped and start < skipped.start < start + size:
             return memoryview(
@@ -151,7 +151,7 @@ class _Rows(Cursor):
         if self._plain is None and self._column.may_be_plain and (index := self._index()).row_levels:
             self._plain = PlainRows(self._chunk, index, row_format, self._read)
         first = self._group_rows.start
-        found = self._plain and self._plain.values(start - first, stop - first)
+        found = self._plain.values(start - first, stop - first) if self._plain else None
         return super().values(start, stop, row_format) if found is None else found
 
     def rows(self, start: int, stop: int) -> pa.Array:
@@ -184,6 +184,9 @@ class _Rows(Cursor):
             pre_buffer=False,
             page_checksum_verification=True,
         )
+        rows = -(-column.piece // 2)  # so that it goes little past a page that is not plain
         # By its number, since a name with a dot in it could mean a column or a field.
-        rows = -(-column.piece // 2)
-        return iter(file.reader.iter_batches(rows, [self._group], [column.number], use_threads=False))
+        batches: Iterator[pa.RecordBatch] = file.reader.iter_batches(
+            rows, [self._group], [column.number], use_threads=False
+        )
+        return batches

@@ -30,7 +30,7 @@ class PlainRows:
 
     def values(self, start: int, stop: int) -> Values | None:
         """The first of these rows and the others in its page, or None if pyarrow must decode it."""
-        first, parts = start * self._row, []
+        first, parts = start * self._row, list[Values]()
         end = first + self._row
         while first < end:  # a row may go on in the next page
             if first not in self._held and not self._load(first):

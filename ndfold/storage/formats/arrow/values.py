@@ -15,6 +15,7 @@ from ndfold.ir.indexing import Shape
 from ndfold.storage.formats import NotNumericError, UnsupportedNumbersError
 from ndfold.storage.protocol import Values
 
+_DTYPES = {pa.from_numpy_dtype(dtype): dtype for dtype in map(np.dtype, "?bhilBHILefd")}
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
@@ -68,21 +69,17 @@ class RowFormat(NamedTuple):
         is_plain = all(is_list(each) or isinstance(each, pa.StructType) for each in containers)
         is_tensor = isinstance(types[0], pa.FixedShapeTensorType)
         is_permuted = is_tensor and (order := types[0].permutation or []) != sorted(order)
-        is_number = pa.types.is_integer(last) or pa.types.is_floating(last) or last == pa.bool_()
-        if not (is_number and is_plain) or is_permuted:
+        if (dtype := _DTYPES.get(last)) is None or not is_plain or is_permuted:
+            is_number = dtype is not None or pa.types.is_decimal(last)
             problem = f"{label} has the type {types[0]!s:.200}, which ndfold does not compute on."
-            raise (UnsupportedNumbersError if is_number or pa.types.is_decimal(last) else NotNumericError)(
-                problem
-            )
+            raise (UnsupportedNumbersError if is_number else NotNumericError)(problem)
         lengths = [getattr(each, "list_size", None) for each in containers if is_list(each)]
         rest = iter(parts)
         while None in lengths and (part := next(rest, None)) is not None:
             found = itertools.zip_longest(lengths, _first_lengths(part))
             lengths = [first if known is None else known for known, first in found]
         shape = tuple(n or 0 for n in lengths)
-        return cls(
-            label, np.dtype(last.to_pandas_dtype()), shape, tuple(types[0].shape) if is_tensor else shape
-        )
+        return cls(label, dtype, shape, tuple(types[0].shape) if is_tensor else shape)
 
     def values(self, rows: pa.Array, first: int) -> Values:
         """Some rows, of which the first has that number. They share their memory if they have no nulls."""
@@ -94,15 +91,16 @@ class RowFormat(NamedTuple):
 
     def _values(self, items: pa.Array, lengths: Shape) -> Values:
         items = _unwrapped(items)
-        is_valid = items.is_valid().to_numpy(zero_copy_only=False) if items.null_count else None
+        is_valid = _numbers(items.is_valid()) if items.null_count else None
         if is_valid is not None and self.dtype.kind != "f":
             problem = f"a null, which {self.dtype} cannot hold. Fill it, or cast the column to floats."
             raise _Misfit(is_valid.argmin(), problem)
         if not lengths:
-            return np.asarray(items.to_numpy(zero_copy_only=False))
+            numbers = _numbers(items)
+            return numbers if is_valid is None else np.where(is_valid, numbers, np.nan)
         places = range(len(items)) if is_valid is None else np.flatnonzero(is_valid)
         if not isinstance(items, pa.FixedSizeListArray) and len(items):
-            found = np.diff(items.offsets.to_numpy())[slice(None) if is_valid is None else is_valid]
+            found = np.diff(_numbers(items.offsets))[slice(None) if is_valid is None else is_valid]
             if (wrong := found != lengths[0]).any():
                 problem = f"a list of length {found[wrong.argmax()]:,}, and the first has {lengths[0]:,}."
                 raise _Misfit(places[wrong.argmax()], f"{problem} Pad or cut the lists to one length.")
@@ -115,6 +113,17 @@ class RowFormat(NamedTuple):
         filled = np.full((len(items), *lengths), np.nan, self.dtype)
         filled[places] = values
         return filled
+
+
+def _numbers(items: pa.Array) -> Values:
+    """What lies in an array's buffer, also beneath nulls. `to_numpy` would import pandas, which is slow."""
+    if not len(items):  # then it may have no buffer
+        return np.empty(0, _DTYPES[items.type])
+    data, start, count = items.buffers()[1], items.offset, len(items)
+    if (dtype := _DTYPES[items.type]).kind != "b":
+        return np.frombuffer(memoryview(data).toreadonly(), dtype, count, start * dtype.itemsize)
+    packed = np.frombuffer(data, np.uint8)[start // 8 :]
+    return np.unpackbits(packed, count=start % 8 + count, bitorder="little")[start % 8 :].view(dtype)
 
 
 def _unwrapped(items: pa.Array) -> pa.Array:
