@@ -40,9 +40,9 @@ def asarray(
     Parameters
     ----------
     data : array_like
-        A NumPy, CuPy, sparse or Dask array, a memory map, a number, or lists of those. Also any object
-        with a shape, a dtype and slices, such as an array of zarr, h5py or netCDF4. That is read when
-        it is computed on, and its masked floats become NaN.
+        A NumPy, CuPy, sparse or Dask array, a memory map, a column of pyarrow or Polars, a number, or
+        lists of those. Also any object with a shape, a dtype and slices, such as an array of zarr, h5py or
+        netCDF4. That is read when it is computed on, and its masked floats become NaN.
     chunks : int or tuple of int, optional
         The shape of a block, with -1 for a whole axis. It is rarely worth choosing.
     dtype : dtype, optional
@@ -72,7 +72,7 @@ def asarray(
             return data
     elif copy and not listed and isinstance(expr.attr, InMemory):
         expr = source(InMemory(intake.copied(expr.attr.values)))
-    elif copy and isinstance(expr.attr, Sliced):
+    elif copy and (isinstance(expr.attr, Sliced) or intake.is_arrow(data)):
         expr = expression(Array(expr).persist())
     return Array(with_grid(cast(expr, wanted), chunks))
 

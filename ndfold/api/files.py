@@ -37,20 +37,24 @@ def open(
     storage_options: Options = None,
     chunks: Chunks = None,
 ) -> Array:
-    """An array in a .npy, .npz, safetensors, Zarr, HDF5, NetCDF, ND4J, Matrix Market, FROSTT or raw file.
+    """An array in a file, in a model's folder, or in several files that are joined.
+
+    The formats are .npy, .npz, safetensors, Zarr, HDF5, NetCDF, Parquet, Arrow, ND4J, Matrix Market, FROSTT
+    and raw binary.
 
     Only headers are read, except that a FROSTT .tns file is scanned for its shape, short arrays of times
     are searched for NaT, and coordinates that joined files share are compared. These give a sparse
     array: .mtx files of coordinates and .tns files, either of which may be compressed; the .npz files of
-    SciPy and pydata/sparse; and a sparse array that `save` wrote to Zarr. All but the last are sorted
-    when first computed on, in Dask's ``temporary-directory`` if they do not fit in memory.
+    SciPy and pydata/sparse; the matrices of AnnData and 10x; and a sparse array that `save` wrote to Zarr.
+    Text and .npz files are sorted when first computed on, in Dask's ``temporary-directory`` if they do not
+    fit in memory.
 
     Parameters
     ----------
     path : str, Path, or a list of them
         A path or an fsspec URL. A glob is taken in natural order, and a list in its own.
     name : str, optional
-        Which array, if the file holds several.
+        Which array or column, if the file holds several.
     axis : int
         The axis along which several files are joined.
     stack : bool

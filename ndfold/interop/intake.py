@@ -45,7 +45,7 @@ def from_data(data: Any, owner: str, share: bool = False) -> Expr:
         return transpose(source(stored), (1, 0)) if transposed else source(stored)
     if dask.base.is_dask_collection(data):
         return dask_import.from_dask(data, owner)
-    if _is_arrow(data):
+    if is_arrow(data):
         from ndfold.storage.formats.arrow.values import from_column  # only now: pyarrow is optional
 
         return concat([from_data(chunk, owner, share) for chunk in from_column(data, owner)], 0)
@@ -74,7 +74,7 @@ def from_data(data: Any, owner: str, share: bool = False) -> Expr:
     return source(InMemory(values if share or is_new else snapshot(values, data), owner))
 
 
-def _is_arrow(data: Any) -> bool:
+def is_arrow(data: Any) -> bool:
     """Whether an object is a column of pyarrow's, or one of Polars's that NumPy would not take as it is."""
     arrow, polars = sys.modules.get("pyarrow"), sys.modules.get("polars")
     if polars and isinstance(data, polars.Series):

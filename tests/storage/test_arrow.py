@@ -210,3 +210,11 @@ def test_asarray_takes_columns(kind):
         nf.asarray(given(pa.array([[1, 2], [3, 4], [5]])))
     with pytest.raises(TypeError):
         nf.asarray(given(pa.array(["a", "b"])))
+
+
+def test_asarray_shares_chunks_unless_asked_to_copy():
+    values = np.arange(4)
+    column = pa.chunked_array([values[:2], values[2:]])
+    shared, copied, doubled = nf.asarray(column), nf.asarray(column, copy=True), nf.multiply(column, 2)
+    values[:] = 0
+    assert nf.compute(shared.sum(), copied.sum(), doubled.sum()) == (0, 6, 12)
