@@ -62,6 +62,8 @@ def _default_threshold(program: BlockProgram, sources: Sequence[Stored], threads
         scale = max(math.prod(program.block) // program.spread // 2**20, 1)
     elif not writes and (effort := _plain_effort(program, sources)) is not None:
         each = min(max(effort // (PLAIN_TASK * threads), 1), each)
+    elif not writes and any(source.is_remote for source in sources):  # each task begins with a wait
+        each = min(max(tile_bytes(program, sources).total() // (PLAIN_TASK * threads), 1), each)
     shared_out = -(-size // (each * threads))
     # Where a mask selects, a task reads many elements for each of its own.
     read = max((s.length // s.shape[0] for s in sources if isinstance(s, Compressed)), default=1)
