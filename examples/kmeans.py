@@ -21,13 +21,13 @@ x = x.astype(nf.float32)
 
 
 def nearest(centres):
-    """|x - c|² is |x|² - 2 x·c + |c|², and the first term is the same for every centre."""
-    return (x @ centres.T - (centres**2).sum(axis=1) / 2).argmax(axis=1)
+    _, found = nf.nearest(centres, x, k=1, metric="euclidean")
+    return found[:, 0]
 
 
 centres = x[np.linspace(0, len(x) - 1, args.k, dtype=int)].compute()
 for _ in range(args.rounds):
-    # One pass finds the labels, and a second the means. An empty cluster has a mean of NaN.
+    # One read finds the labels and the means. An empty cluster has a mean of NaN.
     means = x.groupby(nearest(centres), groups=args.k).mean().compute()
     before, centres = centres, np.where(np.isnan(means), centres, means)
     if np.array_equal(before, centres):

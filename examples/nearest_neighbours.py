@@ -12,12 +12,12 @@ parser.add_argument("-k", type=int, default=10, help="how many neighbours")
 args = parser.parse_args()
 
 x = nf.open(args.embeddings, args.name)
-queries = nf.compute(*(x[row] for row in args.rows))
+queries = x[args.rows].compute()
 
 # A row of zeros has a similarity of NaN, which ranks last. One more is kept, since a row finds itself.
-searches = [nf.cosine_similarity(x, query, axis=-1).top_k(min(args.k + 1, len(x))) for query in queries]
+results = nf.compute(*nf.nearest(x, queries, k=min(args.k + 1, len(x)), metric="cosine"))
 
-for row, (similarities, found) in zip(args.rows, nf.compute(*searches), strict=True):
+for row, similarities, found in zip(args.rows, *results, strict=True):
     others = found != row % len(x)
     neighbours = zip(found[others][: args.k], similarities[others], strict=False)
     print(f"{row}:", ", ".join(f"{index} ({similarity:.4f})" for index, similarity in neighbours))

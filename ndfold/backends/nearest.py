@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ndfold.backends import screening
 from ndfold.backends.library import BlockPosition
+from ndfold.backends.library_call import LibraryCall
 from ndfold.backends.workspace import WORKSPACE
 from ndfold.devices import assign
-from ndfold.ir.indexing import MAX_SIZE, Box, Shape
+from ndfold.ir.indexing import MAX_SIZE, Box, Shape, volume
 from ndfold.ir.program import Instruction, Program
 
 Tile = NDArray[Any]
@@ -30,13 +31,29 @@ def scored_block(features: int) -> Shape:
     return max(min(SCORED_AT_ONCE // features, 2**12), 2), features
 
 
-def working_bytes(rows: int, queries: int, features: int, k: int, itemsize: int) -> int:
-    """What a `Searcher` allocates: copies of tiles, its results, and lists of candidates."""
+class Memory(NamedTuple):
+    """What a `Searcher` needs, beside what it takes to run `Search.keys` on `scored_block`."""
+
+    spare_bytes: int  # from the workspace
+    own_bytes: int
+    scored_block: Shape
+
+
+def memory(call: LibraryCall) -> Memory:
+    code, n, axes, block = call
+    _, (data, asked, positions), _, attr = code[n]
+    along = attr.folded - axes[positions]
+    rows, features, k = (volume(block, each) for each in (axes[positions], along, attr.across))
+    queries = volume(block, axes[n] - attr.across)
+    # A tile is copied unless its rows lie one after another.
+    spans = (axes[data], attr.folded), (axes[asked], axes[asked] | along)
+    copied = sum(volume(block, full) for own, full in spans if own != full or max(full) not in along)
     batch = min(queries, screening.most_queries(features, k))
-    copies = (2 * rows + queries + batch) * features * itemsize
     candidates = min(batch * rows, max(SORTED_AT_ONCE, rows))
     peaks = min(batch * (screening.peak_sets(rows, k) + k), screening.PAIRS + rows + batch * k)
-    return copies + 24 * queries * k + 32 * rows + max(BYTES_PER_CANDIDATE * candidates, 32 * peaks)
+    lists = 24 * queries * k + 32 * (rows + batch) + max(BYTES_PER_CANDIDATE * candidates, 32 * peaks)
+    spare = screening.spare_bytes(rows, queries, features, k)
+    return Memory(spare, copied * code[data].dtype.itemsize + lists, scored_block(features))
 
 
 class Searcher:

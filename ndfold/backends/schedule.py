@@ -13,10 +13,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from ndfold.backends import library, nearest, screening
+from ndfold.backends import library, nearest
 from ndfold.backends.fused_loop import FusedLoop
 from ndfold.backends.grouping import IN_STATE, Grouper
 from ndfold.backends.joining import Merging, joined
+from ndfold.backends.library_call import LibraryCall
 from ndfold.backends.numpy import walks
 from ndfold.backends.numpy.evaluate import elementwise_bytes, fold_bytes
 from ndfold.backends.protocol import Backend
@@ -141,13 +142,10 @@ def schedule(
             spare = max(spare, walks.spare_bytes(first.attr, rows, lanes, backend.memory_space))
             allocated = max(allocated, walks.allocated_bytes(first.attr, rows, lanes))
         elif first.op is Op.LIBRARY and first.attr.search:
-            rows, k = volume(block, grouper.axes[first.args[2]]), volume(block, first.attr.across)
-            features = volume(block, first.attr.folded) // rows
-            lengths = rows, elements // k, features, k
-            scoring = schedule(first.attr.search.keys, nearest.scored_block(features), backend)
-            spare = max(spare, screening.spare_bytes(*lengths) + scoring.spare_bytes)
-            own = nearest.working_bytes(*lengths, takes[0].itemsize)
-            allocated = max(allocated, own + scoring.scratch_bytes + scoring.allocated_bytes)
+            search = nearest.memory(LibraryCall(code, group.members[0], grouper.axes, block))
+            scoring = schedule(first.attr.search.keys, search.scored_block, backend)
+            spare = max(spare, search.spare_bytes + scoring.spare_bytes)
+            allocated = max(allocated, search.own_bytes + scoring.scratch_bytes + scoring.allocated_bytes)
         elif first.op is Op.LIBRARY:
             largest = volume(block, grouper.axes[first.args[0]] | first.attr.folded)
             sizes = [dtype.itemsize for dtype in takes]

@@ -77,7 +77,9 @@ class Screen:
         values = np.subtract(rows, self._centre, out=matrix[:, :features], casting="same_kind")
         squares = np.vecdot(values, values)
         unbounded = np.flatnonzero(~((squares <= LARGEST_SQUARE) & (squares >= LEAST_SQUARE * is_cosine)))
-        is_nan = np.isnan(squares[unbounded]) | (is_cosine and ~rows[unbounded].any(1))
+        is_nan = np.isnan(squares[unbounded])
+        if is_cosine and unbounded.size:
+            is_nan |= ~rows.any(1)[unbounded]
         values[unbounded], squares[unbounded] = 0, LEAST_SQUARE
         if is_cosine:
             values *= (1 / np.sqrt(squares))[:, None]

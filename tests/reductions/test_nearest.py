@@ -1,11 +1,14 @@
 """`nearest`, and the spellings that become it, against every score in float64."""
 
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
 import scipy.sparse
 
 import ndfold as nf
+from ndfold.backends.workspace import WORKSPACE
 
 METRICS = ["cosine", "dot", "euclidean"]
 
@@ -173,6 +176,44 @@ def test_one_read_in_bounded_memory(queries, tmp_path, no_compute):
         plan = nf.explain(*nf.nearest(data, asked), backend="numpy", scheduler="sync")
     assert plan.bytes_read <= data.nbytes + asked.nbytes
     assert plan.peak_memory <= 2**29
+
+
+@pytest.mark.parametrize(("features", "queries", "k"), [(256, 300, 10), (4, 40, 3), (64, 20_000, 1)])
+@pytest.mark.parametrize("all_tie", [False, True])
+def test_measured_memory_is_under_the_plans_figure(features, queries, k, all_tie):
+    rng = np.random.default_rng(9)
+    data = rng.random((32 if k == 1 else 2**17 // features, features), "f4") * (not all_tie)
+    lazy = nf.nearest(np.asfortranarray(data), rng.random((queries, features), "f4"), k, "euclidean")
+    nf.compute(*lazy, scheduler="sync")  # which compiles
+    WORKSPACE.release()
+    spills = WORKSPACE.statistics.spills
+    tracemalloc.start()
+    try:
+        nf.compute(*lazy, scheduler="sync")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak <= nf.explain(*lazy, scheduler="sync").peak_memory
+    assert WORKSPACE.statistics.spills == spills
+
+
+def test_tasks_change_no_bit_and_a_step_of_k_means_takes_one_read():
+    rng = np.random.default_rng(10)
+    values, centres = rng.standard_normal((3000, 16)), rng.standard_normal((20, 16))
+    x = nf.asarray(values, (100, -1))
+    whole = nf.compute(*nf.nearest(x, centres, 5))
+    with nf.options(element_threshold=50_000):
+        np.testing.assert_array_equal(nf.compute(*nf.nearest(x, centres, 5)), whole)
+    means = x.groupby(nf.nearest(centres, x, 1, "euclidean")[1][:, 0], groups=20).mean()
+    labels = all_scores(centres, values, "euclidean").argmin(1)
+    np.testing.assert_allclose(means.compute(), [values[labels == n].mean(0) for n in range(20)])
+    assert len(means.explain(backend="numpy").passes) == 1
+
+
+def test_on_a_cluster(client):
+    rng = np.random.default_rng(11)
+    with nf.options(element_threshold=50_000):
+        check(rng.random((900, 12), "f4"), rng.random((20, 12), "f4"), 3, "cosine", (100, -1))
 
 
 def test_bad_arguments():
