@@ -18,9 +18,12 @@ _NUMBER = re.compile(r"((?<![0-9])[-+])?([0-9]+(?:\.[0-9]+)*)")
 def matching(given: PathLike, options: Mapping[str, Any] | None, needs_order: bool) -> list[Location] | None:
     """What a glob matches, in natural order, or None if `given` is a plain name.
 
-    If the caller `needs_order`, names whose order is in doubt are refused.
+    A local folder of Parquet files stands for those. If the caller `needs_order`, names whose order is in
+    doubt are refused.
     """
     pattern = Location.of(given, options)
+    if pattern.is_local and (parts := _parquet_parts(os.path.expanduser(pattern.label))):
+        return together(Location.of(name, options) for name in sorted(parts, key=natural))
     if not re.search(r"[*?[]", pattern.label):
         return None
     if pattern.is_local:
@@ -44,6 +47,22 @@ def matching(given: PathLike, options: Mapping[str, Any] | None, needs_order: bo
                 "depends on whether their numbers have signs and decimal points. Pass a list of paths."
             )
     return together(Location.of(name, options) for name in names)
+
+
+def _parquet_parts(folder: str) -> list[str] | None:
+    """The files of a table as Spark, Dask and pyarrow write one, or None if this is anything else."""
+    if not os.path.isdir(folder):
+        return None
+    parts: list[str] = []
+    with os.scandir(folder) as entries:
+        for entry in (each for each in entries if not each.name.startswith((".", "_"))):
+            if entry.name.endswith(".parquet") and not entry.is_dir():
+                parts.append(entry.path)
+            elif "=" in entry.name and (within := _parquet_parts(entry.path)) is not None:  # a partition
+                parts += within
+            else:
+                return None
+    return parts
 
 
 def _url(pattern: Location, store: Store, path: str) -> str:

@@ -76,6 +76,7 @@ def test_columns_of_numbers_and_lists(written):
     path = written(
         text=[f"a text that is long enough to need a buffer, {n}" for n in range(ROWS)],
         nothing=pa.nulls(ROWS),
+        tags=pa.array([[("a", 1)]] * ROWS, pa.map_(pa.string(), pa.int8())),
         id=ids,
         flag=ids % 3 == 0,
         fixed=pa.FixedSizeListArray.from_arrays(v.ravel(), WIDTH),
@@ -218,3 +219,13 @@ def test_asarray_shares_chunks_unless_asked_to_copy():
     shared, copied, doubled = nf.asarray(column), nf.asarray(column, copy=True), nf.multiply(column, 2)
     values[:] = 0
     assert nf.compute(shared.sum(), copied.sum(), doubled.sum()) == (0, 6, 12)
+
+
+def test_a_folder_of_partitions_is_one_array():
+    table = pa.table({"day": np.arange(ROWS) // 50, "e": lists(vectors())})
+    pq.write_to_dataset(table, "table", partition_cols=["day"], use_threads=False)
+    open("table/_SUCCESS", "w").close()
+    assert_array_equal(nf.open("table").compute(), vectors())
+    open("table/day=3/more.csv", "w").close()
+    with pytest.raises(nf.FormatError, match="is a folder"):
+        nf.open("table")

@@ -7,6 +7,7 @@ A module has whichever of these its format allows:
         The values are as stored.
     groups(blob, request) -> Groups
         The attributes of the file itself, under the name "", and of each group in it.
+        Given a name, it may leave out the other groups.
     create(location, arrays: {name: ArraySpec}, options) -> a context of {name: Stored}
         Targets to fill, which are published if the block ends well. A name may be None.
         Zarr also takes a `SparseArraySpec`, which it writes itself and gives no target for.

@@ -43,7 +43,7 @@ def members(blob: Blob, request: OpenRequest) -> Members:
         lengths: Lengths = {}
         found: Members = {}
         growing = []
-        for path, item in _walk(file, blob):
+        for path, item in _walk(file, blob, _top(file, request)):
             if isinstance(item, FormatError):
                 found[_name(path)] = item
             elif _is_variable(item):
@@ -58,8 +58,22 @@ def members(blob: Blob, request: OpenRequest) -> Members:
 
 def groups(blob: Blob, request: OpenRequest) -> Groups:
     with opened(blob) as file:
-        found = ((path, item) for path, item in _walk(file, blob) if isinstance(item, h5py.Group))
+        found = (
+            (path, item)
+            for path, item in _walk(file, blob, _top(file, request))
+            if isinstance(item, h5py.Group)
+        )
         return {_name(path.rstrip(b"/")): attributes(group) for path, group in found}
+
+
+def _top(file: h5py.File, request: OpenRequest) -> bytes:
+    """The group to look through: the whole file, unless the name is that of a sparse matrix."""
+    path = (request.name or "").strip("/").encode()
+    with suppress(FormatError):
+        item = _item(file, path, request.location.label) if path and b"\0" not in path else None
+        if isinstance(item, h5py.Group) and "indptr" in item:
+            return path + b"/"
+    return b""
 
 
 def _name(path: bytes) -> str:
@@ -67,9 +81,9 @@ def _name(path: bytes) -> str:
     return folder + slash + name.removeprefix(RENAMED)
 
 
-def _walk(file: h5py.File, blob: Blob) -> Iterator[tuple[bytes, Any]]:
-    """Everything in the file. A group with several names is listed under one, a hard link's if it can be."""
-    pending, seen = [b""], dict[int, bytes]()
+def _walk(file: h5py.File, blob: Blob, top: bytes) -> Iterator[tuple[bytes, Any]]:
+    """Everything in a group. One with several names is listed under one, a hard link's if it can be."""
+    pending, seen = [top], dict[int, bytes]()
     linked: list[bytes] = []
     while pending or linked:
         prefix = (pending or linked).pop(0)

@@ -70,7 +70,9 @@ class RowFormat(NamedTuple):
         is_tensor = isinstance(types[0], pa.FixedShapeTensorType)
         is_permuted = is_tensor and (order := types[0].permutation or []) != sorted(order)
         if (dtype := _DTYPES.get(last)) is None or not is_plain or is_permuted:
-            is_number = dtype is not None or pa.types.is_decimal(last)
+            is_number = (dtype is not None or pa.types.is_decimal(last)) and not any(
+                map(pa.types.is_map, containers)
+            )
             problem = f"{label} has the type {types[0]!s:.200}, which ndfold does not compute on."
             raise (UnsupportedNumbersError if is_number else NotNumericError)(problem)
         lengths = [getattr(each, "list_size", None) for each in containers if is_list(each)]

@@ -68,7 +68,7 @@ def _prefetched(location: Location, name: str = "") -> Files:
 
 def groups(request: OpenRequest) -> Groups:
     with _prefetched(request.location) as files:
-        return _groups(files)
+        return _groups(files, request.name)
 
 
 def other_files(location: Location) -> list[str]:
@@ -87,10 +87,18 @@ def zipped_members(archive: Blob, request: OpenRequest) -> Members:
 
 
 def zipped_groups(archive: Blob, request: OpenRequest) -> Groups:
-    return _groups(zips.store_in(archive, request.location))
+    return _groups(zips.store_in(archive, request.location), request.name)
 
 
-def _groups(files: Files) -> Groups:
+def _is_compressed_matrix(node: Node) -> bool:
+    """Whether a group is one of AnnData's matrices, which can be opened without a look at other members."""
+    return node.attrs.get("encoding-type") in ("csr_matrix", "csc_matrix")
+
+
+def _groups(files: Files, wanted: str | None) -> Groups:
+    wanted = (wanted or "").strip("/")
+    if is_name(wanted) and (node := node_at(files, wanted)) is not None and _is_compressed_matrix(node):
+        return {wanted: dict(node.attrs)}
     if (root := node_at(files, "")) is not None and root.is_array:
         return {}
     nodes = {"": root} | {name: node_at(files, name) for name in group_names(files)}
@@ -181,6 +189,10 @@ def _candidates(files: Files, name: str | None, stem: str) -> dict[str, Files]:
         try:
             if (node := node_at(files, name)) is not None and node.is_array:
                 return {name: files.below(name)}
+            if node is not None and _is_compressed_matrix(node):
+                return {
+                    f"{name}/{part}": files.below(f"{name}/{part}") for part in ("data", "indices", "indptr")
+                }
         except PermissionError:
             if name != stem:
                 raise
