@@ -133,7 +133,13 @@ from ndfold.api.elementwise import (
     trunc as trunc,
     where as where,
 )
-from ndfold.api.files import open as open, open_all as open_all, save as save, store as store
+from ndfold.api.files import (
+    append as append,
+    open as open,
+    open_all as open_all,
+    save as save,
+    store as store,
+)
 from ndfold.api.gradient import gradient as gradient
 from ndfold.api.grids import eye as eye, meshgrid as meshgrid, tril as tril, triu as triu
 from ndfold.api.indexing import nonzero as nonzero, take as take, take_along_axis as take_along_axis

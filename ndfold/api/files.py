@@ -1,4 +1,4 @@
-"""Opening, saving and storing."""
+"""Opening, saving, storing and appending."""
 
 from __future__ import annotations
 
@@ -10,9 +10,12 @@ from typing import Any, Literal
 from numpy.typing import DTypeLike
 
 from ndfold.array import Array
-from ndfold.array.base import Chunks, ShapeLike
+from ndfold.array.base import ArrayLike, Chunks, ShapeLike, expression
 from ndfold.array.computing import save as save, store as store
 from ndfold.errors import FormatError
+from ndfold.execution import appending
+from ndfold.execution.chunks import Chunking
+from ndfold.interop.xarray import is_xarray
 from ndfold.ir.operations import with_grid
 from ndfold.storage import globs, matching
 from ndfold.storage.formats import NotNumericError, raw
@@ -118,6 +121,49 @@ def open_all(
         names = f"exclude={unread}" if len(unread) <= 10 else f"exclude= a pattern for all {len(unread):,}"
         raise FormatError(f"{refused[unread[0]]} To leave out what cannot be read, pass {names}.")
     return arrays
+
+
+def append(
+    batch: ArrayLike,
+    path: PathLike,
+    *,
+    name: str | None = None,
+    chunks: Chunks = None,
+    shards: Chunks = None,
+    scheduler: Any = None,
+) -> None:
+    """Add a batch along the first axis of a local .npy file or Zarr array, which is made if there is none.
+
+    The cost is that of the batch, however long the array is. A kill leaves the array as it was before or
+    after, and appends from several processes take turns. Arrays that were opened earlier must be opened
+    again.
+
+    Parameters
+    ----------
+    batch : array_like
+        It has the array's dtype, and its shape past the first axis. It may read the array.
+    path : str or Path
+    name : str, optional
+        Which array of a Zarr group.
+    chunks, shards : int or tuple of int, optional
+        As for `save`, if this call makes a Zarr array. They may be longer than the batch.
+    scheduler : optional
+        As for `compute`.
+
+    Examples
+    --------
+    >>> for step in range(3):
+    ...     nf.append(np.full((1, 2), step), "steps.npy")
+    >>> np.load("steps.npy").tolist()
+    [[0, 0], [1, 1], [2, 2]]
+    """
+    if isinstance(batch, str | os.PathLike) or not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError("append takes an array and then a path. To join two arrays, use nf.concat.")
+    if is_xarray(batch):
+        raise TypeError("append goes by position, and would ignore dimensions and coordinates. Pass x.data.")
+    appending.append(
+        expression(batch, "batch", share=True), Location.of(path), name, Chunking(chunks, shards), scheduler
+    )
 
 
 def arrays_of(found: matching.Variables, decode: bool) -> tuple[dict[str, Array], dict[str, ValueError]]:

@@ -53,6 +53,13 @@ def replacing_alone(path: str) -> Iterator[None]:
 
     HDF5 shares a file's lock for as long as it has the file open to read, and a rename does it no harm.
     """
+    with turn_at(path), locked(path, fcntl.LOCK_SH):
+        yield
+
+
+@contextmanager
+def turn_at(path: str) -> Iterator[None]:
+    """Wait for others who have a turn at a path, and keep them out. It needs a `work_folder`."""
     turn = os.path.join(hidden_beside(path, "partial"), "turn")
     while True:
         with suppress(FileExistsError):
@@ -60,7 +67,7 @@ def replacing_alone(path: str) -> Iterator[None]:
         if (lock := _try_lock(turn, lockless=True)) is not None:
             break
         time.sleep(_PAUSE)
-    with lock, locked(path, fcntl.LOCK_SH):
+    with lock:
         try:
             yield
         finally:

@@ -5,6 +5,8 @@ are copied to their places, and are removed. Whoever opens an array with a journ
 
 A journal is a folder: `values`, the tiles of `staging.Staged`; `plan.json`; and `versions.json`,
 which tells the chunks that another program has written since, and that must not be written over.
+
+An append changes no old value, so it needs no journal. It only holds the folder, for readers to wait on.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +69,17 @@ class Destination:
         """The key of a chunk that another program has written since the store began, if there is one."""
         return None
 
+    def lengthened(self, length: int) -> Stored | None:
+        """The array as it would be with so many rows, for writing. None if it cannot grow where it is."""
+        raise NotImplementedError
+
+    def grow(self, length: int, fill: Callable[[], None], held: ExitStack) -> None:
+        """Make room for more rows, have `fill` write them, and then show them all in one step."""
+        raise NotImplementedError
+
+    def tidy(self) -> None:
+        """Clear up after `grow`, however far that came."""
+
 
 def prepare(folder: str, staged: Staged, target: Stored) -> None:
     """Complete the journal whose file `VALUES`, in `folder`, is `staged`, which was cut to suit `target`."""
@@ -109,6 +122,23 @@ def commit(
         raise OSError(error.errno, f"{error.strerror or error}. {advice}", destination.label) from None
 
 
+def grow(destination: Destination, length: int, fill: Callable[[], None]) -> None:
+    """Give the array so many rows. The caller holds it, and has finished any journal."""
+    os.mkdir(destination.journal)
+    with ExitStack() as held:
+        try:
+            destination.grow(length, fill, held)
+        except BaseException:
+            with suppress(OSError):  # the next open does it
+                finish(destination)
+            raise
+        try:
+            finish(destination)
+        except OSError as error:
+            advice = "The rows were appended, and the next open will finish recording that"
+            raise OSError(error.errno, f"{error.strerror or error}. {advice}", destination.label) from None
+
+
 def recover(destination: Destination) -> None:
     """Wait for a store that is under way, or finish one that was interrupted."""
     if not destination.is_marked() and not os.path.exists(destination.journal):
@@ -140,6 +170,7 @@ def finish(destination: Destination, copy: Callable[[Staged, Stored], None] | No
             ) from None
         destination.mark(False)
         os.unlink(os.path.join(destination.journal, PLAN))
+    destination.tidy()
     shutil.rmtree(destination.journal, ignore_errors=True)
 
 

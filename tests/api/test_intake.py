@@ -66,7 +66,7 @@ CALLS = [
 ]
 # These share by design, take no array, or give what is not lazy.
 OTHERS = {"asarray", "from_dlpack", "cluster", "options", "save", "store", "open", "open_all", "open_dataset"}
-OTHERS |= {"compute", "explain", "random", "reduction"}
+OTHERS |= {"append", "compute", "explain", "random", "reduction"}
 
 
 def functions():

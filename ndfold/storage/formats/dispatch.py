@@ -233,7 +233,9 @@ def destination(location: Location, name: str | None) -> Destination:
     kind = "zarr" if _is_folder(location) else "npy" if _is_npy(location) else None
     if kind is None:
         member(OpenRequest(location, name))  # a missing or damaged file is the first thing to report
-        raise ValueError(f"{location.label}: store writes into .npy files and Zarr arrays. Use save.")
+        raise ValueError(
+            f"{location.label}: store writes into .npy files and Zarr arrays, and so does append. Use save."
+        )
     found: Destination = _format(kind).destination(location, name)
     return found
 

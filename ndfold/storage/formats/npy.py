@@ -6,15 +6,16 @@ import io
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from numpy.lib import format as npy_format
 
 from ndfold.errors import FormatError
-from ndfold.ir.dtypes import supported
-from ndfold.ir.indexing import checked_shape
+from ndfold.ir.dtypes import DType, supported
+from ndfold.ir.indexing import Shape, checked_shape
 from ndfold.storage import journal
 from ndfold.storage.blobs import Blob, LocalFile, blob_at
 from ndfold.storage.drafts import flush, hidden_beside, write_at
@@ -35,6 +36,10 @@ from ndfold.storage.strided import Strided
 
 MAGIC = b"\x93NUMPY"
 CHANGING = b"\x93NDFLD"  # stands in its place during a store, so that no reader takes the file as whole
+# A header ends in blanks and a newline. With a tab for the last blank, which NumPy ignores, it says that
+# any bytes past the array are those of an append that is not finished.
+GROWING = b"\t\n"
+_PAGE = 4096  # a kill cannot cut a write short within one
 MAX_HEADER = 10_000  # NumPy's own limit. A numeric array of rank 32 needs under 1,000 bytes.
 _COARSEST_CLOCK = 2  # seconds, as on FAT
 
@@ -49,8 +54,28 @@ def members(blob: Blob, request: OpenRequest) -> Members:
     return {location.stem: array(blob, location.label)}
 
 
-def array(blob: Blob, label: str, storing: bool = False) -> Strided:
-    """The array that fills `blob`. Whoever is `storing` into it has it to itself, and may have marked it."""
+class _Header(NamedTuple):
+    text: bytes  # all of it, from the magic string on
+    shape: Shape
+    fortran: bool
+    dtype: DType
+
+    @property
+    def end(self) -> int:
+        """Where the array's values end."""
+        return len(self.text) + math.prod(self.shape) * self.dtype.itemsize
+
+    def with_length(self, length: int) -> _Header | None:
+        """The header, of the same size, for so many rows in C order. None if it has no room."""
+        shape, start = (length, *self.shape[1:]), 10 if self.text[len(MAGIC)] == 1 else 12
+        fields = {"descr": npy_format.dtype_to_descr(self.dtype), "fortran_order": False, "shape": shape}
+        text = self.text[:start] + repr(fields).replace("}", ", }").encode()  # as NumPy words it
+        if not len(text) + len(GROWING) <= len(self.text) <= _PAGE:
+            return None
+        return _Header(text.ljust(len(self.text) - 1) + b"\n", shape, False, self.dtype)
+
+
+def _header(blob: Blob, label: str, storing: bool) -> _Header:
     with blob.stream() as file:
         start = file.read(MAX_HEADER)
     if start.startswith(CHANGING):
@@ -69,6 +94,12 @@ def array(blob: Blob, label: str, storing: bool = False) -> Strided:
     except Exception as error:  # Python's parser refuses text with many errors, even MemoryError
         cause = str(error)[:200] or "it cannot be parsed"
         raise FormatError(f"{label}: the .npy header is damaged or truncated ({cause}).") from None
+    return _Header(start[: head.tell()], shape, fortran, dtype)
+
+
+def array(blob: Blob, label: str, storing: bool = False) -> Strided:
+    """The array that fills `blob`. Whoever is `storing` into it has it to itself, and may have marked it."""
+    text, shape, fortran, dtype = _header(blob, label, storing)
     if dtype.hasobject:
         raise NotNumericError(f"{label} holds pickled Python objects, which ndfold never loads.")
     if dtype.kind == "V" and dtype.itemsize in (1, 2) and not dtype.names:
@@ -82,14 +113,14 @@ def array(blob: Blob, label: str, storing: bool = False) -> Strided:
         supported(dtype, label)
     except TypeError as error:
         raise dtype_refusal(dtype, str(error)) from None
-    declared, available = math.prod(shape) * dtype.itemsize, blob.size - head.tell()
-    if available != declared:
+    declared, available = math.prod(shape) * dtype.itemsize, blob.size - len(text)
+    if available < declared or (available > declared and not text.endswith(GROWING)):
         cause = "is truncated" if available < declared else "has data past its end"
         raise FormatError(
             f"{label} {cause}, or its header is wrong: shape {shape} of {dtype} takes "
             f"{declared:,} bytes, and the file holds {available:,}."
         )
-    return replace(Strided.dense(blob, head.tell(), shape, dtype, label, fortran), owns_gaps=storing)
+    return replace(Strided.dense(blob, len(text), shape, dtype, label, fortran), owns_gaps=storing)
 
 
 @contextmanager
@@ -134,6 +165,36 @@ class _NpyDestination(journal.Destination):
         while changing and os.stat(self.lock).st_mtime_ns == before and time.monotonic() < deadline:
             time.sleep(0.001)
             write_at(self.lock, 0, CHANGING)
+        flush(self.lock)
+
+    def header(self) -> _Header:
+        return _header(LocalFile.for_writing(self.lock, self.label), self.label, storing=True)
+
+    def lengthened(self, length: int) -> Stored | None:
+        old = self.header()
+        if (old.fortran and len(old.shape) > 1) or (new := old.with_length(length)) is None:
+            return None
+        blob = LocalFile.for_writing(self.lock, self.label)
+        return Strided.dense(blob, len(new.text), new.shape, new.dtype, self.label)
+
+    def grow(self, length: int, fill: Callable[[], None], held: ExitStack) -> None:
+        old = self.header()
+        same, new = old.with_length(old.shape[0]), old.with_length(length)
+        assert same is not None and new is not None
+        self._set_header(same.text[: -len(GROWING)] + GROWING)
+        sized(self.lock, new.end, self.label)
+        fill()
+        flush(self.lock)
+        self._set_header(new.text)
+
+    def tidy(self) -> None:
+        if (header := self.header()).text.endswith(GROWING):
+            os.truncate(self.lock, min(header.end, os.path.getsize(self.lock)))
+            flush(self.lock)
+            self._set_header(header.text[: -len(GROWING)] + b" \n")
+
+    def _set_header(self, text: bytes) -> None:
+        write_at(self.lock, 0, text)
         flush(self.lock)
 
 

@@ -15,12 +15,12 @@ import stat
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TypeVar
 
 from ndfold.errors import FormatError, Message, Parameter
-from ndfold.storage.drafts import flush, hidden_beside, locked, work_folder
+from ndfold.storage.drafts import flush, hidden_beside, locked, turn_at, work_folder
 from ndfold.storage.formats.zarr.coding import file_count
 from ndfold.storage.formats.zarr.files import Files, LocalFiles, RemoteFiles, below, join
 from ndfold.storage.formats.zarr.groups import set_attributes
@@ -83,9 +83,28 @@ def _unlisted(files: Files, name: str, documents: dict[str, Document]) -> Iterat
     """Keep an array out of consolidated metadata while it is replaced."""
     _check_name(files, name)
     version = 3 if V3 in documents else 2
-    register(files, name, version, {})
+    alone = partial(editing_groups, files.location) if name else nullcontext
+    with alone():
+        register(files, name, version, {})
     yield
-    register(files, name, version, documents)
+    with alone():
+        register(files, name, version, documents)
+
+
+@contextmanager
+def editing_groups(location: Location) -> Iterator[None]:
+    """Take turns at a store's consolidated metadata, which appends change beside saves and one another."""
+    root = location
+    if not root.is_local:
+        yield
+        return
+    while (above := os.path.dirname(root.path)) != root.path and any(
+        os.path.isfile(os.path.join(above, file)) for file in (V3, V2_GROUP)
+    ):
+        root = Location(above, root.label)
+    os.makedirs(root.path, exist_ok=True)
+    with work_folder(inside := _anchors(root)[1], root.label), turn_at(inside):
+        yield
 
 
 def _check_name(files: Files, name: str) -> None:
@@ -207,7 +226,8 @@ def _move_in(root: Location, pending: str) -> None:
 def _set_group_attributes(files: Files, groups: GroupAttributes) -> None:
     for name in sorted(groups):
         _check_name(files, name)
-        set_attributes(files, name, groups[name])
+        with editing_groups(files.location):
+            set_attributes(files, name, groups[name])
 
 
 @contextmanager

@@ -1,12 +1,12 @@
-"""Changing part of an array in place."""
+"""Changing part of an array in place, or adding to it."""
 
 from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ndfold.errors import SourceChangedError
@@ -15,7 +15,7 @@ from ndfold.ir.indexing import Box
 from ndfold.storage import journal
 from ndfold.storage.drafts import locked
 from ndfold.storage.formats import cf, replacing
-from ndfold.storage.formats.zarr import publishing
+from ndfold.storage.formats.zarr import growing, publishing
 from ndfold.storage.formats.zarr.attributes import description
 from ndfold.storage.formats.zarr.coding import layout_key
 from ndfold.storage.formats.zarr.files import Files, files_at
@@ -53,6 +53,15 @@ class _ZarrDestination(journal.Destination):
         complete = is_complete(mark_of(files_at(self.location), node), node)
         target = ZarrTarget(self.location, layout_key(node.document), complete, self.journal)
         return target.described(description(node, None))
+
+    def lengthened(self, length: int) -> ZarrTarget:
+        return replace(self.target(), metadata=layout_key(growing.lengthened(self.node(), length)))
+
+    def grow(self, length: int, fill: Callable[[], None], held: ExitStack) -> None:
+        growing.grow(self.location, self.journal, self.node(), length, fill, held)
+
+    def tidy(self) -> None:
+        growing.tidy(self.location, self.journal)
 
     def check_dtype(self, dtype: DType) -> None:
         replacing.check_store(self.label, self.node().xarray_attrs, self.target().dtype, dtype)
@@ -110,7 +119,7 @@ def prepared(location: Location, file: str) -> _ZarrDestination:
     about = description(found.node(), None)
     if about.convention and (packing := [each for each in (*cf.PACKING, "_Unsigned") if each in about.attrs]):
         raise ValueError(
-            f"{location.label} is packed with {' and '.join(packing)}, which store does not apply. "
+            f"{location.label} is packed with {' and '.join(packing)}, which store and append do not apply. "
             "Use save, which writes the values as they are."
         )
     # Readers tell a deleted chunk by the time of the array's folder. So a store works one level
