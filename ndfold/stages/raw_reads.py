@@ -16,7 +16,7 @@ from ndfold.backends.protocol import Address, Call, Launch, Recorder
 from ndfold.ir.indexing import Box, Shape
 from ndfold.storage.blobs import LocalFile
 from ndfold.storage.protocol import Handle, Stored, Values
-from ndfold.storage.strided import inner_run
+from ndfold.storage.strided import inner_run, nests
 from ndfold.transposing import suits_tiles
 
 BUFFER_BYTES = (
@@ -64,10 +64,12 @@ def copier(recorder: Recorder, axes: tuple[Axis, ...], itemsize: int) -> Launch 
 @lru_cache(maxsize=128)
 def box_reader(recorder: Recorder, axes: tuple[Axis, ...], itemsize: int) -> Launch | None:
     """A launch with the bases of `Recorder.reader` and then a buffer, if the axes lie in the file's order."""
-    steps = [axis.stored for axis in axes]
-    if steps != sorted(steps, reverse=True) or steps[-1] <= 0 or axes[-1].placed != itemsize:
+    lengths, stored, placed = zip(*axes, strict=True)
+    if placed[-1] != itemsize or any(step % itemsize for step in stored + placed):
         return None
-    if any(step % itemsize for axis in axes for step in axis[1:]):
+    if stored[1:] == (itemsize,) and lengths[1] * itemsize > max(_LONG_RUN, stored[0]):
+        return recorder.reader(lengths[1] * itemsize, *axes[0])  # long runs that overlap, or go backward
+    if list(stored) != sorted(stored, reverse=True) or not nests(lengths, stored, itemsize):
         return None
     calls = list(islice(_calls(recorder, axes, itemsize, Address(_RESULT, 0), 0), _MOST_CALLS))
     return recorder.tape(calls) if len(calls) < _MOST_CALLS else None
