@@ -106,21 +106,19 @@ def members(request: OpenRequest) -> Members:
     # A copy of a whole file keeps the parts of its sparse matrices, so that their own library still reads it.
     is_copy = request.name is None and request.detail >= Detail.COPYING
     if name in WITH_ATTRIBUTES and not is_copy and compressed_sparse.candidates(found):
-        return compressed_sparse.assembled(found, _groups(name, blob, request.location), request)
+        return compressed_sparse.assembled(found, _groups(name, blob, request), request)
     return found
 
 
 def groups(location: Location) -> Groups:
     """The attributes of a file, under the name "", and of each group in it."""
-    return _groups(*_recognized(location := pinned(location)), location)
+    return _groups(*_recognized(location := pinned(location)), OpenRequest(location))
 
 
-def _groups(name: str, blob: Blob | None, location: Location) -> Groups:
+def _groups(name: str, blob: Blob | None, request: OpenRequest) -> Groups:
     if not hasattr(module := _format(name), "groups"):
         return {}
-    found: Groups = (
-        module.groups(OpenRequest(location)) if blob is None else module.groups(blob, OpenRequest(location))
-    )
+    found: Groups = module.groups(request) if blob is None else module.groups(blob, request)
     return found
 
 
