@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 from ndfold.forms.monoids import Monoid, monoid_of
 from ndfold.forms.runs import positions_along, sliced
+from ndfold.forms.shifts import by_shifts
 from ndfold.forms.windows import SlidingWindows
-from ndfold.ir.indexing import IndexMap, Shape, point, volume
-from ndfold.ir.node import Expr, view, where
+from ndfold.ir.indexing import IndexMap, Shape, identity, point, volume
+from ndfold.ir.node import Expr, node, view, where
 from ndfold.ir.operations import indexed, squeeze, transpose
 from ndfold.ir.ops import Op
 from ndfold.ir.rearranging import arrays_in, windows, with_leaves_changed
+from ndfold.ir.rewriting import substituted
 from ndfold.reductions.apply import Form, reduced
 from ndfold.reductions.conditions import FirstIndex, LastIndex
 from ndfold.reductions.declaration import Reduction, traced
@@ -61,6 +63,8 @@ def reduced_along(
             )
             found_at = _by_windows(result, operands, steps)
             result = where(found_at < 0, found_at, found_at - starts)
+    elif (shifted := by_shifts(result)) is not None:
+        result = shifted
     return result if keepdims else squeeze(result, axes)
 
 
@@ -68,6 +72,8 @@ def unwindowed(operands: Sequence[Expr], axes: Sequence[int]) -> tuple[Sequence[
     """If each of `axes` is that of windows: the operands before any were taken, and the steps from there."""
     if not axes:
         return operands, []
+    if bare := {x: _as_a_view(x) for x in arrays_in(operands) if x.op is Op.WINDOWS}:
+        operands = substituted(operands, bare)
     arrays = arrays_in(operands)
     if not arrays or any(x.op is not Op.VIEW or x.args[0].op is not Op.WINDOWS for x in arrays):
         return None
@@ -88,6 +94,11 @@ def unwindowed(operands: Sequence[Expr], axes: Sequence[int]) -> tuple[Sequence[
     shape = tuple(1 if k in axes else n for k, n in enumerate(operands[0].shape))
     seen = tuple(point(0) if k in inner else p for k, p in enumerate(seen))
     return found[0], [*found[1], _Step(axis, length, seen, shape)]
+
+
+def _as_a_view(x: Expr) -> Expr:
+    """Windows along the last axis need no transpose, so they come without one."""
+    return node(Op.VIEW, (x,), x.dtype, identity(x.shape), x.shape)
 
 
 def _by_windows(reduce: Expr, operands: Sequence[Expr], steps: Sequence[_Step]) -> Expr:

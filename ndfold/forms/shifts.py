@@ -1,0 +1,69 @@
+"""A reduction over a few elements of each window, as elementwise work on shifted views.
+
+The views then share one tile with a halo, and no window is ever copied out.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import partial, reduce
+
+from ndfold.forms.monoids import monoid_of
+from ndfold.ir.indexing import IndexMap, Shape, along, compose, point
+from ndfold.ir.node import Expr, view
+from ndfold.ir.ops import Op
+from ndfold.ir.rearranging import arrays_in, with_leaves_changed
+from ndfold.reductions.declaration import traced
+
+MOST_SHIFTS = 16
+MOST_INSTRUCTIONS = 400  # in all the merges
+SMALLEST_RESULT = 2**16  # in elements; a smaller one would not repay compiling
+
+
+def by_shifts(result: Expr) -> Expr | None:
+    """What a `REDUCE` gives, if it is over small windows of stored values."""
+    (reduction, axes, masked), operands = result.attr, result.args
+    spans = [range(n if axis in axes else 1) for axis, n in enumerate(operands[0].shape)]
+    count = math.prod(map(len, spans))
+    if not 1 < count <= MOST_SHIFTS or math.prod(result.shape) < SMALLEST_RESULT or result.sparse:
+        return None
+    if not _has_windows(operands) or traced(result).positional:
+        return None
+    monoid, states = monoid_of(reduction, operands[: len(operands) - masked], masked, count), []
+    if count * sum(len(factor.combine.instructions) for factor in monoid.factors) > MOST_INSTRUCTIONS:
+        return None
+    for place in itertools.product(*spans):
+        seen = tuple(point(place[k]) if k in axes else along(k, range(n)) for k, n in enumerate(result.shape))
+        shifted = with_leaves_changed(operands, [], partial(_viewed, seen=seen, shape=result.shape))
+        if _has_windows(shifted):
+            return None
+        states.append(monoid.lifted(shifted))
+    return monoid.finished(reduce(monoid.merged, states))
+
+
+def _has_windows(formulas: Sequence[Expr]) -> bool:
+    return any((x.args[0] if x.op is Op.VIEW else x).op is Op.WINDOWS for x in arrays_in(formulas))
+
+
+def _viewed(x: Expr, seen: IndexMap, shape: Shape) -> Expr:
+    """A view of `x`, in which one element of each window is a slice of what the windows are of."""
+    if x.op is Op.VIEW:
+        return _viewed(x.args[0], compose(x.attr, seen), shape)
+    if x.op is Op.WINDOWS:
+        (axis, start, step), [whole] = x.attr, x.args
+        windows, element = seen[axis : axis + 2]
+        is_inside = (start, step) == (0, 1) and x.shape[axis] + x.shape[axis + 1] - 1 <= whole.shape[axis]
+        if element.axis is None and is_inside and _is_only_moved(whole):
+            span, shift = windows.source, element.source[0]
+            moved = windows._replace(source=range(span.start + shift, span.stop + shift, span.step))
+            return _viewed(whole, (*seen[:axis], moved, *seen[axis + 2 :]), shape)
+    return view(x, seen, shape)
+
+
+def _is_only_moved(x: Expr) -> bool:
+    """Whether to take its elements several times repeats no arithmetic."""
+    while x.op in (Op.VIEW, Op.CAST, Op.GRID, Op.WINDOWS):
+        x = x.args[0]
+    return x.op in (Op.SOURCE, Op.CONCAT, Op.REGROUP)

@@ -1,0 +1,47 @@
+"""Reductions over small windows, which become elementwise work on shifted views."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view as windows
+
+import ndfold as nf
+
+RNG = np.random.default_rng(0)
+VALUES = np.where(RNG.random((400, 500)) < 0.01, np.nan, RNG.normal(size=(400, 500))).astype("f4")
+KERNEL = RNG.normal(size=(3, 3)).astype("f4")
+
+SHIFTED = {
+    "a mean": lambda x: windows(x, (3, 3)).mean(axis=(2, 3)),
+    "a convolution": lambda x: (windows(np.pad(x, 1), (3, 3)) * KERNEL).sum(axis=(2, 3), keepdims=True),
+    "taps": lambda x: np.vecdot(windows(x, 3, axis=0), KERNEL[0]),
+    "taps along rows": lambda x: np.vecdot(windows(x, 3, axis=1), KERNEL[0]),
+    "without NaN": lambda x: np.nanmax(windows(x[::-1], 4, axis=1)[:, ::-2], axis=-1),
+    "a mask": lambda x: (view := windows(x.T, 3, axis=0)).sum(axis=2, where=view > 0),
+    "from the centre": lambda x: (windows(x, (3, 3)) > x[1:-1, 1:-1, None, None]).sum(axis=(2, 3)),
+}
+OTHERS = {
+    "computed values": lambda x: windows((x > 0).astype("u1"), 2, axis=0).sum(axis=2),
+    "positions": lambda x: windows(x, 3, axis=1).argmax(axis=2),
+    "one axis of two": lambda x: windows(x, (2, 2)).max(axis=2),
+    "across windows": lambda x: windows(x[:6], 3, axis=0).repeat(50, axis=1).sum(axis=0),
+    "a median": lambda x: np.median(windows(x, 3, axis=1), axis=2),
+    "a variance": lambda x: windows(x, 3, axis=1).var(axis=2),
+}
+
+
+@pytest.mark.parametrize("name", SHIFTED | OTHERS)
+def test_as_numpy(tmp_path, backend, name):
+    np.save(tmp_path / "x.npy", VALUES)
+    job = (SHIFTED | OTHERS)[name]
+    lazy, wanted = job(nf.open(tmp_path / "x.npy")), job(VALUES)
+    np.testing.assert_allclose(lazy.compute(), wanted, atol=1e-5, strict=True)
+    if name in SHIFTED:
+        assert not any(each.reductions for each in lazy.explain().passes)
+
+
+@pytest.mark.parametrize("x", [VALUES, VALUES[0]], ids=["rows", "a vector"])
+def test_long_windows_along_the_last_axis_are_walked(x):
+    lazy, view = windows(nf.asarray(x), 50, axis=-1), windows(x, 50, axis=-1)
+    for job in np.nanmean, np.argmax, lambda w, axis: (w * w).sum(axis):
+        np.testing.assert_allclose(job(lazy, axis=-1).compute(), job(view, axis=-1), atol=1e-4)
+        assert not any(each.reductions for each in job(lazy, axis=-1).explain().passes)
