@@ -19,6 +19,7 @@ FAMILIES = (
     "order",
     "algebra",
     "sparse",
+    "recipes",
     "small",
     "xarray",
     "commands",
