@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,19 +25,30 @@ from ndfold.runtime.scheduler import current
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
 
+FEW_NUMBERS = 32
 MERGED_AT_ONCE = 4
 WIDEST_TABLE = 2**20  # integers that lie closer together are counted, and not sorted
 
 
 def isin(x: ArrayLike, values: ArrayLike, /, *, invert: bool = False) -> Array:
-    """Whether each element of `x` is among `values`. The work is dask.array's.
+    """Whether each element of `x` is among `values`. Past 32 of those, the work is dask.array's.
 
     Examples
     --------
     >>> nf.isin([1, 2, 3], [3, 1]).compute()
     array([ True, False,  True])
     """
-    return as_lazy(in_dask(np.isin, as_lazy(x), values, invert=invert))
+    data = as_lazy(x)
+    if type(values) in (list, tuple, np.ndarray) and are_few_numbers(listed := np.asarray(values), data):
+        found = reduce(operator.or_, (data == each for each in listed.flat))
+        return ~found if invert else found
+    return as_lazy(in_dask(np.isin, data, values, invert=invert))
+
+
+def are_few_numbers(values: NDArray[Any], x: Array) -> bool:
+    """Whether to compare `x` with each of `values` in turn is quicker than to search, and means the same."""
+    is_real = values.dtype.kind in "biuf" and x.dtype.kind in "biuf"
+    return is_real and 0 < values.size <= FEW_NUMBERS and not np.isnan(values).any()
 
 
 class UniqueAll(NamedTuple):

@@ -45,6 +45,7 @@ FEW_POSITIONS = 16  # up to this many are assigned one by one, which needs no ta
 SPREAD = 16  # assigned positions that are fewer than one in this many are listed, and need no table either
 SMALL_MASK = 2**16  # the positions of a mask up to this size are listed, which takes one pass fewer
 SMALL_TABLE = 2**24  # in bytes
+LONG_INDEX = 2**20
 BATCH_SHARE = 8  # a batch of a mask takes 1/8 of the memory limit, and leaves the rest to its plan
 
 
@@ -162,7 +163,7 @@ def _positions(mask: Indexing | NDArray[np.bool_]) -> tuple[Indices, ...]:
         "Use a reduction's where= argument, or nf.where, which need none.",
     )
     if whole is not None:
-        return whole.nonzero()
+        return np.unravel_index(np.flatnonzero(whole), mask.shape)  # several times as quick as `nonzero`
     if looks_sparse(mask._expr) and (found := sparse_entries(expression(mask))) and not found[0].fill:
         coords, values = gathered(*found)
         return tuple(axis[values].astype(np.intp) for axis in coords)
@@ -275,9 +276,11 @@ def _gathered(selection: Selection[ArrayT]) -> ArrayT:
 
 
 def _is_a_table(x: Indexing, index: Indexing | Indices) -> bool:
-    """Whether `x` is a reduction's result whose rows are taken again and again, as by labels."""
+    """Whether rows are taken again and again: of a reduction's result, or by a very long lazy index."""
     if not 0 < x.shape[0] < index.size or not x.size or looks_sparse(expression(x)):
         return False
+    if isinstance(index, Indexing) and index.size > LONG_INDEX and x.nbytes <= SMALL_TABLE:
+        return not expression(index).sparse
     is_small = isinstance(index, Indexing) or x.nbytes <= SMALL_TABLE  # a list says which part a task needs
     return is_small and any(each.op is Op.REDUCE for each in nodes(expression(x)))
 

@@ -5,42 +5,21 @@ They are kept apart from `expansions.py`, where LLVM would find them and use the
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
-from ndfold.backends.expansions import EXPANSIONS
-from ndfold.ir.dtypes import BOOL, F32, NARROW, U16, U64, DType, unsigned
-from ndfold.ir.functions import equal, exp, isnan, log1p, magnitude, maximum, minimum, not_equal
+from ndfold.backends.expansions import EXPANSIONS, logaddexp
+from ndfold.backends.float_division import overshoots
+from ndfold.ir.dtypes import BOOL, F32, NARROW, U16, U64, DType
+from ndfold.ir.functions import equal, isnan, magnitude, maximum, minimum
 from ndfold.ir.node import Expr, apply, bitcast, cast, const, where
 from ndfold.ir.ops import COMPARISONS, UFUNCS, Op
 
 Rule = Callable[..., Expr]
 
-_fmod = partial(apply, Op.FMOD)
 _remainder = partial(apply, Op.REMAINDER)
-_copysign = partial(apply, Op.COPYSIGN)
-
-
-def _overshoots(rest: Expr, divisor: Expr) -> Expr:
-    """Where the quotient that is rounded toward zero, and leaves `rest`, lies above the floor."""
-    return not_equal(rest, 0) & ((rest < 0) ^ (divisor < 0))
-
-
-def _float_remainder(a: Expr, b: Expr) -> Expr:
-    rest = _fmod(a, b)
-    return where(equal(rest, 0), _copysign(0.0, b), where(_overshoots(rest, b), rest + b, rest))
-
-
-def _float_floor_divide(a: Expr, b: Expr) -> Expr:
-    """``floor(a / b)`` would be one too many where the quotient rounds up to an integer."""
-    rest = _fmod(a, b)
-    nearly_whole = (a - rest) / b - cast(_overshoots(rest, b), a.dtype)
-    below = apply(Op.FLOOR, nearly_whole)
-    whole = where(nearly_whole - below > 0.5, below + 1, below)
-    return where(equal(b, 0), a / b, where(equal(nearly_whole, 0), _copysign(0.0, a / b), whole))
 
 
 # Signed integers are divided by way of their magnitudes, since C leaves the lowest over -1 undefined.
@@ -51,7 +30,7 @@ def _signed_fmod(a: Expr, b: Expr) -> Expr:
 
 def _signed_remainder(a: Expr, b: Expr) -> Expr:
     rest = _signed_fmod(a, b)
-    return where(_overshoots(rest, b), rest + b, rest)
+    return where(overshoots(rest, b), rest + b, rest)
 
 
 def _signed_floor_divide(a: Expr, b: Expr) -> Expr:
@@ -64,15 +43,6 @@ def _integer_reciprocal(x: Expr) -> Expr:
     with np.errstate(all="ignore"):
         at_zero = const(np.reciprocal(np.zeros(1, x.dtype))[0], x.dtype)
     return where(equal(x, 0), at_zero, where(equal(abs(x), 1), x, 0))
-
-
-def _logaddexp(a: Expr, b: Expr) -> Expr:
-    # Equal infinities have no difference.
-    return where(equal(a, b), a + math.log(2), maximum(a, b) + log1p(exp(-abs(a - b))))
-
-
-def _signbit(x: Expr) -> Expr:
-    return bitcast(x, unsigned(x.dtype)) >= 1 << (8 * x.dtype.itemsize - 1)
 
 
 def _narrow_nextafter(x: Expr, goal: Expr) -> Expr:
@@ -92,16 +62,11 @@ def _compare_mixed(op: Op, a: Expr, b: Expr) -> Expr:
 
 # By op and by what `kinds` gives. Unsigned division and the `fmod` of floats are the primitives.
 _RULES: dict[tuple[Op, str], Rule] = {
-    (Op.FLOOR_DIVIDE, "f"): _float_floor_divide,
     (Op.FLOOR_DIVIDE, "i"): _signed_floor_divide,
-    (Op.REMAINDER, "f"): _float_remainder,
     (Op.REMAINDER, "i"): _signed_remainder,
     (Op.FMOD, "i"): _signed_fmod,
     (Op.FMOD, "u"): _remainder,
-    (Op.LOGADDEXP, "f"): _logaddexp,
-    (Op.DEG2RAD, "f"): lambda x: x * (math.pi / 180),
-    (Op.RAD2DEG, "f"): lambda x: x * (180 / math.pi),
-    (Op.SIGNBIT, "f"): _signbit,
+    (Op.LOGADDEXP, "f"): lambda a, b: logaddexp(a, b, a.dtype),  # many cards are slow in float64
     (Op.NEXTAFTER, "narrow"): _narrow_nextafter,
     **{(Op.RECIPROCAL, kind): _integer_reciprocal for kind in "iu"},
     **{(Op.FMAX, kind): maximum for kind in "iub"},

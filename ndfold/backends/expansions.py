@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 
 import ml_dtypes
 import numpy as np
 
-from ndfold.backends import error_function, exp_log, integer_division
+from ndfold.backends import error_function, exp_log, float_division, integer_division, polar
 from ndfold.ir.dtypes import (
     BF16,
     BOOL,
@@ -25,7 +26,7 @@ from ndfold.ir.dtypes import (
     DType,
     unsigned,
 )
-from ndfold.ir.functions import equal, isnan, maximum, minimum, not_equal
+from ndfold.ir.functions import equal, exp, isnan, log1p, maximum, minimum, not_equal
 from ndfold.ir.node import Expr, bitcast, cast, const, elementwise, where
 from ndfold.ir.ops import ELEMENTWISE, Op
 
@@ -58,6 +59,22 @@ def _shift(op: Op, x: Expr, count: Expr) -> Expr:
 
 def _sign(x: Expr) -> Expr:
     return where(x > 0, 1, where(x < 0, -const(1, x.dtype), abs(x)))
+
+
+def logaddexp(a: Expr, b: Expr, within: DType = F64) -> Expr:
+    """exp and log1p are computed `within` a dtype. A result near 0 magnifies their errors."""
+    share = cast(exp(cast(-abs(a - b), within)), a.dtype)
+    excess = cast(log1p(cast(share, within)), a.dtype)
+    return where(equal(a, b), a + math.log(2), maximum(a, b) + excess)  # equal infinities have no difference
+
+
+def _signbit(x: Expr) -> Expr:
+    return bitcast(x, unsigned(x.dtype)) >= 1 << (8 * x.dtype.itemsize - 1)
+
+
+def _converted_angle(above: float, below: float) -> Callable[[Expr], Expr]:
+    """As in NumPy, the factor is itself worked out in the angle's dtype."""
+    return lambda x: x * float(x.dtype.type(above) / x.dtype.type(below))
 
 
 def _never(x: Expr) -> Expr:
@@ -99,6 +116,14 @@ _RULES: list[tuple[list[Op], str, Callable[..., Expr]]] = [
     ([Op.TANH], "f", exp_log.tanh),
     ([Op.POWER], "f", exp_log.single_power),
     ([Op.ERF], "f", error_function.erf),
+    ([Op.LOGADDEXP], "f", logaddexp),
+    ([Op.HYPOT], "f", polar.hypot),
+    ([Op.ARCTAN2], "f", polar.arctan2),
+    ([Op.DEG2RAD], "f", _converted_angle(math.pi, 180)),
+    ([Op.RAD2DEG], "f", _converted_angle(180, math.pi)),
+    ([Op.SIGNBIT], "f", _signbit),
+    ([Op.FLOOR_DIVIDE], "f", float_division.floor_divide),
+    ([Op.REMAINDER], "f", float_division.remainder),
     ([Op.FLOOR_DIVIDE], "iu", integer_division.floor_divide),
     ([Op.REMAINDER], "iu", integer_division.remainder),
 ]

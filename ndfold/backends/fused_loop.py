@@ -25,6 +25,10 @@ _COSTS = {
     Op.ERF: 35,
     Op.SIN: 30,
     Op.COS: 30,
+    Op.ARCTAN2: 35,
+    Op.HYPOT: 20,
+    Op.LOGADDEXP: 55,
+    Op.FMOD: 20,
 }
 _FREE = (Op.CONST, Op.SCALAR, Op.SIZE, Op.PARAMETER, Op.ARGUMENT)
 

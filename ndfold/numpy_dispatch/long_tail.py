@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -67,8 +68,17 @@ def _unique(
     return values, *wanted
 
 
+def _isin(x: ArrayLike, values: ArrayLike, /, assume_unique: bool = False, invert: bool = False) -> Any:
+    return sets.isin(x, values, invert=invert)
+
+
 def _digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> Any:
-    return in_dask(np.digitize, array_of(x), numpy_array(bins, "bins"), right)
+    data, edges = array_of(x), numpy_array(bins, "bins")
+    if not (sets.are_few_numbers(edges, data) and edges.ndim == 1 and (edges[:-1] <= edges[1:]).all()):
+        return in_dask(np.digitize, data, edges, right)
+    # Counted from the top, so that NaN lies beyond every edge.
+    above = ((data <= edge if right else data < edge).astype(np.uint8) for edge in edges)
+    return (len(edges) - reduce(operator.add, above)).astype(np.intp)
 
 
 def _pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", kwargs: Any = None) -> Any:
@@ -132,6 +142,7 @@ _OURS: dict[Function, Function] = {
     np.cumulative_sum: cumulative.cumulative_sum,
     np.cumulative_prod: cumulative.cumulative_prod,
     np.digitize: _digitize,
+    np.isin: _isin,
     np.pad: _pad,
     np.apply_along_axis: _apply_along_axis,
     **{getattr(np.fft, name): getattr(fft, name) for name in fft.__all__ if not name.endswith("freq")},

@@ -15,6 +15,7 @@ from ndfold.stages.sources import Boxes, Handles, VirtualSource
 from ndfold.storage.protocol import Stored, Values
 
 WINDOW = 2**20  # the most elements that are read at once from a table that is not whole in memory
+BATCH = 2**16  # indices that are widened at once, and stay in the cache
 
 
 def suits_a_device(table: Shape) -> bool:
@@ -56,11 +57,12 @@ class LookedUp(VirtualSource):
         if on_device(out):
             whole = (range(self.length), *rest)
             handles.fill(self.parts[0], whole, rows := np.empty([*map(len, whole)], out.dtype))
-            to_device(rows).take(to_device(index), 0, out)
+            to_device(rows).take(to_device(index.astype(np.intp, copy=False)), 0, out)
             return
         if (table := handles.get(self.parts[0]).view((range(self.length), *rest))) is not None:
             _take(to_host(table), index, out)
             return
+        index = index.astype(np.intp, copy=False)
         index = np.where(index < 0, index + self.length, index)
         count = max(WINDOW // math.prod(map(len, rest)), 1)
         for number in np.unique(index // count).tolist():
@@ -75,13 +77,19 @@ class LookedUp(VirtualSource):
         for end in int(index.min()), int(index.max()):
             if not -self.length <= end < self.length:
                 raise IndexError(f"Index {end} is out of bounds for an axis with size {self.length}.")
-        return index.astype(np.intp, copy=False)
+        return index
 
 
 def _take(table: Values, index: Values, out: Values) -> None:
     """NumPy takes straight into `out` only if that and the table have no gaps."""
     order = slowest_first(out.strides) if index.ndim == 1 else None
-    if order and table.transpose(order).flags.c_contiguous and out.transpose(order).flags.c_contiguous:
-        np.take(table.transpose(order), index, order.index(0), out.transpose(order), mode="wrap")
+    if table.flags.c_contiguous and out.flags.c_contiguous:
+        flat, rows = index.ravel(), out.reshape(index.size, *table.shape[1:])
+        for some in (slice(i, i + BATCH) for i in range(0, len(flat), BATCH)):
+            np.take(table, flat[some].astype(np.intp, copy=False), 0, rows[some], mode="wrap")
+    elif order and table.transpose(order).flags.c_contiguous and out.transpose(order).flags.c_contiguous:
+        np.take(
+            table.transpose(order), index.astype(np.intp), order.index(0), out.transpose(order), mode="wrap"
+        )
     else:
         assign(out, table[index])

@@ -109,3 +109,31 @@ def test_integer_division_is_exact(left_to_numpy, dtype):
     x, y = np.concatenate([a, multiples, multiples - 1, edge_a]), np.concatenate([b, b, b, edge_b])
     check_together([("floor_divide", (x, y)), ("remainder", (x, y))])
     assert left_to_numpy == ({"floor_divide"} if dtype.itemsize == 8 else set())
+
+
+def vectors(dtype, count):
+    """Pairs of any sizes, of like sizes, and of special values."""
+    rng, anywhere = np.random.default_rng(0), samples(dtype, count)
+    near = rng.normal(size=(2, 4 * count)).astype(dtype)
+    return np.concatenate(
+        [[anywhere, rng.permutation(anywhere)], near, pairs(*[np.dtype(dtype)] * 2)], axis=1
+    )
+
+
+@floats
+def test_lengths_and_angles(processor, left_to_numpy, dtype):
+    x, y = vectors(dtype, 5000)
+    for function, ulps in (np.hypot, 1.5), (np.arctan2, 2.5):
+        actual = function(nf.asarray(x), y).compute()
+        assert_within(ulps, actual, function(widened(x), widened(y)), function.__name__)
+    assert nf.hypot(np.array([5, 20], dtype), np.array([12, 21], dtype)).compute().tolist() == [13, 29]
+    assert not left_to_numpy
+
+
+@floats
+def test_float_division_is_numpys(processor, left_to_numpy, dtype):
+    x, y = vectors(dtype, 5000)
+    multiples = y * np.random.default_rng(1).integers(2**24, size=len(y)).astype(dtype)
+    x, y = np.concatenate([x, multiples, np.nextafter(multiples, 0)]), np.tile(y, 3)
+    check_together((name, (x, y)) for name in ("fmod", "remainder", "floor_divide"))
+    assert not left_to_numpy

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ndfold.backends.llvm.instructions import LLVMEmitter, Vector, element_type
+from ndfold.backends import float_division
+from ndfold.backends.llvm.instructions import LLVMEmitter, Vector, element_type, suffix
 from ndfold.backends.trigonometry import LIMIT, WITHIN_LIMIT
 from ndfold.ir.dtypes import BOOL, I64, DType, unsigned
 from ndfold.ir.ops import Op
@@ -70,23 +71,40 @@ class FunctionEmitter(LLVMEmitter):
     def elementwise(self, instruction: Instruction, args: Sequence[Vector]) -> Vector:
         if instruction.op in WITHIN_LIMIT:
             return self._periodic(instruction.op, args[0])
+        if instruction.op is Op.FMOD:
+            return self._fmod(*args)
         return super().elementwise(instruction, args)
 
     def _periodic(self, op: Op, x: Vector) -> Vector:
-        """sin or cos. If any lane is beyond the polynomial's limit, a loop asks the C library instead."""
-        near = self.inline(WITHIN_LIMIT[op], [x])[0]
-        is_far = self.apply(
-            Op.GREATER, BOOL, self.apply(Op.ABSOLUTE, x.dtype, x), self.literal(LIMIT, x.dtype)
+        """sin or cos, by a polynomial as far as its limit."""
+        element, size = element_type(x.dtype), self.apply(Op.ABSOLUTE, x.dtype, x)
+        return self._mended(
+            self.inline(WITHIN_LIMIT[op], [x])[0],
+            self.apply(Op.GREATER, BOOL, size, self.literal(LIMIT, x.dtype)),
+            lambda given: self.intrinsic(f"{op}.f{8 * x.dtype.itemsize}", element, [(element, given)]),
+            x,
         )
-        any_far = self.emit(f"icmp ne i{x.lanes} {self.emit(f'bitcast {is_far} to i{x.lanes}')}, 0")
-        element = element_type(x.dtype)
+
+    def _fmod(self, a: Vector, b: Vector) -> Vector:
+        """One fused multiply-add gives it exactly, wherever the quotient has no more bits than a float."""
+        quotient, divisor, dividend, is_far = self.inline(float_division.fmod_terms, [a, b])
+        terms = [(a.type, each.text) for each in (quotient, divisor, dividend)]
+        rest = a._replace(text=self.intrinsic(f"fma.{suffix(a.dtype, a.lanes)}", a.type, terms))
+        [near] = self.inline(float_division.fmod_from, [rest, a, b])
+        return self._mended(
+            near, is_far, lambda x, y: self.emit(f"frem {element_type(a.dtype)} {x}, {y}"), a, b
+        )
+
+    def _mended(self, near: Vector, is_far: Vector, exactly: Callable[..., str], *args: Vector) -> Vector:
+        """`near`, unless some lane `is_far`. Then a loop asks the C library, one lane at a time."""
+        lanes, element = near.lanes, element_type(near.dtype)
+        any_far = self.emit(f"icmp ne i{lanes} {self.emit(f'bitcast {is_far} to i{lanes}')}, 0")
 
         def ask(lane: str, found: Running) -> Running:
-            given = self.emit(f"extractelement {x}, i64 {lane}")
-            answer = self.intrinsic(f"{op}.f{8 * x.dtype.itemsize}", element, [(element, given)])
-            return [self.vector(f"insertelement {found[0]}, {element} {answer}, i64 {lane}", x.dtype)]
+            answer = exactly(*(self.emit(f"extractelement {x}, i64 {lane}") for x in args))
+            return [self.vector(f"insertelement {found[0]}, {element} {answer}, i64 {lane}", near.dtype)]
 
-        [far] = self.loop(self.emit(f"select i1 {any_far}, i64 {x.lanes}, i64 0"), 1, [near], ask)
+        [far] = self.loop(self.emit(f"select i1 {any_far}, i64 {lanes}, i64 0"), 1, [near], ask)
         return self.select(is_far, far, near)  # so that no lane's bits depend on its neighbours
 
     def lane_numbers(self) -> Vector:

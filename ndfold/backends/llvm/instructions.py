@@ -12,7 +12,7 @@ from ndfold.backends.complex_arithmetic import ARITHMETIC
 from ndfold.backends.exp_log import log_finite_avx512
 from ndfold.backends.expansions import EXPANSIONS, PORTABLE_CASTS, by_kind, has_rule
 from ndfold.backends.trigonometry import WITHIN_LIMIT
-from ndfold.ir.dtypes import BOOL, F16, F32, FLOAT8, I32, I64, NARROW, U64, DType, kind, real
+from ndfold.ir.dtypes import BOOL, F16, F32, F64, FLOAT8, I32, I64, NARROW, U64, DType, kind, real
 from ndfold.ir.ops import WALKS, Op
 from ndfold.ir.program import Instruction, trace
 
@@ -65,7 +65,7 @@ def supports(op: Op, takes: tuple[DType, ...], gives: DType) -> bool:
     if op is Op.CAST:
         # What a negative number becomes as a uint64 is NumPy's choice, as is what overflows an 8-bit float.
         return gives not in FLOAT8 and not (gives == U64 and takes[0].kind == "f")
-    if op in _STRUCTURAL or op in WITHIN_LIMIT:
+    if op in _STRUCTURAL or op in WITHIN_LIMIT or (op is Op.FMOD and gives in (F32, F64)):
         return True
     return has_rule(_TEMPLATES, op, takes)
 
