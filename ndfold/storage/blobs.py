@@ -175,7 +175,7 @@ class RemoteFile(_Versioned):
             return _Ranges(connect(self.location))
 
     def fetches(self, offsets: Iterable[int], span: int) -> Iterable[Part]:
-        return (Part(self, "", (start, span), span) for start in offsets)
+        return (Part(self, str(start // ahead.LONGEST_RUN), (start, span), span) for start in offsets)
 
     def buffer_bytes(self, moved: int) -> int:
         return 2 * moved

@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 import zarr
 from numpy.testing import assert_array_equal
-from storage.servers import Server
+from storage.servers import Handler, Server
 
 import ndfold as nf
 from ndfold.storage import failures
@@ -132,6 +132,21 @@ def test_failures_of_the_hub(hub):
     for name, repository in ("y.npy", "hf://me/data"), ("x.npy", "hf://me/other"):
         with pytest.raises(FileNotFoundError, match=f"{repository}/{name} does not exist"):
             hub.open(name, repository)
+
+
+def test_only_the_range_that_is_wanted_is_read(hub, monkeypatch):
+    values = hub.commit(VALUES)
+    values = np.tile(values, (2**12, 1))
+    hub.commits[hub.branches["main"]]["1.safetensors"] = safetensors.numpy.save({"w": values})
+    x, answer, sizes = hub.open("1.safetensors"), Handler.answer, []
+
+    def counted(handler, status, body=b"", headers=None):
+        sizes.append(len(body))
+        answer(handler, status, body, headers)
+
+    monkeypatch.setattr(Handler, "answer", counted)
+    assert_array_equal(x[:10].compute(), values[:10])
+    assert sum(sizes) < 2**14
 
 
 def test_a_revision_among_the_options(hub):

@@ -11,6 +11,7 @@ from ndfold.storage.blobs import Blob, blob_at
 from ndfold.storage.formats import Groups, Members, OpenRequest, safetensors
 from ndfold.storage.formats.lookup import find_name
 from ndfold.storage.location import Location
+from ndfold.storage.remote.waiting import for_each
 
 MAX_INDEX = safetensors.MAX_HEADER  # it names the tensors that a header would
 # What leads elsewhere in a path or a URL: a root, a home, a parent, a protocol, an escape or a query.
@@ -21,10 +22,12 @@ def members(blob: Blob, request: OpenRequest) -> Members:
     shard_of = _weight_map(blob)
     names = list(shard_of) if request.name is None else [find_name(shard_of, request.name, blob.label)]
     needed = dict.fromkeys(shard_of[name] for name in names)
-    shards = {
-        shard_name: safetensors.members(shard_at(request.location, shard_name), request)
-        for shard_name in needed
-    }
+    found = for_each(
+        lambda each: safetensors.members(shard_at(request.location, each), request),
+        needed,
+        [request.location],
+    )
+    shards = dict(zip(needed, found, strict=True))
     for name in names:
         if name not in shards[shard_of[name]]:
             raise FormatError(

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 from ndfold.storage.remote.store import Reply
 from ndfold.storage.remote.waiting import REQUESTS, started
 
-BATCH_BYTES = 2**22  # of the parts of one file that are fetched together
+LONGEST_RUN = 2**22  # in bytes, of parts that share a request
 GAP = 2**9  # in bytes. Parts that are no further apart share a request.
 _OVERHEAD = 2**11  # the memory that keeps track of one part, and the gap beside it
 _REQUEST_BYTES = 2**15  # the memory that keeps track of one request
@@ -24,7 +24,7 @@ _CONNECTIONS = 2 * REQUESTS
 
 class Connection(Protocol):
     async def fetch(self, key: str, places: Sequence[Any]) -> Sequence[Any]:
-        """What lies at each of some places in one file."""
+        """What lies at each place. Only the connection knows what a key and a place mean."""
 
 
 class Origin(Hashable, Protocol):
@@ -32,7 +32,7 @@ class Origin(Hashable, Protocol):
 
 
 class Part(NamedTuple):
-    """Bytes that a read takes from a remote file. Only its `origin` knows what `key` and `place` mean."""
+    """Bytes that a read takes from a remote file. Those with one `origin` and `key` are fetched together."""
 
     origin: Origin
     key: str
@@ -47,12 +47,12 @@ class Part(NamedTuple):
 
 @dataclass(eq=False)
 class _Batch:
-    """Parts of one file that are fetched together, and take memory until the last of them is read."""
+    """Parts that are fetched together, and take memory until the last of them is read."""
 
     window: _Window
     position: int  # the memory of all that its window started before it
     parts: list[Part] = field(default_factory=list)
-    memory: int = _REQUEST_BYTES
+    memory: int = 0
     unread: int = 0
     results: Future[Sequence[Any]] = field(init=False)
 
@@ -61,33 +61,52 @@ class _Window:
     """Those of a series of parts that are under way or have arrived, within `room` bytes."""
 
     def __init__(self, parts: Iterable[Part], room: int) -> None:
-        self.parts, self.room, self.used, self.position = iter(parts), room, 0, 0
-        self.next: Part | None = None
-        self.batches: dict[_Batch, None] = {}
+        self.room, self.batches = room, dict[_Batch, None]()
+        self._parts, self._put_back = iter(parts), list[Part]()  # the next of those comes last
+        self._used = self._position = 0
 
     def refill(self, is_wanted: Callable[[Part], bool]) -> list[_Batch]:
         """Take on more parts. It waits until there is room for many, since neighbours may share requests."""
-        if 4 * self.used > 3 * self.room or 4 * len(self.batches) > 3 * REQUESTS:
+        if 2 * self._used > self.room or 4 * len(self.batches) > 3 * REQUESTS:
             return []
-        new, filling, taken = [], dict[tuple[Origin, str], _Batch](), set[Part]()
-        while part := self.next or next(self.parts, None):
-            self.next = None
+        old, filling = len(self.batches), dict[tuple[Origin, str], _Batch]()
+        taken = set[Part]()
+        while part := self._put_back.pop() if self._put_back else next(self._parts, None):
             if part in taken or not is_wanted(part):
                 continue
-            batch = filling.get(part[:2])
-            is_first = batch is None or batch.memory + part.memory > 2 * BATCH_BYTES
-            memory = part.memory + is_first * _REQUEST_BYTES
-            if self.used and (self.used + memory > self.room or len(self.batches) + is_first > REQUESTS):
-                self.next = part
+            if (batch := filling.get(part[:2])) and 2 * (batch.memory + part.memory) > self.room:
+                batch = None  # so that one arrives while another is read
+            memory, count = part.memory + (0 if batch else _REQUEST_BYTES), len(self.batches) + (not batch)
+            if self.batches and (self._used + memory > self.room or count > REQUESTS):
+                self._put_back.append(part)
+                if batch and count > 1 and batch is next(reversed(self.batches)):  # it can wait to be whole
+                    self._put_back += reversed(batch.parts)
+                    self._position -= batch.memory
+                    self.remove(batch)
                 break
-            if batch is None or is_first:
-                new.append(batch := _Batch(self, self.position))
-                filling[part[:2]], self.batches[batch] = batch, None
+            if batch is None:
+                batch = filling[part[:2]] = _Batch(self, self._position)
+                self.batches[batch] = None
             batch.parts.append(part)
             taken.add(part)
-            batch.memory += part.memory
-            self.used, self.position = self.used + memory, self.position + memory
-        return new
+            batch.memory += memory
+            self._used, self._position = self._used + memory, self._position + memory
+        return list(self.batches)[old:]
+
+    def passed_by(self, finished: _Batch) -> Iterator[_Batch]:
+        """Those that were started so long before that they will not be read, and would block the window."""
+        for batch in self.batches:
+            is_begun = batch.unread < len(batch.parts)
+            if finished.position - batch.position > (self.room if is_begun else self.room // 2):
+                yield batch
+
+    def remove(self, batch: _Batch) -> None:
+        self._used -= batch.memory
+        del self.batches[batch]
+
+
+def _connected(origin: Origin) -> Connection:
+    return Context().run(origin.connect)  # with no `current` one, since connecting may read too
 
 
 class ReadAhead:
@@ -100,7 +119,7 @@ class ReadAhead:
         self._expected = _Window((part for part in expected if part.memory + _REQUEST_BYTES <= room), room)
         self._pending: dict[Part, tuple[_Batch, int]] = {}
         self._recent: OrderedDict[Part, None] = OrderedDict()
-        self.connection: Callable[[Origin], Any] = lru_cache(_CONNECTIONS)(lambda origin: origin.connect())
+        self.connection: Callable[[Origin], Any] = lru_cache(_CONNECTIONS)(_connected)
 
     def read(self, parts: Sequence[Part], room: int) -> Generator[Any]:
         """Each part in turn. Those that were not expected may hold `room` more bytes, or one part's."""
@@ -133,15 +152,12 @@ class ReadAhead:
         result, window = batch.results.result()[n], batch.window
         batch.unread -= 1
         if not batch.unread:
-            # Those that were started long before this one will not be read, and would block the window.
-            passed = (each for each in window.batches if each.position + window.room // 2 < batch.position)
-            self._drop([batch, *(each for each in passed if each.unread == len(each.parts))])
+            self._drop([batch, *window.passed_by(batch)])
         return result
 
     def _drop(self, batches: Iterable[_Batch]) -> None:
         for batch in list(batches):
-            batch.window.used -= batch.memory
-            del batch.window.batches[batch]
+            batch.window.remove(batch)
             if batch.unread:
                 batch.results.cancel()
                 for part in batch.parts:
@@ -174,7 +190,7 @@ async def merged(
     runs: list[tuple[int, int]] = []
     run_of = {}
     for start, length in sorted(spans):
-        if runs and start <= sum(runs[-1]) + GAP:
+        if runs and start <= sum(runs[-1]) + GAP and start + length - runs[-1][0] <= LONGEST_RUN:
             runs[-1] = runs[-1][0], max(runs[-1][1], start + length - runs[-1][0])
         else:
             runs.append((start, length))
