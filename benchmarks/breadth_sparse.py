@@ -2,6 +2,8 @@
 
 import numpy as np
 from scipy import sparse
+from sklearn.metrics.pairwise import euclidean_distances
+from sklearn.utils.sparsefuncs import mean_variance_axis
 
 import ndfold as nf
 
@@ -46,7 +48,10 @@ def jobs(data):
         ),
         "sparse column variances": (
             lambda: s.var(axis=0).compute(),
-            {"SciPy": lambda: squared(m).sum(axis=0) / rows - (m.sum(axis=0) / rows) ** 2},
+            {
+                "SciPy": lambda: squared(m).sum(axis=0) / rows - (m.sum(axis=0) / rows) ** 2,
+                "scikit-learn": lambda: mean_variance_axis(m, 0)[1],
+            },
         ),
         "sparse s.T @ dense": (lambda: (s.T @ tall).compute(), {"SciPy": lambda: m.T @ tall}),
         "sparse rows by a list": chosen(np.s_[some_rows]),
@@ -59,7 +64,10 @@ def jobs(data):
         ),
         "sparse distances to a vector": (
             lambda: nf.euclidean_distance(s, vector, axis=1).compute(),
-            {"SciPy": lambda: np.sqrt(squared(m).sum(axis=1) - 2 * (m @ vector) + vector @ vector)},
+            {
+                "SciPy": lambda: np.sqrt(squared(m).sum(axis=1) - 2 * (m @ vector) + vector @ vector),
+                "scikit-learn": lambda: euclidean_distances(m, vector[None]),
+            },
         ),
         "sparse (s - mean) @ q": (lambda: ((s - mean) @ q).compute(), {"SciPy": lambda: m @ q - mean @ q}),
     }

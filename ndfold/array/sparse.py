@@ -12,7 +12,7 @@ from ndfold.execution.entries import gathered, sparse_entries
 from ndfold.ir.node import node
 from ndfold.ir.ops import Op
 from ndfold.sparse.rewriting import looks_sparse
-from ndfold.storage.sparse.entries import Entries, index_dtype, starts
+from ndfold.storage.sparse.entries import Entries, index_dtype
 from ndfold.storage.sparse.sources import Ordered, Sparse
 
 
@@ -46,12 +46,11 @@ def to_scipy(x: ArrayLike, format: str = "coo", *, scheduler: Any = None) -> Any
     coords, values = gathered(like, batches)
     if format == "csr" and len(coords) == 2:  # they are in its order already
         rows, columns = coords
-        edges, offsets = starts((rows,), len(rows)), np.zeros(like.shape[0] + 1, index_dtype(len(rows)))
-        offsets[1:][rows[edges[:-1]]] = np.diff(edges)
-        made = csr_array((values, columns, offsets.cumsum(out=offsets)), like.shape)
+        offsets = rows.searchsorted(np.arange(like.shape[0] + 1, dtype=rows.dtype))
+        made = csr_array((values, columns, offsets.astype(index_dtype(len(rows)), copy=False)), like.shape)
         made.has_canonical_format = True
         return made
-    return coo_array((values, coords), like.shape).asformat(format)
+    return coo_array((values, tuple(map(np.asarray, coords))), like.shape).asformat(format)
 
 
 def to_sparse(x: ArrayLike, *, scheduler: Any = None) -> Any:
@@ -70,7 +69,12 @@ def to_sparse(x: ArrayLike, *, scheduler: Any = None) -> Any:
     like, batches = _entries(x, "to_sparse", scheduler)
     coords, values = gathered(like, batches)
     return sparse.COO(
-        np.array(coords, np.intp), values, like.shape, has_duplicates=False, sorted=True, fill_value=like.fill
+        np.array([np.asarray(column) for column in coords], np.intp),
+        values,
+        like.shape,
+        has_duplicates=False,
+        sorted=True,
+        fill_value=like.fill,
     )
 
 

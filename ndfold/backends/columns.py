@@ -57,6 +57,12 @@ class Columnwise:
         self.dtypes = [x.dtype for x in results]
         self.only_copies = [x.op for x in results] == [Op.READ]  # its one result is its one input
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Columnwise) and (self._program, self.names) == (other._program, other.names)
+
+    def __hash__(self) -> int:
+        return hash(self._program)
+
     def schedule(self, backend: Backend, slices: int, entries: int) -> Schedule:
         return schedule(self._program, _block(slices, entries), backend, ragged=True)
 

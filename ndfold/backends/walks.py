@@ -208,20 +208,19 @@ class WalkAlgorithms(Generic[V]):
 
     def _segment(self) -> None:
         """Merge each row into the state that its label chooses, where that is among the block's groups."""
+        self.repeat(self.rows, self.merge_row)
 
-        def step(row: Integer) -> None:
-            label, first = (
-                self.shared(lambda n=n: self._values([n], row)[0])  # type: ignore[misc]
-                for n in self.body.factors[0].args[:2]
-            )
-            group = self.integer("sub", label, first)
+    def merge_row(self, row: Integer) -> None:
+        label, first = (
+            self.shared(lambda n=n: self._values([n], row)[0])  # type: ignore[misc]
+            for n in self.body.factors[0].args[:2]
+        )
+        group = self.integer("sub", label, first)
 
-            def merge() -> None:
-                self.merge_into(group, self._element(row))
+        def merge() -> None:
+            self.merge_into(group, self._element(row))
 
-            self.when(self.integer("within", group, self.words[0]), lambda: self.each_lane(merge))
-
-        self.repeat(self.rows, step)
+        self.when(self.integer("within", group, self.words[0]), lambda: self.each_lane(merge))
 
     def merge_into(self, group: Integer, later: Sequence[V]) -> None:
         """Merge a state into that of one of a segment's groups."""

@@ -13,6 +13,7 @@ from ndfold.runtime.scheduler import current, free_memory
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.storage.sparse.entries import Entries, concatenated, nothing
+from ndfold.storage.sparse.rows import Rows
 from ndfold.storage.sparse.sources import Sparse
 
 
@@ -25,8 +26,8 @@ def sparse_entries(expr: Expr, scheduler: Any = None) -> tuple[Sparse, Iterator[
 
 
 def gathered(like: Sparse, batches: Iterator[Entries]) -> Entries:
-    """All of them, in this process's memory."""
-    parts, nbytes = [nothing(like.shape, like.dtype)], 0
+    """All of them, in this process's memory, in arrays that nothing else uses."""
+    parts, nbytes = list[Entries](), 0
     limit = Settings.current().memory_limit or free_memory()
     for batch in batches:
         parts.append(batch)
@@ -37,4 +38,8 @@ def gathered(like: Sparse, batches: Iterator[Entries]) -> Entries:
                     Remedy.SAVE_SPARSE_RESULT,
                 )
             )
-    return concatenated(parts)
+    if len(parts) == 1 and all(
+        isinstance(c, Rows) or c.flags.owndata for c in (*parts[0].coords, parts[0].values)
+    ):
+        return parts[0]  # whereas a source gives views
+    return concatenated([nothing(like.shape, like.dtype), *parts])

@@ -24,21 +24,25 @@ from ndfold.execution.running import run_graph
 from ndfold.ir.indexing import MAX_SIZE, Shape, along
 from ndfold.ir.node import Expr, view
 from ndfold.ir.operations import source
+from ndfold.ir.ops import Op
 from ndfold.ir.program import ENTRIES
-from ndfold.ir.rewriting import substituted
+from ndfold.ir.rewriting import nodes, substituted
 from ndfold.plan.planner import Planner
 from ndfold.runtime.scheduler import Scheduler
 from ndfold.sparse import rewriting
-from ndfold.sparse.formula import is_constant, value_of
+from ndfold.sparse.formula import Formula, is_constant, value_of
 from ndfold.sparse.rewriting import SparseRewriter
+from ndfold.sparse.selecting import with_selections
 from ndfold.stages.sparse import tasks
+from ndfold.stages.sparse.partitions import is_whole
 from ndfold.stages.sparse.stage import PARTITIONS_PER_THREAD, Sizes, SparseStage
 from ndfold.stages.stage import Intermediate
 from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import slabs
 from ndfold.storage.protocol import Stored, Values
-from ndfold.storage.sparse.entries import Entries, differs, index_dtype
-from ndfold.storage.sparse.sources import Sparse
+from ndfold.storage.sparse.entries import Entries, differs, index_dtype, without
+from ndfold.storage.sparse.selections import Derived
+from ndfold.storage.sparse.sources import Ordered, Sparse
 
 BOX_COPIES = 8  # of a dense box's entries, were it full, that the memory limit has room for
 _LARGE_GRAPH = "distributed.admin.large-graph-warning-threshold"
@@ -79,6 +83,8 @@ class Replanner(SparseRewriter):
 
     def entries(self, expr: Expr) -> tuple[Sparse, Iterator[Entries]] | None:
         """An array like `expr`, and its entries in order, if it has one fill value."""
+        [expr] = with_selections([expr])
+        is_copied = any(x.op is Op.SOURCE and isinstance(x.attr, Derived) for x in nodes(expr))
         [expr] = self.rewritten([expr])
         formula = self.analysed([expr])
         if not formula.operands or not is_constant(formula.backgrounds[0]):
@@ -86,6 +92,8 @@ class Replanner(SparseRewriter):
         like = Sparse(expr.shape, expr.dtype, value_of(formula.backgrounds[0]), formula.operands[0][0].label)
         if math.prod(expr.shape) == 1 or rewriting.has_a_full_factor(formula):
             return like, self._sifted(expr, like)
+        if is_copied and (whole := _in_memory(formula)) is not None:  # it was made for this result alone
+            return like, iter([without(whole, like.fill)])
         pattern = self.pattern(formula, [axis for axis, n in enumerate(expr.shape) if n != 1])
         program = Columnwise(pattern.columns(formula.values, ENTRIES), ENTRIES)
         returned = (n * like.entry_bytes for n in (pattern.partition_entries, pattern.entries))
@@ -138,13 +146,13 @@ class Replanner(SparseRewriter):
         """All that the stage's tasks yield, in order, from a small graph for each window of them."""
         plan = self.planner.plan_alone(stage)
         plan.check()  # before any sorting
-        partitions, window = stage.partitions(), PARTITIONS_PER_THREAD * plan.resources.workers * plan.threads
-        for start in range(0, len(partitions), window):
+        spans, window = stage.spans(), PARTITIONS_PER_THREAD * plan.resources.workers * plan.threads
+        for start in range(0, len(spans), window):
             graph = replace(plan, stages=[]).graph({})
             shared = [
                 graph.add_value((graph.name(stage, "factor"), n), each) for n, each in enumerate(factors)
             ]
-            keys = stage.add_partitions(graph, partitions[start : start + window], shared)
+            keys = stage.add_spans(graph, spans[start : start + window], shared)
             stage.task_count = len(keys)
             # A window of pages is sent on purpose, so Dask's advice about large graphs does not apply.
             with dask.config.set({_LARGE_GRAPH: MAX_SIZE} if self.scheduler.client is not None else {}):
@@ -153,8 +161,16 @@ class Replanner(SparseRewriter):
             del gathered  # before the next window runs
 
 
+def _in_memory(formula: Formula) -> Entries | None:
+    """Its entries, if it is just an array that has them in memory."""
+    (array, index_map), shape = formula.operands[0], formula.shape
+    is_array = formula.values[0].op is Op.LOAD and is_whole(array, index_map, shape)
+    return array.whole if is_array and isinstance(array, Ordered) else None
+
+
 def _with_all_axes(entries: Entries, order: Sequence[int], shape: Shape) -> Entries:
-    zeros = np.zeros(entries.size, index_dtype(1))
-    return entries._replace(
-        coords=tuple(entries.coords[order.index(a)] if a in order else zeros for a in range(len(shape)))
-    )
+    if len(order) == len(shape):
+        return entries
+    found = dict(zip(order, map(np.asarray, entries.coords), strict=True))
+    coords = (found[a] if a in found else np.zeros(entries.size, index_dtype(1)) for a in range(len(shape)))
+    return Entries(tuple(coords), entries.values)

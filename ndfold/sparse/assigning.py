@@ -80,7 +80,7 @@ def _looked_up(stored: Any, key: Key) -> Any:
     if in_memory(stored):
         return np.asarray(stored.values[key], stored.dtype)[()]
     ordered = stored.ordered(0) if isinstance(stored, Edits | Edited) else stored
-    if not isinstance(ordered, Ordered) or not all(map(in_memory, ordered.columns)):
+    if not isinstance(ordered, Ordered) or ordered.is_in_files:
         return None
     values = between(ordered, key, (*key[:-1], key[-1] + 1)).values
     return values[0] if len(values) else ordered.fill

@@ -16,7 +16,7 @@ from ndfold.runtime.scheduler import Resources
 from ndfold.sparse.formula import Formula
 from ndfold.stages.sparse.batches import as_columns, batch_entries, batch_slices
 from ndfold.stages.sparse.factors import Factor
-from ndfold.stages.sparse.partitions import pages_seen
+from ndfold.stages.sparse.partitions import pages_seen, span_count
 from ndfold.stages.sparse.stage import Assemble, Sizes, SparseStage
 from ndfold.stages.sparse.tasks import Work
 from ndfold.stages.stage import Intermediate
@@ -48,7 +48,8 @@ class Pattern:
         self.shape = tuple(formula.shape[axis] for axis in order)
         self.entries = sum(array.most_entries for array, _ in formula.operands)
         self.partition_entries = sum(min(array.page, array.most_entries) for array, _ in formula.operands)
-        self.partitions = sum(len(pages_seen(*operand)) for operand in formula.operands)
+        pages = sum(len(pages_seen(*operand)) for operand in formula.operands)
+        self.long_spans = span_count(formula.operands, pages, True)
         self._operands = [(array, renumbered(index_map, self.order)) for array, index_map in formula.operands]
         self._backend, self._sorting_room, self._whole = backend, sorting_room, whole
         self._loads: list[Load] = []
@@ -84,6 +85,7 @@ class Pattern:
         outputs: Sequence[Intermediate],
         matrices: Sequence[Expr] = (),
         is_streamed: bool = False,
+        has_long_spans: bool = False,
     ) -> SparseStage:
         """`matrices` are further factors, which come last."""
         factors = [*map(self._factor, self._loads), *(Factor(self._whole(x), ()) for x in matrices)]
@@ -100,6 +102,7 @@ class Pattern:
             self._backend.name,
             self._sorting_room,
             self.resources.remote,
+            has_long_spans=has_long_spans,
         )
         return replace(stage, is_streamed=True) if is_streamed or not self._fits_one_graph(stage) else stage
 

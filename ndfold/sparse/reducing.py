@@ -18,6 +18,7 @@ from ndfold.reductions.declaration import traced
 from ndfold.sparse.formula import Formula, is_constant
 from ndfold.sparse.pattern import Pattern
 from ndfold.stages.sparse import tasks
+from ndfold.stages.sparse.batches import BATCH_SLICES
 from ndfold.stages.sparse.results import dense_results, product_result, sparse_results
 from ndfold.stages.sparse.slices import Reducer
 from ndfold.stages.sparse.sort import SparseIntermediate
@@ -30,7 +31,6 @@ from ndfold.storage.sparse.sources import PAGE
 DENSE_RESULT = 2**22
 DENSE_PER_ENTRY = 4
 SPARSE_RESULT_COPIES = 4  # as gathered, as joined, and while it is sorted
-OFFSET_BYTES = 16  # for each column of a matrix, while its offsets are searched for
 # A task may keep a total for every slice if they are this few, or this many for each entry of its page.
 FEW_SLICES = 2**12
 SLICES_PER_ENTRY = 2
@@ -119,8 +119,8 @@ def product_stages(pattern: Pattern, matrix: Expr, dtype: DType) -> Iterator[Spa
     work: tasks.Work
     if pattern.order == [1, 0]:
         work = partial(tasks.multiplied_by_columns, program, len(wide), rows)
-        returned, returned_in_all = rows * each, rows * each * pattern.partitions
-        working, task = 2 * returned, task + OFFSET_BYTES * inner
+        returned, returned_in_all = rows * each, rows * each * pattern.long_spans
+        working = returned + min(inner, BATCH_SLICES) * each
     else:
         work = partial(tasks.multiplied, program, len(wide))
         returned, returned_in_all = (
@@ -147,6 +147,7 @@ def product_stages(pattern: Pattern, matrix: Expr, dtype: DType) -> Iterator[Spa
             [dense_output((rows, columns), dtype)],
             [cast(panel, t) for t in wide],
             is_streamed=width < matrix.shape[1],
+            has_long_spans=pattern.order == [1, 0],
         )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ndfold.backends.columns import Segmentwise, column
 from ndfold.forms.monoids import Monoid, counter, monoid_of
+from ndfold.forms.simplifying import simplified
 from ndfold.ir.dtypes import BOOL, I32
 from ndfold.ir.indexing import MAX_SIZE
 from ndfold.ir.node import Expr, const
@@ -59,8 +60,8 @@ def scattering_stages(pattern: Pattern, reduces: Sequence[Expr]) -> Iterator[Spa
             iter(pattern.columns(formula.backgrounds, SLICES)),
         )
     )
-    count = counter(pattern.partition_entries)
-    fold = _segments([*monoids, count], [*states, count.lifted([const(True, BOOL)])])
+    count = counter(min(length, pattern.entries))
+    fold = _segments([*monoids, count], [*states, simplified(count.lifted([const(True, BOOL)]))])
     finisher = Finisher(length, monoids, singles, all(map(is_constant, formula.backgrounds)))
     kept = [n for n, axis in enumerate(pattern.order) if axis not in axes]
     names = list(dict.fromkeys(r.attr.reduction.name for r in reduces))
@@ -72,9 +73,9 @@ def scattering_stages(pattern: Pattern, reduces: Sequence[Expr]) -> Iterator[Spa
         size, state = scatterer.size, fold.state_bytes(scatterer.size)
         batch, task = pattern.task([fold, finisher.double, finisher.finish], size)
         result = state + size * (8 + sum(r.dtype.itemsize for r in reduces))
-        sizes = Sizes(batch, task, state, state * pattern.partitions, result)  # a task returns its own state
+        sizes = Sizes(batch, task, state, state * pattern.long_spans, result)  # a task returns its own state
         outputs = [dense_output(scatterer.shape, r.dtype) for r in reduces]
-        yield pattern.stage(names, scatterer.folded, sizes, scatterer.results, outputs)
+        yield pattern.stage(names, scatterer.folded, sizes, scatterer.results, outputs, has_long_spans=True)
 
 
 def _segments(monoids: Sequence[Monoid], states: Sequence[Sequence[Expr]]) -> Segmentwise:

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import ndfold as nf
+from ndfold.backends import llvm
+from ndfold.backends.llvm import walk_launches
 from ndfold.sparse import scattering
 from ndfold.stages.sparse import partitions
 from tests.sparse.mirrors import assert_same, mirrored, never_densified, scattered
@@ -75,3 +77,26 @@ def test_far_more_columns_than_entries_are_sorted():
     for lazy, expected in (s.var(axis=0), dense.var(axis=0)), (s.T @ tall, dense.T @ tall):
         assert "sorted first" in str(lazy.explain())
         assert_same(lazy.compute(), expected)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4", "i8", "?"])
+def test_many_columns_merge_in_records_with_the_same_bits(dtype):
+    rng = np.random.default_rng(5)
+    s, dense = mirrored(rng, (301, 300), dtype, density=0.1, chunks=None)
+    lazy = s.var(axis=0), s.max(axis=0), s[:, 7:].mean(axis=0)
+    with nf.options(backend="llvm"):
+        results = nf.compute(*lazy)
+        with mock.patch.object(walk_launches, "_FEWEST_RECORDS", 2**30):
+            llvm._bound.cache_clear()
+            np.testing.assert_equal(nf.compute(*lazy), results)
+        llvm._bound.cache_clear()
+    np.testing.assert_allclose(results[0], dense.var(axis=0, dtype=float), 1e-6)
+
+
+def test_a_task_takes_several_pages_down_the_columns(never_sorted, monkeypatch):
+    monkeypatch.setattr(partitions, "PAGE", 4)
+    s, dense = mirrored(np.random.default_rng(6), (40, 9), chunks=4)
+    lazy = s.var(axis=0), s.T @ dense
+    assert [each.explain().passes[0].tasks for each in lazy] == [8, 8]
+    for result, expected in zip(nf.compute(*lazy), (dense.var(axis=0), dense.T @ dense), strict=True):
+        assert_same(result, expected)

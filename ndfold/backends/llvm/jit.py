@@ -16,7 +16,8 @@ from ndfold.backends.llvm.driver import DRIVER
 from ndfold.backends.llvm.instructions import Processor
 from ndfold.backends.llvm.kernel import kernel_source
 from ndfold.backends.llvm.loop_nest import LLVMKernel, copying
-from ndfold.backends.llvm.walk_kernel import walk_source
+from ndfold.backends.llvm.record_kernel import RecordBuilder
+from ndfold.backends.llvm.walk_kernel import WalkBuilder
 from ndfold.backends.llvm.walk_launches import WalkKernel
 from ndfold.backends.llvm.window_selection import SelectionKernel
 from ndfold.backends.protocol import Call, Launch
@@ -29,7 +30,7 @@ def source_of(kernel: Kernel, name: str, processor: Processor) -> str:
     if isinstance(kernel, SelectionKernel):
         return kernel.source(name)
     if isinstance(kernel, WalkKernel):
-        return walk_source(kernel, name, processor)
+        return (RecordBuilder if kernel.record else WalkBuilder)(kernel, processor).built(name)
     return kernel_source(kernel, name, processor)
 
 

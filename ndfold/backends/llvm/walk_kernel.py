@@ -18,13 +18,7 @@ from ndfold.ir.program import Instruction
 _LANE, _ROW = -2, -1  # the last two of an operand's strides
 
 
-def walk_source(kernel: WalkKernel, name: str, processor: Processor) -> str:
-    builder = _WalkBuilder(kernel, processor)
-    builder.within_outer_loops(0, ["0"] * len(builder.starts))
-    return builder.source(name)
-
-
-class _WalkBuilder(FunctionEmitter, WalkAlgorithms[Vector]):
+class WalkBuilder(FunctionEmitter, WalkAlgorithms[Vector]):
     corner: list[Integer]  # where the strip starts in each tile and index
     width: Integer  # of the strip
     lane: Integer = "0"  # within the strip
@@ -55,6 +49,10 @@ class _WalkBuilder(FunctionEmitter, WalkAlgorithms[Vector]):
         base, *offsets = arguments(1 + self.fields + len(kernel.spacing))
         self.buffers = [self.integer("add", self.word("%bases", base), offset) for offset in offsets]
         self.scalars = arguments(kernel.scalars)
+
+    def built(self, name: str) -> str:
+        self.within_outer_loops(0, ["0"] * len(self.starts))
+        return self.source(name)
 
     # Loops
 
@@ -240,13 +238,18 @@ class _WalkBuilder(FunctionEmitter, WalkAlgorithms[Vector]):
             for n in side
         ]
         sources, targets = (in_tile, in_buffer) if inward else (in_buffer, in_tile)
-        vectors = [self.load_vector(pointer, dtype) for pointer in sources]
-        for half in (4, 2, 1):  # swap the two off-diagonal quarters of each square of twice this side
-            for a in (n for n in side if not n & half):
-                low = [n + TRANSPOSED - half if n & half else n for n in side]
-                pair = vectors[a], vectors[a + half].text
-                vectors[a] = self.shuffled(pair[0], low, pair[1])
-                vectors[a + half] = self.shuffled(pair[0], [n + half for n in low], pair[1])
+        vectors = self.transposed([self.load_vector(pointer, dtype) for pointer in sources])
         for pointer, vector in zip(targets, vectors, strict=True):
             self.store_vector(pointer, vector)
         self.lanes = self.kernel.lanes
+
+    def transposed(self, rows: Sequence[Vector]) -> list[Vector]:
+        """Vectors that are squares side by side, with each square transposed."""
+        vectors, lanes, half = list(rows), rows[0].lanes, len(rows)
+        while half := half // 2:  # swap the two off-diagonal quarters of each square of twice this side
+            for a in (n for n in range(len(rows)) if not n & half):
+                low = [n + lanes - half if n & half else n for n in range(lanes)]
+                pair = vectors[a], vectors[a + half].text
+                vectors[a] = self.shuffled(pair[0], low, pair[1])
+                vectors[a + half] = self.shuffled(pair[0], [n + half for n in low], pair[1])
+        return vectors

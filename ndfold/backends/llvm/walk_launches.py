@@ -15,6 +15,7 @@ from ndfold.backends.fused_loop import FusedLoop, Loop, address_keys, cost
 from ndfold.backends.protocol import WALK_SCRATCH, Address
 from ndfold.backends.walks import WalkBody, WalkLoops, state_rows
 from ndfold.backends.workspace import aligned
+from ndfold.ir.dtypes import NARROW
 from ndfold.ir.indexing import Shape, volume
 from ndfold.ir.ops import Op
 
@@ -24,6 +25,10 @@ TRANSPOSED = 8  # the side of the squares in which tiles are staged
 _STATES_BYTES = 2**18  # the running states of a strip stay in the second-level cache, if a strip of
 _NARROWEST_STRIP = 64  # so many lanes allows that
 _AHEAD = 2048  # how far ahead to fetch, in bytes
+TOGETHER = 8  # elements that merge into their records at once
+LINE = 8  # slots of a record in a cache line
+_FEWEST_RECORDS = 256  # with fewer groups, the labels of so many elements often clash
+_ROWS_PER_RECORD = 8  # that it takes to pay for copying the states
 
 
 class Spacing(Enum):
@@ -51,6 +56,7 @@ class WalkKernel(NamedTuple):
     is_narrow: bool  # a strip is one vector
     down: tuple[int | None, ...]  # each operand's stride from row to row, if that is 0 or 1
     has_single_states: bool  # a segment has one state for each group
+    record: int  # if not 0, the slots into which each of those is copied: see `record_kernel.py`
 
 
 def scratch_bytes(fused_loop: FusedLoop, block: Shape) -> int:
@@ -60,7 +66,24 @@ def scratch_bytes(fused_loop: FusedLoop, block: Shape) -> int:
     staged = volume(block, fused_loop.reduced) * min(LANES, lanes) if lanes > 1 else 0
     sizes = [states * each.dtype.itemsize for each in body.identity]
     sizes += [staged * dtype.itemsize for dtype in body.tile_dtypes.values()]
-    return sum(map(aligned, sizes))
+    records = 0
+    if body.op is Op.SEGMENT:
+        groups = volume(block, next(i.attr for i in fused_loop.body if i.op is Op.SEGMENT).across)
+        most = min(groups, volume(block, fused_loop.reduced) // _ROWS_PER_RECORD)
+        records = (most + TOGETHER) * 8 * _slots(body) if most >= _FEWEST_RECORDS else 0
+    return max(sum(map(aligned, sizes)), aligned(records))
+
+
+def is_costly(body: WalkBody) -> bool:
+    return any(cost(factor.attr.combine.instructions) > _COSTLY for factor in body.factors)
+
+
+def _slots(body: WalkBody) -> int:
+    """The length of a record for a segment's state, or 0 if that gains nothing."""
+    count = len(body.identity)
+    if count == 1 or any(field.dtype in NARROW for field in body.identity):
+        return 0
+    return 1 << (count - 1).bit_length() if count < LINE else -(-count // LINE) * LINE
 
 
 def _strip(fused_loop: FusedLoop) -> int:
@@ -83,9 +106,15 @@ def arrange(
     across = Loop(1, False, (0,) * len(starts)) if chosen is None else others.pop(chosen)
     others = others or [Loop(1, False, (0,) * len(starts))]
     sizes = [*(dtype.itemsize for dtype in dtypes.values()), *[1] * len(fused_loop.indices)]
-    is_costly = any(cost(factor.attr.combine.instructions) > _COSTLY for factor in body.factors)
+    has_single_states = is_segment and all(words[1 + k] == 1 for _, k in body.stores)
+    has_records = (
+        has_single_states
+        and _FEWEST_RECORDS <= words[0] <= rows.length // _ROWS_PER_RECORD
+        and all(loop.length == 1 for loop in (*others, across))
+        and all(stride in (0, 1) for stride in rows.strides[: len(dtypes)])
+    )
 
-    for first, count, lanes in _vectors(across.length, LANES // 2 if is_costly else LANES, is_segment):
+    for first, count, lanes in _vectors(across.length, LANES // 2 if is_costly(body) else LANES, is_segment):
         spacing = tuple(_spacing(across.strides[k], rows.strides[k], lanes) for k in dtypes)
         is_staged = [each in (Spacing.STAGED, Spacing.TRANSPOSED) for each in spacing]
         strip = lanes if any(is_staged) else min(_strip(fused_loop), count)
@@ -99,7 +128,8 @@ def arrange(
             lanes,
             any(is_staged) or lanes == 1,
             tuple(stride if stride in (0, 1) else None for stride in rows.strides),
-            is_segment and all(words[1 + k] == 1 for _, k in body.stores),
+            has_single_states,
+            _slots(body) if has_records else 0,
         )
         strip = lanes if kernel.is_narrow else strip
         arguments = [*(loop.length for loop in others), count, rows.length, strip, *words]

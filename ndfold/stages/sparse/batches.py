@@ -17,7 +17,9 @@ from ndfold.ir.node import Expr, scalar
 from ndfold.ir.ops import Op
 from ndfold.ir.rewriting import rewrite
 from ndfold.storage.protocol import Values
+from ndfold.storage.sparse.copying import looked_up
 from ndfold.storage.sparse.entries import Coordinates, Entries, flat, ordering, search, starts
+from ndfold.storage.sparse.rows import Rows
 
 # They bound a task's scratch memory. Where a slice is cut decides its last bits, so they never
 # follow the memory limit. Below these sizes, Python takes longer than the kernels.
@@ -70,11 +72,16 @@ class Columns:
     def __call__(self, name: tuple[str, int]) -> Values:
         kind, number = name
         if kind == "coordinate":
-            return self.coords[number]
+            return np.asarray(self.coords[number])
         if kind != "factor":
             found: Values = self.named[kind][number]
             return found
         values, index_map = self.factors[number]
+        moving = [p for p in index_map if p.axis is not None]
+        if len(moving) == 1 and not isinstance(values, Table) and moving[0].window == range(values.size):
+            coords, vector = self.coords[moving[0].axis or 0], values.reshape(-1)
+            if self.size and coords.max() < len(vector):
+                return coords.spread(vector) if isinstance(coords, Rows) else looked_up(vector, coords)
         index: Any = tuple(0 if p.axis is None else _within(self.coords[p.axis], p.window) for p in index_map)
         return np.broadcast_to(
             values.at(index, self.size) if isinstance(values, Table) else values[index], self.size
@@ -83,6 +90,7 @@ class Columns:
 
 def _within(coords: Values, window: range) -> Values:
     """Places in a window. Those outside it get any place, since an assignment masks them."""
+    coords = np.asarray(coords)
     if not window.start and window.step == 1 and coords.max(initial=0) < len(window):
         return coords
     places: Values = np.clip((coords.astype(I64) - window.start) // window.step, 0, len(window) - 1)

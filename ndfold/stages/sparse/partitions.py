@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ndfold.ir.indexing import IndexMap, Shape, identity
 from ndfold.stages.sparse.sort import Carried
 from ndfold.stages.stage import Intermediate
 from ndfold.storage.sparse.entries import Entries, Key, keeps_order, seen_through
 from ndfold.storage.sparse.sorting import between, in_order, sorting_bytes, spooled
-from ndfold.storage.sparse.sources import Ordered, Sparse
+from ndfold.storage.sparse.sources import PAGE, Ordered, Sparse
 
+FEWEST_SPANS, LONGEST_SPAN = 4, 8
+
+T = TypeVar("T")
 Operand = tuple[Sparse, IndexMap]  # with the map from the stage's axes into it
 
 
@@ -32,7 +35,7 @@ class Partition(NamedTuple):
         entries = between(self.source, self.low, self.high)
         return (
             entries
-            if _is_whole(self.source, self.index_map, shape)
+            if is_whole(self.source, self.index_map, shape)
             else seen_through(entries, self.index_map, shape)
         )
 
@@ -46,14 +49,17 @@ class Partition(NamedTuple):
         return Partition(copy, self.index_map, None, None)
 
 
+Span = list[list[Partition]]  # consecutive partitions of all the operands, which work takes in one go
+
+
 def rearranged(operands: Sequence[Operand], shape: Shape) -> list[bool]:
     """For each, whether its entries are copied into the stage's order and coordinates."""
     if len(operands) == 1:
         return [not keeps_order(operands[0][1])]
-    return [not _is_whole(*operand, shape) for operand in operands]
+    return [not is_whole(*operand, shape) for operand in operands]
 
 
-def _is_whole(source: Sparse, index_map: IndexMap, shape: Shape) -> bool:
+def is_whole(source: Sparse, index_map: IndexMap, shape: Shape) -> bool:
     return (source.shape, index_map) == (shape, identity(shape))
 
 
@@ -63,13 +69,28 @@ class Partitioning(NamedTuple):
     operands: Sequence[Operand]
     bounds: Sequence[tuple[Key, Key | None]]
 
-    def partitions(self, share: int = 0, shares: int = 1) -> list[list[Partition]]:
-        """A page or less of each operand, for every partition or for one of some equal `shares`."""
-        first, last = (len(self.bounds) * n // shares for n in (share, share + 1))
-        return [
+    def spans(self, are_long: bool, share: int = 0, shares: int = 1) -> list[Span]:
+        """All the spans, or one of some equal `shares` of them."""
+        found = [
             [Partition(array.ordered(0), index_map, *keys) for array, index_map in self.operands]
-            for keys in self.bounds[first:last]
+            for keys in self.bounds
         ]
+        spans = _shared_out(found, span_count(self.operands, len(found), are_long))
+        return _shared_out(spans, shares)[share]
+
+
+def span_count(operands: Sequence[Operand], partitions: int, are_long: bool) -> int:
+    """A span is one partition unless spans `are_long`, as suits work that keeps a state for every column.
+
+    The count then decides the order of additions, so it follows only the data.
+    """
+    if not are_long or partitions <= FEWEST_SPANS or any(array.page < PAGE for array, _ in operands):
+        return partitions
+    return max(1 << ((partitions - 1) // LONGEST_SPAN).bit_length(), FEWEST_SPANS)
+
+
+def _shared_out(items: list[T], count: int) -> list[list[T]]:
+    return [items[len(items) * n // count : len(items) * (n + 1) // count] for n in range(count)]
 
 
 def partitioning(given: Sequence[Operand], shape: Shape, memory: int) -> Partitioning:

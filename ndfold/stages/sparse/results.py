@@ -13,7 +13,7 @@ from ndfold.ir.indexing import Shape
 from ndfold.stages.sparse.batches import BATCH_SLICES, Factors
 from ndfold.stages.sparse.slices import Reducer, Slices
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.entries import Coordinates, Entries, canonical, concatenated, nothing
+from ndfold.storage.sparse.entries import Coordinates, Entries, as_index, canonical, concatenated, nothing
 from ndfold.storage.sparse.sources import Ordered
 
 # From each run of slices: the keys of the whole ones, each reduction's results for those, and the states of
@@ -26,7 +26,7 @@ def dense_results(reducer: Reducer, backend: Backend, factors: Factors, found: F
     shape = kept or (1,)
     arrays, seen = [np.empty(shape, dtype) for dtype in reducer.finish.dtypes], np.zeros(shape, bool)
     for keys, results in _finished(reducer, backend, factors, found):
-        place: Any = tuple(key.astype(np.intp) for key in keys) or slice(len(results[0]))
+        place: Any = as_index(keys[0]) if len(keys) == 1 else keys or slice(len(results[0]))
         seen[place] = True
         for array, result in zip(arrays, results, strict=True):
             array[place] = result
@@ -75,7 +75,7 @@ def product_result(
     totals = [np.zeros(shape, each) for each in wide]
     for rows, products in found:
         for total, product in zip(totals, products, strict=True):
-            total[rows] += product
+            total[rows if isinstance(rows, slice) else as_index(rows)] += product
     if is_exact(dtype) and (abs(totals[1] - totals[0]) > 2.0**63).any():
         raise OverflowError(
             f"An integer sum does not fit {dtype}. For a rounded result, use astype('float64') first."

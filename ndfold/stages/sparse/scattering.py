@@ -35,7 +35,7 @@ class Scatterer:
         self.size = math.prod(self.shape)
 
     def folded(self, backend: Backend, batches: Iterable[Columns]) -> Iterator[list[Values]]:
-        """The state of every slice, from one partition's entries."""
+        """The state of every slice, from one span's entries."""
         state = self.fold.empty(self.size)
         for columns in batches:
             first, *others = (columns.coords[axis] for axis in self.kept)
@@ -46,7 +46,7 @@ class Scatterer:
         yield self.fold.fields(state, self.size)
 
     def results(self, backend: Backend, factors: Factors, found: Iterator[list[Values]]) -> list[Values]:
-        """Each reduction's results, from the states of all the partitions."""
+        """Each reduction's results, from the states of all the spans."""
         *fields, stored = self.fold.fields(self.fold.empty(self.size), self.size)
         counts, step = stored.astype(np.int64), batch_slices(backend)
         runs = [slice(start, min(start + step, self.size)) for start in range(0, self.size, step)]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -23,7 +24,7 @@ from ndfold.ir.rewriting import rewrite
 from ndfold.reductions.declaration import Traced
 from ndfold.stages.sparse.batches import Columns, Factors
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.entries import Coordinates, flat, starts
+from ndfold.storage.sparse.entries import Coordinates, flat, keys_at, starts
 
 TABULATED = 2**12  # numbers of entries for which the state of a uniform background is kept
 
@@ -74,7 +75,6 @@ class Finisher:
         """`singles` has each reduction's state for one value of a slice's background."""
         self.length, self.positional = length, positional
         self.uniform = uniform  # every slice has the same background
-        self._table: list[Values] | None = None
         fields = [field for state in singles for field in state]
         ends = np.cumsum([0, *map(len, singles)])
         spans = list(zip(reductions, map(slice, ends, ends[1:]), strict=True))
@@ -100,16 +100,17 @@ class Finisher:
         if not self.uniform or self.positional:
             background = self._background(backend, slices, factors)
         elif stored.max() < TABULATED:  # only the number of entries matters
-            self._table = self._table or self._by_count(backend, np.arange(min(TABULATED, self.length + 1)))
-            background = [field.take(stored) for field in self._table]
+            background = [
+                field.take(stored) for field in _table(self.single, self.double, self.length, backend)
+            ]
         else:
             distinct, which = np.unique(stored, return_inverse=True)
-            background = [field.take(which) for field in self._by_count(backend, distinct)]
+            background = [
+                field.take(which)
+                for field in _by_count(self.single, self.double, self.length, backend, distinct)
+            ]
         flags = [stored > 0, stored < min(self.length, MAX_SIZE)]
         return self.finish(backend, Columns((), count, (), a=slices.fields, b=background, flag=flags), count)
-
-    def _by_count(self, backend: Backend, stored: Values) -> list[Values]:
-        return self._background(backend, Slices((), [], stored, []), ())
 
     def _background(self, backend: Backend, slices: Slices, factors: Factors) -> list[Values]:
         """The state of each slice's implicit values: one at the last such position, the rest at the first."""
@@ -123,14 +124,37 @@ class Finisher:
         power, total = (
             self.single(backend, Columns(slices.keys, count, factors, position=[at]), count) for at in gaps
         )
-        left = np.maximum(
-            self.length - 1 - slices.stored.astype(object if self.length > MAX_SIZE else I64), 0
-        )
-        while left.any():
-            step = Columns((), count, (), a=total, b=power, flag=[(left & 1).astype(BOOL)])
-            doubled, left = self.double(backend, step, count), left >> 1
-            total, power = doubled[: len(total)], doubled[len(total) :]
-        return total
+        return _doubled(self.double, backend, total, power, self.length, slices.stored)
+
+
+@lru_cache(maxsize=16)
+def _table(single: Columnwise, double: Columnwise, length: int, backend: Backend) -> list[Values]:
+    return _by_count(single, double, length, backend, np.arange(min(TABULATED, length + 1)))
+
+
+def _by_count(
+    single: Columnwise, double: Columnwise, length: int, backend: Backend, stored: Values
+) -> list[Values]:
+    """The states of a uniform background, in slices that have so many entries."""
+    one = single(backend, Columns((), len(stored), ()), len(stored))
+    return _doubled(double, backend, one, one, length, stored)
+
+
+def _doubled(
+    double: Columnwise,
+    backend: Backend,
+    total: list[Values],
+    power: list[Values],
+    length: int,
+    stored: Values,
+) -> list[Values]:
+    """`total` is the state of one implicit value. As many of `power` as there are others are merged in."""
+    left, count = np.maximum(length - 1 - stored.astype(object if length > MAX_SIZE else I64), 0), len(stored)
+    while left.any():
+        step = Columns((), count, (), a=total, b=power, flag=[(left & 1).astype(BOOL)])
+        doubled, left = double(backend, step, count), left >> 1
+        total, power = doubled[: len(total)], doubled[len(total) :]
+    return total
 
 
 class Reducer(Finisher):
@@ -173,7 +197,7 @@ class Reducer(Finisher):
             last_gap = np.maximum.reduceat(np.where(gap, np.roll(at, -1) - 1, -1), firsts)
             columns.named["position"], spans = [at], [at[firsts], at[offsets[1:] - 1], first_gap, last_gap]
         columns.named["stored"] = [stored]
-        keys = tuple(coords[firsts] for coords in columns.coords[: self.kept])
+        keys = keys_at(columns.coords[: self.kept], firsts)
         return Slices(keys, self.fold(backend, columns, len(stored), offsets), stored, spans)
 
     def empty(self, keys: Coordinates, count: int) -> Slices:

@@ -19,13 +19,15 @@ from ndfold.stages.sparse.factors import Factor
 from ndfold.stages.sparse.partitions import (
     Partition,
     Partitioning,
+    Span,
     pages_seen,
     partition_reads,
     partitioning,
     rearranged,
+    span_count,
 )
 from ndfold.stages.sparse.sort import SparseIntermediate, argument
-from ndfold.stages.sparse.tasks import SparseSpec, Work, run_partitions
+from ndfold.stages.sparse.tasks import SparseSpec, Work, run_spans
 from ndfold.stages.stage import Intermediate, Stage
 from ndfold.storage.protocol import Stored
 from ndfold.storage.sparse.entries import keeps_order
@@ -88,6 +90,7 @@ class SparseStage(Stage):
     sorting_room: int
     remote: bool
     is_streamed: bool = False
+    has_long_spans: bool = False
 
     memory_use = (
         "the sparse blocks in progress and their dense operands",
@@ -98,7 +101,7 @@ class SparseStage(Stage):
         self.inputs: list[Stored] = [array for array in self.arrays if isinstance(array, Intermediate)]
         # A slice of an operand reads only the pages that may hold some of it.
         pages = [(array, pages_seen(array, index_map)) for array, index_map in self.operands]
-        self.task_count = sum(len(seen) for _, seen in pages)
+        self.task_count = span_count(self.operands, sum(len(seen) for _, seen in pages), self.has_long_spans)
         self.entries = sum(array.entries_in(seen) for array, seen in pages)
         self._entry_bytes = sum(array.entries_in(seen) * array.entry_bytes for array, seen in pages)
         self.sorts = any(rearranged(self.operands, self.shape))
@@ -157,7 +160,7 @@ class SparseStage(Stage):
         if self.sorts or not all(isinstance(array, Ordered) for array, _ in self.operands):
             found = self._add_after_sorting(graph, factors)
         else:
-            found = self.add_partitions(graph, self.partitions(), factors)
+            found = self.add_spans(graph, self.spans(), factors)
         context = graph.context(self.label, self.backend)
         whole = graph.name(self, f"{self.label}-assemble"), 0
         maps = [factor.index_map for factor in self.factors]
@@ -166,22 +169,21 @@ class SparseStage(Stage):
             name = f"{graph.name(self, f'{self.label}-result')}-{n}"
             graph.add(graph.provide_whole(output, name), getitem, TaskRef(whole), n)
 
-    def partitions(self) -> list[list[Partition]]:
-        """For each task, a page or less of each operand. Operands in another order are sorted now."""
-        return partitioning(self.operands, self.shape, self.sorting_room).partitions()
+    def spans(self) -> list[Span]:
+        """One for each task. Operands in another order are sorted now."""
+        return partitioning(self.operands, self.shape, self.sorting_room).spans(self.has_long_spans)
 
-    def add_partitions(
-        self, graph: Graph, some: Sequence[list[Partition]], factors: Sequence[Key]
-    ) -> list[Key]:
+    def add_spans(self, graph: Graph, spans: Sequence[Span], factors: Sequence[Key]) -> list[Key]:
+        def given(span: Span) -> Any:
+            if not graph.remote:
+                return [span]
+            if self.is_streamed:
+                return [[[each.portable() for each in parts] for parts in span]]
+            return List(List(*(List(*(_sent_once(graph, each) for each in parts)) for parts in span)))
+
         spec, name = self._spec(graph), self.task_name(graph)
-        if not graph.remote:
-            tasks: Sequence[Any] = [[task] for task in some]
-        elif self.is_streamed:
-            tasks = [[[each.portable() for each in task]] for task in some]
-        else:
-            tasks = [List(List(*(_sent_once(graph, each) for each in task))) for task in some]
         return [
-            graph.add((name, n), run_partitions, spec, task, inputs=factors) for n, task in enumerate(tasks)
+            graph.add((name, n), run_spans, spec, given(span), inputs=factors) for n, span in enumerate(spans)
         ]
 
     def _add_after_sorting(self, graph: Graph, factors: Sequence[Key]) -> list[Key]:
@@ -191,7 +193,10 @@ class SparseStage(Stage):
         arrays = List(*(argument(graph, array) for array, _ in self.operands))
         maps = [index_map for _, index_map in self.operands]
         inputs = [graph.add(key, _partitioning, arrays, maps, self.shape, self.sorting_room), *factors]
-        return [graph.add((name, n), _run_share, spec, n, count, inputs=inputs) for n in range(count)]
+        return [
+            graph.add((name, n), _run_share, spec, (self.has_long_spans, n, count), inputs=inputs)
+            for n in range(count)
+        ]
 
     def _spec(self, graph: Graph) -> SparseSpec:
         maps = tuple(factor.index_map for factor in self.factors)
@@ -222,8 +227,10 @@ def _partitioning(
     return partitioning(list(zip(arrays, maps, strict=True)), shape, room)
 
 
-def _run_share(spec: SparseSpec, n: int, count: int, whole: Partitioning, *factors: Any) -> list[Any]:
-    return run_partitions(spec, whole.partitions(n, count), *factors)
+def _run_share(
+    spec: SparseSpec, share: tuple[bool, int, int], whole: Partitioning, *factors: Any
+) -> list[Any]:
+    return run_spans(spec, whole.spans(*share), *factors)
 
 
 def _assemble(

@@ -14,13 +14,14 @@ from ndfold.backends.protocol import Backend
 from ndfold.ir.indexing import IndexMap, Shape
 from ndfold.monitoring.meter import THREAD
 from ndfold.runtime.context import TaskContext
-from ndfold.stages.sparse.batches import Columns, batch_slices, batches
-from ndfold.stages.sparse.partitions import Partition
+from ndfold.stages.sparse.batches import Columns, Factors, batch_slices, batches
+from ndfold.stages.sparse.partitions import Span
 from ndfold.stages.sparse.slices import Reducer, Slices
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.entries import Coordinates, Entries, without
+from ndfold.storage.sparse.copying import add_product
+from ndfold.storage.sparse.entries import Coordinates, Entries, as_index, keys_at, without
 
-# Given the backend and the batches of one partition, it yields results.
+# Given the backend and the batches of one span, it yields results.
 Work = Callable[[Backend, Iterable[Columns]], Iterator[Any]]
 
 
@@ -34,30 +35,26 @@ class SparseSpec(NamedTuple):
     batch: int
 
 
-def run_partitions(spec: SparseSpec, some: Sequence[Sequence[Partition]], *values: Any) -> list[Any]:
-    """What the work yields for some partitions of all the operands. `values` are the factors'."""
+def run_spans(spec: SparseSpec, spans: Sequence[Span], *values: Any) -> list[Any]:
+    """What the work yields for each span. `values` are the factors'."""
     assert spec.context.backend is not None
     backend, factors = named(spec.context.backend), list(zip(values, spec.factor_maps, strict=True))
-    results, counts = list[Any](), THREAD.counts
     with spec.context.running(lambda: "stored values"):
-        for parts in some:
-            start = perf_counter()
-            read = [part.read(spec.shape) for part in parts]
-            ready = perf_counter()
-            some_batches = batches(
-                read, [part.source.fill for part in parts], spec.shape, factors, spec.batch
-            )
-            results += spec.work(backend, _stoppable(some_batches, spec.context))
-            counts.bytes_read += sum(each.nbytes for each in read)
-            counts.read_seconds += ready - start
-            counts.kernel_seconds += perf_counter() - ready
-    return results
+        return [result for span in spans for result in spec.work(backend, _batches(spec, span, factors))]
 
 
-def _stoppable(some: Iterable[Columns], context: TaskContext) -> Iterator[Columns]:
-    for columns in some:
-        context.limiter.check()
-        yield columns
+def _batches(spec: SparseSpec, span: Span, factors: Factors) -> Iterator[Columns]:
+    counts = THREAD.counts
+    for parts in span:
+        start = perf_counter()
+        read = [part.read(spec.shape) for part in parts]
+        ready = perf_counter()
+        for columns in batches(read, [part.source.fill for part in parts], spec.shape, factors, spec.batch):
+            spec.context.limiter.check()
+            yield columns
+        counts.bytes_read += sum(each.nbytes for each in read)
+        counts.read_seconds += ready - start
+        counts.kernel_seconds += perf_counter() - ready
 
 
 def _runs(some: Iterable[Columns], kept: int, backend: Backend) -> Iterator[tuple[Columns, Values]]:
@@ -90,35 +87,27 @@ def multiplied(
     program: Columnwise, count: int, backend: Backend, some: Iterable[Columns]
 ) -> Iterator[tuple[Values, list[Values]]]:
     """The rows that have entries here, and those entries' products with each of the last `count` factors."""
-    from scipy.sparse import csr_array  # only now: it is slow to import
-
     for columns in some:
         matrices = [np.ascontiguousarray(values) for values, _ in columns.factors[-count:]]
         for run, offsets in columns.runs(len(columns.coords) - 1, batch_slices(backend)):
-            [values], (*rows, inner) = program(backend, run, run.size), run.coords
-            shape = len(offsets) - 1, len(matrices[0])
-            products = [csr_array((values.astype(m.dtype), inner, offsets), shape) @ m for m in matrices]
-            yield rows[0][offsets[:-1]] if rows else np.zeros(1, int), products
+            values, (*rows, inner) = _values(program, backend, run), run.coords
+            products = [np.zeros((len(offsets) - 1, m.shape[1]), m.dtype) for m in matrices]
+            for matrix, product in zip(matrices, products, strict=True):
+                add_product("csr", offsets, np.asarray(inner), values, matrix, product)
+            yield keys_at(tuple(rows), offsets[:-1])[0] if rows else np.zeros(1, int), products
 
 
 def multiplied_by_columns(
     program: Columnwise, count: int, length: int, backend: Backend, some: Iterable[Columns]
 ) -> Iterator[tuple[slice, list[Values]]]:
     """The same for a matrix that is stored a column at a time. Its products have all `length` rows."""
-    from scipy.sparse import csc_array  # only now: it is slow to import
-
     totals: list[Values] = []
     for columns in some:
-        values, (inner, rows) = _values(program, backend, columns), columns.coords
-        first, stop = int(inner[0]), int(inner[-1]) + 1
-        offsets = inner.searchsorted(np.arange(first, stop + 1, dtype=inner.dtype)).astype(rows.dtype)
-        matrices = [np.asarray(matrix)[first:stop] for matrix, _ in columns.factors[-count:]]
-        products = [
-            csc_array((values.astype(m.dtype, copy=False), rows, offsets), (length, stop - first)) @ m
-            for m in matrices
-        ]
-        for product, total in zip(products, totals, strict=False):
-            product += total
-        totals = products
+        matrices = [np.asarray(values) for values, _ in columns.factors[-count:]]
+        totals = totals or [np.zeros((length, m.shape[1]), m.dtype) for m in matrices]
+        for run, offsets in columns.runs(1, batch_slices(backend)):
+            values, [inner] = _values(program, backend, run), keys_at(run.coords[:1], offsets[:-1])
+            for matrix, total in zip(matrices, totals, strict=True):
+                add_product("csc", offsets, run.coords[1], values, matrix[as_index(inner)], total)
     if totals:
         yield slice(None), totals

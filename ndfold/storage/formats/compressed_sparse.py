@@ -20,6 +20,7 @@ from ndfold.storage.formats.units import text
 from ndfold.storage.protocol import Description, Stored, Values
 from ndfold.storage.sparse import sources
 from ndfold.storage.sparse.entries import Entries, canonical, index_dtype
+from ndfold.storage.sparse.rows import Rows
 from ndfold.storage.sparse.sorting import Unordered
 from ndfold.storage.sparse.sources import Ordered
 
@@ -145,16 +146,13 @@ class CompressedRows(Ordered):
         span = range(*self._edges[page : page + 2])
         offsets = self._pointers(start, stop) - span.start
         indices, values = (column.load((span,)) for column in self.columns)
-        rows = np.repeat(np.arange(start, stop, dtype=self.fences[0].dtype), np.diff(offsets))
+        rows = Rows(start, offsets, self.fences[0].dtype)
         if indices.min() < 0 or indices.max() >= self.shape[1]:
             wrong = ((indices < 0) | (indices >= self.shape[1])).argmax()
             cause = f"{self._line} {rows[wrong]:,} has the index {indices[wrong]}"
             raise _damaged(self.label, f"{cause}, and its length is {self.shape[1]:,}")
         entries = Entries((rows, indices.astype(self.fences[1].dtype, copy=False)), values)
-        ascends = np.ones(len(span) + 1, bool)
-        np.greater(indices[1:], indices[:-1], out=ascends[1:-1])
-        ascends[offsets] = True
-        return entries if ascends.all() else canonical(entries, self.shape)
+        return canonical(entries, self.shape)
 
 
 class CompressedColumns(Unordered):

@@ -11,8 +11,10 @@ import numpy as np
 from ndfold.ir.dtypes import BOOL, C128, F64, I32, I64, DType, is_exact
 from ndfold.ir.indexing import MAX_SIZE, IndexMap, Shape, dense_strides
 from ndfold.storage.protocol import Values
+from ndfold.storage.sparse.copying import end_to_end, in_shares, sorted_in_rows, true_places
+from ndfold.storage.sparse.rows import Rows, index_dtype as index_dtype, joined
 
-Coordinates = tuple[Values, ...]  # an array for each axis
+Coordinates = tuple[Any, ...]  # an array for each axis. Where they are in order, the first may be `Rows`
 Key = tuple[int, ...]  # one position; a shorter one stands for the first that begins so
 
 
@@ -31,9 +33,13 @@ class Entries(NamedTuple):
     def select(self, which: Any) -> Entries:
         return Entries(tuple(column[which] for column in self.coords), self.values[which])
 
+    def with_coordinates(self, axis: int, column: Any) -> Entries:
+        return Entries((*self.coords[:axis], column, *self.coords[axis + 1 :]), self.values)
 
-def index_dtype(length: int) -> DType:
-    return I32 if length < 2**31 else I64
+    def where(self, mask: Values) -> Entries:
+        hits = true_places(mask)
+        coords = (c.among(hits) if isinstance(c, Rows) else c.take(hits) for c in self.coords)
+        return Entries(tuple(coords), self.values.take(hits))
 
 
 def nothing(shape: Shape, dtype: DType) -> Entries:
@@ -43,8 +49,11 @@ def nothing(shape: Shape, dtype: DType) -> Entries:
 def concatenated(parts: Sequence[Entries]) -> Entries:
     if len(parts) == 1:
         return parts[0]
-    coords = tuple(map(np.concatenate, zip(*(part.coords for part in parts), strict=True)))
-    return Entries(coords, np.concatenate([part.values for part in parts]))
+    parts = [part for part in parts if part.size] or parts
+    firsts, *others = zip(*((*part.coords, part.values) for part in parts), strict=True)
+    rows = joined(firsts)
+    *coords, values = end_to_end(firsts) if rows is None else rows, *map(end_to_end, others)
+    return Entries(tuple(coords), values)
 
 
 def search(coords: Coordinates, key: Key, after: bool = False) -> int:
@@ -60,10 +69,15 @@ def search(coords: Coordinates, key: Key, after: bool = False) -> int:
 
 def starts(coords: Coordinates, size: int) -> Values:
     """Where each run of equal coordinates begins, and then `size`."""
+    if len(coords) == 1 and isinstance(rows := coords[0], Rows):
+        return rows.edges
     words = np.zeros(size // 8 + 1, I64)
     begins = words.view(BOOL)
     for column in coords:
-        begins[1:size] |= column[1:] != column[:-1]
+        if isinstance(column, Rows):
+            begins[column.offsets] = True
+        else:
+            begins[1:size] |= column[1:] != column[:-1]
     begins[[0, size]] = True
     # NumPy searches a mask that is mostly false at half the speed, so leave out the empty words.
     marked = np.flatnonzero(words != 0)
@@ -74,11 +88,30 @@ def starts(coords: Coordinates, size: int) -> Values:
     return places
 
 
+def keys_at(coords: Coordinates, firsts: Values) -> Coordinates:
+    """The coordinates of each run, given where all of them begin."""
+    if len(coords) == 1 and isinstance(rows := coords[0], Rows):
+        return ((rows.filled + rows.first).astype(rows.dtype),)
+    return tuple(column[firsts] for column in coords)
+
+
+def as_index(ascending: Values) -> Values | slice:
+    """A slice if the positions are neighbours, since NumPy then copies nothing."""
+    count = len(ascending)
+    is_run = count and int(ascending[-1]) - int(ascending[0]) == count - 1
+    return slice(int(ascending[0]), int(ascending[0]) + count) if is_run else ascending
+
+
 def is_canonical(coords: Coordinates) -> bool:
     """Whether coordinates ascend, with none repeated."""
-    ascends = np.zeros(max(len(coords[0]) - 1, 0), BOOL)
-    for column in reversed(coords):
-        ascends = (column[1:] > column[:-1]) | ((column[1:] == column[:-1]) & ascends)
+    *slower, last = *coords[:-1], np.asarray(coords[-1])
+    ascends = np.ones(len(last) + 1, BOOL)
+    inner = np.greater(last[1:], last[:-1], out=ascends[1:-1])
+    for column in reversed(slower):
+        if isinstance(column, Rows):
+            ascends[column.offsets] = True
+        else:
+            inner[...] = (column[1:] > column[:-1]) | ((column[1:] == column[:-1]) & inner)
     return bool(ascends.all())
 
 
@@ -107,6 +140,10 @@ def canonical(entries: Entries, shape: Shape, keep_last: bool = False) -> Entrie
     """The entries sorted, with the values at one position summed or, with `keep_last`, the last kept."""
     if is_canonical(entries.coords):
         return entries
+    if len(entries.coords) == 2 and isinstance(rows := entries.coords[0], Rows):
+        columns, values = sorted_in_rows(rows.offsets, entries.coords[1], entries.values)
+        if is_canonical((rows, columns)):  # or else the order of the repeated ones matters
+            return Entries((rows, columns.astype(entries.coords[1].dtype, copy=False)), values)
     entries = entries.select(ordering(entries.coords, shape))
     edges = starts(entries.coords, entries.size)
     if len(edges) - 1 == entries.size:
@@ -145,14 +182,17 @@ def seen_through(entries: Entries, index_map: IndexMap, shape: Shape) -> Entries
             inside = inside & (column >= low) & (column <= high)
         if len(source) > 1 and abs(source.step) > 1:
             inside = inside & ((column - low) % abs(source.step) == 0)
-    entries = entries if inside is True else entries.select(np.flatnonzero(inside))
+    entries = entries if inside is True else entries.where(inside)
     coords = [np.broadcast_to(I32.type(0), entries.size)] * len(shape)
     for column, (axis, source, window) in zip(entries.coords, index_map, strict=True):
         if axis is not None:
-            if source != window:
+            if isinstance(column, Rows) and source.step == window.step == 1:
+                column = column.moved(window.start - source.start, index_dtype(shape[axis]))
+            elif source != window:
                 step = source.step if len(source) > 1 else 1
                 new_step = window.step if len(window) > 1 else 1
-                column = (column.astype(I64) - source.start) // step * new_step + window.start
+                column = (np.asarray(column, I64) - source.start) // step * new_step + window.start
+            column = np.asarray(column) if axis and isinstance(column, Rows) else column
             coords[axis] = column.astype(index_dtype(shape[axis]), copy=False)
     return Entries(tuple(coords), entries.values)
 
@@ -164,5 +204,7 @@ def differs(values: Values, fill: Any) -> Values:
 
 def without(entries: Entries, fill: Any) -> Entries:
     """The entries whose values differ from the fill value."""
-    kept = differs(entries.values, fill)
-    return entries if kept.all() else entries.select(np.flatnonzero(kept))
+    values = entries.values
+    if all(in_shares(lambda start, stop: differs(values[start:stop], fill).all(), entries.size)):
+        return entries
+    return entries.where(differs(values, fill))

@@ -10,6 +10,7 @@ import numpy as np
 from ndfold.ir.dtypes import DType, is_exact, supported
 from ndfold.ir.indexing import Shape, sparse_shape
 from ndfold.storage.sparse.entries import Coordinates, Entries, canonical, index_dtype
+from ndfold.storage.sparse.rows import Rows
 from ndfold.storage.sparse.sources import Ordered
 
 
@@ -26,7 +27,10 @@ def checked_coordinates(coords: Coordinates, shape: Shape, owner: str, first: in
         raise IndexError(
             f"{owner}: entry {first + entry}, at {position}, is out of bounds for shape {shape}."
         )
-    return tuple(np.ascontiguousarray(c, index_dtype(n)) for c, n in zip(coords, shape, strict=True))
+    return tuple(
+        c if isinstance(c, Rows) else np.ascontiguousarray(c, index_dtype(n))
+        for c, n in zip(coords, shape, strict=True)
+    )
 
 
 def from_columns(values: Any, coords: Coordinates, shape: Any, fill: Any, page: int | None = None) -> Ordered:
@@ -57,6 +61,19 @@ def from_foreign(data: Any) -> tuple[Ordered, bool]:
     """The array, and whether it is the transpose: compressed columns are sorted that way already."""
     transposed = getattr(data, "format", None) == "csc" and not hasattr(data, "fill_value")
     data = data.T if transposed else data
+    if getattr(data, "format", None) == "csr" and data.ndim == 2 and not hasattr(data, "fill_value"):
+        return _from_compressed(data), transposed
     listed = data.asformat("coo") if hasattr(data, "fill_value") else data.tocoo(copy=False)
     fill = getattr(listed, "fill_value", 0)
     return from_columns(listed.data, tuple(listed.coords), listed.shape, fill), transposed
+
+
+def _from_compressed(matrix: Any) -> Ordered:
+    offsets = np.array(matrix.indptr)
+    count, fits = offsets[-1], len(offsets) == matrix.shape[0] + 1 and not offsets[0]
+    if not fits or (offsets[1:] < offsets[:-1]).any() or count > min(len(matrix.indices), len(matrix.data)):
+        raise ValueError(
+            "The sparse matrix is damaged: its indptr does not ascend from 0 through its entries."
+        )
+    rows = Rows(0, offsets, index_dtype(matrix.shape[0]))
+    return from_columns(matrix.data[:count], (rows, matrix.indices[:count]), matrix.shape, 0)

@@ -12,9 +12,11 @@ import numpy as np
 
 from ndfold.ir.dtypes import I64, DType
 from ndfold.ir.indexing import IndexMap, Shape, along, identity
-from ndfold.storage.memory import InMemory
 from ndfold.storage.protocol import Values
+from ndfold.storage.sparse.copying import in_turns, looked_up
 from ndfold.storage.sparse.entries import Entries, index_dtype, keeps_order, seen_through
+from ndfold.storage.sparse.filtering import Filtered, along_axis, rows_of
+from ndfold.storage.sparse.rows import Rows
 from ndfold.storage.sparse.sorting import in_order, spooled
 from ndfold.storage.sparse.sources import PAGE, Ordered, Sparse
 
@@ -86,14 +88,11 @@ class Concatenated(Derived):
             part = part._replace(array=(array := part.array.ordered(memory)))
             for page in part.pages:
                 coords, values = part.seen(array.page_entries(page))
+                dtype, column = index_dtype(self.shape[axis]), coords[axis]
                 moved = (
-                    np.add(coords[axis], start, dtype=index_dtype(self.shape[axis]))
-                    if start
-                    else coords[axis]
+                    column.moved(start, dtype) if isinstance(column, Rows) else column.astype(dtype) + start
                 )
-                yield Entries(
-                    (*coords[:axis], moved, *coords[axis + 1 :]), values.astype(self.dtype, copy=False)
-                )
+                yield Entries(coords, values.astype(self.dtype, copy=False)).with_coordinates(axis, moved)
             start += part.shape[axis]
 
 
@@ -140,24 +139,41 @@ class Taken(Derived):
         read = sum(array.entries_in(range(page, page + 1)) for page in self._wanted(array))
         return min(read * int(repeats), math.prod(self.shape))
 
+    @cached_property
+    def _ascends(self) -> bool:
+        return bool((self._positions[1:] > self._positions[:-1]).all())
+
     @property
     def _is_looked_up(self) -> bool:
         """Whether each position's entries are a run in memory, so that they can be taken in any order."""
         array = self._part.array
-        return not self._axis and isinstance(array, Ordered) and not array.is_in_files
+        return not self._axis and isinstance(array, Ordered) and array.whole is not None
 
     @property
     def _is_in_order(self) -> bool:
-        ascends = bool((self._positions[1:] > self._positions[:-1]).all())
-        return keeps_order(self._part.index_map) and (ascends or self._is_looked_up)
+        return keeps_order(self._part.index_map) and (self._ascends or self._is_looked_up)
+
+    @cached_property
+    def already_ordered(self) -> Ordered | None:
+        """Ascending positions need no copy. Rows in memory get one all the same, since that is so quick."""
+        array = self._part.array.already_ordered
+        return None if array is None or self._is_looked_up else self._filtered(array)
+
+    def _filtered(self, array: Ordered) -> Filtered | None:
+        box = [each.source for each in self._part.index_map]
+        if not self._ascends or any(span.step < 0 for span in box):
+            return None
+        return Filtered(array, [*box[: self._axis], self._positions, *box[self._axis + 1 :]])
+
+    def ordered(self, memory: int) -> Ordered:
+        return self.already_ordered or super().ordered(memory)
 
     def _batches(self, memory: int) -> Iterator[Entries]:
         array, part, axis = self._part.array.ordered(memory), self._part, self._axis
-        if self._is_looked_up:
-            *coords, values = (c.view((range(array.nnz),)) for c in array.columns if isinstance(c, InMemory))
-            found = self._rows(Entries(tuple(coords), values))
+        if self._is_looked_up and (whole := array.whole) is not None:
+            found = self._rows(whole, memory // 2 // self.entry_bytes)
         elif axis:
-            found = self._matches(part.seen(array.page_entries(page)) for page in self._wanted(array))
+            found = self._matches(array, memory)
         else:
             found = self._rows_by_page(array)
         if axis:
@@ -167,48 +183,52 @@ class Taken(Derived):
         chosen = Sparse((self.shape[0], *array.shape[1:]), self.dtype, self.fill, self.label)
         return map(Part(chosen, index_map, self.shape).seen, found)
 
-    def _rows(self, entries: Entries) -> Iterator[Entries]:
-        # A search for ascending positions stays in the cache.
-        firsts, counts = np.empty((2, len(self._positions)), I64)
-        firsts[self._places], counts[self._places] = _found(entries.coords[0], self._ascending)
-        return _runs(entries, np.arange(len(firsts), dtype=self._places.dtype), firsts, counts)
+    def _rows(self, entries: Entries, room: int) -> Iterator[Entries]:
+        """In one batch, if they are compressed and there is `room` for so many entries."""
+        rows, positions = entries.coords[0], self._positions
+        if isinstance(rows, Rows):
+            firsts, counts = _found(rows, positions)
+            if counts.sum() <= room:
+                found = Rows.of_counts(0, counts, index_dtype(len(positions)))
+                return iter(
+                    [rows_of(entries, positions.take(found.first + found.filled) - rows.first, found)]
+                )
+        else:  # a search for ascending positions stays in the cache
+            firsts, counts = np.empty((2, len(positions)), I64)
+            firsts[self._places], counts[self._places] = _found(rows, self._ascending)
+        return _runs(entries, np.arange(len(firsts), dtype=index_dtype(len(firsts))), firsts, counts)
 
     def _rows_by_page(self, array: Ordered) -> Iterator[Entries]:
         for page, some in self._wanted(array).items():
             entries = array.page_entries(page)
             yield from _runs(entries, self._places[some], *_found(entries.coords[0], self._ascending[some]))
 
-    def _matches(self, pages: Iterator[Entries]) -> Iterator[Entries]:
+    def _matches(self, array: Ordered, memory: int) -> Iterator[Entries]:
         """Each entry, once for every place at which the list has its position."""
-        axis, length, table = self._axis, self._part.shape[self._axis], None
-        if length <= max(PAGE, len(self._positions)):
-            firsts, counts = _found(self._ascending, np.arange(length, dtype=self._positions.dtype))
-            table = firsts, counts, counts > 0
-        for entries in pages:
-            along_axis = entries.coords[axis]
-            if table is None:
-                firsts, counts = _found(self._ascending, along_axis)
-                hits = np.flatnonzero(counts)
-                firsts, counts = firsts[hits], counts[hits]
-            else:
-                hits = np.flatnonzero(table[2].take(along_axis))
-                at = along_axis.take(hits)
-                firsts, counts = table[0].take(at), table[1].take(at)
-            for which, places in _expanded(hits, firsts, counts):
-                coords = (
-                    self._places.take(places) if k == axis else c.take(which)
-                    for k, c in enumerate(entries.coords)
-                )
-                yield Entries(tuple(coords), entries.values.take(which))
+        axis, length = self._axis, self._part.shape[self._axis]
+        distinct, firsts, counts = np.unique(self._ascending, return_index=True, return_counts=True)
+
+        def read(page: int) -> Entries:
+            return along_axis(self._part.seen(array.page_entries(page)), axis, distinct, length)
+
+        for entries in in_turns(
+            read, list(self._wanted(array)), memory // 2 // max(array.handle_bytes(0), 1)
+        ):
+            at = entries.coords[axis]
+            if len(distinct) == len(self._positions):
+                yield entries.with_coordinates(axis, looked_up(self._places, at))
+            elif entries.size:
+                for which, places in _expanded(np.arange(entries.size), firsts.take(at), counts.take(at)):
+                    yield entries.select(which).with_coordinates(axis, self._places.take(places))
 
 
 def _bytes_read(array: Sparse, pages: Sequence[range]) -> int:
     return sum(map(array.page_bytes, pages)) if isinstance(array, Ordered) else array.source_bytes
 
 
-def _found(ascending: Values, wanted: Values) -> tuple[Values, Values]:
+def _found(ascending: Values | Rows, wanted: Values) -> tuple[Values, Values]:
     """Where each wanted value first is, and how many times."""
-    firsts = ascending.searchsorted(wanted)
+    firsts = ascending.searchsorted(wanted).astype(I64, copy=False)
     return firsts, ascending.searchsorted(wanted, "right") - firsts
 
 

@@ -142,13 +142,14 @@ def between(source: Ordered, low: Key | None, high: Key | None, repeats: bool = 
 
 def spooled(batches: Iterable[Entries], like: Sparse, memory: int, page: int | None = None) -> Ordered:
     """An array from batches that are in order already, kept in memory if they fit and otherwise in files."""
-    pending, nbytes, rest = [nothing(like.shape, like.dtype)], 0, iter(batches)
+    pending, nbytes, rest = list[Entries](), 0, iter(batches)
     for batch in rest:
         pending.append(batch)
         if (nbytes := nbytes + batch.nbytes) > memory // 2:
             break
     else:
-        return Ordered.from_entries(concatenated(pending), like.shape, like.fill, page, like.label)
+        entries = concatenated(pending or [nothing(like.shape, like.dtype)])
+        return Ordered.from_entries(entries, like.shape, like.fill, page, like.label)
 
     page, count = page or sources.PAGE, 0
     with _advising(like.label):
@@ -168,7 +169,8 @@ def spooled(batches: Iterable[Entries], like: Sparse, memory: int, page: int | N
         Strided.dense(blob_at(Location.of(p)), 0, (count,), t, like.label)
         for p, t in zip(paths, dtypes, strict=True)
     ]
-    made = Ordered(like.shape, like.fill, columns, concatenated(fences).coords, page, like.label)
+    firsts = tuple(map(np.asarray, concatenated(fences).coords))
+    made = Ordered(like.shape, like.fill, columns, firsts, page, like.label)
     made.is_process_local = True
     weakref.finalize(made, shutil.rmtree, folder, True)
     return made

@@ -13,6 +13,7 @@ from ndfold.ir.indexing import Box, Shape, along
 from ndfold.storage.memory import InMemory
 from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
 from ndfold.storage.sparse.entries import Coordinates, Entries, Key, index_dtype, search, seen_through
+from ndfold.storage.sparse.rows import Rows, StoredRows, compressed
 
 PAGE = 2**19  # entries: the unit of reading and of work
 
@@ -73,7 +74,7 @@ class Sparse(Stored):
 class Ordered(Sparse):
     """Entries in C order, none repeated, in a flat array for each axis and one for the values.
 
-    `fences` are the coordinates of the first entry of each page.
+    `fences` are where each page starts: the coordinates of its first entry, or a place before that.
     """
 
     cached_chunks = 1  # a handle keeps the page that it read last
@@ -86,7 +87,7 @@ class Ordered(Sparse):
         [self.nnz] = columns[-1].shape
         for column in columns:  # now, since which pages a computation reads is settled only as it runs
             column.record([(range(self.nnz),)])
-        self.is_in_files = not isinstance(columns[0], InMemory)
+        self.is_in_files = not isinstance(columns[-1], InMemory)
         self.is_process_local = not self.is_in_files
 
     @classmethod
@@ -100,8 +101,18 @@ class Ordered(Sparse):
     ) -> Ordered:
         """An array in memory, from entries that are sorted and not repeated."""
         page = page or PAGE
-        columns = [InMemory(column) for column in (*entries.coords, entries.values)]
-        return cls(shape, fill, columns, tuple(c[::page] for c in entries.coords), page, label)
+        first, *others = entries.coords
+        coords = compressed(first) if others else np.asarray(first), *others
+        columns = [StoredRows(c) if isinstance(c, Rows) else InMemory(c) for c in (*coords, entries.values)]
+        return cls(shape, fill, columns, tuple(np.array(c[::page]) for c in coords), page, label)
+
+    @property
+    def whole(self) -> Entries | None:
+        """All its entries, if they lie in memory."""
+        if self.is_in_files:
+            return None
+        *coords, values = (c.rows if isinstance(c, StoredRows) else c.values for c in self.columns)  # type: ignore[attr-defined]
+        return Entries(tuple(coords), values)
 
     @property
     def most_entries(self) -> int:
@@ -135,8 +146,10 @@ class Ordered(Sparse):
         return map(self.page_entries, range(len(self.fences[0])))
 
     def page_entries(self, page: int) -> Entries:
-        box = (range(page * self.page, min((page + 1) * self.page, self.nnz)),)
-        *coords, values = (c.view(box) if isinstance(c, InMemory) else c.load(box) for c in self.columns)
+        start, stop = page * self.page, min((page + 1) * self.page, self.nnz)
+        if (whole := self.whole) is not None:
+            return whole.select(slice(start, stop))
+        *coords, values = (column.load((range(start, stop),)) for column in self.columns)
         return Entries(tuple(coords), values)
 
     def open(self) -> Handle:

@@ -74,7 +74,7 @@ def written(
         ]
         for coords, values in chain([first] if first.size else [], pages):
             box = (range(count, count := count + len(values)),)
-            list(pool.map(lambda h, b, v: h.write(b, v), handles, repeat(box), (*coords, values)))
+            list(pool.map(lambda h, b, v: h.write(b, np.asarray(v)), handles, repeat(box), (*coords, values)))
             fences.append([column[0] for column in coords])
     arrays = {name: ArraySpec((count,), dtype, False, (page,)) for name, dtype in dtypes.items()}
     small = {FENCES: np.array(fences, I64).reshape(-1, len(shape)), FILL: np.array(like.fill, wanted.dtype)}

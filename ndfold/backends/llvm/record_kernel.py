@@ -1,0 +1,131 @@
+"""The LLVM IR of a segment that has many groups, and one state of several fields for each.
+
+One element at a time, such a walk waits for a cache line for every field. Here each state is copied into a
+record of 64-bit slots. Where a merge is costly, several elements merge at once if their labels differ.
+The bits are the same.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial, reduce
+
+from ndfold.backends.llvm.instructions import Vector
+from ndfold.backends.llvm.walk_kernel import WalkBuilder
+from ndfold.backends.llvm.walk_launches import LINE, TOGETHER, is_costly
+from ndfold.backends.walks import Integer
+from ndfold.ir.dtypes import BOOL, I64, U64, DType
+from ndfold.ir.ops import Op
+from ndfold.ir.program import Instruction
+
+
+class RecordBuilder(WalkBuilder):
+    def walk(self) -> None:
+        homes = {self.body.field_of(self.body.code[n]): k for n, k in self.body.stores}
+
+        def copy(inward: bool, group: Integer) -> None:
+            for field, each in enumerate(self.body.identity):
+                ends = (
+                    WalkBuilder.state(self, homes[field], field, each.dtype, group),
+                    self.slot(group, field),
+                )
+                source, target = ends if inward else reversed(ends)
+                self.store_vector(target, self.load_vector(source, each.dtype))
+
+        self.repeat(self.words[0], partial(copy, True))
+        if is_costly(self.body):
+            self.repeat(self.rows, self._merge_some, TOGETHER)
+        else:
+            self.repeat(self.rows, self.merge_row)
+        self.repeat(self.words[0], partial(copy, False))
+
+    def slot(self, group: Integer, field: int) -> str:
+        return self.pointer(self.buffers[0], self.stepped(str(field), group, str(self.kernel.record)), I64)
+
+    def state(self, tile: int | None, field: int, dtype: DType, offset: Integer) -> str:
+        return self.slot(offset, field)
+
+    def read(self, leaf: Instruction, row: Integer) -> Vector:
+        """Its lanes are consecutive rows."""
+        op, _, dtype, k = leaf
+        if op is Op.COUNTER:
+            k += len(self.kernel.spacing)
+            start, step = self.integer("add", self.starts[k], self.corner[k]), self.strides[k][-1]
+            return self.counter(self.stepped(start, row, step), step)
+        if op is Op.TILE and self.kernel.down[k]:
+            return self.load_vector(self.place(k, row), dtype)
+        return super().read(leaf, row)
+
+    def _merge_some(self, start: Integer) -> None:
+        left = self.integer("smin", self.integer("sub", self.rows, start), TOGETHER)
+        self.lanes = TOGETHER
+        coming = self.integer(
+            "smin", self.integer("add", start, 2 * TOGETHER), self.integer("sub", self.rows, TOGETHER)
+        )
+        for number in self._apart(self._groups(coming)):
+            self.prefetch(self.slot(number, 0), "0", 8 * self.kernel.record)
+        groups = self._groups(self.integer("sub", self.integer("add", start, left), TOGETHER))
+        turned = (
+            self.shuffled(groups, [*range(n, TOGETHER), *range(n)]) for n in range(1, TOGETHER // 2 + 1)
+        )
+        same = reduce(
+            partial(self.apply, Op.BITWISE_OR, BOOL), (self.apply(Op.EQUAL, BOOL, groups, x) for x in turned)
+        )
+        clashes = self.emit(f"zext i{TOGETHER} {self.emit(f'bitcast {same} to i{TOGETHER}')} to i64")
+        at_once = self.integer("within", self.integer("add", clashes, self.integer("sub", TOGETHER, left)), 1)
+        self.when(at_once, lambda: self._merge_at_once(groups, start))
+        self.lanes = 1
+        count = self.integer("mul", left, self.integer("sub", 1, at_once))
+        self.repeat(count, lambda n: self.merge_row(self.integer("add", start, n)))
+
+    def _groups(self, row: Integer) -> Vector:
+        """A label that is out of range gets one of the spare records, which follow the groups'."""
+        label, first = (self.retyped(x, I64) for x in self._values(self.body.factors[0].args[:2], row))
+        groups, count = self.apply(Op.SUBTRACT, I64, label, first), self.splat(self.words[0], I64)
+        is_within = self.apply(Op.LESS, BOOL, groups._replace(dtype=U64), count._replace(dtype=U64))
+        return self.select(is_within, groups, self.apply(Op.ADD, I64, count, self.lane_numbers()))
+
+    def _apart(self, groups: Vector) -> list[Integer]:
+        return [self.emit(f"extractelement {groups}, i32 {lane}") for lane in range(TOGETHER)]
+
+    def _merge_at_once(self, groups: Vector, row: Integer) -> None:
+        numbers = self._apart(groups)
+        width, identity = min(self.kernel.record, LINE), self.body.identity
+        parts = [[self.slot(n, first) for n in numbers] for first in range(0, self.kernel.record, width)]
+        slots = [x for pointers in parts for x in self._loaded(pointers, width)]
+        old = [self._from_slot(x, each.dtype) for x, each in zip(slots, identity, strict=False)]
+        slots[: len(old)] = map(self._as_slot, self._merged(old, self._element(row)))
+        for n, pointers in enumerate(parts):
+            self._store(pointers, slots[n * width : (n + 1) * width])
+
+    def _loaded(self, pointers: Sequence[str], width: int) -> list[Vector]:
+        """A vector for each of so many slots, from a record for each lane."""
+        records = [Vector(self.emit(f"load <{width} x i64>, ptr {p}, align 8"), I64, width) for p in pointers]
+
+        def joined(some: Sequence[Vector]) -> Vector:
+            if len(some) == 1:
+                return some[0]
+            a, b = joined(some[: len(some) // 2]), joined(some[len(some) // 2 :])
+            return self.shuffled(a, range(2 * a.lanes), b.text)
+
+        return self.transposed([joined(records[n::width]) for n in range(width)])
+
+    def _store(self, pointers: Sequence[str], slots: Sequence[Vector]) -> None:
+        for n, vector in enumerate(self.transposed(slots)):
+            for pointer, record in zip(
+                pointers[n :: len(slots)], self.pieces(vector, len(slots)), strict=True
+            ):
+                self.lines.append(f"store {record}, ptr {pointer}, align 8")
+
+    def _bits(self, dtype: DType) -> str:
+        return f"<{TOGETHER} x i{1 if dtype == BOOL else 8 * dtype.itemsize}>"
+
+    def _from_slot(self, x: Vector, dtype: DType) -> Vector:
+        bits = x.text if dtype.itemsize == 8 else self.emit(f"trunc {x} to {self._bits(dtype)}")
+        return self.vector(f"bitcast {self._bits(dtype)} {bits} to {self.vector_type(dtype)}", dtype)
+
+    def _as_slot(self, x: Vector) -> Vector:
+        bits, widen = self._bits(x.dtype), "bitcast" if x.dtype.itemsize == 8 else "zext"
+        return self.vector(
+            f"{widen} {bits} {self.emit(f'bitcast {x} to {bits}')} to {self.vector_type(I64)}", I64
+        )

@@ -1,0 +1,67 @@
+"""Compressed rows and filtered pages, against the coordinates that they stand for."""
+
+import dask
+import numpy as np
+import pytest
+import scipy.sparse
+
+import ndfold as nf
+from ndfold.storage.sparse import copying
+from ndfold.storage.sparse.rows import Rows, joined
+from tests.sparse.mirrors import assert_same, mirrored, never_densified
+
+
+def test_rows_behave_as_the_array_does():
+    rows = Rows.of_counts(5, np.array([0, 2, 0, 0, 0, 0, 0, 0, 3, 1, 0]), np.dtype("i4"))
+    array = np.array([6, 6, 13, 13, 13, 14], "i4")
+    for key in [*(slice(a, b) for a in range(7) for b in range(7)), np.s_[::-2], [5, -6], array > 6]:
+        assert_same(np.asarray(rows[key]), array[key])
+    for side in ("left", "right"):
+        assert rows.searchsorted(np.arange(20), side).tolist() == array.searchsorted(range(20), side).tolist()
+    assert (rows.min(), rows.max(), rows[2]) == (6, 14, 13)
+    assert_same(np.asarray(joined([rows[:2], rows[2:3], rows[3:]])), array)
+    assert joined([rows[2:], rows[:2]]) is None
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_ascending_positions_are_picked_from_each_page(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    s, dense = mirrored(rng, (12, 9, 4)[: 2 + seed % 2], chunks=int(rng.integers(2, 30)))
+    if seed > 1:
+        nf.save(s, tmp_path / "s.zarr", chunks=7 * seed)
+        s = nf.open(tmp_path / "s.zarr")
+    rows, columns = (np.sort(rng.permutation(n)[: n // 2 + 1]) for n in (11, 4))
+    lazy, expected = (x[1:, 1::2][:, columns][rows] for x in (s, dense))
+    total = lazy.sum(axis=0)
+    assert len(total.explain().passes) == 2
+    with never_densified():
+        assert_same(lazy.to_scipy().toarray(), expected)
+        assert_same(dask.compute(total)[0], expected.sum(axis=0))
+        assert_same((lazy + lazy[::-1]).max(axis=1).compute(), (expected + expected[::-1]).max(axis=1))
+    assert_same(lazy.compute(), expected)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f2", "c16", "?"])
+def test_copies_that_threads_share(dtype, monkeypatch):
+    monkeypatch.setattr(copying, "SMALLEST_SHARE", 8)
+    rng = np.random.default_rng(7)
+    s, dense = mirrored(rng, (30, 20), dtype, chunks=64)
+    rows, columns = rng.integers(0, 30, 40), rng.permutation(20)[:15]
+    for lazy, expected in (s[rows], dense[rows]), (s[:, columns], dense[:, columns]):
+        assert_same(nf.concat([lazy, lazy]).persist().compute(), np.concatenate([expected, expected]))
+
+
+def test_a_chosen_zero_is_dropped():
+    given = scipy.sparse.csr_array(([1.0, 0.0, 2.0], [0, 1, 1], [0, 2, 3]), (2, 2))
+    assert nf.asarray(given)[[0, 0]].to_scipy("csr").data.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("part", "value", "error"),
+    [("indptr", 9, ValueError), ("indices", 2, IndexError), ("indices", -1, IndexError)],
+)
+def test_a_damaged_scipy_matrix_is_refused(part, value, error):
+    given = scipy.sparse.csr_array(np.ones((2, 2)))
+    getattr(given, part)[1] = value
+    with pytest.raises(error, match=r"damaged|out of bounds"):
+        nf.asarray(given)
