@@ -56,6 +56,10 @@ class Columnwise:
         (self._program, self.names), self._axes = _numbered(outputs), axes
         self.dtypes = [x.dtype for x in results]
         self.only_copies = [x.op for x in results] == [Op.READ]  # its one result is its one input
+        self._schedules: dict[tuple[Backend, Shape], Schedule] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_schedules": {}}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Columnwise) and (self._program, self.names) == (other._program, other.names)
@@ -64,7 +68,10 @@ class Columnwise:
         return hash(self._program)
 
     def schedule(self, backend: Backend, slices: int, entries: int) -> Schedule:
-        return schedule(self._program, _block(slices, entries), backend, ragged=True)
+        key = backend, _block(slices, entries)  # to find a long program in the shared cache takes long
+        if key not in self._schedules:
+            self._schedules[key] = schedule(self._program, key[1], backend, ragged=True)
+        return self._schedules[key]
 
     def __call__(
         self, backend: Backend, fetch: Callable[[Any], Column], slices: int, offsets: Column | None = None

@@ -35,7 +35,7 @@ from ndfold.reductions.totals import (
 )
 
 
-def _difference(x: Expr, y: Expr) -> Expr:
+def difference(x: Expr, y: Expr) -> Expr:
     """``x - y`` up to its sign, without wrapping, and in 64 bits for floats."""
     if dtypes.is_exact(x.dtype):
         return separation(x, y)
@@ -87,7 +87,7 @@ class EuclideanDistance(Reduction):
     name = "euclidean_distance"
 
     def fold(self, tile: Tile, x: Expr, y: Expr) -> Total:
-        return total_of_squares(tile, _difference(x, y))
+        return total_of_squares(tile, difference(x, y))
 
     def finish(self, state: Total) -> Expr:
         return state.root()
@@ -103,7 +103,7 @@ class ManhattanDistance(Reduction):
     name = "manhattan_distance"
 
     def fold(self, tile: Tile, x: Expr, y: Expr) -> Any:
-        return total(tile, abs(_difference(x, y)), dtypes.summed(x.dtype))
+        return total(tile, abs(difference(x, y)), dtypes.summed(x.dtype))
 
     def finish(self, state: Total) -> Expr:
         return state.value()
@@ -162,7 +162,7 @@ class JaccardDistance(Reduction):
         if x.dtype == F64:  # the difference can overflow, so it is taken after any scaling
             apart = total_of_products(tile, [upper], [-minimum(x, y)])
         else:
-            apart = total_of_products(tile, [abs(cast(_difference(x, y), F64))])
+            apart = total_of_products(tile, [abs(cast(difference(x, y), F64))])
         return State(apart=apart, union=total_of_products(tile, [upper]))
 
     def finish(self, state: State) -> Expr:

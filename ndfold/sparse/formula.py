@@ -51,6 +51,12 @@ class Formula:
     values: list[Expr]
     backgrounds: list[Expr]
     operands: list[Load]
+    supposes: bool  # the backgrounds depend on what was found of the data
+
+    @property
+    def loads(self) -> list[Expr]:
+        """Those of the operands."""
+        return [x for x in nodes(*self.values) if x.op is Op.LOAD and x.attr in self.operands]
 
 
 def is_constant(x: Expr) -> bool:
@@ -76,12 +82,17 @@ def varying(x: Expr) -> Axes:
     return frozenset(found)
 
 
-def analysed(exprs: Sequence[Expr], any_true: Callable[[Expr], bool]) -> Formula:
-    """`any_true` computes whether an expression may be true anywhere.
+def analysed(exprs: Sequence[Expr], finds_true: Callable[[Expr], bool]) -> Formula:
+    """`finds_true` computes whether an expression may be true anywhere.
 
     A zero times an infinity is not zero, so only the data can say that a product stays sparse.
     """
-    shape = exprs[0].shape
+    shape, asked = exprs[0].shape, []
+
+    def any_true(condition: Expr) -> bool:
+        asked.append(condition)
+        return finds_true(condition)
+
     values = Lowering(shape, Layouts(), absorbing=False).lower(exprs)
     axes = frozenset(axis for axis, n in enumerate(shape) if n != 1)
     operands: list[Load] = []
@@ -107,7 +118,7 @@ def analysed(exprs: Sequence[Expr], any_true: Callable[[Expr], bool]) -> Formula
             if _lost_its_sign(args[place], exact[x].args[place], shape, any_true):
                 args[place] = exact[x].args[place]
         background[x] = _simplified(node(x.op, tuple(args), x.dtype, x.attr), shape, any_true)
-    return Formula(shape, values, [background[x] for x in values], operands)
+    return Formula(shape, values, [background[x] for x in values], operands, bool(asked))
 
 
 def _signed_places(op: Op, args: Sequence[Expr]) -> tuple[int, ...]:
@@ -146,21 +157,21 @@ def of_a_product(pair: Sequence[Expr], shape: Shape, any_true: Callable[[Expr], 
 
 def _never(condition: Expr, shape: Shape, any_true: Callable[[Expr], bool]) -> bool:
     spanned = varying(condition)
-    dense = _raised(condition, tuple(n if axis in spanned else 1 for axis, n in enumerate(shape)))
+    dense = raised(condition, tuple(n if axis in spanned else 1 for axis, n in enumerate(shape)))
     return dense is not None and not any_true(dense)
 
 
-def _raised(root: Expr, shape: Shape) -> Expr | None:
+def raised(root: Expr, shape: Shape) -> Expr | None:
     """A lowered expression as an array again. An index map that an assignment cut short has no such form."""
-    raised: dict[Expr, Expr] = {}
+    made: dict[Expr, Expr] = {}
     for x in nodes(root):
         if x.op is Op.LOAD:
             array, index_map = x.attr
             if any(p.axis is not None and len(p.window) != shape[p.axis] for p in index_map):
                 return None
-            raised[x] = view(array if isinstance(array, Expr) else source(array), index_map, shape)
+            made[x] = view(array if isinstance(array, Expr) else source(array), index_map, shape)
         elif is_constant(x):
-            raised[x] = view(x, (), shape)
+            made[x] = view(x, (), shape)
         else:
-            raised[x] = node(x.op, tuple(raised[arg] for arg in x.args), x.dtype, x.attr, shape)
-    return raised[root]
+            made[x] = node(x.op, tuple(made[arg] for arg in x.args), x.dtype, x.attr, shape)
+    return made[root]

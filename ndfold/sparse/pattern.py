@@ -21,14 +21,16 @@ from ndfold.stages.sparse.stage import Assemble, Sizes, SparseStage
 from ndfold.stages.sparse.tasks import Work
 from ndfold.stages.stage import Intermediate
 from ndfold.storage.protocol import Stored
-from ndfold.storage.sparse.sources import Sparse
+from ndfold.storage.sparse.sources import PAGE, Sparse
 
 PAGE_COPIES = 2  # as read and as decoded. A lone operand is also seen through its index map
 ENTRY_TEMPORARIES = 32  # bytes that NumPy takes for each entry of a batch, and as many again to gather
 STATE_COPIES = 6  # of the slices' states: of entries and of backgrounds, before and after doubling
 UNSTREAMED_BYTES = 2**24  # so much can always be sent with one graph, or wait in it
 UNSTREAMED_SHARE = 4  # and so can this part of the memory limit
-_AT_HAND = ("operand", "stored", "label")  # the kinds of column that a batch need not gather
+# Pages in a task, if it has much to do besides. Those of a file may take long to decode.
+LONGEST_SPAN, LONGEST_READ = 8, 2
+_AT_HAND = ("operand", "stored", "label", "number")  # the kinds of column that a batch need not gather
 
 
 class Pattern:
@@ -49,14 +51,18 @@ class Pattern:
         self.entries = sum(array.most_entries for array, _ in formula.operands)
         self.partition_entries = sum(min(array.page, array.most_entries) for array, _ in formula.operands)
         pages = sum(len(pages_seen(*operand)) for operand in formula.operands)
-        self.long_spans = span_count(formula.operands, pages, True)
+        # Spans can decide the order of additions, so their length follows only the data.
+        is_chosen = any(array.page < PAGE for array, _ in formula.operands)
+        is_read = not all(array.is_process_local for array, _ in formula.operands)
+        self.longest_span = 1 if is_chosen else LONGEST_READ if is_read else LONGEST_SPAN
+        self.spans = span_count(pages, self.longest_span)
         self._operands = [(array, renumbered(index_map, self.order)) for array, index_map in formula.operands]
         self._backend, self._sorting_room, self._whole = backend, sorting_room, whole
         self._loads: list[Load] = []
 
     def columns(self, lowered: Sequence[Expr], axes: Axes) -> list[Expr]:
         """Lowered expressions in terms of columns. What else they load becomes a factor of its stages."""
-        return as_columns(lowered, self.formula.operands, self._loads, self.order, axes)
+        return as_columns(lowered, self.formula.operands, self._loads, self.formula.shape, self.order, axes)
 
     def task(self, programs: Sequence[Columnwise | Segmentwise], slices: int) -> tuple[int, int]:
         """The size of a task's batches, and what it holds beside its results, for at most so many `slices`.
@@ -64,9 +70,9 @@ class Pattern:
         The first of its `programs` is the one that reads entries.
         """
         gathers = len(self._operands) > 1 or any(k not in _AT_HAND for k, _ in programs[0].names)
-        batch = batch_entries(self._backend, gathers)
+        batch = batch_entries(self._backend, len(self._operands) > 1)
         entries = max(min(self.partition_entries, batch), 1)
-        slices = min(slices, entries, batch_slices(self._backend))
+        slices = min(slices, self.entries, batch_slices(self._backend))
         copies = PAGE_COPIES + (len(self._operands) == 1)
         pages = copies * sum(min(a.page, a.most_entries) * a.entry_bytes for a, _ in self._operands)
         schedules = [program.schedule(self._backend, slices, entries) for program in programs]
@@ -102,7 +108,7 @@ class Pattern:
             self._backend.name,
             self._sorting_room,
             self.resources.remote,
-            has_long_spans=has_long_spans,
+            longest_span=self.longest_span if has_long_spans else 1,
         )
         return replace(stage, is_streamed=True) if is_streamed or not self._fits_one_graph(stage) else stage
 

@@ -90,7 +90,7 @@ def reductions_stage(pattern: Pattern, reduces: Sequence[Expr], kept: int) -> Sp
     is_dense, returned = not gives_sparse(formula, size), min(size, pattern.entries) * (each + 8 * kept)
     sizes = Sizes(
         *pattern.task([reducer.fold, reducer.double, reducer.finish], size),
-        min(size, pattern.partition_entries) * (each + 8 * kept),
+        min(size, pattern.partition_entries * (pattern.longest_span if is_dense else 1)) * (each + 8 * kept),
         returned,
         size * (each + 2) if is_dense else SPARSE_RESULT_COPIES * returned,
     )
@@ -103,7 +103,9 @@ def reductions_stage(pattern: Pattern, reduces: Sequence[Expr], kept: int) -> Sp
     ]
     work = partial(tasks.reduced, reducer)
     assemble = partial(dense_results if is_dense else sparse_results, reducer)
-    return pattern.stage(names, work, sizes, assemble, outputs, is_streamed=not is_dense)
+    return pattern.stage(
+        names, work, sizes, assemble, outputs, is_streamed=not is_dense, has_long_spans=is_dense
+    )
 
 
 def product_stages(pattern: Pattern, matrix: Expr, dtype: DType) -> Iterator[SparseStage]:
@@ -119,7 +121,7 @@ def product_stages(pattern: Pattern, matrix: Expr, dtype: DType) -> Iterator[Spa
     work: tasks.Work
     if pattern.order == [1, 0]:
         work = partial(tasks.multiplied_by_columns, program, len(wide), rows)
-        returned, returned_in_all = rows * each, rows * each * pattern.long_spans
+        returned, returned_in_all = rows * each, rows * each * pattern.spans
         working = returned + min(inner, BATCH_SLICES) * each
     else:
         work = partial(tasks.multiplied, program, len(wide))

@@ -6,6 +6,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +16,7 @@ from ndfold.backends.protocol import Backend
 from ndfold.errors import Message, Parameter
 from ndfold.ir.functions import isfinite
 from ndfold.ir.indexing import MAX_SIZE, along, axes_of
-from ndfold.ir.node import Expr, broadcast, const, view
+from ndfold.ir.node import Expr, broadcast, cast, const, view
 from ndfold.ir.operations import indexed, source, transpose
 from ndfold.ir.ops import Op
 from ndfold.ir.rearranging import concat
@@ -29,6 +30,7 @@ from ndfold.reductions.products import MatMul
 from ndfold.runtime.backend_choice import selected
 from ndfold.runtime.scheduler import Scheduler, free_memory
 from ndfold.sizes import size_text
+from ndfold.sparse.backgrounds import is_summed, multiplied_apart, reduced_apart
 from ndfold.sparse.formula import Formula, analysed, is_constant, is_zero, of_a_product, varying
 from ndfold.sparse.pattern import Pattern
 from ndfold.sparse.reducing import (
@@ -101,6 +103,7 @@ class SparseRewriter:
         self.is_estimate = False  # it does not know how many entries some operand has
         self.refusal: str | None = None  # why this process could not take a result
         self._nonzero: dict[Expr, bool] = {}
+        self._formulas: dict[tuple[Expr, ...], Formula] = {}  # in which every factor is taken to be finite
         self._sorted: dict[Sparse, Sparse] = {}
         # This process's own, where a cluster's limit is its workers'.
         self._own_limit = scheduler.settings.memory_limit or free_memory()
@@ -156,13 +159,15 @@ class SparseRewriter:
                     results[x] = product
                 elif operands := self._operands(x):
                     siblings[x.args[0].shape, x.attr.axes, operands, scatters(self._inputs([x]), x)].append(x)
+                elif (apart := self._apart(x)) is not None:
+                    results[x] = apart
                 else:
                     self._warn_if_unforeseen(x)
                     left_dense.add(x)
             for group in siblings.values():
                 results.update(zip(group, self._reductions(group), strict=True))
             exprs = substituted(exprs, results)
-            self._nonzero = outer.copy()  # or the conditions would keep every earlier result alive
+            self._nonzero, self._formulas = outer.copy(), {}  # or they would keep every earlier result alive
         return exprs
 
     def whole(self, x: Expr) -> Stored:
@@ -171,7 +176,14 @@ class SparseRewriter:
         return x.attr if is_made and not x.sparse else self.planner.add_intermediate(x, is_pinned=True)
 
     def analysed(self, exprs: Sequence[Expr]) -> Formula:
-        return analysed(exprs, self._any_true)
+        formula = self._supposed(exprs)
+        return analysed(exprs, self._any_true) if formula.supposes else formula
+
+    def _supposed(self, exprs: Sequence[Expr]) -> Formula:
+        """Its formula in the usual case, which takes no look at the data."""
+        if (key := tuple(exprs)) not in self._formulas:
+            self._formulas[key] = analysed(exprs, lambda _: False)
+        return self._formulas[key]
 
     def pattern(self, formula: Formula, order: Sequence[int]) -> Pattern:
         return Pattern(formula, order, self.backend, self.planner.resources, self.sorting_room, self.whole)
@@ -205,6 +217,7 @@ class SparseRewriter:
     def _inputs(self, reduces: Sequence[Expr]) -> Formula:
         """The formula of their arguments, one after another."""
         formula, start = self.analysed([arg for x in reduces for arg in x.args]), 0
+        formula = replace(formula, backgrounds=list(formula.backgrounds))
         for x in reduces:
             if isinstance(x.attr.reduction, VecDot):
                 pair = slice(start, start + 2)
@@ -218,12 +231,19 @@ class SparseRewriter:
         """Its sparse operands, or none if it is for the dense engine."""
         if isinstance(reduce.attr.reduction, LibraryOp):
             return frozenset()
-        if has_a_full_factor(analysed(reduce.args, lambda _: False)):  # which takes no look at the data
+        if has_a_full_factor(self._supposed(reduce.args)):
             return frozenset()
         formula = self._inputs([reduce])
         varies = any(varying(b) & set(reduce.attr.axes) for b in formula.backgrounds)
         dense = varies or math.prod(formula.shape) <= 1
         return frozenset(() if dense else formula.operands)
+
+    def _apart(self, reduce: Expr) -> Expr | None:
+        """The same result from reductions that suit sparsity, if its background is all that did not."""
+        is_product = isinstance(reduce.attr.reduction, MatMul) and sum(n > 1 for n in reduce.shape) > 1
+        if is_product or not is_summed(reduce) or has_a_full_factor(self._supposed(reduce.args)):
+            return None
+        return reduced_apart(reduce, self.analysed(reduce.args), self._any_true)
 
     def _warn_if_unforeseen(self, reduce: Expr) -> None:
         """It is left to the dense engine, which for some shapes takes hours that no plan showed."""
@@ -258,21 +278,26 @@ class SparseRewriter:
         for swapped in (False, True):
             sparse, dense = (transpose(right, (1, 0)), transpose(left, (1, 0))) if swapped else (left, right)
             formula = self.analysed([sparse])
-            if not formula.operands or not is_zero(formula.backgrounds[0]):
+            if not formula.operands:
                 continue
             if 1 in dense.shape:  # a product with a vector is an ordinary reduction
                 return None
             if self._any_true(~isfinite(dense)):  # implicit zeros would then count
                 continue
+            if not is_zero(formula.backgrounds[0]):
+                if (
+                    has_a_full_factor(formula)
+                    or (product := multiplied_apart(sparse, formula, dense, self._any_true)) is None
+                ):
+                    continue
+                return _as_reduced(cast(product, reduce.dtype), swapped)
             if not self._check_result(
                 (math.prod(reduce.shape) + math.prod(dense.shape)) * reduce.dtype.itemsize
             ):
                 return broadcast(const(0, reduce.dtype), reduce.shape)  # which is never computed
             pattern = self.pattern(formula, product_order(formula))
             stages = product_stages(pattern, dense, reduce.dtype)
-            product = concat([self._results(stage)[0] for stage in stages], 1)
-            product = transpose(product, (1, 0)) if swapped else product
-            return indexed(product, np.s_[:, None])
+            return _as_reduced(concat([self._results(stage)[0] for stage in stages], 1), swapped)
         return None
 
 
@@ -298,6 +323,10 @@ class OneGraphRewriter(SparseRewriter):
     def sorting_room(self) -> int:
         """Workers are sent all that another has sorted, so it must fit in their memory."""
         return MAX_SIZE if self.planner.resources.remote else super().sorting_room
+
+
+def _as_reduced(product: Expr, swapped: bool) -> Expr:
+    return indexed(transpose(product, (1, 0)) if swapped else product, np.s_[:, None])
 
 
 def has_a_full_factor(formula: Formula) -> bool:

@@ -73,7 +73,7 @@ def scattering_stages(pattern: Pattern, reduces: Sequence[Expr]) -> Iterator[Spa
         size, state = scatterer.size, fold.state_bytes(scatterer.size)
         batch, task = pattern.task([fold, finisher.double, finisher.finish], size)
         result = state + size * (8 + sum(r.dtype.itemsize for r in reduces))
-        sizes = Sizes(batch, task, state, state * pattern.long_spans, result)  # a task returns its own state
+        sizes = Sizes(batch, task, state, state * pattern.spans, result)  # a task returns its own state
         outputs = [dense_output(scatterer.shape, r.dtype) for r in reduces]
         yield pattern.stage(names, scatterer.folded, sizes, scatterer.results, outputs, has_long_spans=True)
 

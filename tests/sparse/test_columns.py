@@ -8,7 +8,7 @@ import pytest
 import ndfold as nf
 from ndfold.backends import llvm
 from ndfold.backends.llvm import walk_launches
-from ndfold.sparse import scattering
+from ndfold.sparse import pattern, scattering
 from ndfold.stages.sparse import partitions
 from tests.sparse.mirrors import assert_same, mirrored, never_densified, scattered
 
@@ -94,7 +94,7 @@ def test_many_columns_merge_in_records_with_the_same_bits(dtype):
 
 
 def test_a_task_takes_several_pages_down_the_columns(never_sorted, monkeypatch):
-    monkeypatch.setattr(partitions, "PAGE", 4)
+    monkeypatch.setattr(pattern, "PAGE", 4)
     s, dense = mirrored(np.random.default_rng(6), (40, 9), chunks=4)
     lazy = s.var(axis=0), s.T @ dense
     assert [each.explain().passes[0].tasks for each in lazy] == [8, 8]

@@ -27,9 +27,9 @@ BATCH_ENTRIES = 2**19
 BATCH_SLICES = 2**15
 
 
-def batch_entries(backend: Backend, gathers: bool) -> int:
-    """Fewer where a batch `gathers` columns of its own, and where every op makes a tile."""
-    return BATCH_ENTRIES // (1 + gathers) // (1 if backend.generates_code else 4)
+def batch_entries(backend: Backend, aligns: bool) -> int:
+    """Fewer where a batch `aligns` several operands, and where every op makes a tile."""
+    return BATCH_ENTRIES // (1 + aligns) // (1 if backend.generates_code else 4)
 
 
 def batch_slices(backend: Backend) -> int:
@@ -73,15 +73,16 @@ class Columns:
         kind, number = name
         if kind == "coordinate":
             return np.asarray(self.coords[number])
-        if kind != "factor":
+        if kind in self.named:
             found: Values = self.named[kind][number]
             return found
         values, index_map = self.factors[number]
-        moving = [p for p in index_map if p.axis is not None]
-        if len(moving) == 1 and not isinstance(values, Table) and moving[0].window == range(values.size):
-            coords, vector = self.coords[moving[0].axis or 0], values.reshape(-1)
-            if self.size and coords.max() < len(vector):
-                return coords.spread(vector) if isinstance(coords, Rows) else looked_up(vector, coords)
+        moving = [p.axis for p in index_map if p.axis is not None]
+        if kind == "number":
+            return values.reshape(1)  # type: ignore[union-attr]
+        if kind == "vector" and not isinstance(values, Table) and self.size:
+            coords, vector = self.coords[moving[0]], values.reshape(-1)
+            return coords.spread(vector) if isinstance(coords, Rows) else looked_up(vector, coords)
         index: Any = tuple(0 if p.axis is None else _within(self.coords[p.axis], p.window) for p in index_map)
         return np.broadcast_to(
             values.at(index, self.size) if isinstance(values, Table) else values[index], self.size
@@ -129,7 +130,12 @@ def _aligned(pieces: list[Entries], fills: Sequence[Any], shape: Shape) -> tuple
 
 
 def as_columns(
-    lowered: Sequence[Expr], operands: Sequence[Load], factors: list[Load], order: Sequence[int], axes: Axes
+    lowered: Sequence[Expr],
+    operands: Sequence[Load],
+    factors: list[Load],
+    shape: Shape,
+    order: Sequence[int],
+    axes: Axes,
 ) -> list[Expr]:
     """Lowered expressions in terms of columns. Other loads are added to `factors` as they are met."""
 
@@ -148,6 +154,10 @@ def as_columns(
             return column(("operand", operands.index(attr)), dtype, axes)
         if attr not in factors:
             factors.append(attr)
-        return column(("factor", factors.index(attr)), dtype, axes)
+        moving = [p for p in attr.index_map if p.axis is not None]
+        if not moving:
+            return column(("number", factors.index(attr)), dtype, frozenset())
+        is_vector = len(moving) == 1 and moving[0].window == range(shape[moving[0].axis or 0])
+        return column(("vector" if is_vector else "factor", factors.index(attr)), dtype, axes)
 
     return rewrite(lowered, rule)

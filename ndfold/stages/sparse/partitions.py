@@ -15,9 +15,9 @@ from ndfold.stages.sparse.sort import Carried
 from ndfold.stages.stage import Intermediate
 from ndfold.storage.sparse.entries import Entries, Key, keeps_order, seen_through
 from ndfold.storage.sparse.sorting import between, in_order, sorting_bytes, spooled
-from ndfold.storage.sparse.sources import PAGE, Ordered, Sparse
+from ndfold.storage.sparse.sources import Ordered, Sparse
 
-FEWEST_SPANS, LONGEST_SPAN = 4, 8
+FEWEST_SPANS = 4
 
 T = TypeVar("T")
 Operand = tuple[Sparse, IndexMap]  # with the map from the stage's axes into it
@@ -69,24 +69,19 @@ class Partitioning(NamedTuple):
     operands: Sequence[Operand]
     bounds: Sequence[tuple[Key, Key | None]]
 
-    def spans(self, are_long: bool, share: int = 0, shares: int = 1) -> list[Span]:
+    def spans(self, longest: int, share: int = 0, shares: int = 1) -> list[Span]:
         """All the spans, or one of some equal `shares` of them."""
         found = [
             [Partition(array.ordered(0), index_map, *keys) for array, index_map in self.operands]
             for keys in self.bounds
         ]
-        spans = _shared_out(found, span_count(self.operands, len(found), are_long))
+        spans = _shared_out(found, span_count(len(found), longest))
         return _shared_out(spans, shares)[share]
 
 
-def span_count(operands: Sequence[Operand], partitions: int, are_long: bool) -> int:
-    """A span is one partition unless spans `are_long`, as suits work that keeps a state for every column.
-
-    The count then decides the order of additions, so it follows only the data.
-    """
-    if not are_long or partitions <= FEWEST_SPANS or any(array.page < PAGE for array, _ in operands):
-        return partitions
-    return max(1 << ((partitions - 1) // LONGEST_SPAN).bit_length(), FEWEST_SPANS)
+def span_count(partitions: int, longest: int) -> int:
+    """How many spans of up to `longest` partitions to make. A power of two is shared out most evenly."""
+    return min(max(1 << ((partitions - 1) // longest).bit_length(), FEWEST_SPANS), partitions)
 
 
 def _shared_out(items: list[T], count: int) -> list[list[T]]:

@@ -17,7 +17,7 @@ from ndfold.storage.sparse.entries import Coordinates, Entries, as_index, canoni
 from ndfold.storage.sparse.sources import Ordered
 
 # From each run of slices: the keys of the whole ones, each reduction's results for those, and the states of
-# the two at its ends.
+# those at the ends of batches.
 Found = Iterator[tuple[Coordinates, list[Values], Slices]]
 
 

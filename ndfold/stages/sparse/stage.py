@@ -90,7 +90,7 @@ class SparseStage(Stage):
     sorting_room: int
     remote: bool
     is_streamed: bool = False
-    has_long_spans: bool = False
+    longest_span: int = 1
 
     memory_use = (
         "the sparse blocks in progress and their dense operands",
@@ -101,7 +101,7 @@ class SparseStage(Stage):
         self.inputs: list[Stored] = [array for array in self.arrays if isinstance(array, Intermediate)]
         # A slice of an operand reads only the pages that may hold some of it.
         pages = [(array, pages_seen(array, index_map)) for array, index_map in self.operands]
-        self.task_count = span_count(self.operands, sum(len(seen) for _, seen in pages), self.has_long_spans)
+        self.task_count = span_count(sum(len(seen) for _, seen in pages), self.longest_span)
         self.entries = sum(array.entries_in(seen) for array, seen in pages)
         self._entry_bytes = sum(array.entries_in(seen) * array.entry_bytes for array, seen in pages)
         self.sorts = any(rearranged(self.operands, self.shape))
@@ -171,7 +171,7 @@ class SparseStage(Stage):
 
     def spans(self) -> list[Span]:
         """One for each task. Operands in another order are sorted now."""
-        return partitioning(self.operands, self.shape, self.sorting_room).spans(self.has_long_spans)
+        return partitioning(self.operands, self.shape, self.sorting_room).spans(self.longest_span)
 
     def add_spans(self, graph: Graph, spans: Sequence[Span], factors: Sequence[Key]) -> list[Key]:
         def given(span: Span) -> Any:
@@ -194,7 +194,7 @@ class SparseStage(Stage):
         maps = [index_map for _, index_map in self.operands]
         inputs = [graph.add(key, _partitioning, arrays, maps, self.shape, self.sorting_room), *factors]
         return [
-            graph.add((name, n), _run_share, spec, (self.has_long_spans, n, count), inputs=inputs)
+            graph.add((name, n), _run_share, spec, (self.longest_span, n, count), inputs=inputs)
             for n in range(count)
         ]
 
@@ -228,7 +228,7 @@ def _partitioning(
 
 
 def _run_share(
-    spec: SparseSpec, share: tuple[bool, int, int], whole: Partitioning, *factors: Any
+    spec: SparseSpec, share: tuple[int, int, int], whole: Partitioning, *factors: Any
 ) -> list[Any]:
     return run_spans(spec, whole.spans(*share), *factors)
 

@@ -76,11 +76,24 @@ def evaluated(program: Columnwise, fill: Any, backend: Backend, some: Iterable[C
 def reduced(
     reducer: Reducer, backend: Backend, some: Iterable[Columns]
 ) -> Iterator[tuple[Coordinates, list[Values], Slices]]:
-    """The results for the slices that lie wholly here, and the states of the two that may go on."""
+    """The results for the slices that lie wholly here, and the states of those that end a batch."""
+    waiting, count, factors = list[Slices](), 0, list[Any]()
+
+    def finished() -> tuple[Coordinates, list[Values], Slices]:
+        inner = Slices.concatenated([each.select(slice(1, -1)) for each in waiting])
+        ends = Slices.concatenated(
+            [each.select(slice(None, None, max(len(each.stored) - 1, 1))) for each in waiting]
+        )
+        return inner.keys, reducer.finished(backend, inner, factors), ends
+
     for run, offsets in _runs(some, reducer.kept, backend):
-        slices = reducer.folded(backend, run, offsets)
-        inner, ends = slices.select(slice(1, -1)), slices.select(np.unique([0, len(slices.stored) - 1]))
-        yield inner.keys, reducer.finished(backend, inner, run.factors), ends
+        if count + len(offsets) - 1 > batch_slices(backend):
+            yield finished()
+            waiting, count = [], 0
+        waiting.append(reducer.folded(backend, run, offsets))
+        count, factors = count + len(offsets) - 1, list(run.factors)
+    if waiting:
+        yield finished()
 
 
 def multiplied(

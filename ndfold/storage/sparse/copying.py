@@ -77,7 +77,7 @@ def _as_bits(values: Values) -> Values:
 
 def looked_up(table: Values, places: Values) -> Values:
     """``table[places]``, for places within it. NumPy would first widen them to 64 bits."""
-    if table.itemsize > 8 or len(places) < len(table):
+    if table.itemsize > 8 or len(places) < len(table) or places.dtype.kind != "i":
         return table.take(places)
     bits = _as_bits(np.ascontiguousarray(table))
     found, ends = np.ones(len(places), bits.dtype), np.array([0, len(places)], places.dtype)
