@@ -32,7 +32,7 @@ from ndfold.runtime.scheduler import Scheduler
 from ndfold.sparse import rewriting
 from ndfold.sparse.formula import Formula, is_constant, value_of
 from ndfold.sparse.rewriting import SparseRewriter
-from ndfold.sparse.selecting import with_selections
+from ndfold.sparse.selecting import Computed, with_selections
 from ndfold.stages.sparse import tasks
 from ndfold.stages.sparse.partitions import is_whole
 from ndfold.stages.sparse.stage import PARTITIONS_PER_THREAD, Sizes, SparseStage
@@ -42,6 +42,7 @@ from ndfold.storage.pieces import slabs
 from ndfold.storage.protocol import Stored, Values
 from ndfold.storage.sparse.entries import Entries, differs, index_dtype, without
 from ndfold.storage.sparse.selections import Derived
+from ndfold.storage.sparse.sorting import spooled
 from ndfold.storage.sparse.sources import Ordered, Sparse
 
 BOX_COPIES = 8  # of a dense box's entries, were it full, that the memory limit has room for
@@ -72,6 +73,12 @@ class Replanner(SparseRewriter):
     def ordered(self, array: Sparse) -> Sparse:
         return array.ordered(self.sorting_room)
 
+    def kept(self, computed: Computed) -> Sparse | None:
+        if (found := self.entries(computed.expr)) is None:
+            return None
+        like, batches = found
+        return spooled(batches, like, self.sorting_room // 2)
+
     def streamed(self, stage: SparseStage) -> Sequence[Stored]:
         stage = self._with_factors_found(stage)
         factors = [(factor.values(), factor.index_map) for factor in stage.factors]
@@ -83,7 +90,7 @@ class Replanner(SparseRewriter):
 
     def entries(self, expr: Expr) -> tuple[Sparse, Iterator[Entries]] | None:
         """An array like `expr`, and its entries in order, if it has one fill value."""
-        [expr] = with_selections([expr])
+        [expr] = with_selections([expr], self.kept)
         is_copied = any(x.op is Op.SOURCE and isinstance(x.attr, Derived) for x in nodes(expr))
         [expr] = self.rewritten([expr])
         formula = self.analysed([expr])

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from ndfold.forms.monoids import monoid_of, operands_of
 from ndfold.forms.segments import Labels, segmented
-from ndfold.forms.sparse_groups import of_entries, sparse_operand
 from ndfold.ir.attributes import Affine
 from ndfold.ir.dtypes import I64
 from ndfold.ir.indexing import Shape, dense_strides, volume
@@ -43,8 +42,6 @@ class Groups(Form):
         kept = [n for k, n in enumerate(self.shape) if k not in self.axes]
         if not self.groups or 0 in kept:
             result = broadcast(const(0, monoid.dtype), (self.groups, *kept))
-        elif (array := sparse_operand(monoid, operands)) is not None:
-            result = of_entries(monoid, operands, array, labels)
         else:
             result = segmented(monoid, operands, labels)
         return transpose(result, [*range(1, self.place + 1), 0, *range(self.place + 1, len(result.shape))])

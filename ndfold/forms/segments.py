@@ -33,14 +33,14 @@ def segmented(monoid: Monoid, operands: Sequence[Expr], labels: Labels) -> Expr:
     numbers = positions((groups,))
     used = operands if monoid.is_positional else operands[:-1]
     given = [placed, broadcast(numbers, shape), *(indexed(x, (..., None)) for x in used)]
-    reduction = _Grouped(monoid, None if are_checked else groups)
+    reduction = Grouped(monoid, None if are_checked else groups)
     result = squeeze(reduced(reduction, given, None, axes, keepdims=True), axes)
     last = len(result.shape) - 1
     return transpose(result, [last, *range(last)])
 
 
 @dataclass(frozen=True)
-class _Grouped(Segmented, MonoidReduction):
+class Grouped(Segmented, MonoidReduction):
     """Its inputs are the labels, the number of each group, and the monoid's operands."""
 
     groups: int | None  # their number, if the labels have yet to be checked against it

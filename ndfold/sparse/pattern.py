@@ -30,7 +30,7 @@ UNSTREAMED_BYTES = 2**24  # so much can always be sent with one graph, or wait i
 UNSTREAMED_SHARE = 4  # and so can this part of the memory limit
 # Pages in a task, if it has much to do besides. Those of a file may take long to decode.
 LONGEST_SPAN, LONGEST_READ = 8, 2
-_AT_HAND = ("operand", "stored", "label", "number")  # the kinds of column that a batch need not gather
+_AT_HAND = ("operand", "stored", "coordinate", "number")  # the kinds of column that a batch need not gather
 
 
 class Pattern:
@@ -50,12 +50,12 @@ class Pattern:
         self.shape = tuple(formula.shape[axis] for axis in order)
         self.entries = sum(array.most_entries for array, _ in formula.operands)
         self.partition_entries = sum(min(array.page, array.most_entries) for array, _ in formula.operands)
-        pages = sum(len(pages_seen(*operand)) for operand in formula.operands)
+        self.pages = sum(len(pages_seen(*operand)) for operand in formula.operands)
         # Spans can decide the order of additions, so their length follows only the data.
         is_chosen = any(array.page < PAGE for array, _ in formula.operands)
         is_read = not all(array.is_process_local for array, _ in formula.operands)
         self.longest_span = 1 if is_chosen else LONGEST_READ if is_read else LONGEST_SPAN
-        self.spans = span_count(pages, self.longest_span)
+        self.spans = span_count(self.pages, self.longest_span)
         self._operands = [(array, renumbered(index_map, self.order)) for array, index_map in formula.operands]
         self._backend, self._sorting_room, self._whole = backend, sorting_room, whole
         self._loads: list[Load] = []
@@ -64,10 +64,12 @@ class Pattern:
         """Lowered expressions in terms of columns. What else they load becomes a factor of its stages."""
         return as_columns(lowered, self.formula.operands, self._loads, self.formula.shape, self.order, axes)
 
-    def task(self, programs: Sequence[Columnwise | Segmentwise], slices: int) -> tuple[int, int]:
+    def task(
+        self, programs: Sequence[Columnwise | Segmentwise], slices: int, states: int = 0
+    ) -> tuple[int, int]:
         """The size of a task's batches, and what it holds beside its results, for at most so many `slices`.
 
-        The first of its `programs` is the one that reads entries.
+        The first of its `programs` is the one that reads entries, and may merge them into so many `states`.
         """
         gathers = len(self._operands) > 1 or any(k not in _AT_HAND for k, _ in programs[0].names)
         batch = batch_entries(self._backend, len(self._operands) > 1)
@@ -76,11 +78,12 @@ class Pattern:
         copies = PAGE_COPIES + (len(self._operands) == 1)
         pages = copies * sum(min(a.page, a.most_entries) * a.entry_bytes for a, _ in self._operands)
         schedules = [program.schedule(self._backend, slices, entries) for program in programs]
+        schedules[0] = programs[0].schedule(self._backend, states or slices, entries)
         scratch = max(each.scratch_bytes + each.spare_bytes for each in schedules)
         allocated = schedules[0].allocated_bytes
-        states = STATE_COPIES * slices * sum(dtype.itemsize for dtype in programs[0].dtypes)
+        copied = STATE_COPIES * slices * sum(dtype.itemsize for dtype in programs[0].dtypes)
         # An arena that has to grow is held together with what spilled from it.
-        return batch, pages + ENTRY_TEMPORARIES * (1 + gathers) * entries + 2 * scratch + allocated + states
+        return batch, pages + ENTRY_TEMPORARIES * (1 + gathers) * entries + 2 * scratch + allocated + copied
 
     def stage(
         self,

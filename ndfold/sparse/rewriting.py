@@ -14,12 +14,13 @@ import numpy as np
 
 from ndfold.backends.protocol import Backend
 from ndfold.errors import Message, Parameter
+from ndfold.forms.segments import Grouped
 from ndfold.ir.functions import isfinite
 from ndfold.ir.indexing import MAX_SIZE, along, axes_of
 from ndfold.ir.node import Expr, broadcast, cast, const, view
 from ndfold.ir.operations import indexed, source, transpose
 from ndfold.ir.ops import Op
-from ndfold.ir.rearranging import concat
+from ndfold.ir.rearranging import concat, reshape
 from ndfold.ir.rewriting import nodes, substituted, walk
 from ndfold.plan.planner import Planner
 from ndfold.reductions.apply import reduced
@@ -33,6 +34,7 @@ from ndfold.sizes import size_text
 from ndfold.sparse.backgrounds import is_summed, multiplied_apart, reduced_apart
 from ndfold.sparse.formula import Formula, analysed, is_constant, is_zero, of_a_product, varying
 from ndfold.sparse.pattern import Pattern
+from ndfold.sparse.ranking import RANKED, by_ranks, can_rank, keys_of, ranking_order, ranking_stage
 from ndfold.sparse.reducing import (
     gives_sparse,
     product_order,
@@ -41,8 +43,8 @@ from ndfold.sparse.reducing import (
     reductions_stage,
     stored_order,
 )
-from ndfold.sparse.scattering import scattering_stages, scatters
-from ndfold.sparse.selecting import with_selections
+from ndfold.sparse.scattering import group_inputs, group_sizes, scattering_stages, scatters, scatters_groups
+from ndfold.sparse.selecting import Computed, with_selections
 from ndfold.stages.sparse.sort import Sort, SparseIntermediate
 from ndfold.stages.sparse.stage import SparseStage
 from ndfold.stages.stage import Intermediate
@@ -91,8 +93,8 @@ def _with_vast_results(x: Expr) -> Expr:
 class SparseRewriter:
     """Adds sparse stages to a planner. It reads and runs nothing.
 
-    Three things depend on data, and are points of replanning: `is_true`, `ordered` and `streamed`. Here each
-    supposes the usual case, and notes that it did.
+    Four things depend on data, and are points of replanning: `is_true`, `ordered`, `kept` and `streamed`. Here
+    each supposes the usual case, and notes that it did.
     """
 
     def __init__(self, planner: Planner, scheduler: Scheduler, exprs: Sequence[Expr] = ()) -> None:
@@ -119,6 +121,11 @@ class SparseRewriter:
             return ready
         self.is_final, self.is_estimate = False, True
         return self._sort(array, by_client=self.planner.resources.remote)
+
+    def kept(self, computed: Computed) -> Sparse | None:
+        """An array with those entries, or None if they prove not to be sparse."""
+        self.is_final = False
+        return computed
 
     def streamed(self, stage: SparseStage) -> Sequence[Stored]:
         """The results of a stage that the client must run."""
@@ -147,16 +154,21 @@ class SparseRewriter:
 
     def rewritten(self, exprs: Sequence[Expr]) -> list[Expr]:
         """Equal expressions, with stages' outputs in the place of the reductions that sparsity suits."""
-        exprs = with_selections(exprs)
+        exprs = with_selections(exprs, self.kept)
         sources = (x for x in nodes(*exprs) if is_sparse_source(x) and not isinstance(x.attr, Intermediate))
         exprs = substituted(exprs, {x: source(self.ordered(x.attr)) for x in sources})
         outer, left_dense = self._nonzero.copy(), set[Expr]()
         while ready := _ready(exprs, left_dense):
             results: dict[Expr, Expr] = {}
             siblings: dict[Any, list[Expr]] = defaultdict(list)
+            found: dict[Any, list[Expr]] = {}
             for x in ready:
                 if isinstance(x.attr.reduction, MatMul) and (product := self._product(x)) is not None:
                     results[x] = product
+                elif isinstance(x.attr.reduction, RANKED) and (ranked := self._ranked(x, found)) is not None:
+                    results[x] = ranked
+                elif isinstance(x.attr.reduction, Grouped) and (grouped := self._grouped(x)) is not None:
+                    results[x] = grouped
                 elif operands := self._operands(x):
                     siblings[x.args[0].shape, x.attr.axes, operands, scatters(self._inputs([x]), x)].append(x)
                 elif (apart := self._apart(x)) is not None:
@@ -238,6 +250,43 @@ class SparseRewriter:
         dense = varies or math.prod(formula.shape) <= 1
         return frozenset(() if dense else formula.operands)
 
+    def _ranked(self, reduce: Expr, found: dict[Any, list[Expr]]) -> Expr | None:
+        """An order statistic. `found` has what its siblings have asked for."""
+        if not math.prod(reduce.args[0].shape) or has_a_full_factor(
+            self._supposed([keys := keys_of(reduce)])
+        ):
+            return None
+        if not can_rank(formula := self.analysed([keys]), reduce.attr.axes, self.sorting_room):
+            return None
+
+        def find(ranks: Expr, with_positions: bool) -> list[Expr]:
+            if (key := (keys, axes := reduce.attr.axes, ranks, with_positions)) not in found:
+                order, kept = ranking_order(formula, axes, with_positions)
+                rows = reshape(ranks, (math.prod(ranks.shape[:-1]), ranks.shape[-1]))
+                stage = ranking_stage(
+                    self.pattern(formula, order), kept, self.rewritten([rows])[0], with_positions
+                )
+                shape = (*reduce.shape[: len(keys.shape)], ranks.shape[-1])
+                found[key] = [reshape(each, shape) for each in self._results(stage)]
+            return found[key]
+
+        return by_ranks(reduce, find)
+
+    def _grouped(self, reduce: Expr) -> Expr | None:
+        if not math.prod(reduce.args[0].shape) or has_a_full_factor(
+            self._supposed(inputs := group_inputs(reduce))
+        ):
+            return None
+        if not scatters_groups(formula := self.analysed(inputs), reduce):
+            return None
+        if not self._check_result(math.prod(reduce.shape) * reduce.dtype.itemsize):
+            return broadcast(const(0, reduce.dtype), reduce.shape)  # which is never computed
+        order, [sizes] = stored_order(formula), self.rewritten([group_sizes(reduce)])
+        stages = scattering_stages(self.pattern(formula, order), [reduce], sizes)
+        axes = [len(formula.shape), *(axis for axis in order if axis not in reduce.attr.axes)]
+        result = concat([self._results(stage)[0] for stage in stages], 0)
+        return view(result, tuple(along(axis, range(reduce.shape[axis])) for axis in axes), reduce.shape)
+
     def _apart(self, reduce: Expr) -> Expr | None:
         """The same result from reductions that suit sparsity, if its background is all that did not."""
         is_product = isinstance(reduce.attr.reduction, MatMul) and sum(n > 1 for n in reduce.shape) > 1
@@ -309,6 +358,10 @@ class OneGraphRewriter(SparseRewriter):
         ready = array.already_ordered
         is_usable = ready is array or not self.planner.resources.remote
         return ready if ready is not None and is_usable else self._sort(array)
+
+    def kept(self, computed: Computed) -> Sparse | None:
+        self.refuse("One graph cannot join or reshape a sparse result.")  # so one task plans and runs it
+        return computed
 
     def streamed(self, stage: SparseStage) -> Sequence[Stored]:
         self.planner.stages.append(stage.unstreamed())

@@ -1,25 +1,30 @@
-"""Reductions whose slices lie across the stored order, planned with no sort."""
+"""Reductions whose slices lie across the stored order, and groups, planned with no sort."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ndfold.backends.columns import Segmentwise, column
 from ndfold.forms.monoids import Monoid, counter, monoid_of
+from ndfold.forms.segments import Grouped, Labels, segmented
 from ndfold.forms.simplifying import simplified
-from ndfold.ir.dtypes import BOOL, I32
+from ndfold.ir.dtypes import BOOL, I64
 from ndfold.ir.indexing import MAX_SIZE
-from ndfold.ir.node import Expr, const
+from ndfold.ir.node import Expr, broadcast, cast, const, scalar
+from ndfold.ir.operations import indexed, positions
 from ndfold.ir.ops import Op
 from ndfold.ir.program import ENTRIES, SLICES
+from ndfold.ir.rewriting import nodes
 from ndfold.reductions.declaration import traced
-from ndfold.sparse.formula import Formula, is_constant
+from ndfold.sparse.formula import Formula, varying
 from ndfold.sparse.pattern import Pattern
 from ndfold.sparse.reducing import dense_output, has_few_slices, stored_order
 from ndfold.stages.sparse.scattering import Scatterer
 from ndfold.stages.sparse.slices import Finisher
 from ndfold.stages.sparse.stage import Sizes, SparseStage
+from ndfold.storage.sparse.rows import index_dtype
 
 STATE_SHARE = 8  # the states of one task take at most this part of the memory limit
 
@@ -39,46 +44,98 @@ def scatters(formula: Formula, reduce: Expr) -> bool:
     )
 
 
-def _monoid(reduce: Expr, length: int) -> Monoid:
-    masked = reduce.attr.masked
-    return monoid_of(reduce.attr.reduction, reduce.args[:-1] if masked else reduce.args, masked, length)
+def group_inputs(reduce: Expr) -> list[Expr]:
+    """The operands of a `Grouped` reduction and then its labels, without the axis of the groups."""
+    labels, _, *operands = (indexed(arg, (..., 0)) for arg in reduce.args)
+    return [*operands, labels]
 
 
-def scattering_stages(pattern: Pattern, reduces: Sequence[Expr]) -> Iterator[SparseStage]:
-    """Stages for sibling `reduces`, whose arguments are the formula's values, one after another.
+def scatters_groups(formula: Formula, reduce: Expr) -> bool:
+    """Whether the formula of its `group_inputs` has one background within each group."""
+    axes, (*backgrounds, labels) = set(reduce.attr.axes), formula.backgrounds
+    return (
+        bool(formula.operands)
+        and math.prod(formula.shape) > 1
+        and labels is formula.values[-1]
+        and not any(varying(each) & axes for each in backgrounds)
+        and not reduce.attr.reduction.monoid.is_positional
+    )
 
-    The pattern is in the stored order, and the outputs have those of its axes that are kept. Each stage
-    takes as long a band of the first as fits, which changes no bit.
+
+def group_sizes(reduce: Expr) -> Expr:
+    """How many positions have each label. To count them also checks the labels."""
+    (reduction, axes, _), labels = reduce.attr, group_inputs(reduce)[-1]
+    own = indexed(labels, tuple(slice(None) if axis in axes else 0 for axis in range(len(labels.shape))))
+    grouping = Labels(own, tuple(range(len(axes))), reduce.shape[-1], reduction.groups is None)
+    operands = [broadcast(const(True, BOOL), own.shape), positions(own.shape)]
+    return segmented(counter(math.prod(own.shape)), operands, grouping)
+
+
+class _Folded(NamedTuple):
+    monoid: Monoid
+    inputs: int
+
+
+def _folded(reduce: Expr, length: int) -> _Folded:
+    reduction, _, masked = reduce.attr
+    if isinstance(reduction, Grouped):
+        return _Folded(reduction.monoid, len(reduce.args) - 1)
+    return _Folded(
+        monoid_of(reduction, reduce.args[:-1] if masked else reduce.args, masked, length), len(reduce.args)
+    )
+
+
+def scattering_stages(
+    pattern: Pattern, reduces: Sequence[Expr], sizes_of_groups: Expr | None = None
+) -> Iterator[SparseStage]:
+    """Stages for sibling `reduces`, whose inputs are the formula's values, one after another.
+
+    The pattern is in the stored order. The outputs have an axis for any groups, and then the axes that are
+    kept. Each stage takes as long a band of the first as fits, which changes no bit.
     """
     formula, axes = pattern.formula, reduces[0].attr.axes
     length = math.prod(formula.shape[axis] for axis in axes)
-    monoids = [_monoid(r, length) for r in reduces]
+    folded = [_folded(r, length) for r in reduces]
+    monoids, values = [each.monoid for each in folded], pattern.columns(formula.values, ENTRIES)
     states, singles = (
-        [m.lifted([next(each) for _ in r.args]) for m, r in zip(monoids, reduces, strict=True)]
-        for each in (
-            iter(pattern.columns(formula.values, ENTRIES)),
-            iter(pattern.columns(formula.backgrounds, SLICES)),
-        )
+        [monoid.lifted([next(each) for _ in range(inputs)]) for monoid, inputs in folded]
+        for each in (iter(values), iter(pattern.columns(formula.backgrounds, SLICES)))
     )
-    count = counter(min(length, pattern.entries))
-    fold = _segments([*monoids, count], [*states, simplified(count.lifted([const(True, BOOL)]))])
-    finisher = Finisher(length, monoids, singles, all(map(is_constant, formula.backgrounds)))
+    is_grouped = sizes_of_groups is not None
+    used = [field for state in singles for field in state]
+    finisher = Finisher(length, monoids, singles, not any(x.op is Op.READ for x in nodes(*used)))
     kept = [n for n, axis in enumerate(pattern.order) if axis not in axes]
-    names = list(dict.fromkeys(r.attr.reduction.name for r in reduces))
-    rows, *others = (pattern.shape[axis] for axis in kept)
-    row_bytes = math.prod(others) * sum(dtype.itemsize for dtype in fold.dtypes)
-    step = max(pattern.resources.memory_limit // STATE_SHARE // row_bytes, 1)
+    keys = [values[-1]] * is_grouped + [
+        column(("coordinate", n), index_dtype(pattern.shape[n]), ENTRIES) for n in kept
+    ]
+    rows, *others = [reduces[0].shape[-1]] * is_grouped + [pattern.shape[n] for n in kept]
+    # A label of -1, like one outside the band, gives a place out of range. A segment leaves those out.
+    place = keys[0]
+    for key, n in zip(keys[1:], others, strict=True):
+        place = cast(place, I64) * scalar(n, I64) + cast(key, I64)
+    count, each_row = counter(min(length, pattern.entries)), math.prod(others)
+    counted = simplified(count.lifted([const(True, BOOL)]))
+
+    def segments(start: int) -> Segmentwise:
+        given = [place, scalar(start * each_row, I64)]
+        pairs = zip([*monoids, count], [*states, counted], strict=True)
+        return Segmentwise(
+            [field for m, state in pairs for field in m.walked(Op.SEGMENT, state, given=given)]
+        )
+
+    names, first = list(dict.fromkeys(r.attr.reduction.name for r in reduces)), segments(0)
+    step = max(
+        pattern.resources.memory_limit // STATE_SHARE // (each_row * sum(t.itemsize for t in first.dtypes)), 1
+    )
     for start in range(0, rows, step):
-        scatterer = Scatterer(pattern.shape, kept, range(start, min(start + step, rows)), fold, finisher)
+        fold, shape = segments(start) if start else first, (min(step, rows - start), *others)
+        scatterer = Scatterer(len(pattern.shape), kept, start, shape, fold, finisher)
         size, state = scatterer.size, fold.state_bytes(scatterer.size)
-        batch, task = pattern.task([fold, finisher.double, finisher.finish], size)
+        batch, task = pattern.task([fold, finisher.double, finisher.finish], size, size)
         result = state + size * (8 + sum(r.dtype.itemsize for r in reduces))
         sizes = Sizes(batch, task, state, state * pattern.spans, result)  # a task returns its own state
-        outputs = [dense_output(scatterer.shape, r.dtype) for r in reduces]
-        yield pattern.stage(names, scatterer.folded, sizes, scatterer.results, outputs, has_long_spans=True)
-
-
-def _segments(monoids: Sequence[Monoid], states: Sequence[Sequence[Expr]]) -> Segmentwise:
-    given = [column(("label", 0), I32, ENTRIES), const(0, I32)]
-    walks = (m.walked(Op.SEGMENT, state, given=given) for m, state in zip(monoids, states, strict=True))
-    return Segmentwise([field for fields in walks for field in fields])
+        outputs = [dense_output(shape, r.dtype) for r in reduces]
+        last = [] if sizes_of_groups is None else [sizes_of_groups]
+        yield pattern.stage(
+            names, scatterer.folded, sizes, scatterer.results, outputs, last, has_long_spans=True
+        )

@@ -1,52 +1,84 @@
-"""Lists of positions, masks and joins of sparse arrays, as sparse sources of their own."""
+"""Lists of positions, masks, reshapes and joins of sparse arrays, as sparse sources of their own."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from ndfold.ir.attributes import Load, Positions
-from ndfold.ir.indexing import along, axes_of
+from ndfold.ir.indexing import MAX_SIZE, along, axes_of, identity
 from ndfold.ir.node import Expr, node, view
 from ndfold.ir.operations import source
 from ndfold.ir.ops import Op
 from ndfold.ir.rearranging import take
 from ndfold.ir.rewriting import nodes, rewrite, walk
-from ndfold.sparse.formula import Formula, analysed, is_constant
+from ndfold.sparse.formula import Formula, analysed, is_constant, value_of
 from ndfold.stages.stage import Intermediate
-from ndfold.storage.sparse.selections import Concatenated, Part, Taken
+from ndfold.storage.sparse.selections import Concatenated, Part, Reshaped, Taken
 from ndfold.storage.sparse.sources import Sparse
 
 # Given a load, an axis of its domain and positions along that, it gives the box that the load sees of them.
 Taker = Callable[[Load, int, Positions], Expr]
 
 
-def with_selections(exprs: Sequence[Expr]) -> list[Expr]:
-    """Equal expressions, whose lists and joins are sparse sources wherever they can be."""
+class Computed(Sparse):
+    """The entries of an expression, which only a point of replanning can give."""
+
+    action = "computing"
+    is_process_local = True
+
+    def __init__(self, expr: Expr, formula: Formula) -> None:
+        arrays = [array for array, _ in formula.operands]
+        super().__init__(expr.shape, expr.dtype, value_of(formula.backgrounds[0]), arrays[0].label)
+        self.expr, self._count = expr, sum(array.most_entries for array in arrays)
+        self.source_bytes = sum(array.source_bytes or array.stored_bytes for array in arrays)
+
+    @property
+    def most_entries(self) -> int:
+        return self._count
+
+
+# It gives an array that has those entries, or None if they prove not to be sparse.
+Keeper = Callable[[Computed], Sparse | None]
+
+
+def with_selections(exprs: Sequence[Expr], keeper: Keeper = lambda computed: computed) -> list[Expr]:
+    """Equal expressions, whose lists, reshapes and joins are sparse sources wherever they can be."""
     if not any(map(_selects, nodes(*exprs))):
         return list(exprs)
-    taker = cache(_taken)  # so that siblings share a source
+    taker, part = cache(_taken), cache(partial(_part, keeper=keeper))  # so that siblings share a source
 
     def rule(x: Expr, args: list[Expr]) -> Expr:
         x = x.with_args(args)
         if not _selects(x):
             return x
-        found = _joined(x) if x.op is Op.CONCAT else _listed(x, taker)
+        if x.op is Op.CONCAT:
+            found = _joined(x, part)
+        elif x.attr.listed is None:
+            found = _reshaped(x, part)
+        else:
+            found = _listed(x, taker)
         return x if found is None else found
 
     return rewrite(exprs, rule)
 
 
 def _selects(x: Expr) -> bool:
-    is_list = x.op is Op.REGROUP and x.attr.listed is not None and len(x.attr.old) == len(x.attr.new) == 1
-    return x.sparse and (is_list or x.op is Op.CONCAT)
+    if not x.sparse or x.op is not Op.REGROUP:
+        return x.sparse and x.op is Op.CONCAT
+    return len(x.attr.old) == len(x.attr.new) == 1 or x.attr.listed is None
+
+
+def _stays_dense(x: Expr) -> bool:
+    return any(e.op in (Op.DENSE, Op.WHOLE) for e in walk([x], lambda e: () if e.op is Op.REDUCE else e.args))
 
 
 def _formula(x: Expr) -> Formula | None:
     """Its formula, if that is elementwise work on whole views of arrays, and one of them is sparse."""
-    if any(e.op in (Op.DENSE, Op.WHOLE) for e in walk([x], lambda e: () if e.op is Op.REDUCE else e.args)):
+    if _stays_dense(x):
         return None
     formula = analysed([x], lambda _: False)
     for each in nodes(*formula.values):
@@ -96,19 +128,32 @@ def _as_array(array: object) -> Expr:
     return array if isinstance(array, Expr) else source(array)
 
 
-def _joined(x: Expr) -> Expr | None:
-    """One source, if the parts are views of sparse arrays that have the same fill value."""
-    parts = [part for arg in x.args if (part := _part(arg)) is not None]
-    fills = {np.asarray(part.array.fill).astype(x.dtype).tobytes() for part in parts}
-    if len(parts) < len(x.args) or len(fills) > 1:
+def _reshaped(x: Expr, part_of: Callable[[Expr], Part | None]) -> Expr | None:
+    if math.prod(x.attr.old) > MAX_SIZE or (part := part_of(x.args[0])) is None:
+        return None
+    return source(Reshaped(part, x.attr.start, x.attr.old, x.attr.new, x.dtype))
+
+
+def _joined(x: Expr, part_of: Callable[[Expr], Part | None]) -> Expr | None:
+    """One source, if the parts are sparse and have the same fill value."""
+    if not all(arg.sparse for arg in x.args):
+        return None
+    parts = [part for arg in x.args if (part := part_of(arg)) is not None]
+    fills = [np.asarray(part.array.fill).astype(x.dtype) for part in parts]
+    if len(parts) < len(x.args) or len({fill.tobytes() for fill in fills}) > 1:
         return None
     return source(Concatenated(parts, x.attr, x.shape, x.dtype, parts[0].array.fill))
 
 
-def _part(x: Expr) -> Part | None:
-    if (formula := _formula(x)) is None:
+def _part(x: Expr, keeper: Keeper) -> Part | None:
+    """`x` as a view of a sparse array, which is computed first if it is not one already."""
+    if (formula := _formula(x)) is not None:
+        [value], (array, index_map) = formula.values, formula.operands[0]
+        if value.op is Op.CAST and np.can_cast(value.args[0].dtype, value.dtype):
+            value = value.args[0]
+        if value.op is Op.LOAD:
+            return Part(array, index_map, x.shape)
+    if _stays_dense(x) or not (formula := analysed([x], lambda _: False)).operands:
         return None
-    [value], (array, index_map) = formula.values, formula.operands[0]
-    if value.op is Op.CAST and np.can_cast(value.args[0].dtype, value.dtype):
-        value = value.args[0]
-    return Part(array, index_map, x.shape) if value.op is Op.LOAD else None
+    kept = keeper(Computed(x, formula)) if is_constant(formula.backgrounds[0]) else None
+    return None if kept is None else Part(kept, identity(x.shape), x.shape)

@@ -97,6 +97,6 @@ def test_a_task_takes_several_pages_down_the_columns(never_sorted, monkeypatch):
     monkeypatch.setattr(pattern, "PAGE", 4)
     s, dense = mirrored(np.random.default_rng(6), (40, 9), chunks=4)
     lazy = s.var(axis=0), s.T @ dense
-    assert [each.explain().passes[0].tasks for each in lazy] == [8, 8]
+    assert [max(done.tasks for done in each.explain().passes) for each in lazy] == [8, 8]
     for result, expected in zip(nf.compute(*lazy), (dense.var(axis=0), dense.T @ dense), strict=True):
         assert_same(result, expected)

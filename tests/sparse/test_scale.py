@@ -153,7 +153,7 @@ def test_explain_reads_nothing_and_says_what_densifies(no_compute, large):
     assert "sorted first" in str(s.argmax(axis=0).explain())
     assert "sorted first" not in str(s.sum(axis=0).explain())
     assert "sorted first" not in str(s.sum(axis=1).explain())
-    assert "densifies a sparse array" in str((s + U[:1000]).sum().explain())
+    assert "densifies a sparse array" in str((s + U[:1000]).max().explain())
 
 
 def test_explain_gives_the_refusal(large):

@@ -28,6 +28,11 @@ PROGRAMS = {
     "rows joined": lambda x, join: join([x, x[2:3], x[[6, 1]]]),
     "columns joined": lambda x, join: join([x[::-1], x.T[:, 2:]], axis=1),
     "stacked": lambda x, join: join([x[None], x.T[None]])[:, [6, 2]],
+    "results joined": lambda x, join: join([x * 2, x * x.sum(axis=1, keepdims=True), x]),
+    "flattened": lambda x, _: x.reshape(-1),
+    "a view reshaped": lambda x, _: x.T[1:, :4].reshape(2, 2, 6),
+    "a result reshaped": lambda x, _: (x * WEIGHTS + x.T)[1:].reshape(14, 3)[[13, 2]],
+    "points": lambda x, _: x[[6, 2, 6], [1, 3, 0]],
 }
 
 
@@ -58,6 +63,16 @@ def test_reductions_under_both_computes():
     with never_densified():
         assert_same(lazy.compute(), expected)
         assert_same(dask.compute(lazy)[0], expected)
+
+
+def test_a_result_that_is_reshaped_under_both_computes():
+    s, dense = mirrored(np.random.default_rng(4), (6, 4))
+    for weights in np.array([[1, 2, 3, 4], [1, np.inf, 3, 4]]):
+        lazy = (s * weights).reshape(8, 3).sum(axis=1)
+        assert "computing the" in str(lazy.explain())
+        with np.errstate(invalid="ignore"):
+            for result in lazy.compute(), dask.compute(lazy)[0]:
+                assert_same(result, (dense * weights).reshape(8, 3).sum(axis=1))
 
 
 def test_rows_of_a_file_read_only_their_pages(tmp_path):

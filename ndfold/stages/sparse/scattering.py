@@ -17,31 +17,26 @@ from ndfold.ir.indexing import Shape
 from ndfold.stages.sparse.batches import Columns, Factors, batch_slices
 from ndfold.stages.sparse.slices import Finisher, Slices
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.entries import flat
 
 
 class Scatterer:
-    """Several reductions of one pattern, which keep the axes `kept` of its `shape`.
+    """Several reductions of one pattern, which has `rank` axes. They keep those in `kept`.
 
-    It takes only a `band` of the first of those axes. The results of `fold` are the fields that `finisher`
-    takes, and then the number of entries.
+    The results have this `shape`, and are a band from `start` along their first axis. If they have one axis
+    more, that is for groups, and the last factor has the groups' sizes. The results of `fold` are the fields
+    that `finisher` takes, and then the number of entries.
     """
 
     def __init__(
-        self, shape: Shape, kept: Sequence[int], band: range, fold: Segmentwise, finisher: Finisher
+        self, rank: int, kept: Sequence[int], start: int, shape: Shape, fold: Segmentwise, finisher: Finisher
     ) -> None:
-        self.rank, self.kept, self.band, self.fold, self.finisher = len(shape), kept, band, fold, finisher
-        self.shape = (len(band), *(shape[axis] for axis in kept[1:]))
-        self.size = math.prod(self.shape)
+        self.rank, self.kept, self.start, self.shape = rank, kept, start, shape
+        self.fold, self.finisher, self.size = fold, finisher, math.prod(shape)
 
     def folded(self, backend: Backend, batches: Iterable[Columns]) -> Iterator[list[Values]]:
         """The state of every slice, from one span's entries."""
         state = self.fold.empty(self.size)
         for columns in batches:
-            first, *others = (columns.coords[axis] for axis in self.kept)
-            first = first - self.band.start if self.band.start else first
-            # An entry outside the band has a label out of range, which a segment leaves out.
-            columns.named["label"] = [flat((first, *others), self.shape, columns.size) if others else first]
             self.fold.merge_into(state, backend, columns, self.size, columns.size)
         yield self.fold.fields(state, self.size)
 
@@ -61,7 +56,10 @@ class Scatterer:
         for run in runs:
             # A background varies only along the kept axes, so any coordinate serves for the others.
             first, *others = np.unravel_index(np.arange(run.start, run.stop), self.shape)
-            places = dict(zip(self.kept, [first + self.band.start, *others], strict=True))
+            coords = [first + self.start, *others]
+            if len(coords) > len(self.kept):  # the elements of other groups count as if they were entries
+                counts[run] += self.finisher.length - np.asarray(factors[-1][0], np.int64)[coords.pop(0)]
+            places = dict(zip(self.kept, coords, strict=True))
             keys = tuple(places.get(axis, np.zeros_like(counts[run])) for axis in range(self.rank))
             slices = Slices(keys, [x[run] for x in fields], counts[run], [])
             for array, result in zip(arrays, self.finisher.finished(backend, slices, factors), strict=True):

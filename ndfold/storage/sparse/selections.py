@@ -1,4 +1,4 @@
-"""Sparse arrays that are made of others' entries: those at listed positions, and several end to end."""
+"""Sparse arrays that are made of others' entries: several end to end, one reshaped, or listed positions."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ndfold.ir.dtypes import I64, DType
 from ndfold.ir.indexing import IndexMap, Shape, along, identity
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.copying import in_turns, looked_up
-from ndfold.storage.sparse.entries import Entries, index_dtype, keeps_order, seen_through
+from ndfold.storage.sparse.entries import Entries, flat, index_dtype, keeps_order, seen_through
 from ndfold.storage.sparse.filtering import Filtered, along_axis, rows_of
 from ndfold.storage.sparse.rows import Rows
 from ndfold.storage.sparse.sorting import in_order, spooled
@@ -37,6 +37,10 @@ class Part(NamedTuple):
     def seen(self, entries: Entries) -> Entries:
         is_whole = (self.array.shape, self.index_map) == (self.shape, identity(self.shape))
         return entries if is_whole else seen_through(entries, self.index_map, self.shape)
+
+    def batches(self, memory: int) -> Iterator[Entries]:
+        array = self.array.ordered(memory)
+        return (self.seen(array.page_entries(page)) for page in self._replace(array=array).pages)
 
 
 class Derived(Sparse):
@@ -85,15 +89,41 @@ class Concatenated(Derived):
     def _batches(self, memory: int) -> Iterator[Entries]:
         start, axis = 0, self._axis
         for part in self._parts:
-            part = part._replace(array=(array := part.array.ordered(memory)))
-            for page in part.pages:
-                coords, values = part.seen(array.page_entries(page))
+            for coords, values in part.batches(memory):
                 dtype, column = index_dtype(self.shape[axis]), coords[axis]
                 moved = (
                     column.moved(start, dtype) if isinstance(column, Rows) else column.astype(dtype) + start
                 )
                 yield Entries(coords, values.astype(self.dtype, copy=False)).with_coordinates(axis, moved)
             start += part.shape[axis]
+
+
+class Reshaped(Derived):
+    """A part whose axes from `start`, of lengths `old`, hold the same elements as axes of lengths `new`."""
+
+    action = "reshaping"
+
+    def __init__(self, part: Part, start: int, old: Shape, new: Shape, dtype: DType) -> None:
+        shape = (*part.shape[:start], *new, *part.shape[start + len(old) :])
+        super().__init__([part], shape, dtype, part.array.fill, part.array.label)
+        self._axes, self._old, self._new = slice(start, start + len(old)), old, new
+        self.source_bytes = _bytes_read(part.array, [part.pages])
+
+    @property
+    def most_entries(self) -> int:
+        [part] = self._parts
+        return part.array.entries_in(part.pages)
+
+    @property
+    def _is_in_order(self) -> bool:
+        return keeps_order(self._parts[0].index_map)
+
+    def _batches(self, memory: int) -> Iterator[Entries]:
+        for entries in self._parts[0].batches(memory):
+            coords = list(entries.coords)
+            moved = np.unravel_index(flat(entries.coords[self._axes], self._old, entries.size), self._new)
+            coords[self._axes] = (c.astype(index_dtype(n)) for c, n in zip(moved, self._new, strict=True))
+            yield Entries(tuple(coords), entries.values.astype(self.dtype, copy=False))
 
 
 class Taken(Derived):
