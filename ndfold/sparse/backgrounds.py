@@ -139,6 +139,7 @@ def reduced_apart(x: Expr, formula: Formula, any_true: AnyTrue) -> Expr | None:
         return cast(total(term, 2).root(), x.dtype)
     if isinstance(reduction, pairs.JaccardDistance):
         apart, union = total(term), total(lambda a, b: [maximum(a, b)])
+        assert apart.power is not None and union.power is not None
         return cast(ldexp(apart.unscaled / union.unscaled, apart.power - union.power), x.dtype)
     if not is_exact(x.args[0].dtype) or isinstance(reduction, pairs.HammingDistance):
         whole = total(term)

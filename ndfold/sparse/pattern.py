@@ -72,7 +72,7 @@ class Pattern:
         The first of its `programs` is the one that reads entries, and may merge them into so many `states`.
         """
         gathers = len(self._operands) > 1 or any(k not in _AT_HAND for k, _ in programs[0].names)
-        batch = batch_entries(self._backend, len(self._operands) > 1)
+        batch = batch_entries(self._backend, gathers)
         entries = max(min(self.partition_entries, batch), 1)
         slices = min(slices, self.entries, batch_slices(self._backend))
         copies = PAGE_COPIES + (len(self._operands) == 1)

@@ -93,8 +93,8 @@ def _with_vast_results(x: Expr) -> Expr:
 class SparseRewriter:
     """Adds sparse stages to a planner. It reads and runs nothing.
 
-    Four things depend on data, and are points of replanning: `is_true`, `ordered`, `kept` and `streamed`. Here
-    each supposes the usual case, and notes that it did.
+    Four things depend on data, and are points of replanning: `is_true`, `ordered`, `kept` and `streamed`.
+    Here each supposes the usual case, and notes that it did.
     """
 
     def __init__(self, planner: Planner, scheduler: Scheduler, exprs: Sequence[Expr] = ()) -> None:

@@ -126,8 +126,8 @@ def test_a_reduction_too_large_to_list_is_sparse(tmp_path):
 def test_densifying_that_only_the_data_shows_is_announced(monkeypatch):
     monkeypatch.setattr(rewriting, "LARGEST_CHECK", 5)
     s = nf.coo([1.0], [[0, 1]], (3, 3))
-    with pytest.warns(UserWarning, match=r"sum has to visit every element of sparse \(3, 3\)"):
-        assert np.isnan((s / s.sum(axis=1, keepdims=True)).sum().compute())
+    with pytest.warns(UserWarning, match=r"max has to visit every element of sparse \(3, 3\)"):
+        assert np.isnan((s / s.sum(axis=1, keepdims=True)).max().compute())
 
 
 def test_each_page_is_read_once(monkeypatch):

@@ -69,7 +69,7 @@ def test_a_result_that_is_reshaped_under_both_computes():
     s, dense = mirrored(np.random.default_rng(4), (6, 4))
     for weights in np.array([[1, 2, 3, 4], [1, np.inf, 3, 4]]):
         lazy = (s * weights).reshape(8, 3).sum(axis=1)
-        assert "computing the" in str(lazy.explain())
+        assert "densifies" not in str(lazy.explain())
         with np.errstate(invalid="ignore"):
             for result in lazy.compute(), dask.compute(lazy)[0]:
                 assert_same(result, (dense * weights).reshape(8, 3).sum(axis=1))

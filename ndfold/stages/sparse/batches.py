@@ -27,9 +27,9 @@ BATCH_ENTRIES = 2**19
 BATCH_SLICES = 2**15
 
 
-def batch_entries(backend: Backend, aligns: bool) -> int:
-    """Fewer where a batch `aligns` several operands, and where every op makes a tile."""
-    return BATCH_ENTRIES // (1 + aligns) // (1 if backend.generates_code else 4)
+def batch_entries(backend: Backend, gathers: bool) -> int:
+    """Fewer where a batch `gathers` columns of its own, and where every op makes a tile."""
+    return BATCH_ENTRIES // (1 + gathers) // (1 if backend.generates_code else 4)
 
 
 def batch_slices(backend: Backend) -> int:

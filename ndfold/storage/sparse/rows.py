@@ -83,6 +83,11 @@ class Rows(NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Values:
         return np.repeat(np.arange(self.first, self.stop, dtype=dtype or self.dtype), self.counts)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return getattr(ufunc, method)(
+            *(np.asarray(x) if isinstance(x, Rows) else x for x in inputs), **options
+        )
+
     def __getitem__(self, which: Any) -> Any:
         if not isinstance(which, slice):
             return self.take(np.flatnonzero(which) if np.asarray(which).dtype == bool else which)

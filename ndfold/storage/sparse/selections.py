@@ -248,7 +248,7 @@ class Taken(Derived):
             if len(distinct) == len(self._positions):
                 yield entries.with_coordinates(axis, looked_up(self._places, at))
             elif entries.size:
-                for which, places in _expanded(np.arange(entries.size), firsts.take(at), counts.take(at)):
+                for which, places in _expanded(np.arange(entries.size), firsts[at], counts[at]):
                     yield entries.select(which).with_coordinates(axis, self._places.take(places))
 
 

@@ -111,8 +111,9 @@ class Ordered(Sparse):
         """All its entries, if they lie in memory."""
         if self.is_in_files:
             return None
-        *coords, values = (c.rows if isinstance(c, StoredRows) else c.values for c in self.columns)  # type: ignore[attr-defined]
-        return Entries(tuple(coords), values)
+        columns: Any = self.columns
+        *coords, values = (c.rows if isinstance(c, StoredRows) else c.values for c in columns)
+        return Entries(tuple(coords), np.asarray(values))
 
     @property
     def most_entries(self) -> int:
