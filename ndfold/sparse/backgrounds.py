@@ -187,10 +187,12 @@ def multiplied_apart(matrix: Expr, formula: Formula, dense: Expr, any_true: AnyT
     shares = reduced(Max(), [abs(terms) / where(size > 0, size, 1.0)], None, 1, keepdims=True)
     is_near = split.is_stored & (abs(values) < NEAR * abs(background))
     near = exact_sum(where(is_near, transpose(minimum(shares, 1.0), (1, 0)), 0.0), frozenset([1]))
+    cancels = (near > NEAR_SHARE) | ~isfinite(reduced(Max(), [size], None, None, keepdims=True))
     # Short rows settle it with no pass over the entries. A share is NaN if a term is not finite.
-    if not any_true(~(shares * float(_longest_row(formula)) <= NEAR_SHARE)) or not any_true(
-        (near > NEAR_SHARE) | ~isfinite(reduced(Max(), [size], None, None, keepdims=True))
-    ):
+    is_safe = (longest := _longest_row(formula)) < count and not any_true(
+        ~(shares * float(longest) <= NEAR_SHARE)
+    )
+    if is_safe or not any_true(cancels):
         lifted = _without_background(formula)
         lifted = where(split.is_stored, values - background, 0.0) if lifted is None else cast(lifted, F64)
         return matrix_product(lifted, dense) + scale * down(sums.Sum(), terms)
