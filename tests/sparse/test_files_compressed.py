@@ -180,3 +180,9 @@ def test_commands(capsys):
     assert main(["convert", "a.h5ad", "a.zarr"]) == 0
     assert zarr.open_group("a.zarr")["X"].attrs["encoding-type"] == "csr_matrix"
     assert main(["diff", "a.h5ad", "a.zarr"]) == 0
+
+
+def test_a_wrong_name_lists_the_matrix():
+    write("a.h5ad", sp.csr_array(counts()))
+    with pytest.raises(ValueError, match=r"It has: 'X'\.$"):
+        nf.open("a.h5ad", "x")

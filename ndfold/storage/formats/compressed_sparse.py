@@ -46,7 +46,7 @@ def assembled(found: Members, groups: Groups, request: OpenRequest) -> Members:
         layout = text(attrs.get("encoding-type", attrs.get("h5sparse_format", ""))).removesuffix("_matrix")
         if not layout and all(posixpath.join(group, each) in found for each in ("shape", "barcodes")):
             layout, parts["shape"] = "csc", posixpath.join(group, "shape")  # 10x's
-        if layout not in ("csr", "csc") or (wanted and wanted != name):
+        if layout not in ("csr", "csc") or wanted in parts.values():
             continue
         try:
             arrays = {part: find_array(found, path, label) for part, path in parts.items()}
