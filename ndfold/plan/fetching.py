@@ -11,6 +11,7 @@ from ndfold.storage.protocol import Stored
 
 # In bytes, for one task and for one worker. Half of it is under way, which fills a fast link.
 TASK_ROOM, WORKER_ROOM = 2**27, 2**29
+SMALL_ROOM = 2**23  # holds all the requests that can be under way, if they are for little
 SMALL_ARRAY = 2**22  # in bytes; it takes no longer to arrive than a request takes to start
 GROUP_ARRAYS = 1024
 
@@ -21,7 +22,8 @@ def with_reads_ahead(plan: Plan) -> Plan:
     if not stages:
         return plan
     spare = plan.resources.memory_limit - plan.working_bytes - plan.result_bytes
-    room = min(min(spare // 2, WORKER_ROOM) // plan.threads, TASK_ROOM)
+    remote = sum(x.nbytes for x in {x for stage in stages for x in stage.inputs if x.is_remote})
+    room = min(min(spare // 2, WORKER_ROOM) // plan.threads, TASK_ROOM, max(4 * remote, SMALL_ROOM))
     for stage in stages:
         stage.read_ahead = room
     plan = replace(plan, working_bytes=plan.working_bytes + plan.threads * room)
