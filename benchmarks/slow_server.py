@@ -6,7 +6,7 @@ It runs in a process of its own and has the kernel send the files, so that it ta
 import asyncio
 import hashlib
 import multiprocessing
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 from xml.sax.saxutils import escape
@@ -70,9 +70,9 @@ async def _sent(file, request):
         headers["Content-Range"] = f"bytes {start}-{stop - 1}/{file.size}"
     response = web.StreamResponse(status=206 if "Range" in request.headers else 200, headers=headers)
     response.content_length = stop - start
-    await response.prepare(request)
-    if request.method == "GET" and stop > start:
-        with open(file.path, "rb") as opened:
+    with suppress(ConnectionError), open(file.path, "rb") as opened:  # a client may hang up
+        await response.prepare(request)
+        if request.method == "GET" and stop > start:
             await asyncio.get_running_loop().sendfile(request.transport, opened, start, stop - start)
     return response
 
