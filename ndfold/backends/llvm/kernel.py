@@ -12,7 +12,7 @@ from ndfold.backends.fused_loop import distinct_folds, tile_inputs
 from ndfold.backends.llvm.functions import Running
 from ndfold.backends.llvm.instructions import Processor, Vector
 from ndfold.backends.llvm.loop_emitter import LoopEmitter, Mask, Offsets
-from ndfold.backends.llvm.loop_nest import BAND, WIDE_LANES, LLVMKernel
+from ndfold.backends.llvm.loop_nest import BAND, LONG_ROW, WIDE_LANES, LLVMKernel
 from ndfold.ir.dtypes import BOOL, F32, F64, I32
 from ndfold.ir.folds import FOLDS
 from ndfold.ir.ops import FoldName, Op
@@ -101,7 +101,8 @@ class _FunctionBuilder(LoopEmitter):
             along = self.emit(f"mul i64 {self.emit(f'sub i64 {top[k]}, {corner[k]}')}, {BAND - 1}")
             back = self.emit(f"mul i64 {row}, {self.emit(f'sub i64 {stride}, {width}')}")
             shift = self.emit(f"mul i64 {self.emit(f'sub i64 {along}, {back}')}, {dtype.itemsize}")
-            banded = self.emit(f"and i1 {several}, {self.emit(f'icmp ne i64 {stride}, 0')}")
+            is_short = self.emit(f"icmp ult i64 {self.emit(f'sub i64 {stride}, 1')}, {LONG_ROW // dtype.itemsize - 1}")
+            banded = self.emit(f"and i1 {several}, {is_short}")  # and its stride is not 0
             extra = self.emit(f"select i1 {banded}, i64 {shift}, i64 0")
             found[k] = self.emit(f"add i64 {ahead[k]}, {extra}")
         return found

@@ -22,6 +22,7 @@ LANES, RUNNING_LANES, WIDE_LANES = 32, 16, 64
 FEW_LANES = 8  # for little work, such as merging states: it compiles sooner
 
 BAND = 4  # rows that a fold down columns takes at once
+LONG_ROW = 2**13  # in bytes; a next band of these would crowd the first cache, so each row fetches for itself
 
 # How far ahead to fetch, in bytes. The processor's own prefetcher is a tenth slower.
 _AHEAD = 4096
@@ -96,9 +97,9 @@ def arrange(
     for k, dtype in tile_inputs(fused_loop.body):
         if fetch_next and fused_loop.operands[k][1] == fused_loop.axes:
             ahead[k] = volume(shape, fused_loop.axes) * dtype.itemsize
-        elif not lane.reduced and folds and reduced[0].length > BAND:  # the next band
+        elif not lane.reduced and folds and reduced[0].length > BAND:
             band = BAND * reduced[0].strides[k] * dtype.itemsize
-            ahead[k] = max(band, _AHEAD)
+            ahead[k] = max(band, _AHEAD) if band < BAND * LONG_ROW else _AHEAD // 2
     counts = len(fused_loop.indices), len(fused_loop.scalars), len(kept), len(reduced)
     arguments = [loop.length for loop in nest]
     for k, key in enumerate(address_keys(fused_loop)):
