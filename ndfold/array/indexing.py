@@ -162,6 +162,8 @@ def _positions(mask: Indexing | NDArray[np.bool_]) -> tuple[Indices, ...]:
         f"The indices of the {count:,} selected elements",
         "Use a reduction's where= argument, or nf.where, which need none.",
     )
+    if whole is not None and (whole.ndim == 1 or SPREAD * count > whole.size):
+        return whole.nonzero()
     if whole is not None:
         return np.unravel_index(np.flatnonzero(whole), mask.shape)  # several times as quick as `nonzero`
     if looks_sparse(mask._expr) and (found := sparse_entries(expression(mask))) and not found[0].fill:
@@ -267,12 +269,28 @@ def _gathered(selection: Selection[ArrayT]) -> ArrayT:
         found = type(view)(rearranging.looked_up(expression(view), index))
         return _moved(found, part.ndim, 0, place).copy()
     indices = selection.indices()
+    if len(indices) > 1 and (lists := _crossed(indices)):
+        for axis, listed in enumerate(lists):
+            view = type(view)(rearranging.take(expression(view), listed, axis))
+        return _moved(view, len(lists), 0, place).copy()
     lengths = view.shape[: len(indices)]
     if len(indices) > 1:
         view = view.reshape(math.prod(lengths), *view.shape[len(indices) :])
     flat = np.ravel_multi_index(indices, lengths) if len(indices) > 1 and indices[0].size else indices[0]
     taken = type(view)(rearranging.take(expression(view), np.asarray(flat), 0))
     return _moved(taken, flat.ndim, 0, selection.place).copy()
+
+
+def _crossed(indices: list[Indices]) -> list[Indices] | None:
+    """A list for each axis, if broadcast indices take every combination of those, as from `numpy.ix_`."""
+    rank, lists = len(indices), []
+    if indices[0].ndim != rank or not indices[0].size:
+        return None
+    for axis, each in enumerate(indices):
+        if any(each.strides[k] and each.shape[k] > 1 for k in range(rank) if k != axis):
+            return None
+        lists.append(each[tuple(ALL if k == axis else 0 for k in range(rank))])
+    return lists
 
 
 def _is_a_table(x: Indexing, index: Indexing | Indices) -> bool:

@@ -277,6 +277,8 @@ def _access_pattern(array: Stored | Expr, index_map: IndexMap, layouts: Layouts)
         storage_chunks = chunk if array.op in (*REARRANGEMENTS, *WALKED) and math.prod(chunk) > 1 else None
     else:
         strides, storage_chunks = array.strides, array.storage_chunks
+    if isinstance(array, Expr) and array.op is Op.WINDOWS:  # they overlap, so a step can change the order
+        strides = tuple(stride * seen.source.step for stride, seen in zip(strides, index_map, strict=True))
     moving = (index_map[k].axis for k in slowest_first(strides) if strides[k])
     weight = math.prod(len(axis_map.source) for axis_map in index_map) * array.dtype.itemsize
     return AccessPattern(

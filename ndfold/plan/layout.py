@@ -14,6 +14,7 @@ from ndfold.ir.rewriting import walk
 from ndfold.reductions.declaration import LibraryOp, Segmented
 
 LONGEST_SPAN = 2**21
+FRAME_STEP = 16  # longer windows that a view takes farther apart than this are copied one window at a time
 # A block that walks down columns reads runs of this many elements, unless it would then have more than that.
 WALKED_RUN, LARGEST_WALK = 2**12, 2**23
 
@@ -145,7 +146,8 @@ def _windowed(base: Layout, expr: Expr) -> Layout:
     else:
         # Windows that lie one apart are quickest to copy one shift at a time. A block takes enough
         # of them that most of what it reads is its own.
-        strides = stride, max(map(operator.mul, base.strides, expr.args[0].shape)) + 1
+        slowest = max(map(operator.mul, base.strides, expr.args[0].shape))
+        strides = stride, (FRAME_STEP * stride if length > FRAME_STEP and stride else slowest) + 1
         spans = (4 * length, length) if length <= 64 and math.prod(base.storage_chunks) == 1 else (chunk, 1)
     return Layout(
         max(base.weight, 1) * -(-length // step),

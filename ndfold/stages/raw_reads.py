@@ -22,7 +22,7 @@ from ndfold.transposing import suits_tiles
 BUFFER_BYTES = (
     2**18
 )  # what is read with its gaps passes through a buffer of this size, which stays in the cache
-SMALLEST_BOX = 2**12  # in elements; a smaller one would not repay compiling
+SMALLEST_BOX, FEWEST_ROWS = 2**12, 2**7  # a box with fewer elements and fewer rows would not repay compiling
 _LONG_RUN = 2**12  # in bytes; a call of its own costs less than a copy
 _MOST_CALLS = 2**12
 
@@ -65,7 +65,8 @@ def copier(recorder: Recorder, axes: tuple[Axis, ...], itemsize: int) -> Launch 
 def box_reader(recorder: Recorder, axes: tuple[Axis, ...], itemsize: int) -> Launch | None:
     """A launch with the bases of `Recorder.reader` and then a buffer, if the axes lie in the file's order."""
     lengths, stored, placed = zip(*axes, strict=True)
-    if placed[-1] != itemsize or any(step % itemsize for step in stored + placed):
+    is_apart = stored[-1] > itemsize + LocalFile.max_gap  # each element has a call of its own
+    if (placed[-1] != itemsize and not is_apart) or any(step % itemsize for step in stored + placed):
         return None
     if stored[1:] == (itemsize,) and lengths[1] * itemsize > max(_LONG_RUN, stored[0]):
         return recorder.reader(lengths[1] * itemsize, *axes[0])  # long runs that overlap, or go backward
@@ -121,7 +122,8 @@ class RawHandle(Handle):
 
     def read(self, box: Box, out: Values) -> None:
         """After a short read, the handle reads again and says what is wrong."""
-        if out.size >= SMALLEST_BOX and out.dtype == self._dtype and (extent := self.extent(box)):
+        is_large = out.size >= SMALLEST_BOX or math.prod(out.shape[:-1]) >= FEWEST_ROWS
+        if is_large and out.size and out.dtype == self._dtype and (extent := self.extent(box)):
             file, offset, steps = extent
             axes = sorted(map(Axis, out.shape, steps, out.strides), key=lambda axis: -axis.stored)
             if launch := box_reader(self._recorder, merged_axes(axes, out.itemsize), out.itemsize):

@@ -32,3 +32,9 @@ def test_a_long_lazy_index_into_a_small_table_stays_lazy():
     assert_array_equal(found.compute(), np.resize([30, 10, 20], 2**21))
     with pytest.raises(IndexError, match="out of bounds"):
         beyond.compute()
+
+
+@pytest.mark.parametrize("key", [np.ix_([3, 0, 3], [1, -1]), (slice(None), *np.ix_([2], [4, 0, 1]))], ids=str)
+def test_every_combination_of_lists(key):
+    values = np.arange(120).reshape(4, 5, 6)
+    assert_array_equal(nf.asarray(values)[key].compute(), values[key], strict=True)

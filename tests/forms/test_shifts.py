@@ -45,3 +45,10 @@ def test_long_windows_along_the_last_axis_are_walked(x):
     for job in np.nanmean, np.argmax, lambda w, axis: (w * w).sum(axis):
         np.testing.assert_allclose(job(lazy, axis=-1).compute(), job(view, axis=-1), atol=1e-4)
         assert not any(each.reductions for each in job(lazy, axis=-1).explain().passes)
+
+
+def test_frames_that_lie_far_apart_are_whole_in_a_block():
+    signal, taper = RNG.normal(size=2**21).astype("f4"), np.hanning(256).astype("f4")
+    lazy = windows(nf.asarray(signal), 256)[::128] * taper
+    assert lazy.explain().passes[0].block[-1] == 256
+    np.testing.assert_array_equal(lazy.compute(), windows(signal, 256)[::128] * taper)

@@ -101,7 +101,9 @@ class _FunctionBuilder(LoopEmitter):
             along = self.emit(f"mul i64 {self.emit(f'sub i64 {top[k]}, {corner[k]}')}, {BAND - 1}")
             back = self.emit(f"mul i64 {row}, {self.emit(f'sub i64 {stride}, {width}')}")
             shift = self.emit(f"mul i64 {self.emit(f'sub i64 {along}, {back}')}, {dtype.itemsize}")
-            is_short = self.emit(f"icmp ult i64 {self.emit(f'sub i64 {stride}, 1')}, {LONG_ROW // dtype.itemsize - 1}")
+            is_short = self.emit(
+                f"icmp ult i64 {self.emit(f'sub i64 {stride}, 1')}, {LONG_ROW // dtype.itemsize - 1}"
+            )
             banded = self.emit(f"and i1 {several}, {is_short}")  # and its stride is not 0
             extra = self.emit(f"select i1 {banded}, i64 {shift}, i64 0")
             found[k] = self.emit(f"add i64 {ahead[k]}, {extra}")

@@ -11,7 +11,7 @@ from itertools import count
 
 from ndfold.backends.llvm.functions import FunctionEmitter, Running, in_memory
 from ndfold.backends.llvm.instructions import Processor, Vector, element_type, suffix
-from ndfold.backends.llvm.loop_nest import ADJACENT, SAME, SCATTERED, LLVMKernel
+from ndfold.backends.llvm.loop_nest import ADJACENT, BACKWARD, SAME, SCATTERED, LLVMKernel
 from ndfold.ir.dtypes import BOOL, I64, DType, real
 from ndfold.ir.ops import Op
 
@@ -105,9 +105,12 @@ class LoopEmitter(FunctionEmitter):
             value = self.splat(self.emit(f"load {element_type(stored)}, ptr {pointer}, align 1"), stored)
             return self.retyped(value, dtype)
         if spacing != SCATTERED:
-            self.prefetch(pointer, self.ahead[k], self.lanes * spacing * dtype.itemsize)
+            self.prefetch(pointer, self.ahead[k], self.lanes * abs(spacing) * dtype.itemsize)
         if spacing == ADJACENT and mask is None:
             return self.load_vector(pointer, dtype)
+        if spacing == BACKWARD and mask is None:
+            lowest = self.emit(f"getelementptr {element_type(stored)}, ptr {pointer}, i64 {1 - self.lanes}")
+            return self.shuffled(self.load_vector(lowest, dtype), range(self.lanes)[::-1])
         if spacing != SCATTERED and mask is None:
             return self.retyped(self.spaced(pointer, spacing, stored), dtype)
         end, args = self.masked(k, pointer, stored, mask)

@@ -32,7 +32,7 @@ _GATHER_COST = 2
 _LANE_FOLD_COST = 6
 
 # How far apart a tile's values for neighbouring lanes lie. Short of SCATTERED, that is their stride.
-SAME, ADJACENT, SCATTERED = 0, 1, 5
+BACKWARD, SAME, ADJACENT, SCATTERED = -1, 0, 1, 5
 
 
 class LLVMKernel(NamedTuple):
@@ -110,11 +110,15 @@ def arrange(
 
 def copying(lengths: Shape, strides: Shape, placed: Shape, dtype: DType) -> tuple[LLVMKernel, list[int]]:
     """A kernel that fills the rows at base 0 from strided memory at base 1."""
-    close = SAME <= strides[-1] < SCATTERED and lengths[-1] >= (3 if strides[-1] == ADJACENT else FEW_LANES)
+    close = BACKWARD <= strides[-1] < SCATTERED and lengths[-1] >= (
+        3 if strides[-1] == ADJACENT else FEW_LANES
+    )
     spacing, ahead = strides[-1] if close else SCATTERED, _AHEAD
     lanes = 1 if not close else LANES if lengths[-1] >= LANES else FEW_LANES  # a gather would be slower
     if len(lengths) > 1 and lengths[-1] * dtype.itemsize < _AHEAD:  # what follows a short row is a gap
         ahead = strides[-2] * dtype.itemsize * -(-_AHEAD // max(lengths[-1] * dtype.itemsize, 128))
+    elif spacing == BACKWARD:
+        ahead = -ahead
     body = (Instruction(Op.TILE, (), dtype, 1),)
     kernel = LLVMKernel(body, ((0, 0),), (ADJACENT, spacing), 0, 0, len(lengths) - 1, 0, False, lanes, lanes)
     return kernel, [*lengths, 0, 0, 0, *placed, 1, 0, ahead, *strides]
