@@ -24,6 +24,7 @@ Scorer = Callable[[Sequence[Callable[[Box, Tile], Tile]]], Tile]  # runs `Search
 SCORED_AT_ONCE = 2**17  # elements
 SORTED_AT_ONCE = 2**16  # candidates. Ties can make every row one
 BYTES_PER_CANDIDATE = 96
+FEW_ROWS = 255  # a byte can count them
 
 
 def scored_block(features: int) -> Shape:
@@ -51,7 +52,12 @@ def memory(call: LibraryCall) -> Memory:
     batch = min(queries, screening.most_queries(features, k))
     candidates = min(batch * rows, max(SORTED_AT_ONCE, rows))
     peaks = min(batch * (screening.peak_sets(rows, k) + k), screening.PAIRS + rows + batch * k)
-    lists = 24 * queries * k + 32 * (rows + batch) + max(BYTES_PER_CANDIDATE * candidates, 32 * peaks)
+    lists = (
+        24 * queries * k
+        + 32 * (rows + batch)
+        + min(rows, FEW_ROWS) * batch
+        + max(BYTES_PER_CANDIDATE * candidates, 32 * peaks)
+    )
     spare = screening.spare_bytes(rows, queries, features, k)
     return Memory(spare, copied * code[data].dtype.itemsize + lists, scored_block(features))
 
@@ -94,33 +100,44 @@ class Searcher:
         for first in range(0, len(queries), screen.batch):
             with WORKSPACE.scope():
                 batch = slice(first, first + screen.batch)
-                for skipped, asked, rows in _listed(screen.candidates(queries[batch], self._assured[batch])):
-                    rest = slice(first + skipped, None)
-                    self._rank(data, queries[rest], keys[rest], found[rest], asked, rows)
+                chosen = screen.candidates(queries[batch], self._assured[batch])
+                self._choose(data, queries[batch], chosen, keys[batch], found[batch])
         return keys, found + start
 
-    def _rank(self, data: Tile, queries: Tile, keys: Tile, found: Tile, asked: Tile, rows: Tile) -> None:
-        """Put the best of each query's candidates in `keys` and `found`. A query's `rows` ascend."""
-        is_alone = np.bincount(asked)[asked] == 1
-        alone, own = asked[is_alone], rows[is_alone]
-        found[alone, 0] = own
-        if 0 in self._parts:  # a lone candidate needs no score, unless that is wanted
-            keys[alone, 0] = self._keys(data, own, queries, alone)
-        asked, rows = asked[~is_alone], rows[~is_alone]
-        scored = self._keys(data, rows, queries, asked)
-        order = np.lexsort((~scored, asked.astype(np.uint16)))
-        counts = np.bincount(asked)
-        ranks = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
-        order, ranks = order[ranks < keys.shape[1]], ranks[ranks < keys.shape[1]]
-        keys[asked[order], ranks], found[asked[order], ranks] = scored[order], rows[order]
+    def _choose(self, data: Tile, queries: Tile, chosen: Tile, keys: Tile, found: Tile) -> None:
+        """Put the best of each query's candidates in `keys` and `found`."""
+        undecided = np.arange(len(queries))
+        if keys.shape[1] == 1 and len(data) <= FEW_ROWS:
+            # Most queries have one candidate. Sums of bytes find it far sooner than a list of them is made.
+            marks = chosen.view(np.uint8)
+            counts = marks.sum(1, np.uint8)
+            own = np.einsum("qr,r->q", marks, np.arange(len(data), dtype=np.uint8))
+            is_alone, undecided = counts == 1, np.flatnonzero(counts > 1)
+            np.copyto(found[:, 0], own, where=is_alone)
+            if 0 in self._parts:  # it needs a score only if that is wanted
+                np.copyto(keys[:, 0], self._keys(data, own, queries, None), where=is_alone)
+            chosen = chosen[undecided]
+        for listed, rows in _listed(chosen):
+            scored = self._keys(data, rows, queries, asked := undecided[listed])
+            order = np.lexsort(
+                (~scored, asked.astype(np.uint16))
+            )  # which is stable, and a query's rows ascend
+            counts = np.bincount(listed)
+            ranks = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
+            order, ranks = order[ranks < keys.shape[1]], ranks[ranks < keys.shape[1]]
+            keys[asked[order], ranks], found[asked[order], ranks] = scored[order], rows[order]
 
-    def _keys(self, data: Tile, rows: Tile, queries: Tile, asked: Tile) -> Tile:
+    def _keys(self, data: Tile, rows: Tile, queries: Tile, asked: Tile | None) -> Tile:
+        """Of pairs of a row and a query. With no list `asked`, the queries are taken in order."""
         keys, step = np.empty(len(rows), self._key_dtype), scored_block(data.shape[1])[0]
         for some in (slice(start, start + step) for start in range(0, len(rows), step)):
-            scored = self._scorer(data.shape[1])(
-                [partial(_gathered, data, rows[some]), partial(_gathered, queries, asked[some])]
-            )
-            keys[some] = scored[: len(rows[some]), 0]
+            own = np.arange(len(rows))[some] if asked is None else asked[some]
+            second = partial(_gathered, queries, own)
+            if asked is None and len(own) == step:
+                second = partial(_as_it_is, queries[some])
+            keys[some] = self._scorer(data.shape[1])([partial(_gathered, data, rows[some]), second])[
+                : len(own), 0
+            ]
         return keys
 
 
@@ -139,14 +156,18 @@ def _gathered(matrix: Tile, rows: Tile, _: Box, spare: Tile) -> Tile:
     return spare
 
 
-def _listed(chosen: Tile) -> Iterator[tuple[int, Tile, Tile]]:
-    """For some queries at a time: the first, and each candidate's query, counted from that, and its row."""
+def _as_it_is(tile: Tile, _: Box, spare: Tile) -> Tile:
+    return tile
+
+
+def _listed(chosen: Tile) -> Iterator[tuple[Tile, Tile]]:
+    """Each candidate's query and its row, for some queries at a time."""
     is_few = np.count_nonzero(chosen) <= SORTED_AT_ONCE
-    step = len(chosen) if is_few else max(SORTED_AT_ONCE // chosen.shape[1], 1)
+    step = max(len(chosen) if is_few else SORTED_AT_ONCE // chosen.shape[1], 1)
     for first in range(0, len(chosen), step):
         some = chosen[first : first + step]
         is_turned = not some.flags.c_contiguous
         flat, width = np.flatnonzero(some.T if is_turned else some), some.shape[0 if is_turned else 1]
         slow = flat // width
         fast = flat - slow * width
-        yield (first, fast, slow) if is_turned else (first, slow, fast)
+        yield (first + fast, slow) if is_turned else (first + slow, fast)

@@ -23,6 +23,7 @@ LONG_ROW = 2**12  # beyond this, float32's bound would rule out too little
 LEAST_SQUARE, LARGEST_SQUARE = 2.0**-100, 2.0**100  # between these, overflow and underflow do not matter
 OTHER_ROUNDING = 16 * 2.0**-24  # of casts, of the bounds themselves, and of the exact score to float32
 SAMPLED_ROWS = 9
+FAR = 8  # a squared distance from the origin, over that of the rows from their centre
 
 
 class _Factor(NamedTuple):
@@ -30,7 +31,7 @@ class _Factor(NamedTuple):
 
     matrix: Tile
     squares: Tile  # of their lengths
-    unbounded: Tile  # which rows the error's bound does not hold for. Those are zeros in `matrix`
+    unbounded: Tile  # which rows the error's bound does not hold for.
     nans: Tile  # those of them whose every score is NaN
 
 
@@ -52,7 +53,7 @@ def spare_bytes(rows: int, queries: int, features: int, k: int) -> int:
     """What a `Screen` takes from the workspace."""
     queries, itemsize = min(queries, most_queries(features, k)), _precision(features).itemsize
     pairs = min(queries * rows, max(PAIRS, rows))
-    sizes = rows * (features + 2) * itemsize, queries * (features + 2) * itemsize, pairs * itemsize, pairs
+    sizes = rows * features * itemsize, queries * features * itemsize, pairs * itemsize, pairs
     return sum(map(aligned, sizes))
 
 
@@ -64,34 +65,29 @@ class Screen:
         self.dtype = _precision(features)
         self.batch = min(max(PAIRS // rows, 1), most_queries(features, k))
         self._metric, self._rounding = metric, features * float(np.finfo(self.dtype).epsneg) + OTHER_ROUNDING
-        self._centre = np.zeros(features, np.result_type(data.dtype, self.dtype))
-        if metric == "euclidean":  # far from the origin, |x|² - 2 x q + |q|² would cancel
-            sample = np.sort(data[:: -(-rows // SAMPLED_ROWS)], 0)
-            self._centre[...] = np.nan_to_num(sample[len(sample) // 2], posinf=0, neginf=0)
-        self._data = self._factor(data, 0)
+        self._centre = _centre(data, self.dtype) if metric == "euclidean" else None
+        self._data = self._factor(data)
 
-    def _factor(self, rows: Tile, side: int) -> _Factor:
-        """The product of two sides' matrices is the dot product, the cosine, or -distance² / 2."""
-        features, is_cosine = rows.shape[1], self._metric == "cosine"
-        matrix = WORKSPACE.take((len(rows), features + 2 * (self._metric == "euclidean")), self.dtype)
-        values = np.subtract(rows, self._centre, out=matrix[:, :features], casting="same_kind")
-        squares = np.vecdot(values, values)
+    def _factor(self, rows: Tile) -> _Factor:
+        matrix, is_cosine = rows, self._metric == "cosine"
+        if self._centre is not None:
+            matrix = np.subtract(rows, self._centre, out=WORKSPACE.take(rows.shape, self.dtype))
+        elif rows.dtype != self.dtype:
+            np.copyto(matrix := WORKSPACE.take(rows.shape, self.dtype), rows)
+        squares = np.vecdot(matrix, matrix)
         unbounded = np.flatnonzero(~((squares <= LARGEST_SQUARE) & (squares >= LEAST_SQUARE * is_cosine)))
         is_nan = np.isnan(squares[unbounded])
         if is_cosine and unbounded.size:
             is_nan |= ~rows.any(1)[unbounded]
-        values[unbounded], squares[unbounded] = 0, LEAST_SQUARE
-        if is_cosine:
-            values *= (1 / np.sqrt(squares))[:, None]
-        elif self._metric == "euclidean":
-            matrix[:, features + side], matrix[:, features + 1 - side] = -0.5 * squares, 1
-        return _Factor(matrix, np.maximum(squares, LEAST_SQUARE), unbounded, unbounded[is_nan])
+        squares[unbounded] = LEAST_SQUARE
+        return _Factor(matrix, squares, unbounded, unbounded[is_nan])
 
     def _errors(self, squares: Tile) -> tuple[Tile, Tile]:
         """How far off each query's products may be: an amount, and a share of the true value."""
-        rounding, longest, zeros = self._rounding, self._data.squares.max(), np.zeros_like(squares)
+        squares, longest = (np.maximum(x, LEAST_SQUARE) for x in (squares, self._data.squares.max()))
+        rounding, zeros = self._rounding, np.zeros_like(squares)
         if self._metric == "cosine":
-            return zeros + 3 * rounding, zeros
+            return 3 * rounding * np.sqrt(squares), zeros
         if self._metric == "dot":
             return rounding * np.sqrt(longest) * np.sqrt(squares), zeros
         # It is within 1.5 roundings of |x|² + |q|². For far rows, |x|² ≤ 2 |q|² + 2 distance².
@@ -103,20 +99,35 @@ class Screen:
 
         For each query, `assured` has products that k different rows are sure to reach. It is raised.
         """
-        data, asked, k = self._data, self._factor(queries, 1), assured.shape[1]
+        data, asked, k = self._data, self._factor(queries), assured.shape[1]
         products, chosen = (_longer_last(len(queries), len(data.matrix), t) for t in (self.dtype, BOOL))
         np.matmul(asked.matrix, data.matrix.T, out=products)
+        offset: Any = 0  # with this, a product is the dot product, |q| times the cosine, or -distance² / 2
+        if self._metric == "cosine":
+            products *= 1 / np.sqrt(data.squares)
+        elif self._metric == "euclidean":
+            products -= data.squares / 2
+            offset = -asked.squares / 2
         products[asked.unbounded] = products[:, data.unbounded] = -np.inf
         error, share = self._errors(asked.squares)
-        reached = (_peaks(products, k) - error[:, None]) / (1 - share[:, None])
+        reached = (_peaks(products, k) + (offset - error)[:, None]) / (1 - share[:, None])
         if k == 1:
             np.maximum(assured, reached, out=assured)
         else:
             assured[...] = np.partition(np.concatenate([assured, reached], 1), -k)[:, -k:]
-        np.greater_equal(products, (assured[:, 0] * (1 + share) - error)[:, None], out=chosen)
+        np.greater_equal(products, (assured[:, 0] * (1 + share) - error - offset)[:, None], out=chosen)
         chosen[asked.unbounded] = chosen[:, data.unbounded] = True
         chosen[asked.nans, k:] = chosen[:, data.nans[k:]] = False  # NaN ties with NaN, so the first k will do
         return chosen
+
+
+def _centre(data: Tile, dtype: DType) -> Tile | None:
+    """A point among the rows, if they are so far from the origin that |x|² - 2 x q + |q|² would cancel."""
+    sample = data[:: -(-len(data) // SAMPLED_ROWS)].astype(np.result_type(data.dtype, dtype))
+    middle: Tile = np.sort(sample, 0)[len(sample) // 2]
+    middle[~np.isfinite(middle)] = 0
+    spread = np.sort(np.vecdot(sample - middle, sample - middle))[len(sample) // 2]
+    return None if np.vecdot(middle, middle) < FAR * spread else middle
 
 
 def _longer_last(queries: int, rows: int, dtype: DType) -> Tile:

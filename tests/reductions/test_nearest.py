@@ -106,6 +106,14 @@ def test_differences_that_float32_products_cannot_see():
         check(data, rng.standard_normal((6, 32)), 3, metric)
 
 
+@pytest.mark.parametrize("metric", METRICS)
+def test_where_float32_products_underflow_or_overflow(metric):
+    rng = np.random.default_rng(12)
+    for scale in 1e-22, 1e-16, 1e-15, 1e14, 1e15, 10.0 ** rng.integers(-19, -13, (240, 1)):
+        rows = rng.standard_normal((240, 4)) * scale
+        check(rows[:200], rows[200:], 2, metric, (64, -1))
+
+
 def test_scores_do_not_overflow():
     data, queries = np.arange(400.0).reshape(20, 20), np.arange(80.0).reshape(4, 20) * 5.25
     for scale in 2.0**900, 2.0**-900:
