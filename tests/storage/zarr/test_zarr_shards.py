@@ -3,6 +3,7 @@
 import gzip
 import threading
 
+import numcodecs
 import numpy as np
 import pytest
 import scipy.sparse
@@ -126,3 +127,17 @@ def test_a_write_that_fails_behind_its_task_fails_the_save(path, monkeypatch, ke
     with pytest.raises(OSError, match="The disk is full"):
         nf.save(DATA, path, chunks=(5, -1), scheduler="sync")
     assert not list(path.parent.iterdir()) and threading.active_count() <= threads + 1  # zarr's own
+
+
+@pytest.mark.parametrize("kind", ["noise", "rounded", "repeated", "masked"])
+def test_files_are_as_small_as_at_zstds_default_level(path, kind):
+    noise = np.random.default_rng(0).normal(280, 5, 10**6 + 1).astype("f4")
+    values = {
+        "noise": noise,
+        "rounded": noise.round(2),
+        "repeated": np.tile(noise[:200_001], 5),
+        "masked": np.where(np.arange(noise.size) % 90 < 30, np.nan, noise),
+    }[kind]
+    nf.save(values, path, chunks=-1)
+    assert (path / "c/0").stat().st_size < 1.01 * len(numcodecs.Zstd().encode(values))
+    assert_array_equal(zarr.open_array(path, mode="r")[...], values)

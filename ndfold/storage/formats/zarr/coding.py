@@ -19,6 +19,7 @@ from ndfold import transposing
 from ndfold.ir.dtypes import DType, supported
 from ndfold.ir.indexing import Shape, checked_shape
 from ndfold.storage.formats.filters import inflated
+from ndfold.storage.formats.zarr import zstd
 from ndfold.storage.formats.zarr.nodes import V2_ARRAY, V3, Document
 from ndfold.storage.protocol import Values
 
@@ -116,6 +117,8 @@ class ChunkCodec:
                     ordered := np.empty(ordered.shape, self._dtype), values.transpose(self.order)
                 )
             flat = ordered.reshape(-1).view(np.uint8)
+            if self._name == "zstd":
+                return zstd.compressed(flat, self._compressor)
             return bytes(self._compressor.encode(flat) if self._compressor else flat.data)
         contents: dict[str, Any] = {}
         in_memory(self._document, contents)[...] = values
