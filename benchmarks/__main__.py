@@ -31,6 +31,7 @@ from benchmarks import (
     reductions,
     remote,
     sparse,
+    writing,
     xarray_anomaly,
     zarr_variance,
 )
@@ -44,6 +45,7 @@ TOPICS = {
     "overheads": overheads.run,
     "zarr": zarr_variance.run,
     "hdf5": hdf5.run,
+    "writing": writing.run,
     "remote": remote.run,
     "parquet": parquet.speed,
     "parquet-memory": parquet.bounded,
