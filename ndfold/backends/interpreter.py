@@ -150,13 +150,18 @@ class Interpreter:
                 field[...] = attr.identity[attr.part].value
 
     def recorded(
-        self, shape: Shape, scratch: int, states: Sequence[Address], locate: Locator | None = None
+        self,
+        shape: Shape,
+        scratch: int,
+        states: Sequence[Address],
+        locate: Locator | None = None,
+        strides: Strides = (),
     ) -> Iterator[Call]:
         """The calls that `run` would make, if it leaves nothing to NumPy. `scratch` is a base.
 
         `locate` is asked about each read just before the call that needs it.
         """
-        own, _, steps = self._bindings.get((shape, ())) or self._bind(shape)
+        own, _, steps = self._bindings.get((shape, strides)) or self._bind(shape, strides)
         bases = [Address(scratch, 0)] * len(self._bases)
         bases[_STATES : _STATES + len(states)] = states
 

@@ -181,8 +181,10 @@ def _repeated(stages: Sequence[MapReduce]) -> dict[Stored, _Repeat]:
 def _may_read_again(stage: MapReduce) -> Iterable[Stored]:
     """Its sources but those that are plainly read once: by one read, of other values for each block."""
     program, blocks = stage.program, math.prod(stage.program.grid)
-    if any(isinstance(source, Stitched | Windowed) for source in stage.sources):
-        # Runs are all alike, and to follow every one would take a tenth as long as to compute them.
+    is_stencil = bool(program.groups) and len(stage.sources) == len(stage.inputs)
+    is_stencil &= all(math.prod(each.shape) < 1.1 * math.prod(program.shape) for each in stage.inputs)
+    if is_stencil or any(isinstance(source, Stitched | Windowed) for source in stage.sources):
+        # Its blocks are all alike, and to follow every one would take a tenth as long as to compute them.
         costs = typical_cost(program, stage.sources)
         return [
             source

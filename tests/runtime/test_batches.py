@@ -20,12 +20,15 @@ JOBS = {
     "generated": lambda x: nf.random(x.shape, seed=1, chunks=(3, -1)).mean(),
     "a slice beneath a join": lambda x: nf.concat([x[:9], x]).sum(),
     "beneath a join": lambda x: nf.concat([x[:9] + 1, x]).sum(),
+    "two places in one source": lambda x: nf.vecdot(x[1:], x[:-1], axis=None),
+    "a stencil": lambda x: x[2:, 1:-1] + x[:-2, 1:-1] * x[1:-1, 2:] - x[1:-1, :-2],
+    "a deep halo": lambda x: (x[4:, 1:] - x[:-4, :-1]).max(1),
     "gaps": lambda x: x[::2, ::2].sum(),
     "one column": lambda x: x[:, 5].var(),
     "cut rows": lambda x: x[:, 3:30].logsumexp(1),
 }
 COPIED_FROM_MEMORY = {
-    "two places in one source": lambda x: nf.vecdot(x[1:], x[:-1], axis=None),
+    "pairs of columns": lambda x: x[:, 1::2] * x[:, :-1:2],
     "backward": lambda x: x[::-1].argmin(),
     "backward rows": lambda x: x[:, ::-1].argmin(1),
 }

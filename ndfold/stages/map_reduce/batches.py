@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from time import perf_counter
 
 from ndfold.backends.discovery import backends
 from ndfold.backends.interpreter import Buffer
+from ndfold.backends.workspace import allocate
 from ndfold.ir.indexing import Box
 from ndfold.monitoring.meter import Counts
 from ndfold.runtime.tiles import TileAccess
 from ndfold.stages.blocks import BlockProgram
-from ndfold.stages.map_reduce.tapes import Tape, record
+from ndfold.stages.map_reduce.tapes import Tape, halo_offsets, record
 from ndfold.stages.sources import Handles
+from ndfold.storage.protocol import Values
 
 LONGEST = 64  # blocks; more would delay a cancellation
 
@@ -39,7 +41,7 @@ class BlockBatches:
         self._handles = handles
         # A batch holds on to its files, so none may be closed to make room for another.
         self.possible = handles.keeps_all_open and program.native
-        self.possible &= not program.groups and program.wanted is None
+        self.possible &= program.wanted is None and not any(group.stripe for group in program.groups)
 
     def run(self, blocks: Box, free: Sequence[Buffer], counts: Counts) -> int | None:
         """Give the place in `free` of the blocks' merged state, or None to have them run in parts."""
@@ -56,13 +58,14 @@ class BlockBatches:
             for a, (r, s) in enumerate(zip(blocks, box, strict=True))
         ]
         layouts = [(file is None, strides) for file, _, strides in addresses]
-        slot = _slot((self._recorder, program.token, len(free), *form, *layouts))
+        shifts = [addresses[n].start - addresses[g.reads[0]].start for g in program.groups for n in g.reads]
+        slot = _slot((self._recorder, program.token, len(free), *form, *layouts, *shifts))
         if not slot:
             slot.append(record(self._recorder, program, self._scratch, blocks, addresses, len(free)))
         if (tape := slot[0]) is None:
             return None
-        buffers = [self._handles.buffer.ctypes.data, *(each.address for each in (*self._scratch, *free))]
-        reading = tape.play(box, addresses, buffers)
+        buffers = [self._handles.buffer.ctypes.data, self._halos.ctypes.data]
+        reading = tape.play(box, addresses, [*buffers, *(each.address for each in (*self._scratch, *free))])
         if reading is None:  # read again, in the way that says what is wrong
             return None
         self.possible = True
@@ -70,6 +73,10 @@ class BlockBatches:
         counts.read_seconds += reading
         counts.kernel_seconds += perf_counter() - start - reading
         return tape.root
+
+    @cached_property
+    def _halos(self) -> Values:
+        return allocate(halo_offsets(self._program)[-1])
 
 
 @lru_cache(maxsize=256)
