@@ -1,6 +1,7 @@
 """Jobs as a new user would write them from the manual, on 256 MiB from a file."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 import ndfold as nf
 from benchmarks.breadth_sides import GIBIBYTES, mapped, row_by_row, sides, signed, with_gaps
@@ -60,7 +61,8 @@ def jobs(data):
     )
     codes = data.derived("codes", positive, lambda x: (x * 255).astype("u1"))
     palette, edges = np.linspace(0, 1, 256, dtype="f4") ** 2, np.linspace(0, 1, 11)
-    rows = len(mapped(positive))
+    rows, rng = len(mapped(positive)), np.random.default_rng(0)
+    some_rows, some_columns = (np.flatnonzero(rng.random(n) < 0.5) for n in mapped(positive).shape)
     return {
         "distances on the globe": row_by_row(haversine, points),
         "gaps filled with column means": sides(imputed, gaps),
@@ -87,9 +89,18 @@ def jobs(data):
         "total variation": sides(total_variation, positive),
         "the largest drawdown": row_by_row(drawdown, values),
         "a 3 x 3 blur": sides(
-            lambda x: nf.sliding_window_view(x, (3, 3)).mean(axis=(2, 3)), positive, theirs=blurred
+            lambda x: sliding_window_view(x, (3, 3)).mean(axis=(2, 3)), positive, theirs=blurred
         ),
         "np.einsum of rows": row_by_row(lambda x, y: np.einsum("ij,ij->i", x, y), values, positive),
+        "np.pad by the edges": sides(lambda x: np.pad(x, 3, mode="edge"), positive),
+        "rows and columns by np.ix_": sides(
+            lambda x: x[np.ix_(some_rows, some_columns)],
+            positive,
+            on_dask=lambda x: x[some_rows][:, some_columns],
+        ),
+        "energies of overlapping frames": row_by_row(
+            lambda x: (sliding_window_view(x, 256, axis=1)[:, ::128] ** 2).sum(axis=2), values
+        ),
         "one column": sides(lambda x: x[:, 7], positive),
         "the last 100 rows": sides(lambda x: x[max(rows - 100, 0) :].mean(axis=0), positive),
     }

@@ -40,7 +40,7 @@ def isin(x: ArrayLike, values: ArrayLike, /, *, invert: bool = False) -> Array:
     """
     data = as_lazy(x)
     if type(values) in (list, tuple, np.ndarray) and are_few_numbers(listed := np.asarray(values), data):
-        found = reduce(operator.or_, (data == each for each in listed.flat))
+        found: Array = reduce(operator.or_, (data == each for each in listed.flat))
         return ~found if invert else found
     return as_lazy(in_dask(np.isin, data, values, invert=invert))
 

@@ -51,6 +51,8 @@ Call = tuple[Launch, Sequence[Address]]  # a launch, with each of its bases rela
 class Recorder(Protocol):
     """Joins a backend's launches and reads into a tape: one launch, which holds no GIL."""
 
+    def __hash__(self) -> int: ...
+
     def tape(self, calls: Sequence[Call]) -> Launch: ...
 
     def reader(self, nbytes: int, runs: int, step: int, spacing: int) -> Launch:

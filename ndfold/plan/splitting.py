@@ -68,7 +68,8 @@ def _default_threshold(program: BlockProgram, sources: Sequence[Stored], threads
     # Where a mask selects, a task reads many elements for each of its own.
     read = max((s.length // s.shape[0] for s in sources if isinstance(s, Compressed)), default=1)
     least, most = (max(elements * scale // read, 1) for elements in (SMALLEST_TASK, LARGEST_TASK))
-    if scale == 1 and shared_out < least:  # so does one that reads gaps, or short runs
+    # So does one that reads a file's gaps, or short runs.
+    if scale == 1 and shared_out < least and any(source.max_gap for source in sources):
         costs = typical_cost(program, sources).items()
         moved = sum(cost // sources[n].dtype.itemsize for n, cost in costs if sources[n].max_gap)
         least = min(least, max(SMALLEST_TASK * size // max(moved, 1), 1))

@@ -21,6 +21,7 @@ from ndfold.monitoring.progress import progress_bar
 from ndfold.monitoring.summary import Summary
 from ndfold.runtime import clients
 from ndfold.runtime.limiter import TaskLimiter
+from ndfold.runtime.shortening import is_a_chain, run_chain
 from ndfold.settings import Settings
 
 LOCAL_SHARE = 0.75  # of the memory that is free
@@ -66,8 +67,8 @@ class Scheduler(NamedTuple):
             with progress_bar(summary.title, lambda: limiter.passed / summary.tasks, self.settings.progress):
                 if self.get is not dask.threaded.get:
                     return self.get(tasks, keys)
-                if len(tasks) == 1 and not Callback.active:  # scheduling takes longer than a small task
-                    return dask.local.nested_get(keys, {key: task() for key, task in tasks.items()})
+                if not Callback.active and is_a_chain(tasks):
+                    return run_chain(tasks, keys)
                 return self.get(tasks, keys, num_workers=limiter.limit)
         finally:
             limiter.close()
@@ -75,18 +76,20 @@ class Scheduler(NamedTuple):
 
 def free_memory() -> int:
     """The bytes that this process may plan to use."""
-    return _free_memory(int(20 * time.monotonic()))
+    now = time.monotonic()
+    return int(LOCAL_SHARE * min([_available(int(20 * now)), *_container_limits(int(now / 10))]))
 
 
 @lru_cache(maxsize=1)
-def _free_memory(_tick: int) -> int:
-    """Asking takes as long as a small computation does."""
-    limits = [
-        int(text)
-        for path in _CONTAINER_LIMITS
-        if path.exists() and (text := path.read_text().strip()).isdigit()
-    ]
-    return int(LOCAL_SHARE * min([psutil.virtual_memory().available, *limits]))
+def _available(_tick: int) -> int:
+    """Asking takes as long as a small task does."""
+    return int(psutil.virtual_memory().available)
+
+
+@lru_cache(maxsize=1)
+def _container_limits(_tick: int) -> list[int]:
+    texts = (path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists())
+    return [int(text) for text in texts if text.isdigit()]
 
 
 def worker_budget(limit: int) -> int:

@@ -1,7 +1,7 @@
-"""Fusing a graph's trivial tasks into their neighbours, for a cluster.
+"""Sparing a small graph some of the cost of scheduling.
 
-There each step of a chain costs some milliseconds of messages. Dask's own fusion renames tasks, which
-progress is counted by.
+On a cluster, each step of a chain costs some milliseconds of messages. Dask's own fusion renames tasks,
+which progress is counted by. On threads, scheduling a chain takes longer than small tasks do.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import dask.local
 from dask.core import flatten
 from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 
@@ -39,6 +40,24 @@ def shortened(tasks: Mapping[Any, Any], keys: list[Any]) -> tuple[Mapping[Any, A
         elif isinstance(task, Task) and task.func is piece_of and users[maker := task.args[1].key] == 1:
             replaced[key], left[maker] = maker, Task(maker, piece_of, left.pop(key).args[0], left[maker])
     return futures | {key: task.substitute(replaced) for key, task in left.items()}, _renamed(keys, replaced)
+
+
+def is_a_chain(tasks: Mapping[Any, Any]) -> bool:
+    """Whether each task uses the one before it and no other, so that no two could run at once."""
+    before: set[Any] = set()
+    for key, task in tasks.items():
+        if not isinstance(task, Task) or task.dependencies != before:
+            return False
+        before = {key}
+    return True
+
+
+def run_chain(tasks: Mapping[Any, Task], keys: list[Any]) -> Any:
+    """The values of `keys`, computed in this thread."""
+    wanted, values = set(flatten(keys)), dict[Any, Any]()
+    for key, task in tasks.items():
+        values = {each: value for each, value in values.items() if each in wanted} | {key: task(values)}
+    return dask.local.nested_get(keys, values)
 
 
 def _renamed(keys: list[Any], names: Mapping[Any, Any]) -> list[Any]:

@@ -56,9 +56,11 @@ def copier(recorder: Recorder, axes: tuple[Axis, ...], itemsize: int) -> Launch 
     crossing = (axis for axis in axes[:-1] if abs(axis.stored) == itemsize < abs(stored[-1]))
     if any(suits_tiles(axis.length, lengths[-1]) for axis in crossing):  # a transpose
         return None
-    return recorder.copier(
-        lengths, *(tuple(s // itemsize for s in each) for each in (stored, placed)), itemsize
-    )
+    return recorder.copier(lengths, _in_elements(stored, itemsize), _in_elements(placed, itemsize), itemsize)
+
+
+def _in_elements(steps: Shape, itemsize: int) -> Shape:
+    return tuple(step // itemsize for step in steps)
 
 
 @lru_cache(maxsize=128)
@@ -99,8 +101,8 @@ def _calls(
         return
     yield recorder.reader(span, runs.length, runs.stored, span), (Address(_BUFFER, 0), *file)
     steps = (span, *stored[1:]) if split else stored
-    elements = (tuple(step // itemsize for step in each) for each in (steps, placed))
-    yield recorder.copier(lengths, *elements, itemsize), (into, Address(_BUFFER, 0))
+    copy = recorder.copier(lengths, _in_elements(steps, itemsize), _in_elements(placed, itemsize), itemsize)
+    yield copy, (into, Address(_BUFFER, 0))
 
 
 class RawHandle(Handle):

@@ -167,3 +167,11 @@ def test_nested_containers_are_computed_under_one_plan():
             [2, "label"],
         )
     assert len(runs) == 1
+
+
+def test_a_chain_of_single_tasks_runs_in_the_callers_thread(monkeypatch):
+    x = nf.asarray(DATA, chunks=7)
+    lazy = (x - x.mean(axis=0)).max()
+    assert len(lazy.explain().passes) == 2
+    monkeypatch.setattr(dask.local, "order", None)
+    assert lazy.compute() == pytest.approx((DATA - DATA.mean(axis=0)).max())
