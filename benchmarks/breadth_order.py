@@ -8,10 +8,16 @@ from benchmarks.breadth_algebra import both
 def jobs(data):
     matrix = data.matrix(0.25)
     tokens = data.derived("tokens", matrix, lambda x: (x.ravel() * 50_000).astype("uint16"))
+    vector = data.derived("vector", matrix, lambda x: x.ravel()[: x.size // 4])
     return {
         "medians of columns": both(lambda x: np.median(x, axis=0), matrix),
         "medians of rows": both(lambda x: np.median(x, axis=1), matrix),
         "a percentile of all": both(lambda x: np.percentile(x, 99), matrix),
         "sorting rows": both(lambda x: np.sort(x, axis=1), matrix),
+        "sorting columns": both(lambda x: np.sort(x, axis=0), matrix),
+        "sorting a vector": both(np.sort, vector),
+        "a stable argsort of a vector": both(lambda x: np.argsort(x, stable=True), vector),
+        "101 percentiles of a vector": both(lambda x: np.percentile(x, np.arange(101)), vector),
+        "unique of a vector of floats": both(np.unique, vector),
         "unique with counts of uint16": both(lambda x: np.unique(x, return_counts=True), tokens),
     }

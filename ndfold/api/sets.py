@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -12,21 +13,27 @@ import numpy as np
 from dask.delayed import delayed
 from numpy.typing import NDArray
 
+from ndfold.api.creation import arange
+from ndfold.api.rearranging import concat
+from ndfold.api.sorting import sort
 from ndfold.array import Array, ArrayLike, array_of, as_lazy, expression
 from ndfold.array.computing import computed
 from ndfold.array.dask_fallback import in_dask
 from ndfold.array.delegating import flattened, from_delegate
 from ndfold.array.sorting import comparable
 from ndfold.array.summaries import label_totals
-from ndfold.errors import ImplicitComputeError, MemoryLimitError, Message, Parameter
+from ndfold.errors import ImplicitComputeError, MemoryLimitError
 from ndfold.execution.pinning import keep_values
-from ndfold.ir.dtypes import I64, unsigned
+from ndfold.forms.sorting import carried_by
+from ndfold.ir.dtypes import I64, U64, unsigned
 from ndfold.runtime.scheduler import current
 from ndfold.settings import Settings
-from ndfold.sizes import size_text
+from ndfold.storage.pieces import tile_shape
 
 FEW_NUMBERS = 32
 MERGED_AT_ONCE = 4
+SAMPLE = 2**17
+KEPT_SHARE = 8  # of the memory limit
 WIDEST_TABLE = 2**20  # integers that lie closer together are counted, and not sorted
 
 
@@ -71,7 +78,7 @@ class UniqueInverse(NamedTuple):
 def unique_all(x: ArrayLike, /) -> UniqueAll:
     """The distinct values in order, where each first is, which one each element is, and their counts.
 
-    It reads `x` when called, since that decides the shape, and the distinct values must fit in
+    It reads `x` when called, since that decides the shape, and the results need not fit in
     memory. No NaN equals another.
 
     Examples
@@ -145,9 +152,39 @@ def counted(x: ArrayLike, equal_nan: bool) -> UniqueCounts:
             counts = label_totals(Array, expression(labels), span, None).compute()
             found = np.flatnonzero(counts)
             return UniqueCounts(array_of(found.astype(array.dtype)) + low, array_of(counts[found]))
-    flat = flattened(comparable(array))
-    seen = _in_all_chunks(flat, [None] * flat.numblocks[0], equal_nan)
-    return UniqueCounts(array_of(seen.values).astype(array.dtype), array_of(seen.counts))
+    if _repeats_much(array):
+        with suppress(MemoryLimitError):
+            flat = flattened(comparable(array))
+            seen = _in_all_chunks(flat, [None] * flat.numblocks[0], equal_nan)
+            return UniqueCounts(array_of(seen.values).astype(array.dtype), array_of(seen.counts))
+    ordered = _kept(sort(array, axis=None))
+    is_first = _starts_a_value(ordered, equal_nan)
+    return UniqueCounts(ordered[is_first], _counts(is_first))
+
+
+def _repeats_much(x: Array) -> bool:
+    """Whether its chunks' distinct values are likely to be few, so that to merge them beats one sort."""
+    if x.size <= SAMPLE or expression(x).sparse:
+        return True
+    corner = tuple(map(slice, tile_shape(x.shape, None, range(x.ndim), SAMPLE)))
+    sample = comparable(x[corner]).compute()
+    return 2 * len(np.unique(sample)) < int(sample.size)
+
+
+def _kept(x: Array) -> Array:
+    """It is used several times, so it is computed only once if there is ample room for it."""
+    return x.persist() if KEPT_SHARE * x.nbytes <= _memory_limit() else x
+
+
+def _starts_a_value(ordered: Array, equal_nan: bool) -> Array:
+    before, after = ordered[:-1], ordered[1:]
+    differs = (before != after) & (before == before) if equal_nan else before != after
+    return concat([array_of([True]), differs])
+
+
+def _counts(is_first: Array) -> Array:
+    starts = arange(is_first.size + 1)[concat([is_first, array_of([True])])]
+    return starts[1:] - starts[:-1]
 
 
 def _memory_limit() -> int:
@@ -172,6 +209,21 @@ def distinct(x: ArrayLike, equal_nan: bool) -> UniqueAll:
         return UniqueAll(
             none.astype(original.dtype), none, array_of(np.empty(original.shape, I64)), none.copy()
         )
+    if _repeats_much(original):
+        with suppress(MemoryLimitError):
+            return _by_chunks(original, equal_nan)
+    return _by_sorting(original, equal_nan)
+
+
+def _by_sorting(x: Array, equal_nan: bool) -> UniqueAll:
+    ordered, order = _kept(sort(x, axis=None)), _kept(x.argsort(None))
+    is_first = _starts_a_value(ordered, equal_nan)
+    numbers, places = expression(is_first.cumsum() - 1), expression(order.astype(U64))
+    inverse = Array(carried_by(places, (x.size - 1).bit_length(), numbers, x.size, 0))
+    return UniqueAll(ordered[is_first], order[is_first], inverse.reshape(x.shape), _counts(is_first))
+
+
+def _by_chunks(original: Array, equal_nan: bool) -> UniqueAll:
     array = comparable(original)
     flat = flattened(array)
     starts = [0, *itertools.accumulate(flat.chunks[0])]
@@ -196,14 +248,8 @@ def _distinct_in(chunk: NDArray[Any], start: int | None, equal_nan: bool) -> _Di
 
 def _merged(*parts: _Distinct, equal_nan: bool, limit: int) -> _Distinct:
     # Joining, sorting and selecting each make a copy.
-    if (needed := 4 * sum(each.nbytes for part in parts for each in part)) > limit:
-        raise MemoryLimitError(
-            Message(
-                f"unique needs at least {size_text(needed)} for the distinct values, and ",
-                Parameter("memory_limit"),
-                f" is {size_text(limit)}. Raise the limit, or round the values first.",
-            )
-        )
+    if 4 * sum(each.nbytes for part in parts for each in part) > limit:
+        raise MemoryLimitError("The distinct values do not fit in memory, so the array must be sorted.")
     joined = _Distinct(*map(np.concatenate, zip(*parts, strict=True)))
     values, first, which = np.unique(joined.values, True, True, equal_nan=equal_nan)
     counts = np.zeros(len(values), I64)

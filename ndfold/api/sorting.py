@@ -5,6 +5,7 @@ from __future__ import annotations
 from ndfold.api.from_methods import function_of
 from ndfold.array import Array, ArrayLike, array_of
 from ndfold.array.sorting import sorted_along
+from ndfold.forms import sorting
 
 argsort = function_of(Array.argsort)
 searchsorted = function_of(Array.searchsorted, first="x1")
@@ -16,7 +17,7 @@ top_k = function_of(Array.top_k)
 def sort(x: ArrayLike, /, *, axis: int | None = -1, descending: bool = False, stable: bool = True) -> Array:
     """The values in order along an axis or, with None, flat. NaN is the largest.
 
-    Each slice must fit in memory.
+    The sort is always stable. A slice that is too long for memory is sorted through temporary files.
 
     Examples
     --------
@@ -24,5 +25,4 @@ def sort(x: ArrayLike, /, *, axis: int | None = -1, descending: bool = False, st
     array([[3, 4],
            [2, 1]])
     """
-    array = array_of(x)
-    return sorted_along("sort", array, axis, descending, stable).astype(array.dtype)
+    return sorted_along(sorting.sort, array_of(x), axis, descending)

@@ -107,6 +107,8 @@ def _inherited(expr: Expr, args: list[ChunksByAxis]) -> ChunksByAxis:
         return (*args[0][: expr.attr.axis], None, *args[0][expr.attr.axis + 2 :])
     elif expr.op is Op.LOOKUP:
         return (*args[1], *args[0][1:])
+    elif expr.op is Op.MERGE:
+        return (*args[0][:-2], None)
     elif expr.op is Op.UPDATE:
         return args[0]
     elif args:

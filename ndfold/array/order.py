@@ -14,31 +14,36 @@ from ndfold.array.base import ArrayBase, ArrayLike, ArrayT, Axis, expression
 from ndfold.array.labels import counts_digits, known_labels, with_checked_labels
 from ndfold.array.reductions import mask_of
 from ndfold.errors import Message, Parameter
-from ndfold.forms.blocks import CHUNKED_BLOCK
+from ndfold.forms.blocks import with_slices_together
 from ndfold.forms.buckets import in_buckets
 from ndfold.forms.digits import neighbours_by_digits
 from ndfold.forms.groups import Groups
 from ndfold.forms.prefixes import Prefixes
+from ndfold.forms.sorting import sort
 from ndfold.forms.window_quantiles import view_quantiles, window_quantiles
 from ndfold.forms.windows import SlidingWindows
 from ndfold.interop.intake import numpy_array
 from ndfold.ir import dtypes, node
 from ndfold.ir.dtypes import F64, DType
-from ndfold.ir.functions import equal, isfinite
+from ndfold.ir.functions import equal, isfinite, isnan
 from ndfold.ir.indexing import MAX_SIZE, Shape, checked_axes, checked_axis, volume
 from ndfold.ir.node import Expr, apply, broadcast, cast, scalar
 from ndfold.ir.operations import indexed, squeeze, transpose
 from ndfold.ir.ops import Op
-from ndfold.ir.rearranging import reshape
+from ndfold.ir.rearranging import concat, reshape
+from ndfold.ir.rewriting import substituted
 from ndfold.plan.domain import LARGE_BLOCK
 from ndfold.plan.layout import Layouts
+from ndfold.plan.resident import is_resident
 from ndfold.reductions import order
 from ndfold.reductions.apply import Form, included, reduced
-from ndfold.reductions.quantile_methods import METHODS, position_of
+from ndfold.reductions.quantile_methods import METHODS, position_of, rank_of
 from ndfold.reductions.sums import Sum
 
 MAX_QUANTILES = 2**14  # in one call; each has bins of its own
 _BINS = 2**18  # how many bins one block counts in, over all its slices and ranks
+_WIDEST_DIGIT, _MOST_READS = 16, 3
+_LONGEST_SELECTED = 2 * LARGE_BLOCK  # a slice that one block holds
 _RUN = 128  # how many slices a block takes, where they are adjacent in memory
 
 
@@ -51,31 +56,68 @@ def _listed(q: Any) -> Expr:
     return broadcast(scalar(q[0], F64), (1,)) if len(q) == 1 else expression(q)
 
 
+def _found(x: Expr, mask: Expr | None, axes: tuple[int, ...], how: Any, added: int, *given: Expr) -> Expr:
+    masked = None if mask is None else _with_axes(mask, added)
+    return reduced(how, [_with_axes(x, added), *given], masked, axes, keepdims=True)
+
+
+def _selected(
+    x: Expr, mask: Expr | None, axes: tuple[int, ...], fractions: Expr, method: str
+) -> tuple[Expr, Expr, Expr]:
+    """From slices that a block holds whole."""
+    values = with_slices_together(x, axes, volume(x.shape, axes))
+    if mask is not None:
+        [mask] = substituted([mask], {x: values})
+        mask = with_slices_together(mask, axes, volume(x.shape, axes))
+    low, high, count = (
+        _found(values, mask, axes, order.Select(each, method), 1, fractions)
+        for each in ("low", "high", "count")
+    )
+    return order.value_of(low, x.dtype), order.value_of(high, x.dtype), count
+
+
+def _from_sorted(
+    x: Expr, mask: Expr | None, axes: tuple[int, ...], fractions: Expr, method: str
+) -> tuple[Expr, Expr, Expr]:
+    """From one sort of each slice."""
+    kept = [k for k in range(len(x.shape)) if k not in axes]
+    keys = transpose(order.masked_key(x, mask), [*kept, *axes])
+    keys = sort(reshape(keys, (*keys.shape[: len(kept)], volume(x.shape, axes))), len(kept))
+    counted = broadcast(node.const(True, dtypes.BOOL) if mask is None else mask, x.shape)
+    count, nans = (
+        _with_axes(reduced(Sum(), [c], None, axes, True), 1) for c in (counted, counted & isnan(x))
+    )
+    ranks = concat([rank_of(method, fractions, upper, count) for upper in (0, 1)], len(x.shape))
+    listed = reshape(ranks, (*keys.shape[:-1], 1, ranks.shape[-1]))
+    found = reduced(order.TakeAlongAxis(), [_with_axes(keys, 1), listed], None, len(kept), keepdims=False)
+    found, n = order.value_of(reshape(found, ranks.shape), x.dtype), fractions.shape[0]
+    return indexed(found, np.s_[..., :n]), indexed(found, np.s_[..., n:]), node.where(nans > 0, 0, count)
+
+
 def _neighbours(
     x: Expr, mask: Expr | None, axes: tuple[int, ...], q: Any, method: str
 ) -> tuple[Expr, Expr, Expr]:
     """The values below and above each quantile, along a new last axis, and how many count."""
-    fractions = _listed(q)
+    fractions, length = _listed(q), volume(x.shape, axes)
     layout, kept = Layouts().of(x), [k for k in range(len(x.shape)) if k not in axes]
     slowest = max((layout.strides[k] for k in axes if x.shape[k] > 1), default=0)
     beside = min(volume(x.shape, [k for k in kept if 0 < layout.strides[k] < slowest]), _RUN)
     spanned = (min(layout.storage_chunks[k], layout.chunks[k] or x.shape[k], x.shape[k]) for k in kept)
     together = max(beside, math.prod(spanned))
     is_split = any((layout.chunks[k] or x.shape[k]) < x.shape[k] for k in axes)
-
-    def found(reduction: Any, added: int, *given: Expr) -> Expr:
-        masked = None if mask is None else _with_axes(mask, added)
-        return reduced(reduction, [_with_axes(x, added), *given], masked, axes, keepdims=True)
-
-    most = CHUNKED_BLOCK if together > beside else 2 * LARGE_BLOCK
-    if not is_split and volume(x.shape, axes) * together <= most:
-        low, high, count = (
-            found(order.Select(each, method), 1, fractions) for each in ("low", "high", "count")
-        )
-        return order.value_of(low, x.dtype), order.value_of(high, x.dtype), count
-
     left, first = order.key_bits(x.dtype), None
-    widest = min(max((_BINS // (together * 2 * len(q))).bit_length() - 1, 4), 16)
+    widest = min(max((_BINS // (together * 2 * len(q))).bit_length() - 1, 4), _WIDEST_DIGIT)
+    is_quick = widest == _WIDEST_DIGIT or left <= _MOST_READS * widest
+
+    fits = length <= _LONGEST_SELECTED
+    if is_resident([x]):  # the other ways would take it off its device
+        counts = is_split or length * together > _LONGEST_SELECTED
+    else:
+        counts = is_quick and (is_split or not fits)
+    if not counts:
+        return (_selected if fits else _from_sorted)(x, mask, axes, fractions, method)
+
+    found = partial(_found, x, mask, axes)
     state = [expression(each[:, None]) for each in (np.tile(q, 2), np.repeat([0, 1], len(q)))]
     for passes in range(-(-left // widest), 0, -1):
         bits = -(-left // passes)

@@ -1,34 +1,35 @@
-"""Sorting and searching: NumPy's algorithms on dask.array's chunks."""
+"""Sorting, and searching in what is sorted."""
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any, Literal, Self, TypeVar
+from collections.abc import Callable
+from typing import Literal, Self, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ndfold.array.base import ArrayLike, expression
-from ndfold.array.delegating import chunk_bytes, chunked, chunked_whole, from_delegate
+from ndfold.array.delegating import chunked, chunked_whole, from_delegate
 from ndfold.array.elementwise import Elementwise
 from ndfold.array.reshaping import Reshaping
+from ndfold.forms import sorting
 from ndfold.interop.dask_import import dask_array
 from ndfold.ir.dtypes import F32, I64, NARROW
 from ndfold.ir.indexing import checked_axis
+from ndfold.ir.node import Expr
 
 ArrayT = TypeVar("ArrayT", bound="Sorting")
 
 
 class Sorting(Reshaping, Elementwise):
     def argsort(self, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Self:
-        """The positions that sort along an axis or, with None, flat. If `stable`, ties keep their order.
+        """The positions that sort along an axis or, with None, flat. Ties keep their order, `stable` or not.
 
         Examples
         --------
         >>> nf.argsort([5, 7, 5], descending=True).compute()
         array([1, 0, 2])
         """
-        return sorted_along("argsort", self, axis, descending, stable)
+        return sorted_along(sorting.argsort, self, axis, descending)
 
     def searchsorted(
         self, x2: ArrayLike, /, side: Literal["left", "right"] = "left", sorter: ArrayLike = None
@@ -66,24 +67,8 @@ def comparable(x: ArrayT) -> ArrayT:
     return x.astype(F32) if x.dtype in NARROW else x
 
 
-def sorted_along(name: str, x: ArrayT, axis: int | None, descending: bool, stable: bool) -> ArrayT:
-    array = comparable(x)
-    if axis is None:
-        array, axis = array.ravel(), 0
-    axis, dtype = checked_axis(axis, array.ndim), array.dtype if name == "sort" else I64
-    given = chunked_whole(name, array, [axis], dtype.itemsize / array.dtype.itemsize)
-    each = partial(_order, positions=name == "argsort", axis=axis, descending=descending, stable=stable)
-    result = given.map_blocks(each, meta=np.empty((0,) * array.ndim, dtype), token=name)
-    return from_delegate(name, result, [array], chunk_bytes(given, result))
-
-
-def _order(values: NDArray[Any], positions: bool, axis: int, descending: bool, stable: bool) -> NDArray[Any]:
-    # Reversing both before and after keeps equal values in their order.
-    values = np.flip(values, axis) if descending else values
-    if positions:
-        found = np.argsort(values, axis, stable=stable)
-        return np.flip(values.shape[axis] - 1 - found, axis) if descending else found
-    # A stable sort is far slower, and only zeros of both signs can show the difference.
-    mixed = values.dtype.kind == "c" or (values.dtype.kind == "f" and np.signbit(values[values == 0]).any())
-    found = np.sort(values, axis, stable=bool(stable and mixed))
-    return np.flip(found, axis) if descending else found
+def sorted_along(
+    sort: Callable[[Expr, int, bool], Expr], x: ArrayT, axis: int | None, descending: bool
+) -> ArrayT:
+    flat = x.ravel() if axis is None else x
+    return type(x)(sort(expression(flat), checked_axis(axis or 0, flat.ndim), bool(descending)))

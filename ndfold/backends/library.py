@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ndfold.backends import window_selection
+from ndfold.backends import sorting, window_selection
 from ndfold.backends.memory_space import MemorySpace
 from ndfold.devices import assign, to_host
 from ndfold.ir.indexing import MAX_SIZE, Axes, Box
@@ -97,6 +97,8 @@ def working_bytes(name: LibraryName, first: int, itemsizes: Sequence[int], resul
     batches = 40 * min(first, _BATCH) if name in (LibraryName.HISTOGRAM, LibraryName.TALLY) else 0
     if name is LibraryName.SELECT_IN_WINDOWS:
         batches = window_selection.working_bytes(first, width) + 2 * itemsizes[0] * result
+    if name in (LibraryName.SORT, LibraryName.SORT_PAIRS):
+        batches = (2 * itemsizes[0] + 2) * result
     return per_element * first + operation.bytes_per_result * result + batches
 
 
@@ -141,9 +143,10 @@ def _take(block: BlockPosition, x: Tile, index: Tile) -> list[Tile]:
 
 
 def _select(block: BlockPosition, keys: Tile, *ranks: Tile) -> list[Tile]:
-    """The key that has each rank. NumPy's SIMD sort beats its selection of several ranks."""
-    rows = np.array(block.rows(keys), order="C")
-    rows.sort()
+    """The key that has each rank."""
+    moved = block.rows(keys)
+    assign(rows := np.empty(moved.shape, moved.dtype), moved)
+    sorting.place(rows, np.unique(np.concatenate([rank.ravel() for rank in ranks])).tolist())
     return [np.take_along_axis(rows, rank[..., None], -1)[..., 0] for rank in ranks]
 
 
@@ -163,6 +166,26 @@ def _select_in_windows(
     twice, *out = (block.ranked(x)[..., own] for x in (np.broadcast_to(twice, block.shape), *found))
     window_selection.select_in_windows(keys, twice, out, block.compiles)
     return found
+
+
+def _sort(block: BlockPosition, values: Tile) -> list[Tile]:
+    """The values in order along `across`."""
+    out = block.into[0] if block.into else np.empty(block.shape, values.dtype)
+    rows = block.ranked(out)
+    rows = rows if rows.flags.c_contiguous else np.empty(rows.shape, rows.dtype)
+    assign(block.unranked(rows), values)
+    sorting.sort_in_place(rows)
+    return [out if np.may_share_memory(rows, out) else block.unranked(rows)]
+
+
+def _sort_pairs(block: BlockPosition, keys: Tile, carried: Tile) -> list[Tile]:
+    """The keys in order along `across`, and the values that go with them."""
+    rows = np.empty(block.ranked(np.broadcast_to(0, block.shape)).shape, keys.dtype)
+    assign(block.unranked(rows), keys)
+    keys, order = sorting.sorted_with_order(rows)
+    carried = block.ranked(carried)
+    carried = np.take_along_axis(np.broadcast_to(carried, (*carried.shape[:-1], block.width)), order, -1)
+    return [block.unranked(keys), block.unranked(carried)]
 
 
 def _tally(block: BlockPosition, keys: Tile, base: Tile) -> list[Tile]:
@@ -279,6 +302,8 @@ OPERATIONS = {
     LibraryName.TAKE: _Operation(_take, 0, 0, 40),
     LibraryName.SELECT: _Operation(_select, 2, 0, 32),
     LibraryName.SELECT_IN_WINDOWS: _Operation(_select_in_windows, 0, 0, 0),
+    LibraryName.SORT: _Operation(_sort, 0, 0, 0),
+    LibraryName.SORT_PAIRS: _Operation(_sort_pairs, 0, 0, sorting.ORDER_BYTES + 8),
     LibraryName.TALLY: _Operation(_tally, 2, 10, 24),
     LibraryName.LOCATE: _Operation(_locate, 1, 2, 32),
     LibraryName.HISTOGRAM: _Operation(_histogram, 1, 0, 48),

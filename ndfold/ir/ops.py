@@ -124,6 +124,9 @@ class Op(StrEnum):
     GRID = auto()  # its argument, in blocks of the shape that the user chose
     DENSE = auto()  # its argument, which is not to be kept sparse
     MATERIALIZE = auto()  # its argument, computed by an earlier stage
+    MERGE = (
+        auto()
+    )  # sorted runs, along its arguments' last two axes, as one. It gives the last argument's values
 
     # Walks, which merge the states of the elements along an axis, in order. Their last arguments are those.
     SCAN = auto()  # a state that its first arguments give, merged with every element so far
@@ -173,6 +176,8 @@ class LibraryName(StrEnum):
     TAKE = auto()
     SELECT = auto()
     SELECT_IN_WINDOWS = auto()
+    SORT = auto()
+    SORT_PAIRS = auto()
     TALLY = auto()
     LOCATE = auto()
     HISTOGRAM = auto()

@@ -127,6 +127,11 @@ def materialized(x: Expr) -> Expr:
     return node(Op.MATERIALIZE, (x,), x.dtype, None, x.shape)
 
 
+def exchanged(x: Expr, order: Sequence[int]) -> Expr:
+    """`x`, materialized for readers whose blocks lie across its own. Its axes lie in `order`."""
+    return node(Op.MATERIALIZE, (x,), x.dtype, tuple(order), x.shape)
+
+
 def windows(x: Expr, axis: int, count: int, length: int, start: int = 0, step: int = 1) -> Expr:
     """`x` with two axes in the place of one: `count` windows that start `step` apart, and their elements."""
     shape = checked_shape((*x.shape[:axis], count, length, *x.shape[axis + 1 :]), itemsize=0)

@@ -37,7 +37,8 @@ class Level(Enum):
         Op.LIBRARY: attributes.LibraryPart,  # it folds nothing, and walks `across` an axis
         Op.GRID: tuple,  # the block's shape
         Op.DENSE: _NOTHING,
-        Op.MATERIALIZE: _NOTHING,
+        Op.MATERIALIZE: tuple | None,  # if it is exchanged, the order of its axes
+        Op.MERGE: int,  # how far apart the samples of a run are
     }
     FORMULA = _IN_A_DOMAIN | _IN_A_BLOCK | {Op.LOAD: attributes.Load}
     PROGRAM = (
@@ -72,7 +73,7 @@ def _check_node(x: Expr | Instruction, args: Sequence[Expr | Instruction], level
     expected = (_EVERYWHERE | level.value).get(x.op) if isinstance(x.op, Op) else None
     if expected is None:
         raise ValueError(f"{x.op!r} is not an op of the {level.name.lower()} level.")
-    _require(isinstance(x.attr, expected), x, f"has an attribute that is not of type {expected.__name__}")
+    _require(isinstance(x.attr, expected), x, f"has an attribute that is not of type {expected}")
     takes = tuple(arg.dtype for arg in args)
     if x.op in UFUNCS:
         _require(_is_signature(x.op, takes, x.dtype), x, "has dtypes that its ufunc does not")

@@ -26,6 +26,7 @@ from ndfold.storage.sliced import Sliced
 
 SMALL_INTERMEDIATE = 2**20  # in bytes; an intermediate no larger always stays whole in memory
 LARGEST_PIECE = 2**24  # in bytes, for the pieces of a partitioned or spilled intermediate
+MOST_PARTS = 2**22  # of exchanges. Each takes about a kilobyte of the graph
 
 _RESULT: MemoryUse = "the result", Remedy.SAVE_RESULT
 _WAITING: MemoryUse = "results that later passes use", Remedy.SAVE_INTERMEDIATES
@@ -38,7 +39,7 @@ _SENT: MemoryUse = (
 def fit(draft: Plan) -> Plan:
     """The plan with its tasks, threads and intermediates chosen so that it fits, or else with a refusal."""
     plan, room = fit_tasks(draft), draft.resources.memory_limit - draft.result_bytes
-    piece = min(LARGEST_PIECE, room // 16)
+    piece = room // 16
     for budget in (room * 3 // 4, room // 2, 0) if room > 0 else ():
         if plan.refusal and _move_intermediates(draft.stages, draft.resources, budget):
             draft = replace(draft, stages=[_in_pieces(stage, piece) for stage in draft.stages])
@@ -51,7 +52,7 @@ def fit(draft: Plan) -> Plan:
             _in_pieces(new, piece) if new else old for new, old in zip(leaner, draft.stages, strict=True)
         ]
         plan = fit_tasks(draft := replace(draft, stages=stages))
-    if not plan.refusal and (refusal := _disk_refusal(plan)):
+    if not plan.refusal and (refusal := _disk_refusal(plan) or _parts_refusal(plan)):
         return replace(plan, refusal=refusal)
     return plan
 
@@ -64,6 +65,17 @@ def _disk_refusal(plan: Plan) -> str | None:
         f"This computation keeps {size_text(spilled)} on disk, which has {size_text(free)} free. Raise ",
         Parameter("memory_limit"),
         ", or set Dask's temporary-directory to a folder with room.",
+    )
+
+
+def _parts_refusal(plan: Plan) -> str | None:
+    if (parts := sum(stage.part_count for stage in plan.stages)) <= MOST_PARTS:
+        return None
+    return Message(
+        f"This computation exchanges {parts:,} parts, and the limit is {MOST_PARTS:,}. Work on a slice at a "
+        "time, or raise ",
+        Parameter("memory_limit"),
+        ".",
     )
 
 
@@ -201,6 +213,8 @@ def _move_intermediates(stages: Sequence[Stage], resources: Resources, budget: i
 
 def _in_pieces(stage: Stage, nbytes: int) -> Stage:
     """The stage in tasks that cut its partitioned and spilled outputs into pieces of about so many bytes."""
+    # An exchange has a part for each piece and each reader, so its pieces are as large as they can be.
+    nbytes = nbytes if any(x.is_exchanged for x in stage.outputs) else min(nbytes, LARGEST_PIECE)
 
     def largest_piece(each: Stage) -> int:
         each.cut_outputs()

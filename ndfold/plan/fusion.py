@@ -69,10 +69,7 @@ def fused_jobs(requests: Sequence[Request], backend: Backend) -> list[Fused]:
 def _fuse(jobs: Sequence[Job], inline: Mapping[Expr, Job], requests: Sequence[Request]) -> list[Fused]:
     """`inline` has the jobs that their readers run."""
     earlier = (result.key for job in jobs for result in job.results if isinstance(result.key, Expr))
-    intermediates = {
-        x: Intermediate(x.shape, x.dtype, byte_strides(x.shape, x.dtype), is_step=x.op is Op.MATERIALIZE)
-        for x in earlier
-    }
+    intermediates = {x: _intermediate(x) for x in earlier}
 
     def outputs(results: Sequence[Result]) -> list[Output]:
         return [
@@ -93,6 +90,12 @@ def _fuse(jobs: Sequence[Job], inline: Mapping[Expr, Job], requests: Sequence[Re
             names = list(dict.fromkeys(name for job in group for name in job.names))
             fused.append(Fused(names, program, sources.arrays, outputs(direct), outputs(finished)))
     return fused
+
+
+def _intermediate(x: Expr) -> Intermediate:
+    if x.op is Op.MATERIALIZE and x.attr is not None:
+        return Intermediate.exchanged(x.shape, x.dtype, x.attr)
+    return Intermediate(x.shape, x.dtype, byte_strides(x.shape, x.dtype), is_step=x.op is Op.MATERIALIZE)
 
 
 def _sharing_inputs(jobs: Sequence[Job]) -> list[list[Job]]:

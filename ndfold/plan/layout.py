@@ -12,6 +12,7 @@ from ndfold.ir.ops import ELEMENTWISE, Op
 from ndfold.ir.rearranging import REARRANGEMENTS
 from ndfold.ir.rewriting import walk
 from ndfold.reductions.declaration import LibraryOp, Segmented
+from ndfold.storage.protocol import byte_strides
 
 LONGEST_SPAN = 2**21
 FRAME_STEP = 16  # longer windows that a view takes farther apart than this are copied one window at a time
@@ -69,6 +70,9 @@ def _derive(expr: Expr, args: list[Layout]) -> Layout:
         return _stitched(args[0], expr)
     if expr.op is Op.UPDATE:
         return args[0]._replace(is_library_result=args[0].is_library_result or args[1].is_library_result)
+    if expr.op is Op.MERGE or (expr.op is Op.MATERIALIZE and expr.attr is not None):
+        strides = byte_strides(expr.shape, expr.dtype, None if expr.op is Op.MERGE else expr.attr)
+        return Layout(size * expr.dtype.itemsize, strides, (None,) * rank, (1,) * rank)
     if expr.op in (Op.MATERIALIZE, *REARRANGEMENTS):
         return _rearranged(expr, args)
     merged = _of_heaviest(args)

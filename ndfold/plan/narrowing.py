@@ -13,7 +13,7 @@ from ndfold.ir.indexing import Box, along, as_slice, footprint
 from ndfold.ir.node import Expr, broadcast, const, node
 from ndfold.ir.operations import indexed
 from ndfold.ir.ops import ELEMENTWISE, Op
-from ndfold.ir.rearranging import REARRANGEMENTS, materialized
+from ndfold.ir.rearranging import REARRANGEMENTS
 from ndfold.ir.rewriting import nodes, rewrite
 from ndfold.reductions.declaration import LibraryOp
 
@@ -22,11 +22,13 @@ _NOTHING = (range(0),)
 LARGEST_SHARE = 0.5  # a larger part is not worth cutting out
 
 
-def narrowed(roots: Sequence[Expr]) -> list[Expr]:
-    """Equal expressions, in which such results are zero outside the box that is wanted of them."""
-    order = nodes(*roots)
-    if not any(x.op in _HIDE_SLICES for x in order):
-        return list(roots)
+def wanted_boxes(roots: Sequence[Expr]) -> dict[Expr, Box]:
+    """For each node, a box that holds all of it that is computed."""
+    return _wanted(nodes(*roots), roots)[0]
+
+
+def _wanted(order: Sequence[Expr], roots: Sequence[Expr]) -> tuple[dict[Expr, Box], dict[Expr, Box]]:
+    """That, and the boxes of the earlier results that are worth cutting out."""
     wanted, hidden, parts = {x: _all(x) for x in roots}, set[Expr](), dict[Expr, Box]()
     for x in reversed(order):
         box = wanted[x]
@@ -40,6 +42,15 @@ def narrowed(roots: Sequence[Expr]) -> list[Expr]:
         needs = _needs(x, box) if all(box) else [_NOTHING] * len(x.args)
         for arg, need in zip(x.args, needs, strict=True):
             wanted[arg] = _hull(need, wanted.get(arg, need))
+    return wanted, parts
+
+
+def narrowed(roots: Sequence[Expr]) -> list[Expr]:
+    """Equal expressions, in which such results are zero outside the box that is wanted of them."""
+    order = nodes(*roots)
+    if not any(x.op in _HIDE_SLICES or (x.op is Op.MATERIALIZE and x.attr) for x in order):
+        return list(roots)
+    _, parts = _wanted(order, roots)
 
     def rule(x: Expr, args: list[Expr]) -> Expr:
         if (box := parts.get(x)) is None:
@@ -47,9 +58,10 @@ def narrowed(roots: Sequence[Expr]) -> list[Expr]:
         zeros, key = broadcast(const(0, x.dtype), x.shape), tuple(map(as_slice, box))
         if not all(box):
             return zeros
-        part = (
-            materialized(indexed(args[0], key)) if x.op is Op.MATERIALIZE else indexed(x.with_args(args), key)
-        )
+        if x.op is Op.MATERIALIZE:
+            part = x.with_args([indexed(args[0], key)], tuple(map(len, box)))
+        else:
+            part = indexed(x.with_args(args), key)
         return node(Op.UPDATE, (zeros, part), x.dtype, tuple(map(along, range(len(box)), box)), x.shape)
 
     return rewrite(roots, rule) if parts else list(roots)
@@ -93,6 +105,9 @@ def _needs(x: Expr, box: Box) -> list[Box]:
             [axis] = x.attr.axes
             stop = box[axis].stop if x.op is Op.SCAN else x.shape[axis]
             return [with_spans(axis, axis + 1, range(stop))] * len(x.args)
+        case Op.LIBRARY:
+            [axis] = x.attr.across
+            return [with_spans(axis, axis + 1, range(x.shape[axis]))] * len(x.args)
         case Op.WINDOWS:
             axis, start, step = x.attr
             ends = (start + box[axis][end] * step + box[axis + 1][end] for end in (0, -1))

@@ -65,6 +65,7 @@ class Plan:
         graph = Graph(self.settings, self.resources, self.threads, self.is_frugal, targets, is_sent)
         for stage in with_delegates(self.stages):
             stage.add_tasks(graph)
+            graph.cut_pieces_in_turn()
         return graph
 
     @property

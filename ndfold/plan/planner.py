@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ndfold.backends.protocol import Backend
 from ndfold.ir.node import Expr
+from ndfold.plan.exchanges import ExchangeRewriter
 from ndfold.plan.fetching import with_reads_ahead
 from ndfold.plan.fitting import fit
 from ndfold.plan.fusion import Fused
@@ -71,6 +72,17 @@ class Planner:
         return self._fitted([stage], 0, 0, False)
 
     def _stages_for(
+        self, requests: Sequence[Request], keys: Sequence[int | Intermediate], stages_all: bool = False
+    ) -> list[Stage]:
+        exchanges = ExchangeRewriter(self._stages_into, self.resources)
+        exprs = exchanges.rewritten([r.expr for r in requests])
+        requests = [r if r.expr is x else r._replace(expr=x) for r, x in zip(requests, exprs, strict=True)]
+        return exchanges.stages + self._map_reduce_stages(requests, keys, stages_all)
+
+    def _stages_into(self, exprs: Sequence[Expr], made: Sequence[Intermediate]) -> list[Stage]:
+        return self._map_reduce_stages([*map(Request, exprs)], made)
+
+    def _map_reduce_stages(
         self, requests: Sequence[Request], keys: Sequence[int | Intermediate], stages_all: bool = False
     ) -> list[Stage]:
         all_threads, stages, copies = self.resources.workers * self.resources.threads, list[Stage](), []

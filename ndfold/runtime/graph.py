@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import uuid
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from dask.task_spec import DataNode, Task, TaskRef
 
 from ndfold.devices import to_host
-from ndfold.ir.indexing import Box, slowest_first
+from ndfold.ir.dtypes import DType
+from ndfold.ir.indexing import Box, slowest_first, take
 from ndfold.runtime.context import TaskContext
 from ndfold.runtime.limiter import TaskLimiter
 from ndfold.runtime.partitions import Partitioned, PieceFormat, join
 from ndfold.runtime.scheduler import Resources
-from ndfold.runtime.spilling import GivenPieces
+from ndfold.runtime.spilling import GivenPieces, boxes_of
 from ndfold.settings import Settings
 from ndfold.storage.mapped import as_file
 from ndfold.storage.memory import InMemory
-from ndfold.storage.pieces import Cuts, Persisted
-from ndfold.storage.protocol import Checksummed, Stored
+from ndfold.storage.pieces import Cuts, Persisted, overlap
+from ndfold.storage.protocol import Checksummed, Stored, Values
 from ndfold.storage.sliced import Sliced
 
 Key = Any
@@ -54,6 +55,9 @@ class Graph:
         self._is_sent = resources.remote if is_sent is None else is_sent
         self._tokens: dict[Hashable, str] = defaultdict(lambda: uuid.uuid4().hex)
         self._partitioned: dict[Stored, Partitioned] = {}
+        self._in_parts: set[Stored] = set()
+        self._parts: dict[Key, list[Key]] = defaultdict(list)  # the tasks that cut each piece
+        self._all_threads = threads * (1 if resources.is_exported else resources.workers)
         self._verified: dict[Checksummed, Key] = {}
 
     def name(self, owner: Hashable, prefix: str) -> str:
@@ -80,8 +84,13 @@ class Graph:
         """Have a task start only after others have ended."""
         self.add(key, last, *map(TaskRef, awaited), self.tasks[key])
 
-    def provide(self, array: Stored, name: str, cuts: Cuts, *prefix: int) -> None:
-        """From now on, tasks get `array` through the keys ``(name, *prefix, i, j, ...)``."""
+    def provide(self, array: Stored, name: str, cuts: Cuts, *prefix: int, in_parts: bool = False) -> None:
+        """From now on, tasks get `array` through the keys ``(name, *prefix, i, j, ...)``.
+
+        With `in_parts`, a task gets only what it needs of each piece.
+        """
+        if in_parts:
+            self._in_parts.add(array)
         order = tuple(slowest_first(array.strides))
         self._partitioned[array] = Partitioned(name, cuts, PieceFormat(array.dtype, order), prefix)
 
@@ -99,8 +108,48 @@ class Graph:
         """An argument for a task, which reaches it as a `Stored` that can read these boxes of `array`."""
         if (opened := self.opened_by_tasks(array)) is not None:
             return opened
+        if array in self._in_parts:
+            return self._input_in_parts(array, boxes)
         places = {key: place for box in boxes for key, place in self.pieces(array, box)}
         return Task(None, GivenPieces, array.dtype, list(places.values()), *map(TaskRef, places))
+
+    def _input_in_parts(self, array: Stored, boxes: Iterable[Box]) -> Task:
+        places, parts = [], []
+        for box in dict.fromkeys(boxes):
+            for key, place in self.pieces(array, box):
+                shared = overlap(box, place)
+                assert shared is not None
+                places.append(tuple(map(take, place, shared.within_piece)))
+                parts.append(self.part(key, boxes_of, [shared.within_piece]))
+        return Task(None, _given_parts, array.dtype, places, *parts)
+
+    def part(self, piece: Key, cut: Callable[..., list[Values]], *args: Any) -> Task | TaskRef:
+        """An argument for a task, which reaches it as ``cut(piece, *args)``.
+
+        Where tasks run in several processes, the one that has the piece cuts it, and only the part is sent.
+        """
+        if not self._is_sent:
+            return Task(None, cut, TaskRef(piece), *args)
+        key = self.name(piece[0], "exchange-part"), len(self.tasks)
+        self._parts[piece].append(self.add(key, _copied, Task(None, cut, TaskRef(piece), *args)))
+        return TaskRef(key)
+
+    def cut_pieces_in_turn(self) -> None:
+        """Order the parts of the stage that was just added.
+
+        Dask would serve one reader after another, and unspill every piece for each.
+        """
+        by_array = defaultdict(list)
+        for piece in self._parts:
+            by_array[piece[0]].append(piece)
+        for pieces in by_array.values():
+            for earlier, later in zip(pieces, pieces[self._all_threads :], strict=False):
+                done = self.add_barrier(
+                    (self.name(earlier[0], "exchange-turn"), len(self.tasks)), self._parts[earlier]
+                )
+                for key in self._parts[later]:
+                    self.delay(key, [done])
+        self._parts.clear()
 
     def opened_by_tasks(self, array: Stored) -> Stored | None:
         """What tasks open in order to read `array`, or None if it reaches them through `pieces`."""
@@ -142,6 +191,15 @@ class Graph:
 def last(*values: Any) -> Any:
     """The last argument. A task that calls this waits for the others."""
     return values[-1]
+
+
+def _copied(parts: list[Values]) -> list[Values]:
+    """A view would keep all of its piece in memory."""
+    return [each.copy("K") for each in parts]
+
+
+def _given_parts(dtype: DType, boxes: list[Box], *parts: list[Values]) -> GivenPieces:
+    return GivenPieces(dtype, boxes, *(values for [values] in parts))
 
 
 def _nothing(*_: Any) -> None:

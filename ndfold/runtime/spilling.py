@@ -15,8 +15,9 @@ import numpy as np
 
 from ndfold.devices import to_host
 from ndfold.ir.dtypes import DType
-from ndfold.ir.indexing import Box, slowest_first
+from ndfold.ir.indexing import Box, as_slice, slowest_first
 from ndfold.runtime.limiter import TaskLimiter
+from ndfold.runtime.partitions import PieceFormat
 from ndfold.storage.blobs import LocalFile
 from ndfold.storage.drafts import temporary_directory
 from ndfold.storage.location import naming
@@ -75,6 +76,19 @@ def spilled(values: Any, limiter: TaskLimiter | None = None) -> Any:
 
 def loaded(piece: Any) -> Any:
     return piece.file.load() if isinstance(piece, Spilled) else piece
+
+
+def boxes_of(piece: Any, boxes: Sequence[Box]) -> list[Values]:
+    """Parts of a piece, by their boxes within it. They are views if it is in memory."""
+    if not isinstance(piece, Spilled):
+        return [piece[tuple(map(as_slice, box))] for box in boxes]
+    layout = PieceFormat(piece.file.dtype, tuple(slowest_first(piece.file.strides)))
+    parts = [layout.allocate(tuple(map(len, box))) for box in boxes]
+    with piece.file.open() as handle:
+        for box, part in zip(boxes, parts, strict=True):
+            if part.size:
+                handle.read(box, part)
+    return parts
 
 
 class GivenPieces(Stored, Handle):

@@ -46,6 +46,17 @@ class Intermediate(Stored):
     is_step: bool = False  # it is one of a chain of arrays, each of which is dropped once the next is made
     is_pinned: bool = False  # the stage that makes or reads it needs this very residence
     label: str = "intermediate result"
+    order: tuple[int, ...] | None = None  # of its axes, if it is exchanged
+
+    @classmethod
+    def exchanged(cls, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> Intermediate:
+        order = tuple(range(len(shape)) if order is None else order)
+        return cls(shape, dtype, byte_strides(shape, dtype, order), Residence.PARTITIONED, order=order)
+
+    @property
+    def is_exchanged(self) -> bool:
+        """Whether its readers cut across its pieces, so that each is handed only its part of each."""
+        return self.order is not None
 
     @property
     def in_memory(self) -> bool:  # type: ignore[override]
@@ -60,7 +71,7 @@ class Intermediate(Stored):
         if self.residence is Residence.WHOLE:
             graph.provide_joined(self, made)
         else:
-            graph.provide(self, made.name, made.cuts)
+            graph.provide(self, made.name, made.cuts, in_parts=self.is_exchanged)
 
     def piece(self, box: Box) -> Intermediate:
         """The layout of one piece."""
@@ -122,6 +133,12 @@ class Stage:
         if output.residence is Residence.WHOLE:
             return 2 * output.nbytes  # its pieces too, while they are joined
         return -(-output.nbytes // workers) if output.residence is Residence.PARTITIONED else 0
+
+    @property
+    def part_count(self) -> int:
+        """How many parts of pieces its tasks are handed, at most."""
+        exchanged = (x for x in self.inputs if isinstance(x, Intermediate) and x.is_exchanged)
+        return self.task_count * sum(math.prod(len(edges) - 1 for edges in x.cuts) for x in exchanged)
 
     @property
     def runs_alone(self) -> bool:

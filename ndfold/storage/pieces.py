@@ -7,12 +7,11 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import EllipsisType
 from typing import Any, NamedTuple
 
 from ndfold.devices import assign, on_device
 from ndfold.ir.dtypes import DType
-from ndfold.ir.indexing import Box, Shape, as_slice, locate, take
+from ndfold.ir.indexing import Box, Shape, as_slice, locate
 from ndfold.storage.protocol import Handle, Stored, Values
 
 Cuts = tuple[tuple[int, ...], ...]  # for each axis, where its pieces start, and then its length
@@ -86,19 +85,21 @@ def cells(cuts: Cuts, within: Box | None = None) -> Iterator[tuple[tuple[int, ..
 
 
 class Overlap(NamedTuple):
-    """What a box and a gapless piece have in common."""
+    """What a box and a piece have in common."""
 
     within_piece: Box
     within_box: Any  # as a subscript
+
+
+def _subscript(box: Iterable[range]) -> Any:
+    return *map(as_slice, box), ...
 
 
 def overlap(box: Box, piece: Box) -> Overlap | None:
     shared = tuple(map(locate, box, piece))
     if not all(shared):
         return None
-    spans = zip(map(take, box, shared), piece, strict=True)
-    within = tuple(range(r.start - p.start, r.stop - p.start, r.step) for r, p in spans)
-    return Overlap(within, (*map(as_slice, shared), ...))
+    return Overlap(tuple(map(locate, piece, box)), _subscript(shared))
 
 
 def overlaps(cuts: Cuts, box: Box) -> Iterator[tuple[tuple[int, ...], Box, Any]]:
@@ -158,20 +159,11 @@ class Pieces(Handle):
 
     def view(self, box: Box) -> Values | None:
         for place, values in self._pieces:
-            if all(r[0] in p and r[-1] in p for r, p in zip(box, place, strict=True)):
-                return values[_relative(box, place)]
+            if all(r[0] in p and r[-1] in p and r[:2][-1] in p for r, p in zip(box, place, strict=True)):
+                return values[_subscript(map(locate, place, box))]
         return None
 
     def read(self, box: Box, out: Values) -> None:
         for place, values in self._pieces:
             if (shared := overlap(box, place)) is not None:
-                assign(
-                    out[shared.within_box],
-                    values[_relative(shared.within_piece, tuple(map(range, values.shape)))],
-                )
-
-
-def _relative(box: Box, place: Box) -> tuple[slice | EllipsisType, ...]:
-    return *(
-        slice(r.start - h.start, r[-1] - h.start + 1, r.step) for r, h in zip(box, place, strict=True)
-    ), ...
+                assign(out[shared.within_box], values[_subscript(shared.within_piece)])

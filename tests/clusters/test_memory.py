@@ -8,7 +8,7 @@ import scipy.special
 import zarr
 
 import ndfold as nf
-from benchmarks.cluster import JOBS, MIB, SMALL_WORKERS, measured_on, warm
+from benchmarks.cluster import JOBS, MIB, SMALL_WORKERS, measured, measured_on, warm
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 
@@ -56,3 +56,20 @@ def test_a_job_stays_within_its_plan_however_large_the_data(name, workers, files
         assert (usage.spills, usage.restarts) == (0, 0)
         assert usage.peak < usage.predicted + NOISE
     assert large.peak < small.peak + NOISE
+
+
+def exchanging(name, x, order):
+    if name == "sort":
+        return np.sort(x[::4], axis=None)[::1001]
+    return np.median(x, axis=0) if name == "median" else x.reshape(-1, 16)[order][:, ::-1].max(axis=1)
+
+
+@pytest.mark.parametrize("name", ["sort", "median", "shuffle"])
+def test_an_exchange_sends_each_worker_only_its_parts(name, workers, files):
+    values = np.load(files[1])
+    order = np.random.default_rng(0).permutation(values.size // 16)[: values.size // 64]
+    lazy = exchanging(name, nf.open(files[1]), order)
+    assert lazy.explain().bytes_spilled or "exchanges" in str(lazy.explain())
+    got, usage = measured(workers, lazy.compute)
+    np.testing.assert_array_equal(got, exchanging(name, values, order))
+    assert not usage.restarts

@@ -202,14 +202,14 @@ def test_a_tall_matrix_is_factored_in_pieces():
     np.testing.assert_allclose(got, np.linalg.svdvals(tall.compute()))
 
 
-@pytest.mark.parametrize("function", [nf.sort, nf.argsort, nf.fft.fft, nf.linalg.inv])
+@pytest.mark.parametrize("function", [nf.fft.fft, nf.linalg.inv])
 def test_slices_that_do_not_fit_are_refused(function, no_compute):
     with nf.options(memory_limit="16MiB"), pytest.raises(nf.MemoryLimitError, match="whole slices"):
         function(nf.zeros((2**21, 2**21)))
 
 
 def test_slices_that_fit_are_sorted_whatever_the_size_of_the_array():
-    x = nf.random((512, 4096), seed=0)
+    x = nf.random((512, 4096), seed=0, chunks=(512, 128))
     with nf.options(memory_limit="12MiB", threads=1):
         got = nf.sort(x, axis=0)[256].compute()
     np.testing.assert_array_equal(got, np.sort(x.compute(), axis=0)[256])
@@ -218,15 +218,15 @@ def test_slices_that_fit_are_sorted_whatever_the_size_of_the_array():
 def test_unique_says_that_it_computes_and_keeps_to_the_limit():
     with nf.options(prevent_unpack=True), pytest.raises(nf.ImplicitComputeError, match="unique"):
         nf.unique_values(nf.arange(3))
-    with nf.options(memory_limit="8MiB"), pytest.raises(nf.MemoryLimitError, match="distinct values"):
+    with nf.options(memory_limit="8MiB"), pytest.raises(nf.MemoryLimitError, match="memory_limit is 8"):
         nf.unique_values(nf.arange(300_000, chunks=50_000))
 
 
 def test_explain_names_what_dask_array_does(no_compute):
     x = nf.random((100, 100))
-    plan = (nf.sort(nf.argsort(x, 0) + 1) * 2).sum().explain()
-    assert plan.delegated == ("argsort", "sort")
-    assert "dask.array   argsort, sort" in repr(plan)
+    plan = (nf.fft.fft(nf.linalg.inv(nf.sort(x)) + 1) * 2).sum().explain()
+    assert plan.delegated == ("inv", "fft")
+    assert "dask.array   inv, fft" in repr(plan)
     assert nf.linalg.norm(x, 1).explain().delegated == ()
 
 

@@ -195,7 +195,7 @@ def test_a_stage_with_many_small_blocks(files, name, monkeypatch):
 @pytest.mark.parametrize("key", [np.s_[::50], np.s_[:100], np.s_[:, :100]], ids=["steps", "rows", "columns"])
 def test_what_is_read_for_dask_array_is_counted(files, key):
     with nf.options(memory_limit="64MiB"):
-        lazy = nf.sort(files["c.npy"], axis=1)[key]
+        lazy = nf.fft.fft(files["c.npy"], axis=1)[key]
         explained, (_, read, _) = lazy.explain(), measured(lazy)
     assert explained.bytes_read == pytest.approx(read, rel=0.1)
 

@@ -161,7 +161,7 @@ def box_bytes(lengths: Shape, index_map: IndexMap, dtype: DType) -> int:
 
 def _comes_in_pieces(source: Stored) -> TypeGuard[Intermediate | InMemory | Persisted]:
     if isinstance(source, Intermediate):
-        return source.residence is not Residence.WHOLE
+        return source.residence is not Residence.WHOLE and not source.is_exchanged
     return isinstance(source, InMemory | Persisted)
 
 

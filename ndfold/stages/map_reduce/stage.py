@@ -46,7 +46,9 @@ class Output(NamedTuple):
 
     @property
     def piece(self) -> PieceFormat:
-        """Its axes lie in the order in which the stage walks them."""
+        """Its axes lie in the order in which the stage walks them, unless later stages need another."""
+        if isinstance(self.key, Intermediate) and self.key.order is not None:
+            return PieceFormat(self.dtype, self.key.order)
         order = sorted(range(len(self.shape)), key=lambda k: self.index_map[k].axis or 0)
         return PieceFormat(self.dtype, tuple(order), self.on_device)
 
@@ -157,7 +159,19 @@ class MapReduce(Stage):
                 task += memory.box_bytes(split.extent, each.index_map, each.dtype)
         if self.remote:
             task += sum(memory.fetched_bytes(split, self.sources, read) for read in program.reads)
+        task += self._parts_bytes()
         return min(threads, split.tasks) * (task + split.state_bytes) + memory.waiting_bytes(split, threads)
+
+    def _parts_bytes(self) -> int:
+        """What a task is handed of exchanged arrays, unless that is a view of what is in memory anyway."""
+        exchanged = {x for x in self.inputs if isinstance(x, Intermediate) and x.is_exchanged}
+        copied = {x for x in exchanged if self.remote or not x.in_memory}
+        tasks = (self.needs(self.split.task_at(fraction)) for fraction in ((0, 0.5) if copied else ()))
+        sizes = (
+            sum(math.prod(map(len, box)) * x.dtype.itemsize for x, box in set(needs) if x in copied)
+            for needs in tasks
+        )
+        return max(sizes, default=0)
 
     def workspace(self) -> int:
         own = 0 if self.on_device else memory.workspace_bytes(self.program, self.split.blocks)

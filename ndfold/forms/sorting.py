@@ -1,0 +1,88 @@
+"""Sorts along an axis of any length. A block sorts a slice that it can hold, and runs of a longer one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ndfold.forms.blocks import with_slices_together
+from ndfold.forms.runs import Runs, positions_along, sliced, whole_along
+from ndfold.ir.attributes import LibraryPart
+from ndfold.ir.dtypes import F32, I64, NARROW, U64, DType, bounds, is_exact
+from ndfold.ir.node import Expr, cast, const, elementwise, node, where
+from ndfold.ir.operations import transpose
+from ndfold.ir.ops import LibraryName, Op
+from ndfold.plan.exchanges import run_length
+from ndfold.reductions.order import key_bits, masked_key
+
+
+def sort(x: Expr, axis: int, descending: bool = False) -> Expr:
+    """Equal values keep their order. NaN is the largest."""
+    if descending:  # reversing both before and after keeps that order
+        return _reversed(sort(_reversed(x, axis), axis), axis)
+    # NumPy misplaces NaN among the narrow floats that it lacks.
+    return cast(_sorted([cast(x, F32) if x.dtype in NARROW else x], axis), x.dtype)
+
+
+def argsort(x: Expr, axis: int, descending: bool = False) -> Expr:
+    n = x.shape[axis]
+    if descending:
+        return n - 1 - _reversed(argsort(_reversed(x, axis), axis), axis)
+    if x.dtype.kind == "c":
+        return _sorted([x, positions_along(x.shape, axis)], axis)
+    x = with_slices_together(x, (axis,), min(n, run_length(n)))
+    return carried_by(masked_key(x, None), key_bits(x.dtype), positions_along(x.shape, axis), n, axis)
+
+
+def carried_by(keys: Expr, bits: int, integers: Expr, limit: int, axis: int) -> Expr:
+    """Some integers from 0 up to `limit`, in the order of unsigned keys that have so many `bits`.
+
+    Among equal keys the integers must rise. Where both fit in one word, that word alone is sorted.
+    """
+    if bits + (shift := max(limit - 1, 1).bit_length()) > 64:
+        return _sorted([keys, integers], axis)
+    words = cast(keys, U64) << shift | cast(integers, U64)
+    return cast(_sorted([words], axis) & (1 << shift) - 1, I64)
+
+
+def _reversed(x: Expr, axis: int) -> Expr:
+    return sliced(x, axis, None, None, -1)
+
+
+def _sorted(columns: Sequence[Expr], axis: int) -> Expr:
+    """The last column, in the order of the first."""
+    shape, n = columns[0].shape, columns[0].shape[axis]
+    if n == 1 or not math.prod(shape):
+        return columns[-1]
+    columns = [with_slices_together(x, (axis,), min(n, run_length(n))) for x in columns]
+    if n <= run_length(n):
+        return _in_blocks(columns, axis)[-1]
+    order = [*(k for k in range(len(shape)) if k != axis), axis]
+    keys, *rest = columns = [transpose(x, order) for x in columns]
+    count = -(-n // run_length(n))
+    spacing = math.isqrt(n // count // 4)  # all the samples are then a few times what one task leaves over
+    runs = Runs(len(shape) - 1, count, -(-n // (count * spacing)) * spacing)
+    keys, *rest = runs.cut(columns, len(columns))
+    keys = where(runs.within(columns[0].shape, 0, n), keys, _largest(keys.dtype))
+    merged = node(
+        Op.MERGE, tuple(_in_blocks([keys, *rest], len(shape))), columns[-1].dtype, spacing, columns[0].shape
+    )
+    merged = node(Op.DENSE, (merged,), merged.dtype, None, merged.shape) if merged.sparse else merged
+    return transpose(merged, np.argsort(order).tolist())
+
+
+def _in_blocks(columns: Sequence[Expr], axis: int) -> list[Expr]:
+    name = LibraryName.SORT if len(columns) == 1 else LibraryName.SORT_PAIRS
+    parts = (LibraryPart(name, frozenset(), frozenset({axis}), n) for n in range(len(columns)))
+    return [
+        whole_along(elementwise(Op.LIBRARY, columns, x.dtype, part), axis)
+        for x, part in zip(columns, parts, strict=True)
+    ]
+
+
+def _largest(dtype: DType) -> Expr:
+    """What the last run is filled up with. It comes after every value that equals it."""
+    nan = complex(math.nan, math.nan) if dtype.kind == "c" else math.nan
+    return const(bounds(dtype)[1] if is_exact(dtype) else nan, dtype)
