@@ -26,7 +26,9 @@ def written(data):
     rates = np.exp(rng.normal(-5.5, 2.4, GENES) + rng.normal(0, 0.4, (CLUSTERS, GENES)))
     labels, depths = rng.integers(0, CLUSTERS, cells), rng.lognormal(0, 0.9, (cells, 1))
     steps = (slice(start, start + CELLS_PER_STEP) for start in range(0, cells, CELLS_PER_STEP))
-    counts = [sparse.csr_matrix(rng.poisson(rates[labels[each]] * depths[each]), dtype="f4") for each in steps]
+    counts = [
+        sparse.csr_matrix(rng.poisson(rates[labels[each]] * depths[each]), dtype="f4") for each in steps
+    ]
     data.folder.mkdir(parents=True, exist_ok=True)
     with h5py.File(draft := path.with_suffix(".partial"), "w") as file:
         write_elem(file, "X", sparse.vstack(counts, "csr"))
@@ -37,7 +39,10 @@ def written(data):
 def with_scipy(path):
     """In memory, and in place wherever that can be."""
     with h5py.File(path) as file:
-        parts, labels = (file["X"][name][:] for name in ("data", "indices", "indptr")), file["obs/cluster/codes"][:]
+        parts, labels = (
+            (file["X"][name][:] for name in ("data", "indices", "indptr")),
+            file["obs/cluster/codes"][:],
+        )
         counts = sparse.csr_array(tuple(parts), tuple(file["X"].attrs["shape"]))
     counts.eliminate_zeros()
     cells = np.flatnonzero(np.diff(counts.indptr) >= MIN_GENES)

@@ -1,4 +1,4 @@
-"""Filter and normalise the counts in an AnnData file of any size, and average its variable genes by cluster."""
+"""Filter and normalise the counts in an AnnData file of any size, and average variable genes by cluster."""
 
 import argparse
 
@@ -10,8 +10,7 @@ import ndfold as nf
 def cluster_means(path, clusters="cluster", min_genes=200, min_cells=3, top=2000):
     """The numbers of the `top` most variable genes, and each cluster's mean of them."""
     counts, labels = nf.open(path, "X"), nf.open(path, f"obs/{clusters}/codes").compute()
-    is_seen = counts > 0
-    genes_seen, cells_seen = nf.compute(is_seen.sum(axis=1), is_seen.sum(axis=0))
+    genes_seen, cells_seen = nf.compute(counts.count_nonzero(axis=1), counts.count_nonzero(axis=0))
     cells, genes = np.flatnonzero(genes_seen >= min_genes), np.flatnonzero(cells_seen >= min_cells)
     counts = counts[cells][:, genes].astype(nf.float32)
 
@@ -25,7 +24,9 @@ def cluster_means(path, clusters="cluster", min_genes=200, min_cells=3, top=2000
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("path", help="an .h5ad file or an AnnData Zarr store, with counts of cells by genes in X")
+    parser.add_argument(
+        "path", help="an .h5ad file or an AnnData Zarr store, with counts of cells by genes in X"
+    )
     parser.add_argument("--clusters", default="cluster", help="a categorical column of obs")
     parser.add_argument("--min-genes", type=int, default=200, help="leave out the cells that have fewer")
     parser.add_argument("--min-cells", type=int, default=3, help="leave out the genes that fewer cells have")

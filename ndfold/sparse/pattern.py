@@ -29,7 +29,8 @@ STATE_COPIES = 6  # of the slices' states: of entries and of backgrounds, before
 UNSTREAMED_BYTES = 2**24  # so much can always be sent with one graph, or wait in it
 UNSTREAMED_SHARE = 4  # and so can this part of the memory limit
 # Pages in a task, if it has much to do besides. Those of a file may take long to decode.
-LONGEST_SPAN, LONGEST_READ = 8, 2
+LONGEST_SPAN, LONGEST_READ = 8, 4
+FEW_VECTORS = 1  # whose values for a batch fit among its temporaries
 _AT_HAND = ("operand", "stored", "coordinate", "number")  # the kinds of column that a batch need not gather
 
 
@@ -71,7 +72,8 @@ class Pattern:
 
         The first of its `programs` is the one that reads entries, and may merge them into so many `states`.
         """
-        gathers = len(self._operands) > 1 or any(k not in _AT_HAND for k, _ in programs[0].names)
+        kinds = [kind for kind, _ in programs[0].names if kind not in _AT_HAND]
+        gathers = len(self._operands) > 1 or "factor" in kinds or len(kinds) > FEW_VECTORS
         batch = batch_entries(self._backend, gathers)
         entries = max(min(self.partition_entries, batch), 1)
         slices = min(slices, self.entries, batch_slices(self._backend))

@@ -153,8 +153,14 @@ def _doubled(
     while left.any():
         step = Columns((), count, (), a=total, b=power, flag=[(left & 1).astype(BOOL)])
         doubled, left = double(backend, step, count), left >> 1
+        if all(map(_same_bits, [*doubled, *power], total * 3)):
+            break  # as for a sum of zeros, more of them change nothing
         total, power = doubled[: len(total)], doubled[len(total) :]
     return total
+
+
+def _same_bits(a: Values, b: Values) -> bool:
+    return a.tobytes() == b.tobytes()
 
 
 class Reducer(Finisher):

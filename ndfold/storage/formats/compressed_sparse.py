@@ -88,7 +88,7 @@ def _matrix(layout: str, shape: Shape, arrays: Mapping[str, Stored], label: str)
 
 
 class CompressedRows(Ordered):
-    """A CSR matrix. Opening reads `indptr` through, and keeps only where the pages lie.
+    """A CSR matrix. Opening reads `indptr` through, and keeps where the pages lie, and a short `indptr`.
 
     A page's fence is the start of its first row. `nnz` counts repeated entries, as SciPy's does.
     """
@@ -97,6 +97,7 @@ class CompressedRows(Ordered):
         self, shape: Shape, data: Stored, indices: Stored, indptr: Stored, label: str, line: str
     ) -> None:
         self.label, self._indptr, self._line = label, indptr, line  # what the file calls a row
+        self._kept = indptr.load() if indptr.shape[0] <= _POINTERS else None
         chunk = max((array.storage_chunks or (1,))[0] for array in (data, indices))
         page = max(sources.PAGE, min(_CHUNKS_PER_PAGE * chunk, _LARGE_PAGE), min(chunk, data.shape[0]))
         spans = np.array(list(self._cut(page, data.shape[0])), I64).reshape(-1, 3)
@@ -128,7 +129,15 @@ class CompressedRows(Ordered):
 
     def _pointers(self, start: int, stop: int) -> Values:
         """Where each of these rows begins, and where the last one ends."""
-        return self._indptr.load((range(start, stop + 1),)).astype(I64)
+        found = (
+            self._indptr.load((range(start, stop + 1),))
+            if self._kept is None
+            else self._kept[start : stop + 1]
+        )
+        return found.astype(I64)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_kept": None}
 
     @property
     def files(self) -> tuple[str, ...]:

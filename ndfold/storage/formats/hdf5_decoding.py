@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import uuid
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from ndfold.ir.indexing import Box, Shape, as_slice
 from ndfold.storage.formats import hdf5_index
 from ndfold.storage.formats.filters import inflated, unshuffled
 from ndfold.storage.formats.hdf5_library import DatasetReader, LibraryDataset, OpenDataset, has_plain_type
-from ndfold.storage.pieces import overlaps, regular_cuts
+from ndfold.storage.pieces import Cuts, overlaps, regular_cuts
 from ndfold.storage.protocol import Handle, Values
 
 DEFLATE, SHUFFLE, FLETCHER32 = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32
@@ -107,7 +108,6 @@ class _ChunkReader(DatasetReader):
 
     def __init__(self, array: ChunkedDataset) -> None:
         self._array, self._closing = array, ExitStack()
-        self._cuts = regular_cuts(array.extent, array.storage_chunks)
         self._index = hdf5_index.shared_index(array.opening, array.grid)
         self._last: dict[Shape, Values] = {}  # the chunk that was decoded last
         self._file = self._closing.enter_context(array.blob.open())
@@ -116,12 +116,23 @@ class _ChunkReader(DatasetReader):
     def _library(self) -> OpenDataset:
         return self._closing.enter_context(OpenDataset(self._array))
 
+    @cached_property
+    def _cuts(self) -> Cuts:
+        return regular_cuts(self._array.extent, self._array.storage_chunks)
+
+    def _indexed(self, chunks: int) -> hdf5_index.ChunkIndex | None:
+        return self._index.get(chunks, lambda: self._library.call(hdf5_index.ChunkIndex.of))
+
     def close(self) -> None:
         self._closing.close()
 
     def read_inside(self, box: Box, out: Values) -> None:
+        array = self._array
+        is_plain = len(box) == box[0].step == 1 and not array.filters and out.dtype == array.stored_dtype
+        if is_plain and out.flags.c_contiguous and not array.blob.is_remote and self._read_plain(box[0], out):
+            return
         shared = list(overlaps(self._cuts, box))
-        index = self._index.get(len(shared), lambda: self._library.call(hdf5_index.ChunkIndex.of))
+        index = self._indexed(len(shared))
         if index is None:
             return self._library.read_inside(box, out)
         stored = []
@@ -138,6 +149,22 @@ class _ChunkReader(DatasetReader):
                 stored.append(piece)
         for run in self._runs(stored):
             self._read_run(run)
+
+    def _read_plain(self, span: range, out: Values) -> bool:
+        """Read part of an unfiltered vector straight into `out`, if all its chunks are in the file."""
+        [length], nbytes = self._array.storage_chunks, self._array.chunk_bytes
+        first, stop = span.start // length, -(-span.stop // length)
+        if (index := self._indexed(stop - first)) is None:
+            return False
+        offsets, sizes = (index.places[name][first:stop] for name in ("offset", "size"))
+        if (sizes != nbytes).any() or offsets.min() < 0 or offsets.max() > self._array.blob.size - nbytes:
+            return False
+        into, skipped = out.view(np.uint8).data, (span.start - first * length) * out.itemsize
+        breaks = np.flatnonzero(np.diff(offsets) != nbytes) + 1
+        for low, high in itertools.pairwise([0, *breaks.tolist(), stop - first]):
+            part = into[max(low * nbytes - skipped, 0) : high * nbytes - skipped]
+            self._file.read(part, [int(offsets[low]) + (0 if low else skipped)], len(part))
+        return True
 
     def _may_be_unfiltered(self, piece: _Piece) -> bool:
         """A dataset can exempt the chunks that cross its edge from its filters, and h5py cannot tell."""

@@ -11,11 +11,13 @@ import numpy as np
 from ndfold.ir.dtypes import BOOL, C128, F64, I32, I64, DType, is_exact
 from ndfold.ir.indexing import MAX_SIZE, IndexMap, Shape, dense_strides
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.copying import end_to_end, in_shares, sorted_in_rows, true_places
+from ndfold.storage.sparse.copying import chosen_rows, end_to_end, in_shares, sorted_in_rows, true_places
 from ndfold.storage.sparse.rows import Rows, index_dtype as index_dtype, joined
 
 Coordinates = tuple[Any, ...]  # an array for each axis. Where they are in order, the first may be `Rows`
 Key = tuple[int, ...]  # one position; a shorter one stands for the first that begins so
+
+LONG_RUN = 32  # where a mask has runs of so many, to copy them is quicker than to list their entries
 
 
 class Entries(NamedTuple):
@@ -37,9 +39,30 @@ class Entries(NamedTuple):
         return Entries((*self.coords[:axis], column, *self.coords[axis + 1 :]), self.values)
 
     def where(self, mask: Values) -> Entries:
+        changes = mask[1:] != mask[:-1]
+        if (
+            len(self.coords) == 2
+            and isinstance(self.coords[0], Rows)
+            and np.count_nonzero(changes) * LONG_RUN < self.size
+        ):
+            return self._in_runs(
+                np.concatenate([[0], true_places(changes) + 1, [self.size]]), int(not mask[0])
+            )
         hits = true_places(mask)
         coords = (c.among(hits) if isinstance(c, Rows) else c.take(hits) for c in self.coords)
         return Entries(tuple(coords), self.values.take(hits))
+
+    def _in_runs(self, edges: Values, first: int) -> Entries:
+        """Every other run between `edges`, from the `first`. They are copied as if they were rows."""
+        (rows, columns), which = self.coords, np.arange(first, len(edges) - 1, 2)
+        if len(edges) == 2:
+            return self.select(slice(0)) if first else self
+        lengths = np.zeros(len(edges) - 1, I64)
+        lengths[first::2] = np.diff(edges)[first::2]
+        found = Rows.of_counts(0, lengths[first::2], I64)
+        columns, values = chosen_rows(Rows(0, edges, I64), columns, self.values, which, found)
+        offsets = np.interp(rows.offsets, edges, np.append(0, np.cumsum(lengths))).astype(I64)
+        return Entries((Rows(rows.first, offsets, rows.dtype), columns), values)
 
 
 def nothing(shape: Shape, dtype: DType) -> Entries:

@@ -20,7 +20,10 @@ class Filtered(Ordered):
     """Its pages are those of `array` that may hold something. So `nnz` and the fences are only bounds."""
 
     def __init__(self, array: Ordered, kept: Sequence[Kept]) -> None:
-        self._array, self._kept = array, kept
+        if isinstance(array, Filtered):
+            array, kept = array._array, list(map(_within, array._kept, kept))
+        self._array: Ordered = array
+        self._kept: Sequence[Kept] = kept
         self.shape = shape = tuple(map(len, kept))
         fences = np.array(self._moved(array.fences))
         following = np.column_stack([fences[:, 1:], [shape[0], *[0] * (len(shape) - 1)]])
@@ -57,10 +60,23 @@ class Filtered(Ordered):
 
     def page_entries(self, page: int) -> Entries:
         entries = self._array.page_entries(int(self._pages[page]))
-        for axis, (kept, length) in enumerate(zip(self._kept, self._array.shape, strict=True)):
-            if len(kept) < length and entries.size:
-                entries = along_axis(entries, axis, kept, length)
+        lengths, rows = self._array.shape, entries.coords[0]
+        axes = [axis for axis, kept in enumerate(self._kept) if len(kept) < lengths[axis]]
+        among = None
+        if isinstance(rows, Rows) and len(axes) > 1 and 2 * len(self._kept[0]) > lengths[0]:
+            # Most rows stay, so the others are left out along with the columns, in one copy.
+            among = np.repeat(_searched(self._kept[0], rows.numbers)[1], rows.counts)
+            axes.reverse()
+        for axis in axes:
+            if entries.size:
+                entries, among = along_axis(entries, axis, self._kept[axis], lengths[axis], among), None
         return entries if entries.size else nothing(self.shape, self.dtype)
+
+
+def _within(outer: Kept, inner: Kept) -> Kept:
+    if isinstance(inner, range):
+        return outer[inner.start : inner.stop : inner.step]
+    return outer.start + outer.step * inner.astype(I64) if isinstance(outer, range) else outer[inner]
 
 
 def _searched(kept: Kept, coords: Values) -> tuple[Values, Values]:
@@ -72,23 +88,32 @@ def _searched(kept: Kept, coords: Values) -> tuple[Values, Values]:
     return before, kept.take(before, mode="clip") == coords
 
 
-def along_axis(entries: Entries, axis: int, kept: Kept, length: int) -> Entries:
-    """The entries whose coordinate along an axis of this `length` is kept, with its place in `kept`."""
+def along_axis(entries: Entries, axis: int, kept: Kept, length: int, among: Values | None = None) -> Entries:
+    """The entries whose coordinate along an axis of this `length` is kept, with its place in `kept`.
+
+    `among` is a mask that leaves out some more.
+    """
+
+    def chosen(some: Entries, mask: Values) -> Entries:
+        return some.where(mask if among is None else np.logical_and(mask, among, out=mask))
+
     coords, dtype = entries.coords[axis], index_dtype(len(kept))
     if isinstance(coords, Rows):
-        places, is_kept = _searched(kept, np.arange(coords.first, coords.stop, dtype=coords.dtype))
-        counts = coords.counts[is_kept]
-        return rows_of(
-            entries, np.flatnonzero(is_kept)[counts > 0], Rows.of_counts(int(places[0]), counts, dtype)
-        )
-    if length <= len(coords):  # a table is quicker than a search for each entry
-        is_kept, table = np.zeros(length, bool), np.zeros(length, dtype)
-        is_kept[kept], table[kept] = True, np.arange(len(kept))
-        entries = entries.where(looked_up(is_kept, coords))
-        places = looked_up(table, entries.coords[axis])
-    else:
+        places, is_kept = _searched(kept, coords.numbers)
+        found = Rows.of_counts(int(places[0]), counts := coords.counts[is_kept], dtype)
+        if found.size == entries.size:
+            return entries.with_coordinates(0, found)
+        return rows_of(entries, np.flatnonzero(is_kept)[counts > 0], found)
+    if length > len(coords):
         places, is_kept = _searched(kept, coords)
-        entries, places = entries.where(is_kept), places[is_kept].astype(dtype)
+        return chosen(entries.with_coordinates(axis, places.astype(dtype)), is_kept)
+    table = np.full(length, -1, dtype)  # which is quicker than a search for each entry
+    table[kept] = np.arange(len(kept))
+    if 2 * len(kept) > length:
+        places = looked_up(table, coords)
+        return chosen(entries.with_coordinates(axis, places), places >= 0)
+    entries = chosen(entries, looked_up(table >= 0, coords))
+    places = looked_up(table, entries.coords[axis])
     return entries.with_coordinates(axis, places)
 
 

@@ -47,6 +47,10 @@ class Rows(NDArrayOperatorsMixin):
         return self.first + len(self.offsets) - 1
 
     @property
+    def numbers(self) -> Values:
+        return np.arange(self.first, self.stop, dtype=self.dtype)
+
+    @property
     def counts(self) -> Values:
         counts: Values = self.offsets[1:] - self.offsets[:-1]
         return counts
@@ -81,7 +85,7 @@ class Rows(NDArrayOperatorsMixin):
         return self.size
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Values:
-        return np.repeat(np.arange(self.first, self.stop, dtype=dtype or self.dtype), self.counts)
+        return np.repeat(np.asarray(self.numbers, dtype), self.counts)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return getattr(ufunc, method)(
