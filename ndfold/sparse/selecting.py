@@ -61,6 +61,7 @@ def with_selections(exprs: Sequence[Expr], keeper: Keeper = lambda computed: com
             found = _reshaped(x, part)
         else:
             found = _listed(x, taker)
+            found = _listed_of_result(x, keeper) if found is None else found
         return x if found is None else found
 
     return rewrite(exprs, rule)
@@ -69,7 +70,7 @@ def with_selections(exprs: Sequence[Expr], keeper: Keeper = lambda computed: com
 def _selects(x: Expr) -> bool:
     if not x.sparse or x.op is not Op.REGROUP:
         return x.sparse and x.op is Op.CONCAT
-    return len(x.attr.old) == len(x.attr.new) == 1 or x.attr.listed is None
+    return len(x.attr.new) > 0 and (len(x.attr.old) == 1 or x.attr.listed is None)
 
 
 def _stays_dense(x: Expr) -> bool:
@@ -95,7 +96,7 @@ def _formula(x: Expr) -> Formula | None:
 def _listed(x: Expr, taker: Taker) -> Expr | None:
     """The same formula, of the listed part of each array in it."""
     axis, formula = x.attr.start, _formula(x.args[0])
-    if formula is None or formula.shape[axis] == 1:
+    if formula is None or formula.shape[axis] == 1 or len(x.attr.new) != 1:
         return None
 
     def rule(each: Expr, args: list[Expr]) -> Expr:
@@ -113,6 +114,16 @@ def _listed(x: Expr, taker: Taker) -> Expr | None:
         return view(taken, tuple(placed), x.shape)
 
     return rewrite(formula.values, rule)[0]
+
+
+def _listed_of_result(x: Expr, keeper: Keeper) -> Expr | None:
+    """The listed part of an array that is computed first."""
+    if (kept := _kept(x.args[0], keeper)) is None:
+        return None
+    axis, positions = x.attr.start, x.attr.listed.values.reshape(-1)
+    taken = Taken(kept, list(map(range, kept.shape)), axis, positions)
+    whole = Part(taken, identity(taken.shape), taken.shape)
+    return source(taken if len(x.attr.new) == 1 else Reshaped(whole, axis, positions.shape, x.attr.new, x.dtype))
 
 
 def _taken(load: Load, axis: int, listed: Positions) -> Expr:
@@ -153,7 +164,11 @@ def _part(x: Expr, keeper: Keeper) -> Part | None:
             value = value.args[0]
         if value.op is Op.LOAD:
             return Part(array, index_map, x.shape)
+    kept = _kept(x, keeper)
+    return None if kept is None else Part(kept, identity(x.shape), x.shape)
+
+
+def _kept(x: Expr, keeper: Keeper) -> Sparse | None:
     if _stays_dense(x) or not (formula := analysed([x], lambda _: False)).operands:
         return None
-    kept = keeper(Computed(x, formula)) if is_constant(formula.backgrounds[0]) else None
-    return None if kept is None else Part(kept, identity(x.shape), x.shape)
+    return keeper(Computed(x, formula)) if is_constant(formula.backgrounds[0]) else None

@@ -32,6 +32,8 @@ PROGRAMS = {
     "flattened": lambda x, _: x.reshape(-1),
     "a view reshaped": lambda x, _: x.T[1:, :4].reshape(2, 2, 6),
     "a result reshaped": lambda x, _: (x * WEIGHTS + x.T)[1:].reshape(14, 3)[[13, 2]],
+    "a table of rows": lambda x, _: x[[[6, 2], [1, 6]]],
+    "one row again and again": lambda x, _: x[6:][[0, 0]],
     "points": lambda x, _: x[[6, 2, 6], [1, 3, 0]],
 }
 
