@@ -123,7 +123,9 @@ def _listed_of_result(x: Expr, keeper: Keeper) -> Expr | None:
     axis, positions = x.attr.start, x.attr.listed.values.reshape(-1)
     taken = Taken(kept, list(map(range, kept.shape)), axis, positions)
     whole = Part(taken, identity(taken.shape), taken.shape)
-    return source(taken if len(x.attr.new) == 1 else Reshaped(whole, axis, positions.shape, x.attr.new, x.dtype))
+    return source(
+        taken if len(x.attr.new) == 1 else Reshaped(whole, axis, positions.shape, x.attr.new, x.dtype)
+    )
 
 
 def _taken(load: Load, axis: int, listed: Positions) -> Expr:
