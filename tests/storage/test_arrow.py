@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ndfold as nf
 from ndfold.cli.main import main
-from ndfold.storage.formats.arrow import columns
+from ndfold.storage.formats.arrow import columns, prefixes
 
 ROWS, WIDTH = 600, 7
 
@@ -123,6 +123,31 @@ def test_a_row_that_does_not_fit_is_named(written, changes, problem):
     with pytest.raises(nf.FormatError, match=rf"table\['e'\]: {problem}"):
         x[400:].sum().compute()
     assert_array_equal(x[500:520].compute(), values[500:520])
+
+
+@pytest.mark.parametrize("change", [1, WIDTH])
+def test_ragged_rows_that_cancel_do_not_shift_the_others(written, change):
+    values = np.arange(ROWS * WIDTH, dtype="int32").reshape(ROWS, WIDTH)
+    rows = values.tolist()
+    for row in range(change):
+        rows[260 + row].append(0)
+        rows[480 + row].pop()
+    x = nf.open(written(e=pa.array(rows, pa.list_(pa.int32()))))
+    for some in (np.s_[400:420], np.s_[270:480:50], np.s_[490:], np.s_[:260]):
+        assert_array_equal(x[some].compute(), values[some])
+    with pytest.raises(nf.FormatError, match="row 260 has a list of length 8"):
+        x[260].compute()
+
+
+@pytest.mark.parametrize("codec", ["snappy", "zstd", "gzip", "brotli"])
+def test_the_start_of_a_page_decompresses_alone(codec):
+    rng = np.random.default_rng(0)
+    parts = [rng.bytes(n) * repeats for n, repeats in rng.integers(1, 400, (60, 2)) // [1, 40] + 1]
+    whole = b"".join([b"ab" * 40, *parts, *parts[::-1]])
+    packed = memoryview(pa.compress(whole, codec, asbytes=True))
+    assert b"".join(prefixes.decompressed(packed, codec)) == whole
+    for size in range(0, 4000, 37):
+        assert whole.startswith(b"".join(prefixes.decompressed(packed[:size], codec)))
 
 
 @pytest.mark.parametrize("writer", ["parquet", "arrow"])

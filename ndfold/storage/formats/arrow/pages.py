@@ -8,15 +8,19 @@ from __future__ import annotations
 
 import bisect
 import threading
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from ndfold.storage.formats.arrow import prefixes
 from ndfold.storage.formats.arrow.columns import Read
 from ndfold.storage.protocol import Values
 
-_HEADER_BYTES = 512  # several times what a header of numbers takes
+USUAL_LEVELS = 2**16  # bytes of a page's levels, up to which what was learned from them is remembered
+_HEAD_BYTES = 2**12  # which hold a page's header, and mostly its repetition levels too
+_ZSTD_BLOCK = 2**17 + 32  # bytes with its headers, before which zstd gives nothing
 _TRUE, _FALSE, _INTEGERS, _BINARY, _STRUCT = 1, 2, (4, 5, 6), 8, 12  # Thrift's types
 _PLAIN, _RLE = 0, 3  # encodings
 _CODECS = {"UNCOMPRESSED": None, "LZ4": "lz4_raw"} | {
@@ -34,6 +38,10 @@ class Chunk(NamedTuple):
     depth: int  # of its lists, which is the largest repetition level
     defined: int  # the definition level of a value that is there
     codec: str
+
+    def head(self, read: Read, start: int) -> memoryview:
+        """The first bytes of the page that starts there."""
+        return read(start, min(_HEAD_BYTES, self.stop - start))
 
 
 class Contents(NamedTuple):
@@ -75,8 +83,8 @@ def _struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
 
 
 class Page:
-    def __init__(self, read: Read, start: int, chunk: Chunk) -> None:
-        header, length = _struct(bytes(read(start, min(_HEADER_BYTES, chunk.stop - start))), 0)
+    def __init__(self, head: memoryview, start: int, chunk: Chunk) -> None:
+        header, length = _struct(bytes(head), 0)
         first, second = dict(header.get(5, {})), dict(header.get(8, {}))  # the two versions of a data page
         self.start, self._body, self.stop = start, start + length, start + length + header[3]
         self.full_size: int = header[2]  # once it is decompressed
@@ -102,6 +110,20 @@ class Page:
             data = data[end:]
         return Contents(levels[0], levels[1], data)
 
+    def repetitions(self, head: memoryview, read: Read) -> bytes:
+        """Its repetition levels alone, which come first."""
+        data, found = head[self._body - self.start : self.stop - self.start], bytearray()
+        if self._level_sizes is not None:
+            size = self._level_sizes[0]
+            return bytes(data[:size] if size <= len(data) else read(self._body, size))
+        if self._codec == "zstd":
+            data = read(self._body, min(_ZSTD_BLOCK, self.stop - self._body))
+        for piece in prefixes.decompressed(data, self._codec):
+            found += piece
+            if len(found) >= (end := 4 + int.from_bytes(found[:4], "little")):
+                return bytes(found[4:end])
+        return self.contents(read).repetitions
+
     def _decompressed(self, data: memoryview, size: int) -> memoryview:
         return memoryview(pa.decompress(data, size, self._codec)).cast("B") if self._codec and size else data
 
@@ -125,53 +147,83 @@ def decoded_levels(data: bytes, count: int, largest: int) -> Values:
     return levels
 
 
+def _rows_begun(repetitions: bytes, count: int, depth: int) -> tuple[bool, int]:
+    """Whether a page begins with a row, and how many rows begin in it."""
+    levels = decoded_levels(repetitions, count, depth)
+    return not levels[0], count - int(np.count_nonzero(levels))
+
+
+_remembered = lru_cache(maxsize=128)(_rows_begun)  # most of a column's pages have the very same levels
+
+
+class _Edge(NamedTuple):
+    """Where a page begins, or where the last one ends."""
+
+    levels: int  # before it
+    rows: int  # that begin before it
+    is_between_rows: bool
+
+
 class PageIndex:
     """The pages of a chunk, found as far as any thread has asked about them."""
 
-    def __init__(self, chunk: Chunk, row_levels: int) -> None:
+    def __init__(self, chunk: Chunk, row_levels: int, is_fixed: bool) -> None:
         self._chunk = chunk
-        # If the levels add up, their count places each page. Null rows have fewer, so those pages are read.
         self.row_levels = row_levels if chunk.levels == chunk.rows * row_levels else None
-        self._pages, self._edges = list[Page](), [0]  # with the count of levels before each, and after all
-        self._rows, self._starts = list[int](), list[int]()  # of the pages that begin with a row
-        self._next, self._begun = chunk.start, 0  # the page to look at next, and the rows begun before it
+        # If the levels add up and no row can have too many, none has too few. Then their count places a page.
+        self._is_even = bool(self.row_levels) and is_fixed
+        self._pages, self._edges = list[Page](), list[_Edge]()
+        self._whole = list[int]()  # the numbers of the pages that begin with a row
+        self._next, self._levels, self._begun = chunk.start, 0, 0  # the next page, and what comes before it
         self._lock = threading.Lock()
 
     def skipped(self, row: int, read: Read) -> tuple[int, range]:
         """How many rows can be passed over on the way to one, and the bytes that hold them."""
         with self._lock:
-            while self._begun <= row and self._edges[-1] < self._chunk.levels:
+            while self._begun <= row and self._levels < self._chunk.levels:
                 self._add(read)
-            if (last := bisect.bisect(self._rows, row) - 1) < 0:
+            if not (count := bisect.bisect(self._whole, row, key=lambda number: self._edges[number].rows)):
                 return 0, range(0)
-            return self._rows[last], range(self._pages[0].start, self._starts[last])
+            last = self._whole[count - 1]
+            return self._edges[last].rows, range(self._pages[0].start, self._pages[last].start)
 
-    def holding(self, level: int, read: Read) -> tuple[Page, range]:
-        """The page that has a level, and all the levels that it has."""
+    def holding(self, level: int, read: Read) -> tuple[Page, range] | None:
+        """The page that has a level and all its levels, unless ragged rows have shifted its ends."""
         with self._lock:
-            while self._edges[-1] <= level:
+            while not self._edges or self._edges[-1].levels <= level:
                 self._add(read)
-            number = bisect.bisect(self._edges, level) - 1
-            return self._pages[number], range(*self._edges[number : number + 2])
+            number = bisect.bisect(self._edges, level, key=lambda edge: edge.levels) - 1
+            first, last = self._edges[number : number + 2]
+        is_in_step = first == self._even_edge(first.levels) and last == self._even_edge(last.levels)
+        return (self._pages[number], range(first.levels, last.levels)) if is_in_step else None
+
+    def _even_edge(self, levels: int) -> _Edge:
+        """The edge after so many levels, if all rows have equally many."""
+        rows, rest = divmod(levels, self.row_levels or 1)
+        return _Edge(levels, rows + bool(rest), not rest)
 
     def _add(self, read: Read) -> None:
-        page = Page(read, self._next, self._chunk)
+        head = self._chunk.head(read, self._next)
+        page = Page(head, self._next, self._chunk)
         if page.levels:
-            begins, begun = self._rows_in(page, read)
+            begins, begun = self._rows_in(page, head, read)
             if begins:
-                self._rows.append(self._begun)
-                self._starts.append(page.start)
+                self._whole.append(len(self._pages))
             self._pages.append(page)
-            self._edges.append(self._edges[-1] + page.levels)
-            self._begun = begun
+            self._edges.append(_Edge(self._levels, self._begun, begins))
+            self._levels, self._begun = self._levels + page.levels, begun
+            if self._levels >= self._chunk.levels:
+                self._edges.append(_Edge(self._levels, begun, True))
         self._next = page.stop
 
-    def _rows_in(self, page: Page, read: Read) -> tuple[bool, int]:
+    def _rows_in(self, page: Page, head: memoryview, read: Read) -> tuple[bool, int]:
         """Whether the next page begins with a row, and how many rows have begun by its end."""
-        before = self._edges[-1]
-        if self.row_levels:
-            return not before % self.row_levels, -(-(before + page.levels) // self.row_levels)
+        if self._is_even:
+            before, after = map(self._even_edge, (self._levels, self._levels + page.levels))
+            return before.is_between_rows, after.rows
         if not page.is_readable:
             return False, self._chunk.rows
-        levels = decoded_levels(page.contents(read).repetitions, page.levels, self._chunk.depth)
-        return not levels[0], self._begun + len(levels) - int(np.count_nonzero(levels))
+        repetitions = page.repetitions(head, read)
+        counted = _remembered if len(repetitions) <= USUAL_LEVELS else _rows_begun
+        begins, rows = counted(repetitions, page.levels, self._chunk.depth)
+        return begins, self._begun + rows

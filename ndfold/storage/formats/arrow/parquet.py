@@ -18,7 +18,7 @@ from ndfold.storage.formats import Members, OpenRequest
 from ndfold.storage.formats.arrow.columns import Column, Cursor, Read, columns, reading, translated
 from ndfold.storage.formats.arrow.pages import Chunk, Page, PageIndex
 from ndfold.storage.formats.arrow.plain import PlainRows
-from ndfold.storage.formats.arrow.values import Leaf, RowFormat, leaves
+from ndfold.storage.formats.arrow.values import Leaf, RowFormat, is_list, leaves, stored_type
 from ndfold.storage.protocol import Values
 
 _VALUE_BYTES = {
@@ -56,7 +56,7 @@ def _chunk(footer: pq.FileMetaData, group: int, number: int) -> Chunk:
     return Chunk(start, start + chunk.total_compressed_size, rows, *levels, chunk.compression)
 
 
-_page_index = lru_cache(maxsize=16)(lambda blob, chunk, row_levels: PageIndex(chunk, row_levels))
+_page_index = lru_cache(maxsize=16)(lambda blob, *args: PageIndex(*args))
 
 
 class ParquetColumn(Column):
@@ -64,6 +64,8 @@ class ParquetColumn(Column):
         footer = _footer(blob)
         groups = list(map(footer.row_group, range(footer.num_row_groups)))
         self.number, self.edges = number, list(itertools.accumulate((g.num_rows for g in groups), initial=0))
+        kinds = map(stored_type, leaf.types)
+        self.is_fixed = all(isinstance(kind, pa.FixedSizeListType) for kind in kinds if is_list(kind))
         super().__init__(blob, leaf, self.edges[-1])
         # A remote file would take two requests for each page, and is no faster than pyarrow in any case.
         is_as_stored = _VALUE_BYTES.get(footer.schema.column(number).physical_type) == self.dtype.itemsize
@@ -81,8 +83,9 @@ class ParquetColumn(Column):
     def _first_page_bytes(self, group: int) -> int:
         chunk = _chunk(_footer(self.blob), group, self.number)
         with reading(self.blob) as read:
-            first = Page(read, chunk.start, chunk)
-            return max(first.full_size, 0 if first.levels else Page(read, first.stop, chunk).full_size)
+            first = Page(chunk.head(read, chunk.start), chunk.start, chunk)
+            second = first if first.levels else Page(chunk.head(read, first.stop), first.stop, chunk)
+        return max(first.full_size, second.full_size)
 
     def cursor(self, read: Read) -> Cursor:
         return _Rows(self, read)
@@ -144,7 +147,8 @@ class _Rows(Cursor):
             self._plain: PlainRows | None = None
 
     def _index(self) -> PageIndex:
-        return _page_index(self._column.blob, self._chunk, math.prod(self._column.row_format.lengths))
+        column = self._column
+        return _page_index(column.blob, self._chunk, math.prod(column.row_format.lengths), column.is_fixed)
 
     def values(self, start: int, stop: int, row_format: RowFormat) -> Values:
         self._enter(start)

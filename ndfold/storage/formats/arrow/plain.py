@@ -12,11 +12,9 @@ import numpy as np
 
 from ndfold.ir.indexing import Shape
 from ndfold.storage.formats.arrow.columns import Read
-from ndfold.storage.formats.arrow.pages import Chunk, PageIndex, decoded_levels
+from ndfold.storage.formats.arrow.pages import USUAL_LEVELS, Chunk, PageIndex, decoded_levels
 from ndfold.storage.formats.arrow.values import RowFormat
 from ndfold.storage.protocol import Values
-
-_USUAL_LEVELS = 2**16  # bytes of a page's levels, up to which the result of checking them is remembered
 
 
 class PlainRows:
@@ -42,11 +40,13 @@ class PlainRows:
         return (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(-1, *self._format.shape)
 
     def _load(self, level: int) -> bool:
-        page, held = self._index.holding(level, self._read)
-        if self._has_gaps or not (page.is_plain and page.is_readable):
+        if self._has_gaps or (found := self._index.holding(level, self._read)) is None:
+            return False
+        page, held = found
+        if not (page.is_plain and page.is_readable):
             return False
         repetitions, definitions, values = page.contents(self._read)
-        check = _remembered if len(repetitions) + len(definitions) <= _USUAL_LEVELS else _are_full
+        check = _remembered if len(repetitions) + len(definitions) <= USUAL_LEVELS else _are_full
         first, lengths = held.start % self._row, self._format.lengths
         self._has_gaps = len(values) < len(held) * self._format.dtype.itemsize or not check(
             repetitions, definitions, first, len(held), lengths, self._chunk.defined
