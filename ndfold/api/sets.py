@@ -13,12 +13,11 @@ import numpy as np
 from dask.delayed import delayed
 from numpy.typing import NDArray
 
-from ndfold.api.creation import arange
+from ndfold.api.creation import arange, zeros
 from ndfold.api.rearranging import concat
 from ndfold.api.sorting import sort
 from ndfold.array import Array, ArrayLike, array_of, as_lazy, expression
 from ndfold.array.computing import computed
-from ndfold.array.dask_fallback import in_dask
 from ndfold.array.delegating import flattened, from_delegate
 from ndfold.array.sorting import comparable
 from ndfold.array.summaries import label_totals
@@ -26,6 +25,8 @@ from ndfold.errors import ImplicitComputeError, MemoryLimitError
 from ndfold.execution.pinning import keep_values
 from ndfold.forms.sorting import carried_by
 from ndfold.ir.dtypes import I64, U64, unsigned
+from ndfold.ir.rearranging import materialized
+from ndfold.reductions.tables import IsMember
 from ndfold.runtime.scheduler import current
 from ndfold.settings import Settings
 from ndfold.storage.pieces import tile_shape
@@ -38,7 +39,7 @@ WIDEST_TABLE = 2**20  # integers that lie closer together are counted, and not s
 
 
 def isin(x: ArrayLike, values: ArrayLike, /, *, invert: bool = False) -> Array:
-    """Whether each element of `x` is among `values`. Past 32 of those, the work is dask.array's.
+    """Whether each element of `x` is among `values`.
 
     Examples
     --------
@@ -48,8 +49,12 @@ def isin(x: ArrayLike, values: ArrayLike, /, *, invert: bool = False) -> Array:
     data = as_lazy(x)
     if type(values) in (list, tuple, np.ndarray) and are_few_numbers(listed := np.asarray(values), data):
         found: Array = reduce(operator.or_, (data == each for each in listed.flat))
-        return ~found if invert else found
-    return as_lazy(in_dask(np.isin, data, values, invert=invert))
+    elif (table := comparable(as_lazy(values)).ravel()).size:
+        ordered = materialized(expression(sort(table)))
+        found = Array(IsMember().applied(ordered, expression(comparable(data))))
+    else:
+        found = zeros(data.shape, bool)
+    return ~found if invert else found
 
 
 def are_few_numbers(values: NDArray[Any], x: Array) -> bool:

@@ -8,14 +8,14 @@ from typing import Literal, Self, TypeVar
 import numpy as np
 
 from ndfold.array.base import ArrayLike, expression
-from ndfold.array.delegating import chunked, chunked_whole, from_delegate
 from ndfold.array.elementwise import Elementwise
 from ndfold.array.reshaping import Reshaping
 from ndfold.forms import sorting
-from ndfold.interop.dask_import import dask_array
-from ndfold.ir.dtypes import F32, I64, NARROW
+from ndfold.ir.dtypes import F32, NARROW
 from ndfold.ir.indexing import checked_axis
 from ndfold.ir.node import Expr
+from ndfold.ir.rearranging import looked_up, materialized
+from ndfold.reductions.tables import CountBefore
 
 ArrayT = TypeVar("ArrayT", bound="Sorting")
 
@@ -36,7 +36,7 @@ class Sorting(Reshaping, Elementwise):
     ) -> Self:
         """Where each value of `x2` belongs in the sorted vector `x1`.
 
-        `sorter` gives the positions that sort `x1`, which must then fit in memory.
+        `sorter` gives the positions that sort `x1`. Either array may be larger than memory.
 
         Examples
         --------
@@ -50,16 +50,13 @@ class Sorting(Reshaping, Elementwise):
             raise ValueError(f"side must be 'left' or 'right', not {side!r}.")
         if not sequence.size or not values.size:
             return type(self)(expression(np.broadcast_to(np.int64(0), values.shape)))
-        if sorter is None:
-            ordered = chunked(sequence)
-        else:
+        table = expression(sequence)
+        if sorter is not None:
             order = type(self)(expression(sorter, "sorter"))
             if order.shape != sequence.shape or order.dtype.kind not in "iu":
                 raise ValueError(f"sorter must be {sequence.size} integers, not {order!r}.")
-            wholes = (chunked_whole("searchsorted", each, [0]) for each in (sequence, order.astype(I64)))
-            ordered = dask_array().map_blocks(np.take, *wholes, meta=np.empty(0, sequence.dtype))
-        found = dask_array().searchsorted(ordered, chunked(values)[None], side)[0]
-        return from_delegate("searchsorted", found.astype(I64), [sequence, values])
+            table = materialized(looked_up(table, expression(order)))
+        return type(self)(CountBefore(side == "right").applied(table, expression(values)))
 
 
 def comparable(x: ArrayT) -> ArrayT:

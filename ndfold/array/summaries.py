@@ -76,7 +76,7 @@ class Summaries(Elementwise, Reductions):
         data = cast(data, np.dtype("u1")) if data.dtype == dtypes.BOOL else data
         data = data if is_exact(data.dtype) else widened(data)
         mask = mask_of([data], where, skipna)
-        edges, labels = _binned(data, mask, numpy_array(bins, "bins"), range)
+        edges, labels = binned(data, mask, numpy_array(bins, "bins"), range)
         scales = None if weights is None else broadcast(expression(weights, "weights"), data.shape)
         if labels is None:
             result = type(self)(_searched(data, edges, mask, scales))
@@ -153,7 +153,7 @@ def _extremes(x: Expr, mask: Expr | None) -> tuple[Expr, Expr]:
     return low, high
 
 
-def _binned(x: Expr, mask: Expr | None, bins: NDArray[Any], ends: Any) -> tuple[Expr, Expr | None]:
+def binned(x: Expr, mask: Expr | None, bins: NDArray[Any], ends: Any) -> tuple[Expr, Expr | None]:
     """A histogram's edges, and each element's bin unless that takes a search."""
     is_count = not bins.ndim and bins >= 1
     if is_count and ends is not None and any(isinstance(end, ArrayBase) for end in ends):

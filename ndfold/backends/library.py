@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ndfold.backends import sorting, window_selection
+from ndfold.backends import sorting, tables, window_selection
 from ndfold.backends.memory_space import MemorySpace
 from ndfold.devices import assign, to_host
 from ndfold.ir.indexing import MAX_SIZE, Axes, Box
@@ -22,7 +23,7 @@ from ndfold.ir.program import Instruction
 
 Tile = NDArray[Any]
 
-BY_BLAS = {LibraryName.MATMUL}
+BY_BLAS = {LibraryName.MATMUL, LibraryName.NEAREST}
 
 _BATCH = 2**17  # elements; temporaries of this size stay in the cache
 _MARKS = 2**16  # the size of the table that sieves keys for many ranges at once
@@ -99,6 +100,8 @@ def working_bytes(name: LibraryName, first: int, itemsizes: Sequence[int], resul
         batches = window_selection.working_bytes(first, width) + 2 * itemsizes[0] * result
     if name in (LibraryName.SORT, LibraryName.SORT_PAIRS):
         batches = (2 * itemsizes[0] + 2) * result
+    if name is LibraryName.IS_MEMBER:
+        batches = tables.WIDEST_MARKS
     return per_element * first + operation.bytes_per_result * result + batches
 
 
@@ -288,6 +291,11 @@ def _in_order(entries: Sequence[Tile], k: int) -> list[Tile]:
     return [x.take(order + starts) for x in entries]
 
 
+def _in_table(function: Callable[..., Tile], block: BlockPosition, table: Tile, *more: Tile) -> list[Tile]:
+    """A function of `tables.py`, whose table lies along the folded axis."""
+    return [function(block.spanning(table).ravel(), *more)]
+
+
 class _Operation(NamedTuple):
     """A function, and the most that it allocates."""
 
@@ -309,4 +317,7 @@ OPERATIONS = {
     LibraryName.HISTOGRAM: _Operation(_histogram, 1, 0, 48),
     LibraryName.TOP: _Operation(_top, 2, 8, 64),
     LibraryName.MERGE_TOP: _Operation(_merge_top, 0, 0, 96),
+    LibraryName.COUNT_BEFORE: _Operation(partial(_in_table, tables.count_before), 1, 16, 24),
+    LibraryName.IS_MEMBER: _Operation(partial(_in_table, tables.is_member), 2, 24, 48),
+    LibraryName.INTERPOLATE: _Operation(partial(_in_table, tables.interpolate), 3, 0, 16),
 }

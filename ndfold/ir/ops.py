@@ -183,6 +183,9 @@ class LibraryName(StrEnum):
     HISTOGRAM = auto()
     TOP = auto()
     MERGE_TOP = auto()
+    COUNT_BEFORE = auto()
+    IS_MEMBER = auto()
+    INTERPOLATE = auto()
     NEAREST = auto()  # defined in `backends/nearest.py`
 
 

@@ -37,7 +37,8 @@ def _ediff1d(x: ArrayLike, to_end: ArrayLike = None, to_begin: ArrayLike = None)
 
 
 def _trapezoid(y: ArrayLike, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: int = -1) -> Array:
-    heights, steps = views.moveaxis(y, axis, -1), dx if np.isscalar(dx) else as_lazy(dx)
+    heights = views.moveaxis(y, axis, -1)
+    steps: Any = dx if np.isscalar(dx) else as_lazy(dx)
     if x is not None:
         steps = rearranging.diff(x if np.ndim(x) == 1 else views.moveaxis(x, axis, -1))
     areas: Array = steps * (heights[..., 1:] + heights[..., :-1]) / 2.0

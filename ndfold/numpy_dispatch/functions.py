@@ -33,6 +33,7 @@ from ndfold.interop.intake import numpy_array
 from ndfold.ir.dtypes import BOOL, F64, floating, is_exact
 from ndfold.ir.indexing import checked_axes, checked_axis, checked_shape, volume
 from ndfold.numpy_dispatch import covariance
+from ndfold.numpy_dispatch.binning import BINNING
 from ndfold.numpy_dispatch.compositions import COMPOSED, checked
 from ndfold.numpy_dispatch.long_tail import DELEGATED, as_numpy_calls
 from ndfold.numpy_dispatch.ufuncs import into, reduce
@@ -236,6 +237,7 @@ def _inner(a: ArrayLike, b: ArrayLike) -> Array:
 # These take NumPy's arguments by name, and refuse any that they do not have.
 _BY_NAME: dict[Function, Function] = {
     **COMPOSED,
+    **BINNING,
     np.sum: _folding(np.add),
     np.prod: _folding(np.multiply),
     np.nansum: _folding(np.add, skipna=True),

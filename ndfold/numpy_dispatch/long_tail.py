@@ -1,11 +1,10 @@
-"""The NumPy functions whose work is delegated to dask.array."""
+"""NumPy's sorts, sets, scans and paddings, and the functions whose work is delegated to dask.array."""
 
 from __future__ import annotations
 
 import inspect
-import operator
 from collections.abc import Callable
-from functools import cache, partial, reduce
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from ndfold.array.delegating import chunk_bytes, chunked_whole, from_delegate, s
 from ndfold.array.views import sliced
 from ndfold.errors import UnsupportedError
 from ndfold.interop.dask_import import dask_array
-from ndfold.interop.intake import numpy_array
 from ndfold.ir.dtypes import is_exact
 from ndfold.ir.indexing import checked_axis
 
@@ -69,16 +67,9 @@ def _unique(
 
 
 def _isin(x: ArrayLike, values: ArrayLike, /, assume_unique: bool = False, invert: bool = False) -> Any:
+    if np.ndim(assume_unique):
+        raise TypeError("isin: assume_unique is true or false. Give all the values as one array.")
     return sets.isin(x, values, invert=invert)
-
-
-def _digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> Any:
-    data, edges = array_of(x), numpy_array(bins, "bins")
-    if not (sets.are_few_numbers(edges, data) and edges.ndim == 1 and (edges[:-1] <= edges[1:]).all()):
-        return in_dask(np.digitize, data, edges, right)
-    # Counted from the top, so that NaN lies beyond every edge.
-    above = ((data <= edge if right else data < edge).astype(np.uint8) for edge in edges)
-    return (len(edges) - reduce(operator.add, above)).astype(np.intp)
 
 
 def _pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", kwargs: Any = None) -> Any:
@@ -141,7 +132,7 @@ _OURS: dict[Function, Function] = {
     np.nancumprod: partial(cumulative.cumprod, skipna=True),
     np.cumulative_sum: cumulative.cumulative_sum,
     np.cumulative_prod: cumulative.cumulative_prod,
-    np.digitize: _digitize,
+    np.union1d: lambda a, b, /: sets.unique_values(rearranging.concat([a, b], None)),
     np.isin: _isin,
     np.pad: _pad,
     np.apply_along_axis: _apply_along_axis,

@@ -53,8 +53,7 @@ class BlockProgram:
     @cached_property
     def calls_blas(self) -> bool:
         return any(
-            i.op is Op.LIBRARY and (i.attr.name in BY_BLAS or i.attr.search)
-            for i in self.each_block.program.instructions
+            i.op is Op.LIBRARY and i.attr.name in BY_BLAS for i in self.each_block.program.instructions
         )
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import ndfold as nf
 
@@ -11,23 +12,34 @@ ARRAYS = {
     "v": np.array([0, -1.5, 0.25, 2.5, 7, -0.0, 1], "f4"),
     "i": RNG.integers(-3, 4, (5, 7)).astype("i1"),
     "n": np.array([0, 0, 1, 2, 3, 0, 2]),
+    "h": RNG.choice([-2.0, -0.0, 0.5, 1, np.inf, np.nan], (5, 7)),
     "t": RNG.normal(size=(2, 3, 4)),
 }
 CALLS = """
 np.fix(m); np.fix(i); np.sinc(v); np.sinc(i); np.isreal(m * (1j * (i > 0))); np.iscomplex(m)
 np.polyval([2.0, 0, 1], m); np.polyval(n, 2); np.ediff1d(m); np.ediff1d(i, to_end=i[0, :2], to_begin=i[0, 0])
 np.trapezoid(m); np.trapezoid(m.T, v, axis=0); np.trapezoid(v, dx=0.5); np.trapezoid(m, m * 2, axis=0)
-np.diag(m, -1); np.diag(v); np.diag(n > 0, 2); np.diag(v[:3], -2)
-np.block([[m, i], [v, v]]); np.block([v, 3]); np.block([[t, t], [t, t]]); np.block([[[v]], [[v]]])
-np.insert(m, 2, 9.5); np.insert(i, -1, 2.5, 0); np.insert(m, 1, v[:5], 1); np.insert(m, [1], i[:, :2], 1)
+np.diag(m, -1); np.diag(v); np.diag(n > 0, 2); np.diag(v[:3], -2); np.block([[m, i], [v, v]])
+np.block([v, 3]); np.block([[t, t], [t, t]]); np.block([[[v]], [[v]]]); np.insert(m, 2, 9.5)
+np.insert(i, -1, 2.5, 0); np.insert(m, 1, v[:5], 1); np.insert(m, [1], i[:, :2], 1)
 np.insert(v, [5, 0, 5, -7, 7], [1, 2, 3, 4, 5]); np.insert(m, slice(0, 5, 2), v, 0); np.insert(v, [], 1)
-np.insert(np.tile(m, 2), np.arange(70)[::-1], np.arange(70))
-np.rollaxis(t, 2); np.rollaxis(t, 0, 3); np.rollaxis(t, 1, -1)
-np.choose(n, [v, 2, m, i]); np.choose(i, [1, 2], mode="wrap"); np.choose(i, m[:3], mode="clip")
-np.ravel_multi_index((n, i + 3), (4, 7)); np.ravel_multi_index((n, i), (3, 2), ("clip", "wrap"), "F")
-np.pad(m, (1, 2), "maximum", stat_length=2); np.pad(i, 2, "mean"); np.pad(i, 1, "minimum")
-np.cov(m, fweights=n); np.cov(m, aweights=abs(v) / 99); np.cov(m, i, fweights=n, aweights=v * v, ddof=2)
-np.cov(v, aweights=n / 8, bias=True); np.pad(v, 3, "mean")
+np.insert(np.tile(m, 2), np.arange(70)[::-1], np.arange(70)); np.rollaxis(t, 2); np.rollaxis(t, 0, 3)
+np.rollaxis(t, 1, -1); np.choose(n, [v, 2, m, i]); np.choose(i, [1, 2], mode="wrap")
+np.choose(i, m[:3], mode="clip"); np.ravel_multi_index((n, i + 3), (4, 7))
+np.ravel_multi_index((n, i), (3, 2), ("clip", "wrap"), "F"); np.pad(m, (1, 2), "maximum", stat_length=2)
+np.pad(i, 2, "mean"); np.pad(i, 1, "minimum"); np.searchsorted(np.sort(v), m)
+np.searchsorted(n, i, "right", np.argsort(n)); np.searchsorted(v[:1], 3)
+np.searchsorted(np.arange(-3, 3), h, "right"); np.searchsorted(np.sort(h[0]), h); np.searchsorted(n * 0, v)
+np.isin(i, np.arange(99)); np.isin(h, h[0], invert=True); np.isin(i, n[:0]); np.isin(m * 1j, m[1] * 1j)
+np.isin(n > 0, i)
+np.union1d(n, i); np.digitize(h, np.linspace(-1, 1, 99)); np.digitize(i, np.arange(50, -50, -1), True)
+np.digitize(h, [1, 0, 0]); np.interp(h, [-1, 0, 2], [5, 1, 3]); np.interp(i, np.sort(v[:5]), n[:5], -9, 9)
+np.interp(v, [1], [2]); np.histogram2d(m[0], m[1])[0]; np.histogram2d(v, n, (3, 2))[1]
+np.histogram2d(v, n, [-1, 0, 1, 3])[0]; np.histogram2d(v, v, 4, [[0, 2.5], [-1, 1]], True, n)[0]
+np.histogramdd(m.T[:, :3], (2, 3, 4), density=True)[0]
+np.histogramdd((i.ravel(), h.ravel()), [np.arange(-2, 3), np.linspace(-1, 1, 60) ** 3])[0]
+np.histogramdd(v)[0]; np.cov(m, fweights=n); np.cov(m, aweights=abs(v) / 99)
+np.cov(m, i, fweights=n, aweights=v * v, ddof=2); np.cov(v, aweights=n / 8, bias=True); np.pad(v, 3, "mean")
 """
 
 
@@ -39,7 +51,7 @@ def lazy_arrays(chunks=None):
     "call", [each.strip() for line in CALLS.split("\n") for each in line.split(";") if each]
 )
 def test_agrees_with_numpy_and_is_not_delegated(call):
-    with nf.options(backend="numpy", prevent_unpack=True):
+    with nf.options(backend="numpy", prevent_unpack="union" not in call):
         lazy, wanted = eval(call, lazy_arrays(2)), eval(call, {"np": np, **ARRAYS})
         assert not lazy.explain().delegated
         found = lazy.compute(scheduler="sync")
@@ -55,6 +67,10 @@ def test_agrees_with_numpy_and_is_not_delegated(call):
         ("np.ravel_multi_index((n, n), (4, 3))", ValueError, "from 0 to 2"),
         ("np.insert(v, 8, 0)", IndexError, "out of bounds"),
         ("np.block([[m], m])", ValueError, "equally deep"),
+        ("np.digitize(m, [0, 2, 1])", ValueError, "monotonic"),
+        ("np.interp(m, [0, 1], [1])", ValueError, "one length"),
+        ("np.histogram2d(v, m)[0]", ValueError, "one length"),
+        ("np.histogram2d(h[0], h[1])[0]", ValueError, "not finite"),
         ("np.diag(t)", ValueError, "vector or a matrix"),
         ("np.cov(m, aweights=v)", ValueError, "negative"),
         ("np.cov(m, fweights=abs(v))", TypeError, "whole"),
@@ -65,3 +81,20 @@ def test_agrees_with_numpy_and_is_not_delegated(call):
 def test_bad_arguments(call, error, words):
     with nf.options(backend="numpy"), pytest.raises(error, match=words):
         eval(call, lazy_arrays()).compute()
+
+
+def test_tables_of_many_blocks_and_sparse_values(backend):
+    table, x = np.sort(RNG.integers(0, 10**9, 5000)), RNG.integers(0, 10**9, (40, 50))
+    x[::3] = table[:700].reshape(14, 50)
+    cut = nf.asarray(table, 999)
+    np.testing.assert_array_equal(np.searchsorted(cut, x, "right"), np.searchsorted(table, x, "right"))
+    np.testing.assert_array_equal(np.isin(nf.asarray(x), cut).sum(1), np.isin(x, table).sum(1))
+    np.testing.assert_array_equal(np.interp(nf.asarray(x), cut, cut * 2), np.interp(x, table, table * 2))
+    sparse = nf.asarray(scipy.sparse.csr_array(x * (x % 2)))
+    np.testing.assert_array_equal(np.isin(sparse, table).compute(), np.isin(x * (x % 2), table))
+
+
+def test_isin_tells_signed_from_unsigned_integers_exactly():
+    x, values = nf.asarray(np.array([1, 2**57, 2**57 + 1, 2**64 - 1], "u8")), np.arange(-40, 40) * 2**57 + 1
+    assert nf.isin(x, values).compute().tolist() == [True, False, True, False]
+    assert not nf.isin(x, values[:39]).any()

@@ -1,0 +1,61 @@
+"""Looking values up in a sorted table, as reductions along the table. So it too may be larger than memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ndfold.ir.dtypes import BOOL, F64, I64, DType
+from ndfold.ir.node import Expr, const
+from ndfold.ir.operations import indexed
+from ndfold.ir.ops import LibraryName
+from ndfold.reductions.apply import reduced
+from ndfold.reductions.declaration import LibraryOp, Tile, library_call
+
+
+class _InTable(LibraryOp):
+    def finish(self, state: Expr) -> Expr:
+        return state
+
+    def applied(self, table: Expr, x: Expr, *more: Expr) -> Expr:
+        """For each element of `x`. The others are vectors of one length, which is not 0."""
+        given = [table, indexed(x, (..., None)), *more]
+        return reduced(self, given, None, -1, keepdims=False)
+
+
+@dataclass(frozen=True)
+class CountBefore(_InTable):
+    """How many of the table's values are less than each element or, if `is_right`, no greater."""
+
+    name = "searchsorted"
+    is_right: bool
+
+    def fold(self, tile: Tile, table: Expr, x: Expr) -> Expr:
+        return library_call(LibraryName.COUNT_BEFORE, [table, x, const(self.is_right, BOOL)], [I64])[0]
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return I64
+
+
+class IsMember(_InTable):
+    name = "isin"
+
+    def fold(self, tile: Tile, table: Expr, x: Expr) -> Expr:
+        return library_call(LibraryName.IS_MEMBER, [table, x], [BOOL])[0]
+
+    def merge(self, a: Expr, b: Expr) -> Expr:
+        return a | b
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return BOOL
+
+
+class Interpolate(_InTable):
+    """The line through the `values` of the table's two nearest points."""
+
+    name, takes_complex, whole_slices = "interp", False, True
+
+    def fold(self, tile: Tile, table: Expr, x: Expr, values: Expr) -> Expr:
+        return library_call(LibraryName.INTERPOLATE, [table, x, values], [F64])[0]
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return F64
