@@ -10,56 +10,60 @@ from functools import partial
 from typing import Any
 
 from ndfold.storage.location import Location
+from ndfold.storage.other_stores import location_of
 from ndfold.storage.protocol import Stored
 from ndfold.storage.sliced import Sliced
 
+ANYWHERE = "://"
 _CONTAINERS = (dict, list, tuple, set, frozenset, partial)
 
 
 def files_read(lazy: Any) -> set[str]:
-    """The paths and URLs of the files and folders that ndfold would read for an expression or dask array."""
+    """The paths and URLs of the files and folders that ndfold would read for an expression or dask array.
+
+    `ANYWHERE` is among them if it would read another library's array that does not say where it is.
+    """
     found = set[str]()
     for item in _held(lazy):
-        found.update([_plain(item)] if isinstance(item, Location) else item.files)
+        if isinstance(item, Stored) and (item.files or not isinstance(item, Sliced)):
+            found.update(item.files)
+        else:
+            place = item if isinstance(item, Location) else _location_of_array(item)
+            found.add(ANYWHERE if place is None else _plain(place))
     return found
 
 
-def paths_read_in(store: Any, lazy: Any) -> set[str]:
-    """The paths of the arrays that it would read from one of zarr's stores, which may have no location."""
-    arrays = (item.zarr_array for item in _held(lazy) if isinstance(item, Sliced))
-    return {array.path for array in arrays if array is not None and _same_store(array.store, store)}
+def _location_of_array(item: Any) -> Location | None:
+    array = item.array if isinstance(item, Sliced) else item
+    return location_of(array) if type(array).__module__.startswith(("zarr", "tensorstore")) else None
 
 
-def _same_store(a: Any, b: Any) -> bool:
-    """Opening a store to read makes a copy of it, which differs only in that."""
-    with suppress(AttributeError, NotImplementedError):
-        a, b = a.with_read_only(True), b.with_read_only(True)
-    return bool(a == b)
-
-
-def _held(lazy: Any) -> Iterator[Location | Stored]:
-    """The sources and locations within an expression or a dask array.
+def _held(lazy: Any) -> Iterator[Any]:
+    """The sources and locations within an expression or a dask array, and zarr's arrays beneath those.
 
     Dask fuses, copies and pickles tasks, and either library can take the other's arrays. So only a search
     of all that the two hold is sure to find every source.
     """
-    seen, pending = set[int](), [lazy]
+    seen, pending = set[tuple[int, bool]](), [(lazy, False)]
     while pending:
-        item = pending.pop()
+        item, is_ours = pending.pop()
         kind = type(item)
-        is_searched = issubclass(kind, _CONTAINERS) or str(kind.__module__).startswith(("dask.", "ndfold."))
-        if not is_searched or id(item) in seen:
+        library = str(kind.__module__).partition(".")[0]
+        if is_ours and library == "zarr" and kind.__name__ == "Array":
+            yield item
+        is_searched = issubclass(kind, _CONTAINERS) or library in ("dask", "ndfold")
+        if not (is_searched or (is_ours and library == "xarray")) or (id(item), is_ours) in seen:
             continue
-        seen.add(id(item))
+        seen.add((id(item), is_ours))
         if kind is Location or issubclass(kind, Stored):
             yield item
         if kind is not Location:
-            pending += gc.get_referents(item)
+            pending += [(each, is_ours or library == "ndfold") for each in gc.get_referents(item)]
 
 
 def first_touched(written: Iterable[Location], read: set[str]) -> Location | None:
     """The first of those places that is one that is read, holds one, or lies in one."""
-    if not read:
+    if not (read := read - {ANYWHERE}):
         return None
     themselves = {name for path in read for name in _names(path)}
     holders = {name for path in read for folder in _folders_of(path) for name in _names(folder)}

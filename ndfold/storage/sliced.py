@@ -59,9 +59,8 @@ class Sliced(Stored, Handle):
         self._origin = tuple(array.origin) if self._library == "tensorstore" else (0,) * len(self.shape)
 
     @property
-    def zarr_array(self) -> Any:
-        """The array itself if it is zarr's, and otherwise None."""
-        return self._array if self._library == "zarr" else None
+    def array(self) -> Any:
+        return self._array
 
     @cached_property
     def must_be_sent(self) -> bool:

@@ -19,38 +19,40 @@ from ndfold.array import Array, expression
 from ndfold.array.dataset_saving import UNNAMED
 from ndfold.storage import overlapping
 from ndfold.storage.location import Location
+from ndfold.storage.other_stores import location_of, zip_store
+from ndfold.storage.overlapping import ANYWHERE
 from ndfold.storage.publish import scratch_for
 from ndfold.xarray_dispatch.variables import is_lazy
 
 Function = Callable[..., Any]
 Variable = Any  # xarray's
 
+_UNKNOWN_STORE = Location("unknown://store", "this store")
+
 
 def to_zarr(original: Function, x: Any, /, *args: Any, **options: Any) -> Any:
     if any(is_lazy(variable) for _, variable in _variables(x)):
         x, options = _in_even_chunks(x), {"align_chunks": True, **options}
     given = _arguments(original, x, *args, **options)
-    mode, store = given.get("mode"), _location(given["store"])
+    mode, archive = given.get("mode"), zip_store(given["store"])
     is_new = mode == "w-" or not (mode or given.get("append_dim") is not None or given.get("region"))
-    archive = _zip_store(given["store"])
+    if given["store"] is None or (is_new and archive is None):  # xarray refuses to make a store that exists
+        return original(x, *args, **options)
+    store = location_of(given["store"]) or _UNKNOWN_STORE
     names = [""] if mode == "w" else [name for name, _ in _variables(x)]
     paths = [posixpath.join((given.get("group") or "").strip("/"), name).strip("/") for name in names]
-    if store is None and not is_new:
-        _refuse_if_read_in(given["store"], paths, x)
-    if store is None or (is_new and archive is None):  # xarray refuses to make a store that exists
-        return original(x, *args, **options)
     parts = [store.child(path) if path else store for path in paths]
     written = parts if archive is None else [store]  # any write changes the whole of an archive
     is_emptied = mode == "w" or (archive is not None and getattr(archive, "_zmode", "w") == "w")
-    with _apart_from(written, x, store, given["compute"] and not is_emptied) as safe:
+    with _apart_from(written, x, store, given["compute"], is_emptied) as safe:
         return original(safe, *args, **options)
 
 
 def to_netcdf(original: Function, x: Any, /, *args: Any, **options: Any) -> Any:
     given = _arguments(original, x, *args, **options)
-    if (file := _location(given.get("path", given.get("filepath")))) is None:
+    if (file := location_of(given.get("path", given.get("filepath")))) is None:
         return original(x, *args, **options)
-    with _apart_from([file], x, file, given["compute"] and given["mode"] != "w") as safe:
+    with _apart_from([file], x, file, given["compute"], given["mode"] == "w") as safe:
         return original(safe, *args, **options)
 
 
@@ -83,13 +85,21 @@ def _arguments(function: Function, *args: Any, **options: Any) -> dict[str, Any]
 
 
 @contextmanager
-def _apart_from(written: list[Location], x: Any, target: Location, may_compute: bool) -> Iterator[Any]:
+def _apart_from(
+    written: list[Location], x: Any, target: Location, may_compute: bool, is_emptied: bool
+) -> Iterator[Any]:
     """`x`, with the same values, but reading none of the places in `target` that are to be `written`."""
-    if not (names := _reading(x, written)):
+    there = _existing(written)
+    reads = dict(_files_by_variable(x)) if there else {}
+    known = [name for name, read in reads.items() if overlapping.first_touched(there, read)]
+    if known and (is_emptied or not may_compute):
+        raise _refusal(known[0], target)
+    unsure = [name for name, read in reads.items() if ANYWHERE in read or (read and target is _UNKNOWN_STORE)]
+    if unsure and not may_compute:
+        raise _refusal(unsure[0], target, "may be")
+    if not (names := {*known, *unsure}):
         yield x
         return
-    if not may_compute:
-        raise _refusal(names[0], target)
     x = x.copy(deep=False)
     variables = [each for name, each in _variables(x) if name in names]
     numbers = [each for each in variables if each.dtype.kind in "biufc"]
@@ -106,37 +116,21 @@ def _apart_from(written: list[Location], x: Any, target: Location, may_compute: 
 
 
 def _refuse_if_read(datasets: Any, paths: Any) -> None:
-    targets = _existing([each for each in map(_location, paths) if each is not None])
+    targets = _existing([each for each in map(location_of, paths) if each is not None])
     for x in datasets if targets else ():
         for name, read in _files_by_variable(x):
             if target := overlapping.first_touched(targets, read):
                 raise _refusal(name, target)
+            if ANYWHERE in read:
+                raise _refusal(name, targets[0], "may be")
 
 
-def _refuse_if_read_in(store: Any, written: list[str], x: Any) -> None:
-    """For a store with no path or URL, which is known only as an object."""
-    for name, lazy in _lazy_variables(x):
-        for path in overlapping.paths_read_in(store, lazy):
-            if any(not each or f"{path}/".startswith(f"{each}/") for each in written):
-                raise ValueError(
-                    f"{name!r} is computed from {path!r} in this store, which xarray would change before "
-                    "that is read. Nothing was written. Load the values first, or write elsewhere."
-                )
-
-
-def _refusal(name: str, target: Location) -> ValueError:
+def _refusal(name: str, target: Location, verb: str = "is") -> ValueError:
     what = "The array" if name == UNNAMED else repr(name)
     return ValueError(
-        f"{what} is computed from {target.label}, which xarray would change before that is read. "
+        f"{what} {verb} computed from {target.label}, which xarray would change before that is read. "
         "Nothing was written. Use nf.save(x, path, overwrite=True), or write elsewhere."
     )
-
-
-def _reading(x: Any, written: list[Location]) -> list[str]:
-    """The names of the variables for which ndfold would read any of those places."""
-    if not (there := _existing(written)):
-        return []
-    return [name for name, read in _files_by_variable(x) if overlapping.first_touched(there, read)]
 
 
 def _existing(places: list[Location]) -> list[Location]:
@@ -163,22 +157,3 @@ def _variables(x: Any) -> Iterator[tuple[str, Variable]]:
     elif isinstance(x, xarray.Dataset | xarray.DataTree):
         for path, node in x.subtree_with_keys if isinstance(x, xarray.DataTree) else [(".", x)]:
             yield from ((posixpath.normpath(f"{path}/{name}"), each) for name, each in node.variables.items())
-
-
-def _zip_store(target: Any) -> Any:
-    store = getattr(target, "store", target)
-    return store if type(store).__name__ == "ZipStore" else None
-
-
-def _location(target: Any) -> Location | None:
-    """Where a path, a URL, an open file or a store leads, if that can be told."""
-    if isinstance(target, str | bytes | os.PathLike):
-        return Location.of(os.fsdecode(target))
-    if (filesystem := getattr(target, "fs", None)) is not None:  # fsspec's mapping or file, or zarr's store
-        path = target.root if hasattr(target, "root") else target.path
-        return Location.of(getattr(filesystem, "sync_fs", filesystem).unstrip_protocol(path))
-    if (inner := getattr(target, "store", getattr(target, "_store", None))) is not None:
-        found, path = _location(inner), getattr(target, "path", "")  # a place in a store, or a wrapper
-        return found.child(path) if found and path and _zip_store(inner) is None else found
-    paths = (getattr(target, key, None) for key in ("root", "path", "name"))
-    return next((_location(path) for path in paths if isinstance(path, str | os.PathLike)), None)

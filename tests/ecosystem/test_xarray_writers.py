@@ -2,15 +2,18 @@
 
 import os
 import pickle
+import sys
 from pathlib import Path
 
 import dask
 import fsspec
 import numpy as np
 import pytest
+import tensorstore
 import xarray as xr
 import zarr
 from xarray.testing import assert_identical
+from zarr.storage import LocalStore
 
 import ndfold as nf
 
@@ -169,15 +172,81 @@ def test_many_files():
         assert_identical(xr.concat(map(xr.load_dataset, paths), "time"), DATA)
 
 
-@pytest.mark.parametrize("mode", ["w", "a"])
-@pytest.mark.parametrize("opened_as", ["r", "r+"])
-def test_a_store_with_no_path_is_not_written_over(mode, opened_as):
-    store, other = zarr.storage.MemoryStore(), zarr.storage.MemoryStore()
-    xr.Dataset({"t": ("x", np.arange(4.0))}).to_zarr(store)
-    warmer = xr.Dataset({"t": ("x", nf.asarray(zarr.open_array(store, path="t", mode=opened_as)) + 1)})
-    with pytest.raises(ValueError, match="Nothing was written"):
-        warmer.to_zarr(store, mode=mode)
-    warmer.to_zarr(other, mode=mode)
-    warmer.rename(t="u").to_zarr(store, mode="a")
-    found = xr.open_zarr(store).t, xr.open_zarr(store).u, xr.open_zarr(other).t
-    np.testing.assert_array_equal(found, [[0, 1, 2, 3], [1, 2, 3, 4], [1, 2, 3, 4]])
+def obstore_store(path):
+    return zarr.storage.ObjectStore(pytest.importorskip("obstore.store").LocalStore(path))
+
+
+def icechunk_store():
+    icechunk = pytest.importorskip("icechunk")
+    return icechunk.Repository.create(icechunk.in_memory_storage()).writable_session("main").store
+
+
+class Folder(zarr.storage.WrapperStore):
+    """A store that does not say where it is."""
+
+    def __getattribute__(self, name):
+        if name == "_store" and sys._getframe(1).f_globals["__name__"].startswith("ndfold"):
+            raise AttributeError(name)
+        return super().__getattribute__(name)
+
+
+def in_tensorstore(path):
+    return tensorstore.open({"driver": "zarr3", "kvstore": f"file://{os.path.abspath(path)}/"}).result()
+
+
+def in_store(store):
+    return nf.asarray(zarr.open_array(store, path="t", mode="r"))
+
+
+# Each gives a target that holds "t", and a way to read that. The first ones use the folder "in.zarr".
+ROUTES = {
+    "path to obstore": lambda: (obstore_store("in.zarr"), lambda _: nf.open("in.zarr", "t")),
+    "obstore to path": lambda: ("in.zarr", lambda _: in_store(obstore_store("in.zarr"))),
+    "wrapper to path": lambda: ("in.zarr", lambda p: in_store(zarr.storage.WrapperStore(LocalStore(p)))),
+    "fsspec to path": lambda: ("in.zarr", lambda p: in_store(f"file://{os.path.abspath(p)}")),
+    "tensorstore to path": lambda: ("in.zarr", lambda p: nf.asarray(in_tensorstore(f"{p}/t"))),
+    "Dask to path": lambda: ("in.zarr", lambda p: nf.asarray(xr.open_zarr(p).t.data)),
+    "memory": lambda: (zarr.storage.MemoryStore(), in_store),
+    "Icechunk": lambda: (icechunk_store(), lambda store: in_store(store.session.store)),
+}
+
+
+class Opaque:
+    def __init__(self, array):
+        self.shape, self.dtype, self.read = array.shape, array.dtype, array.__getitem__
+
+    def __getitem__(self, key):
+        return self.read(key)
+
+
+UNKNOWN_ROUTES = {
+    "target": lambda: (Folder(LocalStore("in.zarr")), lambda _: nf.open("in.zarr", "t")),
+    "source": lambda: ("in.zarr", lambda p: nf.asarray(Opaque(zarr.open_array(p, path="t")))),
+}
+
+
+def warmer_than(route):
+    os.mkdir("in.zarr")
+    target, read = route()
+    xr.Dataset({"t": ("x", np.arange(4.0))}).to_zarr(target, mode="w", consolidated=False)
+    return target, xr.Dataset({"t": ("x", read(target)[::-1] + 1)})
+
+
+@pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
+@pytest.mark.filterwarnings("ignore:Failed to open Zarr store with consolidated")
+def test_the_same_data_is_recognised_in_any_store(route):
+    target, warmer = warmer_than(route)
+    with refused:
+        warmer.to_zarr(target, mode="w")
+    warmer.to_zarr(zarr.storage.MemoryStore(), mode="w", compute=False)
+    warmer.to_zarr(target, mode="a", consolidated=False)
+    np.testing.assert_array_equal(zarr.open_array(target, path="t")[:], [4, 3, 2, 1])
+
+
+@pytest.mark.parametrize("route", UNKNOWN_ROUTES.values(), ids=UNKNOWN_ROUTES)
+def test_what_does_not_say_where_it_is_is_read_first(route):
+    target, warmer = warmer_than(route)
+    with pytest.raises(ValueError, match="may be computed from"):
+        warmer.to_zarr(target, mode="w", compute=False)
+    warmer.to_zarr(target, mode="w")
+    np.testing.assert_array_equal(zarr.open_array("in.zarr", path="t")[:], [4, 3, 2, 1])
