@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 import ndfold as nf
 from ndfold.storage.formats import OpenRequest, dispatch, hdf5_decoding, hdf5_index, hdf5_library
 from ndfold.storage.location import Location
+from ndfold.storage.remote import ahead
 
 DATA = np.random.default_rng(0).normal(0, 900, (23, 17, 9))
 CHUNKS = (5, 7, 3)
@@ -179,3 +180,20 @@ def test_netcdf_with_records_that_a_variable_lacks(site, tmp_path, anywhere, whe
     assert isinstance(dispatch.member(OpenRequest(Location.of(place), "v")), hdf5_decoding.ChunkedDataset)
     expected = np.concatenate([values, np.full((2, 90, 100), -1)])
     assert_array_equal(nf.open(place, "v", decode=False).compute(), expected)
+
+
+def test_remote_chunks_are_asked_for_before_they_are_read(site, tmp_path, monkeypatch):
+    values = np.random.default_rng(0).integers(0, 999, (12, 2**13))
+    with h5py.File(tmp_path / "site" / "x.h5", "w") as file:
+        for name in "gzip", "lzf":
+            file.create_dataset(name, data=values, chunks=(1, 2**13), compression=name)
+    ours, librarys = (nf.open(f"{site.url}/x.h5", name, chunks=(1, -1)) for name in ("gzip", "lzf"))
+    were_pending, read_run = [], hdf5_decoding._ChunkReader._read_run
+
+    def noting(*args):
+        read_run(*args)
+        were_pending.append(len(ahead.current()._pending))
+
+    monkeypatch.setattr(hdf5_decoding._ChunkReader, "_read_run", noting)
+    assert_array_equal((librarys + ours).sum(axis=0).compute(), 2 * values.sum(axis=0))
+    assert max(were_pending) > 0

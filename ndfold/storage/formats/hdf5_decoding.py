@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,11 +16,13 @@ from numcodecs import Fletcher32  # type: ignore[import-untyped]
 
 from ndfold.errors import FormatError
 from ndfold.ir.indexing import Box, Shape, as_slice
+from ndfold.storage.blobs import Blob
 from ndfold.storage.formats import hdf5_index
 from ndfold.storage.formats.filters import inflated, unshuffled
 from ndfold.storage.formats.hdf5_library import DatasetReader, LibraryDataset, OpenDataset, has_plain_type
-from ndfold.storage.pieces import Cuts, overlaps, regular_cuts
+from ndfold.storage.pieces import Cuts, overlaps
 from ndfold.storage.protocol import Handle, Values
+from ndfold.storage.remote.ahead import Part
 
 DEFLATE, SHUFFLE, FLETCHER32 = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32
 CHUNK_BYTES = range(2**14, 2**31)  # the library is quicker with smaller chunks
@@ -32,7 +34,7 @@ class _Piece(NamedTuple):
 
     chunk: Shape
     within: Box
-    out: Values
+    place: Any  # within the box that is read
     offset: int
     size: int
     skipped: int
@@ -69,6 +71,27 @@ class ChunkedDataset(LibraryDataset):
         self.filters = [code for code, _ in _filters(dataset)]
         self.stored_dtype, self.grid = np.dtype(dataset.dtype.str), hdf5_index.grid_of(dataset)
         self.opening = uuid.uuid4().bytes  # a coarse clock may give a rewritten file its old version
+        self.is_remote = self.blob.is_remote
+
+    @property
+    def cuts(self) -> Cuts:
+        axes = zip(self.extent, self.storage_chunks, strict=True)
+        return tuple(range(0, n + length, length) for n, length in axes)  # type: ignore[misc]
+
+    def listed(self) -> hdf5_index.ChunkIndex:
+        with OpenDataset(self) as library:
+            return library.call(hdf5_index.ChunkIndex.of)
+
+    def fetches(self, box: Box) -> Iterable[Part]:
+        if not self.is_remote or not all(box := self.inside(box)):
+            return
+        shared = list(overlaps(self.cuts, box))
+        if (
+            index := hdf5_index.shared_index(self.opening, self.grid).get(len(shared), self.listed)
+        ) is not None:
+            pieces = (_Piece(*each, *index.places[each[0]].item()) for each in shared)
+            for run in _runs((piece for piece in pieces if piece.size), self.blob):
+                yield from self.blob.fetches([run[0].offset], _end(run) - run[0].offset)
 
     def handle_bytes(self, box_bytes: int) -> int:
         run = min(self.blob.staging_bytes, box_bytes)
@@ -116,13 +139,6 @@ class _ChunkReader(DatasetReader):
     def _library(self) -> OpenDataset:
         return self._closing.enter_context(OpenDataset(self._array))
 
-    @cached_property
-    def _cuts(self) -> Cuts:
-        return regular_cuts(self._array.extent, self._array.storage_chunks)
-
-    def _indexed(self, chunks: int) -> hdf5_index.ChunkIndex | None:
-        return self._index.get(chunks, lambda: self._library.call(hdf5_index.ChunkIndex.of))
-
     def close(self) -> None:
         self._closing.close()
 
@@ -131,30 +147,31 @@ class _ChunkReader(DatasetReader):
         is_plain = len(box) == box[0].step == 1 and not array.filters and out.dtype == array.stored_dtype
         if is_plain and out.flags.c_contiguous and not array.blob.is_remote and self._read_plain(box[0], out):
             return
-        shared = list(overlaps(self._cuts, box))
-        index = self._indexed(len(shared))
-        if index is None:
+        shared = list(overlaps(array.cuts, box))
+        if (index := self._index.get(len(shared), array.listed)) is None:
             return self._library.read_inside(box, out)
         stored = []
         for chunk, within, place in shared:
-            piece = _Piece(chunk, within, out[place], *index.places[chunk].item())
+            piece = _Piece(chunk, within, place, *index.places[chunk].item())
             if chunk in self._last:
-                piece.out[...] = self._last[chunk][tuple(map(as_slice, within))]
+                out[place] = self._last[chunk][tuple(map(as_slice, within))]
             elif not piece.size:
-                piece.out[...] = index.unwritten
+                out[place] = index.unwritten
+            elif piece.offset < 0 or piece.offset + piece.size > array.blob.size:
+                raise self._damaged(piece, "it lies past the end of the file")
             elif self._may_be_unfiltered(piece):
                 wanted = tuple(span[part] for span, part in zip(box, place, strict=False))
-                self._library.read_inside(wanted, piece.out)
+                self._library.read_inside(wanted, out[place])
             else:
                 stored.append(piece)
-        for run in self._runs(stored):
-            self._read_run(run)
+        for run in _runs(stored, array.blob):
+            self._read_run(run, out)
 
     def _read_plain(self, span: range, out: Values) -> bool:
         """Read part of an unfiltered vector straight into `out`, if all its chunks are in the file."""
         [length], nbytes = self._array.storage_chunks, self._array.chunk_bytes
         first, stop = span.start // length, -(-span.stop // length)
-        if (index := self._indexed(stop - first)) is None:
+        if (index := self._index.get(stop - first, self._array.listed)) is None:
             return False
         offsets, sizes = (index.places[name][first:stop] for name in ("offset", "size"))
         if (sizes != nbytes).any() or offsets.min() < 0 or offsets.max() > self._array.blob.size - nbytes:
@@ -175,22 +192,7 @@ class _ChunkReader(DatasetReader):
             (i + 1) * k > n for i, k, n in zip(piece.chunk, array.storage_chunks, array.extent, strict=True)
         )
 
-    def _runs(self, pieces: list[_Piece]) -> Iterator[list[_Piece]]:
-        """The pieces in groups whose chunks follow one another closely enough to be read at once."""
-        blob, run = self._array.blob, list[_Piece]()
-        for piece in pieces:
-            if piece.offset < 0 or piece.offset + piece.size > blob.size:
-                raise self._damaged(piece, "it lies past the end of the file")
-            if run:
-                gap, length = piece.offset - _end(run), piece.offset + piece.size - run[0].offset
-                if not 0 <= gap <= blob.max_gap or length > blob.staging_bytes:
-                    yield run
-                    run = []
-            run.append(piece)
-        if run:
-            yield run
-
-    def _read_run(self, run: list[_Piece]) -> None:
+    def _read_run(self, run: list[_Piece], out: Values) -> None:
         self._last.clear()
         start = run[0].offset
         data = np.empty(_end(run) - start, np.uint8)
@@ -200,7 +202,7 @@ class _ChunkReader(DatasetReader):
                 values = self._array.decoded(data[piece.offset - start :][: piece.size], piece.skipped)
             except ValueError as error:
                 raise self._damaged(piece, str(error)) from None
-            piece.out[...] = values[tuple(map(as_slice, piece.within))]
+            out[piece.place] = values[tuple(map(as_slice, piece.within))]
             self._last = {piece.chunk: values}
 
     def _damaged(self, piece: _Piece, cause: str) -> FormatError:
@@ -211,3 +213,17 @@ class _ChunkReader(DatasetReader):
 
 def _end(run: list[_Piece]) -> int:
     return run[-1].offset + run[-1].size
+
+
+def _runs(pieces: Iterable[_Piece], blob: Blob) -> Iterator[list[_Piece]]:
+    """The pieces in groups whose chunks follow one another closely enough to be read at once."""
+    run: list[_Piece] = []
+    for piece in pieces:
+        if run:
+            gap, length = piece.offset - _end(run), piece.offset + piece.size - run[0].offset
+            if not 0 <= gap <= blob.max_gap or length > blob.staging_bytes:
+                yield run
+                run = []
+        run.append(piece)
+    if run:
+        yield run

@@ -25,6 +25,7 @@ from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Box, Shape, as_slice
 from ndfold.storage.blobs import Blob, LocalFile
 from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
+from ndfold.storage.remote.ahead import reading_ahead
 
 T = TypeVar("T")
 
@@ -62,6 +63,8 @@ class _NetworkGuard:
         with ExitStack() as stack:
             if not isinstance(blob, LocalFile):
                 stack.enter_context(cls._lock)
+                # The task's read-ahead may wait for another dataset's index, and so for this lock.
+                stack.enter_context(reading_ahead((), 0))
                 if gc.isenabled():
                     gc.disable()
                     stack.callback(gc.enable)
@@ -143,6 +146,9 @@ class LibraryDataset(Stored):
         self.token, self.cached_chunks = (blob, path), 1
         self.chunk_bytes = math.prod(dataset.chunks) * dtype.itemsize if dataset.chunks else 0
 
+    def inside(self, box: Box) -> Box:
+        return tuple(range(r.start, min(r.stop, n), r.step) for r, n in zip(box, self.extent, strict=True))
+
     def handle_bytes(self, box_bytes: int) -> int:
         chunk = self.chunk_bytes
         selections = _SELECTION_BYTES * (box_bytes // chunk + 1) if chunk else 0
@@ -157,10 +163,8 @@ class DatasetReader(Handle):
     _array: LibraryDataset
 
     def read(self, box: Box, out: Values) -> None:
-        array = self._array
-        inside = tuple(range(r.start, min(r.stop, n), r.step) for r, n in zip(box, array.extent, strict=True))
-        if inside != box:
-            out[...] = array.fill
+        if (inside := self._array.inside(box)) != box:
+            out[...] = self._array.fill
         if all(inside):
             place: Any = (*(slice(len(r)) for r in inside), ...)
             self.read_inside(inside, out[place])
