@@ -94,9 +94,9 @@ def _rewritten(batch: Expr, location: Location, scheduler: Any) -> bool:
         old = dispatch.member(OpenRequest(location))
         _check(batch, old, dispatch.destination(location, None))
         whole = concat([source(old), batch], 0)
-        wanted = {None: ArraySpec(whole.shape, whole.dtype, False, whole.shape)}
+        wanted = ArraySpec(whole.shape, whole.dtype, False, whole.shape)
         terms = SaveOptions(overwrite=True, reads_target=True)
-        saving.create(write_target(location), dict(wanted), {None: whole}, terms, scheduler)
+        saving.create(write_target(location), {None: wanted}, {None: whole}, terms, scheduler)
     except SourceChangedError:
         if existing(location) == before:  # so it is one of the batch's own sources
             raise

@@ -114,7 +114,8 @@ class ChunkedDataset(LibraryDataset):
                 data = _checked(data)
         if len(data) != self.chunk_bytes:
             raise ValueError(f"it holds {len(data):,} bytes, not {self.chunk_bytes:,}")
-        return data.view(self.stored_dtype).reshape(self.storage_chunks)
+        values: Values = data.view(self.stored_dtype).reshape(self.storage_chunks)
+        return values
 
 
 def _checked(data: Values) -> Values:

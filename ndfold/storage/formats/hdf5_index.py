@@ -81,7 +81,7 @@ _sharing = threading.Lock()
 
 def shared_index(key: Hashable, grid: Shape) -> SharedIndex:
     with _sharing:
-        found = _shared[key] = _shared.pop(key, None) or SharedIndex(math.prod(grid))
+        found = _shared[key] = _shared.pop(key) if key in _shared else SharedIndex(math.prod(grid))
         while len(_shared) > _MOST_DATASETS or sum(each.chunks for each in _shared.values()) > MOST_CHUNKS:
             del _shared[next(iter(_shared))]
         return found
