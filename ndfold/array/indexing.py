@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ndfold.array.base import ArrayBase, ArrayLike, check_unpacking, converted, expression, operand
 from ndfold.array.dask_fallback import falls_to_dask
 from ndfold.array.elementwise import Elementwise
+from ndfold.array.masked_updates import everywhere, note_selection
 from ndfold.array.reductions import Reductions
 from ndfold.array.reshaping import Reshaping
 from ndfold.array.views import ALL, broadcast_to, expand_dims, moveaxis
@@ -27,7 +28,7 @@ from ndfold.interop.intake import numpy_array
 from ndfold.ir import rearranging
 from ndfold.ir.dtypes import BOOL
 from ndfold.ir.indexing import Shape, checked_axis
-from ndfold.ir.node import Operand, coerce, where
+from ndfold.ir.node import Expr, Operand, coerce, where
 from ndfold.ir.operations import fitted, source, squeeze
 from ndfold.ir.ops import Op
 from ndfold.ir.rewriting import nodes
@@ -55,7 +56,10 @@ class Indexing(Reshaping, Elementwise, Reductions):
         parts = key if isinstance(key, tuple) else (key,)
         if all(map(is_basic, parts)):
             return super().__getitem__(key)
-        return _gathered(_selection(self, parts))
+        found = _gathered(selection := _selection(self, parts))
+        if (mask := selection.lazy_mask) is not None:
+            note_selection(expression(found), expression(selection.view), mask)
+        return found
 
     def __setitem__(self, key: Any, value: ArrayLike) -> None:
         parts = key if isinstance(key, tuple) else (key,)
@@ -197,6 +201,13 @@ class Selection(NamedTuple, Generic[ArrayT]):
     arrays: list[tuple[int, Any]]  # indices or a mask, each with the first axis of the array that it indexes
     place: int  # where the axes of the indices go among the rest
 
+    @property
+    def lazy_mask(self) -> Expr | None:
+        """Its one index, if that is a lazy mask whose axis comes first in the result."""
+        [(_, part), *others] = self.arrays
+        is_one = not others and not self.place and isinstance(part, Indexing) and part.dtype == BOOL
+        return expression(part) if is_one else None
+
     def indices(self) -> list[Indices]:
         """One array for each indexed axis, all of one shape."""
         found: list[Indices] = []
@@ -322,6 +333,10 @@ def _scatter(selection: Selection[ArrayT], value: Operand) -> None:
     rank = max(1 if part.dtype == BOOL else part.ndim for _, part in arrays)
     lengths, rest = view.shape[:count], view.shape[count:]
     expr = coerce(value, view.dtype, Op.SCALAR)
+    if (lazy := selection.lazy_mask) is not None and (
+        whole := everywhere(expr, lazy, view.shape)
+    ) is not None:
+        return _assign_where(view, type(view)(lazy), type(view)(whole))
     extra = len(expr.shape) - rank - len(rest)
     expr = fitted(expr, expr.shape[extra:]) if extra > 0 else expr
     values = _moved(expand_dims(type(view)(expr), range(-extra)), rank, place, 0)
@@ -364,7 +379,9 @@ def _assign_spread(view: ArrayT, indices: tuple[Indices, ...], values: ArrayT, s
     positions, from_end = np.unique(np.ravel_multi_index(indices, lengths)[::-1], return_index=True)
     if same is None:
         rows = expression(values.reshape(size, *view.shape[len(indices) :]))
-        slots = source(Scattered(lengths, positions, size - 1 - from_end, 0))
+        slots = source(
+            Scattered(lengths, positions, (size - 1 - from_end).astype(np.min_scalar_type(size)), 0)
+        )
         same = type(view)(rearranging.looked_up(rows, slots))
     mask = source(Scattered(lengths, positions, np.ones(len(positions), BOOL), False))
     _assign_where(view, type(view)(mask), same)

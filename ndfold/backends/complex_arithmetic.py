@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from ndfold.ir.dtypes import C64, C128, F32
-from ndfold.ir.functions import equal, isfinite, isinf, isnan, maximum, minimum, not_equal, sqrt
+from ndfold.ir.functions import equal, exp, isfinite, isinf, isnan, maximum, minimum, not_equal, sqrt
 from ndfold.ir.node import Expr, apply, const, elementwise, imag, real, where
 from ndfold.ir.ops import Op
 
@@ -71,6 +72,18 @@ def _absolute(z: Expr) -> Expr:
     return where(isinf(z), np.inf, large * sqrt(_multiply_add(ratio, ratio, const(1, x.dtype))))
 
 
+def _exp(z: Expr) -> Expr:
+    """A modulus that would overflow is applied a fourth at a time, since a part may still be in range."""
+    x, y = _parts(z)
+    is_large = x > math.floor(math.log(np.finfo(x.dtype).max))
+    first = exp(where(is_large, x / 4, x))
+    other = where(is_large, first, 1)
+    along, across = (apply(op, y) * first * other * other * other for op in (Op.COS, Op.SIN))
+    has_no_angle = isinf(x) & ~isfinite(y)
+    across = where(equal(y, 0), y, where(has_no_angle & (x < 0), 0, across))
+    return _joined(where(has_no_angle, first, along), across)
+
+
 ARITHMETIC: dict[Op, Callable[..., Expr]] = {
     **{op: partial(_by_parts, op) for op in (Op.ADD, Op.SUBTRACT, Op.NEGATIVE, Op.POSITIVE)},
     Op.CONJUGATE: lambda z: _joined(real(z), -imag(z)),
@@ -79,6 +92,7 @@ ARITHMETIC: dict[Op, Callable[..., Expr]] = {
     Op.DIVIDE: _divide,
     Op.RECIPROCAL: _reciprocal,
     Op.ABSOLUTE: _absolute,
+    Op.EXP: _exp,
     Op.WHERE: lambda chosen, a, b: _joined(where(chosen, real(a), real(b)), where(chosen, imag(a), imag(b))),
     Op.EQUAL: lambda a, b: equal(real(a), real(b)) & equal(imag(a), imag(b)),
     Op.NOT_EQUAL: lambda a, b: not_equal(real(a), real(b)) | not_equal(imag(a), imag(b)),

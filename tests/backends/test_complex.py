@@ -47,3 +47,17 @@ def test_complex_arithmetic_beside_folds_and_walks():
     wanted = (a * b).sum(axis=0), abs(a * b)[:, :3].max(axis=1), np.cumsum(a * b, axis=1) * 2j
     for got, want in zip(found, wanted, strict=True):
         np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+def test_exp(left_to_numpy, dtype):
+    info = np.finfo(dtype)
+    reals = [0, -3, 0.5, -9000, np.log(info.max) + 0.25, 9000, np.inf, -np.inf, np.nan]
+    angles = [0, 0.8, -2, 1e10, float(info.tiny), np.inf, np.nan]
+    z = np.concatenate(
+        [[complex(x, y) for x in reals for y in angles], values(dtype, 0).ravel()], dtype=dtype
+    )
+    with np.errstate(all="ignore"):
+        got, want = nf.exp(z).compute(), np.exp(z)
+    np.testing.assert_allclose(got.view(info.dtype), want.view(info.dtype), rtol=8 * info.eps)
+    assert not left_to_numpy
