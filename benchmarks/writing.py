@@ -1,4 +1,4 @@
-"""Saving Zarr, against dask.array with the same metadata and file sizes; and appending, as the array grows."""
+"""Saving Zarr, against dask.array with files of the same size; and appending, as the array grows."""
 
 import shutil
 import tempfile
