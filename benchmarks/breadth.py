@@ -54,10 +54,16 @@ def ratio(name, ours, peers, bound=None):
     check(result, peers[peer](), name)
     del result
     if own < PATIENCE:
-        (own, _), (theirs, _) = best(*map(without_result, (ours, peers[peer])), runs=RUNS, pause=PAUSE)
+        (own, _), (theirs, _) = best(
+            *map(without_result, (ours, peers[peer])), runs=RUNS, pause=PAUSE, are_warm=True
+        )
     else:
-        [(theirs, _)] = best(without_result(peers[peer]), runs=RUNS, pause=PAUSE)
-    floor = f"; {bound[0]} alone {best(bound[1], runs=RUNS, pause=PAUSE)[0][0]:.4f}" if bound else ""
+        [(theirs, _)] = best(without_result(peers[peer]), runs=RUNS, pause=PAUSE, are_warm=True)
+    floor = (
+        f"; {bound[0]} alone {best(bound[1], runs=RUNS, pause=PAUSE, are_warm=True)[0][0]:.4f}"
+        if bound
+        else ""
+    )
     print(f"{name:<44}{own:8.4f}{theirs:8.4f}{theirs / own:7.3g}x  {peer}{floor}", flush=True)
     return theirs / own
 

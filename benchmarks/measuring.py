@@ -39,14 +39,14 @@ def timed(function, *args):
     return time.perf_counter() - start, result
 
 
-def best(*calls, runs=RUNS, pause=0):
+def best(*calls, runs=RUNS, pause=0, are_warm=False):
     """For each call, the seconds and the result of its fastest run.
 
-    A first round warms the page cache and compiles. The calls take turns, so that a machine
-    whose speed drifts treats them alike. `pause` comes before each.
+    Unless the calls `are_warm`, a first round warms the page cache and compiles. They take turns, so
+    that a machine whose speed drifts treats them alike. `pause` comes before each.
     """
-    rounds = [[time.sleep(pause) or timed(call) for call in calls] for _ in range(runs + 1)]
-    return [min(each, key=operator.itemgetter(0)) for each in zip(*rounds[1:], strict=True)]
+    rounds = [[time.sleep(pause) or timed(call) for call in calls] for _ in range(runs + (not are_warm))]
+    return [min(each, key=operator.itemgetter(0)) for each in zip(*rounds[-runs:], strict=True)]
 
 
 def fastest(peers):

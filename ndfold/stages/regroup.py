@@ -173,6 +173,10 @@ class Regrouped(VirtualSource):
         longest = longest // self.chunk * self.chunk or longest
         lengths = [len(span) for span in self._inner(box, tuple(map(range, self.old)))]
         gap = max(self.read_cost // volume(lengths, self.faster), self.chunk)
+        first, last = int(ascending[0]), int(ascending[-1])
+        if last - first <= gap and first // longest == last // longest:
+            yield range(first, last + 1), slice(0, len(ascending))
+            return
         breaks = np.flatnonzero((np.diff(ascending) > gap) | np.diff(ascending // longest).astype(bool)) + 1
         for start, stop in itertools.pairwise(np.r_[0, breaks, len(ascending)]):
             yield range(ascending[start], ascending[stop - 1] + 1), slice(start, stop)
