@@ -128,8 +128,11 @@ class Page:
         return memoryview(pa.decompress(data, size, self._codec)).cast("B") if self._codec and size else data
 
 
-def decoded_levels(data: bytes, count: int, largest: int) -> Values:
-    """Levels that are stored as runs of one, and as groups of eight packed into as few bits as they need."""
+def _runs(data: bytes, count: int, largest: int) -> tuple[Values, Values, Values]:
+    """Levels are stored as runs of one, and as groups of eight packed into as few bits as they need.
+
+    This gives the level of each run, which is -1 for such groups, its length, and all the packed levels.
+    """
     width, at, total = largest.bit_length(), 0, 0
     packed, singles, lengths = list[bytes](), list[int](), list[int]()
     while total < count:
@@ -139,18 +142,28 @@ def decoded_levels(data: bytes, count: int, largest: int) -> Values:
         singles.append(-1 if header & 1 else data[at])
         lengths.append(min(length, count - total))
         at, total = at + size, total + length
-    levels = np.repeat(np.array(singles, np.int16), lengths)
+    own, repeats = np.array(singles).astype(np.int8), np.array(lengths)
     bits = np.unpackbits(np.frombuffer(b"".join(packed), np.uint8), bitorder="little")
-    is_packed = levels < 0
-    groups = bits[: np.count_nonzero(is_packed) * width].reshape(-1, width)
-    levels[is_packed] = sum(groups[:, place] << place for place in range(width))
+    groups = bits[: repeats[own < 0].sum() * width].reshape(-1, width)
+    return own, repeats, np.asarray(sum(groups[:, place] << place for place in range(width)))
+
+
+def decoded_levels(data: bytes, count: int, largest: int) -> Values:
+    singles, lengths, packed = _runs(data, count, largest)
+    levels = np.repeat(singles, lengths)
+    levels[levels < 0] = packed
     return levels
+
+
+def count_of(level: int, data: bytes, count: int, largest: int) -> int:
+    """How many of some levels are that one."""
+    singles, lengths, packed = _runs(data, count, largest)
+    return int(lengths[singles == level].sum() + np.count_nonzero(packed == level))
 
 
 def _rows_begun(repetitions: bytes, count: int, depth: int) -> tuple[bool, int]:
     """Whether a page begins with a row, and how many rows begin in it."""
-    levels = decoded_levels(repetitions, count, depth)
-    return not levels[0], count - int(np.count_nonzero(levels))
+    return bool(count_of(0, repetitions, 1, depth)), count_of(0, repetitions, count, depth)
 
 
 _remembered = lru_cache(maxsize=128)(_rows_begun)  # most of a column's pages have the very same levels

@@ -29,7 +29,7 @@ _VALUE_BYTES = {
     "FIXED_LEN_BYTE_ARRAY": 2,
 }  # the last is float16
 _USUAL_PAGE = 2**20  # bytes, which is also the usual limit of a dictionary
-_PAGE_COPIES = 6  # a page and the dictionary, each as it is read, decompressed and decoded
+_PAGE_COPIES = 3  # of a page, and of the dictionary: as it is read, buffered or decoded, and decompressed
 _FOOTER_COPIES = 16  # parsed, a footer takes so many times its size
 
 
@@ -71,21 +71,23 @@ class ParquetColumn(Column):
         is_as_stored = _VALUE_BYTES.get(footer.schema.column(number).physical_type) == self.dtype.itemsize
         self.may_be_plain = is_as_stored and isinstance(blob, LocalFile)
         sizes = [group.column(number).total_uncompressed_size for group in groups]
-        page = largest = max(sizes, default=0)
+        page = dictionary = largest = max(sizes, default=0)
         if largest > 2 * _USUAL_PAGE:  # some writers make one page of it all
-            page = max(self._first_page_bytes(sizes.index(largest)), _USUAL_PAGE)
+            dictionary, page = (max(n, _USUAL_PAGE) for n in self._first_pages(sizes.index(largest)))
         if page > 2 * _USUAL_PAGE and self.storage_chunks:
             self.storage_chunks = max(page // self.row_bytes, 1), *self.storage_chunks[1:]
         buffered = min(_buffer_size(blob), largest)
-        self.held_bytes = _PAGE_COPIES * page + 2 * buffered + blob.buffer_bytes(max(buffered, page))
+        self.held_bytes = _PAGE_COPIES * (page + dictionary) + 2 * buffered
+        self.held_bytes += blob.buffer_bytes(max(buffered, page, dictionary))
         self.held_bytes += _FOOTER_COPIES * footer.serialized_size
 
-    def _first_page_bytes(self, group: int) -> int:
+    def _first_pages(self, group: int) -> tuple[int, int]:
+        """The full sizes of a chunk's dictionary, and of its first page of values."""
         chunk = _chunk(_footer(self.blob), group, self.number)
         with reading(self.blob) as read:
             first = Page(chunk.head(read, chunk.start), chunk.start, chunk)
             second = first if first.levels else Page(chunk.head(read, first.stop), first.stop, chunk)
-        return max(first.full_size, second.full_size)
+        return 0 if first.levels else first.full_size, second.full_size
 
     def cursor(self, read: Read) -> Cursor:
         return _Rows(self, read)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ndfold.ir.indexing import Shape
 from ndfold.storage.formats.arrow.columns import Read
-from ndfold.storage.formats.arrow.pages import USUAL_LEVELS, Chunk, PageIndex, decoded_levels
+from ndfold.storage.formats.arrow.pages import USUAL_LEVELS, Chunk, PageIndex, count_of, decoded_levels
 from ndfold.storage.formats.arrow.values import RowFormat
 from ndfold.storage.protocol import Values
 
@@ -45,6 +45,7 @@ class PlainRows:
         page, held = found
         if not (page.is_plain and page.is_readable):
             return False
+        self._held, self._values = range(0), self._values[:0].copy()  # the last page makes room
         repetitions, definitions, values = page.contents(self._read)
         check = _remembered if len(repetitions) + len(definitions) <= USUAL_LEVELS else _are_full
         first, lengths = held.start % self._row, self._format.lengths
@@ -60,11 +61,11 @@ def _are_full(
     repetitions: bytes, definitions: bytes, first: int, count: int, lengths: Shape, defined: int
 ) -> bool:
     """Whether levels are those of lists of these lengths with no nulls, from that place in a row."""
-    if defined and (decoded_levels(definitions, count, defined) != defined).any():
+    if defined and count_of(defined, definitions, count, defined) < count:
         return False
     if not lengths:
         return True
-    expected = np.full(count, len(lengths), np.int16)
+    expected = np.full(count, len(lengths), np.int8)
     for depth in reversed(range(len(lengths))):
         size = math.prod(lengths[depth:])
         expected[-first % size :: size] = depth
