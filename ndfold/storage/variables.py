@@ -19,8 +19,9 @@ from ndfold.storage.formats.compressed_sparse import CompressedColumns
 from ndfold.storage.formats.units import UNITS
 from ndfold.storage.joined import Joined, PartValues, common_dtype, would_round
 from ndfold.storage.protocol import Description, Stored, Values
-from ndfold.storage.sparse.joining import JoinedSparse
+from ndfold.storage.sparse.joining import joined_sparse
 from ndfold.storage.sparse.sorting import Unordered
+from ndfold.storage.sparse.sources import Ordered
 
 STACKED = "file"  # the name of the dimension that stacking adds
 
@@ -84,8 +85,19 @@ class Variable:
     def _joined(self, parts: Sequence[Stored]) -> Stored:
         if len(parts) == 1 and not self._stack:
             return parts[0]
-        join = JoinedSparse if any(part.sparse for part in parts) else Joined
+        join = _joined_sparse if any(part.sparse for part in parts) else Joined
         return join(parts, self._axis, self._stack).described(parts[0].description)
+
+
+def _joined_sparse(parts: Sequence[Stored], axis: int, stack: bool) -> Stored:
+    """CSC matrices that lie side by side are the transpose of CSR ones that lie end to end."""
+    joined = joined_sparse(parts, axis, stack)
+    transposes = [part.transpose for part in parts if isinstance(part, CompressedColumns)]
+    if len(transposes) < len(parts) or stack or axis % 2 == 0:
+        return joined
+    rows = joined_sparse(transposes, 0, False)
+    assert isinstance(rows, Ordered)
+    return CompressedColumns(rows)
 
 
 def concatenated(runs: Sequence[tuple[Expr, str]], axis: int) -> Expr:

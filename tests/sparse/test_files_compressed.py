@@ -166,9 +166,21 @@ def test_several_files_are_joined():
     assert_array_equal(nf.open("a*.h5ad", "X").to_scipy().toarray(), np.vstack([counts(0), counts(1)]))
 
 
+@pytest.mark.parametrize("axis", [0, 1], ids=["csr", "csc"])
+def test_files_that_lie_end_to_end_need_no_sort(axis):
+    parts = [counts(0)[:47], np.zeros((3, 90), "float32"), counts(1).astype("int32"), counts(2)[:0]]
+    for number, part in enumerate(parts):
+        write(f"a{number}.h5ad", sp.csr_array(part).T if axis else sp.csr_array(part))
+    s = nf.open("a*.h5ad", "X", axis=axis)
+    check(s := s.T if axis else s, np.vstack(parts))
+    assert "sorting" not in str(s.sum(axis=0).explain())
+    assert s[:5].sum().explain().bytes_read < s.sum().explain().bytes_read / 4
+
+
 def test_on_a_cluster(client):
     write("a.h5ad", sp.csc_array(counts()))
     assert_array_equal(nf.open("a.h5ad").sum(axis=0).compute(), counts().sum(axis=0))
+    assert nf.open(["a.h5ad", "a.h5ad"], axis=1).sum().compute() == 2 * counts().sum()
 
 
 def test_commands(capsys):

@@ -165,9 +165,9 @@ class CompressedRows(Ordered):
 
 
 class CompressedColumns(Unordered):
-    """A CSC matrix, which is read as a view of its `transpose` unless it is joined with others."""
+    """A CSC matrix, which is read as a view of its `transpose` unless a join needs it sorted."""
 
-    def __init__(self, transpose: CompressedRows) -> None:
+    def __init__(self, transpose: Ordered) -> None:
         super().__init__(transpose.shape[::-1], transpose.dtype, 0, transpose.label)
         self.transpose, self.token = transpose, ("csc", transpose.token)
         self.source_bytes = transpose.page_bytes(range(len(transpose.fences[0])))
