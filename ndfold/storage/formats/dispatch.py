@@ -45,6 +45,7 @@ _MISTAKEN = {
     rb"version https://git-lfs": "a Git LFS pointer: fetch the real file with 'git lfs pull'",
     rb"\x80[\x02-\x05]": "a pickle, which ndfold never loads",
     rb"\x1f\x8b": "compressed with gzip: unpack it first",
+    rb"PARE": "encrypted Parquet: decrypt it first",
     rb"FEA1": "in Feather's first version: write it again with pyarrow.feather",
     rb"\Z": "empty",
 }

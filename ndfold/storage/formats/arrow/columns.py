@@ -22,6 +22,7 @@ Read = Callable[[int, int], memoryview]  # given a position in the file and a co
 PIECE_BYTES = 2**20  # of values that are decoded at once, so that they are copied from the cache
 _PIECE_COPIES = 12  # Parquet's levels and integers take up to 8 bytes for each value, in buffers that double
 _FIRST_ROWS = 16  # that are looked at together, for the length of lists
+_CHECKED_ROWS = 256  # the same, where all lists should be empty
 
 
 @contextmanager
@@ -74,6 +75,12 @@ class Column(Stored):
         self.row_format = rows = RowFormat.of(leaf.types, self._first_rows(length), self.label)
         self.shape, self.dtype = checked_shape((length, *rows.shape), self.label), rows.dtype
         self.strides = byte_strides(self.shape, self.dtype)
+        if (
+            0 in rows.shape
+        ):  # then no task reads the column, so none would find that a later list is not empty
+            self.piece, row = _CHECKED_ROWS, 0
+            for some in self._first_rows(length):
+                row += len(rows.values(some, row))
         self.piece = max(PIECE_BYTES // self.row_bytes, 1)
         self.storage_chunks = tuple(max(n, 1) for n in (min(self.piece, length), *rows.shape))
 
@@ -84,7 +91,7 @@ class Column(Stored):
         with reading(self.blob) as read:
             cursor, row = self.cursor(read), 0
             while row < length:
-                yield (rows := cursor.rows(row, row + _FIRST_ROWS))
+                yield (rows := cursor.rows(row, row + self.piece))
                 row += len(rows)
 
     @property

@@ -30,6 +30,7 @@ _VALUE_BYTES = {
 }  # the last is float16
 _USUAL_PAGE = 2**20  # bytes, which is also the usual limit of a dictionary
 _PAGE_COPIES = 3  # of a page, and of the dictionary: as it is read, buffered or decoded, and decompressed
+_SIGNATURE_BYTES = 28  # which follow the footer of a file that has encrypted columns
 _FOOTER_COPIES = 16  # parsed, a footer takes so many times its size
 
 
@@ -45,7 +46,13 @@ def members(blob: Blob, request: OpenRequest) -> Members:
 @lru_cache(maxsize=4)
 def _footer(blob: Blob) -> pq.FileMetaData:
     with blob.stream() as file:
-        return pq.read_metadata(file)
+        footer = pq.read_metadata(file)
+        file.seek(blob.size - 8)
+        length = int.from_bytes(file.read(4), "little")
+    # Only this shows it, and pyarrow ends the process if it is asked about an encrypted column.
+    if length - footer.serialized_size == _SIGNATURE_BYTES:
+        raise FormatError(f"{blob.label} is Parquet with encrypted columns: decrypt it first.")
+    return footer
 
 
 def _chunk(footer: pq.FileMetaData, group: int, number: int) -> Chunk:
