@@ -7,6 +7,7 @@ from argparse import Namespace
 from contextlib import nullcontext
 from pathlib import Path
 
+import ndfold as nf
 from ndfold.cli import files, report
 from ndfold.cli.arguments import Parser, add_settings, fractions
 from ndfold.cli.axes import axes, numbered
@@ -15,6 +16,7 @@ from ndfold.cli.figures import Row, TensorSummary, described, listed
 from ndfold.cli.formatting import cell, percentile, shape_text, strict_json
 from ndfold.cli.terminal import note, shortened, sparkline, table
 from ndfold.ir.indexing import Axes, volume
+from ndfold.storage.formats import UnfitRowError
 from ndfold.storage.location import Location
 from ndfold.storage.publish import published
 
@@ -71,10 +73,32 @@ def run(args: Namespace) -> None:
     else:
         options = DistributionOptions(args.quantiles or _QUANTILES, _PAGE_BINS, outliers=True)
     with nullcontext() if page is None else published(page, args.overwrite) as draft:
-        found = described(tensors, chosen, options)
+        found = _described(tensors, chosen, options)
         if draft is not None:
             Path(draft).write_text(report.page(files.label(args.inputs), _rows(found)), encoding="utf-8")
     print(_as_json(found) if args.json else _as_table(_rows(found), args.quantiles, args.histogram))
+
+
+def _described(
+    tensors: dict[str, nf.Array], chosen: dict[str, Axes] | None, options: DistributionOptions
+) -> dict[str, TensorSummary]:
+    """Only reading a table's column shows whether an array can hold it. If one fails, each is taken alone."""
+    try:
+        return described(tensors, chosen, options)
+    except UnfitRowError:
+        if len(tensors) == 1:
+            raise
+    found, refused = dict[str, TensorSummary](), []
+    for name, x in tensors.items():
+        try:
+            found |= described({name: x}, chosen, options)
+        except UnfitRowError as error:
+            refused.append(str(error))
+    if not found:
+        raise UnfitRowError(refused[0])
+    for reason in refused:
+        note(f"left out: {reason}")
+    return found
 
 
 def _axes_of_each(tensors: dict[str, files.Tensor], chosen: list[int | str], limit: int) -> dict[str, Axes]:

@@ -182,7 +182,11 @@ def chosen_arrays(args: Namespace, paths: Sequence[str]) -> dict[str, Tensor]:
     """The array that --name asks for, or else all those of a file or a folder. Notes what is left out."""
     if args.name is not None:
         return {args.name: one_array(args, paths, args.name)}
-    if len(paths) == 1 and _is_plain_folder(paths[0]) and not _is_model(paths[0]):
+    if (
+        len(paths) == 1
+        and _is_plain_folder(paths[0])
+        and not (_is_model(paths[0]) or _is_table(args, paths[0]))
+    ):
         return _in_folder(args, paths[0])
     arrays, refused = members(args, paths)
     if not arrays:
@@ -200,6 +204,11 @@ def _is_model(path: str) -> bool:
     """Whether weights stand beside their configuration, and are not just one of a folder's array files."""
     has_config = any(os.path.exists(os.path.join(path, name)) for name in model_folder.CONFIGS)
     return has_config and model_folder.holds_a_model(Location.of(path))
+
+
+def _is_table(args: Namespace, path: str) -> bool:
+    """Whether a folder stands for the Parquet files in it."""
+    return not os.path.isdir(places(args, [path])[0].path)
 
 
 def _in_folder(args: Namespace, folder: str) -> dict[str, Tensor]:

@@ -1,11 +1,14 @@
 """Parquet, Arrow's files and streams, and columns in memory. pyarrow and Polars write what is read."""
 
+import base64
+import json
 import os
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pyarrow.parquet.encryption as encryption
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -139,6 +142,29 @@ def test_ragged_rows_that_cancel_do_not_shift_the_others(written, change):
         x[260].compute()
 
 
+def test_an_empty_first_list_does_not_hide_the_others(written):
+    empty = pa.array([[]] * ROWS, pa.list_(pa.float32()))
+    assert nf.open(written(e=empty)).shape == (ROWS, 0)
+    with pytest.raises(nf.FormatError, match="row 600 has a list of length 1, and the first has 0"):
+        nf.open(written(e=pa.array([*empty.to_pylist(), [1.0]])))
+
+
+@pytest.mark.parametrize("plaintext_footer", [False, True])
+def test_encrypted_files_are_refused(plaintext_footer):
+    class Keys(encryption.KmsClient):
+        def wrap_key(self, key, name):
+            return base64.b64encode(key)
+
+    keys = encryption.EncryptionConfiguration(
+        "f", column_keys={"k": ["e"]}, plaintext_footer=plaintext_footer
+    )
+    factory = encryption.CryptoFactory(lambda config: Keys())
+    properties = factory.file_encryption_properties(encryption.KmsConnectionConfig(), keys)
+    pq.write_table(pa.table({"e": [1.0]}), "table", encryption_properties=properties)
+    with pytest.raises(nf.FormatError, match=r"encrypted.*decrypt it first"):
+        nf.open("table")
+
+
 @pytest.mark.parametrize("codec", ["snappy", "zstd", "gzip", "brotli"])
 def test_the_start_of_a_page_decompresses_alone(codec):
     rng = np.random.default_rng(0)
@@ -185,6 +211,16 @@ def test_on_a_cluster_and_from_the_command_line(writer, client):
     assert_allclose(nf.open("table", chunks=(100, -1)).max(axis=0).compute(), vectors().max(axis=0))
     assert main(["convert", "table", "e.npy", "--name", "e"]) == 0
     assert_array_equal(np.load("e.npy"), vectors())
+
+
+def test_describe_leaves_out_the_columns_that_do_not_fit(capsys):
+    pq.write_table(pa.table({"age": [1, None], "tokens": [[1], [2, 3]], "height": [1.5, None]}), "table")
+    assert main(["describe", "table", "--json"]) == 0
+    printed, notes = capsys.readouterr()
+    assert {name: each["mean"] for name, each in json.loads(printed).items()} == {"height": 1.5}
+    assert "['age']: row 1 has a null" in notes
+    assert "['tokens']: row 1 has a list" in notes
+    assert main(["describe", "table", "--name", "age"]) != 0
 
 
 @pytest.mark.parametrize("writer", ["parquet", "lz4"])
@@ -246,11 +282,13 @@ def test_asarray_shares_chunks_unless_asked_to_copy():
     assert nf.compute(shared.sum(), copied.sum(), doubled.sum()) == (0, 6, 12)
 
 
-def test_a_folder_of_partitions_is_one_array():
+def test_a_folder_of_partitions_is_one_array(capsys):
     table = pa.table({"day": np.arange(ROWS) // 50, "e": lists(vectors())})
     pq.write_to_dataset(table, "table", partition_cols=["day"], use_threads=False)
     open("table/_SUCCESS", "w").close()
     assert_array_equal(nf.open("table").compute(), vectors())
+    assert main(["describe", "table", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["e"]["shape"] == [ROWS, WIDTH]
     open("table/day=3/more.csv", "w").close()
     with pytest.raises(nf.FormatError, match="is a folder"):
         nf.open("table")

@@ -47,6 +47,10 @@ class UnsupportedNumbersError(FormatError):
     """A member is sound and holds numbers, but of a dtype that cannot be computed on."""
 
 
+class UnfitRowError(FormatError):
+    """A column is sound, but has a row that no array can hold: a ragged one, or a null among integers."""
+
+
 def dtype_refusal(dtype: DType, message: str) -> FormatError:
     """The error for a member whose dtype is not supported."""
     return UnsupportedNumbersError(message) if dtype.kind in "iufc" else NotNumericError(message)

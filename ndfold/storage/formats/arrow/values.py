@@ -12,7 +12,7 @@ import pyarrow as pa
 from ndfold.errors import FormatError
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Shape
-from ndfold.storage.formats import NotNumericError, UnsupportedNumbersError
+from ndfold.storage.formats import NotNumericError, UnfitRowError, UnsupportedNumbersError
 from ndfold.storage.protocol import Values
 
 _DTYPES = {pa.from_numpy_dtype(dtype): dtype for dtype in map(np.dtype, "?bhilBHILefd")}
@@ -89,7 +89,7 @@ class RowFormat(NamedTuple):
             return self._values(rows, self.lengths).reshape(len(rows), *self.shape)
         except _Misfit as misfit:
             row, problem = misfit.args
-            raise FormatError(f"{self.label}: row {first + row:,} has {problem}") from None
+            raise UnfitRowError(f"{self.label}: row {first + row:,} has {problem}") from None
 
     def _values(self, items: pa.Array, lengths: Shape) -> Values:
         items = _unwrapped(items)
