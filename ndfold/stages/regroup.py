@@ -148,11 +148,11 @@ class Regrouped(VirtualSource):
 
     def _bands(self, box: Box, listed: Values) -> Iterator[tuple[Box, Any]]:
         """Parts of `box` and their places, so thin along a slower axis that one window holds all of each."""
-        axis, span = slowest_first(self.strides)[0], int(np.ptp(listed)) + 1
-        is_slower = axis not in (*self.faster, *range(self.axes.start, self.axes.stop))
-        others = math.prod(map(len, box)) // len(listed)
-        rows = WINDOW * len(box[axis]) // (span * others)
-        if not (is_slower and self.chunk == 1 and 0 < rows < len(box[axis])):
+        axis, rows = slowest_first(self.strides)[0] if box else 0, 0
+        if box and self.chunk == 1 and axis not in (*self.faster, *range(self.axes.start, self.axes.stop)):
+            others = math.prod(map(len, box)) // len(listed)
+            rows = WINDOW * len(box[axis]) // ((int(np.ptp(listed)) + 1) * others)
+        if not rows or rows >= len(box[axis]):
             yield box, ...
             return
         for some in (slice(i, i + rows) for i in range(0, len(box[axis]), rows)):
