@@ -106,7 +106,8 @@ def members(request: OpenRequest) -> Members:
     found: Members = _format(name).members(request) if blob is None else _format(name).members(blob, request)
     # A copy of a whole file keeps the parts of its sparse matrices, so that their own library still reads it.
     is_copy = request.name is None and request.detail >= Detail.COPYING
-    if name in WITH_ATTRIBUTES and not is_copy and compressed_sparse.candidates(found):
+    has_groups = name in (*WITH_ATTRIBUTES, "npz")  # a zip archive may hold a Zarr store
+    if has_groups and not is_copy and compressed_sparse.candidates(found):
         return compressed_sparse.assembled(found, _groups(name, blob, request), request)
     return found
 
