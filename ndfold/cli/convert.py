@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import shlex
 from argparse import Namespace
 from collections.abc import Sequence
@@ -20,7 +21,16 @@ from ndfold.execution.saving import Contents
 from ndfold.ir.node import Expr
 from ndfold.storage import matching
 from ndfold.storage.comparing import agreed
-from ndfold.storage.formats import Detail, Groups, Opaque, OpaqueTensor, cf, dispatch, replacing
+from ndfold.storage.formats import (
+    Detail,
+    Groups,
+    Opaque,
+    OpaqueTensor,
+    cf,
+    compressed_sparse,
+    dispatch,
+    replacing,
+)
 from ndfold.storage.formats.dispatch import WITH_ATTRIBUTES
 from ndfold.storage.formats.model_folder import Model
 from ndfold.storage.formats.text import Text, TextError, without_numpy_times
@@ -176,7 +186,19 @@ def _members(
         raise ValueError(problem + advice if len(found) > 1 else problem)
     if not arrays and not others:
         raise ValueError(f"{files.label(args.inputs)} holds no arrays to copy.")
+    _check_no_matrix_is_joined(args, arrays)
     return arrays, others
+
+
+def _check_no_matrix_is_joined(args: Namespace, arrays: dict[str, Variable]) -> None:
+    """A copy of whole files takes a sparse matrix as its three parts, which make no matrix end to end."""
+    for group in compressed_sparse.candidates(arrays):
+        if args.stack or len(arrays[posixpath.join(group, "indptr")].parts) > 1:
+            name = group or files.places(args, args.inputs)[0].stem
+            raise ValueError(
+                f"{name!r} is a sparse matrix, whose data, indices and indptr cannot be joined one by one. "
+                f"Convert it alone, with --name {shlex.quote(name)}."
+            )
 
 
 def _other_files(args: Namespace) -> dict[str, FormatError]:

@@ -1,6 +1,7 @@
 """AnnData's and 10x's sparse matrices. The oracles are anndata and SciPy."""
 
 import os
+import shutil
 
 import h5py
 import numpy as np
@@ -71,6 +72,7 @@ def test_what_anndata_writes(path):
     assert_array_equal(nf.open(path, "X/data").compute(), x[x != 0])
     if path.endswith("zarr"):
         assert_array_equal(nf.open("cells.zarr/X").compute(), x)
+        assert_array_equal(nf.open(shutil.make_archive(path, "zip", path), "X").compute(), x)
 
 
 @pytest.mark.parametrize("layout", ["csr", "csc"])
@@ -189,6 +191,10 @@ def test_commands(capsys):
     assert "indptr" not in capsys.readouterr().out
     assert main(["convert", "a.h5ad", "x.npy", "--name", "X"]) == 0
     assert_array_equal(np.load("x.npy"), counts())
+    assert main(["convert", "a.h5ad", "a.h5ad", "both.zarr"]) != 0
+    assert "with --name X" in capsys.readouterr().err
+    assert main(["convert", "a.h5ad", "a.h5ad", "both.zarr", "--name", "X"]) == 0
+    assert_array_equal(nf.open("both.zarr").compute(), np.vstack([counts()] * 2))
     assert main(["convert", "a.h5ad", "a.zarr"]) == 0
     assert zarr.open_group("a.zarr")["X"].attrs["encoding-type"] == "csr_matrix"
     assert main(["diff", "a.h5ad", "a.zarr"]) == 0

@@ -6,7 +6,7 @@ They are read in place. A page is whole rows, since nothing promises the order o
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ _POINTERS = 2**19  # that are read at once, and so the most rows in a page
 _CHUNKS_PER_PAGE, _LARGE_PAGE = 4, 2**21
 
 
-def candidates(found: Members) -> list[str]:
+def candidates(found: Collection[str]) -> list[str]:
     """The groups whose members have the names of a compressed matrix's."""
     groups = (posixpath.dirname(name) for name in found if posixpath.basename(name) == "indptr")
     return [group for group in groups if all(posixpath.join(group, part) in found for part in _PARTS)]
