@@ -78,7 +78,7 @@ class Screen:
         unbounded = np.flatnonzero(~((squares <= LARGEST_SQUARE) & (squares >= LEAST_SQUARE * is_cosine)))
         is_nan = np.isnan(squares[unbounded])
         if is_cosine and unbounded.size:
-            is_nan |= ~rows.any(1)[unbounded]
+            is_nan |= ~np.logical_or.reduce(rows, 1)[unbounded]
         squares[unbounded] = LEAST_SQUARE
         return _Factor(matrix, squares, unbounded, unbounded[is_nan])
 

@@ -17,16 +17,19 @@ def count_before(table: Tile, x: Tile, is_right: Tile) -> Tile:
 
 
 def is_member(table: Tile, x: Tile) -> Tile:
-    if table.dtype.kind in "iu" and x.dtype.kind in "iu":
-        if int(table[-1]) - int(table[0]) < WIDEST_MARKS:
-            return np.isin(x, table, kind="table")
-        # A search would compare signed with unsigned 64-bit integers as floats.
+    are_integers = table.dtype.kind in "iu" and x.dtype.kind in "iu"
+    if are_integers:  # a search would compare signed with unsigned 64-bit integers as floats
         table = table[(np.iinfo(x.dtype).min <= table) & (table <= np.iinfo(x.dtype).max)].astype(x.dtype)
-    found: Tile = (
-        table.take(np.searchsorted(table, x), mode="clip") == x if len(table) else np.zeros_like(x, bool)
-    )
+    if not len(table):
+        return np.zeros(x.shape, bool)
+    if are_integers and (width := int(table[-1]) - int(table[0])) < WIDEST_MARKS:
+        # Any other integer is clipped to one of the two ends, which are not marked.
+        marks, start = np.zeros(width + 3, bool), table[:1].astype(np.int64) - 1
+        marks[table.astype(np.int64) - start] = True
+        return marks.take(np.subtract(x, start, dtype=np.int64, casting="unsafe"), mode="clip")
+    found: Tile = table.take(np.searchsorted(table, x), mode="clip") == x
     return found
 
 
 def interpolate(table: Tile, x: Tile, values: Tile) -> Tile:
-    return np.interp(x, table, np.broadcast_to(values.ravel(), table.shape))
+    return np.asarray(np.interp(x, table, np.broadcast_to(values.ravel(), table.shape)))

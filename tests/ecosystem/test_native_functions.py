@@ -98,3 +98,6 @@ def test_isin_tells_signed_from_unsigned_integers_exactly():
     x, values = nf.asarray(np.array([1, 2**57, 2**57 + 1, 2**64 - 1], "u8")), np.arange(-40, 40) * 2**57 + 1
     assert nf.isin(x, values).compute().tolist() == [True, False, True, False]
     assert not nf.isin(x, values[:39]).any()
+    ends = nf.asarray(np.array([-(2**63), 2**63 - 1, 2**63 - 2, 0]))
+    assert nf.isin(ends, nf.asarray([-(2**63)])).compute().tolist() == [True, False, False, False]
+    assert nf.isin(x, nf.asarray(np.array([2**64 - 1], "u8"))).compute().tolist() == [False] * 3 + [True]
