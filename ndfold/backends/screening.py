@@ -18,7 +18,7 @@ from ndfold.ir.dtypes import BOOL, F32, F64, DType
 Tile = NDArray[Any]
 
 PAIRS = 2**21  # in one product, so that it stays in the cache
-MOST_QUERIES, QUERY_ELEMENTS = 2**14, 2**20  # in one batch
+MOST_QUERIES, QUERY_ELEMENTS = 2**13, 2**20  # in one batch
 LONG_ROW = 2**12  # beyond this, float32's bound would rule out too little
 LEAST_SQUARE, LARGEST_SQUARE = 2.0**-100, 2.0**100  # between these, overflow and underflow do not matter
 OTHER_ROUNDING = 16 * 2.0**-24  # of casts, of the bounds themselves, and of the exact score to float32
