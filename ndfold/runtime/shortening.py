@@ -11,10 +11,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import dask.local
+import numpy as np
 from dask.core import flatten
 from dask.task_spec import DataNode, GraphNode, Task, TaskRef
 
 MOST_TASKS = 256  # in a larger graph, other work fills the waits
+COPIED_BYTES = 2**22  # of some data, in all the tasks that use it together
 
 
 def piece_of(number: int, result: Any) -> Any:
@@ -26,6 +28,7 @@ def shortened(tasks: Mapping[Any, Any], keys: list[Any]) -> tuple[Mapping[Any, A
     """An equal graph, and the keys that stand for `keys` in it.
 
     Data that one task uses goes with that task, and a task of which one piece is used returns that piece.
+    Small data goes with each of a few tasks, which Dask would otherwise all run on the worker that had it.
     """
     if len(tasks) > MOST_TASKS or not all(isinstance(task, GraphNode | TaskRef) for task in tasks.values()):
         return tasks, keys
@@ -35,11 +38,15 @@ def shortened(tasks: Mapping[Any, Any], keys: list[Any]) -> tuple[Mapping[Any, A
     replaced: dict[Any, Any] = {}  # by data, or by another key
     left = dict(tasks)
     for key, task in tasks.items():
-        if isinstance(task, DataNode) and users[key] == 1 and key not in wanted:
+        if isinstance(task, DataNode) and _is_carried(task.value, users[key]) and key not in wanted:
             replaced[key] = left.pop(key)
         elif isinstance(task, Task) and task.func is piece_of and users[maker := task.args[1].key] == 1:
             replaced[key], left[maker] = maker, Task(maker, piece_of, left.pop(key).args[0], left[maker])
     return futures | {key: task.substitute(replaced) for key, task in left.items()}, _renamed(keys, replaced)
+
+
+def _is_carried(data: Any, users: int) -> bool:
+    return users == 1 or (isinstance(data, np.ndarray) and users * data.nbytes <= COPIED_BYTES)
 
 
 def is_a_chain(tasks: Mapping[Any, Any]) -> bool:
