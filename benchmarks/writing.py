@@ -86,13 +86,16 @@ def bounded(source, target):
     return seconds, peak_mib()
 
 
-def append_seconds(path, rows):
-    """The median for a batch, at the end of an array that has so many rows."""
+def append_seconds(folder, suffix, lengths):
+    """The median for a batch at the end of an array of each length. The arrays take turns."""
     batch = np.random.default_rng(0).random(BATCH, np.float32)
-    nf.append(nf.broadcast_to(batch[:1], (rows, BATCH[1])), path)
-    seconds = [timed(nf.append, batch, path)[0] for _ in range(APPENDS)]
-    np.testing.assert_array_equal(nf.open(path)[rows:].compute(), np.tile(batch, (APPENDS, 1)))
-    return np.median(seconds)
+    paths = {Path(folder, f"rows-{rows}{suffix}"): rows for rows in lengths}
+    for path, rows in paths.items():
+        nf.append(nf.broadcast_to(batch[:1], (rows, BATCH[1])), path)
+    seconds = [[timed(nf.append, batch, path)[0] for path in paths] for _ in range(APPENDS)]
+    for path, rows in paths.items():
+        np.testing.assert_array_equal(nf.open(path)[rows:].compute(), np.tile(batch, (APPENDS, 1)))
+    return np.median(seconds, axis=0)
 
 
 def run(data):
@@ -114,8 +117,10 @@ def run(data):
             Target(f"peak resident memory of {job}", peak, "under", 500, " MiB"),
         ]
         for suffix in ".npy", ".zarr":
-            short, long = (append_seconds(Path(folder, f"{n}{suffix}"), n) for n in (64, data.scaled(2**18)))
-            print(f"appending 256 KiB to {suffix}: {short * 1e3:.1f} ms, and {long * 1e3:.1f} ms after 1 GiB")
+            short, long = append_seconds(folder, suffix, (BATCH[0], data.scaled(2**18)))
+            print(
+                f"appending 256 KiB to {suffix}: {short * 1e3:.1f} ms, and {long * 1e3:.1f} ms if it is long"
+            )
             targets.append(
                 Target(f"an append to a long {suffix} over one to a short", long / short, "under", 2, "x")
             )
