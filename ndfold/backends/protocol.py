@@ -131,6 +131,14 @@ class Backend:
         """What a fused loop asks of its device. This too works where the backend cannot run."""
         return Traffic()
 
+    def sparse_multiplier(self, by_columns: bool, index_dtype: DType, width: int) -> Launch | None:
+        """A launch that adds a compressed matrix times a dense one to a total, all of float64, if it has one.
+
+        Its bases are the offsets, places, values, dense matrix and total, and how many rows or columns the
+        offsets are for. The dense two are in C order, and have this `width`.
+        """
+        return None
+
     def recorder(self) -> Recorder | None:
         return None
 

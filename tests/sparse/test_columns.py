@@ -35,6 +35,14 @@ def test_columns_and_products_take_no_sort(never_sorted):
         assert_same(lazy.compute(), expected)
 
 
+@pytest.mark.parametrize("width", [2, 7, 70])
+def test_products_of_any_width(backend, never_sorted, width):
+    rng = np.random.default_rng(width)
+    (s, dense), matrix = mirrored(rng, (9, 9), "f4", chunks=20), rng.random((width, 9)).T
+    assert_same((s @ matrix).compute(), dense @ matrix)
+    assert_same((s[::2].T @ matrix[:5]).compute(), dense[::2].T @ matrix[:5])
+
+
 def test_a_position_beside_a_sum():
     s, dense = mirrored(np.random.default_rng(1), (9, 6))
     total, position = nf.compute(s.sum(axis=0), s.argmax(axis=0))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 
 from ndfold.backends.fused_loop import FusedLoop, scalar_words
-from ndfold.backends.llvm import instructions, jit, walk_launches
+from ndfold.backends.llvm import instructions, jit, product_kernel, walk_launches
 from ndfold.backends.llvm.cache_blocking import in_panels
 from ndfold.backends.llvm.loop_nest import LLVMKernel, arrange
 from ndfold.backends.protocol import Address, Backend, Launch, Recorder
@@ -50,6 +50,10 @@ class LLVMBackend(Backend):
 
     def walk_bytes(self, fused_loop: FusedLoop, block: Shape) -> int:
         return walk_launches.scratch_bytes(fused_loop, block)
+
+    def sparse_multiplier(self, by_columns: bool, index_dtype: DType, width: int) -> Launch:
+        compiler, launches = jit.compiler(), product_kernel.launches(by_columns, index_dtype, width)
+        return jit.CallTable(compiler, [(compiler.address(kernel), words) for kernel, words in launches])
 
     def recorder(self) -> Recorder:
         return jit.compiler()

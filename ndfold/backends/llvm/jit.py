@@ -16,6 +16,7 @@ from ndfold.backends.llvm.driver import DRIVER
 from ndfold.backends.llvm.instructions import Processor
 from ndfold.backends.llvm.kernel import kernel_source
 from ndfold.backends.llvm.loop_nest import LLVMKernel, copying
+from ndfold.backends.llvm.product_kernel import ProductKernel
 from ndfold.backends.llvm.record_kernel import RecordBuilder
 from ndfold.backends.llvm.walk_kernel import WalkBuilder
 from ndfold.backends.llvm.walk_launches import WalkKernel
@@ -23,12 +24,14 @@ from ndfold.backends.llvm.window_selection import SelectionKernel
 from ndfold.backends.protocol import Call, Launch
 from ndfold.ir.indexing import Shape
 
-Kernel = LLVMKernel | WalkKernel | SelectionKernel
+Kernel = LLVMKernel | WalkKernel | SelectionKernel | ProductKernel
 
 
 def source_of(kernel: Kernel, name: str, processor: Processor) -> str:
     if isinstance(kernel, SelectionKernel):
         return kernel.source(name)
+    if isinstance(kernel, ProductKernel):
+        return kernel.source(name, processor)
     if isinstance(kernel, WalkKernel):
         return (RecordBuilder if kernel.record else WalkBuilder)(kernel, processor).built(name)
     return kernel_source(kernel, name, processor)

@@ -6,6 +6,7 @@ equal values comes from the state of one by doubling, so no declaration needs to
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import lru_cache
@@ -71,25 +72,34 @@ class Finisher:
         singles: Sequence[Sequence[Expr]],
         uniform: bool,
         positional: bool = False,
+        states: Sequence[int] = (),
     ) -> None:
-        """`singles` has each reduction's state for one value of a slice's background."""
+        """`singles` has each state for one value of a slice's background.
+
+        `states` says which of those each reduction has, if some share one.
+        """
         self.length, self.positional = length, positional
         self.uniform = uniform  # every slice has the same background
         fields = [field for state in singles for field in state]
         ends = np.cumsum([0, *map(len, singles)])
-        spans = list(zip(reductions, map(slice, ends, ends[1:]), strict=True))
+        spans = [
+            (each, slice(ends[n], ends[n + 1]))
+            for each, n in zip(reductions, states or itertools.count(), strict=False)
+        ]
+        owners = {span.start: (each, span) for each, span in spans}.values()
 
         def merged(a: list[Expr], b: list[Expr]) -> list[Expr]:
-            return [field for each, span in spans for field in each.merged(a[span], b[span])]
+            return [field for each, span in owners for field in each.merged(a[span], b[span])]
 
         def chosen(flag: int, a: list[Expr], b: list[Expr]) -> list[Expr]:
             return [where(column(("flag", flag), BOOL, SLICES), *pair) for pair in zip(a, b, strict=True)]
 
         a, b = ([column((side, i), field.dtype, SLICES) for i, field in enumerate(fields)] for side in "ab")
-        both = chosen(0, chosen(1, merged(a, b), a), b)
+        together = merged(a, b)
+        both = chosen(0, chosen(1, together, a), b)
         self.single = Columnwise(fields, SLICES)
-        self.merge = Columnwise(merged(a, b), SLICES)
-        self.double = Columnwise(chosen(0, merged(a, b), a) + merged(b, b), SLICES)
+        self.merge = Columnwise(together, SLICES)
+        self.double = Columnwise(chosen(0, together, a) + merged(b, b), SLICES)
         self.finish = Columnwise([each.finished(both[span]) for each, span in spans], SLICES)
 
     def finished(self, backend: Backend, slices: Slices, factors: Factors) -> list[Values]:
@@ -190,8 +200,15 @@ class Reducer(Finisher):
             for each, inputs in zip(reductions, backgrounds, strict=True)
         ]
         positional = any(each.positional for each in reductions)
-        super().__init__(math.prod(shape[kept:]), reductions, singles, uniform, positional)
-        self.fold = Columnwise(rewrite([field for state in states for field in state], counted), SLICES)
+        keys = [
+            (tuple(a), tuple(b), each.merge) for a, b, each in zip(states, singles, reductions, strict=True)
+        ]
+        distinct = list(dict.fromkeys(keys))
+        numbers = list(map(distinct.index, keys))
+        super().__init__(
+            math.prod(shape[kept:]), reductions, [key[1] for key in distinct], uniform, positional, numbers
+        )
+        self.fold = Columnwise(rewrite([field for key in distinct for field in key[0]], counted), SLICES)
 
     def folded(self, backend: Backend, columns: Columns, offsets: Values) -> Slices:
         firsts, stored, spans = offsets[:-1], np.diff(offsets), []

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import array
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -11,6 +13,8 @@ import numpy as np
 from ndfold.backends.columns import Columnwise
 from ndfold.backends.discovery import named
 from ndfold.backends.protocol import Backend
+from ndfold.backends.workspace import ALIGNMENT, shaped
+from ndfold.ir.dtypes import F64, DType
 from ndfold.ir.indexing import IndexMap, Shape
 from ndfold.monitoring.meter import THREAD
 from ndfold.runtime.context import TaskContext
@@ -18,8 +22,8 @@ from ndfold.stages.sparse.batches import Columns, Factors, batch_slices, batches
 from ndfold.stages.sparse.partitions import Span
 from ndfold.stages.sparse.slices import Reducer, Slices
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.copying import add_product
-from ndfold.storage.sparse.entries import Coordinates, Entries, as_index, keys_at, without
+from ndfold.storage.sparse.copying import loops
+from ndfold.storage.sparse.entries import Coordinates, Entries, as_index, index_dtype, keys_at, without
 
 # Given the backend and the batches of one span, it yields results.
 Work = Callable[[Backend, Iterable[Columns]], Iterator[Any]]
@@ -106,7 +110,7 @@ def multiplied(
             values, (*rows, inner) = _values(program, backend, run), run.coords
             products = [np.zeros((len(offsets) - 1, m.shape[1]), m.dtype) for m in matrices]
             for matrix, product in zip(matrices, products, strict=True):
-                add_product("csr", offsets, np.asarray(inner), values, matrix, product)
+                _add_product(backend, False, offsets, np.asarray(inner), values, matrix, product)
             yield keys_at(tuple(rows), offsets[:-1])[0] if rows else np.zeros(1, int), products
 
 
@@ -117,10 +121,36 @@ def multiplied_by_columns(
     totals: list[Values] = []
     for columns in some:
         matrices = [np.asarray(values) for values, _ in columns.factors[-count:]]
-        totals = totals or [np.zeros((length, m.shape[1]), m.dtype) for m in matrices]
+        totals = totals or [_aligned_zeros((length, m.shape[1]), m.dtype) for m in matrices]
         for run, offsets in columns.runs(1, batch_slices(backend)):
             values, [inner] = _values(program, backend, run), keys_at(run.coords[:1], offsets[:-1])
             for matrix, total in zip(matrices, totals, strict=True):
-                add_product("csc", offsets, run.coords[1], values, matrix[as_index(inner)], total)
+                _add_product(backend, True, offsets, run.coords[1], values, matrix[as_index(inner)], total)
     if totals:
         yield slice(None), totals
+
+
+def _aligned_zeros(shape: Shape, dtype: DType) -> Values:
+    """Rows that are changed at random should straddle as few cache lines as they can."""
+    memory = np.zeros(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return shaped(memory, -memory.ctypes.data % ALIGNMENT, shape, dtype)
+
+
+def _add_product(
+    backend: Backend,
+    by_columns: bool,
+    offsets: Values,
+    places: Values,
+    values: Values,
+    matrix: Values,
+    total: Values,
+) -> None:
+    """Add the product of a compressed matrix and a dense one to `total`, in its dtype."""
+    dtype, width = index_dtype(max(len(places), len(total), len(matrix))), total.shape[1]
+    arrays = [np.ascontiguousarray(each, dtype) for each in (offsets, places)]
+    arrays += [np.ascontiguousarray(each, total.dtype).reshape(-1) for each in (values, matrix, total)]
+    if total.dtype == F64 and (launch := backend.sparse_multiplier(by_columns, dtype, width)):
+        launch(array.array("q", [*map(backend.memory_space.address, arrays), len(offsets) - 1]))
+    else:
+        multiply = loops().csc_matvecs if by_columns else loops().csr_matvecs
+        multiply(len(total), len(matrix), width, *arrays)

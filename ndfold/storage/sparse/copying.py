@@ -6,10 +6,12 @@ Those loops are called directly, since only then do they write in place. They ch
 from __future__ import annotations
 
 import itertools
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
 import numpy as np
 from dask.system import CPU_COUNT
@@ -20,7 +22,7 @@ from ndfold.storage.sparse.rows import Rows, index_dtype
 
 T = TypeVar("T")
 
-SMALLEST_SHARE = 2**18  # entries; to move fewer is quicker than to start a thread
+SMALLEST_SHARE = 2**18  # entries; to move fewer is quicker than to wake a thread
 
 
 def loops() -> Any:
@@ -51,9 +53,14 @@ def in_shares(work: Callable[[int, int], T], size: int) -> list[T]:
     if count <= 2 or (count := min(count, threads())) == 1:
         return [work(0, size)]  # as for a page, whose task has a thread already
     first, *others = itertools.pairwise(size * n // count for n in range(count + 1))
-    with ThreadPoolExecutor(len(others)) as pool:
-        futures = [pool.submit(work, *span) for span in others]
-        return [work(*first), *(future.result() for future in futures)]
+    futures = [_pool(os.getpid()).submit(work, *span) for span in others]
+    return [work(*first), *(future.result() for future in futures)]
+
+
+@cache
+def _pool(_process: int) -> ThreadPoolExecutor:
+    """To start a thread takes as long as a short copy. A forked process needs threads of its own."""
+    return ThreadPoolExecutor(CPU_COUNT, "ndfold-sparse")
 
 
 def end_to_end(parts: Sequence[Values]) -> Values:
@@ -120,18 +127,3 @@ def sorted_in_rows(offsets: Values, keys: Values, values: Values) -> list[Values
 
     in_shares(sort, len(keys))
     return [keys, values]
-
-
-def add_product(
-    layout: Literal["csr", "csc"],
-    offsets: Values,
-    places: Values,
-    values: Values,
-    matrix: Values,
-    total: Values,
-) -> None:
-    """Add the product of a compressed matrix and a dense one to `total`, in its dtype."""
-    dtype = np.result_type(places, index_dtype(max(len(places), len(total), len(matrix))))
-    indices = (each.astype(dtype, copy=False) for each in (offsets, places))
-    arrays = values.astype(total.dtype, copy=False), matrix.ravel(), total.ravel()
-    getattr(loops(), f"{layout}_matvecs")(len(total), *matrix.shape, *indices, *arrays)
