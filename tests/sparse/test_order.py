@@ -66,3 +66,9 @@ def test_groups_of_a_scaled_selection(axis):
     assert_same(lazy.groupby(labels, axis).var().compute(), expected)
     with pytest.raises(ValueError, match="below the number of groups"):
         lazy.groupby(nf.asarray(labels * 1) + 1, axis, 2).sum().compute()
+
+
+def test_a_cluster_gives_the_same_bits(client):
+    s = scattered(np.random.default_rng(5), (60, 50), 900, chunks=300)[0][:, np.arange(50) % 3 > 0]
+    lazy = s.quantile(0.9, 1), s.top_k(2, 0)[1], s.groupby(np.arange(60) % 4).std(), (s - s[0]).norm2(1)
+    np.testing.assert_equal(nf.compute(*lazy), nf.compute(*lazy, scheduler="sync"))
