@@ -35,6 +35,7 @@ def ipc(new, rows=None, **options):
 WRITERS = {
     "parquet": parquet(),
     "groups": parquet(row_group_size=250, compression="zstd", use_dictionary=False),
+    "gzip": parquet(compression="gzip", use_dictionary=False),
     "second-version": parquet(data_page_version="2.0", compression="lz4", write_page_checksum=True),
     "polars": lambda table, path: pl.from_arrow(table).write_parquet(path, data_page_size=256),
     "arrow": ipc(pa.ipc.new_file),

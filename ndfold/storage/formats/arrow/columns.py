@@ -125,6 +125,7 @@ class _OpenColumn(Handle):
                 values = self._cursor.values(some[0], some[-1] + 1, column.row_format)[:: wanted.step]
                 out[: len(values)] = values[within]
                 wanted, out = wanted[len(values) :], out[len(values) :]
+                del values  # they may keep a large page alive while the next is read
 
 
 def columns(blob: Blob, leaves: Sequence[Leaf], name: str | None, opened: Callable[[int], Column]) -> Members:

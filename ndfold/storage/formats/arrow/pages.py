@@ -16,10 +16,12 @@ import pyarrow as pa
 
 from ndfold.storage.formats.arrow import prefixes
 from ndfold.storage.formats.arrow.columns import Read
+from ndfold.storage.formats.filters import inflated
 from ndfold.storage.protocol import Values
 
 USUAL_LEVELS = 2**16  # bytes of a page's levels, up to which what was learned from them is remembered
 _HEAD_BYTES = 2**12  # which hold a page's header, and mostly its repetition levels too
+_LEVEL_SHARE = 512  # a larger page's levels are looked for in this fraction of it
 _ZSTD_BLOCK = 2**17 + 32  # bytes with its headers, before which zstd gives nothing
 _TRUE, _FALSE, _INTEGERS, _BINARY, _STRUCT = 1, 2, (4, 5, 6), 8, 12  # Thrift's types
 _PLAIN, _RLE = 0, 3  # encodings
@@ -116,8 +118,9 @@ class Page:
         if self._level_sizes is not None:
             size = self._level_sizes[0]
             return bytes(data[:size] if size <= len(data) else read(self._body, size))
-        if self._codec == "zstd":
-            data = read(self._body, min(_ZSTD_BLOCK, self.stop - self._body))
+        whole = self.stop - self._body
+        size = min(whole // _LEVEL_SHARE + (_ZSTD_BLOCK if self._codec == "zstd" else 0), whole)
+        data = data if size <= len(data) else read(self._body, size)
         for piece in prefixes.decompressed(data, self._codec):
             found += piece
             if len(found) >= (end := 4 + int.from_bytes(found[:4], "little")):
@@ -125,7 +128,12 @@ class Page:
         return self.contents(read).repetitions
 
     def _decompressed(self, data: memoryview, size: int) -> memoryview:
-        return memoryview(pa.decompress(data, size, self._codec)).cast("B") if self._codec and size else data
+        if not (self._codec and size):
+            return data
+        # libdeflate is the faster, but takes only one of gzip's members, and a page may have several.
+        if self._codec == "gzip" and int.from_bytes(data[-4:], "little") == size:
+            return inflated(data, size, is_gzip=True).data
+        return memoryview(pa.decompress(data, size, self._codec)).cast("B")
 
 
 def _runs(data: bytes, count: int, largest: int) -> tuple[Values, Values, Values]:

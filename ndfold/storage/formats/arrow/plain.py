@@ -35,17 +35,19 @@ class PlainRows:
                 return None
             if not parts:
                 end = max(min(stop, self._held.stop // self._row) * self._row, end)
-            parts.append(self._values[first - self._held.start : end - self._held.start])
+            within = slice(first - self._held.start, end - self._held.start)
+            # A view would keep this page alive while the next is read.
+            parts.append(self._values[within].copy() if end > self._held.stop else self._values[within])
             first += len(parts[-1])
         return (parts[0] if len(parts) == 1 else np.concatenate(parts)).reshape(-1, *self._format.shape)
 
     def _load(self, level: int) -> bool:
+        self._held, self._values = range(0), self._values[:0].copy()  # the last page makes room
         if self._has_gaps or (found := self._index.holding(level, self._read)) is None:
             return False
         page, held = found
         if not (page.is_plain and page.is_readable):
             return False
-        self._held, self._values = range(0), self._values[:0].copy()  # the last page makes room
         repetitions, definitions, values = page.contents(self._read)
         check = _remembered if len(repetitions) + len(definitions) <= USUAL_LEVELS else _are_full
         first, lengths = held.start % self._row, self._format.lengths
@@ -65,11 +67,13 @@ def _are_full(
         return False
     if not lengths:
         return True
-    expected = np.full(count, len(lengths), np.int8)
-    for depth in reversed(range(len(lengths))):
+    levels = decoded_levels(repetitions, count, len(lengths))
+    for depth in range(len(lengths)):  # a list of that depth begins wherever the level is no greater
         size = math.prod(lengths[depth:])
-        expected[-first % size :: size] = depth
-    return np.array_equal(decoded_levels(repetitions, count, len(lengths)), expected)
+        begins = levels[-first % size :: size] <= depth
+        if not begins.all() or np.count_nonzero(levels <= depth) != len(begins):
+            return False
+    return True
 
 
 _remembered = lru_cache(maxsize=128)(_are_full)  # most of a column's pages have the very same levels
