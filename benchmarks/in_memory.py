@@ -56,6 +56,6 @@ def run(data):
             f"{name:<16}{seconds:8.3f}", *(f"{s:8.3f}" for s, _ in others), f"{ratios[-1]:6.2f}x", flush=True
         )
     return [
-        Target("speed over PyTorch in memory, geometric mean", geometric_mean(ratios), "at least", 1.5, "x"),
+        Target("speed over PyTorch in memory, geometric mean", geometric_mean(ratios), "at least", 1.7, "x"),
         Target("speed over PyTorch in memory, worst job", min(ratios), "at least", 0.7, "x"),
     ]

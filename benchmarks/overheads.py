@@ -85,9 +85,18 @@ def sums_on_a_cluster(small, runs=50):
     return ours, theirs
 
 
+def variance_over_sum(path, columns=2**16):
+    values = np.load(path, mmap_mode="r")
+    shape = max(values.size // columns, 1), min(values.size, columns)
+    wide = nf.open(path, dtype=values.dtype, shape=shape, offset=values.offset)
+    (variance, _), (total, _) = best(wide.var(axis=0).compute, wide.sum(axis=0).compute)
+    what = f"the time of a variance down {columns:,} columns, over a sum's"
+    return Target(what, variance / total, "at most", 1.3, "x")
+
+
 def run(data):
     path, small = data.matrix(1), np.ones(1000)
-    targets = [cold(path, "sum"), cold(path, "ten statistics")]
+    targets = [cold(path, "sum"), cold(path, "ten statistics"), variance_over_sum(path)]
     shares = [gil_share(path, job) for job, _ in JOBS.values()]
     print("share of the tasks' time with the GIL held:", *(f"{share:.1%}" for share in shares))
     compiles = in_fresh_process(compile_times)

@@ -37,7 +37,7 @@ def with_peer(job, path, chunk_mib):
     return dask.compute(job(peer.mapped(path, chunk_mib)))
 
 
-def run(data, target=3.5):
+def run(data, target=4.5):
     path = data.matrix(1)
     print(
         f"{nf.open(path)}, {path.stat().st_size / 2**20:,.0f} MiB, warm page cache, best of {RUNS}, seconds"
