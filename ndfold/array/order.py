@@ -39,6 +39,7 @@ from ndfold.reductions import order
 from ndfold.reductions.apply import Form, included, reduced
 from ndfold.reductions.quantile_methods import METHODS, position_of, rank_of
 from ndfold.reductions.sums import Sum
+from ndfold.sparse.rewriting import looks_sparse
 
 MAX_QUANTILES = 2**14  # in one call; each has bins of its own
 _BINS = 2**18  # how many bins one block counts in, over all its slices and ranks
@@ -65,10 +66,13 @@ def _selected(
     x: Expr, mask: Expr | None, axes: tuple[int, ...], fractions: Expr, method: str
 ) -> tuple[Expr, Expr, Expr]:
     """From slices that a block holds whole."""
-    values = with_slices_together(x, axes, volume(x.shape, axes))
+
+    def together(array: Expr) -> Expr:
+        return array if looks_sparse(x) else with_slices_together(array, axes, volume(x.shape, axes))
+
+    values = together(x)
     if mask is not None:
-        [mask] = substituted([mask], {x: values})
-        mask = with_slices_together(mask, axes, volume(x.shape, axes))
+        mask = together(substituted([mask], {x: values})[0])
     low, high, count = (
         _found(values, mask, axes, order.Select(each, method), 1, fractions)
         for each in ("low", "high", "count")
@@ -110,7 +114,9 @@ def _neighbours(
     is_quick = widest == _WIDEST_DIGIT or left <= _MOST_READS * widest
 
     fits = length <= _LONGEST_SELECTED
-    if is_resident([x]):  # the other ways would take it off its device
+    if looks_sparse(x):  # an exchange would visit every element
+        counts = not fits
+    elif is_resident([x]):  # the other ways would take it off its device
         counts = is_split or length * together > _LONGEST_SELECTED
     else:
         counts = is_quick and (is_split or not fits)

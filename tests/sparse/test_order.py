@@ -47,6 +47,12 @@ def test_the_best_values_with_ties_and_nan(axis, k, largest):
     assert_same(values, np.take_along_axis(dense, expected, axis))
 
 
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_no_shape_is_sent_through_an_exchange(axis):
+    s = nf.coo([1.0, 2.0], [[0, 1], [2, 3]], (200_000, 20_000))
+    assert "densifies" not in str(s.quantile(Q, axis).explain())
+
+
 def test_slices_too_long_to_visit():
     s, values, indices = scattered(np.random.default_rng(3), (3, 10**12), 30, chunks=8)
     first = indices[:, 0] == 0

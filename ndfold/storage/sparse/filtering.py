@@ -21,7 +21,7 @@ class Filtered(Ordered):
 
     def __init__(self, array: Ordered, kept: Sequence[Kept]) -> None:
         if isinstance(array, Filtered):
-            array, kept = array._array, list(map(_within, array._kept, kept))
+            kept, array = list(map(_within, array._kept, kept)), array._array
         self._array: Ordered = array
         self._kept: Sequence[Kept] = kept
         self.shape = shape = tuple(map(len, kept))
