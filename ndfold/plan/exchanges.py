@@ -136,4 +136,4 @@ def _repays_an_exchange(x: Expr, wanted: Box) -> bool:
     # A block of a list that is nearly in order reads little more than its own rows.
     block = max(LARGE_BLOCK * len(positions) // size, 2)
     spans = [np.ptp(positions[start : start + block]) for start in range(0, len(positions), block)]
-    return int(sum(spans)) > 2 * rows.shape[axis]
+    return bool(sum(spans) > 2 * rows.shape[axis])

@@ -203,7 +203,8 @@ def _sampled_bounds(samples: Stored, box: Box, spacing: int, edges: Sequence[int
     ranks[np.argsort(samples.load(box).ravel(), stable=True)] = np.arange(ranks.size)
     dropped, reached = np.array(edges[:-1]) // spacing - runs, -(-np.array(edges[1:]) // spacing)
     counts = [run.searchsorted(np.stack([dropped, reached], -1)) for run in ranks.reshape(runs, each)]
-    return np.minimum(np.stack(counts, 1) + np.array([0, 1]), each) * spacing
+    bounds: Values = np.minimum(np.stack(counts, 1) + np.array([0, 1]), each)
+    return bounds * spacing
 
 
 def _merged(rows: range, bounds: Values, keys: Values, carried: Values | None = None) -> Values:

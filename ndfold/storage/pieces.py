@@ -7,6 +7,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 from ndfold.devices import assign, on_device
@@ -91,7 +92,7 @@ class Overlap(NamedTuple):
     within_box: Any  # as a subscript
 
 
-def _subscript(box: Iterable[range]) -> Any:
+def _subscript(box: Iterable[range]) -> tuple[slice | EllipsisType, ...]:
     return *map(as_slice, box), ...
 
 
