@@ -7,6 +7,7 @@ import socket
 from collections.abc import Mapping
 from datetime import datetime
 from email.utils import parsedate_to_datetime
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ndfold.errors import SourceChangedError
@@ -37,10 +38,14 @@ class Version(NamedTuple):
 
     @classmethod
     def from_info(cls, info: Mapping[str, Any]) -> Version:
-        """A remote file's version, from what fsspec says of it or from the headers of a response."""
+        """A remote file's version, from what fsspec says of it."""
         info = {name.lower(): value for name, value in info.items()}
         tag, time = (next((info[n] for n in names if info.get(n)), "") for names in (_TAGS, _TIMES))
-        modified, size = nanoseconds(time), info.get("size")
+        return cls.reported(info.get("size"), time, tag)
+
+    @classmethod
+    def reported(cls, size: int | str | None, time: datetime | str | float, tag: object) -> Version:
+        modified = nanoseconds(time)
         # A listing and a header may quote one tag differently. A date that cannot be read serves as a tag.
         tag = str(tag or ("" if modified else time)).removeprefix("W/").strip('"')
         return cls(UNKNOWN_SIZE if size is None else int(size), modified, tag)
@@ -74,6 +79,7 @@ class Version(NamedTuple):
         return SourceChangedError(f"{label} changed after it was opened{sizes}. Open it again.")
 
 
+@lru_cache(maxsize=256)  # a server gives the same few dates again and again
 def nanoseconds(when: datetime | str | float) -> int:
     """A time since 1970, or 0 for text that is not a date."""
     if isinstance(when, str):

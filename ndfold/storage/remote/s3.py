@@ -1,37 +1,97 @@
-"""S3. Requests use the client of s3fs directly, because s3fs drops the headers of a response."""
+"""S3. Reads use the client of s3fs directly, because s3fs drops the headers of a response."""
 
 from __future__ import annotations
 
 import errno
-from collections.abc import Sequence
+import hashlib
+from base64 import b64encode
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from itertools import pairwise, starmap
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote_plus
+from weakref import WeakKeyDictionary
 from xml.etree import ElementTree
 
+import deflate
+
 from ndfold.storage.failures import CutShortError
-from ndfold.storage.remote.store import Pages, Reply, Span, Store, UnlistedError, range_header
+from ndfold.storage.remote.signing import Template
+from ndfold.storage.remote.store import Data, Pages, Reply, Span, Store, UnlistedError, range_header
 from ndfold.storage.remote.waiting import finished
-from ndfold.storage.remote.web import HttpStore
+from ndfold.storage.remote.web import HttpStore, body_of
 from ndfold.storage.versions import Version
 
-_taken: ContextVar[dict[str, Version] | None] = ContextVar("taken", default=None)
+_METHODS = {"head_object": "HEAD", "get_object": "GET", "list_objects_v2": "GET"}
+_IN_QUERY = {
+    "Prefix": "prefix",
+    "StartAfter": "start-after",
+    "ContinuationToken": "continuation-token",
+    "MaxKeys": "max-keys",
+    "VersionId": "versionId",
+}
+_LISTING_QUERY = {"list-type": 2, "encoding-type": "url"}
+_CHECKSUMS: dict[str, Callable[[Data], bytes]] = {  # those that botocore verifies
+    "x-amz-checksum-crc32": lambda data: deflate.crc32(data).to_bytes(4),
+    "x-amz-checksum-sha1": lambda data: hashlib.sha1(data).digest(),
+    "x-amz-checksum-sha256": lambda data: hashlib.sha256(data).digest(),
+}
+
+# For each of botocore's clients, by operation and bucket. None says that botocore must make the requests.
+_templates = WeakKeyDictionary[Any, dict[tuple[str, str], Template | None]]()
+_responses: ContextVar[list[Any] | None] = ContextVar("responses", default=None)  # to the call under way
+
+
+class _Page(NamedTuple):
+    versions: dict[str, Version]  # by key
+    is_last: bool
+    token: str | None  # which asks for the next one
 
 
 class S3(HttpStore):
     page = 200
     lists_in_pages = True
 
-    async def _call(self, method: str, **arguments: Any) -> Any:
-        """Make a request, which s3fs retries until a response begins. Its public `call_s3` would block."""
-        return await self.filesystem._call_s3(method, **self.filesystem.req_kw, **arguments)
+    async def _response(self, operation: str, bucket: str, **arguments: Any) -> Any:
+        """botocore's response, whose `raw` is aiohttp's.
+
+        botocore makes the first request of a kind, and the rest are copies of that. It also repeats any
+        copy that fails, so the retries, the redirects and the errors are its own.
+        """
+        await self.filesystem.set_session()
+        client = await self.filesystem.get_s3(bucket)
+        credentials = client._request_signer._credentials
+        credentials = credentials and await credentials.get_frozen_credentials()
+        if (templates := _templates.get(client)) is None:
+            templates = _templates[client] = {}
+            client.meta.events.register("before-parse.s3.ListObjectsV2", _skip_parsing)
+            client.meta.events.register("after-call.s3", _keep_response)
+        kind, status = (operation, bucket), 0
+        if template := templates.get(kind):
+            with suppress(Exception):
+                response = await _sent(client, template, operation, arguments, credentials)
+                if (status := response.status_code) in (200, 206):
+                    return response
+                await response.content
+            if status == 404:
+                raise FileNotFoundError(bucket)
+        before = _responses.set(responses := list[Any]())
+        try:  # s3fs retries until a response begins. Its public `call_s3` would block.
+            await self.filesystem._call_s3(operation, Bucket=bucket, **self.filesystem.req_kw, **arguments)
+        finally:
+            _responses.reset(before)
+        if status in (301, 307, 400, 401, 403):  # the server takes botocore's request, but not a copy
+            templates[kind] = None
+        elif kind not in templates:
+            sent, key = responses[-1].raw.request_info, arguments.get("Key", "")
+            templates[kind] = Template.of(str(sent.url), sent.headers, key, credentials)
+        return responses[-1]
 
     def _address(self, path: str) -> dict[str, str]:
         bucket, key, version = self.filesystem.split_path(path)
-        return {"Bucket": bucket, "Key": key} | ({"VersionId": version} if version else {})
+        return {"bucket": bucket, "Key": key} | ({"VersionId": version} if version else {})
 
     def _stat(self, path: str) -> Version:
         if not self._address(path)["Key"]:
@@ -39,31 +99,34 @@ class S3(HttpStore):
         try:
             return super()._stat(path)
         except FileNotFoundError:
-            if finished(self._page(path, MaxKeys=1)).get("Contents"):
+            if finished(self._page(path, MaxKeys=1)).versions:
                 raise IsADirectoryError(path) from None
             raise
 
     async def _head(self, path: str) -> Version:
-        response = await self._call("head_object", **self._address(path))
-        return self._version(_headers(response))._replace(size=response["ContentLength"])
+        response = await self._response("head_object", **self._address(path))
+        await response.content  # which frees the connection
+        return self._version(response.headers)._replace(size=int(response.headers["content-length"]))
 
     async def _get(self, path: str, span: Span) -> Reply:
         part = {"Range": range_header(span)} if span else {}
         try:
-            response = await self._call("get_object", **self._address(path), **part)
+            response = await self._response("get_object", **self._address(path), **part)
         except OSError as error:
             if getattr(error.__cause__, "response", {}).get("Error", {}).get("Code") == "InvalidRange":
                 return Reply(b"")  # the span begins past the end
             raise
         try:
-            data = await response["Body"].read()
+            data = await body_of(response.raw)
         except MemoryError:
             raise
-        except Exception as error:  # botocore, urllib3 and aiohttp each have errors of their own
+        except Exception as error:  # aiohttp has several
             raise CutShortError(f"the response was cut short ({error})") from None
         finally:
-            response["Body"].close()
-        return self._reply(data, _headers(response))
+            response.raw.release()
+        if span is None:
+            _check_sums(data, response.headers)
+        return self._reply(data, response.headers)
 
     def upload_if(self, source: str, path: str, old: Version | None) -> None:
         # s3fs sends only the options of a whole file system with the request that ends an upload in parts.
@@ -84,61 +147,81 @@ class S3(HttpStore):
             raise old.error(now, self.location.label)
         self.upload(source, path)
 
-    async def _page(self, path: str, **arguments: Any) -> Any:
+    async def _page(self, path: str, **arguments: Any) -> _Page:
         bucket, key, _ = self.filesystem.split_path(path)
-        return await self._call("list_objects_v2", Bucket=bucket, Prefix=key and f"{key}/", **arguments)
+        response = await self._response("list_objects_v2", bucket, Prefix=key and f"{key}/", **arguments)
+        try:
+            return _parsed(await response.content)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise CutShortError(f"its listing was cut short ({error})") from None
 
     def listing(self, path: str, cuts: Sequence[str] | None) -> list[Pages]:
-        key = self._address(path)["Key"]
-        prefix = key and f"{key}/"
-
-        def fetch(**start: str) -> tuple[dict[str, Version], Any]:
-            return finished(self._entries(path, **start))
+        address = self._address(path)
+        prefix = address["Key"] and f"{address['Key']}/"
 
         def pages(after: str, last: str) -> Pages:
             start = {"StartAfter": prefix + after} if after else {}
             while True:
-                entries, page = self.retried(partial(fetch, **start))
-                if page.get("IsTruncated") and (cuts is None or "NextContinuationToken" not in page):
+                page = finished(self._with_retries(partial(self._page, path, **start)))
+                if not page.is_last and (cuts is None or not page.token):
                     raise UnlistedError
-                found = {name.removeprefix(prefix): version for name, version in entries.items()}
+                found = {name.removeprefix(prefix): version for name, version in page.versions.items()}
                 yield {
                     name: each for name, each in found.items() if after < name and (name <= last or not last)
                 }
-                if not page.get("IsTruncated") or (last and max(found, default="") >= last):
+                if page.is_last or (last and max(found, default="") >= last):
                     return
-                start = {"ContinuationToken": page["NextContinuationToken"]}
+                start = {"ContinuationToken": str(page.token)}
 
-        is_ordered = not self._address(path)["Bucket"].endswith("--x-s3")  # as a directory bucket is not
+        is_ordered = not address["bucket"].endswith("--x-s3")  # as a directory bucket is not
         return list(starmap(pages, pairwise(["", *(cuts if cuts and is_ordered else ()), ""])))
 
-    async def _entries(self, path: str, **arguments: Any) -> tuple[dict[str, Version], Any]:
-        """The versions in a page of a listing by key, and the rest of the page."""
-        await self.filesystem.set_session()
-        client = await self.filesystem.get_s3(self._address(path)["Bucket"])
-        client.meta.events.register("before-parse.s3.ListObjectsV2", _take_entries, unique_id=__name__)
-        _taken.set(found := dict[str, Version]())
-        page = await self._page(path, **arguments)
-        return found | {each["Key"]: Version.from_info(each) for each in page.get("Contents", ())}, page
+
+async def _sent(
+    client: Any, template: Template, operation: str, arguments: Mapping[str, Any], credentials: Any
+) -> Any:
+    """Send a copy of a request on the client's own connections, which have its proxies and certificates."""
+    from botocore.awsrequest import AWSPreparedRequest  # which only a URL of S3 needs
+
+    query = {_IN_QUERY[name]: value for name, value in arguments.items() if name in _IN_QUERY}
+    query |= {} if "Key" in arguments else _LISTING_QUERY
+    method, part = _METHODS[operation], {"range": arguments["Range"]} if "Range" in arguments else {}
+    url, headers = template.request(method, arguments.get("Key", ""), query, part, credentials)
+    return await client._endpoint.http_session.send(AWSPreparedRequest(method, url, headers, None, True))
 
 
-def _take_entries(response_dict: dict[str, Any], **_: Any) -> None:
-    """Take the entries out of a response to `_entries`, since botocore parses them many times slower."""
-    if (found := _taken.get()) is None or response_dict["status_code"] != 200:
-        return
-    with suppress(ElementTree.ParseError):  # which botocore will report
-        page = ElementTree.fromstring(response_dict["body"])
-        space = page.tag.removesuffix("ListBucketResult")
-        decode = unquote_plus if page.findtext(f"{space}EncodingType") == "url" else str
-        entries = page.findall(f"{space}Contents")
-        if all(each.findtext(f"{space}ETag") for each in entries):
-            for each in entries:
-                key, size, tag = (each.findtext(space + name, "") for name in ("Key", "Size", "ETag"))
-                found[decode(key)] = Version(int(size), 0, tag.strip('"'))
-            page[:] = [each for each in page if each.tag != f"{space}Contents"]
-            response_dict["body"] = ElementTree.tostring(page)
+def _keep_response(http_response: Any, **_: Any) -> None:
+    if (responses := _responses.get()) is not None:
+        responses.append(http_response)
 
 
-def _headers(response: Any) -> dict[str, str]:
-    headers: dict[str, str] = response["ResponseMetadata"]["HTTPHeaders"]
-    return headers
+def _skip_parsing(response_dict: dict[str, Any], **_: Any) -> None:
+    """Hide a listing from botocore, which parses many times slower than `_parsed`."""
+    if _responses.get() is not None and response_dict["status_code"] == 200:
+        response_dict["body"] = b"<ListBucketResult/>"
+
+
+def _parsed(listing: bytes) -> _Page:
+    page = ElementTree.fromstring(listing)
+    space, is_listing, _ = page.tag.partition("ListBucketResult")
+    if not is_listing:
+        raise ValueError("it is some other document")
+    decode = unquote_plus if page.findtext(f"{space}EncodingType") == "url" else str
+    key, size, tag, date = (space + name for name in ("Key", "Size", "ETag", "LastModified"))
+    versions = {
+        decode(each.findtext(key, "")): Version.reported(
+            each.findtext(size), "" if (own := each.findtext(tag)) else each.findtext(date, ""), own
+        )
+        for each in page.findall(f"{space}Contents")
+    }
+    is_last = page.findtext(f"{space}IsTruncated", "").lower() != "true"
+    return _Page(versions, is_last, page.findtext(f"{space}NextContinuationToken"))
+
+
+def _check_sums(data: Data, headers: Mapping[str, str]) -> None:
+    for name, checksum in _CHECKSUMS.items():
+        # That of an upload in parts has a dash, and is made of the parts' checksums.
+        if "-" not in (given := headers.get(name, "-")) and b64encode(checksum(data)).decode() != given:
+            raise CutShortError("the response does not match its checksum")

@@ -16,6 +16,7 @@ from ndfold.storage.versions import SECOND, Version
 
 T = TypeVar("T")
 
+Data = bytes | memoryview
 # The first byte, which counts from the end if it is negative, and a length. None is the whole file.
 Span = tuple[int, int] | None
 Pages = Iterator[dict[str, Version]]  # of a listing, which are fetched as they are taken
@@ -33,7 +34,7 @@ class UnlistedError(Exception):
 
 
 class Reply(NamedTuple):
-    data: bytes
+    data: Data
     version: Version | None = None  # of these very bytes, if the response says
 
 

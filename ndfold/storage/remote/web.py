@@ -11,8 +11,10 @@ from functools import lru_cache, partial
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+import numpy as np
+
 from ndfold.storage import failures
-from ndfold.storage.remote.store import Pages, Reply, Span, Store, range_header
+from ndfold.storage.remote.store import Data, Pages, Reply, Span, Store, range_header
 from ndfold.storage.remote.waiting import finished, gathered
 from ndfold.storage.versions import SECOND, Version, nanoseconds
 
@@ -23,6 +25,7 @@ STALL_SECONDS = 60  # without a byte, after which a request has timed out
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+)?")
 _PAST_THE_END = 416
 _NEW_CONNECTIONS = 4
+_LONG_BODY = 2**19  # in bytes. A shorter one arrives in a piece or two.
 _ACCEPTED_SECONDS = 0.01  # after which a server has most likely taken a connection off its queue
 
 
@@ -77,15 +80,25 @@ class HttpStore(Store):
             size = part[3]
         elif headers.get("content-encoding", "identity") == "identity":
             size = headers.get("content-length")
-        return Version.from_info({"size": size} | {n: headers.get(n) for n in ("etag", "last-modified")})
+        return Version.reported(size, headers.get("last-modified", ""), headers.get("etag", ""))
 
-    def _reply(self, data: bytes, headers: Mapping[str, str]) -> Reply:
+    def _reply(self, data: Data, headers: Mapping[str, str]) -> Reply:
         part = _CONTENT_RANGE.match(headers.get("content-range", ""))
         # Some servers repeat the range that was asked for, even if it goes past the end of the file.
         if part and part[1] and part[3] and len(data) < min(int(part[2]) + 1, int(part[3])) - int(part[1]):
             raise failures.CutShortError("the response was cut short")
         version = self._version(headers)
         return Reply(data, version if version.shows_changes else None)
+
+
+async def body_of(response: Any) -> Data:
+    """The body of aiohttp's response. Joining a long one's pieces at the end would take twice the time."""
+    if (response.content_length or 0) < _LONG_BODY or "content-encoding" in response.headers:
+        return bytes(await response.read())
+    body, filled = np.empty(response.content_length, np.uint8).data, 0
+    async for piece, _ in response.content.iter_chunks():
+        body[filled : (filled := filled + len(piece))] = piece
+    return body[:filled]
 
 
 class _Pace:
@@ -177,7 +190,7 @@ class Web(HttpStore):
                 return Reply(b"")
             self._present = path
             if span is None or "content-range" in response.headers:
-                return self._reply(await response.read(), response.headers)
+                return self._reply(await body_of(response), response.headers)
             # This may be the whole file, so it is not read far past the length that was asked for.
             data = b""
             while len(data) <= span[1] and (more := await response.content.read(span[1] + 1)):

@@ -25,6 +25,7 @@ from ndfold.storage.protocol import Handle, Stored, Values, byte_strides
 from ndfold.storage.read_costs import chunks_along
 from ndfold.storage.remote import ahead
 from ndfold.storage.remote.ahead import Part
+from ndfold.storage.remote.store import Data
 
 KEPT_BYTES = 2**23  # of decoded chunks that a task keeps, in case its next blocks need them too
 KEPT_CHUNKS = 1024
@@ -54,7 +55,7 @@ class ZarrArray(Stored):
     def _token(self) -> Any:
         return self.location, self.metadata
 
-    def decoded(self, codec: ChunkCodec, key: str, data: bytes, out: Values | None = None) -> Values:
+    def decoded(self, codec: ChunkCodec, key: str, data: Data, out: Values | None = None) -> Values:
         try:
             return codec.decode(data, out)
         except MemoryError:
@@ -171,7 +172,7 @@ class _ChunkReader(Handle):
         self._kept: dict[Index, Values] = {}
         self._is_small, self._most_kept = source.caches_whole_chunks, source.cached_chunks
 
-    def _encoded(self, indices: Sequence[Index]) -> Generator[tuple[str, bytes | None]]:
+    def _encoded(self, indices: Sequence[Index]) -> Generator[tuple[str, Data | None]]:
         """The key and the bytes of each chunk in turn."""
         raise NotImplementedError
 
@@ -214,7 +215,7 @@ class _LocalReader(_ChunkReader):
         super().__init__(source)
         self._chunks = source.connect()
 
-    def _encoded(self, indices: Sequence[Index]) -> Generator[tuple[str, bytes | None]]:
+    def _encoded(self, indices: Sequence[Index]) -> Generator[tuple[str, Data | None]]:
         places = (place_of(index, self._layout) for index in indices)
         return ((key, self._chunks.read(key, within)) for key, within in places)
 
@@ -229,7 +230,7 @@ class _RemoteReader(_ChunkReader):
         super().__init__(source)
         self._ahead, self._checks = ahead.current() or ahead.ReadAhead(), [Part(source, WHOLE_ARRAY, (), 0)]
 
-    def _encoded(self, indices: Sequence[Index]) -> Generator[tuple[str, bytes | None]]:
+    def _encoded(self, indices: Sequence[Index]) -> Generator[tuple[str, Data | None]]:
         parts, self._checks = [*self._checks, *self._source.parts(indices)], []
         with closing(self._ahead.read(parts, self._source.fetching_bytes)) as results:
             yield from ((p.key, data) for p, data in zip(parts, results, strict=True) if p.key != WHOLE_ARRAY)

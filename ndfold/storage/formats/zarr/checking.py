@@ -11,14 +11,14 @@ import numpy as np
 from ndfold.errors import SourceChangedError
 from ndfold.ir.indexing import Box, dense_strides
 from ndfold.storage.formats.zarr.coding import ChunkLayout
-from ndfold.storage.formats.zarr.files import Files, RemoteFiles, files_at
+from ndfold.storage.formats.zarr.files import Files, RemoteFiles, as_bytes, files_at
 from ndfold.storage.formats.zarr.inventory import ABSENT, ChunkVersions, are_copies, digest
 from ndfold.storage.formats.zarr.nodes import ancestors
 from ndfold.storage.formats.zarr.snapshots import SLACK, Snapshot, listed, looked_at, sample
 from ndfold.storage.location import ABSENT_CHUNKS, Location
 from ndfold.storage.protocol import Values
 from ndfold.storage.read_costs import chunks_along
-from ndfold.storage.remote.store import Span
+from ndfold.storage.remote.store import Data, Span
 from ndfold.storage.remote.waiting import on_a_thread
 from ndfold.storage.versions import Version, host
 
@@ -88,11 +88,11 @@ class CheckedFiles(Files):
 
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         try:
-            return self._checked(key, *self._files.read_versioned(key, start, length))
+            return as_bytes(self._checked(key, *self._files.read_versioned(key, start, length)))
         except PermissionError as error:
             return self._refused(key, error)
 
-    async def fetch(self, key: str, spans: Sequence[Span]) -> Sequence[bytes | None]:
+    async def fetch(self, key: str, spans: Sequence[Span]) -> Sequence[Data | None]:
         assert isinstance(self._files, RemoteFiles)
         try:
             replies = await self._files.fetch_versioned(key, spans)
@@ -106,9 +106,9 @@ class CheckedFiles(Files):
         if not self._is_hidden(key):
             raise PermissionError(f"{str(error).rstrip('.')}. The chunk {key} was refused.") from None
         self.location.check_refusal_means_absent(key)
-        return self._checked(key, None, None)
+        return as_bytes(self._checked(key, None, None))
 
-    def _checked(self, key: str, data: bytes | None, version: Version | None) -> bytes | None:
+    def _checked(self, key: str, data: Data | None, version: Version | None) -> Data | None:
         if not self._is_as_opened(key, version) and not self._is_restated(key, version):
             raise self._changed(key)
         if data is None and not self._snapshot.shows_every_change and self._recorded(key) is None:

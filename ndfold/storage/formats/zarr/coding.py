@@ -22,6 +22,7 @@ from ndfold.storage.formats.filters import inflated
 from ndfold.storage.formats.zarr import zstd
 from ndfold.storage.formats.zarr.nodes import V2_ARRAY, V3, Document
 from ndfold.storage.protocol import Values
+from ndfold.storage.remote.store import Data
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _DIGITS = re.compile("[0-9]+")
@@ -79,7 +80,7 @@ class ChunkCodec:
         copies = 2 if self._direct and self._name in (None, "zstd", "blosc") else 5
         self.working_bytes: int = copies * self.nbytes
 
-    def decode(self, data: bytes, out: Values | None = None) -> Values:
+    def decode(self, data: Data, out: Values | None = None) -> Values:
         """The values, which are `out` itself if the codec could put them there."""
         if out is not None and self._compressor and self._fits(data, out):
             self._compressor.decode(data, out.transpose(self.order).reshape(-1).view(np.uint8))
@@ -88,7 +89,7 @@ class ChunkCodec:
         if self._name == "blosc" and not 16 <= int.from_bytes(data[12:16], "little") <= len(data):
             raise ValueError("it is truncated")
         if not self._direct:
-            return np.asarray(in_memory(self._document, {self._key: Buffer.from_bytes(data)})[...])
+            return np.asarray(in_memory(self._document, {self._key: Buffer.from_bytes(bytes(data))})[...])
         flat = self._decompressed(data)
         if flat.size != self.nbytes:
             raise ValueError(f"it holds {flat.size:,} bytes, not {self.nbytes:,}")
@@ -96,14 +97,14 @@ class ChunkCodec:
         values: Values = flat.view(self._dtype).reshape(lengths).transpose(np.argsort(self.order))
         return values
 
-    def _decompressed(self, data: bytes) -> Values:
+    def _decompressed(self, data: Data) -> Values:
         # A gzip member ends with its size, so this tells one member from several.
         is_one_member = self._name == "gzip" and int.from_bytes(data[-4:], "little") == self.nbytes
         if is_one_member or self._name == "zlib":
             return inflated(data, self.nbytes, is_gzip=is_one_member)
         return np.frombuffer(self._compressor.decode(data) if self._compressor else data, np.uint8)
 
-    def _fits(self, data: bytes, out: Values) -> bool:
+    def _fits(self, data: Data, out: Values) -> bool:
         is_contiguous = out.transpose(self.order).flags.c_contiguous
         alike = is_contiguous and (out.shape, out.dtype) == (self.shape, self._dtype)
         # The codec does not say how much of `out` it filled, so the frame must.
@@ -125,9 +126,9 @@ class ChunkCodec:
         return bytes(contents[self._key].to_bytes())
 
 
-def _zstd_size(data: bytes) -> int | None:
+def _zstd_size(data: Data) -> int | None:
     """The size that a frame declares, if it has no dictionary and uses four bytes, as from 65 KiB up."""
-    if len(data) < 10 or not data.startswith(_ZSTD_MAGIC) or data[4] & 0b1100_0011 != 0b1000_0000:
+    if len(data) < 10 or data[:4] != _ZSTD_MAGIC or data[4] & 0b1100_0011 != 0b1000_0000:
         return None
     start = 5 if data[4] & 0b0010_0000 else 6  # a single segment has no window byte
     return int.from_bytes(data[start : start + 4], "little")

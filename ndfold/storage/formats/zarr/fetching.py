@@ -11,7 +11,7 @@ from ndfold.storage.formats.zarr.coding import ChunkCodec, ChunkLayout
 from ndfold.storage.formats.zarr.files import Files
 from ndfold.storage.protocol import Values
 from ndfold.storage.remote.ahead import merged
-from ndfold.storage.remote.store import Reply
+from ndfold.storage.remote.store import Data, Reply
 from ndfold.storage.remote.waiting import on_a_thread
 
 KEPT_INDEXES = 8
@@ -33,19 +33,19 @@ class Chunks:
     """The encoded chunks of one array. One that is not stored is None."""
 
     def __init__(
-        self, files: Files, layout: ChunkLayout, decode: Callable[[ChunkCodec, str, bytes], Values]
+        self, files: Files, layout: ChunkLayout, decode: Callable[[ChunkCodec, str, Data], Values]
     ) -> None:
         self.files, self._layout, self._decode = files, layout, decode
         self._index = lru_cache(KEPT_INDEXES)(partial(_index, files, layout, decode))
         self._awaited_index = lru_cache(KEPT_INDEXES)(partial(_awaited_index, self._index))
 
-    def read(self, key: str, within: Index) -> bytes | None:
+    def read(self, key: str, within: Index) -> Data | None:
         if self._layout.index is None:
             return self.files.read(key)
         span = _span(self._index(key), within)
         return span and _kept(self.files, key, self.files.read(key, *span))
 
-    async def fetch(self, key: str, places: Sequence[Index]) -> Sequence[bytes | None]:
+    async def fetch(self, key: str, places: Sequence[Index]) -> Sequence[Data | None]:
         if key == WHOLE_ARRAY:
             await on_a_thread(self.files.close)
             return [None]
@@ -61,7 +61,7 @@ class Chunks:
 
 
 def _index(
-    files: Files, layout: ChunkLayout, decode: Callable[[ChunkCodec, str, bytes], Values], key: str
+    files: Files, layout: ChunkLayout, decode: Callable[[ChunkCodec, str, Data], Values], key: str
 ) -> Values | None:
     assert layout.index is not None
     data = files.read(key, layout.index_start, layout.index_length)
@@ -79,7 +79,7 @@ def _span(index: Values | None, within: Index) -> tuple[int, int] | None:
     return None if start == _NO_CHUNK else (start, length)
 
 
-def _kept(files: Files, key: str, data: bytes | None) -> bytes:
+def _kept(files: Files, key: str, data: Data | None) -> Data:
     if data is None:
         raise SourceChangedError(f"{files.location.label}: the shard {key} was removed while it was read.")
     return data

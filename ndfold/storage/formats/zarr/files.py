@@ -12,7 +12,7 @@ from contextlib import suppress
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Closing
 from ndfold.storage.remote import connect
-from ndfold.storage.remote.store import Pages, Span
+from ndfold.storage.remote.store import Data, Pages, Span
 from ndfold.storage.remote.waiting import finished, gathered, on_a_thread
 from ndfold.storage.versions import SECOND, Version
 
@@ -22,11 +22,15 @@ _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _DRIFT = 3 * SECOND
 _NO_SUCH_KEY = "ndfold_absent"
 
-Versioned = tuple[bytes | None, Version | None]  # both are None if the file is absent
+Versioned = tuple[Data | None, Version | None]  # both are None if the file is absent
 
 
 def join(*names: str) -> str:
     return "/".join(filter(None, names))
+
+
+def as_bytes(data: Data | None) -> bytes | None:
+    return None if data is None else bytes(data)
 
 
 def below(location: Location, name: str) -> Location:
@@ -56,7 +60,7 @@ class Files(Closing):
         version = None if data is None else self.stat(key)
         return (None, None) if version is None else (data, version)
 
-    async def fetch(self, key: str, spans: Sequence[Span]) -> Sequence[bytes | None]:
+    async def fetch(self, key: str, spans: Sequence[Span]) -> Sequence[Data | None]:
         """As `read`, for some parts of a file, and for a caller that has many requests under way."""
         return await on_a_thread(lambda: [self.read(key, *span or ()) for span in spans])
 
@@ -194,7 +198,7 @@ class RemoteFiles(Files):
         return None, None
 
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
-        return self._reply(key, start, length)[0]
+        return as_bytes(self._reply(key, start, length)[0])
 
     def read_versioned(self, key: str, start: int, length: int | None) -> Versioned:
         data, version = self._reply(key, start, length)

@@ -30,7 +30,7 @@ from ndfold.storage.formats.zarr.nodes import (
     prefetch_nodes,
     rooted,
 )
-from ndfold.storage.formats.zarr.prefetching import files_to_open
+from ndfold.storage.formats.zarr.prefetching import PrefetchedFiles, files_to_open
 from ndfold.storage.formats.zarr.storing import in_place, prepared
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored
@@ -38,22 +38,29 @@ from ndfold.storage.protocol import Stored
 
 def members(request: OpenRequest) -> Members:
     location, root = request.location, rooted(request.location)[0]
-    if root.is_local and publishing.is_pending(
-        root
-    ):  # a remote store is asked only afterwards, to save a wait
+    if root.is_local and publishing.is_pending(root):
         publishing.recover(root)
     while True:
         try:
             with _prefetched(location, (request.name or "").strip("/")) as files:
                 found = _open_arrays(_candidates(files, request.name, location.stem), location)
+                if found is not None and not _is_being_saved(files, root, len(found)):
+                    return found
         except (FileNotFoundError, FormatError, SourceChangedError):
             if not publishing.is_pending(root):
                 raise
-        else:
-            if found is not None and not publishing.is_pending(root):
-                return found
         if publishing.is_pending(root):
             publishing.recover(root)
+
+
+def _is_being_saved(files: Files, root: Location, arrays: int) -> bool:
+    """Whether a save is unfinished, so that the arrays that were just opened may be from both sides of it.
+
+    An earlier answer serves for one array, whose reads show a later save, and for those of one listing.
+    """
+    if isinstance(files, PrefetchedFiles) and files.location == root and (arrays == 1 or files.is_as_listed):
+        return publishing.remote_record(files) is not None
+    return publishing.is_pending(root)
 
 
 def _prefetched(location: Location, name: str = "") -> Files:
@@ -62,6 +69,8 @@ def _prefetched(location: Location, name: str = "") -> Files:
     prefetch_nodes(files, [name])
     if not name and location.is_web:
         files.prefetch([V2_CONSOLIDATED])
+    if name and not location.is_web:
+        files.prefetch([publishing.REMOTE_PLAN])
     files.below(name).prefetch_listing()
     return files
 

@@ -8,7 +8,8 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
 
-from ndfold.storage.formats.zarr.files import Files, RemoteFiles, Versioned, below, files_at, join
+from ndfold.storage.formats.zarr.files import Files, RemoteFiles, Versioned, as_bytes, below, files_at, join
+from ndfold.storage.formats.zarr.inventory import digest
 from ndfold.storage.location import Location
 from ndfold.storage.remote.store import Pages, Reply, UnlistedError
 from ndfold.storage.remote.waiting import started
@@ -26,6 +27,8 @@ class _Seen:
     replies: dict[str, Future[list[Reply]]] = field(default_factory=dict)
     listed: str | None = None  # the prefix below which `versions` has every file
     versions: dict[str, Version] = field(default_factory=dict)
+    has_diverged: bool = False  # a file that was read is not as `versions` has it
+    has_waited: bool = False  # for the store's clock, so a file may have changed and kept its version
 
     def covers(self, key: str) -> bool:
         return self.listed is not None and key.startswith(self.listed)
@@ -67,19 +70,34 @@ class PrefetchedFiles(RemoteFiles):
                 self._seen.versions = {join(self._folder, key): version for key, version in found}
                 self._seen.listed = self._folder and f"{self._folder}/"
 
+    @property
+    def is_as_listed(self) -> bool:
+        """Whether one listing shows all these files, each in the version that was read."""
+        seen = self._seen
+        return seen.covers(self._folder and f"{self._folder}/") and not (seen.has_diverged or seen.has_waited)
+
+    def wait_for_tick(self, present: str, recent: int) -> int | None:
+        self._seen.has_waited = True
+        return super().wait_for_tick(present, recent)
+
     def refresh(self, versioned: str, others: Iterable[str]) -> None:
-        for key in (*others, *([] if self._whole(versioned)[1] else [versioned])):
-            self._ask(key)
+        if not self.is_as_listed:
+            is_checked = self._whole(versioned)[1] and not self._seen.has_waited
+            for key in {*others, *([] if is_checked else [versioned])}:
+                self._ask(key)
 
     def _whole(self, key: str) -> Versioned:
         self.prefetch([key])
+        seen, whole, data, version = self._seen, join(self._folder, key), None, None
         with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            if reply := self._seen.replies.get(join(self._folder, key)):
-                return reply.result()[0]
-        return None, None
+            if reply := seen.replies.get(whole):
+                data, version = reply.result()[0]
+        if seen.covers(whole) and digest(version) != digest(seen.versions.get(whole)):
+            seen.has_diverged = True
+        return data, version
 
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
-        return self._whole(key)[0] if length is None else super().read(key, start, length)
+        return as_bytes(self._whole(key)[0]) if length is None else super().read(key, start, length)
 
     def stat(self, key: str) -> Version | None:
         return (

@@ -58,7 +58,7 @@ def drafted(
 def is_pending(root: Location) -> bool:
     if root.is_local:
         return any(os.path.lexists(hidden_beside(anchor, "commit")) for anchor in _anchors(root))
-    return _remote_record(RemoteFiles(root)) is not None
+    return remote_record(RemoteFiles(root)) is not None
 
 
 def recover(root: Location) -> None:
@@ -67,7 +67,7 @@ def recover(root: Location) -> None:
         if root.is_local:
             for anchor in _anchors(root):
                 _recover_local(root, anchor)
-        elif (record := _remote_record(files := RemoteFiles(root))) is not None:
+        elif (record := remote_record(files := RemoteFiles(root))) is not None:
             _copy_in(files, record)
     except ConnectionError:
         raise
@@ -287,10 +287,10 @@ def _has(files: RemoteFiles, name: str, documents: dict[str, Document]) -> bool:
 
 def _is_current(files: RemoteFiles, record: Document) -> bool:
     """Whether that save is decided and not yet finished."""
-    return bool((_remote_record(files) or {}).get("draft") == record["draft"])
+    return bool((remote_record(files) or {}).get("draft") == record["draft"])
 
 
-def _remote_record(files: RemoteFiles) -> Document | None:
+def remote_record(files: RemoteFiles) -> Document | None:
     if files.location.is_web:
         return None  # nothing is saved to a web server
     with suppress(PermissionError):  # S3's answer for an absent key, to those who may not list
