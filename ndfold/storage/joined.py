@@ -9,9 +9,10 @@ import pickle
 import zlib
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import reduce
+from operator import methodcaller
 from typing import Any, TypeVar
 
 import numpy as np
@@ -51,9 +52,15 @@ class _Parts:
             self._bundles.setdefault(first, pickle.loads(zlib.decompress(self._packed[first])))
         return self._bundles[first][number - first]
 
-    def record(self, number: int, boxes: Iterable[Box]) -> None:
-        self[number].record(boxes)
-        self._packed.pop(number - number % _BUNDLE, None)  # which lacks that record
+    def changed(self, number: int, change: Callable[[Stored], T]) -> T:
+        """Add to a part's record, which its packed bundle would lack."""
+        try:
+            return change(self[number])
+        finally:
+            self._packed.pop(number - number % _BUNDLE, None)
+
+    def __len__(self) -> int:
+        return self._count
 
     def __iter__(self) -> Iterator[Stored]:
         return map(self.__getitem__, range(self._count))
@@ -135,12 +142,28 @@ class Joined(Stored):
             each for number, within, _ in self.overlaps(box) for each in self.parts[number].checksums(within)
         ]
 
-    def record(self, boxes: Iterable[Box]) -> None:
-        if not self.is_recorded:
-            wanted = defaultdict[int, list[Box]](list)
-            for number, within, _ in itertools.chain.from_iterable(map(self.overlaps, boxes)):
-                wanted[number].append(within)
-            at_once(lambda number: self.parts.record(number, wanted[number]), wanted)
+    def note(self, boxes: Collection[Box]) -> bool:
+        wanted = self._by_part(boxes)
+        return any(at_once(lambda n: self.parts.changed(n, methodcaller("note", wanted[n])), wanted))
+
+    def note_ahead(self, boxes: Collection[Box], chunks: int) -> int:
+        last = max(wanted := self._by_part(boxes), default=0)
+        for number in itertools.chain(range(last, len(self.parts)), range(last)):
+            if chunks:
+                chunks = self.parts.changed(
+                    number, methodcaller("note_ahead", wanted.get(number, ()), chunks)
+                )
+        return chunks
+
+    def confirm(self, boxes: Collection[Box]) -> int:
+        used = self._by_part(boxes)
+        return sum(at_once(lambda number: self.parts[number].confirm(used[number]), used))
+
+    def _by_part(self, boxes: Iterable[Box]) -> dict[int, list[Box]]:
+        found = defaultdict[int, list[Box]](list)
+        for number, within, _ in itertools.chain.from_iterable(map(self.overlaps, boxes)):
+            found[number].append(within)
+        return found
 
     def fetches(self, box: Box) -> Iterable[Part]:
         return (

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Box, Shape, dense_strides
+from ndfold.storage.recording import Usage
 from ndfold.storage.remote.ahead import Part
 
 Values = NDArray[Any]
@@ -115,7 +116,7 @@ class Stored:
 
     def __getstate__(self) -> dict[str, Any]:
         """Tasks do not need the description, and its attributes may be large."""
-        return {key: value for key, value in vars(self).items() if key != "description"}
+        return {key: value for key, value in vars(self).items() if key not in ("description", "_usage")}
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -147,6 +148,20 @@ class Stored:
 
     def record(self, boxes: Iterable[Box]) -> None:
         """Note the versions of these boxes, before any task reads them. Later reads must find the same."""
+        if not self.is_recorded:
+            vars(self).setdefault("_usage", Usage()).add(self, set(boxes))
+
+    def note(self, boxes: Collection[Box]) -> bool:
+        """Record the chunks of these boxes, and say whether any of them had no record."""
+        return False
+
+    def note_ahead(self, boxes: Collection[Box], chunks: int) -> int:
+        """Record so many more chunks, beginning after these boxes. It gives how many were not needed."""
+        return chunks
+
+    def confirm(self, boxes: Collection[Box]) -> int:
+        """Raise unless the chunks of these boxes are still as recorded. It gives how many it looked at."""
+        return 0
 
     def settle(self) -> None:
         """Wait for what any stream of a device is still doing to it. Tasks have streams of their own."""

@@ -36,7 +36,8 @@ def test_a_cache_serves_only_the_version_that_was_opened(site, tmp_path, cache, 
 
     site.requests.clear()
     assert_array_equal(nf.open(url, storage_options=options).compute(), VALUES + 100)
-    assert os.listdir(tmp_path / "cache") and {method for method, _ in site.requests} == {"HEAD"}
+    methods = {method for method, path in site.requests if (site.folder / path[1:]).is_file()}
+    assert os.listdir(tmp_path / "cache") and methods == {"HEAD"}
 
 
 @pytest.mark.filterwarnings("ignore:.*neither an ETag nor a date")

@@ -15,6 +15,7 @@ from numpy.testing import assert_array_equal
 
 import ndfold as nf
 from ndfold.storage.remote.ahead import Part, ReadAhead
+from ndfold.storage.remote.s3 import S3
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -70,21 +71,23 @@ def test_the_members_of_a_group_are_opened_and_read_at_once(site, version):
     assert list(nf.compute(*(found[name].max() for name in dataset))) == [99 + n for n in range(12)]
 
 
-def test_one_listing_serves_a_whole_group_on_s3(s3, monkeypatch):
-    import s3fs
-
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_group_on_s3_is_opened_with_one_listing_in_two_round_trips(s3, monkeypatch, version):
     url, options = f"{s3[0]}/g.zarr", s3[1]
-    nf.save({"a": VALUES, "b/c": -VALUES, "b/d": [1]}, url, chunks=32, storage_options=options)
-    call, methods = s3fs.S3FileSystem._call_s3, []
+    group = zarr.create_group(url, zarr_format=version, storage_options=options)
+    for name, values in ("a", VALUES), ("b", -VALUES):
+        group.create_array(name, data=values, chunks=(32, 96))
+    call, sent = S3._response, []
 
     def counted(self, method, *args, **kwargs):
-        methods.append(method)
+        sent.append((method, kwargs.get("Key")))
         return call(self, method, *args, **kwargs)
 
-    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", counted)
+    monkeypatch.setattr(S3, "_response", counted)
     found = nf.open_all(url, storage_options=options)
-    assert methods.count("list_objects_v2") == 1 and "head_object" not in methods
-    assert_array_equal(found["b/c"].compute(), -VALUES)
+    assert len(sent) == len(set(sent)) and ("get_object", "g.zarr/.ndfold/plan.json") not in sent
+    assert [method for method, _ in sent if method != "get_object"] == ["list_objects_v2"]
+    assert_array_equal(found["b"].compute(), -VALUES)
 
 
 def test_attributes_that_change_during_the_open_never_describe_other_chunks(site):

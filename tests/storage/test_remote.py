@@ -19,6 +19,7 @@ from dask.base import tokenize
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
+from ndfold.storage.remote.s3 import S3
 
 DATA = np.arange(2.0**19).reshape(512, 1024)
 SECRET = "hunter2"
@@ -101,14 +102,14 @@ def test_web_gives_only_ranges(web, anywhere):
 
 def test_s3_gives_only_ranges(bucket, monkeypatch):
     bucket.put("x.npy", DATA)
-    call, ranges = type(bucket.fs)._call_s3, []
+    call, ranges = S3._response, []
 
     async def recording(self, method, *args, **kwargs):
         if method == "get_object":
             ranges.append(re.fullmatch(r"bytes=(\d+)-(\d+)", kwargs["Range"]))
         return await call(self, method, *args, **kwargs)
 
-    monkeypatch.setattr(type(bucket.fs), "_call_s3", recording)
+    monkeypatch.setattr(S3, "_response", recording)
     assert_array_equal(bucket.open("x.npy")[300].compute(), DATA[300])
     assert 0 < sum(int(span[2]) - int(span[1]) for span in ranges) < 2**18
 
@@ -170,9 +171,10 @@ def test_credentials_in_options_are_never_shown(bucket, monkeypatch):
     with_user = bucket.url.replace("://", f"://me:{secret}@") + "/x.npy"
     texts = [shown(x), failure(OSError, nf.open, with_user, storage_options=bucket.options)]
 
-    async def echoing(self, *args, **kwargs):
-        raise RuntimeError(f"cannot sign with {self.secret}")
+    def echoing(*args, **kwargs):
+        raise RuntimeError(f"cannot sign with {secret}")
 
+    monkeypatch.setattr("ndfold.storage.remote.signing._signing_key", echoing)
     monkeypatch.setattr(type(bucket.fs), "_call_s3", echoing)
     texts += [failure(OSError, x.compute), failure(OSError, bucket.save, [1], "y.npy")]
     assert "cannot sign with ***" in texts[-1] and secret not in "".join(texts)

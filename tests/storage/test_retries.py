@@ -103,7 +103,7 @@ def test_retries_are_not_added_to_those_of_s3fs(site):
     failed = site.fail(503, "c/1/1")
     with pytest.raises(OSError, match=r"x\.zarr"):
         x.compute()
-    assert len(failed) == 2  # what the options allow botocore
+    assert len(failed) == 1 + 2  # a copy of an earlier request, and then what the options allow botocore
     failed = site.fail("cut", "c/1/1")
     with pytest.raises(ConnectionError, match="cut short"):
         x.compute()

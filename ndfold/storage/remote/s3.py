@@ -5,11 +5,12 @@ from __future__ import annotations
 import errno
 import hashlib
 from base64 import b64encode
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from itertools import pairwise, starmap
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from urllib.parse import unquote_plus
 from weakref import WeakKeyDictionary
@@ -17,11 +18,11 @@ from xml.etree import ElementTree
 
 import deflate
 
-from ndfold.storage.failures import CutShortError
+from ndfold.storage.failures import CutShortError, is_transient
 from ndfold.storage.remote.signing import Template
 from ndfold.storage.remote.store import Data, Pages, Reply, Span, Store, UnlistedError, range_header
 from ndfold.storage.remote.waiting import finished
-from ndfold.storage.remote.web import HttpStore, body_of
+from ndfold.storage.remote.web import HttpStore
 from ndfold.storage.versions import Version
 
 _METHODS = {"head_object": "HEAD", "get_object": "GET", "list_objects_v2": "GET"}
@@ -78,7 +79,7 @@ class S3(HttpStore):
             if status == 404:
                 raise FileNotFoundError(bucket)
         before = _responses.set(responses := list[Any]())
-        try:  # s3fs retries until a response begins. Its public `call_s3` would block.
+        try:  # the public `call_s3` would block
             await self.filesystem._call_s3(operation, Bucket=bucket, **self.filesystem.req_kw, **arguments)
         finally:
             _responses.reset(before)
@@ -116,17 +117,12 @@ class S3(HttpStore):
             if getattr(error.__cause__, "response", {}).get("Error", {}).get("Code") == "InvalidRange":
                 return Reply(b"")  # the span begins past the end
             raise
-        try:
-            data = await body_of(response.raw)
-        except MemoryError:
-            raise
-        except Exception as error:  # aiohttp has several
-            raise CutShortError(f"the response was cut short ({error})") from None
-        finally:
-            response.raw.release()
+        with _whole():
+            async with response.raw:
+                reply = await self._reply(response.raw, span)
         if span is None:
-            _check_sums(data, response.headers)
-        return self._reply(data, response.headers)
+            _check_sums(reply.data, response.headers)
+        return reply
 
     def upload_if(self, source: str, path: str, old: Version | None) -> None:
         # s3fs sends only the options of a whole file system with the request that ends an upload in parts.
@@ -150,12 +146,8 @@ class S3(HttpStore):
     async def _page(self, path: str, **arguments: Any) -> _Page:
         bucket, key, _ = self.filesystem.split_path(path)
         response = await self._response("list_objects_v2", bucket, Prefix=key and f"{key}/", **arguments)
-        try:
+        with _whole():
             return _parsed(await response.content)
-        except MemoryError:
-            raise
-        except Exception as error:
-            raise CutShortError(f"its listing was cut short ({error})") from None
 
     def listing(self, path: str, cuts: Sequence[str] | None) -> list[Pages]:
         address = self._address(path)
@@ -183,13 +175,23 @@ async def _sent(
     client: Any, template: Template, operation: str, arguments: Mapping[str, Any], credentials: Any
 ) -> Any:
     """Send a copy of a request on the client's own connections, which have its proxies and certificates."""
-    from botocore.awsrequest import AWSPreparedRequest  # which only a URL of S3 needs
-
     query = {_IN_QUERY[name]: value for name, value in arguments.items() if name in _IN_QUERY}
     query |= {} if "Key" in arguments else _LISTING_QUERY
     method, part = _METHODS[operation], {"range": arguments["Range"]} if "Range" in arguments else {}
     url, headers = template.request(method, arguments.get("Key", ""), query, part, credentials)
-    return await client._endpoint.http_session.send(AWSPreparedRequest(method, url, headers, None, True))
+    request = SimpleNamespace(method=method, url=url, headers=headers, body=None, stream_output=True)
+    return await client._endpoint.http_session.send(request)
+
+
+@contextmanager
+def _whole() -> Iterator[None]:
+    """Have a body that breaks off asked for again. s3fs retries only until a response begins."""
+    try:
+        yield
+    except Exception as error:
+        if is_transient(error) or isinstance(error, ElementTree.ParseError):
+            raise CutShortError(f"the response was cut short ({error})") from None
+        raise
 
 
 def _keep_response(http_response: Any, **_: Any) -> None:
@@ -207,7 +209,7 @@ def _parsed(listing: bytes) -> _Page:
     page = ElementTree.fromstring(listing)
     space, is_listing, _ = page.tag.partition("ListBucketResult")
     if not is_listing:
-        raise ValueError("it is some other document")
+        raise OSError("the server answers a request for a listing with some other document.")
     decode = unquote_plus if page.findtext(f"{space}EncodingType") == "url" else str
     key, size, tag, date = (space + name for name in ("Key", "Size", "ETag", "LastModified"))
     versions = {

@@ -5,12 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from functools import partial
+from functools import cached_property, partial
 from threading import RLock
 from typing import Any, NamedTuple, TypeVar
 
 from ndfold.storage import failures
 from ndfold.storage.location import Location
+from ndfold.storage.remote.clocks import DiskClock, disk_clock
 from ndfold.storage.remote.waiting import on_a_thread
 from ndfold.storage.versions import SECOND, Version
 
@@ -190,9 +191,17 @@ class Store:
 
     def is_unsettled(self, version: Version) -> bool:
         """Whether a file could yet be rewritten and keep this version, its date being in whole seconds."""
-        now = self.now()
-        is_recent = now is not None and abs(now - now % SECOND - version.modified) <= SECOND
-        return is_recent and version.modified % SECOND == 0 and not version.tag
+        if version.tag or version.modified % SECOND:
+            return False
+        has_passed = self._disk_clock.has_passed(version.modified, self.now() or time.time_ns())
+        return self._is_recent(version) or not has_passed
+
+    def _is_recent(self, version: Version) -> bool:
+        return (now := self.now()) is not None and abs(now - now % SECOND - version.modified) <= SECOND
+
+    @cached_property
+    def _disk_clock(self) -> DiskClock:
+        return disk_clock(self.location.label.rpartition("://")[2].partition("/")[0])
 
     def wait_past(self, path: str, moment: int) -> int | None:
         """Wait for the store's clock to pass the second of `moment`, and give the end of the last second.
@@ -200,6 +209,9 @@ class Store:
         All earlier changes are dated by then, and all later ones after. It is None if the clock
         cannot be read or stands still. `path` is any file.
         """
+        if lag := self._disk_clock.seconds_to_settle:
+            time.sleep(lag + _TICK_MARGIN)
+            self.stat(path)
         pause = 1 - time.time() % 1 + _TICK_MARGIN  # which is enough if the two clocks agree
         if (now := self.now()) is None:
             time.sleep(pause)

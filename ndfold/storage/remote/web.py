@@ -23,7 +23,7 @@ T = TypeVar("T")
 STALL_SECONDS = 60  # without a byte, after which a request has timed out
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+)?")
-_PAST_THE_END = 416
+_PARTIAL, _PAST_THE_END = 206, 416
 _NEW_CONNECTIONS = 4
 _LONG_BODY = 2**19  # in bytes. A shorter one arrives in a piece or two.
 _ACCEPTED_SECONDS = 0.01  # after which a server has most likely taken a connection off its queue
@@ -82,17 +82,39 @@ class HttpStore(Store):
             size = headers.get("content-length")
         return Version.reported(size, headers.get("last-modified", ""), headers.get("etag", ""))
 
-    def _reply(self, data: Data, headers: Mapping[str, str]) -> Reply:
-        part = _CONTENT_RANGE.match(headers.get("content-range", ""))
+    async def _reply(self, response: Any, span: Span) -> Reply:
+        """What aiohttp's response to a GET brings, which must be what was asked for."""
+        part = _CONTENT_RANGE.match(response.headers.get("content-range", ""))
+        if span and not (part and part[1]):
+            return Reply(await _part_of_whole(response, span))
+        if span and part and not _begins_with(part, span):
+            raise OSError("the server sent another range than the one that was asked for.")
+        data = await _body(response)
         # Some servers repeat the range that was asked for, even if it goes past the end of the file.
         if part and part[1] and part[3] and len(data) < min(int(part[2]) + 1, int(part[3])) - int(part[1]):
             raise failures.CutShortError("the response was cut short")
-        version = self._version(headers)
+        version = self._version(response.headers)
         return Reply(data, version if version.shows_changes else None)
 
 
-async def body_of(response: Any) -> Data:
-    """The body of aiohttp's response. Joining a long one's pieces at the end would take twice the time."""
+def _begins_with(part: re.Match[str], span: tuple[int, int]) -> bool:
+    if span[0] >= 0:
+        return int(part[1]) == span[0]
+    return int(part[1]) == max(int(part[3] or int(part[2]) + 1) + span[0], 0)
+
+
+async def _part_of_whole(response: Any, span: tuple[int, int]) -> bytes:
+    """A span, from a response that names no range. A long file is not read far past the span's length."""
+    (start, length), data = span, b""
+    while len(data) <= length and (more := await response.content.read(length + 1)):
+        data += more
+    if len(data) > length:
+        raise OSError("the server does not support ranged reads. Download the file first.")
+    return data if response.status == _PARTIAL else data[start:]
+
+
+async def _body(response: Any) -> Data:
+    """Joining a long body's pieces at the end would take twice the time."""
     if (response.content_length or 0) < _LONG_BODY or "content-encoding" in response.headers:
         return bytes(await response.read())
     body, filled = np.empty(response.content_length, np.uint8).data, 0
@@ -189,15 +211,7 @@ class Web(HttpStore):
             if response.status == _PAST_THE_END:
                 return Reply(b"")
             self._present = path
-            if span is None or "content-range" in response.headers:
-                return self._reply(await body_of(response), response.headers)
-            # This may be the whole file, so it is not read far past the length that was asked for.
-            data = b""
-            while len(data) <= span[1] and (more := await response.content.read(span[1] + 1)):
-                data += more
-            if len(data) > span[1]:
-                raise OSError("the server does not support ranged reads. Download the file first.")
-            return Reply(data)
+            return await self._reply(response, span)
 
     def download(self, path: str, target: str) -> None:
         self.retried(lambda: finished(self._save(path, target)))
@@ -213,4 +227,6 @@ class Web(HttpStore):
         return []
 
     def is_unsettled(self, version: Version) -> bool:
-        return super().is_unsettled(version._replace(tag=""))  # nginx makes its ETags of the date and size
+        if version.tag in ("", f"{version.modified // SECOND:x}-{version.size:x}"):  # as nginx makes them
+            return super().is_unsettled(version._replace(tag=""))
+        return self._is_recent(version)  # other servers make their ETags of the date in other ways

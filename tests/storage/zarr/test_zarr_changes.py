@@ -6,11 +6,11 @@ import pickle
 import shutil
 import time
 import warnings
+from email.utils import parsedate_to_datetime
 
 import dask
 import numpy as np
 import pytest
-import s3fs
 import zarr
 from numpy.testing import assert_array_equal
 from storage.servers import Handler
@@ -20,6 +20,8 @@ from ndfold.storage.formats import OpenRequest, dispatch
 from ndfold.storage.formats.zarr import snapshots
 from ndfold.storage.formats.zarr.files import LocalFiles
 from ndfold.storage.location import Location
+from ndfold.storage.remote.s3 import S3
+from ndfold.storage.remote.store import Store
 
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning:ndfold", "ignore:Consolidated metadata", "ignore:.*too many chunks"
@@ -98,13 +100,13 @@ def test_a_shard_that_shrinks_after_its_index_was_read(s3):
 def test_a_listing_in_parts_and_one_that_is_too_long(s3, monkeypatch):
     url, options = f"{s3[0]}/é +&%41/x.zarr", s3[1]
     array = zarr.create_array(url, data=VALUES, chunks=(2, 2), storage_options=options)
-    call, starts = s3fs.S3FileSystem._call_s3, set()
+    page, starts = S3._page, set()
 
-    def in_small_pages(self, method, *args, **kwargs):
-        starts.add(kwargs.get("StartAfter"))
-        return call(self, method, *args, **({"MaxKeys": 2} if method == "list_objects_v2" else {}) | kwargs)
+    def in_small_pages(self, path, **arguments):
+        starts.add(arguments.get("StartAfter"))
+        return page(self, path, **{"MaxKeys": 2} | arguments)
 
-    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", in_small_pages)
+    monkeypatch.setattr(S3, "_page", in_small_pages)
     monkeypatch.setattr("ndfold.storage.remote.s3.S3.page", 1)
     monkeypatch.setattr(snapshots, "REQUESTS", 9)
     listed = nf.open(url, storage_options=options)
@@ -157,6 +159,43 @@ def test_a_single_file_that_is_rewritten_within_its_second(site):
     np.save(site.folder / "x.npy", -VALUES)
     with pytest.raises(nf.SourceChangedError):
         x.compute()
+
+
+@pytest.mark.parametrize(
+    ("name", "lag", "headers"), [("x.npy", 20, "Last-Modified"), ("x.zarr", 7200, "nginx")]
+)
+def test_a_rewrite_within_its_second_on_a_disk_that_lags(site, monkeypatch, name, lag, headers):
+    def as_nginx(handler, content, headers):
+        date = int(parsedate_to_datetime(headers["Last-Modified"]).timestamp())
+        answer(handler, content, headers | {"ETag": f'"{date:x}-{len(content):x}"'})
+
+    if headers == "nginx":
+        answer = Handler.answer_with_file
+        monkeypatch.setattr(Handler, "answer_with_file", as_nginx)
+    site.headers, site.clock = {"Last-Modified"}, lambda: time.time() + lag
+    array = create(site.folder / "x.zarr")
+    np.save(site.folder / "x.npy", VALUES)
+    x = nf.open(f"{site.url}/{name}")
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "sleep", None)  # the disk's clock is now known to have passed these dates
+        assert_array_equal(nf.open(f"{site.url}/{name}").compute(), VALUES)
+    np.save(site.folder / "x.npy", -VALUES)
+    array[:2] = -1
+    with pytest.raises(nf.SourceChangedError):
+        x.compute()
+
+
+def test_metadata_that_is_rewritten_while_the_open_waits(site, monkeypatch):
+    def rewrite(*_):
+        array.attrs["gain"] = 2
+        os.utime(site.folder / "x.zarr/zarr.json", (then, then))
+        monkeypatch.setattr(Store, "wait_past", lambda *_: None)
+
+    site.headers, array = {"Last-Modified"}, create(site.folder / "x.zarr", attributes={"gain": 1})
+    then = os.path.getmtime(site.folder / "x.zarr/zarr.json")
+    monkeypatch.setattr(Store, "wait_past", rewrite)
+    source = dispatch.member(OpenRequest(Location.of(f"{site.url}/x.zarr")))
+    assert source.description.attrs["gain"] == 2
 
 
 @pytest.mark.parametrize("is_huge", [False, True])

@@ -131,14 +131,30 @@ def test_only_what_is_read_is_recorded_and_only_once(site, huge):
     assert chunks_asked(site, "HEAD") == ["7/0", "999999/0"]
 
 
-def test_a_later_computation_looks_again_at_what_earlier_ones_read(site, huge, monkeypatch):
-    array = create(site)
-    x = nf.open(f"{site.url}/x.zarr")
-    monkeypatch.setattr(snapshots, "SAMPLED", 2)
-    assert_array_equal(x[:2].compute(), VALUES[:2])
-    array[...] = -VALUES
-    with pytest.raises(nf.SourceChangedError, match="c/0/0"):
-        x[2:].compute()
+@pytest.mark.parametrize("joins", [False, True])
+@pytest.mark.parametrize("headers", [{"ETag"}, BOTH], ids=["ETags alone", "backdated"])
+def test_two_computations_never_see_two_states_of_the_store(site, huge, headers, joins):
+    site.headers, values = headers, np.arange(1.0, 1201).reshape(200, 6)
+    arrays = [create(site, f"{n}.zarr", values) for n in range(1 + joins)]
+    x = nf.open([f"{site.url}/{n}.zarr" for n in range(1 + joins)])
+    assert_array_equal(x[:100].compute(), values[:100])
+    arrays[0][74] = arrays[-1][-1] = -1  # one chunk that was read, and then one that was not
+    backdate(site.folder)
+    assert_array_equal(x[:2].compute(), values[:2])
+    for _ in range(2):
+        with pytest.raises(nf.SourceChangedError, match=r"0\.zarr.*c/37/0"):
+            x[-1].compute()
+
+
+@pytest.mark.parametrize("stores", [1, 8])
+def test_a_loop_over_slices_takes_a_few_requests_for_each(site, huge, stores):
+    values = np.arange(1.0, 385).reshape(64, 6)
+    for n, part in enumerate(np.split(values, stores)):
+        create(site, f"{n}.zarr", part)
+    x = nf.open([f"{site.url}/{n}.zarr" for n in range(stores)])
+    for row in range(0, 64, 2):
+        assert_array_equal(x[row].compute(), values[row])
+    assert len(chunks_asked(site, "HEAD")) < 4 * 32
 
 
 def test_a_sparse_array_is_recorded_whole(site, huge):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -110,9 +110,18 @@ class ZarrSource(ZarrArray):
     def is_recorded(self) -> bool:  # type: ignore[override]
         return isinstance(self.snapshot, zips.Folder) or self.snapshot.shows_every_change
 
-    def record(self, boxes: Iterable[Box]) -> None:
-        if isinstance(self.snapshot, Snapshot) and not self.is_recorded:
-            CheckedFiles(self.location, self.snapshot, self.layout).record(boxes)
+    def note(self, boxes: Collection[Box]) -> bool:
+        return not self.is_recorded and self._checked().note(boxes)
+
+    def note_ahead(self, boxes: Collection[Box], chunks: int) -> int:
+        return chunks if self.is_recorded or not chunks else self._checked().note_ahead(boxes, chunks)
+
+    def confirm(self, boxes: Collection[Box]) -> int:
+        return self._checked().confirm(boxes) if boxes and isinstance(self.snapshot, Snapshot) else 0
+
+    def _checked(self) -> CheckedFiles:
+        assert isinstance(self.snapshot, Snapshot)
+        return CheckedFiles(self.location, self.snapshot, self.layout)
 
     @property
     def cached_chunks(self) -> int:  # type: ignore[override]
@@ -160,7 +169,7 @@ class ZarrSource(ZarrArray):
             return Chunks(
                 zips.ZippedFiles(self.location, self.snapshot, has_checksums), self.layout, self.decoded
             )
-        return Chunks(CheckedFiles(self.location, self.snapshot, self.layout), self.layout, self.decoded)
+        return Chunks(self._checked(), self.layout, self.decoded)
 
     def open(self) -> Handle:
         return _RemoteReader(self) if self.is_remote else _LocalReader(self)

@@ -14,7 +14,7 @@ from ndfold.storage.formats.zarr.coding import ChunkLayout
 from ndfold.storage.formats.zarr.files import Files, RemoteFiles, as_bytes, files_at
 from ndfold.storage.formats.zarr.inventory import ABSENT, ChunkVersions, are_copies, digest
 from ndfold.storage.formats.zarr.nodes import ancestors
-from ndfold.storage.formats.zarr.snapshots import SLACK, Snapshot, listed, looked_at, sample
+from ndfold.storage.formats.zarr.snapshots import SLACK, Snapshot, listed, looked_at
 from ndfold.storage.location import ABSENT_CHUNKS, Location
 from ndfold.storage.protocol import Values
 from ndfold.storage.read_costs import chunks_along
@@ -32,32 +32,57 @@ class CheckedFiles(Files):
     def close(self) -> None:
         self._check_metadata()
 
-    def record(self, boxes: Iterable[Box]) -> None:
-        """Record the chunks of these boxes that have no record yet.
+    def note(self, boxes: Iterable[Box]) -> bool:
+        """As `Stored.note`. The two methods that follow are also those of `Stored`."""
+        if (new := np.setdiff1d(self._numbers(boxes), self._known)).size:
+            self._add(new)
+        return bool(new.size)
 
-        A computation records before its first read, and each read is compared with the record. So all
-        that it reads was in the store at one moment.
-        """
-        snapshot, layout, files = self._snapshot, self._layout, self._files
-        known = np.concatenate([snapshot.chunks.columns[0], snapshot.later.columns[0]])
-        wanted = np.concatenate([known[:0], *(_numbers(box, layout) for box in set(boxes) if all(box))])
-        if not (new := np.setdiff1d(wanted, known)).size:
-            return
-        found = None
-        if files.lists_in_pages and math.prod(layout.grid) // files.page < new.size:
+    def note_ahead(self, boxes: Iterable[Box], chunks: int) -> int:
+        known, count = self._known, math.prod(self._layout.grid)
+        following = (
+            self._numbers(boxes).max(initial=-1) + 1 + np.arange(min(chunks + len(known), count))
+        ) % count
+        if (new := following[~np.isin(following, known)][:chunks]).size:
+            self._add(new)
+        return chunks - len(new)
+
+    def confirm(self, boxes: Iterable[Box]) -> int:
+        numbers, snapshot = self._numbers(boxes), self._snapshot
+        then = snapshot.chunks.digests(numbers) | snapshot.later.digests(numbers)  # no chunk is in both
+        for key in map(self._layout.key_of, numbers[self._digests(numbers) != then].tolist()):
+            if not self._is_as_opened(key, self._files.stat_all([key])[key]):
+                raise self._changed(key)
+        return numbers.size
+
+    @property
+    def _known(self) -> Values:
+        return np.concatenate([self._snapshot.chunks.columns[0], self._snapshot.later.columns[0]])
+
+    def _numbers(self, boxes: Iterable[Box]) -> Values:
+        each = (_numbers(box, self._layout) for box in boxes if all(box))
+        return np.unique(np.concatenate([np.empty(0, np.int64), *each]))
+
+    def _add(self, numbers: Values) -> None:
+        digests = self._digests(numbers)
+        self._check_sample()
+        self._snapshot.later.add([np.column_stack([numbers.astype("<u8"), digests.astype("<u8")])])
+
+    def _digests(self, numbers: Values) -> Values:
+        """Of these chunks as they are now."""
+        snapshot, layout, files, found = self._snapshot, self._layout, self._files, None
+        if files.lists_in_pages and math.prod(layout.grid) // files.page < numbers.size:
             found = listed(files, snapshot.file, snapshot.metadata, layout, True)
-        found = found or looked_at(files, layout, new.tolist())
+        found = found or looked_at(files, layout, numbers.tolist())
         if found.is_unsettled:
             files.wait_for_tick(snapshot.file, 0)
-        self._check_sample()
-        digests = ChunkVersions(found.tables, False).digests(new)
-        snapshot.later.add([np.column_stack([new.astype("<u8"), digests.astype("<u8")])])
+        return ChunkVersions(found.tables, False).digests(numbers)
 
     def _check_sample(self) -> None:
-        """Raise unless some of the recorded chunks still stand, so that new records are of the same array."""
-        opened, later = self._snapshot.chunks.columns[0], self._snapshot.later.columns[0]
-        keys = list(map(self._layout.key_of, [*opened.tolist(), *later[sample(len(later))].tolist()]))
-        versions = self._files.stat_all(keys)
+        """Raise unless the chunks that the open recorded still stand, so that new ones are of its array."""
+        versions = self._files.stat_all(
+            list(map(self._layout.key_of, self._snapshot.chunks.columns[0].tolist()))
+        )
         self._check_metadata()
         for key, version in versions.items():
             if not self._is_as_opened(key, version):

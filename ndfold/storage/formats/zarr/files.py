@@ -19,7 +19,6 @@ from ndfold.storage.versions import SECOND, Version
 # Linux stamps files by CLOCK_REALTIME_COARSE, which lags by a few milliseconds.
 _FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-_DRIFT = 3 * SECOND
 _NO_SUCH_KEY = "ndfold_absent"
 
 Versioned = tuple[Data | None, Version | None]  # both are None if the file is absent
@@ -241,13 +240,7 @@ class RemoteFiles(Files):
         return self._store.now()
 
     def is_unsettled(self, versions: Iterable[Version]) -> bool:
-        # A date that is all there is may come from a disk with another clock, and so be newer than it seems.
-        settled = (self.now() or 0) - _DRIFT
-        return any(
-            self._store.is_unsettled(each)
-            or (each.modified > max(settled, 0) and not each.modified % SECOND and not each.tag)
-            for each in versions
-        )
+        return bool(list(filter(self._store.is_unsettled, versions)))  # the store must see every date
 
     def wait_for_tick(self, present: str, recent: int) -> int | None:
         return self._store.wait_past(self.path(present), max(recent, self.now() or 0))

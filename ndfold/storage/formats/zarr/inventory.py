@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from threading import Lock
 from typing import Any
 
@@ -15,6 +15,7 @@ from ndfold.storage.versions import Version
 
 ABSENT = 0
 _CONTENT = 2**32 - 1  # the bits of a digest that a copy of the file shares
+_NONE = zlib.compress(b"")
 
 _changing = Lock()
 
@@ -27,8 +28,8 @@ class ChunkVersions:
 
     _unpacked: tuple[bytes, Values, Values] | None = None
 
-    def __init__(self, tables: Iterable[Values], is_whole: bool) -> None:
-        self._packed, self.is_whole = _packed(tables), is_whole
+    def __init__(self, tables: Sequence[Values], is_whole: bool) -> None:
+        self._packed, self.is_whole = _packed(tables) if tables else _NONE, is_whole
 
     def add(self, tables: Iterable[Values]) -> None:
         """Record more chunks. One that is recorded already keeps its digest."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from ndfold.storage.formats.zarr.files import Files, RemoteFiles, Versioned, as_bytes, below, files_at, join
 from ndfold.storage.formats.zarr.inventory import digest
@@ -27,6 +29,7 @@ class _Seen:
     replies: dict[str, Future[list[Reply]]] = field(default_factory=dict)
     listed: str | None = None  # the prefix below which `versions` has every file
     versions: dict[str, Version] = field(default_factory=dict)
+    keys: list[str] = field(default_factory=list)  # of `versions`, in order
     has_diverged: bool = False  # a file that was read is not as `versions` has it
     has_waited: bool = False  # for the store's clock, so a file may have changed and kept its version
 
@@ -68,6 +71,7 @@ class PrefetchedFiles(RemoteFiles):
             if parts := super().listing(None):
                 found = (each for pages in parts for page in pages for each in page.items())
                 self._seen.versions = {join(self._folder, key): version for key, version in found}
+                self._seen.keys = sorted(self._seen.versions)
                 self._seen.listed = self._folder and f"{self._folder}/"
 
     @property
@@ -108,9 +112,9 @@ class PrefetchedFiles(RemoteFiles):
         prefix = (folder := join(self._folder, key)) and f"{folder}/"
         if not self._seen.covers(prefix):
             return None
-        return {
-            k.removeprefix(prefix): each for k, each in self._seen.versions.items() if k.startswith(prefix)
-        }
+        keys, versions = self._seen.keys, self._seen.versions
+        inside = takewhile(lambda each: each.startswith(prefix), keys[bisect_left(keys, prefix) :])
+        return {each.removeprefix(prefix): versions[each] for each in inside}
 
     def listing(self, cuts: Sequence[str] | None) -> list[Pages]:
         return super().listing(cuts) if (found := self._inside("")) is None else [iter([found])]

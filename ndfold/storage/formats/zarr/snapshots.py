@@ -115,7 +115,7 @@ class _SnapshotTaker:
             is_doubtful = not is_dated or (found.lacks_chunks and folder is None)
             if not is_whole and is_doubtful and budget.spend(count, MOST_REQUESTS):
                 found, is_whole = looked_at(files, layout, range(count)), True
-        if found.is_unsettled or files.is_unsettled([metadata]) or (is_dated and not is_whole):
+        if files.is_unsettled([metadata]) or found.is_unsettled or (is_dated and not is_whole):
             self._awaited.append((metadata.changed or metadata.modified if is_dated else 0, files, file))
         return Snapshot(file, metadata, ChunkVersions(found.tables, is_whole), None, folder)
 
@@ -145,7 +145,9 @@ def looked_at(files: Files, layout: ChunkLayout, numbers: Sequence[int]) -> Surv
     for start in range(0, len(numbers), _BATCH):
         versions = files.stat_all(list(map(layout.key_of, numbers[start : start + _BATCH])))
         tables.append(table(versions, layout))
-        is_unsettled |= files.is_unsettled(filter(None, versions.values()))
+        is_unsettled |= files.is_unsettled(found := list(filter(None, versions.values())))
+        if not files.location.is_local and not all(each.shows_changes for each in found):
+            files.location.warn(NO_VERSIONS)
     return Survey(tables, is_unsettled)
 
 
