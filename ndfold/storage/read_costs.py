@@ -66,14 +66,14 @@ class ReadCounter:
         if not array.cached_chunks or math.prod(map(len, touched)) > _MOST_FOLLOWED:
             self.nbytes += math.prod(map(len, touched)) * chunk_bytes
             return
-        for index in itertools.product(*touched):
-            if index not in self._cached:
-                self.nbytes += chunk_bytes
-                if not array.caches_whole_chunks and all(map(_covers, box, index, chunk, array.shape)):
-                    continue
-                if len(self._cached) == array.cached_chunks:
-                    del self._cached[next(iter(self._cached))]
-                self._cached[index] = None
+        # A handle first takes what it has kept, and only then decodes the rest.
+        for index in [each for each in itertools.product(*touched) if each not in self._cached]:
+            self.nbytes += chunk_bytes
+            if not array.caches_whole_chunks and all(map(_covers, box, index, chunk, array.shape)):
+                continue
+            if len(self._cached) == array.cached_chunks:
+                del self._cached[next(iter(self._cached))]
+            self._cached[index] = None
 
 
 def _covers(span: range, index: int, chunk: int, length: int) -> bool:
