@@ -64,10 +64,11 @@ class _Window:
         self.room, self.batches = room, dict[_Batch, None]()
         self._parts, self._put_back = iter(parts), list[Part]()  # the next of those comes last
         self._used = self._position = 0
+        self._is_full = False  # the next part did not fit, and nothing has been removed since
 
     def refill(self, is_wanted: Callable[[Part], bool]) -> list[_Batch]:
         """Take on more parts. It waits until there is room for many, since neighbours may share requests."""
-        if 2 * self._used > self.room or 4 * len(self.batches) > 3 * REQUESTS:
+        if self._is_full or 4 * self._used > 3 * self.room or 4 * len(self.batches) > 3 * REQUESTS:
             return []
         old, filling = len(self.batches), dict[tuple[Origin, str], _Batch]()
         taken = set[Part]()
@@ -83,6 +84,7 @@ class _Window:
                     self._put_back += reversed(batch.parts)
                     self._position -= batch.memory
                     self.remove(batch)
+                self._is_full = True
                 break
             if batch is None:
                 batch = filling[part[:2]] = _Batch(self, self._position)
@@ -96,12 +98,13 @@ class _Window:
     def passed_by(self, finished: _Batch) -> Iterator[_Batch]:
         """Those that were started so long before that they will not be read, and would block the window."""
         for batch in self.batches:
-            is_begun = batch.unread < len(batch.parts)
-            if finished.position - batch.position > (self.room if is_begun else self.room // 2):
+            if (distance := finished.position - batch.position) <= self.room // 2:
+                return
+            if distance > self.room or batch.unread == len(batch.parts):
                 yield batch
 
     def remove(self, batch: _Batch) -> None:
-        self._used -= batch.memory
+        self._used, self._is_full = self._used - batch.memory, False
         del self.batches[batch]
 
 

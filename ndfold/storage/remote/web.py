@@ -5,11 +5,10 @@ from __future__ import annotations
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
-from functools import lru_cache, partial
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -154,31 +153,35 @@ class Web(HttpStore):
     _present: str | None = None  # a URL that a read has found
     _answers_head: bool | asyncio.Future[bool] = False
 
-    @asynccontextmanager
-    async def _response(self, method: str, url: str, span: Span) -> AsyncIterator[Any]:
+    @cached_property
+    def _options(self) -> dict[str, Any]:
         import aiohttp  # which only a URL of the web needs
 
-        filesystem = self.filesystem
-        options = {"allow_redirects": True, **filesystem.kwargs}
+        options = {"allow_redirects": True, **self.filesystem.kwargs}
         # A compressed response would have another size, and often another ETag.
         options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity"}
-        if span:
-            options["headers"]["Range"] = range_header(span)
-        if "timeout" not in filesystem.client_kwargs:
+        if "timeout" not in self.filesystem.client_kwargs:
             stall = aiohttp.ClientTimeout(sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
             options.setdefault("timeout", stall)
-        session = await filesystem.set_session()
-        pace = _pace(asyncio.get_running_loop(), urlsplit(url).netloc)
-        async with await pace.sent(
-            partial(getattr(session, method), filesystem.encode_url(url), **options)
-        ) as response:
-            pace.is_needed = response.version < (1, 1)
-            if response.status != _PAST_THE_END:
-                response.raise_for_status()
-            yield response
+        return options
+
+    async def _response(self, method: str, url: str, span: Span) -> Any:
+        """aiohttp's response, which the caller closes."""
+        options = self._options
+        if span:
+            options = options | {"headers": options["headers"] | {"Range": range_header(span)}}
+        session = await self.filesystem.set_session()
+        pace = _pace(asyncio.get_running_loop(), url.split("/", 3)[2])
+        response = await pace.sent(
+            partial(getattr(session, method), self.filesystem.encode_url(url), **options)
+        )
+        pace.is_needed = response.version < (1, 1)
+        if response.status != _PAST_THE_END:
+            response.raise_for_status()
+        return response
 
     async def _described(self, method: str, url: str) -> Version:
-        async with self._response(method, url, None) as response:
+        async with await self._response(method, url, None) as response:
             return self._version(response.headers)
 
     async def _head(self, path: str) -> Version:
@@ -207,7 +210,7 @@ class Web(HttpStore):
         return False
 
     async def _get(self, path: str, span: Span) -> Reply:
-        async with self._response("get", path, span) as response:
+        async with await self._response("get", path, span) as response:
             if response.status == _PAST_THE_END:
                 return Reply(b"")
             self._present = path
@@ -217,7 +220,7 @@ class Web(HttpStore):
         self.retried(lambda: finished(self._save(path, target)))
 
     async def _save(self, url: str, target: str) -> None:
-        async with self._response("get", url, None) as response:
+        async with await self._response("get", url, None) as response:
             with open(target, "wb") as file:
                 async for data in response.content.iter_chunked(2**20):
                     file.write(data)

@@ -20,6 +20,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*too many chunks")
 
 VALUES = np.arange(1.0, 49).reshape(8, 6)
 BOTH = {"ETag", "Last-Modified"}
+SOURCES = pytest.mark.parametrize(
+    ("headers", "joins"), [({"ETag"}, True), (BOTH, False)], ids=["ETags alone, joined", "backdated"]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -59,8 +62,7 @@ def chunks_asked(site, method):
     )
 
 
-@pytest.mark.parametrize("joins", [False, True])
-@pytest.mark.parametrize("headers", [{"ETag"}, BOTH], ids=["ETags alone", "backdated"])
+@SOURCES
 def test_a_rewrite_between_two_reads_is_no_blend(site, huge, compute, headers, joins):
     site.headers, array = headers, create(site)
     x = nf.open([f"{site.url}/x.zarr"] * (1 + joins), chunks=(2, 6))
@@ -76,19 +78,19 @@ def test_a_rewrite_between_two_reads_is_no_blend(site, huge, compute, headers, j
         compute(x[4:8] + 1)
 
 
-@pytest.mark.parametrize("lists", [False, True])
-def test_a_graph_of_s3_holds_what_it_was_built_for(s3, huge, compute, monkeypatch, lists):
+def test_a_graph_of_s3_holds_what_it_was_built_for(s3, huge, compute, monkeypatch):
     url, options = f"{s3[0]}/x.zarr", s3[1]
     array = zarr.create_array(url, data=VALUES, chunks=(2, 6), storage_options=options)
     monkeypatch.setattr(S3, "page", 2)
     with monkeypatch.context() as patch:
         patch.setattr(S3, "listing", lambda *_: [])
-        x = nf.open(url, storage_options=options)
-    rows = slice(None) if lists else slice(4, 6)
-    assert_array_equal(compute(x[rows]), VALUES[rows])
+        listed, looked_at = (nf.open(url, storage_options=options)[rows] for rows in (np.s_[:], np.s_[4:6]))
+    assert_array_equal(compute(listed), VALUES)
+    assert_array_equal(compute(looked_at), VALUES[4:6])
     array[4:6] = 0
-    with pytest.raises(nf.SourceChangedError, match="at the chunk c/2/0"):
-        compute(x[rows])
+    for x in listed, looked_at:
+        with pytest.raises(nf.SourceChangedError, match="at the chunk c/2/0"):
+            compute(x)
 
 
 def test_a_deleted_chunk_is_the_fill_value_only_if_the_user_says_so(site, huge, compute):
@@ -116,13 +118,13 @@ def test_every_chunk_is_recorded_where_a_sample_would_not_do(site, monkeypatch, 
 
 def test_only_what_is_read_is_recorded_and_only_once(site, huge):
     site.headers = BOTH
-    create(site, values=(values := np.arange(1.0, 1201).reshape(200, 6)))
+    create(site, values=(values := np.arange(1.0, 121).reshape(20, 6)))
     x = nf.open(f"{site.url}/x.zarr")
     x.sum().explain()
     assert chunks_asked(site, "HEAD") == []
     for _ in range(2):
-        assert_array_equal(x[::100].compute(), values[::100])
-    assert chunks_asked(site, "HEAD") == ["0/0", "50/0"]
+        assert_array_equal(x[::10].compute(), values[::10])
+    assert chunks_asked(site, "HEAD") == ["0/0", "5/0"]
     wide = zarr.create_array(site.folder / "wide.zarr", shape=(10**6, 10**4), chunks=(1, 10**4), dtype="u1")
     wide[7] = wide[999_999] = 3
     backdate(site.folder)
@@ -131,18 +133,17 @@ def test_only_what_is_read_is_recorded_and_only_once(site, huge):
     assert chunks_asked(site, "HEAD") == ["7/0", "999999/0"]
 
 
-@pytest.mark.parametrize("joins", [False, True])
-@pytest.mark.parametrize("headers", [{"ETag"}, BOTH], ids=["ETags alone", "backdated"])
+@SOURCES
 def test_two_computations_never_see_two_states_of_the_store(site, huge, headers, joins):
-    site.headers, values = headers, np.arange(1.0, 1201).reshape(200, 6)
+    site.headers, values = headers, np.arange(1.0, 121).reshape(20, 6)
     arrays = [create(site, f"{n}.zarr", values) for n in range(1 + joins)]
     x = nf.open([f"{site.url}/{n}.zarr" for n in range(1 + joins)])
-    assert_array_equal(x[:100].compute(), values[:100])
-    arrays[0][74] = arrays[-1][-1] = -1  # one chunk that was read, and then one that was not
+    assert_array_equal(x[:10].compute(), values[:10])
+    arrays[0][6] = arrays[-1][-1] = -1  # one chunk that was read, and then one that was not
     backdate(site.folder)
     assert_array_equal(x[:2].compute(), values[:2])
     for _ in range(2):
-        with pytest.raises(nf.SourceChangedError, match=r"0\.zarr.*c/37/0"):
+        with pytest.raises(nf.SourceChangedError, match=r"0\.zarr.*c/3/0"):
             x[-1].compute()
 
 

@@ -108,6 +108,21 @@ def test_a_killed_save_over_its_source(bucket):
     ]
 
 
+@pytest.mark.parametrize("name", ["a", None])
+def test_any_open_finishes_a_save_that_was_decided(bucket, monkeypatch, name):
+    url, options, _ = bucket
+    nf.save({"a": [1], "b": [1]}, url, storage_options=options)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(publishing, "_copy_in", Mock(side_effect=KeyboardInterrupt))
+        nf.save({"a": [2], "b": [2]}, url, overwrite=True, storage_options=options)
+    x = (
+        nf.open(url, name, storage_options=options)
+        if name
+        else nf.open_all(url, storage_options=options)["a"]
+    )
+    assert x.compute() == [2]
+
+
 def test_a_key_is_created_only_once(bucket, tmp_path):
     for location in Location.of(*bucket[:2]), Location.of(f"memory://{tmp_path.name}"):
         files = RemoteFiles(location)
