@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.api import elementwise
+from ndfold.api import elementwise, indexing, rearranging
 from ndfold.api.sets import are_few_numbers
 from ndfold.array import Array, ArrayLike, as_lazy, expression
 from ndfold.array.sorting import comparable
 from ndfold.array.summaries import binned, label_totals
-from ndfold.errors import UnsupportedError
 from ndfold.interop.intake import numpy_array
-from ndfold.ir.dtypes import F64, I64, floating
+from ndfold.ir.dtypes import C128, F64, I64, floating
 from ndfold.reductions.tables import Interpolate
 
 
@@ -41,16 +40,35 @@ def _digitize(x: ArrayLike, /, bins: ArrayLike, right: bool = False) -> Array:
 
 
 def _interp(
-    x: ArrayLike, xp: ArrayLike, fp: ArrayLike, /, left: ArrayLike = None, right: ArrayLike = None
+    x: ArrayLike,
+    xp: ArrayLike,
+    fp: ArrayLike,
+    /,
+    left: ArrayLike = None,
+    right: ArrayLike = None,
+    period: float | None = None,
 ) -> Any:
     values, points, heights = _real(x, "interp").astype(F64), _real(xp, "interp").astype(F64), as_lazy(fp)
-    if heights.dtype.kind == "c":
-        raise UnsupportedError("interp on a lazy array takes real values. Interpolate the two parts apart.")
     if points.ndim != 1 or points.shape != heights.shape or not points.size:
         raise ValueError(
             f"interp needs xp and fp of one length, not shapes {points.shape} and {heights.shape}."
         )
-    found: Any = Array(Interpolate().applied(*map(expression, (points, values, heights.astype(F64)))))
+    if period is not None:
+        if not (period := abs(period)):
+            raise ValueError("interp: period cannot be 0.")
+        values, points, left, right = values % period, points % period, None, None
+        order = points.argsort()
+        points, heights = (indexing.take_along_axis(each, order) for each in (points, heights))
+        points = rearranging.concat([points[-1:] - period, points, points[:1] + period])
+        heights = rearranging.pad(heights, 1, "wrap")
+
+    def through(part: Array) -> Array:
+        return Array(Interpolate().applied(*map(expression, (points, values, part.astype(F64)))))
+
+    found: Any = through(heights.real)
+    if heights.dtype.kind == "c":
+        found = found.astype(C128)
+        found.imag[...] = through(heights.imag)
     for end, is_beyond in (left, values < points[0]), (right, values > points[-1]):
         found = found if end is None else elementwise.where(is_beyond, end, found)
     return found

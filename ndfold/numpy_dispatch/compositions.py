@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ndfold.api import creation, elementwise, namespace, rearranging, views
 from ndfold.array import Array, ArrayLike, as_lazy, expression
-from ndfold.errors import UnsupportedError
+from ndfold.array.views import sliced
 from ndfold.interop.intake import numpy_array
 from ndfold.ir.dtypes import I64, floating, is_exact
-from ndfold.ir.indexing import checked_axis, checked_shape
+from ndfold.ir.indexing import MAX_SIZE, checked_axis, checked_shape
 from ndfold.ir.node import require
+from ndfold.ir.rearranging import looked_up
 
-MOST_PIECES = 64  # that an insertion joins
+# An insertion joins slices if they are few or long. Otherwise it lists the positions, unless those are many.
+FEW_SLICES, LONG_SLICE, MOST_LISTED = 8, 2**14, 2**20
+_PYTHON_NUMBERS = (bool, int, float, complex)
 
 
 def checked(value: Array, condition: Array, error: type[Exception], message: str) -> Array:
@@ -37,12 +42,16 @@ def _ediff1d(x: ArrayLike, to_end: ArrayLike = None, to_begin: ArrayLike = None)
 
 
 def _trapezoid(y: ArrayLike, x: ArrayLike = None, dx: ArrayLike = 1.0, axis: int = -1) -> Array:
-    heights = views.moveaxis(y, axis, -1)
+    heights = as_lazy(y)
+    along = checked_axis(axis, heights.ndim)
     steps: Any = dx if np.isscalar(dx) else as_lazy(dx)
-    if x is not None:
-        steps = rearranging.diff(x if np.ndim(x) == 1 else views.moveaxis(x, axis, -1))
-    areas: Array = steps * (heights[..., 1:] + heights[..., :-1]) / 2.0
-    return areas.sum(-1)
+    if np.ndim(x) == 1:
+        steps = rearranging.diff(x)[(..., *[None] * (heights.ndim - 1 - along))]
+    elif x is not None:
+        steps = rearranging.diff(x, axis=axis)
+    sums = sliced(heights, along, slice(1, None)) + sliced(heights, along, slice(-1))
+    areas: Array = steps * sums / 2.0
+    return areas.sum(axis)
 
 
 def _diag(x: ArrayLike, k: int = 0) -> Any:
@@ -79,10 +88,13 @@ def _block(arrays: Any) -> Array:
 def _insert(x: ArrayLike, obj: Any, values: ArrayLike, /, axis: int | None = None) -> Array:
     base = as_lazy(x).ravel() if axis is None else as_lazy(x)
     axis = checked_axis(axis or 0, base.ndim)
+    if isinstance(values, _PYTHON_NUMBERS):  # one that the dtype cannot hold is an error
+        values = np.array(values, base.dtype)
     length, new = base.shape[axis], as_lazy(values).astype(base.dtype)
     given = np.arange(*obj.indices(length)) if isinstance(obj, slice) else numpy_array(obj, "obj")
+    given = np.flatnonzero(given) if given.dtype == bool and given.ndim == 1 else given
     if given.ndim > 1 or (given.size and given.dtype.kind not in "iu"):
-        raise UnsupportedError("ndfold's own insert takes a slice, an integer or a list of integers.")
+        raise TypeError("insert: obj must be a slice, an integer, or a vector of integers or booleans.")
     places = given.astype(I64).ravel()
     if not ((-length <= places) & (places <= length)).all():
         raise IndexError(f"insert: a position is out of bounds for axis {axis} with size {length}.")
@@ -91,14 +103,25 @@ def _insert(x: ArrayLike, obj: Any, values: ArrayLike, /, axis: int | None = Non
         new = new if given.ndim else views.moveaxis(new, 0, axis)
         places = places.repeat(new.shape[axis])
     new = views.broadcast_to(new, (*base.shape[:axis], len(places), *base.shape[axis + 1 :]))
-    cuts, counts = np.unique(places, return_counts=True)
-    if len(cuts) > MOST_PIECES:
-        order = np.insert(np.arange(length), places, length + np.arange(len(places)))
-        return rearranging.concat([base, new], axis).take(order, axis)
     if (places[1:] < places[:-1]).any():
         new = new.take(np.argsort(places, stable=True), axis)
+    cuts, counts = np.unique(places, return_counts=True)
+    if len(cuts) > max(FEW_SLICES, length // LONG_SLICE):
+        return _interleaved(base.swapaxes(0, axis), new.swapaxes(0, axis), np.sort(places)).swapaxes(0, axis)
     olds, news = np.split(base, cuts, axis), np.split(new, np.cumsum(counts), axis)
     return rearranging.concat([part for pair in zip(olds, news, strict=True) for part in pair], axis)
+
+
+def _interleaved(old: Array, new: Array, places: NDArray[Any]) -> Array:
+    """`old`, with the rows of `new` before those at the ascending `places`."""
+    length, numbers = len(old), np.arange(len(new))
+    if length <= MOST_LISTED:
+        return rearranging.concat([old, new]).take(np.insert(np.arange(length), places, length + numbers), 0)
+    rows = creation.arange(length + len(new))
+    sources = (rows - as_lazy(places + numbers).searchsorted(rows, "right")).clip(0)
+    spread = Array(looked_up(expression(old), expression(sources)))
+    spread[places + numbers] = new
+    return spread
 
 
 def _rollaxis(x: Array, axis: int, /, start: int = 0) -> Array:
@@ -121,7 +144,7 @@ def _within(index: ArrayLike, length: int, mode: str, owner: str) -> Any:
 
 
 def _choose(x: ArrayLike, choices: Sequence[ArrayLike], /, mode: str = "raise") -> Any:
-    listed = [each if np.isscalar(each) else as_lazy(each) for each in choices]
+    listed = [each if type(each) in _PYTHON_NUMBERS else as_lazy(each) for each in choices]
     if not listed:
         raise ValueError("choose needs at least one choice.")
     index = _within(x, len(listed), mode, "choose")
@@ -140,6 +163,8 @@ def _ravel_multi_index(
         raise ValueError(
             f"ravel_multi_index needs order 'C' or 'F', and an index for each axis of {lengths}."
         )
+    if not 0 < math.prod(lengths) <= MAX_SIZE and any(map(np.size, multi_index)):
+        raise ValueError(f"ravel_multi_index: shape {lengths} must have from 1 to {MAX_SIZE:,} elements.")
     flat = 0
     for index, n, how in list(zip(multi_index, lengths, modes, strict=True))[:: 1 if order == "C" else -1]:
         flat = flat * n + _within(index, n, how, "ravel_multi_index")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ndfold.api import cumulative, fft, linalg, rearranging, sets, sorting
-from ndfold.array import Array, ArrayLike, array_of
+from ndfold.array import Array, ArrayLike, array_of, expression
 from ndfold.array.dask_fallback import in_dask
 from ndfold.array.delegating import chunk_bytes, chunked_whole, from_delegate, snapshotted
 from ndfold.array.views import sliced
@@ -18,6 +18,7 @@ from ndfold.errors import UnsupportedError
 from ndfold.interop.dask_import import dask_array
 from ndfold.ir.dtypes import is_exact
 from ndfold.ir.indexing import checked_axis
+from ndfold.ir.rearranging import materialized
 
 Function = Callable[..., Any]
 
@@ -66,7 +67,9 @@ def _unique(
     return values, *wanted
 
 
-def _isin(x: ArrayLike, values: ArrayLike, /, assume_unique: bool = False, invert: bool = False) -> Any:
+def _isin(
+    x: ArrayLike, values: ArrayLike, /, assume_unique: bool = False, invert: bool = False, kind: Any = None
+) -> Any:
     if np.ndim(assume_unique):
         raise TypeError("isin: assume_unique is true or false. Give all the values as one array.")
     return sets.isin(x, values, invert=invert)
@@ -81,7 +84,7 @@ def _pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", kwargs: Any = 
     widths = np.broadcast_to(pad_width, (array.ndim, 2))
     if widths.dtype.kind not in "iu" or (widths < 0).any():
         raise ValueError(f"pad_width must be integers of at least 0, not {pad_width!r}.")
-    if mode in _PAD_STATISTICS:
+    if mode in _PAD_STATISTICS and (mode == "mean" or array.dtype.kind != "c"):
         return _pad_with_statistics(array, widths, mode, **options)
     return in_dask(np.pad, array, tuple(map(tuple, widths.tolist())), mode, **options)
 
@@ -94,6 +97,8 @@ def _pad_with_statistics(x: Array, widths: Any, mode: str, stat_length: Any = No
         ends = []
         for part, width in zip((slice(first), slice(-last, None)), widths[axis].tolist(), strict=True):
             found = getattr(sliced(x, axis, part), _PAD_STATISTICS[mode])(axis, keepdims=True)
+            if axis < x.ndim - 1:  # the later axes' statistics would each compute it again
+                found = Array(materialized(expression(found)))
             ends.append((found.round() if is_exact(x.dtype) else found).astype(x.dtype).repeat(width, axis))
         x = rearranging.concat([ends[0], x, ends[1]], axis)
     return x

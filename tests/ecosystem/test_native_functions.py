@@ -1,10 +1,13 @@
 """NumPy's functions that dask.array has too, and that ndfold runs itself."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import scipy.sparse
 
 import ndfold as nf
+from ndfold.numpy_dispatch import compositions
 
 RNG = np.random.default_rng(0)
 ARRAYS = {
@@ -40,6 +43,9 @@ np.histogramdd(m.T[:, :3], (2, 3, 4), density=True)[0]
 np.histogramdd((i.ravel(), h.ravel()), [np.arange(-2, 3), np.linspace(-1, 1, 60) ** 3])[0]
 np.histogramdd(v)[0]; np.cov(m, fweights=n); np.cov(m, aweights=abs(v) / 99)
 np.cov(m, i, fweights=n, aweights=v * v, ddof=2); np.cov(v, aweights=n / 8, bias=True); np.pad(v, 3, "mean")
+np.trapezoid(t[..., :2], dx=v[1:3], axis=1); np.trapezoid(m, dx=v[:4, None], axis=0); np.trapezoid(v, m)
+np.trapezoid(t, m[:3, :4], axis=-2); np.insert(v, np.arange(7) > 4, 9); np.isin(i, n, kind="table")
+np.interp(m, v[1:5], n[1:5], 8, 9, period=-3); np.interp(h, [-1, 0, 2], v[:3] + 1j * n[2:5], right=2j)
 """
 
 
@@ -66,6 +72,11 @@ def test_agrees_with_numpy_and_is_not_delegated(call):
         ("np.choose(m, [1, 2])", TypeError, "integer"),
         ("np.ravel_multi_index((n, n), (4, 3))", ValueError, "from 0 to 2"),
         ("np.insert(v, 8, 0)", IndexError, "out of bounds"),
+        ("np.insert(i, 1, 300)", OverflowError, "out of bounds"),
+        ("np.insert(i, 1, np.nan)", ValueError, "NaN"),
+        ("np.ravel_multi_index((n, n), (2**40, 2**40))", ValueError, "elements"),
+        ("np.ravel_multi_index((n, n), (0, 4), 'wrap')", ValueError, "elements"),
+        ("np.interp(m, [0, 1], [1, 2], period=0)", ValueError, "period"),
         ("np.block([[m], m])", ValueError, "equally deep"),
         ("np.digitize(m, [0, 2, 1])", ValueError, "monotonic"),
         ("np.interp(m, [0, 1], [1])", ValueError, "one length"),
@@ -81,6 +92,34 @@ def test_agrees_with_numpy_and_is_not_delegated(call):
 def test_bad_arguments(call, error, words):
     with nf.options(backend="numpy"), pytest.raises(error, match=words):
         eval(call, lazy_arrays()).compute()
+
+
+@pytest.mark.parametrize(
+    "call", ["np.choose(n, np.arange(4).astype('M8[D]'))", "np.pad(m * 1j, 1, 'maximum')"]
+)
+def test_other_dtypes_are_left_to_dask(call):
+    np.testing.assert_array_equal(eval(call, lazy_arrays()).compute(), eval(call, {"np": np, **ARRAYS}))
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.parametrize("most_listed", [0, 10**6])
+def test_insertions_at_many_places(axis, most_listed, monkeypatch):
+    monkeypatch.setattr(compositions, "MOST_LISTED", most_listed)
+    x, places = RNG.random((90, 90)), np.r_[90, 0, 0, RNG.integers(-90, 90, 300)]
+    new = RNG.random((len(places), 1) if axis == 0 else len(places))
+    found = np.insert(nf.asarray(x), places, nf.asarray(new), axis).compute()
+    np.testing.assert_array_equal(found, np.insert(x, places, new, axis))
+
+
+@pytest.mark.parametrize("count", [100, 10**4])
+def test_an_insertion_does_not_list_a_long_axis(count):
+    tracemalloc.start()
+    try:
+        found = np.insert(nf.arange(10**7), np.arange(count) * 7, -1)
+        assert tracemalloc.get_traced_memory()[1] < 2**23
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(found[7:10].compute(), [6, -1, 7])
 
 
 def test_tables_of_many_blocks_and_sparse_values(backend):
