@@ -25,7 +25,7 @@ from ndfold.errors import ImplicitComputeError, MemoryLimitError
 from ndfold.execution.pinning import keep_values
 from ndfold.forms.sorting import carried_by
 from ndfold.ir.dtypes import I64, U64, unsigned
-from ndfold.ir.rearranging import materialized
+from ndfold.ir.rearranging import looked_up, materialized
 from ndfold.reductions.tables import IsMember
 from ndfold.runtime.scheduler import current
 from ndfold.settings import Settings
@@ -149,14 +149,8 @@ def counted(x: ArrayLike, equal_nan: bool) -> UniqueCounts:
     array = _to_be_read(x)
     if not array.size:
         return UniqueCounts(array_of(np.empty(0, array.dtype)), array_of(np.empty(0, I64)))
-    if array.dtype.kind in "iu" and not expression(array).sparse:
-        low, high = computed([array.min(), array.max()])
-        if (span := int(high) - int(low) + 1) <= min(WIDEST_TABLE, _memory_limit() // 256):
-            # The difference may wrap, and is right once it is taken as unsigned.
-            labels = (array - low).astype(unsigned(array.dtype)).ravel()
-            counts = label_totals(Array, expression(labels), span, None).compute()
-            found = np.flatnonzero(counts)
-            return UniqueCounts(array_of(found.astype(array.dtype)) + low, array_of(counts[found]))
+    if (narrow := _by_counting(array)) is not None:
+        return narrow[0]
     if _repeats_much(array):
         with suppress(MemoryLimitError):
             flat = flattened(comparable(array))
@@ -165,6 +159,23 @@ def counted(x: ArrayLike, equal_nan: bool) -> UniqueCounts:
     ordered = _kept(sort(array, axis=None))
     is_first = _starts_a_value(ordered, equal_nan)
     return UniqueCounts(ordered[is_first], _counts(is_first))
+
+
+def _by_counting(x: Array) -> tuple[UniqueCounts, Array] | None:
+    """Of integers in a narrow range, with which of the values each element is."""
+    if x.dtype.kind not in "biu" or expression(x).sparse:
+        return None
+    integers = x.astype(np.uint8) if x.dtype.kind == "b" else x
+    low, high = computed([integers.min(), integers.max()])
+    if (span := int(high) - int(low) + 1) > min(WIDEST_TABLE, _memory_limit() // 256):
+        return None
+    # The difference may wrap, and is right once it is taken as unsigned.
+    labels = (integers - low).astype(unsigned(integers.dtype))
+    counts = label_totals(Array, expression(labels.ravel()), span, None).compute()
+    found = np.flatnonzero(counts)
+    values = (found.astype(integers.dtype) + low).astype(x.dtype)
+    inverse = looked_up(expression(np.cumsum(counts > 0) - 1), expression(labels))
+    return UniqueCounts(array_of(values), array_of(counts[found])), Array(inverse)
 
 
 def _repeats_much(x: Array) -> bool:
@@ -214,6 +225,10 @@ def distinct(x: ArrayLike, equal_nan: bool) -> UniqueAll:
         return UniqueAll(
             none.astype(original.dtype), none, array_of(np.empty(original.shape, I64)), none.copy()
         )
+    if (narrow := _by_counting(original)) is not None:
+        (values, counts), inverse = narrow
+        first = arange(inverse.size).groupby(inverse.ravel(), groups=len(values)).min()
+        return UniqueAll(values, first, inverse, counts)
     if _repeats_much(original):
         with suppress(MemoryLimitError):
             return _by_chunks(original, equal_nan)

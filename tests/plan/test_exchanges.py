@@ -130,6 +130,20 @@ def test_unique_of_many_values(dtype, equal_nan):
     np.testing.assert_array_equal(counts.compute(), expected[3])
 
 
+@pytest.mark.parametrize("shape", [(), (30, 70)])
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"), [("?", 0, 2), ("i1", -128, 128), ("i8", -900, 900), ("u8", 2**64 - 9, 2**64)]
+)
+def test_integers_in_a_narrow_range_are_counted_for_every_output(dtype, low, high, shape):
+    values = np.random.default_rng(0).integers(low, high, shape, dtype).T
+    x = nf.asarray(values, 16).copy()
+    found = np.unique(x, True, True, True)
+    x[...] = 0
+    for each, wanted in zip(found, np.unique(values, True, True, True), strict=True):
+        assert not each.explain().delegated
+        np.testing.assert_array_equal(each.compute(), wanted, strict=True)
+
+
 def test_unique_values_need_not_fit_in_memory():
     length = 12 * MIB
     with nf.options(memory_limit=80 * MIB):
