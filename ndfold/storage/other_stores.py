@@ -6,6 +6,8 @@ import os
 import posixpath
 from typing import Any
 
+import numpy as np
+
 from ndfold.storage.location import Location
 
 
@@ -33,6 +35,13 @@ def location_of(target: Any) -> Location | None:
         return found.child(path) if found and path and zip_store(inner) is None else found
     paths = (getattr(target, key, None) for key in ("root", "path", "name"))
     return next((location_of(path) for path in paths if isinstance(path, str | os.PathLike)), None)
+
+
+def location_of_array(array: Any) -> Location | None:
+    """The same for an object that takes subscripts. Most kinds do not say where they are."""
+    if isinstance(array, np.memmap):
+        return None if array.filename is None else Location.of(array.filename)
+    return location_of(array) if type(array).__module__.startswith(("zarr", "tensorstore")) else None
 
 
 def zip_store(target: Any) -> Any:

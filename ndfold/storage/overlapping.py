@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import gc
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from ndfold.storage.location import Location
-from ndfold.storage.other_stores import location_of
+from ndfold.storage.other_stores import location_of_array
 from ndfold.storage.protocol import Stored
 from ndfold.storage.sliced import Sliced
 
@@ -28,14 +29,10 @@ def files_read(lazy: Any) -> set[str]:
         if isinstance(item, Stored) and (item.files or not isinstance(item, Sliced)):
             found.update(item.files)
         else:
-            place = item if isinstance(item, Location) else _location_of_array(item)
+            array = item.array if isinstance(item, Sliced) else item
+            place = item if isinstance(item, Location) else location_of_array(array)
             found.add(ANYWHERE if place is None else _plain(place))
     return found
-
-
-def _location_of_array(item: Any) -> Location | None:
-    array = item.array if isinstance(item, Sliced) else item
-    return location_of(array) if type(array).__module__.startswith(("zarr", "tensorstore")) else None
 
 
 def _held(lazy: Any) -> Iterator[Any]:
@@ -78,8 +75,9 @@ def _plain(location: Location) -> str:
     """A path or a URL without caches, credentials or a query, and with one spelling of its protocol."""
     while location.inner is not None:
         location = location.inner
-    if (plain := Location.of(location.path)).is_local:
-        return location.path.removeprefix("file://")
+    path = re.sub("^(file|local)://", "", location.path)  # fsspec has two names for the local disk
+    if (plain := Location.of(path)).is_local:
+        return os.path.expanduser(path)
     return "://" + plain.label.partition("://")[2].strip("/")
 
 

@@ -59,6 +59,8 @@ HOOKS = [
     *(Hook(f"xarray:{kind}.to_netcdf", "writers:to_netcdf") for kind in _WRITTEN),
     Hook("xarray:save_mfdataset", "writers:save_mfdataset"),
     Hook("xarray.backends.writers:to_netcdf", "writers:one_of_many"),
+    Hook("dask.array:to_zarr", "dask_writers:to_zarr"),
+    Hook("dask.array:store", "dask_writers:store"),
     *(Hook(f"dask.array:{name}", "aliases:copied") for name in _ALIASING),
 ]
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import dask
+import dask.array as da
 import fsspec
 import numpy as np
 import pytest
@@ -45,6 +46,7 @@ def test_a_store_is_not_emptied_by_any_name_or_route(opened):
     store = zarr.storage.LocalStore("in.zarr")
     for target in (
         *("./in.zarr/", Path("link"), f"file://{os.getcwd()}/in.zarr", "simplecache::file://in.zarr", "."),
+        *("local://in.zarr", "simplecache::local://in.zarr"),
         *(store, zarr.storage.LoggingStore(store), zarr.storage.StorePath(store), fsspec.get_mapper("link")),
         zarr.storage.FsspecStore.from_url(f"file://{os.getcwd()}/in.zarr"),
     ):
@@ -170,6 +172,33 @@ def test_many_files():
     xr.save_mfdataset([early, late], ["early.nc", "late.nc"])
     for paths in ["a.nc", "b.nc"], ["early.nc", "late.nc"]:
         assert_identical(xr.concat(map(xr.load_dataset, paths), "time"), DATA)
+
+
+def test_dasks_writers_do_not_change_a_source(opened):
+    x, target = opened.tas.data[::-1], zarr.open_array("in.zarr/tas", mode="r+")
+    np.save("x.npy", DATA.tas.values)
+    for write in (
+        lambda: x.to_zarr("in.zarr/tas", overwrite=True),
+        lambda: da.to_zarr(x, "in.zarr", "tas", mode="w"),
+        lambda: da.to_zarr(x.to_dask() + 1, url=target),
+        lambda: da.store(x, target),
+        lambda: da.store([da.ones((8, 2)), x], [target, np.empty((8, 2))]),
+        lambda: da.store(nf.open("x.npy")[::-1], np.load("x.npy", "r+")),
+    ):
+        with refused:
+            write()
+    assert_identical(xr.load_dataset("in.zarr"), DATA)
+    np.testing.assert_array_equal(np.load("x.npy"), DATA.tas)
+
+
+def test_dasks_writers_take_lazy_arrays(opened):
+    x = opened.tas.data
+    da.to_zarr(x, "in.zarr", "copy", chunks=(1, 2))
+    copy = zarr.open_array("in.zarr/copy", mode="r+")
+    np.testing.assert_array_equal(copy[:], DATA.tas)
+    da.to_zarr(x * 2, copy, compute=False).compute()
+    da.store(da.from_zarr(copy) + 1, copy)
+    np.testing.assert_array_equal(copy[:], DATA.tas * 2 + 1)
 
 
 def obstore_store(path):
