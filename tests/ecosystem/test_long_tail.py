@@ -103,6 +103,7 @@ CASES = [
     case(np.digitize, [0.5, 2], STEPS[:-1], right=True),
     case(np.ediff1d, REALS),
     case(np.isin, COUNTS, [1, -3]),
+    case(np.union1d, COUNTS, [1, -3]),
     *(
         case(getattr(np.fft, name), CUBE, axis=1)
         for name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
