@@ -73,7 +73,8 @@ def _check_node(x: Expr | Instruction, args: Sequence[Expr | Instruction], level
     expected = (_EVERYWHERE | level.value).get(x.op) if isinstance(x.op, Op) else None
     if expected is None:
         raise ValueError(f"{x.op!r} is not an op of the {level.name.lower()} level.")
-    _require(isinstance(x.attr, expected), x, f"has an attribute that is not of type {expected}")
+    name = getattr(expected, "__name__", expected)
+    _require(isinstance(x.attr, expected), x, f"has an attribute that is not of type {name}")
     takes = tuple(arg.dtype for arg in args)
     if x.op in UFUNCS:
         _require(_is_signature(x.op, takes, x.dtype), x, "has dtypes that its ufunc does not")

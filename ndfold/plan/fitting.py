@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from ndfold.backends.workspace import KEPT_BYTES, largest_arena
 from ndfold.errors import Message, Parameter, Remedy
-from ndfold.plan.plan import Plan
+from ndfold.plan.plan import MOST_PARTS, Plan
 from ndfold.runtime.scheduler import Resources
 from ndfold.runtime.spilling import free_disk
 from ndfold.sizes import size_text
@@ -26,7 +26,6 @@ from ndfold.storage.sliced import Sliced
 
 SMALL_INTERMEDIATE = 2**20  # in bytes; an intermediate no larger always stays whole in memory
 LARGEST_PIECE = 2**24  # in bytes, for the pieces of a partitioned or spilled intermediate
-MOST_PARTS = 2**22  # of exchanges. Each takes about a kilobyte of the graph
 
 _RESULT: MemoryUse = "the result", Remedy.SAVE_RESULT
 _WAITING: MemoryUse = "results that later passes use", Remedy.SAVE_INTERMEDIATES
@@ -52,7 +51,7 @@ def fit(draft: Plan) -> Plan:
             _in_pieces(new, piece) if new else old for new, old in zip(leaner, draft.stages, strict=True)
         ]
         plan = fit_tasks(draft := replace(draft, stages=stages))
-    if not plan.refusal and (refusal := _disk_refusal(plan) or _parts_refusal(plan)):
+    if not plan.refusal and (refusal := _parts_refusal(plan) or _disk_refusal(plan)):
         return replace(plan, refusal=refusal)
     return plan
 
@@ -69,7 +68,7 @@ def _disk_refusal(plan: Plan) -> str | None:
 
 
 def _parts_refusal(plan: Plan) -> str | None:
-    if (parts := sum(stage.part_count for stage in plan.stages)) <= MOST_PARTS:
+    if (parts := plan.part_count) <= MOST_PARTS:
         return None
     return Message(
         f"This computation exchanges {parts:,} parts, and the limit is {MOST_PARTS:,}. Work on a slice at a "

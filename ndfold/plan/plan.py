@@ -18,6 +18,8 @@ from ndfold.stages.stage import Stage
 from ndfold.storage.protocol import Stored
 from ndfold.storage.remote.waiting import at_once
 
+MOST_PARTS = 2**22  # of exchanges. Each takes about a kilobyte of the graph
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -48,8 +50,14 @@ class Plan:
         self._record_sources()
         return self._graph(targets, is_sent)
 
+    @property
+    def part_count(self) -> int:
+        return sum(stage.part_count for stage in self.stages)
+
     def task_total(self, targets: Mapping[int, Stored]) -> int:
         """How many tasks its graph would have. This asks nothing of any source."""
+        if self.part_count > MOST_PARTS:  # which is refused, since the graph itself would fill memory
+            return self.part_count
         return len(self._graph(targets, None).tasks)
 
     def _record_sources(self) -> None:

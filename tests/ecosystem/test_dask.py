@@ -134,7 +134,7 @@ def test_sparse_arrays_go_to_dask_only_when_made_dense():
     with pytest.raises(TypeError, match="todense"):
         s.to_dask()
     with pytest.raises(TypeError, match=r"^This needs a dense array.*todense"):
-        nf.sort(s, axis=0)
+        nf.fft.fft(s, axis=0)
     assert_eq(nf.cumulative_sum(s, axis=0).compute(), dense.cumsum(axis=0))
     assert_eq(s.todense().to_dask(7), dense)
     assert_eq(s.sum(axis=0).to_dask(), dense.sum(axis=0))

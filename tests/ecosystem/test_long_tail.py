@@ -60,6 +60,7 @@ CASES = [
     case(np.unique, EMPTY, return_inverse=True),
     case(np.unique, COUNTS > 0),
     case(np.unique, TIES, return_counts=True),
+    case(np.union1d, TIES, STEPS),
     case(np.unique_counts, TIES),
     case(np.unique_counts, np.array([127, -128, 5, 127], "i1")),
     case(np.unique_counts, np.array([2**64 - 1, 2**64 - 9, 2**64 - 1], "u8")),

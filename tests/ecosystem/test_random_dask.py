@@ -106,4 +106,4 @@ def test_only_reads_and_arithmetic_are_run_again(tmp_path):
             for function in np.random.permutation, np.frompyfunc(abs, 1, 1), lambda block: block:
                 assert not expression(nf.asarray(d.map_blocks(function, dtype=float))).attr.reread
     assert not expression(nf.asarray(da.random.default_rng(0).choice(5, 4))).attr.reread
-    assert expression(nf.sort(nf.cumsum(nf.open(tmp_path / "z")))).attr.reread
+    assert expression(nf.fft.fft(nf.cumsum(nf.open(tmp_path / "z")))).attr.reread

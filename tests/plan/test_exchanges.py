@@ -226,3 +226,12 @@ def test_a_few_ranks_of_long_slices_are_selected(q):
     values = np.random.default_rng(0).integers(0, 900, (7, 1500)).astype("f4")
     values[3, 17] = np.nan
     np.testing.assert_array_equal(nf.quantile(values, q, axis=1).compute(), np.quantile(values, q, 1))
+
+
+@pytest.mark.parametrize("length", [2**40, 2**44])
+def test_a_vast_sort_is_refused_before_its_graph_is_made(length):
+    with nf.options(memory_limit=2**40):
+        lazy = nf.sort(nf.arange(length))[0]
+        assert lazy.explain().refusal
+        with pytest.raises(nf.MemoryLimitError):
+            lazy.compute()
