@@ -137,7 +137,7 @@ _OURS: dict[Function, Function] = {
     np.nancumprod: partial(cumulative.cumprod, skipna=True),
     np.cumulative_sum: cumulative.cumulative_sum,
     np.cumulative_prod: cumulative.cumulative_prod,
-    np.union1d: lambda a, b, /: sets.unique_values(rearranging.concat([a, b], None)),
+    np.union1d: lambda a, b, /: _unique(rearranging.concat([a, b], None)),
     np.isin: _isin,
     np.pad: _pad,
     np.apply_along_axis: _apply_along_axis,
