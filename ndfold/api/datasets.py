@@ -12,6 +12,7 @@ from ndfold.datasets.reader import Reader, as_xarray_has_it, dropping, is_lazy, 
 from ndfold.errors import FormatError, Message
 from ndfold.storage import matching
 from ndfold.storage.formats import dispatch
+from ndfold.storage.formats.text import TextError
 from ndfold.storage.location import Location
 from ndfold.storage.variables import Variable
 
@@ -82,7 +83,8 @@ def open_dataset(
 def _of_one_file(location: Location, reader: Reader) -> Any:
     found = reader.wanted(location, matching.variables([location]))
     arrays, _ = files.arrays_of(found, reader.decode)
-    dataset = reader.open(location, {k: v.stored for k, v in found.items() if isinstance(v, Variable)})
+    texts = {k: v.text for k, v in found.items() if isinstance(v, TextError) and v.text}
+    dataset = reader.open(location, {k: v.stored for k, v in found.items() if isinstance(v, Variable)}, texts)
     try:
         for name, variable in dataset.variables.items():
             if name in dataset.coords and name in arrays and _may_be_rounded(variable):

@@ -44,13 +44,19 @@ class Reader:
             if "/" not in name and name not in self.dropped
         }
 
-    def open(self, location: Location, arrays: Mapping[str, Stored], **more: Any) -> Any:
-        """The file as xarray opens it. `arrays` are those of its variables that ndfold has found."""
+    def open(
+        self, location: Location, arrays: Mapping[str, Stored], texts: Mapping[str, Stored] = {}, **more: Any
+    ) -> Any:
+        """The file as xarray opens it. `arrays` and `texts` are the variables that ndfold has found."""
         source, kind = location.path, dispatch.format_of(location)
         options = {**self.options, **more, "mask_and_scale": self.decode}
         if self.group is not None:
             options["group"] = self.group
-        if location.fsspec_options:
+        if kind == "zarr" and not location.is_local:
+            source = _remote_store(
+                location, {self.prefix + n: each for n, each in {**arrays, **texts}.items()}
+            )
+        elif location.fsspec_options:
             options["storage_options"] = location.fsspec_options
         if kind == "npz":
             source, kind = _zipped_store(location), "zarr"
@@ -70,7 +76,15 @@ class Reader:
                     "Run zarr.consolidate_metadata on it."
                 )
             dataset = self.xarray.open_dataset(source, **options | {"consolidated": False})
+        if not location.is_local:
+            dataset.encoding["source"] = location.label
         return dataset
+
+
+def _remote_store(location: Location, arrays: Mapping[str, Stored]) -> Any:
+    from ndfold.storage.formats.zarr.serving import CheckedStore  # only now: zarr is slow to import
+
+    return CheckedStore(location, arrays)
 
 
 def _zipped_store(location: Location) -> Any:

@@ -1,5 +1,7 @@
 """Stores at ordinary URLs, and on servers that refuse what they do not have."""
 
+import pickle
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -7,7 +9,7 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
-from ndfold.storage.formats import dispatch
+from ndfold.storage.formats import OpenRequest, dispatch
 from ndfold.storage.location import Location
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -162,3 +164,44 @@ def test_a_group_that_cannot_be_listed_is_not_empty(site):
 def test_a_dataset_at_any_url(site):
     xr.Dataset({"v": ("n", [1.0, 2.0])}).to_zarr(site.folder / "data")
     assert float(nf.open_dataset(f"{site.url}/data").v.sum()) == 3
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize(("name", "change"), [("height", 0), ("height", 7), ("name", ""), ("name", "z")])
+def test_the_coordinates_of_a_dataset_are_retried_and_checked(site, version, name, change):
+    made = xr.Dataset(
+        {"v": ("n", [1.0, 2.0])},
+        {"n": [5, 6], "height": ("n", [3, 4]), "name": ("n", np.array(["a", "b"], object))},
+    )
+    encoding = {"height": {"chunks": (1,), "shards": (2,)}} if version == 3 else {}
+    made.to_zarr(site.folder / "g.zarr", group="in", zarr_format=version, encoding=encoding)
+    site.fail(503, "/n/(c/)?0", times=2, method="GET")
+    first, second = (nf.open_dataset(f"{site.url}/g.zarr", group="in") for _ in range(2))
+    xr.testing.assert_identical(pickle.loads(pickle.dumps(first)).compute(), made)
+    zarr.open_array(site.folder / "g.zarr/in" / name)[...] = change
+    with pytest.raises(nf.SourceChangedError, match=name):
+        second.compute()
+
+
+def test_text_that_changes_is_not_read(site):
+    names = zarr.create_group(site.folder / "g.zarr").create_array(
+        "names", shape=(4,), chunks=(2,), dtype=str
+    )
+    names[:2] = "a"
+    text = dispatch.members(OpenRequest(Location.of(f"{site.url}/g.zarr"), "names"))["names"].text
+    assert text.load().tolist() == ["a", "a", "", ""]
+    names[:2] = ""
+    with pytest.raises(nf.SourceChangedError, match="c/0"):
+        text.load()
+
+
+def test_a_dataset_on_a_server_that_refuses_absent_keys(site, hiding):
+    (made := xr.Dataset({"v": ("n", [1.0, 2.0])}, {"n": [5, 6]})).to_zarr(site.folder / "bucket/data")
+    xr.testing.assert_identical(nf.open_dataset(hiding[0], storage_options=hiding[1]).compute(), made)
+
+
+def test_a_dataset_on_s3_that_is_not_consolidated(s3, tmp_path):
+    made, url = xr.Dataset({"v": ("n", [1.0, 2.0])}, {"n": [5, 6]}), f"{s3[0]}/g.zarr"
+    made.to_zarr(url, consolidated=False, storage_options=s3[1])
+    found = nf.open_dataset(url, storage_options=s3[1], consolidated=False)
+    xr.testing.assert_identical(found.compute(), made)

@@ -171,6 +171,13 @@ class ZarrSource(ZarrArray):
             )
         return Chunks(self._checked(), self.layout, self.decoded)
 
+    def file(self, key: str, *span: int) -> bytes | None:
+        """The bytes of a chunk or a shard, for the zarr library to decode."""
+        self.record([tuple(map(range, self.shape))])
+        if (data := self.connect().files.read(key, *span)) is None:
+            self.fill_chunk(key)  # which raises if there should be none
+        return data
+
     def open(self) -> Handle:
         return _RemoteReader(self) if self.is_remote else _LocalReader(self)
 

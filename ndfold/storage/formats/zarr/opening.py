@@ -126,8 +126,9 @@ def _open_arrays(places: dict[str, Files], group: Location) -> Members | None:
     """Open the array at each place, or give None if a writer changed one meanwhile."""
     found = Members()
     nodes: dict[str, Node] = {}
+    texts: dict[str, text.ZarrText] = {}  # the remote ones, which are recorded as numbers are
     for name, files in places.items():
-        place = files.location
+        place, node = files.location, None
         try:
             if (node := node_at(files, "")) is None:
                 raise FormatError(f"{place.label} is listed in its group, but has no metadata.")
@@ -142,9 +143,19 @@ def _open_arrays(places: dict[str, Files], group: Location) -> Members | None:
             nodes[name] = node
         except FormatError as error:
             found[name] = error
+            if (
+                isinstance(files, PrefetchedFiles)
+                and node
+                and isinstance(own := getattr(error, "text", None), text.ZarrText)
+            ):
+                nodes[name], texts[name] = node, own
+    keys = {
+        name: layout_key(text.of_stand_in(node.document) if name in texts else node.document)
+        for name, node in nodes.items()
+    }
     taken = snapshots.take_snapshots(
         {
-            name: (places[name], node.file, layout_of(layout_key(node.document)))
+            name: (places[name], node.file, layout_of(keys[name]))
             for name, node in nodes.items()
             if not isinstance(places[name], zips.ZippedFiles)
         }
@@ -160,8 +171,13 @@ def _open_arrays(places: dict[str, Files], group: Location) -> Members | None:
         if snapshot is None:
             raise OSError(f"{place.label}: the server does not say which version of {node.file} it holds.")
         mark = mark_of(files, node)
-        source = ZarrSource(place, layout_key(node.document), is_complete(mark, node), snapshot)
-        found[name] = source.described(description(node, None if place == group else name, mark.get(TYPES)))
+        source = ZarrSource(place, keys[name], is_complete(mark, node), snapshot)
+        if name in texts:
+            texts[name].stand_in = source
+        else:
+            found[name] = source.described(
+                description(node, None if place == group else name, mark.get(TYPES))
+            )
     return dict(sorted(found.items()))
 
 
