@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from ndfold.errors import ClusterError
+from ndfold.runtime.forking import between_forks
 from ndfold.version import __version__
 
 
@@ -58,7 +59,8 @@ class TaskLimiter:
             self.check()
             self._inside += 1
         try:
-            yield
+            with between_forks():
+                yield
         finally:
             with self._changed:
                 self._inside -= 1
