@@ -5,12 +5,21 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ndfold.ir.indexing import Box
+from ndfold.stages.regroup import Regrouped
 from ndfold.stages.sources import Boxes, Handles, VirtualSource
 from ndfold.storage.pieces import Cuts, overlaps
 from ndfold.storage.protocol import Stored, Values
+
+
+class _Share(NamedTuple):
+    """A part that a box touches, the shared box within that part, and its place along the box's axis."""
+
+    part: int
+    within: Box
+    place: Any
 
 
 @dataclass(eq=False)
@@ -21,6 +30,11 @@ class Concatenated(VirtualSource):
     def needs(self, box: Box, sources: Sequence[Stored]) -> Boxes:
         return ((part, within) for part, within, _ in self._shares(box))
 
+    def reads(self, box: Box, sources: Sequence[Stored]) -> Boxes:
+        shares, handles = list(self._shares(box)), Handles(sources, {})
+        repeats = self._repeats(shares, handles)
+        return ((part, within) for n, (part, within, _) in enumerate(shares) if n not in repeats)
+
     def view(self, box: Box, handles: Handles) -> Values | None:
         found = list(itertools.islice(self._shares(box), 2)) if self.on_device else []
         if len(found) != 1:
@@ -29,11 +43,34 @@ class Concatenated(VirtualSource):
         return handles.get(part).view(within)
 
     def fill(self, box: Box, out: Values, handles: Handles) -> None:
-        for part, within, place in self._shares(box):
-            handles.fill(part, within, out[(*[slice(None)] * self.axis, *place)])
+        shares, before = list(self._shares(box)), [slice(None)] * self.axis
+        repeats = self._repeats(shares, handles)
+        for n, (part, within, place) in enumerate(shares):
+            if n not in repeats:
+                handles.fill(part, within, out[(*before, *place)])
+        for n, positions in repeats.items():
+            out[(*before, *shares[n].place)] = out[(*before, positions)]
 
-    def _shares(self, box: Box) -> Iterator[tuple[int, Box, Any]]:
-        """Each part that `box` touches, the shared box within it, and where that is along the axis."""
+    def _repeats(self, shares: Sequence[_Share], handles: Handles) -> dict[int, Values]:
+        """The shares that only repeat another, as a pad's margins do, with where in the box that has them.
+
+        To read a narrow margin from a file would take a call for each row.
+        """
+        axis, found = self.axis, {}
+        takes = {
+            part: source
+            for part, _, _ in shares
+            if isinstance(source := handles.source(part), Regrouped) and source.takes_along(axis)
+        }
+        originals = {share.part: share for share in shares if share.part not in takes}
+        for n, (part, within, _) in enumerate(shares):
+            if part in takes and (original := originals.get(takes[part].parts[0])):
+                listed, span = takes[part].listed(within, handles), original.within[axis]
+                if span.step == 1 and span.start <= listed.min() <= listed.max() < span.stop:
+                    found[n] = listed + (original.place[0].start - span.start)
+        return found
+
+    def _shares(self, box: Box) -> Iterator[_Share]:
         axis = self.axis
         for [index], [span], place in overlaps((self.cuts[axis],), (box[axis],)) if all(box) else ():
-            yield self.parts[index], (*box[:axis], span, *box[axis + 1 :]), place
+            yield _Share(self.parts[index], (*box[:axis], span, *box[axis + 1 :]), place)

@@ -47,6 +47,10 @@ class Regrouped(VirtualSource):
         """Whether it is a list of positions along the first axis."""
         return self._is_listed and not self.axes.start and len(self.old) == 1
 
+    def takes_along(self, axis: int) -> bool:
+        """Whether it is a flat list of positions along this axis."""
+        return self._is_listed and self.axes == slice(axis, axis + 1) and len(self.old) == 1
+
     def handle_bytes(self, box_bytes: int) -> int:
         # A window and what is taken from it, and a few integers for each position.
         listed = min(box_bytes // self.dtype.itemsize, math.prod(self.shape[self.axes]))
@@ -84,7 +88,7 @@ class Regrouped(VirtualSource):
     def row_traffic(self, box: Box, sources: Sequence[Stored]) -> tuple[int, int, int] | None:
         """If it reads listed rows of local files: the number of their source, the bytes and the calls."""
         if rows := self._rows(box, sources.__getitem__):
-            traffic = rows.traffic(self._listed(box, Handles(sources, {})))
+            traffic = rows.traffic(self.listed(box, Handles(sources, {})))
             return traffic and (rows.number, *traffic)
         return None
 
@@ -114,7 +118,8 @@ class Regrouped(VirtualSource):
             assign(out, gapless)
         return is_read
 
-    def _listed(self, box: Box, handles: Handles) -> Values:
+    def listed(self, box: Box, handles: Handles) -> Values:
+        """The positions that a box of a take shows."""
         group = box[self.axes]
         handles.fill(self.parts[1], group, listed := np.empty([*map(len, group)], np.int64))
         return listed.ravel()
@@ -123,7 +128,7 @@ class Regrouped(VirtualSource):
         """Parts of `box`, each with its place in `box` and the old flat positions that it shows."""
         group, start = box[self.axes], self.axes.start
         if self._is_listed:
-            listed = self._listed(box, handles)
+            listed = self.listed(box, handles)
             yield from ((part, place, listed) for part, place in self._bands(box, listed))
             return
         strides = dense_strides(self.shape[self.axes])

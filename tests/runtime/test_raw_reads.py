@@ -40,6 +40,7 @@ def test_any_box_goes_to_any_place(tmp_path, small_buffer, dtype, order):
     "job",
     [
         lambda x: np.pad(x, 3, constant_values=2),
+        lambda x: np.pad(x, 3, "reflect"),
         lambda x: np.roll(x, 100, axis=1),
         lambda x: x[::3, ::2].max(axis=0),
         lambda x: x[:, 5:40] + 1,
