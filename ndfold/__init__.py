@@ -1,5 +1,10 @@
 """Fused, compiled reductions and buffer ops on arrays larger than memory, on Dask."""
 
+from ndfold.importing import collector_paused as _collector_paused
+
+with _collector_paused():  # this imports nearly everything, and fills NumPy's tables
+    from ndfold.numpy_dispatch import functions as _numpy_functions  # noqa: F401
+
 import typing as _typing
 
 import numpy as _numpy
@@ -276,7 +281,6 @@ from ndfold.errors import (
     MemoryLimitError as MemoryLimitError,
     SourceChangedError as SourceChangedError,
 )
-from ndfold.numpy_dispatch import functions as _numpy_functions  # noqa: F401 (it fills NumPy's tables)
 from ndfold.settings import options as options
 from ndfold.version import __version__ as __version__
 

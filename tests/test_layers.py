@@ -9,6 +9,7 @@ import ndfold
 PACKAGE = Path(ndfold.__file__).parent
 LAYERS = [
     "version",
+    "importing",
     "errors",
     "environment",
     "sizes",
