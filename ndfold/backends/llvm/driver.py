@@ -113,7 +113,7 @@ end:
 """
 
 # See `Recorder.row_reader`. After that one's argument comes the C library's pread.
-_READ_ROWS = """
+READ_ROWS = """
 %RowBases = type {i64, ptr, ptr, ptr, ptr, ptr, ptr}
 
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
@@ -184,4 +184,4 @@ end:
 }
 """
 
-DRIVER = _DRIVE + _RUN_AT + _READ_TILE + _READ_ROWS
+DRIVER = _DRIVE + _RUN_AT + _READ_TILE

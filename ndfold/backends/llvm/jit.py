@@ -7,12 +7,12 @@ import ctypes
 import itertools
 import threading
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import cast
 
 import numpy as np
 
-from ndfold.backends.llvm.driver import DRIVER
+from ndfold.backends.llvm.driver import DRIVER, READ_ROWS
 from ndfold.backends.llvm.instructions import Processor
 from ndfold.backends.llvm.kernel import kernel_source
 from ndfold.backends.llvm.loop_nest import LLVMKernel, copying
@@ -25,6 +25,9 @@ from ndfold.backends.protocol import Call, Launch
 from ndfold.ir.indexing import Shape
 
 Kernel = LLVMKernel | WalkKernel | SelectionKernel | ProductKernel
+
+# LLVM's levels of code generation. The first compiles four times as soon, and gives the same bits.
+QUICK, TUNED = 0, 2
 
 
 def source_of(kernel: Kernel, name: str, processor: Processor) -> str:
@@ -48,33 +51,34 @@ class Compiler:
         features = llvm.get_host_cpu_features().flatten() if features is None else features
         triple = llvm.get_process_triple()
         self.cpu = cpu or llvm.get_host_cpu_name()
-        machine = llvm.Target.from_triple(triple).create_target_machine(
-            cpu=self.cpu, features=features, opt=2, jit=True
-        )
+        machine = partial(llvm.Target.from_triple(triple).create_target_machine, self.cpu, features, jit=True)
         has_half = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
         self.processor = Processor(has_half, "+avx512f" in features)
         self._parse = llvm.parse_assembly
-        self._engine = llvm.create_mcjit_compiler(self._parse(""), machine)
+        self._engines = {
+            level: llvm.create_mcjit_compiler(self._parse(""), machine(opt=level)) for level in (QUICK, TUNED)
+        }
         self._addresses: dict[Kernel, int] = {}
+        self._read_rows = 0
         self._lock = threading.Lock()
-        driver = self._compile(DRIVER, "drive")
-        self._run_at, self._read = map(self._engine.get_function_address, ("run_at", "read_tile"))
-        self._read_rows = self._engine.get_function_address("read_rows")
+        driver = self._compile(DRIVER, "drive", QUICK)
+        self._run_at, self._read = map(self._engines[QUICK].get_function_address, ("run_at", "read_tile"))
         self.drive = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(driver)
         self.drive_briefly = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(driver)
 
-    def _compile(self, source: str, name: str) -> int:
-        module = self._parse(source)
+    def _compile(self, source: str, name: str, level: int) -> int:
+        module, engine = self._parse(source), self._engines[level]
         module.verify()
-        self._engine.add_module(module)
-        self._engine.finalize_object()
-        return int(self._engine.get_function_address(name))
+        engine.add_module(module)
+        engine.finalize_object()
+        return int(engine.get_function_address(name))
 
     def address(self, kernel: Kernel) -> int:
         with self._lock:
             if kernel not in self._addresses:
                 name = f"kernel{len(self._addresses)}"
-                self._addresses[kernel] = self._compile(source_of(kernel, name, self.processor), name)
+                level = QUICK if isinstance(kernel, LLVMKernel) and kernel.is_scalar else TUNED
+                self._addresses[kernel] = self._compile(source_of(kernel, name, self.processor), name, level)
             return self._addresses[kernel]
 
     def tape(self, calls: Sequence[Call]) -> Launch:
@@ -89,6 +93,8 @@ class Compiler:
         return CallTable(self, [(self._read, [nbytes, runs, step, spacing, *_system_functions()])])
 
     def row_reader(self, nbytes: int) -> Launch:
+        with self._lock:
+            self._read_rows = self._read_rows or self._compile(READ_ROWS, "read_rows", TUNED)
         pread, _ = _system_functions()
         return CallTable(self, [(self._read_rows, [nbytes, pread])])
 

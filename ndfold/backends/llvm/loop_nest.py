@@ -54,6 +54,7 @@ class LLVMKernel(NamedTuple):
     lanes: int  # of a running value, and of a masked vector
     iteration_lanes: int  # of each unmasked iteration: a multiple of `lanes`
     ragged: bool = False  # the last tile holds offsets, which say where each slice's lanes are
+    is_scalar: bool = False  # it runs on one element, so compiling it takes longer than all its calls
 
 
 def arrange(
@@ -105,7 +106,8 @@ def arrange(
     for k, key in enumerate(address_keys(fused_loop)):
         arguments += [*addresses[key], ahead[k], *(loop.strides[k] for loop in nest)]
     body, stores = fused_loop.body, fused_loop.stores
-    return LLVMKernel(body, stores, spacing, *counts, lane.reduced, lanes, iteration_lanes), arguments
+    kernel = LLVMKernel(body, stores, spacing, *counts, lane.reduced, lanes, iteration_lanes)
+    return kernel._replace(is_scalar=lane is single), arguments
 
 
 def copying(lengths: Shape, strides: Shape, placed: Shape, dtype: DType) -> tuple[LLVMKernel, list[int]]:
