@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import os
+import struct
 import zlib
 
 import h5py
@@ -129,6 +130,18 @@ def test_a_damaged_chunk(path, filters, damage):
     with pytest.raises(nf.FormatError, match=r"x\.h5\['x'\] is damaged .* chunk at \(5, 7, 0\)"):
         nf.open(path).sum().compute()
     assert_array_equal(nf.open(path)[10:].compute(), DATA[10:])
+
+
+@pytest.mark.parametrize("damaged", [(840, 0, 0, 0, 0), (0, 0, 0, 0, 3)], ids=["position", "size"])
+def test_a_damaged_index_is_not_taken_for_unwritten_chunks(path, damaged):
+    with h5py.File(path, "w", libver="earliest") as file:
+        write(file, properties(""))
+    key = struct.Struct("<IIQQQ")  # in the B-tree: a chunk's size, its skipped filters and its position
+    before, whole = path.read_bytes(), key.pack(840, 0, 0, 0, 3)
+    assert whole in before
+    path.write_bytes(before.replace(whole, key.pack(*damaged)))
+    with pytest.raises(nf.FormatError, match="is damaged"):
+        nf.open(path).compute()
 
 
 def test_a_few_chunks_of_many_are_read_without_listing_them_all(path, monkeypatch):

@@ -35,11 +35,14 @@ def can_be_listed(dataset: h5py.Dataset) -> bool:
 def chunk_places(dataset: h5py.Dataset) -> Values:
     """The `PLACE` of each chunk, by its index."""
     places, lengths = np.zeros(grid_of(dataset), PLACE), dataset.chunks
+    sizes = places["size"]
 
     def record(chunk: h5py.h5d.StoreInfo) -> None:
         index = tuple(map(int.__floordiv__, chunk.chunk_offset, lengths))
         if not all(map(int.__lt__, index, places.shape)):
             raise ValueError(f"a chunk starts at {chunk.chunk_offset}, outside the dataset")
+        if not chunk.size or sizes[index]:  # some chunk would pass for one that was never written
+            raise ValueError(f"the chunk at {chunk.chunk_offset} is empty, or is listed twice")
         places[index] = chunk.byte_offset, chunk.size, chunk.filter_mask
 
     dataset.id.chunk_iter(record)
