@@ -13,6 +13,8 @@ from ndfold.execution.chunks import CHUNK_BYTES, Chunking
 from ndfold.ir.node import Expr
 from ndfold.ir.operations import source
 from ndfold.ir.rearranging import concat
+from ndfold.runtime.scheduler import current
+from ndfold.settings import Settings
 from ndfold.storage import journal
 from ndfold.storage.drafts import work_folder
 from ndfold.storage.formats import OpenRequest, SaveOptions, cf, dispatch
@@ -28,8 +30,10 @@ _ENDLESS = 2**40  # rows, as a stand-in for the length that an array may reach
 def append(batch: Expr, location: Location, name: str | None, chunking: Chunking, scheduler: Any) -> None:
     if not batch.shape:
         raise ValueError("A batch is appended along its first axis, and a scalar has none. Pass [value].")
+    saving.check_names([name])
     if not location.is_local:
         raise ValueError(f"{location.label}: append needs a file system with locks. Use save for a URL.")
+    location = write_target(location)  # once, since another append may replace a link into a cache
     if not os.path.isfile(location.path) and (name is not None or not _has_files(location.path)):
         with suppress(FileExistsError):  # the array is there, perhaps since a moment ago
             return _start(batch, location, name, chunking, scheduler)
@@ -75,28 +79,35 @@ def _in_place(batch: Expr, location: Location, name: str | None, scheduler: Any)
         if not batch.shape[0]:
             return True
         rows = range(old.shape[0], old.shape[0] + batch.shape[0])
-        if is_shared(write_target(location)) or (target := destination.lengthened(rows.stop)) is None:
+        if is_shared(location) or (target := destination.lengthened(rows.stop)) is None:
             return False
         if not target.nbytes:
             journal.grow(destination, rows.stop, lambda: None)
             return True
         region = (rows, *map(range, old.shape[1:]))
+        # A worker would outlive the lock if this process were killed, and write over the next append's rows.
+        here = "threads" if current(Settings.current(), scheduler).resources.remote else scheduler
         with work_folder(destination.journal, old.label) as folder:
             staged = saving.stage(cf.within_range(batch, old), target, region, folder, scheduler)
-            journal.grow(destination, rows.stop, lambda: saving.copy_staged(staged, target, scheduler))
+            journal.grow(destination, rows.stop, lambda: saving.copy_staged(staged, target, here))
     return True
 
 
 def _rewritten(batch: Expr, location: Location, scheduler: Any) -> bool:
     """Replace a .npy file with one in C order that has room to grow, unless another write comes first."""
     before = existing(location)
+
+    def check() -> None:  # an empty array is never read, so no read would show its change
+        if existing(location) != before:
+            raise SourceChangedError(location.label)
+
     try:
         old = dispatch.member(OpenRequest(location))
         _check(batch, old, dispatch.destination(location, None))
         whole = concat([source(old), batch], 0)
         wanted = ArraySpec(whole.shape, whole.dtype, False, whole.shape)
         terms = SaveOptions(overwrite=True, reads_target=True)
-        saving.create(write_target(location), {None: wanted}, {None: whole}, terms, scheduler)
+        saving.create(location, {None: wanted}, {None: whole}, terms, scheduler, check)
     except SourceChangedError:
         if existing(location) == before:  # so it is one of the batch's own sources
             raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import cache, partial
 from numbers import Integral
@@ -57,10 +57,7 @@ def save(
 ) -> None:
     """With `replace`, the contents are a whole container, which takes an old one's place if `overwrite`."""
     arrays = contents.arrays
-    if not all(name is None or (isinstance(name, str) and name) for name in arrays):
-        raise TypeError(
-            f"An array's name must be text that is not empty, unlike one of {list(arrays)!r:.200}."
-        )
+    check_names(list(arrays))
     kind, location = dispatch.written_as(location), write_target(location)
     check_chunking(chunking, kind, location.label)
     by_name = chunking.by_array(contents.shapes, contents.descriptions)
@@ -81,6 +78,11 @@ def save(
     create(location, wanted, exprs, terms, scheduler)
 
 
+def check_names(names: list[str | None]) -> None:
+    if not all(name is None or (isinstance(name, str) and name) for name in names):
+        raise TypeError(f"An array's name must be text that is not empty, unlike one of {names!r:.200}.")
+
+
 def check_chunking(chunking: Chunking, kind: str, label: str) -> None:
     if chunking.shards is not None and kind != "zarr":
         problem, word = "only Zarr is saved in shards", "shards"
@@ -97,9 +99,14 @@ def create(
     exprs: dict[str | None, Expr],
     terms: SaveOptions,
     scheduler: Any,
+    check: Callable[[], None] = lambda: None,
 ) -> None:
-    """Have the format make the `wanted` arrays, and compute into those that it leaves to be filled."""
+    """Have the format make the `wanted` arrays, and compute into those that it leaves to be filled.
+
+    `check` is called once the format has seen what the arrays will replace.
+    """
     with dispatch.create(location, wanted, terms) as made, ExitStack() as cleanup:
+        check()
         if not made:
             return
         for name, target in made.items():
@@ -157,6 +164,7 @@ def _wanted_sparse(expr: Expr, chunking: Chunking, label: str, scheduler: Any) -
 
 
 def store(value: Operand, location: Location, name: str | None, region: Any, scheduler: Any) -> None:
+    location = write_target(location)  # once, since another write may replace a link into a cache
     destination = dispatch.destination(location, name)
     target = destination.target()
     key = ... if region is None else region
@@ -166,7 +174,7 @@ def store(value: Operand, location: Location, name: str | None, region: Any, sch
     expr = cf.within_range(expr, target)
     if not math.prod(shape):
         return
-    if is_shared(write_target(location)):  # the other names keep the old file
+    if is_shared(location):  # the other names keep the old file
         whole = assign(source(dispatch.member(OpenRequest(location, name))), key, expr)
         return save(Contents({None: whole}), location, True, False, Chunking(), scheduler)
     # Give the values the target's rank and direction.

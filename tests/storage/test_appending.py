@@ -14,7 +14,9 @@ from storage.appenders import appended, dying, many, started
 from storage.zarr.zarr_faults import errno_within
 
 import ndfold as nf
+from ndfold.storage.formats import dispatch, npy
 from ndfold.storage.formats.zarr.coding import ChunkCodec
+from ndfold.storage.staging import Staged
 
 DATA = np.arange(40 * 6, dtype="f4").reshape(40, 6)
 each_format = pytest.mark.parametrize("path", ["x.npy", "x.zarr"])
@@ -271,3 +273,80 @@ def test_arrays_of_one_group_keep_its_consolidated_metadata_true(version):
     assert [process.join() or process.exitcode for process in writers] == [0] * 3
     group = zarr.open_consolidated("g.zarr", mode="r")
     assert [group[name][...].shape for name in names] == [(19, 2), (18, 2), (18, 2)]
+
+
+def meanwhile(monkeypatch, owner, name, action):
+    """Has `action` come just before the next call of a function, as another process might."""
+    function = getattr(owner, name)
+
+    def after(*args, **options):
+        monkeypatch.setattr(owner, name, function)
+        action()
+        return function(*args, **options)
+
+    monkeypatch.setattr(owner, name, after)
+
+
+def cached(values):
+    """Makes x.npy a link to a file that is named by a hash, as in Hugging Face's cache."""
+    with open(blob := "ab" * 20, "wb") as file:
+        np.save(file, values)
+    os.symlink(blob, "x.npy")
+    return blob
+
+
+@pytest.mark.parametrize("step", ["destination", "member", "create"])
+@pytest.mark.parametrize("kind", ["cached", "empty and linked"])
+def test_an_append_that_comes_first_at_a_shared_file_counts(monkeypatch, kind, step):
+    if kind == "cached":
+        other = cached(old := DATA[:3])
+    else:
+        np.save("x.npy", old := DATA[:0])
+        os.link("x.npy", other := "other.npy")
+    meanwhile(monkeypatch, dispatch, step, lambda: nf.append(DATA[len(old) : 5], "x.npy"))
+    nf.append(DATA[5:], "x.npy")
+    assert_holds("x.npy", DATA)
+    assert_array_equal(np.load(other), old)
+
+
+def test_a_store_leaves_a_cache_alone_when_its_link_has_just_been_replaced(monkeypatch):
+    blob = cached(DATA[:3])
+    meanwhile(monkeypatch, dispatch, "destination", lambda: nf.append(DATA[3:], "x.npy"))
+    nf.store(-1, "x.npy", 0)
+    assert_array_equal(np.load(blob), DATA[:3])
+    assert_holds("x.npy", np.concatenate([np.full((1, 6), -1, "f4"), DATA[1:]]))
+
+
+def test_an_append_during_an_open_is_no_error(monkeypatch):
+    nf.append(DATA[:3], "x.npy")
+    meanwhile(monkeypatch, npy, "array", lambda: nf.append(DATA[3:], "x.npy"))
+    assert_array_equal(nf.open("x.npy").compute(), DATA)
+
+
+@each_format
+def test_only_the_holder_of_the_lock_writes_into_the_array(path, client, monkeypatch):
+    """A worker would go on writing after its client was killed, where the next append has put its rows."""
+    nf.append(DATA[:3], path := os.path.abspath(path))
+    copied, copy = [], Staged.copy_into
+    monkeypatch.setattr(Staged, "copy_into", lambda *args: copied.append(args[0].shape) or copy(*args))
+    nf.append(nf.asarray(DATA[3:]) + 0, path)
+    assert copied == [(37, 6)]
+    assert_holds(path, DATA)
+
+
+def test_zarr_may_repeat_an_append_that_was_killed():
+    for step in itertools.count():
+        nf.append(DATA[:4], path := os.path.abspath(f"{step}.zarr"), chunks=(4, 6))
+        started(dying, step, path, DATA[4:8]).join()
+        if os.path.exists(f"{path}/c/1/0"):
+            break
+    array = zarr.open_array(path)
+    array.append(blank := np.full((4, 6), array.fill_value))
+    assert not os.path.exists(f"{path}/c/1/0")
+    assert_holds(path, np.concatenate([DATA[:4], blank]))
+
+
+@pytest.mark.parametrize("name", [3, ""])
+def test_a_name_must_be_text(name):
+    with pytest.raises(TypeError, match="name must be text"):
+        nf.append(DATA, "x.zarr", name=name)

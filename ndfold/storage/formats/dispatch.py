@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import os
 import re
 from collections.abc import Mapping
@@ -28,6 +29,7 @@ from ndfold.storage.protocol import ArraySpec, Stored
 from ndfold.storage.remote import pinned
 
 _HEAD_BYTES = 2048
+_OPEN_TRIES = 20  # so that a file whose version never holds still is reported
 _NPY = rb"\x93NUMPY|\x93NDFLD"
 _SIGNATURES = {
     _NPY: "npy",
@@ -102,14 +104,25 @@ def _is_folder(location: Location) -> bool:
 def members(request: OpenRequest) -> Members:
     """The arrays in a file or a folder, by name. Only headers are read."""
     request = request._replace(location=pinned(request.location))
-    name, blob = _recognized(request.location)
-    found: Members = _format(name).members(request) if blob is None else _format(name).members(blob, request)
+    name, blob, found = _members(request)
     # A copy of a whole file keeps the parts of its sparse matrices, so that their own library still reads it.
     is_copy = request.name is None and request.detail >= Detail.COPYING
     has_groups = name in (*WITH_ATTRIBUTES, "npz")  # a zip archive may hold a Zarr store
     if has_groups and not is_copy and compressed_sparse.candidates(found):
         return compressed_sparse.assembled(found, _groups(name, blob, request), request)
     return found
+
+
+def _members(request: OpenRequest) -> tuple[str, Blob | None, Members]:
+    tries = itertools.count(1)
+    while True:
+        try:
+            name, blob = _recognized(request.location)
+            module = _format(name)
+            return name, blob, module.members(request) if blob is None else module.members(blob, request)
+        except SourceChangedError:  # an append or a store may begin while a .npy header is being read
+            if next(tries) == _OPEN_TRIES or not (request.location.is_local and _is_npy(request.location)):
+                raise
 
 
 def groups(location: Location) -> Groups:

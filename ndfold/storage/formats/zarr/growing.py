@@ -50,9 +50,9 @@ def grow(
             raise PermissionError(f"{group.location.path} is read-only, and it records the array's shape.")
     document, old = lengthened(node, length), os.path.join(location.path, node.file)
     was_complete = is_complete(mark_of(files, node), node)
+    write_document(records, node.file, document)  # which stays in the journal until the append is decided
     write_document(records, RECORD, {"shape": document["shape"], "complete": was_complete})
     fill()
-    write_document(records, node.file, document)
     os.chmod(new := os.path.join(journal, node.file), stat.S_IMODE(os.stat(old).st_mode))
     held.enter_context(locked(new))  # the metadata is the array's lock
     for folder in journal, os.path.dirname(journal):
@@ -68,7 +68,8 @@ def tidy(location: Location, journal: str) -> None:
         record = document_at(_records(location, journal), RECORD)
     if record is None or (node := node_at(files, "")) is None:
         return
-    if record["shape"] != node.document["shape"]:
+    # Another program may have changed the shape since, even to the one that was meant.
+    if os.path.exists(os.path.join(journal, node.file)) or record["shape"] != node.document["shape"]:
         _remove_past_the_end(location, node, record["shape"][0])
     elif record["complete"] and (mark := mark_of(files, node)):
         write_document(files, COMPLETE, mark | {"lengths": record["shape"]})
