@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from ndfold.ir.dtypes import BOOL, F64, I64, DType
-from ndfold.ir.node import Expr, const
+from ndfold.ir.node import Expr, cast, const
 from ndfold.ir.operations import indexed
 from ndfold.ir.ops import LibraryName
 from ndfold.reductions.apply import reduced
 from ndfold.reductions.declaration import LibraryOp, Tile, library_call
+
+
+def _promoted(table: Expr, x: Expr) -> list[Expr]:
+    return [cast(each, np.promote_types(table.dtype, x.dtype)) for each in (table, x)]
 
 
 class _InTable(LibraryOp):
@@ -30,7 +36,9 @@ class CountBefore(_InTable):
     is_right: bool
 
     def fold(self, tile: Tile, table: Expr, x: Expr) -> Expr:
-        return library_call(LibraryName.COUNT_BEFORE, [table, x, const(self.is_right, BOOL)], [I64])[0]
+        return library_call(
+            LibraryName.COUNT_BEFORE, [*_promoted(table, x), const(self.is_right, BOOL)], [I64]
+        )[0]
 
     def result_dtype(self, dtype: DType) -> DType:
         return I64
@@ -40,7 +48,10 @@ class IsMember(_InTable):
     name = "isin"
 
     def fold(self, tile: Tile, table: Expr, x: Expr) -> Expr:
-        return library_call(LibraryName.IS_MEMBER, [table, x], [BOOL])[0]
+        are_integers = table.dtype.kind in "iu" and x.dtype.kind in "iu"  # which promotion could round
+        return library_call(
+            LibraryName.IS_MEMBER, [table, x] if are_integers else _promoted(table, x), [BOOL]
+        )[0]
 
     def merge(self, a: Expr, b: Expr) -> Expr:
         return a | b

@@ -45,6 +45,7 @@ np.histogramdd(v)[0]; np.cov(m, fweights=n); np.cov(m, aweights=abs(v) / 99)
 np.cov(m, i, fweights=n, aweights=v * v, ddof=2); np.cov(v, aweights=n / 8, bias=True); np.pad(v, 3, "mean")
 np.trapezoid(t[..., :2], dx=v[1:3], axis=1); np.trapezoid(m, dx=v[:4, None], axis=0); np.trapezoid(v, m)
 np.trapezoid(t, m[:3, :4], axis=-2); np.insert(v, np.arange(7) > 4, 9); np.isin(i, n, kind="table")
+i.argsort(0, kind="stable")
 np.interp(m, v[1:5], n[1:5], 8, 9, period=-3); np.interp(h, [-1, 0, 2], v[:3] + 1j * n[2:5], right=2j)
 """
 
@@ -131,6 +132,20 @@ def test_tables_of_many_blocks_and_sparse_values(backend):
     np.testing.assert_array_equal(np.interp(nf.asarray(x), cut, cut * 2), np.interp(x, table, table * 2))
     sparse = nf.asarray(scipy.sparse.csr_array(x * (x % 2)))
     np.testing.assert_array_equal(np.isin(sparse, table).compute(), np.isin(x * (x % 2), table))
+
+
+@pytest.mark.parametrize("dtypes", ["f4 f8", "f8 i2", "i8 u1", "u8 i8", "i1 i8", "c8 f8"])
+def test_long_tables_of_another_dtype(dtypes, monkeypatch):
+    monkeypatch.setattr("ndfold.backends.tables.BATCH", 100)
+    table, x = (RNG.integers(-50, 50, 900).astype(each) for each in dtypes.split())
+    for each in table, x:
+        each[::7] = np.iinfo(each.dtype).max if each.dtype.kind in "iu" else np.nan
+    table.sort()
+    for side in "left", "right":
+        found = np.searchsorted(nf.asarray(table, 300), x, side)
+        np.testing.assert_array_equal(found.compute(), np.searchsorted(table, x, side))
+    members = set(table.tolist())
+    assert nf.isin(x, nf.asarray(table)).compute().tolist() == [each in members for each in x.tolist()]
 
 
 def test_isin_tells_signed_from_unsigned_integers_exactly():
