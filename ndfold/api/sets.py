@@ -35,6 +35,7 @@ FEW_NUMBERS = 32
 MERGED_AT_ONCE = 4
 SAMPLE = 2**17
 KEPT_SHARE = 8  # of the memory limit
+MERGED_SHARE = 16  # likewise. A merge makes three copies, and others wait at each level of the tree
 WIDEST_TABLE = 2**20  # integers that lie closer together are counted, and not sorted
 
 
@@ -267,8 +268,7 @@ def _distinct_in(chunk: NDArray[Any], start: int | None, equal_nan: bool) -> _Di
 
 
 def _merged(*parts: _Distinct, equal_nan: bool, limit: int) -> _Distinct:
-    # Joining, sorting and selecting each make a copy.
-    if 4 * sum(each.nbytes for part in parts for each in part) > limit:
+    if MERGED_SHARE * sum(each.nbytes for part in parts for each in part) > limit:
         raise MemoryLimitError("The distinct values do not fit in memory, so the array must be sorted.")
     joined = _Distinct(*map(np.concatenate, zip(*parts, strict=True)))
     values, first, which = np.unique(joined.values, True, True, equal_nan=equal_nan)

@@ -12,7 +12,7 @@ from ndfold.forms.runs import Runs, positions_along, sliced, whole_along
 from ndfold.ir.attributes import LibraryPart
 from ndfold.ir.dtypes import F32, I64, NARROW, U64, DType, bounds, is_exact
 from ndfold.ir.node import Expr, cast, const, elementwise, node, where
-from ndfold.ir.operations import transpose
+from ndfold.ir.operations import transpose, with_grid
 from ndfold.ir.ops import LibraryName, Op
 from ndfold.plan.exchanges import run_length
 from ndfold.reductions.order import key_bits, masked_key
@@ -66,9 +66,10 @@ def _sorted(columns: Sequence[Expr], axis: int) -> Expr:
     runs = Runs(len(shape) - 1, count, -(-n // (count * spacing)) * spacing)
     keys, *rest = runs.cut(columns, len(columns))
     keys = where(runs.within(columns[0].shape, 0, n), keys, _largest(keys.dtype))
-    merged = node(
-        Op.MERGE, tuple(_in_blocks([keys, *rest], len(shape))), columns[-1].dtype, spacing, columns[0].shape
-    )
+    ordered = _in_blocks([keys, *rest], len(shape))
+    if math.prod(shape) == n:  # a second run in a block would only take more memory
+        ordered = [with_grid(x, (*[1] * len(shape), -1)) for x in ordered]
+    merged = node(Op.MERGE, tuple(ordered), columns[-1].dtype, spacing, columns[0].shape)
     merged = node(Op.DENSE, (merged,), merged.dtype, None, merged.shape) if merged.sparse else merged
     return transpose(merged, np.argsort(order).tolist())
 

@@ -67,6 +67,8 @@ class Exchange(Stage):
         cuts = regular_cuts(shape, (*[1] * axis, self.run, *self.row))
         self.output = Intermediate.exchanged(shape, runs.dtype)
         self.output.cuts = cuts
+        if math.prod(self.lanes) == 1:  # no reader cuts across the pieces, so it takes them a block at a time
+            self.output.order = None
         self.inputs, self.outputs = list(self.columns), [self.output]
         self.task_count = math.prod(len(edges) - 1 for edges in cuts)
 

@@ -144,6 +144,29 @@ def test_integers_in_a_narrow_range_are_counted_for_every_output(dtype, low, hig
         np.testing.assert_array_equal(each.compute(), wanted, strict=True)
 
 
+def test_a_thin_mask_of_a_spilled_sort_is_read_a_block_at_a_time():
+    n = 2**24
+    with nf.options(memory_limit="64MiB"):
+        ordered = nf.sort(nf.arange(n)[::-1])
+        chosen = ordered[nf.arange(n) % 1024 == 0]
+        total, peak = traced(chosen.sum().compute)
+    assert total == np.arange(0, n, 1024).sum() and peak < 64 * MIB
+
+
+def test_long_vectors_are_searched_within_a_small_limit():
+    table, x = nf.arange(10**8), nf.random(3 * 10**6, seed=0).astype("f4")
+    with nf.options(memory_limit="128MiB"):
+        for lazy in np.searchsorted(table, x), np.isin(x, x[:2_500_000]), np.unique(x, True, True)[2]:
+            assert not lazy.sum().explain().refusal
+
+
+def test_a_uniform_start_does_not_lead_unique_past_the_limit():
+    x = nf.arange(2**22).clip(2**18) * 0.5
+    with nf.options(memory_limit="64MiB"):
+        found, peak = traced(lambda: np.unique(x))
+    assert found.size == 2**22 - 2**18 and peak < 64 * MIB
+
+
 def test_unique_values_need_not_fit_in_memory():
     length = 12 * MIB
     with nf.options(memory_limit=80 * MIB):
