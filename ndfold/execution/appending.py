@@ -11,7 +11,7 @@ from ndfold.errors import SourceChangedError
 from ndfold.execution import saving
 from ndfold.execution.chunks import CHUNK_BYTES, Chunking
 from ndfold.ir.node import Expr
-from ndfold.ir.operations import source
+from ndfold.ir.operations import checked_chunks, source
 from ndfold.ir.rearranging import concat
 from ndfold.runtime.scheduler import current
 from ndfold.settings import Settings
@@ -49,7 +49,7 @@ def _start(batch: Expr, location: Location, name: str | None, chunking: Chunking
     if (kind := dispatch.written_as(location)) not in ("npy", "zarr"):
         raise ValueError(f"{location.label}: only a .npy file or a Zarr array can be appended to.")
     saving.check_chunking(chunking, kind, location.label)
-    chunks, shards = _growing(chunking, batch)
+    chunks, shards = _growing(chunking.by_array({name: batch.shape}, {})[name], batch)
     wanted = ArraySpec(batch.shape, batch.dtype, False, chunks, True, shards=shards)
     saving.create(location, {name: wanted}, {name: batch}, SaveOptions(), scheduler)
 
@@ -58,13 +58,17 @@ def _growing(chunking: Chunking, batch: Expr) -> tuple[Any, Any]:
     """The chunks and shards of an array that starts with this batch, and may grow far beyond it."""
     rows, *others = (max(n, 1) for n in batch.shape)
     shape, order, itemsize = (_ENDLESS, *others), list(range(len(batch.shape))), batch.dtype.itemsize
+    for word, asked in chunking._asdict().items():
+        if asked is not None:
+            checked_chunks(asked, batch.shape, word)  # so that an error gives the batch's shape
+            if checked_chunks(asked, shape)[0] >= _ENDLESS:
+                raise ValueError(
+                    "The first axis grows, so no chunk or shard can hold all of it. Give it a length."
+                )
     # Batches are mostly alike, and then a whole number of them should fill a chunk.
     is_small = rows * math.prod(others) * itemsize <= CHUNK_BYTES
     usual = tile_shape(shape, (rows, *others) if is_small else None, order, GROWING_CHUNK_BYTES // itemsize)
-    chunks, shards = chunking.shapes(shape, itemsize, usual, order)
-    if (shards or chunks)[0] >= _ENDLESS:
-        raise ValueError("The first axis grows, so no chunk or shard can hold all of it. Give it a length.")
-    return chunks, shards
+    return chunking.shapes(shape, itemsize, usual, order)
 
 
 def _in_place(batch: Expr, location: Location, name: str | None, scheduler: Any) -> bool:

@@ -140,7 +140,7 @@ def checked_chunks(chunks: Any, shape: Shape, parameter: str = "chunks") -> Shap
     """One length for each axis. In `chunks`, -1 or None is a whole axis."""
     lengths = chunks if isinstance(chunks, tuple | list) else [chunks] * len(shape)
     valid = all(c is None or (isinstance(c, int | np.integer) and (c > 0 or c == -1)) for c in lengths)
-    if not valid or len(lengths) != len(shape):
+    if not valid or isinstance(chunks, bool) or len(lengths) != len(shape):  # h5py's True is no length of 1
         raise ValueError(
             Message(
                 Parameter(parameter),

@@ -127,8 +127,22 @@ def test_only_the_chunks_that_change_are_encoded(monkeypatch, shards):
 def test_a_new_zarr_array_has_chunks_for_what_is_to_come():
     nf.append(np.zeros((3, 1000), "f4"), "x.zarr")
     assert zarr.open_array("x.zarr").chunks == (261, 1000)
-    with pytest.raises(ValueError, match="The first axis grows"):
-        nf.append(DATA, "y.zarr", chunks=-1)
+
+
+@pytest.mark.parametrize(
+    ("asked", "words"),
+    [
+        ({"chunks": -1}, "The first axis grows"),
+        ({"chunks": -1, "shards": 5}, "The first axis grows"),
+        ({"shards": (1, 2, 3)}, r"each axis of shape \(40, 6\)"),
+        ({"chunks": True}, "must be a positive integer"),
+        ({"chunks": {"time": 5}}, "names 'time', which is not among"),
+    ],
+)
+def test_chunks_that_are_refused(asked, words):
+    with pytest.raises(ValueError, match=words):
+        nf.append(DATA, "x.zarr", **asked)
+    assert not os.listdir()
 
 
 def test_a_lost_chunk_is_still_noticed():
