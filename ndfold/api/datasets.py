@@ -11,7 +11,6 @@ from ndfold.datasets.combining import combined
 from ndfold.datasets.reader import Reader, as_xarray_has_it, dropping, is_lazy, move_range_to_encoding
 from ndfold.errors import FormatError, Message
 from ndfold.storage import matching
-from ndfold.storage.formats import dispatch
 from ndfold.storage.formats.text import TextError
 from ndfold.storage.location import Location
 from ndfold.storage.variables import Variable
@@ -107,7 +106,7 @@ def _of_one_file(location: Location, reader: Reader) -> Any:
             variable.data = as_xarray_has_it(arrays[name], variable)
         for variable in dataset.variables.values() if reader.decode else ():
             move_range_to_encoding(variable)
-        if location.is_local and dispatch.format_of(location) not in ("zarr", "npz"):
+        if (kind := reader.format_of(location)) == "hdf5" or (location.is_local and kind == "netcdf3"):
             _release_file(dataset)
     except BaseException:
         dataset.close()

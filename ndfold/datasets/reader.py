@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 import shlex
 from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,7 @@ class Reader:
             raise ImportError("open_dataset needs xarray. Install ndfold[xarray].") from error
         self.group, self.decode, self.options = group, decode, options
         self.prefix = f"{(group or '').strip('/')}/".lstrip("/")
+        self.format_of = cache(dispatch.format_of)  # which takes requests, for a remote file
         dropped = options.get("drop_variables", ())
         self.dropped = {dropped} if isinstance(dropped, str) else set(() if dropped is None else dropped)
 
@@ -48,26 +51,31 @@ class Reader:
         self, location: Location, arrays: Mapping[str, Stored], texts: Mapping[str, Stored] = {}, **more: Any
     ) -> Any:
         """The file as xarray opens it. `arrays` and `texts` are the variables that ndfold has found."""
-        source, kind = location.path, dispatch.format_of(location)
+        source, kind = location.path, self.format_of(location)
         options = {**self.options, **more, "mask_and_scale": self.decode}
         if self.group is not None:
             options["group"] = self.group
-        if kind == "zarr" and not location.is_local:
+        closing = ExitStack()
+        if kind == "npz":
+            source, kind = _zipped_store(location), "zarr"
+        elif location.is_local:
+            pass
+        elif kind == "zarr":
             source = _remote_store(
                 location, {self.prefix + n: each for n, each in {**arrays, **texts}.items()}
             )
-        elif location.fsspec_options:
-            options["storage_options"] = location.fsspec_options
-        if kind == "npz":
-            source, kind = _zipped_store(location), "zarr"
-        if kind == "netcdf3" and not location.is_local:
-            source = importlib.import_module("ndfold.datasets.classic").ClassicStore(
-                location
-            )  # it needs xarray
-            options = {key: options[key] for key in options.keys() - {"storage_options", "engine"}}
-        elif kind == "zarr" or not location.is_local:  # netCDF4 would take a URL for an OPeNDAP server
-            options.setdefault("engine", "zarr" if kind == "zarr" else "h5netcdf")
-        dataset = self.xarray.open_dataset(source, **options)
+        elif kind == "netcdf3":
+            source = importlib.import_module("ndfold.datasets.classic").ClassicStore(location)
+            options.pop("engine", None)
+        else:  # netCDF4 reads no stream, and only ours would notice a change
+            source, options["engine"] = closing.enter_context(blob_at(location).stream()), "h5netcdf"
+        if kind == "zarr":
+            options.setdefault("engine", "zarr")
+        with closing:
+            dataset = self.xarray.open_dataset(source, **options)
+            if options.get("engine") == "h5netcdf" and not location.is_local:
+                closing.callback(dataset._close)
+                dataset.set_close(closing.pop_all().close)
         if kind == "zarr" and (change := _change_since_consolidating(dataset, arrays)):
             dataset.close()
             if location.is_web or options.get("consolidated"):  # a web server cannot list the members

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import pickle
 import threading
 import tracemalloc
 from typing import NamedTuple
@@ -218,3 +219,17 @@ def test_a_remote_classic_netcdf_file_is_a_dataset(site, kind):
     with xr.open_dataset(site.folder / "x.nc") as expected:
         xr.testing.assert_identical(found.compute(), expected)
         xr.testing.assert_identical(nf.open_dataset(f"{site.url}/x.nc").name[::-2], expected.name[::-2])
+
+
+def test_a_remote_netcdf4_dataset_is_read_as_one_version(site):
+    def dataset(start):
+        coords = {"time": np.arange(4) + start, "name": ("time", list("abcd"))}
+        return xr.Dataset({"t": ("time", np.arange(4.0) + start)}, coords)
+
+    dataset(0).to_netcdf(site.folder / "x.nc")
+    found = nf.open_dataset(f"{site.url}/x.nc")
+    xr.testing.assert_identical(pickle.loads(pickle.dumps(found)).compute(), dataset(0))
+    dataset(10).to_netcdf(site.folder / "x.nc")
+    assert found.name.values.tolist() == list("abcd")
+    with pytest.raises(nf.SourceChangedError):
+        found.compute()
