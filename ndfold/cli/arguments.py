@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from fractions import Fraction
 from typing import Any, NoReturn
@@ -25,8 +26,10 @@ class Parser(argparse.ArgumentParser):
 
     _has_commands = _intermixing = False
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, configure: Callable[[Parser], None] | None = None, **kwargs: Any) -> None:
+        """`configure` adds its arguments once it is used, since a run needs only a few of the parsers."""
         super().__init__(allow_abbrev=False, **kwargs)
+        self._configure = configure
         # argparse would take the values -1e-3, -inf and -1,0 for flags, and has no public way to say not.
         self._negative_number_matcher = re.compile(r"-(\.?\d|inf)", re.IGNORECASE)
 
@@ -36,6 +39,9 @@ class Parser(argparse.ArgumentParser):
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """Flags may stand between a command's files."""
+        if configure := self._configure:
+            self._configure = None
+            configure(self)
         if self._has_commands or self._intermixing:
             return super().parse_known_args(args, namespace)
         self._intermixing = True  # some releases of argparse call back here

@@ -66,9 +66,9 @@ def _parser() -> Parser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in COMMANDS:
         name = command.__name__.rpartition(".")[2]
-        own = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        summary = command.__doc__
+        own = commands.add_parser(name, help=summary, description=summary, configure=command.configure)
         own.set_defaults(run=command.run)
-        command.configure(own)
     return parser
 
 

@@ -7,6 +7,7 @@ import math
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -100,12 +101,12 @@ def configure(parser: Parser) -> None:
     names = parser.add_subparsers(title="reductions", dest="operation", metavar="NAME", required=True)
     for name, function in sorted(OPERATIONS.items()):
         summary = (function.__doc__ or "").partition("\n\n")[0]
-        own = names.add_parser(name, help=summary, description=summary)
-        _add_arguments(own, inspect.signature(function), hasattr(Slices, name))
+        names.add_parser(name, help=summary, description=summary, configure=partial(_add_arguments, name))
     parser.set_defaults(run=run)
 
 
-def _add_arguments(parser: Parser, signature: inspect.Signature, has_forms: bool) -> None:
+def _add_arguments(operation: str, parser: Parser) -> None:
+    signature = inspect.signature(OPERATIONS[operation])
     parameters = signature.parameters
     second = next((meaning for name, meaning in _SECOND_INPUTS.items() if name in parameters), None)
     if second:
@@ -125,7 +126,7 @@ def _add_arguments(parser: Parser, signature: inspect.Signature, has_forms: bool
         if name in parameters:
             parser.add_argument(f"--{name.replace('_', '-')}", default=parameters[name].default, **flag)
     parser.add_argument("-o", "--output", metavar="OUT", help=f"save instead of printing, to {files.OUTPUT}")
-    if has_forms:
+    if hasattr(Slices, operation):
         forms.add_flags(parser)
     files.add_opening(parser)
     files.add_saving(parser)

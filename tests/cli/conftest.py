@@ -1,4 +1,3 @@
-from functools import cache
 from typing import NamedTuple
 
 import ml_dtypes
@@ -6,9 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from ndfold.cli.main import _parser, main
-
-parser = cache(_parser)  # to build it takes longer than most of these commands do
+from ndfold.cli.main import main
 
 
 class Outcome(NamedTuple):
@@ -35,9 +32,8 @@ def x(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def ndfold(capsys, monkeypatch):
+def ndfold(capsys):
     """Runs a command line in this process. Arguments are split at spaces."""
-    monkeypatch.setattr("ndfold.cli.main._parser", parser)
 
     def run(line):
         try:
