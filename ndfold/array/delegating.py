@@ -17,7 +17,7 @@ from ndfold.ir.node import Expr
 from ndfold.ir.rewriting import nodes
 from ndfold.plan.explain import delegated
 from ndfold.plan.layout import Layouts
-from ndfold.runtime.scheduler import current
+from ndfold.runtime.scheduler import foreseen
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.storage.pieces import tile_shape
@@ -66,7 +66,7 @@ def chunked_whole(name: str, x: ArrayBase, axes: Sequence[int], growth: float = 
 
 
 def _chunk_shape(name: str, x: Expr, axes: Sequence[int], growth: float) -> Shape:
-    resources, layout = current(Settings.current()).resources, Layouts().of(x)
+    resources, layout = foreseen(Settings.current()).resources, Layouts().of(x)
     cost = math.ceil(COPIES * x.dtype.itemsize * max(growth, 1))
     least = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
     if math.prod(least) * cost > resources.memory_limit:

@@ -30,8 +30,8 @@ def _state(chosen: scheduler.Scheduler, backend: Backend) -> str:
 
 
 def run(args: Namespace) -> None:
-    chosen = scheduler.current(Settings.current())
-    workers, threads, limit, *_ = chosen.resources
+    chosen = scheduler.foreseen(Settings.current(), may_wait=False)
+    workers, (_, threads, limit, *_) = len(chosen.addresses), chosen.resources
     where = (
         "this process" if chosen.client is None else f"{workers} workers at {chosen.client.scheduler.address}"
     )

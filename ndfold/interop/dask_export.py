@@ -26,7 +26,7 @@ from ndfold.ir.node import Expr
 from ndfold.ir.operations import indexed, with_grid
 from ndfold.runtime import clients
 from ndfold.runtime.partitions import Partitioned, PieceFormat, join
-from ndfold.runtime.scheduler import current
+from ndfold.runtime.scheduler import foreseen
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.sparse.rewriting import OneGraphRewriter, looks_sparse
@@ -87,7 +87,7 @@ class Export:
 
     def check_room(self) -> None:
         """Raise unless the workers can hold all its chunks at once."""
-        resources = current(Settings.current()).resources
+        resources = foreseen(Settings.current()).resources
         share = math.prod(self.expr.shape) * self.expr.dtype.itemsize // resources.workers
         if share > resources.memory_limit:
             where = " on each worker" if resources.remote else ""
@@ -136,8 +136,8 @@ def _with_tasks(expr: Expr, chunks: Partitioned) -> tuple[Partitioned, dict[Any,
     """
     if not math.prod(expr.shape):
         return chunks, {key: Task(key, _joined, chunks.output, box, []) for key, box in chunks.pieces()}
-    scheduler = current(Settings.current())
-    if scheduler.client is not None:
+    scheduler = foreseen(Settings.current())
+    if scheduler.addresses:
         clients.check(scheduler.client)
     # Any scheduler may run it, so nothing stays behind in this process. Its pieces are never all
     # held at once, which to the planner is as if countless workers shared them.

@@ -60,8 +60,8 @@ def supposed(settings: Settings, name: str) -> tuple[Backend, int]:
 def cluster_obstacle(scheduler: Scheduler, backend: Backend) -> str | None:
     """Why some worker cannot run `backend`. Each is asked once."""
     client, name = scheduler.client, backend.name
-    if not scheduler.addresses:  # they are yet to start, and need not have a device
-        return "the cluster has no workers yet" if backend.memory_space.on_device else None
+    if not scheduler.addresses:  # they cannot be asked, and need not have a device
+        return "no worker could be asked" if backend.memory_space.on_device else None
     known = clients.KnownCluster.of(client).obstacles
     if unasked := [worker for worker in scheduler.addresses if (name, worker) not in known]:
         clients.check(client)

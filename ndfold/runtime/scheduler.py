@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,9 +18,10 @@ import psutil
 from dask.callbacks import Callback
 from dask.system import CPU_COUNT
 
+from ndfold.errors import ClusterError
 from ndfold.monitoring.progress import progress_bar
 from ndfold.monitoring.summary import Summary
-from ndfold.runtime import clients
+from ndfold.runtime import clients, workers
 from ndfold.runtime.limiter import TaskLimiter
 from ndfold.runtime.shortening import is_a_chain, run_chain
 from ndfold.settings import Settings
@@ -100,7 +102,14 @@ def worker_budget(limit: int) -> int:
 def _chosen(scheduler: Any) -> Callable[..., Any]:
     # To look for a client, Dask imports distributed, which takes a fifth of a second.
     chosen = scheduler is not None or dask.config.get("scheduler", None) or "distributed" in sys.modules
-    return (dask.base.get_scheduler(scheduler=scheduler) if chosen else None) or dask.threaded.get
+    try:
+        return (dask.base.get_scheduler(scheduler=scheduler) if chosen else None) or dask.threaded.get
+    except RuntimeError:  # Dask refuses a client inside that client's event loop
+        with suppress(KeyError, ValueError):
+            client = scheduler if hasattr(scheduler, "get") else sys.modules["distributed"].get_client()
+            if client.asynchronous:
+                return client.get  # type: ignore[no-any-return]
+        raise
 
 
 def _client_of(get: Callable[..., Any]) -> Any:
@@ -114,18 +123,34 @@ def active_client() -> str | None:
     return None if client is None else str(client.id)
 
 
+def _on_cluster(get: Callable[..., Any], settings: Settings, found: workers.Workers) -> Scheduler:
+    limit = settings.memory_limit or worker_budget(found.memory_limit) or free_memory()
+    threads = min(found.threads, settings.threads or found.threads)
+    resources = Resources(found.number, threads, limit, remote=True, is_cluster=True)
+    return Scheduler(get, _client_of(get), resources, settings, found.addresses)
+
+
+def foreseen(settings: Settings, may_wait: bool = True) -> Scheduler:
+    """As `current`, for work that is not about to run. It waits for a worker only as a last resort."""
+    get = _chosen(None)
+    if (client := _client_of(get)) is None:
+        return current(settings, get)
+    found = workers.present(client) or workers.promised(client)
+    if found is None and may_wait and not client.asynchronous:
+        found = workers.awaited(client)
+    return _on_cluster(get, settings, found or workers.UNKNOWN)
+
+
 def current(settings: Settings, scheduler: Any = None, num_workers: int | None = None) -> Scheduler:
-    """An explicit `scheduler`, or else the active client, or else threads."""
+    """An explicit `scheduler`, or else the active client, or else threads. A cluster needs a worker first."""
     get = _chosen(scheduler)
     if (client := _client_of(get)) is not None:
-        by_address = clients.workers(client)
-        workers = by_address.values()
-        threads = max((worker["nthreads"] for worker in workers), default=1)
-        limits = [worker_budget(worker["memory_limit"]) for worker in workers if worker["memory_limit"]]
-        limit = settings.memory_limit or min(limits, default=0) or free_memory()
-        threads = min(threads, settings.threads or threads)
-        resources = Resources(max(len(workers), 1), threads, limit, remote=True, is_cluster=True)
-        return Scheduler(get, client, resources, settings, tuple(by_address))
+        if client.asynchronous:
+            raise ClusterError(
+                "The Dask client is asynchronous, and this call would block its event loop. Use "
+                "`await client.compute(x)`, or make the call through `await asyncio.to_thread(...)`."
+            )
+        return _on_cluster(get, settings, workers.present(client) or workers.awaited(client))
     threads = (
         num_workers or dask.config.get("num_workers", None) or min(settings.threads or CPU_COUNT, CPU_COUNT)
     )
