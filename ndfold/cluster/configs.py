@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import dask.config
 import yaml
 from dask.utils import parse_timedelta
 
@@ -77,14 +78,19 @@ def load(source: str | os.PathLike[str], overrides: dict[str, Any]) -> Config:
     if isinstance(source, str) and _ADDRESS.fullmatch(source):
         name, kind, given = None, _BY_ADDRESS, dict(overrides)
     else:
-        given = _read(NAMED / f"{label}.yaml" if source in names() else Path(label).expanduser()) | overrides
+        is_named = source in names()
+        written = _read(NAMED / f"{label}.yaml" if is_named else Path(label).expanduser())
+        if (written | overrides).get("kind") == "slurm":
+            theirs = _jobqueue_settings()  # which come before ndfold's own config, and after the user's
+            written |= {key: theirs[key] for key in theirs if is_named or key not in _filled(written)}
+        given = written | overrides
         name = str(given.pop("kind", "local"))
         if name not in KINDS:
             raise ClusterError(f"{label}: there is no cluster kind {name!r}. {_choices(name, KINDS)}")
         kind = KINDS[name]
     _check(label, kind, given)
     # Leaving a key empty asks for its default, which is the safe one.
-    options = {key: value for key, value in given.items() if value not in (None, "")}
+    options = _filled(given)
     timeout = options.pop("start_timeout", "2 minutes" if name else "30 s")
     try:
         return Config(label, name, options, float(parse_timedelta(timeout)))
@@ -92,6 +98,23 @@ def load(source: str | os.PathLike[str], overrides: dict[str, Any]) -> Config:
         raise ClusterError(
             f"{label}: start_timeout must be a time such as '90 s', not {timeout!r}."
         ) from None
+
+
+def _filled(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in given.items() if value not in (None, "")}
+
+
+def _jobqueue_settings() -> dict[str, Any]:
+    """The keys that the user or their site has set for dask-jobqueue, leaving out its own defaults."""
+    defaults, in_files = dask.config.merge(*dask.config.defaults), dask.config.collect()
+    found = {}
+    for key in _SLURM.split():
+        section = "jobqueue.slurm.scheduler-options" if key == "dashboard_address" else "jobqueue.slurm"
+        path = f"{section}.{key}"
+        value = dask.config.get(path, None)
+        if value != dask.config.get(path, None, defaults) or value == dask.config.get(path, None, in_files):
+            found[key] = value
+    return _filled(found)
 
 
 def _read(path: Path) -> dict[str, Any]:

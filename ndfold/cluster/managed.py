@@ -6,6 +6,7 @@ import shutil
 import uuid
 from typing import Any
 
+import dask.config
 from distributed.deploy.utils import nprocesses_nthreads
 
 from ndfold.cluster.configs import LOOPBACK, Config
@@ -19,16 +20,21 @@ def slurm(config: Config) -> Any:
     if shutil.which("sbatch") is None:
         raise FileNotFoundError("sbatch is not on PATH. Run this on a login node")
     options = {"n_workers": 1, "shared_temp_directory": "~", **config.options}
+    # An argument replaces the whole of the user's setting in dask-jobqueue, so ours are added to theirs.
     scheduler = {
-        "port": options.pop("scheduler_port", 0),
-        "dashboard_address": dashboard(options.pop("dashboard_address", 0)),
+        key.replace("-", "_"): value
+        for key, value in dask.config.get("jobqueue.slurm.scheduler-options").items()
     }
+    scheduler["port"] = options.pop("scheduler_port", scheduler.get("port", 0))
+    scheduler["dashboard_address"] = dashboard(options.pop("dashboard_address", 0))
     if "host" in options:
         scheduler["host"] = options.pop("host")
+        scheduler.pop("interface", None)
     options["security"] = credentials(options.get("security", True))
     processes = options.setdefault("processes", nprocesses_nthreads(options["cores"])[0])
     threads = capped(max(options["cores"] // processes, 1))
     arguments = ["--nthreads", str(threads), "--no-dashboard", "--dashboard-address", PRIVATE_PORT]
+    arguments += dask.config.get("jobqueue.slurm.worker-extra-args") or []
     return SLURMCluster(**options, scheduler_options=scheduler, worker_extra_args=arguments)
 
 
@@ -60,10 +66,24 @@ def kubernetes_spec(config: Config) -> dict[str, Any]:
 
 
 def kubernetes(config: Config) -> Any:
+    """A new cluster. A name that is in use is an error."""
     from dask_kubernetes.operator import KubeCluster
+    from dask_kubernetes.operator.kubecluster.kubecluster import CreateMode
 
-    return KubeCluster(
-        custom_cluster_spec=kubernetes_spec(config),
-        namespace=config.options.get("namespace"),
-        resource_timeout=int(config.start_timeout),
-    )
+    # None becomes true once the cluster is made. True would delete, at exit, one that was in the way.
+    deletes = None if dask.config.get("kubernetes.shutdown-on-close") else False
+    with dask.config.set({"kubernetes.shutdown-on-close": deletes}):
+        try:
+            return KubeCluster(
+                custom_cluster_spec=kubernetes_spec(config),
+                namespace=config.options.get("namespace"),
+                resource_timeout=int(config.start_timeout),
+                create_mode=CreateMode.CREATE_ONLY,
+            )
+        except ValueError as error:
+            if "already exists" not in str(error):
+                raise
+            raise ValueError(
+                f"a cluster named {config.options['name']!r} already exists. Choose another name, or "
+                "give its scheduler's address in place of the config"
+            ) from None

@@ -3,6 +3,7 @@
 # The dashboard stays on the pod's loopback. From outside, both are reached through port-forwards.
 kind: kubernetes
 image:  # one with this release of ndfold
+name:  # by default a new one. One that is in use is an error
 namespace:  # by default, that of the current context
 n_workers: 4
 threads_per_worker: 2

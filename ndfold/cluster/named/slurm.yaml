@@ -1,6 +1,7 @@
 # Workers as SLURM jobs, through dask-jobqueue. The scheduler runs here, on the login node.
 # Dask's traffic uses TLS, with a certificate made for this cluster alone. The dashboard stays on
 # loopback: ssh -L 8787:127.0.0.1:8787 LOGIN_NODE
+# Your own settings for dask-jobqueue, under jobqueue.slurm in Dask's config, replace the values here.
 kind: slurm
 n_workers: 4
 cores: 8  # of each job
