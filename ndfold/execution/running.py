@@ -12,6 +12,7 @@ from ndfold.plan.plan import Plan
 from ndfold.runtime import clients
 from ndfold.runtime.graph import Graph
 from ndfold.runtime.scheduler import Scheduler
+from ndfold.stages.stage import Intermediate, Stage
 from ndfold.storage.pieces import Persisted
 from ndfold.storage.protocol import Stored
 
@@ -32,22 +33,26 @@ def run_graph(
     for array in inputs:
         if isinstance(array, Persisted):
             clients.check_held(array.graph, scheduler.client)
-    is_watched = scheduler.client is not None  # only the dashboard shows the bytes, which take time to count
-    summary = Summary(
+    summary = summarized(plan, graph, targets, is_watched=scheduler.client is not None)
+    return scheduler.run(graph.tasks, keys, graph.limiter, summary, keep)
+
+
+def summarized(plan: Plan, graph: Graph, targets: Iterable[Stored] = (), is_watched: bool = True) -> Summary:
+    """Only the dashboard shows the bytes, which take time to count. They are 0 unless it `is_watched`."""
+    return Summary(
         ", ".join(dict.fromkeys([name for stage in plan.stages for name in stage.names]))
         or plan.stages[0].label,
         plan.backend,
         tuple(dict.fromkeys([label for stage in plan.stages for label in stage.source_labels()])),
         tuple(dict.fromkeys([target.label for target in targets])),
-        tuple(
-            StageProgress(
-                ", ".join(s.names) or s.label,
-                s.task_name(graph),
-                s.task_count,
-                s.bytes_read if is_watched else 0,
-            )
-            for s in plan.stages
-            if s.task_count
-        ),
+        tuple(_progress(stage, graph, is_watched) for stage in plan.stages if stage.task_count),
     )
-    return scheduler.run(graph.tasks, keys, graph.limiter, summary, keep)
+
+
+def _progress(stage: Stage, graph: Graph, is_watched: bool) -> StageProgress:
+    counted = ", ".join(stage.names) or stage.label, stage.task_name(graph), stage.task_count
+    if not is_watched:
+        return StageProgress(*counted, 0)
+    exchanged = sum(x.nbytes for x in stage.inputs if isinstance(x, Intermediate) and x.is_exchanged)
+    spilled = sum(x.nbytes for x in stage.outputs if not x.in_memory)
+    return StageProgress(*counted, stage.bytes_read, exchanged, spilled)

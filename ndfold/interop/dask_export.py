@@ -18,6 +18,7 @@ from dask.task_spec import Alias, DataNode, Task, TaskRef
 from ndfold.errors import MemoryLimitError, Message, Parameter, Remedy
 from ndfold.execution.computation import Computation
 from ndfold.execution.planning import planned
+from ndfold.execution.running import summarized
 from ndfold.interop.dask_import import DaskArray, chunk_lengths, dask_array
 from ndfold.interop.upstream import ExportedTasks
 from ndfold.ir import listing
@@ -155,6 +156,8 @@ def _with_tasks(expr: Expr, chunks: Partitioned) -> tuple[Partitioned, dict[Any,
     graph = plan.graph({}, scheduler.resources.remote)
     if plan.threads == resources.threads:
         graph.limiter.limit = None
+    if scheduler.client is not None and plan.stages:
+        clients.announce(scheduler.client, summarized(plan, graph))
     made, *checks = (graph.results[n] for n in sorted(graph.results))
     conditions = [TaskRef(key) for check in checks for key in check.piece_keys()]
     for key, box in chunks.pieces():

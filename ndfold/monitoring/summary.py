@@ -18,6 +18,8 @@ class StageProgress(NamedTuple):
     name: str
     tasks: int
     bytes_read: int
+    bytes_exchanged: int = 0  # that its tasks are handed in parts
+    bytes_spilled: int = 0  # of its results, which the plan has no room for in memory
 
 
 class Summary(NamedTuple):

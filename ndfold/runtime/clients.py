@@ -138,6 +138,14 @@ def _warn_if_overcommitted(client: Any) -> None:
         )
 
 
+def announce(client: Any, summary: Summary) -> None:
+    """Tell the dashboard of a graph that other code may run. An asynchronous client cannot wait to do so."""
+    from ndfold.monitoring import dashboard  # only now, as distributed is slow to import
+
+    if not client.asynchronous:
+        dashboard.expect(client, summary)
+
+
 def run(
     client: Any,
     tasks: Mapping[Any, Any],

@@ -7,6 +7,7 @@ from urllib.error import HTTPError
 import dask
 import numpy as np
 import pytest
+from clusters.processes import until
 from dask.utils import key_split
 from distributed import Client
 
@@ -40,6 +41,53 @@ def test_a_finished_computation_has_the_figures_of_its_plan(site, table):
         (p.tasks, p.bytes_read) for p in plan.passes
     ]
     assert last["bytes_per_second"] == pytest.approx(2 * x.nbytes / last["seconds"])
+
+
+def test_an_exchange_shows_what_it_moved_and_spilled(site, table):
+    x, before = table(), site.data()
+    with nf.options(memory_limit="24MiB", element_threshold=None):
+        middle = np.sort(x, axis=None)[::1000]
+        plan = middle.explain()
+        middle.compute()
+    data = site.data()
+    last = data["recent"][0]
+    [merge] = [p for p in last["passes"] if p["title"] == "merge"]
+    assert merge["bytes_exchanged"] >= x.nbytes
+    assert last["bytes_spilled"] == plan.bytes_spilled > 0
+    for name in ("bytes_exchanged", "bytes_spilled"):
+        assert data[name] - before[name] == last[name]
+
+
+@pytest.mark.parametrize("how", ["dask.compute", "client.compute", "xarray", "xarray with dask.compute"])
+def test_work_that_other_code_starts_is_shown_each_time(how, client, site, table):
+    x = table()
+    peak = x.max(axis=0)
+    if "xarray" in how:
+        peak = pytest.importorskip("xarray").DataArray(x, dims=("a", "b")).max("a")
+    for _ in range(2):
+        before = site.data()["endings"]["done"]
+        if how == "client.compute":
+            client.compute(peak).result()
+        else:
+            peak.compute() if how == "xarray" else dask.compute(peak)
+        data = site.data()
+        last = data["recent"][0]
+        assert (data["endings"]["done"], data["running"]) == (before + 1, [])
+        assert (last["sources"], last["fraction"], last["bytes_read"]) == (["x.npy"], 1, x.nbytes)
+        until(lambda: not any("max" in str(key) for key in client.who_has()))
+
+
+def test_work_that_other_code_starts_may_fail_or_be_cancelled(client, site, table, held):
+    x = table()
+    with held(lambda: None):
+        future = client.compute(x.sum())
+        site.data(lambda d: d["running"])
+        future.cancel()
+        assert site.data(lambda d: not d["running"])["recent"][0]["state"] == "cancelled"
+    np.save("x.npy", np.zeros(3))
+    with pytest.raises(SourceChangedError):
+        dask.compute(x.sum())
+    assert site.data(lambda d: not d["running"])["recent"][0]["state"] == "failed"
 
 
 def test_a_running_computation_shows_its_progress_and_its_target(site, table, held):
@@ -135,7 +183,7 @@ def test_a_task_that_finishes_twice_counts_once():
     ledger.begin("span", "client", SUMMARY)
     for key in [("sum-fold-1", 0), ("sum-fold-1", 0), ("sum-merge-1", 1), "other", 7, ()]:
         ledger.count(key)
-    assert (ledger.fraction("span"), ledger.bytes_read) == (0.5, 50)
+    assert (ledger.fraction("span"), ledger.figures()["bytes_read"]) == (0.5, 50)
 
 
 def test_the_history_is_bounded_and_the_totals_are_not():

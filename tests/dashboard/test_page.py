@@ -48,7 +48,7 @@ def test_the_page_follows_a_computation_and_keeps_its_names_as_text(site, table,
 
     page.get_by_text("Nothing is running").wait_for()
     cells = page.locator("#recent tr:first-child td").all_text_contents()
-    assert cells[:5] == ["done", "logsumexp", HOSTILE, "1", "16.0 MiB"]
+    assert cells[:5] == ["done", "logsumexp", HOSTILE, "logsumexp", "16.0 MiB"]
     page.locator("#workers tr", has_text=re.compile("llvm.*CPU")).first.wait_for()
     assert page.locator("#workers tr").count() == 2
     assert page.title() == "ndfold" and page.locator("img").count() == 0

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from time import monotonic
 from typing import Any
 
 from ndfold.monitoring.summary import StageProgress, Summary
 
 HISTORY = 50  # computations
+MOST_EXPECTED = 4096  # stages of graphs that were handed to other code, which may never run them
 ENDINGS = ("done", "failed", "cancelled")
+AMOUNTS = ("bytes_read", "bytes_exchanged", "bytes_spilled")
 
 
 class StageRecord:
-    def __init__(self, stage: StageProgress) -> None:
-        self.stage, self.done = stage, 0
+    def __init__(self, span: str, stage: StageProgress) -> None:
+        self.span, self.stage, self.done = span, stage, 0
         self.counted: set[Any] = set()  # Dask may finish a task more than once
 
-    @property
-    def bytes_read(self) -> int:
-        """An estimate until the pass is complete, as its tasks are of nearly one size."""
-        return self.stage.bytes_read * self.done // max(self.stage.tasks, 1)
+    def so_far(self) -> Counter[str]:
+        """Estimates until the stage is complete, as its tasks are of nearly one size."""
+        tasks = max(self.stage.tasks, 1)
+        return Counter({name: getattr(self.stage, name) * self.done // tasks for name in AMOUNTS})
 
     def figures(self) -> dict[str, Any]:
         return {
@@ -28,15 +30,16 @@ class StageRecord:
             "tasks": self.stage.tasks,
             "tasks_done": self.done,
             "bytes": self.stage.bytes_read,
-            "bytes_read": self.bytes_read,
+            **self.so_far(),
         }
 
 
 class Record:
     def __init__(self, span: str, client: str, summary: Summary) -> None:
         self.span, self.client, self.summary = span, client, summary
-        self.passes = [StageRecord(stage) for stage in summary.stages]
+        self.passes = [StageRecord(span, stage) for stage in summary.stages]
         self.state, self.error = "running", ""
+        self.awaited: set[Any] = set()  # its tasks that are yet to end, if other code started it
         self.began = monotonic()
         self.ended: float | None = None
 
@@ -46,7 +49,8 @@ class Record:
 
     def figures(self) -> dict[str, Any]:
         now = monotonic()
-        seconds, read = (self.ended or now) - self.began, sum(p.bytes_read for p in self.passes)
+        seconds, passes = (self.ended or now) - self.began, [p.figures() for p in self.passes]
+        amounts = {name: sum(p[name] for p in passes) for name in AMOUNTS}
         return {
             "span": self.span,
             "title": self.summary.title,
@@ -58,34 +62,59 @@ class Record:
             "fraction": self.fraction,
             "seconds": seconds,
             "seconds_ago": now - (self.ended or now),
-            "bytes_read": read,
-            "bytes_per_second": read / seconds if seconds else 0.0,
-            "passes": [p.figures() for p in self.passes],
+            **amounts,
+            "bytes_per_second": amounts["bytes_read"] / seconds if seconds else 0.0,
+            "passes": passes,
         }
 
 
 class Ledger:
-    """A computation is known by the id of its span. Only the scheduler's event loop comes here."""
+    """Only the scheduler's event loop comes here.
+
+    A computation is known by the id of its span. One that other code starts has no client to tell of its
+    beginning and its end, so it is known by its first stage's name, and lasts while its tasks do.
+    """
 
     def __init__(self) -> None:
         self.running: dict[str, Record] = {}
         self.recent: deque[Record] = deque(maxlen=HISTORY)
         self.endings = dict.fromkeys(ENDINGS, 0)
-        self.bytes_read = 0
+        self.amounts = Counter(dict.fromkeys(AMOUNTS, 0))
+        self._expected: dict[str, Summary] = {}  # by the name of each stage, oldest first
         self._passes: dict[str, StageRecord] = {}
 
     def begin(self, span: str, client: str, summary: Summary) -> None:
         record = self.running[span] = Record(span, client, summary)
         self._passes.update((p.stage.name, p) for p in record.passes)
 
+    def expect(self, summary: Summary) -> None:
+        self._expected.update((stage.name, summary) for stage in summary.stages)
+        while len(self._expected) > MOST_EXPECTED:
+            del self._expected[next(iter(self._expected))]
+
+    def arrive(self, key: Any) -> None:
+        """Note that a task is to be run, which may be anyone's."""
+        if (summary := self._expected.get(_name(key))) is not None:
+            if (span := summary.stages[0].name) not in self.running:
+                self.begin(span, "", summary)
+            self.running[span].awaited.add(key)
+
+    def leave(self, key: Any, state: str) -> None:
+        """Note how a task ended. One that is not done ends its computation, and so does the last."""
+        stage = self._passes.get(_name(key))
+        if stage is not None and key in (record := self.running[stage.span]).awaited:
+            record.awaited.remove(key)
+            if state != "done" or not record.awaited:
+                self.end(record.span, state)
+
     def count(self, key: Any) -> None:
         """Note that a task has finished, which may be anyone's."""
-        found = self._passes.get(key[0]) if isinstance(key, tuple) and key else None
+        found = self._passes.get(_name(key))
         if found is not None and key not in found.counted:
-            before = found.bytes_read
+            before = found.so_far()
             found.counted.add(key)
             found.done += 1
-            self.bytes_read += found.bytes_read - before
+            self.amounts.update(found.so_far() - before)
 
     def fraction(self, span: str) -> float | None:
         return self.running[span].fraction if span in self.running else None
@@ -95,6 +124,7 @@ class Ledger:
         if record is None:
             return
         record.state, record.error, record.ended = state, error, monotonic()
+        record.awaited.clear()
         for ended in record.passes:
             ended.counted.clear()
             self._passes.pop(ended.stage.name, None)
@@ -111,5 +141,9 @@ class Ledger:
             "running": [record.figures() for record in self.running.values()],
             "recent": [record.figures() for record in self.recent],
             "endings": dict(self.endings),
-            "bytes_read": self.bytes_read,
+            **self.amounts,
         }
+
+
+def _name(key: Any) -> Any:
+    return key[0] if isinstance(key, tuple) and key else None

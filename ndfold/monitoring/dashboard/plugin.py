@@ -14,6 +14,7 @@ from ndfold.monitoring.dashboard.routes import add_routes
 from ndfold.monitoring.summary import StageProgress, Summary
 
 NAME = "ndfold"  # of the plugin, and of the workers' custom metric
+_ENDINGS = {"memory": "done", "erred": "failed", "forgotten": "cancelled"}  # by the state of a task
 
 
 class Monitor(SchedulerPlugin):
@@ -25,20 +26,29 @@ class Monitor(SchedulerPlugin):
     async def start(self, scheduler: Any) -> None:
         self.scheduler, self.ledger = scheduler, Ledger()
         scheduler.handlers.update(
-            ndfold_begin=self.begin, ndfold_fraction=self.ledger.fraction, ndfold_end=self.ledger.end
+            ndfold_begin=self.begin,
+            ndfold_expect=self.expect,
+            ndfold_fraction=self.ledger.fraction,
+            ndfold_end=self.ledger.end,
         )
         add_routes(scheduler, self.figures)
         self._enlist(list(scheduler.workers))
 
     def begin(self, span: str, client: str, summary: dict[str, Any]) -> bool:
         if client in self.scheduler.clients:  # else it has left already, and nothing would end the record
-            stages = tuple(StageProgress(*stage) for stage in summary["stages"])
-            self.ledger.begin(span, client, Summary(**summary)._replace(stages=stages))
+            self.ledger.begin(span, client, _restored(summary))
         return True
 
+    def expect(self, summary: dict[str, Any]) -> None:
+        self.ledger.expect(_restored(summary))
+
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
-        if finish == "memory":
-            self.ledger.count(key)
+        if finish == "waiting":
+            self.ledger.arrive(key)
+        elif finish in _ENDINGS:
+            if finish == "memory":
+                self.ledger.count(key)
+            self.ledger.leave(key, _ENDINGS[finish])
 
     def remove_client(self, scheduler: Any, client: str) -> None:
         self.ledger.abandon(client)
@@ -49,7 +59,13 @@ class Monitor(SchedulerPlugin):
     def figures(self) -> dict[str, Any]:
         """All that the page and Prometheus show. A worker's `meter` is None until it has reported."""
         workers = [
-            {"name": str(w.name), "address": w.address, "threads": w.nthreads, "meter": w.metrics.get(NAME)}
+            {
+                "name": str(w.name),
+                "address": w.address,
+                "threads": w.nthreads,
+                "meter": w.metrics.get(NAME),
+                "bytes_on_disk": w.memory.spilled,
+            }
             for w in self.scheduler.workers.values()
         ]
         workers.sort(key=lambda worker: (len(worker["name"]), worker["name"]))
@@ -62,6 +78,10 @@ class Monitor(SchedulerPlugin):
         self.scheduler.loop.add_callback(
             self.scheduler.broadcast, msg=message, workers=workers, on_error="ignore"
         )
+
+
+def _restored(summary: dict[str, Any]) -> Summary:
+    return Summary(**summary)._replace(stages=tuple(StageProgress(*stage) for stage in summary["stages"]))
 
 
 def _report_in_heartbeats(dask_worker: Any) -> None:

@@ -55,6 +55,8 @@ def _of_computations(figures: dict[str, Any]) -> Iterator[Metric]:
     yield Counter(
         "ndfold_read_bytes", "Bytes read by the finished tasks of all passes", figures["bytes_read"]
     )
+    yield Counter("ndfold_exchanged_bytes", "Bytes that exchanges handed over", figures["bytes_exchanged"])
+    yield Counter("ndfold_spilled_bytes", "Bytes that plans left to spill", figures["bytes_spilled"])
     running = figures["running"]
     passes = [p for computation in running for p in computation["passes"]]
     yield Gauge("ndfold_running_computations", "Computations that are running", len(running))

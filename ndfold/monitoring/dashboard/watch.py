@@ -26,18 +26,31 @@ def install(client: Any) -> None:
         Monitor.clients.add(client)
 
 
-@contextmanager
-def watching(client: Any, summary: Summary) -> Iterator[Callable[[], float]]:
-    """Record the computation that runs inside. Gives a function for how much of it is done."""
+def _try_to_install(client: Any) -> None:
     try:
         install(client)
     except Exception as error:
         _log.warning("The dashboard page could not be installed: %r", error)
-    told = summary._asdict() | {
+
+
+def _plain(summary: Summary) -> dict[str, Any]:
+    return summary._asdict() | {
         "sources": short_list(summary.sources),
         "targets": short_list(summary.targets),
         "stages": [tuple(stage) for stage in summary.stages],
     }
+
+
+def expect(client: Any, summary: Summary) -> None:
+    """Have a computation recorded whenever its tasks arrive, whoever sends them."""
+    _try_to_install(client)
+    _ask(client, "ndfold_expect", summary=_plain(summary))
+
+
+@contextmanager
+def watching(client: Any, summary: Summary) -> Iterator[Callable[[], float]]:
+    """Record the computation that runs inside. Gives a function for how much of it is done."""
+    _try_to_install(client)
     with span("ndfold", summary.title) as span_id:
         done = 0.0
 
@@ -47,7 +60,7 @@ def watching(client: Any, summary: Summary) -> Iterator[Callable[[], float]]:
             return done
 
         try:
-            if not _ask(client, "ndfold_begin", span=span_id, client=client.id, summary=told):
+            if not _ask(client, "ndfold_begin", span=span_id, client=client.id, summary=_plain(summary)):
                 Monitor.clients.discard(client)  # it may have reconnected to a new scheduler
             yield fraction
         except BaseException as error:

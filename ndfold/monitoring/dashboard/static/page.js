@@ -2,6 +2,7 @@
 
 const INTERVAL = 500; // milliseconds, as between a worker's heartbeats
 const PATIENCE = 10000;
+const MOST_STAGES = 6; // that a row names
 
 function element(description, ...children) {
   const [tag, ...classes] = description.split(".");
@@ -42,11 +43,17 @@ function files({ sources, targets }) {
   return element("span.faint", ...listed(sources), targets.length ? " → " : "", ...listed(targets));
 }
 
-function totals({ running, workers, endings, bytes_read }) {
+function moved({ bytes_exchanged, bytes_spilled }) {
+  const amounts = Object.entries({ exchanged: bytes_exchanged, spilled: bytes_spilled });
+  return element("small", amounts.flatMap(([how, bytes]) => (bytes ? `${size(bytes)} ${how}` : [])).join(" · "));
+}
+
+function totals({ running, workers, endings, bytes_read, bytes_exchanged, bytes_spilled }) {
   return [
     ["Running", count(running.length)],
     ["Reading", rate(sum(running.map((c) => c.bytes_per_second)))],
     ["Read in all", size(bytes_read)],
+    ["Exchanged / spilled", `${size(bytes_exchanged)} / ${size(bytes_spilled)}`],
     ["Done / failed / cancelled", [endings.done, endings.failed, endings.cancelled].map(count).join(" / ")],
     ["Workers / threads", `${count(workers.length)} / ${count(sum(workers.map((w) => w.threads)))}`],
   ].map(([name, value]) => element("div.card", element("dt", name), element("dd", value)));
@@ -56,16 +63,16 @@ function runningCard(c) {
   const pace = element("span.pace", [c.backend, duration(c.seconds), rate(c.bytes_per_second)].filter(Boolean).join(" · "));
   const percent = element("strong", `${Math.floor(100 * c.fraction)}%`);
   const passes = c.passes.flatMap((pass, i) => [
-    element("span", element("span.faint", `Pass ${i + 1} · `), pass.title),
+    element("span", element("span.faint", `Stage ${i + 1} · `), pass.title),
     bar({ progress: pass.tasks_done / pass.tasks }),
     element("span.number", `${count(pass.tasks_done)} of ${count(pass.tasks)} tasks`),
-    element("span.number.faint", `${size(pass.bytes_read)} of ${size(pass.bytes)}`),
+    element("span.number.faint", `${size(pass.bytes_read)} of ${size(pass.bytes)}`, moved(pass)),
   ]);
   const heading = element("div.heading", element("h3", c.title), files(c), pace, percent);
   return element("article.card", heading, element("div.passes", ...passes));
 }
 
-function workerRow({ name, address, meter }) {
+function workerRow({ name, address, meter, bytes_on_disk }) {
   const worker = element("td", name, element("small", name === address ? "" : address));
   if (!meter) return element("tr", worker, spanning("td.faint", "No report yet"));
   const times = [meter.read_seconds, meter.kernel_seconds, meter.write_seconds];
@@ -81,7 +88,13 @@ function workerRow({ name, address, meter }) {
     number(size(meter.workspace_bytes)),
     number(size(meter.workspace_peak_bytes)),
     number(count(meter.workspace_spills)),
+    number(size(bytes_on_disk)),
   );
+}
+
+function stages({ passes }) {
+  const titles = passes.map((pass) => pass.title);
+  return (titles.length > MOST_STAGES ? [...titles.slice(0, MOST_STAGES - 1), `… ${count(titles.length)} in all`] : titles).join(" → ");
 }
 
 function recentRow(c) {
@@ -90,8 +103,8 @@ function recentRow(c) {
     element("td", element(`span.state.${c.state}`, c.state), element("small", c.error)),
     element("td", c.title),
     element("td", files(c)),
-    number(count(c.passes.length)),
-    number(size(c.bytes_read)),
+    element("td", stages(c)),
+    element("td.number", size(c.bytes_read), moved(c)),
     number(duration(c.seconds)),
     number(rate(c.bytes_per_second)),
     number(`${duration(c.seconds_ago)} ago`),
@@ -99,7 +112,7 @@ function recentRow(c) {
 }
 
 function spanning(description, text) {
-  return Object.assign(element(description, text), { colSpan: 9 });
+  return Object.assign(element(description, text), { colSpan: 10 });
 }
 
 function fill(id, children, otherwise) {
