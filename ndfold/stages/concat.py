@@ -43,7 +43,8 @@ class Concatenated(VirtualSource):
         return handles.get(part).view(within)
 
     def fill(self, box: Box, out: Values, handles: Handles) -> None:
-        shares, before = list(self._shares(box)), [slice(None)] * self.axis
+        shares = list(self._shares(box))
+        before: list[Any] = [slice(None)] * self.axis
         repeats = self._repeats(shares, handles)
         for n, (part, within, place) in enumerate(shares):
             if n not in repeats:
