@@ -13,6 +13,7 @@ from ndfold.runtime.graph import Graph
 from ndfold.stages.blocks import grid_of
 from ndfold.stages.map_reduce.splitter import TASKS_PER_THREAD, USUAL_TASKS
 from ndfold.stages.stage import Stage
+from ndfold.storage import journal
 from ndfold.storage.pieces import run_length
 from ndfold.storage.protocol import Stored
 from ndfold.storage.staging import Staged
@@ -45,7 +46,7 @@ class Copy(Stage):
         return min(threads, self.task_count) * (tile + self.target.handle_bytes(tile))
 
     def add_tasks(self, graph: Graph) -> None:
-        shared = graph.context(self.label), graph.targets[self.number], self.target
+        shared = graph.context(self.label), graph.targets[self.number], self.target, self.is_filled
         name, writers = self.task_name(graph), graph.writers[self.number]
         assert writers or self.is_filled, "the stage that fills it must come first"
         filled = [graph.add_barrier((graph.name(self, "store-ready"), 0), writers)] if writers else []
@@ -55,13 +56,17 @@ class Copy(Stage):
         ]
 
 
-def _copy(context: TaskContext, staged: Staged, target: Stored, numbers: range, *_: None) -> None:
+def _copy(
+    context: TaskContext, staged: Staged, target: Stored, is_journal: bool, numbers: range, *_: None
+) -> None:
     def until_stopped() -> Iterator[int]:
         for number in numbers:
             context.limiter.check()
             yield number
 
-    with context.running(lambda: f"{len(numbers)} of {staged.tiles} tiles"):
+    with context.running(lambda: f"{len(numbers)} of {staged.tiles} tiles") as cleanup:
+        if is_journal:
+            cleanup.enter_context(journal.copying(staged))
         staged.copy_into(target, until_stopped())
 
 

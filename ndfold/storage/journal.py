@@ -11,6 +11,7 @@ An append changes no old value, so it needs no journal. It only holds the folder
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import shutil
@@ -22,7 +23,7 @@ from typing import Any
 from ndfold.errors import FormatError
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Box
-from ndfold.storage.blobs import blob_at
+from ndfold.storage.blobs import LocalFile, blob_at
 from ndfold.storage.drafts import flush, locked
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored
@@ -168,10 +169,21 @@ def finish(destination: Destination, copy: Callable[[Staged, Stored], None] | No
             raise FormatError(
                 f"{error} Or delete {destination.journal} to leave the store partly done."
             ) from None
-        destination.mark(False)
-        os.unlink(os.path.join(destination.journal, PLAN))
+        with locked(values := os.path.join(destination.journal, VALUES)):  # see `copying`
+            destination.mark(False)
+            os.unlink(os.path.join(destination.journal, PLAN))
+            os.unlink(values)
     destination.tidy()
     shutil.rmtree(destination.journal, ignore_errors=True)
+
+
+def copying(staged: Staged) -> AbstractContextManager[None]:
+    """Keep a journal from being finished while a task copies from it.
+
+    A cluster's worker goes on after its client is killed, and would otherwise write over a later store.
+    """
+    assert isinstance(staged.file, LocalFile)
+    return locked(staged.file.location.path, fcntl.LOCK_SH)
 
 
 def _copy_here(staged: Staged, target: Stored) -> None:

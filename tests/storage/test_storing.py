@@ -1,11 +1,15 @@
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
+from ndfold.execution import saving
 from ndfold.storage import staging
+from ndfold.storage.staging import Staged
 
 
 @pytest.fixture
@@ -99,3 +103,33 @@ def test_targets_that_cannot_be_stored_into(path):
     for target in (path.with_suffix(".safetensors"), "memory://x.npy"):
         with pytest.raises(ValueError, match="Use save"):
             nf.store(1, target)
+
+
+def test_a_task_that_outlives_its_store_cannot_write_over_a_later_one(tmp_path, monkeypatch):
+    """Its client is gone, as if killed, while the task has read a tile and has yet to write it."""
+    np.save(path := tmp_path / "x.npy", np.zeros(8))
+    has_read, may_write, read = threading.Event(), threading.Event(), Staged.read
+
+    def slowly(staged, numbers):
+        for tile in read(staged, numbers):
+            if not has_read.is_set():
+                has_read.set()
+                may_write.wait(30)
+            yield tile
+
+    def abandoned(*args, **options):
+        orphans.append(pool.submit(copy_staged, *args, **options))
+        has_read.wait(30)
+        raise KeyboardInterrupt
+
+    orphans, copy_staged = [], saving.copy_staged
+    monkeypatch.setattr(Staged, "read", slowly)
+    with ThreadPoolExecutor(2) as pool:
+        with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+            patched.setattr(saving, "copy_staged", abandoned)
+            nf.store(nf.ones(8), path)
+        later = pool.submit(nf.store, nf.full(8, 2.0), path)
+        wait([later], timeout=0.5)
+        may_write.set()
+        later.result(), orphans[0].result()
+    assert np.load(path).tolist() == [2] * 8
