@@ -51,7 +51,8 @@ class Reader:
         self, location: Location, arrays: Mapping[str, Stored], texts: Mapping[str, Stored] = {}, **more: Any
     ) -> Any:
         """The file as xarray opens it. `arrays` and `texts` are the variables that ndfold has found."""
-        source, kind = location.path, self.format_of(location)
+        source: Any = location.path
+        kind = self.format_of(location)
         options = {**self.options, **more, "mask_and_scale": self.decode}
         if self.group is not None:
             options["group"] = self.group
