@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench test-dask-cuda test-gpu bench-gpu bench-cores
+.PHONY: demo test lint bench test-dask-cuda test-slurm test-gpu bench-gpu bench-cores
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,11 @@ test-dask-cuda: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-dask-cuda
 	$(BIN)/uv pip install --quiet --python .venv-dask-cuda 'dask-cuda>=26.8' ml_dtypes prometheus_client pytest wrapt
 	.venv-dask-cuda/bin/python -m pytest tests/gpu/test_dask_cuda.py $(ARGS)
+
+# As root, with Debian's slurmctld, slurmd, slurm-client, munge and iproute2. No service need run: the test starts its own
+# daemons, which have no network and end with it. The shell stays, to reap them.
+test-slurm: .venv/installed-dev
+	unshare --net --pid --fork --kill-child --mount-proc sh -c '$(BIN)/python -m pytest tests/clusters/on_slurm.py $(ARGS); exit $$?'
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

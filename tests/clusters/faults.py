@@ -4,6 +4,7 @@ import itertools
 import os
 import signal
 import subprocess
+import threading
 from collections import defaultdict
 
 from distributed import get_worker
@@ -21,6 +22,11 @@ def die():
 
 def unplug():
     subprocess.run(["ip", "link", "set", "uplink", "down"], check=True)
+
+
+def cancel_job():
+    subprocess.run(["scancel", os.environ["SLURM_JOB_ID"]], check=True)
+    threading.Event().wait()  # so that the task never ends here
 
 
 def arm(fault, marker, committing=False):
