@@ -317,7 +317,7 @@ OPERATIONS = {
     LibraryName.HISTOGRAM: _Operation(_histogram, 1, 0, 48),
     LibraryName.TOP: _Operation(_top, 2, 8, 64),
     LibraryName.MERGE_TOP: _Operation(_merge_top, 0, 0, 96),
-    LibraryName.COUNT_BEFORE: _Operation(partial(_in_table, tables.count_before), 1, 0, 24),
-    LibraryName.IS_MEMBER: _Operation(partial(_in_table, tables.is_member), 1, 0, 18),
+    LibraryName.COUNT_BEFORE: _Operation(partial(_in_table, tables.count_before), 0, 0, 24),
+    LibraryName.IS_MEMBER: _Operation(partial(_in_table, tables.is_member), 0, 0, 18),
     LibraryName.INTERPOLATE: _Operation(partial(_in_table, tables.interpolate), 3, 0, 16),
 }

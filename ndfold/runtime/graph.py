@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dask.task_spec import DataNode, Task, TaskRef
@@ -58,6 +58,7 @@ class Graph:
         self._in_parts: set[Stored] = set()
         self._parts: dict[Key, list[Key]] = defaultdict(list)  # the tasks that cut each piece
         self._all_threads = threads * (1 if resources.is_exported else resources.workers)
+        self._is_exported = resources.is_exported
         self._verified: dict[Checksummed, Key] = {}
 
     def name(self, owner: Hashable, prefix: str) -> str:
@@ -84,6 +85,15 @@ class Graph:
         """Have a task start only after others have ended."""
         self.add(key, last, *map(TaskRef, awaited), self.tasks[key])
 
+    def run_in_turn(self, trees: Mapping[Key, Sequence[Key]]) -> None:
+        """Have the leaves of each root wait for an earlier root, so that few trees are under way at once."""
+        roots = [] if self._is_exported else list(trees)  # other code may run only a few of the tasks
+        ahead = -(-self._all_threads // min(map(len, trees.values())))
+        for earlier, later in zip(roots, roots[ahead:], strict=False):
+            done = self.add_barrier((self.name(self, "tree-turn"), len(self.tasks)), [earlier])
+            for key in trees[later]:
+                self.delay(key, [done])
+
     def provide(self, array: Stored, name: str, cuts: Cuts, *prefix: int, in_parts: bool = False) -> None:
         """From now on, tasks get `array` through the keys ``(name, *prefix, i, j, ...)``.
 
@@ -104,11 +114,14 @@ class Graph:
         key = self.provide_whole(array, self.name(array, "join"))
         self.add(key, join, made.output, array.shape, made.boxes(), inputs=made.piece_keys())
 
-    def input(self, array: Stored, boxes: Iterable[Box]) -> Any:
-        """An argument for a task, which reaches it as a `Stored` that can read these boxes of `array`."""
+    def input(self, array: Stored, boxes: Iterable[Box], in_parts: bool = True) -> Any:
+        """An argument for a task, which reaches it as a `Stored` that can read these boxes of `array`.
+
+        Without `in_parts`, pieces that need not be sent are not cut beforehand.
+        """
         if (opened := self.opened_by_tasks(array)) is not None:
             return opened
-        if array in self._in_parts:
+        if array in self._in_parts and (in_parts or self._is_sent):
             return self._input_in_parts(array, boxes)
         places = {key: place for box in boxes for key, place in self.pieces(array, box)}
         return Task(None, GivenPieces, array.dtype, list(places.values()), *map(TaskRef, places))

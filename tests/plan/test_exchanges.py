@@ -167,6 +167,23 @@ def test_a_uniform_start_does_not_lead_unique_past_the_limit():
     assert found.size == 2**22 - 2**18 and peak < 64 * MIB
 
 
+def test_a_row_of_sorted_columns_fits_where_the_whole_sort_does(tmp_path):
+    values = np.random.default_rng(0).integers(0, 2**40, (20_000, 500))
+    np.save(path := tmp_path / "x.npy", values)
+    with nf.options(memory_limit="64MiB"):
+        row, peak = traced(nf.sort(nf.open(path), axis=0)[5].compute)
+    assert peak < 64 * MIB
+    np.testing.assert_array_equal(row, np.sort(values, 0)[5])
+
+
+def test_few_states_wait_while_a_result_in_pieces_is_read():
+    n = 2**23 + 1
+    with nf.options(memory_limit="96MiB"):
+        places = np.searchsorted(nf.sort(nf.arange(n)[::-1]), nf.arange(n))
+        total, peak = traced(places.sum().compute)
+    assert total == n * (n - 1) // 2 and peak < 96 * MIB
+
+
 def test_unique_values_need_not_fit_in_memory():
     length = 12 * MIB
     with nf.options(memory_limit=80 * MIB):

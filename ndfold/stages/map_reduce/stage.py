@@ -87,6 +87,7 @@ class MapReduce(Stage):
     finished: Sequence[Output]
     remote: bool = False  # its tasks run in other processes
     read_ahead: int = 0  # the bytes that a task may hold of what it will read from servers
+    takes_parts: bool = True  # a task reads its parts of a spilled exchange at once, not block by block
 
     def __post_init__(self) -> None:
         self.program: BlockProgram = self.split.program
@@ -165,7 +166,7 @@ class MapReduce(Stage):
     def _parts_bytes(self) -> int:
         """What a task is handed of exchanged arrays, unless that is a view of what is in memory anyway."""
         exchanged = {x for x in self.inputs if isinstance(x, Intermediate) and x.is_exchanged}
-        copied = {x for x in exchanged if self.remote or not x.in_memory}
+        copied = {x for x in exchanged if self.remote or (self.takes_parts and not x.in_memory)}
         tasks = (self.needs(self.split.task_at(fraction)) for fraction in ((0, 0.5) if copied else ()))
         sizes = (
             sum(math.prod(map(len, box)) * x.dtype.itemsize for x, box in set(needs) if x in copied)
@@ -192,7 +193,7 @@ class MapReduce(Stage):
         return None if split is None else replace(self, split=split)
 
     def leaner(self) -> MapReduce | None:
-        """With no tiles that views share, and after that with half the groups in a block."""
+        """With no tiles that views share, then no parts, and after that with half the groups in a block."""
         program = self.program
         if any(
             each.groups for each in [program, *(s.program for s in self.sources if isinstance(s, Computed))]
@@ -202,6 +203,8 @@ class MapReduce(Stage):
                 for s in self.sources
             ]
             return replace(self, split=self.split._replace(program=program.ungrouped()), sources=sources)
+        if not self.remote and self._parts_bytes():
+            return replace(self, takes_parts=False)
         if not groups.has_large_states(program, LARGE_STATE):
             return None
         return replace(
@@ -292,21 +295,34 @@ class _TaskTrees:
     def add(self) -> None:
         stage, graph, program = self.stage, self.graph, self.stage.program
         tops = [(0, n) if axis in program.merged else self.cuts[axis] for axis, n in enumerate(program.grid)]
-        roots = []
+        trees: dict[Key, list[Key]] = {}
         for _, span in cells(tuple(tops)):
-            roots.append(self.subtree(span))
-            self.publish(roots[-1], span, range(len(stage.direct), len(stage.all_outputs)))
+            self.added: list[Key] = []  # the leaves of this tree
+            trees[root := self.subtree(span)] = self.added
+            self.publish(root, span, range(len(stage.direct), len(stage.all_outputs)))
+        if self.would_start_all(len(trees)):
+            graph.run_in_turn(trees)
         for number, each in enumerate(stage.all_outputs):
             made = self.returned.get(number)
             if not isinstance(each.key, int):
                 assert made is not None
                 each.key.provide(graph, made)
             elif made is None:
-                graph.writers[each.key] += roots
+                graph.writers[each.key] += trees
             else:
                 graph.results[each.key] = made
         if self.leaves and any(source.has_checksums for source in stage.sources):
             graph.verify_before((self.leaf_name, *next(reversed(self.leaves.values()))), stage.needs())
+
+    def would_start_all(self, trees: int) -> bool:
+        """Dask runs all the readers of a piece when that is ready, which leaves states waiting in every tree.
+
+        A shared read declares those states, and orders its readers itself.
+        """
+        made = [x for x in self.stage.inputs if isinstance(x, Intermediate)]
+        in_pieces = any(x.residence is not Residence.WHOLE for x in made)
+        are_many = 1 < trees < len(self.leaves) and trees * self.stage.split.state_bytes > THREAD_OVERHEAD
+        return are_many and in_pieces and not any(x.is_pinned for x in made)
 
     def subtree(self, span: Box) -> Key:
         if span in self.leaves:
@@ -324,8 +340,8 @@ class _TaskTrees:
             if self.spec.sources[number] is None:
                 boxes[number].append(box)
         key = self.leaf_name, *self.leaves[span]
-        given = [graph.input(stage.sources[number], each) for number, each in boxes.items()]
-        graph.add(key, tasks.fold_blocks, self.spec, span, list(boxes), *given)
+        given = [graph.input(stage.sources[n], each, stage.takes_parts) for n, each in boxes.items()]
+        self.added.append(graph.add(key, tasks.fold_blocks, self.spec, span, list(boxes), *given))
         is_partial = any(len(span[axis]) < stage.program.grid[axis] for axis in stage.program.merged)
         if self.publish(key, span, range(len(stage.direct))) and is_partial:
             # A merge on another worker should not have to fetch the pieces too.
