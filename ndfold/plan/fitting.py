@@ -18,7 +18,7 @@ from ndfold.plan.plan import MOST_PARTS, Plan
 from ndfold.runtime.scheduler import Resources
 from ndfold.runtime.spilling import free_disk
 from ndfold.sizes import size_text
-from ndfold.stages.stage import MemoryUse, Residence, Stage
+from ndfold.stages.stage import Intermediate, MemoryUse, Residence, Stage
 from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import largest_cell
 from ndfold.storage.protocol import Stored
@@ -166,6 +166,11 @@ def depths(stages: Sequence[Stage]) -> dict[Stage, int]:
     return found
 
 
+def _holders(output: Intermediate, resources: Resources) -> int:
+    """The workers that share it out. All the pieces of an exported exchange may wait in one process."""
+    return 1 if resources.is_exported and output.residence is Residence.PARTITIONED else resources.workers
+
+
 def _intermediate_bytes(stages: Sequence[Stage], resources: Resources) -> int:
     """The most that intermediate arrays take at once."""
     if not any(stage.outputs for stage in stages):
@@ -176,7 +181,7 @@ def _intermediate_bytes(stages: Sequence[Stage], resources: Resources) -> int:
     }
     for stage in stages:
         for output in stage.outputs:
-            nbytes = stage.output_memory(output, resources.workers)
+            nbytes = stage.output_memory(output, _holders(output, resources))
             # Dask runs a stage as soon as it can, so only the steps of a chain are sure to take turns.
             changes[depth[stage] if output.is_step else 0] += nbytes
             if output.is_step and output in last_use:
@@ -204,9 +209,9 @@ def _move_intermediates(stages: Sequence[Stage], resources: Resources, budget: i
         if excess <= 0 and (excess := _intermediate_bytes(stages, resources) - budget) <= 0:
             break  # it was counted again, since the steps of a chain do not all wait at once
         if output.residence not in (residence, Residence.SPILLED):
-            excess -= makers[output].output_memory(output, resources.workers)
+            excess -= makers[output].output_memory(output, _holders(output, resources))
             output.residence, has_moved = residence, True
-            excess += makers[output].output_memory(output, resources.workers)
+            excess += makers[output].output_memory(output, _holders(output, resources))
     return has_moved
 
 

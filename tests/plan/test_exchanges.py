@@ -184,6 +184,13 @@ def test_few_states_wait_while_a_result_in_pieces_is_read():
     assert total == n * (n - 1) // 2 and peak < 96 * MIB
 
 
+def test_an_exchange_is_spilled_in_a_graph_that_dask_runs():
+    n = 2**24
+    with nf.options(memory_limit="96MiB"):
+        [total], peak = traced(lambda: dask.compute(nf.sort(nf.arange(n)[::-1]).sum()))
+    assert total == n * (n - 1) // 2 and peak < 96 * MIB
+
+
 def test_unique_values_need_not_fit_in_memory():
     length = 12 * MIB
     with nf.options(memory_limit=80 * MIB):
