@@ -14,7 +14,7 @@ import numpy as np
 from ndfold.interop.dask_import import DASK_LABEL
 from ndfold.ir.indexing import AxisMap, Shape, identity, slowest_first
 from ndfold.ir.node import Expr, node
-from ndfold.ir.ops import Op
+from ndfold.ir.ops import LibraryName, Op
 from ndfold.ir.rewriting import nodes
 from ndfold.plan.layout import Layouts
 from ndfold.settings import Settings
@@ -109,6 +109,8 @@ def _inherited(expr: Expr, args: list[ChunksByAxis]) -> ChunksByAxis:
         return (*args[1], *args[0][1:])
     elif expr.op is Op.MERGE:
         return (*args[0][:-2], None)
+    elif expr.op is Op.WHOLE and _is_sort(expr.args[0]):  # a chunk of part of a slice would sort all of it
+        found[expr.attr] = AxisChunks.of(True, (expr.shape[expr.attr],))
     elif expr.op is Op.UPDATE:
         return args[0]
     elif args:
@@ -117,6 +119,10 @@ def _inherited(expr: Expr, args: list[ChunksByAxis]) -> ChunksByAxis:
             parts = zip(args, expr.args, strict=True)
             found[expr.attr] = _joined([(given[expr.attr], x.shape[expr.attr]) for given, x in parts])
     return tuple(found)
+
+
+def _is_sort(x: Expr) -> bool:
+    return x.op is Op.LIBRARY and x.attr.name in (LibraryName.SORT, LibraryName.SORT_PAIRS)
 
 
 def _regular(stored: bool, shape: Shape, chunk: Shape) -> ChunksByAxis:

@@ -191,6 +191,13 @@ def test_an_exchange_is_spilled_in_a_graph_that_dask_runs():
     assert total == n * (n - 1) // 2 and peak < 96 * MIB
 
 
+@pytest.mark.parametrize("function", [nf.sort, nf.argsort])
+def test_the_chunks_of_a_sort_hold_whole_slices(function, tmp_path):
+    nf.save(nf.zeros((40_000, 500), "f4"), path := tmp_path / "x.zarr", chunks=(500, 500))
+    with nf.options(memory_limit="128MiB"):
+        assert function(nf.open(path), axis=0).to_dask().chunks[0] == (40_000,)
+
+
 def test_unique_values_need_not_fit_in_memory():
     length = 12 * MIB
     with nf.options(memory_limit=80 * MIB):
