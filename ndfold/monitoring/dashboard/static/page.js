@@ -52,11 +52,10 @@ function totals({ running, workers, endings, bytes_read, bytes_exchanged, bytes_
   return [
     ["Running", count(running.length)],
     ["Reading", rate(sum(running.map((c) => c.bytes_per_second)))],
-    ["Read in all", size(bytes_read)],
-    ["Exchanged / spilled", `${size(bytes_exchanged)} / ${size(bytes_spilled)}`],
+    ["Read in all", size(bytes_read), moved({ bytes_exchanged, bytes_spilled })],
     ["Done / failed / cancelled", [endings.done, endings.failed, endings.cancelled].map(count).join(" / ")],
     ["Workers / threads", `${count(workers.length)} / ${count(sum(workers.map((w) => w.threads)))}`],
-  ].map(([name, value]) => element("div.card", element("dt", name), element("dd", value)));
+  ].map(([name, value, ...more]) => element("div.card", element("dt", name), element("dd", value), ...more));
 }
 
 function runningCard(c) {
