@@ -45,8 +45,10 @@ EXPECTED = {
 @pytest.mark.parametrize("name", JOBS)
 def test_a_job_stays_within_its_plan_however_large_the_data(name, workers, files, tmp_path):
     result, small = measured_on(workers, JOBS[name], files[0], tmp_path)
+    in_flight = 0  # Zarr writes one chunk while it computes the next, which a short job may never come to
     for saved in tmp_path.iterdir():
-        result = np.load(saved) if saved.is_file() else zarr.open_array(saved, mode="r")[...]
+        stored = np.load(saved) if saved.is_file() else zarr.open_array(saved, mode="r")
+        result, in_flight = stored[...], 0 if saved.is_file() else stored.nbytes // stored.nchunks
     expected = EXPECTED[name](np.load(files[0]).astype(np.float64))
     np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-6 * abs(expected).max())
 
@@ -55,7 +57,7 @@ def test_a_job_stays_within_its_plan_however_large_the_data(name, workers, files
     for usage in (small, large):
         assert (usage.spills, usage.restarts) == (0, 0)
         assert usage.peak < usage.predicted + NOISE
-    assert large.peak < small.peak + NOISE
+    assert large.peak < small.peak + in_flight + NOISE
 
 
 def exchanging(name, x, order):
