@@ -13,7 +13,7 @@ test: .venv/installed-dev
 # dask-cuda pins Dask, so it gets an environment of its own. That has no llvmlite or Numba, which it must not need.
 test-dask-cuda: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-dask-cuda
-	$(BIN)/uv pip install --quiet --python .venv-dask-cuda 'dask-cuda>=26.8' ml_dtypes prometheus_client pytest wrapt
+	$(BIN)/uv pip install --quiet --python .venv-dask-cuda 'dask-cuda>=26.8' ml_dtypes prometheus_client pytest threadpoolctl wrapt
 	.venv-dask-cuda/bin/python -m pytest tests/gpu/test_dask_cuda.py $(ARGS)
 
 # As root, with Debian's slurmctld, slurmd, slurm-client, munge and iproute2. No service need run: the test starts its own
@@ -32,7 +32,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # These three install nothing, not even ndfold. GPU_PYTHON needs CuPy, NumPy, dask, distributed, ml_dtypes,
-# wrapt and pytest. A test or a peer that needs another package is skipped if that is missing.
+# threadpoolctl, wrapt and pytest. A test or a peer that needs another package is skipped if that is missing.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 IN_PARALLEL = $(shell $(GPU_PYTHON) -c 'import xdist' 2>/dev/null && echo --numprocesses auto --maxprocesses 12 --dist worksteal)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import hashlib
+import zlib
 from base64 import b64encode
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,8 +16,6 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote_plus
 from weakref import WeakKeyDictionary
 from xml.etree import ElementTree
-
-import deflate
 
 from ndfold.storage.failures import CutShortError, is_transient
 from ndfold.storage.remote.signing import Template
@@ -35,7 +34,7 @@ _IN_QUERY = {
 }
 _LISTING_QUERY = {"list-type": 2, "encoding-type": "url"}
 _CHECKSUMS: dict[str, Callable[[Data], bytes]] = {  # those that botocore verifies
-    "x-amz-checksum-crc32": lambda data: deflate.crc32(data).to_bytes(4),
+    "x-amz-checksum-crc32": lambda data: zlib.crc32(data).to_bytes(4),
     "x-amz-checksum-sha1": lambda data: hashlib.sha1(data).digest(),
     "x-amz-checksum-sha256": lambda data: hashlib.sha256(data).digest(),
 }
