@@ -90,9 +90,13 @@ class Graph:
         roots = [] if self._is_exported else list(trees)  # other code may run only a few of the tasks
         ahead = -(-self._all_threads // min(map(len, trees.values())))
         for earlier, later in zip(roots, roots[ahead:], strict=False):
-            done = self.add_barrier((self.name(self, "tree-turn"), len(self.tasks)), [earlier])
-            for key in trees[later]:
-                self.delay(key, [done])
+            self._delay_all(trees[later], [earlier], self.name(self, "tree-turn"))
+
+    def _delay_all(self, keys: Iterable[Key], awaited: Iterable[Key], name: str) -> None:
+        """As `delay` for each of `keys`, through one barrier whose key starts with `name`."""
+        done = self.add_barrier((name, len(self.tasks)), awaited)
+        for key in keys:
+            self.delay(key, [done])
 
     def provide(self, array: Stored, name: str, cuts: Cuts, *prefix: int, in_parts: bool = False) -> None:
         """From now on, tasks get `array` through the keys ``(name, *prefix, i, j, ...)``.
@@ -155,13 +159,9 @@ class Graph:
         by_array = defaultdict(list)
         for piece in self._parts:
             by_array[piece[0]].append(piece)
-        for pieces in by_array.values():
+        for array, pieces in by_array.items():
             for earlier, later in zip(pieces, pieces[self._all_threads :], strict=False):
-                done = self.add_barrier(
-                    (self.name(earlier[0], "exchange-turn"), len(self.tasks)), self._parts[earlier]
-                )
-                for key in self._parts[later]:
-                    self.delay(key, [done])
+                self._delay_all(self._parts[later], self._parts[earlier], self.name(array, "exchange-turn"))
         self._parts.clear()
 
     def opened_by_tasks(self, array: Stored) -> Stored | None:
