@@ -52,31 +52,25 @@ class Reader:
     ) -> Any:
         """The file as xarray opens it. `arrays` and `texts` are the variables that ndfold has found."""
         source: Any = location.path
-        kind = self.format_of(location)
+        kind, is_remote = self.format_of(location), not location.is_local
         options = {**self.options, **more, "mask_and_scale": self.decode}
         if self.group is not None:
             options["group"] = self.group
-        closing = ExitStack()
         if kind == "npz":
             source, kind = _zipped_store(location), "zarr"
-        elif location.is_local:
-            pass
-        elif kind == "zarr":
+        elif is_remote and kind == "zarr":
             source = _remote_store(
                 location, {self.prefix + n: each for n, each in {**arrays, **texts}.items()}
             )
-        elif kind == "netcdf3":
+        elif is_remote and kind == "netcdf3":
             source = importlib.import_module("ndfold.datasets.classic").ClassicStore(location)
             options.pop("engine", None)
-        else:  # netCDF4 reads no stream, and only ours would notice a change
-            source, options["engine"] = closing.enter_context(blob_at(location).stream()), "h5netcdf"
         if kind == "zarr":
             options.setdefault("engine", "zarr")
-        with closing:
+        if is_remote and kind not in ("zarr", "netcdf3"):
+            dataset = self._open_stream(location, options)
+        else:
             dataset = self.xarray.open_dataset(source, **options)
-            if options.get("engine") == "h5netcdf" and not location.is_local:
-                closing.callback(dataset._close)
-                dataset.set_close(closing.pop_all().close)
         if kind == "zarr" and (change := _change_since_consolidating(dataset, arrays)):
             dataset.close()
             if location.is_web or options.get("consolidated"):  # a web server cannot list the members
@@ -85,8 +79,17 @@ class Reader:
                     "Run zarr.consolidate_metadata on it."
                 )
             dataset = self.xarray.open_dataset(source, **options | {"consolidated": False})
-        if not location.is_local:
+        if is_remote:
             dataset.encoding["source"] = location.label
+        return dataset
+
+    def _open_stream(self, location: Location, options: dict[str, Any]) -> Any:
+        """A remote NetCDF-4 file, through our own stream, which notices a change. netCDF4 takes no stream."""
+        with ExitStack() as closing:
+            stream = closing.enter_context(blob_at(location).stream())
+            dataset = self.xarray.open_dataset(stream, **options | {"engine": "h5netcdf"})
+            closing.callback(dataset._close)
+            dataset.set_close(closing.pop_all().close)
         return dataset
 
 
