@@ -100,7 +100,7 @@ def test_fallback_generates_no_code(monkeypatch, ask):
     def kernels():
         from ndfold.backends.llvm import jit
 
-        return len(jit.compiler()._addresses)
+        return jit.compiler()._compiled.cache_info().misses
 
     before = ask(kernels)
     monkeypatch.setenv("NDFOLD_FALLBACK", "true")

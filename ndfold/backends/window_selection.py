@@ -118,15 +118,15 @@ def _order(segments: Tile) -> Tile:
 
 
 def _by_kernel(segments: Tile, order: Tile, window: int, twice: Tile) -> list[Tile]:
-    length, compiler = segments.shape[-1], jit.compiler()
+    length = segments.shape[-1]
     kernel = SelectionKernel.of(length, 8 * segments.itemsize)
     found = [np.empty(twice.shape, segments.dtype) for _ in range(2)]
     edges = kernel.level_edges(length)
     ranks, tree = np.empty(length, np.int32), np.empty(edges[-1] + ALIGNMENT, np.uint8)
     bases = [x.ctypes.data for x in (order, segments, twice, *found, ranks, tree)]
     bases[-1] += -bases[-1] % ALIGNMENT
-    call = compiler.address(kernel), [segments.size // length, length, window, *edges]
-    jit.CallTable(compiler, [call])(array.array("q", bases))
+    call = kernel, [segments.size // length, length, window, *edges]
+    jit.compiler().launch([call])(array.array("q", bases))
     return found
 
 

@@ -6,6 +6,7 @@ import ctypes
 import importlib
 import itertools
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
@@ -22,6 +23,7 @@ from ndfold.ir.dtypes import DType
 DRIVER = "libcuda.so.1"
 DEVICE_SHARE = 0.8  # of what is free
 LARGEST_PINNED = 2**27  # a longer download goes to ordinary memory
+KEPT_KERNELS = 1024  # CuPy unloads a module once nothing refers to any of its functions
 
 
 def _cupy() -> Any:
@@ -89,6 +91,7 @@ class _ThreadStream(threading.local):
         self.stream: Any = None
         self.uploads: list[list[_PinnedBuffer]] = []  # the pairs that no upload is using
         self.downloads = _PinnedBuffer()
+        self.launched = set[Any]()  # the functions that may still be queued, and so must stay loaded
 
 
 class Card(MemorySpace):
@@ -99,7 +102,7 @@ class Card(MemorySpace):
     def __init__(self) -> None:
         self._thread = _ThreadStream()
         self._workspace = Workspace(lambda nbytes: self.empty((nbytes,), BYTE))
-        self._functions: dict[Kernel, Any] = {}
+        self._functions = OrderedDict[Kernel, Any]()  # the last one asked for comes last
         self._compiling = threading.Lock()
 
     @property
@@ -140,6 +143,7 @@ class Card(MemorySpace):
                     yield
                 finally:
                     thread.stream.synchronize()
+                    thread.launched.clear()
 
     def upload(self, tile: Any, fill: Callable[[Any], Any]) -> Any:
         """Two pinned buffers alternate, so the next block is read while this one is copied and used.
@@ -179,7 +183,12 @@ class Card(MemorySpace):
             if new := [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions]:
                 module = self._load(module_source(new), [kernel_name(kernel) for kernel in new])
                 self._functions.update(zip(new, module, strict=True))
-            return [self._functions[kernel] for kernel in kernels]
+            functions = [self._functions[kernel] for kernel in kernels]
+            for kernel in kernels:
+                self._functions.move_to_end(kernel)
+            while len(self._functions) > KEPT_KERNELS:
+                self._functions.popitem(last=False)
+            return functions
 
     def _load(self, source: str, names: Sequence[str]) -> list[Any]:
         module = _cupy().cuda.Module()
@@ -202,6 +211,7 @@ class Card(MemorySpace):
         """Run at least so many `threads`, in blocks that each have so many bytes of `shared` memory."""
         # CuPy passes a NumPy array of one element by value.
         arguments = np.array(words, np.int64).view([("words", np.int64, (len(words),))])
+        self._thread.launched.add(function)
         function((-(-threads // block),), (block,), (arguments,), shared_mem=shared)
 
 

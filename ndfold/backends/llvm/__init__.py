@@ -52,8 +52,7 @@ class LLVMBackend(Backend):
         return walk_launches.scratch_bytes(fused_loop, block)
 
     def sparse_multiplier(self, by_columns: bool, index_dtype: DType, width: int) -> Launch:
-        compiler, launches = jit.compiler(), product_kernel.launches(by_columns, index_dtype, width)
-        return jit.CallTable(compiler, [(compiler.address(kernel), words) for kernel, words in launches])
+        return jit.compiler().launch(product_kernel.launches(by_columns, index_dtype, width))
 
     def recorder(self) -> Recorder:
         return jit.compiler()
@@ -84,9 +83,9 @@ def _bound(
     shape: Shape,
     addresses: tuple[tuple[int, Address], ...],
 ) -> Launch:
-    rows = []
+    calls = []
     for fused_loop, panel, moved, fetch_next in in_panels(fused_loops, shape, dict(addresses)):
         for kernel, arguments in _arranged(fused_loop, panel, moved, compiler.processor.avx512, fetch_next):
-            rows.append((compiler.address(kernel), arguments + scalar_words(fused_loop, shape)))
+            calls.append((kernel, arguments + scalar_words(fused_loop, shape)))
     work = sum(volume(shape, fused_loop.axes) * len(fused_loop.body) for fused_loop in fused_loops)
-    return jit.CallTable(compiler, rows, brief=work < _BRIEF)
+    return compiler.launch(calls, brief=work < _BRIEF)

@@ -7,7 +7,7 @@ import ctypes
 import itertools
 import threading
 from collections.abc import Iterable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache
 from typing import cast
 
 import numpy as np
@@ -16,6 +16,7 @@ from ndfold.backends.llvm.driver import DRIVER, READ_ROWS
 from ndfold.backends.llvm.instructions import Processor
 from ndfold.backends.llvm.kernel import kernel_source
 from ndfold.backends.llvm.loop_nest import LLVMKernel, copying
+from ndfold.backends.llvm.machine_code import QUICK, TUNED, Loader, MachineCode
 from ndfold.backends.llvm.product_kernel import ProductKernel
 from ndfold.backends.llvm.record_kernel import RecordBuilder
 from ndfold.backends.llvm.walk_kernel import WalkBuilder
@@ -26,8 +27,7 @@ from ndfold.ir.indexing import Shape
 
 Kernel = LLVMKernel | WalkKernel | SelectionKernel | ProductKernel
 
-# LLVM's levels of code generation. The first compiles four times as soon, and gives the same bits.
-QUICK, TUNED = 0, 2
+KEPT_KERNELS = 1024  # each takes about 50 KB and two of the 65,530 mappings that Linux allows a process
 
 
 def source_of(kernel: Kernel, name: str, processor: Processor) -> str:
@@ -41,45 +41,32 @@ def source_of(kernel: Kernel, name: str, processor: Processor) -> str:
 
 
 class Compiler:
-    """A `Recorder` that holds the code of every kernel compiled so far. It is safe across threads."""
+    """A `Recorder` that keeps the code of the kernels last asked for. It is safe across threads.
+
+    An older kernel's code is freed with the last `CallTable` that calls it.
+    """
 
     def __init__(self, cpu: str | None = None, features: str | None = None) -> None:
-        import llvmlite.binding as llvm  # only now, so that the numpy backend works without it
-
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        features = llvm.get_host_cpu_features().flatten() if features is None else features
-        triple = llvm.get_process_triple()
-        self.cpu = cpu or llvm.get_host_cpu_name()
-        machine = partial(llvm.Target.from_triple(triple).create_target_machine, self.cpu, features, jit=True)
-        has_half = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
-        self.processor = Processor(has_half, "+avx512f" in features)
-        self._parse = llvm.parse_assembly
-        self._engines = {
-            level: llvm.create_mcjit_compiler(self._parse(""), machine(opt=level)) for level in (QUICK, TUNED)
-        }
-        self._addresses: dict[Kernel, int] = {}
-        self._read_rows = 0
+        self._loader = Loader(cpu, features)
+        self.cpu, self.processor = self._loader.cpu, self._loader.processor
+        self._compiled = lru_cache(KEPT_KERNELS)(self._compile)
+        self._read_rows: MachineCode | None = None
         self._lock = threading.Lock()
-        driver = self._compile(DRIVER, "drive", QUICK)
-        self._run_at, self._read = map(self._engines[QUICK].get_function_address, ("run_at", "read_tile"))
-        self.drive = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(driver)
-        self.drive_briefly = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(driver)
+        self._driver = self._loader.load(DRIVER, QUICK, "drive", "run_at", "read_tile")
+        drive, self._run_at, self._read = self._driver.addresses.values()
+        self.drive = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(drive)
+        self.drive_briefly = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(drive)
 
-    def _compile(self, source: str, name: str, level: int) -> int:
-        module, engine = self._parse(source), self._engines[level]
-        module.verify()
-        engine.add_module(module)
-        engine.finalize_object()
-        return int(engine.get_function_address(name))
+    def _compile(self, kernel: Kernel) -> MachineCode:
+        level = QUICK if isinstance(kernel, LLVMKernel) and kernel.is_scalar else TUNED
+        return self._loader.load(source_of(kernel, "kernel", self.processor), level, "kernel")
 
-    def address(self, kernel: Kernel) -> int:
+    def launch(self, calls: Iterable[tuple[Kernel, list[int]]], brief: bool = False) -> Launch:
+        """A launch that calls each kernel in turn, with its arguments."""
         with self._lock:
-            if kernel not in self._addresses:
-                name = f"kernel{len(self._addresses)}"
-                level = QUICK if isinstance(kernel, LLVMKernel) and kernel.is_scalar else TUNED
-                self._addresses[kernel] = self._compile(source_of(kernel, name, self.processor), name, level)
-            return self._addresses[kernel]
+            compiled = [(self._compiled(kernel), arguments) for kernel, arguments in calls]
+        rows = [(code.addresses["kernel"], arguments) for code, arguments in compiled]
+        return CallTable(self, rows, brief, called={code for code, _ in compiled})
 
     def tape(self, calls: Sequence[Call]) -> Launch:
         tables = [cast(CallTable, launch) for launch, _ in calls]
@@ -94,15 +81,13 @@ class Compiler:
 
     def row_reader(self, nbytes: int) -> Launch:
         with self._lock:
-            self._read_rows = self._read_rows or self._compile(READ_ROWS, "read_rows", TUNED)
+            self._read_rows = self._read_rows or self._loader.load(READ_ROWS, TUNED, "read_rows")
         pread, _ = _system_functions()
-        return CallTable(self, [(self._read_rows, [nbytes, pread])])
+        return CallTable(self, [(self._read_rows.addresses["read_rows"], [nbytes, pread])])
 
     def copier(self, lengths: Shape, strides: Shape, placed: Shape, itemsize: int) -> Launch:
-        kernel, arguments = copying(
-            lengths, strides, placed, np.dtype("c16" if itemsize == 16 else f"u{itemsize}")
-        )
-        return CallTable(self, [(self.address(kernel), arguments)])
+        dtype = np.dtype("c16" if itemsize == 16 else f"u{itemsize}")
+        return self.launch([copying(lengths, strides, placed, dtype)])
 
 
 class CallTable:
@@ -113,7 +98,7 @@ class CallTable:
         compiler: Compiler,
         rows: Sequence[tuple[int, list[int]]],
         brief: bool = False,
-        called: Iterable[CallTable] = (),
+        called: Iterable[CallTable | MachineCode] = (),
     ) -> None:
         """`brief` work keeps the GIL, since getting it back can take longer than the work."""
         words = (word for kernel, arguments in rows for word in (kernel, len(arguments), *arguments))

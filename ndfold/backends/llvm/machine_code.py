@@ -1,0 +1,56 @@
+"""Turning LLVM IR into machine code, which stays loaded for as long as something refers to it."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from ndfold.backends.llvm.instructions import Processor
+
+# LLVM's levels of code generation. The first compiles four times as soon, and gives the same bits.
+QUICK, TUNED = 0, 2
+
+
+@dataclass(eq=False)
+class MachineCode:
+    """One loaded module. Whatever holds one of its addresses must also hold this object."""
+
+    addresses: dict[str, int]  # of its functions
+
+
+class Loader:
+    """Compiles and loads modules for one processor, in one thread at a time."""
+
+    def __init__(self, cpu: str | None, features: str | None) -> None:
+        import llvmlite.binding as llvm  # only now, so that the numpy backend works without it
+
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        features = llvm.get_host_cpu_features().flatten() if features is None else features
+        triple = llvm.get_process_triple()
+        self.cpu = cpu or llvm.get_host_cpu_name()
+        has_half = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
+        self.processor = Processor(has_half, "+avx512f" in features)
+        self._llvm, self._target = llvm, llvm.Target.from_triple(triple)
+        self._machines = {
+            level: self._target.create_target_machine(self.cpu, features, opt=level, jit=True)
+            for level in (QUICK, TUNED)
+        }
+        # Closing an engine takes llvmlite's lock, which a fork must not find held. So engines wait here for
+        # the next load, which is part of a task, rather than close in whichever thread drops their code.
+        self._unused_engines: list[Any] = []
+
+    def load(self, source: str, level: int, *functions: str) -> MachineCode:
+        llvm = self._llvm
+        self._unused_engines.clear()
+        # LLVM frees constants only with their context, and machine code only with its engine.
+        with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+            module.verify()
+            object_file = self._machines[level].emit_object(module)
+        machine = self._target.create_target_machine(jit=True)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
+        code = MachineCode({name: engine.get_function_address(name) for name in functions})
+        weakref.finalize(code, self._unused_engines.append, engine)
+        return code
