@@ -23,7 +23,7 @@ class ClusterError(RuntimeError):
 
 
 class ImplicitComputeError(RuntimeError):
-    """Something tried to compute a lazy array unasked, while `prevent_unpack` is set."""
+    """A call such as ``np.asarray(x)`` would compute a lazy array while `prevent_unpack` is set."""
 
 
 class UnsupportedError(TypeError):

@@ -118,7 +118,9 @@ def options(
     verbose: bool | None = None,
     debug: bool | None = None,
 ) -> dask.config.set:
-    """Set options, for a ``with`` block or, without one, from now on. They win over variables.
+    """Set options, for a ``with`` block or, without one, from now on.
+
+    An option overrides the environment variable that sets it.
 
     Parameters
     ----------
@@ -129,7 +131,7 @@ def options(
     element_threshold : int, optional
         Work is halved until a task covers no more elements than this, or a single block.
     tad_threshold : int, optional
-        A piece with more output slices than this is halved across them, and any other along
+        Work that gives more results than this is split between its results. Other work is split along
         the reduced axes.
     threads : int, optional
         The most tasks that run at once in one process.
@@ -138,7 +140,7 @@ def options(
     backend_priority : dict, optional
         New priorities for some backends, such as ``{"llvm": 200}``.
     workspace_spill : {"grow", "outside", "fail"}
-        What a workspace does with a request that does not fit.
+        What happens when a thread's scratch memory, its workspace, is too small for a request.
     workspace_mode : {"bypass", "spill", "poison"}, optional
         A debug mode for workspaces.
     fallback : bool

@@ -32,7 +32,7 @@ def asarray(
     device: str | None = None,
     copy: bool | None = None,
 ) -> Array:
-    """Wrap data without copying, hashing or reading it.
+    """Wrap data as a lazy array, without copying or reading it.
 
     Later changes to `data` show in later computations. Other functions take the values that an array
     in memory has when they are called, and so copy it.
@@ -133,7 +133,7 @@ def full_like(
     shape: ShapeLike | None = None,
     device: str | None = None,
 ) -> Array:
-    """`full`, by default with the shape and the dtype of `x`, which is not read.
+    """An array of one value, by default with the shape and the dtype of `x`, which is not read.
 
     Examples
     --------
@@ -157,7 +157,7 @@ def zeros_like(
     shape: ShapeLike | None = None,
     device: str | None = None,
 ) -> Array:
-    """`zeros`, by default with the shape and the dtype of `x`, which is not read.
+    """An array of zeros, by default with the shape and the dtype of `x`, which is not read.
 
     Examples
     --------
@@ -175,7 +175,7 @@ def ones_like(
     shape: ShapeLike | None = None,
     device: str | None = None,
 ) -> Array:
-    """`ones`, by default with the shape and the dtype of `x`, which is not read.
+    """An array of ones, by default with the shape and the dtype of `x`, which is not read.
 
     Examples
     --------

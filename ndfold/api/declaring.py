@@ -41,7 +41,7 @@ class State(declaration.State):
 
 
 class Reduction(declaration.Reduction):
-    """The base of a declaration. `reduction` makes a function of a subclass.
+    """The base class of your own reduction. The decorator `reduction` turns a subclass into a function.
 
     ``fold(self, tile, x, ...)`` gives the `State` of one tile, from ``tile.total``, ``tile.count``,
     ``tile.largest`` and ``tile.smallest`` of expressions of the inputs. ``merge(self, a, b)`` gives
@@ -69,11 +69,11 @@ class Reduction(declaration.Reduction):
 
 
 def reduction(declared: type[Reduction]) -> Callable[..., Any]:
-    """Make a function of a subclass of `Reduction`.
+    """A decorator that turns a subclass of `Reduction` into a function.
 
-    It takes the inputs of `fold`, then ``axis``, and by name the class's annotated attributes,
-    ``keepdims``, ``where``, ``skipna`` and ``out``. It fuses with other reductions and runs
-    wherever they do: compiled for the CPU or a GPU, on a cluster, and on sparse arrays.
+    The function takes the inputs of `fold`, and then ``axis``. Its keywords are the class's annotated
+    attributes, ``keepdims``, ``where``, ``skipna`` and ``out``. It shares a read with other reductions,
+    and runs wherever they do: on the CPU or a GPU, on a cluster, and on sparse arrays.
 
     Examples
     --------

@@ -41,7 +41,7 @@ class Binary(Protocol):
 def _describe(function: Any, name: str, op: Op, example: tuple[Any, ...], summary: str | None) -> None:
     function.__name__ = function.__qualname__ = str(name)
     function.__doc__ = _DOC.format(
-        summary=summary or f"Lazy `numpy.{op}`, with its broadcasting, dtypes and values.",
+        summary=summary or "NumPy's function of the same name, with its broadcasting, dtypes and values.",
         operands=", ".join("xy"[: len(example)]),
         name=name,
         example=", ".join(map(str, example)),
@@ -62,7 +62,7 @@ def _binary(op: Op, reversed_as: str | None = None) -> Binary:
         first, second = (y, x) if reversed_as else (x, y)
         return lazy_or_stored(Array, operate(op, *operands(out, first, second)), out)
 
-    summary = reversed_as and f"Lazy ``numpy.{op}(y, x)``: ND4J's reversed op."
+    summary = reversed_as and f"``{op}(y, x)``, with the operands reversed as in ND4J."
     _describe(function, reversed_as or op, op, ([1, 2], 3), summary)
     return function
 
@@ -177,7 +177,7 @@ def isclose(
 
 
 def copy(x: ArrayLike, /, out: Out | None = None) -> Array | Out:
-    """The same values. With ``out=``, ND4J's Copy.
+    """A lazy copy of `x`. With ``out=``, the values are copied into that array now.
 
     Examples
     --------

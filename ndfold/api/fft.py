@@ -1,6 +1,6 @@
 """Discrete Fourier transforms, as in `numpy.fft`.
 
-dask.array does the transforms, and the transformed axes must fit in memory whole.
+The results are lazy arrays, and dask.array computes the transforms.
 
 >>> nf.fft.rfft([1.0, 0.0, -1.0, 0.0]).real.compute()
 array([0., 2., 0.])
@@ -67,7 +67,7 @@ def _transformed(name: str, x: Array, lengths: Lengths, axes: Sequence[int], nor
 
 def _named(function: Callable[..., Array], name: str) -> Any:
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"`numpy.fft.{name}`, lazily. The transformed axes must fit in memory whole."
+    function.__doc__ = "The function of this name in `numpy.fft`. The transformed axes must fit in memory."
     return function
 
 

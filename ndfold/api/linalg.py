@@ -1,8 +1,8 @@
 """Linear algebra, as in `numpy.linalg`.
 
-Norms are fused reductions. `qr`, `svd` and `svdvals` of one tall matrix use dask.array's
-tall-and-skinny QR. The rest map LAPACK over a stack of matrices, each of which must fit in memory:
-dask.array's own `solve` and `inv` do not pivot between blocks.
+Norms and products work on arrays of any size. `qr`, `svd` and `svdvals` of one tall matrix use
+dask.array's tall-and-skinny QR. The other functions call LAPACK on each matrix of a stack, so each matrix
+must fit in memory. They avoid dask.array's own `solve` and `inv`, which do not pivot between blocks.
 
 >>> nf.linalg.solve([[2.0, 0.0], [0.0, 4.0]], [2.0, 2.0]).compute()
 array([1. , 0.5])
@@ -63,7 +63,7 @@ def _floats(x: ArrayLike) -> Array:
 
 
 def norm(x: ArrayLike, /, ord: Order = None, axis: Axis = None, keepdims: bool = False) -> Array:
-    """A vector norm along one axis or a matrix norm along two. With neither `ord` nor `axis`, norm2."""
+    """A vector norm along one axis, or a matrix norm along two. By default, `norm2` of all the elements."""
     array = _floats(x)
     axes = checked_axes(axis, array.ndim)
     if (ord is None and axis is None) or len(axes) == 1:
@@ -76,7 +76,7 @@ def norm(x: ArrayLike, /, ord: Order = None, axis: Axis = None, keepdims: bool =
 
 
 def vector_norm(x: ArrayLike, /, *, axis: Axis = None, keepdims: bool = False, ord: Order = 2) -> Array:
-    """(Σ |x|^ord)^(1/ord), with no overflow on the way. 0 counts what is not zero."""
+    """The vector norm, (Σ |x|^ord)^(1/ord), with no overflow on the way. ``ord=0`` counts the nonzeros."""
     array = _floats(x)
     real, axes = dtypes.real(array.dtype), checked_axes(axis, array.ndim)
     if ord is None or isinstance(ord, str):
@@ -95,7 +95,7 @@ def vector_norm(x: ArrayLike, /, *, axis: Axis = None, keepdims: bool = False, o
 
 
 def matrix_norm(x: ArrayLike, /, *, keepdims: bool = False, ord: Order = "fro") -> Array:
-    """The norm of each matrix in the last two axes. Only 2, -2 and "nuc" are not fused."""
+    """The norm of each matrix in the last two axes. The orders 2, -2 and "nuc" need singular values."""
     array = _matrices("matrix_norm", x)
     if ord in ("fro", "f"):
         found: Array = reductions.norm2(array, (-2, -1))
@@ -162,7 +162,7 @@ def qr(x: ArrayLike, /, mode: Literal["reduced", "complete"] = "reduced") -> QR:
 
 
 def svd(x: ArrayLike, /, full_matrices: bool = True, compute_uv: bool = True) -> Any:
-    """U, S and Vh, or without `compute_uv` S alone. A tall matrix wants ``full_matrices=False``."""
+    """The singular value decomposition: U, S and Vh. For a tall matrix, pass ``full_matrices=False``."""
     array = _matrices("svd", x)
     if not compute_uv:
         return svdvals(array)
@@ -232,7 +232,7 @@ def inv(x: ArrayLike, /) -> Any:
 
 
 def pinv(x: ArrayLike, /, rcond: float | None = None, *, rtol: float | None = None) -> Any:
-    """The pseudo-inverse, which takes singular values under `rtol` times the largest for 0."""
+    """The pseudo-inverse. Singular values under `rtol` times the largest count as 0."""
     options = {name: float(value) for name, value in (("rcond", rcond), ("rtol", rtol)) if value is not None}
     return _per_matrix("pinv", "(m,n)->(n,m)", _matrices("pinv", x), **options)
 
@@ -246,7 +246,7 @@ def matrix_power(x: ArrayLike, n: int, /) -> Any:
 
 
 def solve(x1: ArrayLike, x2: ArrayLike, /) -> Any:
-    """The `y` for which ``x1 @ y`` is `x2`, a vector or matrices."""
+    """The solution `y` of ``x1 @ y == x2``, where `x2` is a vector or a stack of matrices."""
     matrices, wanted = _matrices("solve", x1, square=True), _floats(x2)
     columns = wanted[:, None] if wanted.ndim == 1 else wanted
     if columns.ndim < 2 or columns.shape[-2] != matrices.shape[-1]:
@@ -266,7 +266,7 @@ def trace(x: ArrayLike, /, *, offset: int = 0, dtype: Any = None) -> Array:
 
 
 def outer(x1: ArrayLike, x2: ArrayLike, /) -> Any:
-    """The product of each value of one vector with each of another. It is fused."""
+    """The product of each value of one vector with each of another."""
     a, b = rearranging.array_list((x1, x2), "outer")
     if (a.ndim, b.ndim) != (1, 1):
         raise ValueError(f"outer needs two vectors, not shapes {a.shape} and {b.shape}.")
@@ -274,7 +274,7 @@ def outer(x1: ArrayLike, x2: ArrayLike, /) -> Any:
 
 
 def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Any:
-    """Σ conj(x1) · x2 along `axis` of each array, before they are broadcast. It is fused."""
+    """The dot product, Σ conj(x1) · x2, along `axis`. The other axes are broadcast."""
     a, b = views.moveaxis(x1, axis, -1), views.moveaxis(x2, axis, -1)
     if a.shape[-1:] != b.shape[-1:]:
         raise ValueError(f"vecdot: vectors of shapes {a.shape[-1:]} and {b.shape[-1:]} differ in length.")
@@ -282,7 +282,7 @@ def vecdot(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Any:
 
 
 def cross(x1: ArrayLike, x2: ArrayLike, /, *, axis: int = -1) -> Array:
-    """The cross product of vectors of length 3 along an axis. It is fused."""
+    """The cross product of vectors of length 3 along an axis."""
     a, b = (views.moveaxis(x, axis, -1) for x in rearranging.array_list((x1, x2), "cross"))
     if (a.shape[-1], b.shape[-1]) != (3, 3):
         raise ValueError(f"cross needs vectors of length 3, not {a.shape[-1]} and {b.shape[-1]}.")

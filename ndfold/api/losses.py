@@ -19,14 +19,14 @@ from ndfold.reductions.sums import Sum
 def cross_entropy(
     logits: ArrayLike, labels: ArrayLike, axis: int = -1, *, ignore_index: int | None = None
 ) -> Array:
-    """-log softmax(logits)[label] for each slice along `axis`, in nats, from one read.
+    """The cross-entropy loss, -log softmax(logits)[label], of each slice along `axis`, in nats.
 
     Parameters
     ----------
     logits : array_like
         A class whose logit is -inf has probability 0.
     labels : array_like of int
-        The shape of `logits` without `axis`. One that is no class raises `IndexError`.
+        The shape of `logits` without `axis`. A label that is out of range raises `IndexError`.
     axis : int
     ignore_index : int, optional
         A label that marks padding, such as -100. Its loss is 0.
@@ -51,7 +51,7 @@ def cross_entropy(
 
 
 def kl_divergence(logits_p: ArrayLike, logits_q: ArrayLike, axis: int = -1) -> Array:
-    """Σ p log(p / q) along `axis`, in nats, for p = softmax(logits_p) and q = softmax(logits_q).
+    """The Kullback-Leibler divergence in nats, Σ p log(p / q), where p and q are the logits' softmax.
 
     A class that p masks with -inf adds nothing, and one that only q masks gives inf. It is
     computed in float64, since the terms of two close distributions nearly cancel.

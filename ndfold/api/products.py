@@ -20,7 +20,8 @@ dot = function_of(Array.dot, lambda x: array_of(x, "dot"))
 def tensordot(x: ArrayLike, y: ArrayLike, /, axes: int | Sequence[Any] = 2) -> Array:
     """The sum of products over pairs of axes, with the dtype of `vecdot`.
 
-    `axes` is the axes of `x` and those of `y`, or a number n for the last n of `x` and the first n of `y`.
+    `axes` is a pair: some axes of `x`, and as many of `y`. A number n means the last n axes of `x` and the
+    first n of `y`.
 
     Examples
     --------

@@ -54,9 +54,7 @@ def array_list(arrays: Iterable[ArrayLike], owner: str) -> list[Array]:
 
 
 def concat(arrays: Iterable[ArrayLike], /, axis: int | None = 0) -> Array:
-    """Arrays joined along an axis that they have or, with None, flattened and joined.
-
-    `concatenate` is the same function.
+    """Arrays joined along an existing axis. With ``axis=None``, they are flattened first.
 
     Examples
     --------
@@ -88,7 +86,7 @@ def stack(arrays: Iterable[ArrayLike], /, axis: int = 0) -> Array:
 
 
 def roll(x: ArrayLike, /, shift: Axes, axis: Axes | None = None) -> Array:
-    """`x` shifted along some axes, or as if flat. What falls off one end comes in at the other.
+    """`x` shifted along `axis`, or as if flattened. What falls off one end comes in at the other.
 
     Examples
     --------
@@ -108,7 +106,7 @@ def roll(x: ArrayLike, /, shift: Axes, axis: Axes | None = None) -> Array:
 
 
 def tile(x: ArrayLike, repetitions: ShapeLike, /) -> Array:
-    """`x` laid end to end, a number of times for each of the last axes.
+    """`x` repeated whole along each of its last axes, as by `numpy.tile`.
 
     Examples
     --------
@@ -125,7 +123,7 @@ def tile(x: ArrayLike, repetitions: ShapeLike, /) -> Array:
 def diff(
     x: ArrayLike, /, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None
 ) -> Array:
-    """The differences of neighbours along `axis`, taken `n` times, after extending `x` at its ends.
+    """The differences between neighbours along `axis`, taken `n` times, as `numpy.diff` gives them.
 
     Examples
     --------

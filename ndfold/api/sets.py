@@ -82,7 +82,7 @@ class UniqueInverse(NamedTuple):
 
 
 def unique_all(x: ArrayLike, /) -> UniqueAll:
-    """The distinct values in order, where each first is, which one each element is, and their counts.
+    """The sorted distinct values, their first positions, each element's index among them, and their counts.
 
     It reads `x` when called, since that decides the shape, and the results need not fit in
     memory. No NaN equals another.
@@ -107,7 +107,7 @@ def unique_counts(x: ArrayLike, /) -> UniqueCounts:
 
 
 def unique_inverse(x: ArrayLike, /) -> UniqueInverse:
-    """The distinct values, and which of them each element is. See `unique_all`.
+    """The distinct values, and each element's index among them. See `unique_all`.
 
     Examples
     --------

@@ -15,7 +15,7 @@ top_k = function_of(Array.top_k)
 
 
 def sort(x: ArrayLike, /, *, axis: int | None = -1, descending: bool = False, stable: bool = True) -> Array:
-    """The values in order along an axis or, with None, flat. NaN is the largest.
+    """The values sorted along `axis`. With None, the array is flattened first. NaN is the largest.
 
     The sort is always stable. A slice that is too long for memory is sorted through temporary files.
 

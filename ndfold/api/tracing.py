@@ -93,7 +93,7 @@ def unwrapped(value: Any) -> Operand:
 
 
 class Tile:
-    """The part of one slice that lies in one block. Its folds skip what `where` and `skipna` exclude."""
+    """The elements that one call of `fold` reduces. Whatever `where` or `skipna` excludes is skipped."""
 
     def __init__(self, tile: declaration.Tile) -> None:
         self._tile = tile

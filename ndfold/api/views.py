@@ -19,7 +19,7 @@ broadcast_to = function_of(views.broadcast_to)
 
 
 def transpose(x: ArrayLike, /, axes: Sequence[int] | None = None) -> Array:
-    """`x` with its axes in the order given, or reversed. `permute_dims` is the same function.
+    """`x` with its axes in the order given, or reversed.
 
     Examples
     --------

@@ -49,26 +49,32 @@ class ArrayBase:
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self._binding.expr.shape
 
     @property
     def dtype(self) -> DType:
+        """The NumPy dtype of the elements."""
         return self._binding.expr.dtype
 
     @property
     def itemsize(self) -> int:
+        """The size of one element, in bytes."""
         return self.dtype.itemsize
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The size that the computed array would have, in bytes."""
         return self.size * self.dtype.itemsize
 
     def __len__(self) -> int:
@@ -77,7 +83,7 @@ class ArrayBase:
         return self.shape[0]
 
     def copy(self) -> Self:
-        """The same expression, which assignments to this array will not affect."""
+        """A copy, which assignments to this array will not affect. It reads nothing and takes no memory."""
         return type(self)(self._expr)
 
     def __copy__(self) -> Self:

@@ -29,7 +29,7 @@ BOUNDARIES = ("none", "reflect", "periodic", "nearest")
 
 
 def to_dask(x: ArrayLike, chunks: Chunks = None) -> Any:
-    """The array as a `dask.array.Array`, whose chunks our fused tasks compute.
+    """The array as a `dask.array.Array`, whose chunks ndfold's kernels compute.
 
     It is planned now, under the options in force, and then runs on any scheduler.
 
@@ -79,25 +79,28 @@ class Chunking(ArrayBase):
 
     @property
     def chunks(self) -> tuple[Shape, ...]:
-        """The lengths of the chunks of `to_dask` and `map_blocks`: as asked for, or else as stored."""
+        """The chunk lengths that `to_dask` and `map_blocks` use: those asked for, or else the stored ones."""
         return self._export.chunks
 
     @property
     def chunksize(self) -> Shape:
+        """The longest of `chunks` along each axis."""
         return tuple(map(max, self.chunks))
 
     @property
     def numblocks(self) -> Shape:
+        """The number of chunks along each axis."""
         return tuple(map(len, self.chunks))
 
     @property
     def npartitions(self) -> int:
+        """The total number of chunks."""
         return math.prod(self.numblocks)
 
     def rechunk(self, chunks: Any = "auto", block_size_limit: int | None = None, **_: Any) -> Self:
-        """The same values, which `to_dask` and `map_blocks` cut into `chunks`, given as to dask.array.
+        """The same values, with new chunks for `to_dask` and `map_blocks`. Give `chunks` as to dask.array.
 
-        Nothing moves, and all other work still runs in the planner's blocks.
+        No data moves, and ndfold still chooses its own blocks for all other work.
         """
         before = self.chunks
         if isinstance(chunks, dict):

@@ -41,7 +41,7 @@ def run(exprs: Sequence[Expr], **scheduling: Any) -> list[NDArray[Any]]:
 def explain(
     *arrays: ArrayBase, backend: str | None = None, source: bool = False, scheduler: Any = None
 ) -> Explanation:
-    """The stages, tasks, bytes read, peak memory and backend of computing arrays together.
+    """Show the passes, tasks, bytes read and peak memory that computing the arrays together would take.
 
     It reads nothing. Print the result, or use its attributes.
 
@@ -192,12 +192,12 @@ class Computing(ArrayBase):
 
     @falls_to_dask
     def compute(self, *, scheduler: Any = None, num_workers: int | None = None) -> Any:
-        """The values: a NumPy array, or a NumPy scalar at rank 0. See `ndfold.compute`."""
+        """Compute the array, as a NumPy array or, if it has no axes, a scalar. See `ndfold.compute`."""
         return computed([self], scheduler=scheduler, num_workers=num_workers)[0]
 
     @falls_to_dask
     def persist(self, *, scheduler: Any = None) -> Self:
-        """Compute the array and keep it: in this process or in the workers, on GPUs where they fit."""
+        """Compute the array and keep its values in this process, on the workers, or on a GPU with room."""
         if looks_sparse(self._expr) and (found := sparse_entries(self._expr, scheduler)):
             return type(self)(
                 operations.source(Ordered.from_entries(gathered(*found), self.shape, found[0].fill))

@@ -49,14 +49,14 @@ class DaskCollection(Chunking):
 
     @property
     def name(self) -> str:
-        """What the keys of its chunks start with."""
+        """The array's name in Dask, with which the keys of its chunks start."""
         return self._export.name
 
     _name, _chunks = name, Chunking.chunks  # read-only, so that dask.array cannot seem to assign to an array
 
     @property
     def dask(self) -> HighLevelGraph:
-        """The tasks that compute its chunks."""
+        """The Dask graph that computes the array's chunks."""
         return self.__dask_graph__()
 
     @property

@@ -38,7 +38,7 @@ def checked_count(value: Any, name: str, least: int = 1, most: int = MAX_SIZE) -
 
 class Forms(Reductions):
     def groupby(self, labels: ArrayLike, axis: Axes = 0, groups: int | None = None) -> Slices[Self]:
-        """The groups of elements that share a label. Any reduction of them gives one result for each group.
+        """Group the elements by label. ``x.groupby(labels).mean()`` gives one mean for each group.
 
         Parameters
         ----------
@@ -95,7 +95,7 @@ class Forms(Reductions):
     def rolling(
         self, window: int, axis: int = 0, center: bool = False, min_count: int | None = None
     ) -> Slices[Self]:
-        """The window that ends at each element. Any reduction of them gives an array of this shape.
+        """Sliding windows: ``x.rolling(3).mean()`` is the mean of each element and the two before it.
 
         A window's result depends on its own elements alone, and takes the same time whatever its length.
 
@@ -122,7 +122,7 @@ class Forms(Reductions):
         return Slices(self, form, f"rolling({window}, axis={axis})")
 
     def cumulative(self, axis: int = 0) -> Slices[Self]:
-        """The prefixes along an axis. In any reduction of them, element i is that of elements 0 to i.
+        """Running reductions: element i of ``x.cumulative().max()`` is the maximum of elements 0 to i.
 
         Examples
         --------

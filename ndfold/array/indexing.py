@@ -71,6 +71,7 @@ class Indexing(Reshaping, Elementwise, Reductions):
 
     @property
     def vindex(self) -> VectorIndexer[Self]:
+        """Pointwise indexing, as in dask.array: ``x.vindex[rows, columns]``."""
         return VectorIndexer(self)
 
     def nonzero(self, /) -> tuple[Self, ...]:

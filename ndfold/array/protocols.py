@@ -79,6 +79,7 @@ class Protocols(ArrayBase):
 
     @property
     def device(self) -> str:
+        """Always "cpu", where results arrive. The `backend` option says whether a GPU computes them."""
         return DEVICE
 
     def to_device(self, device: str, /, *, stream: None = None) -> Self:

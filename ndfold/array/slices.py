@@ -36,7 +36,11 @@ def _method(reduction: Callable[..., Any]) -> Callable[Concatenate[Slices[ArrayT
 
 
 class Slices(Generic[ArrayT]):
-    """An array's groups, windows or prefixes. Each reduction is a method, and its function takes this too."""
+    """An array's groups, windows or prefixes, as `groupby`, `rolling` and `cumulative` give them.
+
+    Call a reduction on it, as in ``x.rolling(3).mean()`` or ``nf.mean(x.rolling(3))``, to get a lazy array.
+    Each takes its usual arguments, except `axis` and `keepdims`.
+    """
 
     def __init__(self, array: ArrayT, form: Form, description: str) -> None:
         self._array, self._form, self._description = array.copy(), form, description

@@ -28,7 +28,7 @@ class Softmax(ArrayBase):
         where : array_like of bool, optional
             Which elements count. The others give 0.
         skipna : bool
-            Have a NaN give NaN in its own place only.
+            Leave NaN out of the sum, so that only its own place in the result is NaN.
         out : numpy.ndarray, optional
             Compute now, into this array, and return it.
 

@@ -36,7 +36,7 @@ class Sorting(Reshaping, Elementwise):
         descending: bool = False,
         stable: bool = True,
     ) -> Self:
-        """The positions that sort along an axis or, with None, flat.
+        """The positions that sort the array along `axis`. With None, it is flattened first.
 
         Ties keep their order, whatever `kind` and `stable` say.
 

@@ -105,5 +105,5 @@ class SparseMethods(ArrayBase):
 
     @property
     def is_sparse(self) -> bool:
-        """Whether the array is made from sparse ones and keeps one fill value. This computes nothing."""
+        """Whether the array is sparse: made from sparse arrays, and still with one fill value."""
         return looks_sparse(self._expr)

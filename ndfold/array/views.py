@@ -19,18 +19,22 @@ ALL = slice(None)
 class Views(ArrayBase):
     @property
     def T(self) -> Self:
+        """A view with the axes reversed."""
         return self.transpose()
 
     @property
     def mT(self) -> Self:
+        """A view with the last two axes exchanged."""
         return self.swapaxes(-1, -2)
 
     @property
     def real(self) -> Self:
+        """The real part, as a view."""
         return type(self)(ComplexPart(self._binding, 0)) if self.dtype.kind == "c" else self[...]
 
     @property
     def imag(self) -> Self:
+        """The imaginary part. It is a view if the array is complex, and zeros otherwise."""
         return type(self)(ComplexPart(self._binding, 1) if self.dtype.kind == "c" else imag(self._expr))
 
     def transpose(self, *axes: Any) -> Self:

@@ -16,26 +16,45 @@ from ndfold.storage.pieces import DaskSource
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """What a computation will do. Memory is in bytes for one worker, above what it holds when idle.
+    """What a computation will do, as `explain` gives it. Print it, or use its attributes.
 
-    `peak_memory` includes `result_memory`. `refusal` is why `compute` would refuse, if it would.
+    Attributes
+    ----------
+    backend, tasks
+        The backend's name, and the number of tasks in the Dask graph.
+    passes
+        A summary of each pass, which has `reductions`, `tasks` and `bytes_read`.
+    bytes_read, bytes_shared
+        All that is read, before any compression, and the part of it that is read once for several tasks.
+    bytes_spilled
+        The size of the intermediate results that wait on disk.
+    peak_memory, result_memory, memory_limit
+        Bytes for one worker, above what it holds when idle. The peak includes the result.
+    refusal
+        Why `compute` would refuse the plan, or None.
+    source
+        The code of each generated kernel, if `explain` was given ``source=True``.
+    delegated
+        The steps that dask.array does. Their memory is not all counted here.
+    device_memory, launches, device_bytes_read, bytes_to_device, bytes_to_host
+        On a GPU: the memory used, the kernels launched, what they read, and the transfers each way.
     """
 
     backend: str
-    passes: tuple[Any, ...]  # each stage's summary, which has `reductions`, `tasks` and `bytes_read`
+    passes: tuple[Any, ...]
     tasks: int
-    bytes_read: int  # before any compression
+    bytes_read: int
     peak_memory: int
     result_memory: int
     memory_limit: int
     refusal: str | None
     device_memory: int = 0
-    source: tuple[str, ...] = ()  # of each generated kernel, if that was asked for
-    delegated: tuple[str, ...] = ()  # what dask.array does, with memory that is not all counted here
-    bytes_shared: int = 0  # of `bytes_read`, those that are read ahead, once, for several tasks of the passes
-    bytes_spilled: int = 0  # the intermediate results that wait on disk
-    launches: int = 0  # of kernels on a GPU
-    device_bytes_read: int = 0  # by those kernels
+    source: tuple[str, ...] = ()
+    delegated: tuple[str, ...] = ()
+    bytes_shared: int = 0
+    bytes_spilled: int = 0
+    launches: int = 0
+    device_bytes_read: int = 0
     bytes_to_device: int = 0
     bytes_to_host: int = 0
 

@@ -81,7 +81,7 @@ class MatchCondition(CountNonzero):
 
 
 class FirstIndex(MatchCondition):
-    """The first position that meets a condition, flat in C order over the reduced axes, or -1.
+    """The first position that meets a condition, or -1. Over several axes it is flat, in C order.
 
     >>> nf.first_index([1, 5, 7], "gt", 4).compute()
     np.int64(1)
@@ -100,7 +100,7 @@ class FirstIndex(MatchCondition):
 
 
 class LastIndex(MatchCondition):
-    """The last position that meets a condition, flat in C order over the reduced axes, or -1.
+    """The last position that meets a condition, or -1. Over several axes it is flat, in C order.
 
     >>> nf.last_index([1.0, 5.0], "nan").compute()
     np.int64(-1)

@@ -100,7 +100,7 @@ def _entropy(state: State) -> Expr:
 
 
 class LogSumExp(_Weights):
-    """log Σ exp(x).
+    """The logarithm of a sum of exponentials, log Σ exp(x), with no overflow.
 
     >>> nf.logsumexp([1000.0, -np.inf]).compute()
     np.float64(1000.0)
@@ -183,7 +183,7 @@ class SoftmaxEntropy(_Weights):
 
 @dataclass(frozen=True)
 class Entropy(_Weights):
-    """-Σ x ln x, where 0 ln 0 is 0. A negative value gives NaN.
+    """The entropy in nats, -Σ x ln x, where 0 ln 0 is 0. A negative value gives NaN.
 
     >>> round(float(nf.entropy([5, 5, 0], normalize=True)), 6)
     0.693147
@@ -211,7 +211,7 @@ class Entropy(_Weights):
 
 
 class ShannonEntropy(Entropy):
-    """-Σ x log₂ x: the entropy in bits.
+    """The entropy in bits, -Σ x log₂ x.
 
     >>> round(float(nf.shannon_entropy([0.25, 0.25, 0.25, 0.25])), 6)
     2.0
@@ -224,7 +224,7 @@ class ShannonEntropy(Entropy):
 
 
 class LogEntropy(Entropy):
-    """ln(-Σ x ln x).
+    """The logarithm of the entropy, ln(-Σ x ln x).
 
     >>> round(float(nf.log_entropy([0.1, 0.2, 0.3, 0.4])), 6)
     0.246746

@@ -83,7 +83,7 @@ class Min(Max):
 
 
 class AbsMax(Max):
-    """The largest magnitude, or 0 of nothing: the entrywise maximum norm.
+    """The largest magnitude, which is the entrywise maximum norm. It is 0 for an empty slice.
 
     >>> nf.absmax(np.array([-128, 5], "int8")).compute()
     np.uint8(128)
@@ -106,7 +106,7 @@ class AbsMin(Min):
 
 
 class ArgMax(_Extreme):
-    """The first position of the largest value, flat in C order over the reduced axes.
+    """The first position of the largest value. Over several axes it is flat, in C order.
 
     >>> nf.argmax([[0, 7], [7, 0]]).compute()
     np.int64(1)
@@ -135,7 +135,7 @@ class ArgMax(_Extreme):
 
 
 class ArgMin(ArgMax):
-    """The first position of the smallest value, flat in C order over the reduced axes.
+    """The first position of the smallest value. Over several axes it is flat, in C order.
 
     >>> nf.argmin([3, 1, 1]).compute()
     np.int64(1)
@@ -145,7 +145,7 @@ class ArgMin(ArgMax):
 
 
 class ArgAbsMax(ArgMax):
-    """The first position of the largest magnitude, flat in C order over the reduced axes.
+    """The first position of the largest magnitude. Over several axes it is flat, in C order.
 
     >>> nf.argabsmax([3, -5, 4]).compute()
     np.int64(1)
@@ -155,7 +155,7 @@ class ArgAbsMax(ArgMax):
 
 
 class ArgAbsMin(ArgMin):
-    """The first position of the smallest magnitude, flat in C order over the reduced axes.
+    """The first position of the smallest magnitude. Over several axes it is flat, in C order.
 
     >>> nf.argabsmin([3, -5, 2]).compute()
     np.int64(2)

@@ -26,7 +26,7 @@ from ndfold.reductions.totals import Total, bounded_total, near_one
 
 @dataclass(frozen=True)
 class Var(Reduction):
-    """Σ |x - mean|² / (n - ddof), or NaN where n ≤ ddof.
+    """The variance, Σ |x - mean|² / (n - ddof), or NaN where n ≤ ddof.
 
     >>> nf.var([1e12 + 1, 1e12 + 3]).compute()
     np.float64(1.0)
@@ -83,7 +83,7 @@ class Var(Reduction):
 
 
 class Std(Var):
-    """The square root of the variance.
+    """The standard deviation, which is the square root of the variance.
 
     >>> nf.std([-1e300, 1e300]).compute()
     np.float64(1e+300)

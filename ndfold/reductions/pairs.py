@@ -44,7 +44,7 @@ def difference(x: Expr, y: Expr) -> Expr:
 
 
 class VecDot(Reduction):
-    """Σ conj(x) y. For integers it is exact or raises OverflowError.
+    """The dot product, Σ conj(x) y. For integers it is exact or raises OverflowError.
 
     >>> nf.vecdot([[1, 2], [3, 4]], [10, 1]).compute()
     array([12, 34])
@@ -78,7 +78,7 @@ class VecDot(Reduction):
 
 
 class EuclideanDistance(Reduction):
-    """√Σ |x - y|².
+    """The Euclidean distance, √Σ |x - y|².
 
     >>> nf.euclidean_distance([0, 0], [3, 4]).compute()
     np.float64(5.0)
@@ -94,7 +94,7 @@ class EuclideanDistance(Reduction):
 
 
 class ManhattanDistance(Reduction):
-    """Σ |x - y|. For integers it is exact or raises OverflowError.
+    """The Manhattan distance, Σ |x - y|. For integers it is exact or raises OverflowError.
 
     >>> nf.manhattan_distance([0, 9], [3, 4]).compute()
     np.int64(8)
@@ -113,7 +113,7 @@ class ManhattanDistance(Reduction):
 
 
 class CosineSimilarity(Reduction):
-    """Σ x y / (‖x‖ ‖y‖), or NaN where either is all zeros.
+    """The cosine of the angle, Σ x y / (‖x‖ ‖y‖), or NaN where either is all zeros.
 
     >>> nf.cosine_similarity([[1e200, 0], [0, 1e-200]], [5, 0], axis=1).compute()
     array([1., 0.])
@@ -148,7 +148,7 @@ class CosineDistance(CosineSimilarity):
 
 
 class JaccardDistance(Reduction):
-    """1 - Σ min(x, y) / Σ max(x, y), or NaN where both are all zeros.
+    """The Jaccard distance, 1 - Σ min(x, y) / Σ max(x, y), or NaN where both are all zeros.
 
     >>> nf.jaccard_distance([0, 1, 0, 0, 1], [1, 1, 0, 1, 0]).compute()
     np.float64(0.75)

@@ -23,7 +23,7 @@ from ndfold.reductions.totals import (
 
 
 class Sum(Reduction):
-    """Σ x. An integer sum is exact or raises OverflowError.
+    """The sum, Σ x. An integer sum is exact or raises OverflowError.
 
     >>> nf.sum([1, 1e17, -1e17, 1]).compute()
     np.float64(2.0)
@@ -42,7 +42,7 @@ class Sum(Reduction):
 
 
 class AbsSum(Sum):
-    """Σ |x|: the entrywise 1-norm.
+    """The sum of magnitudes, Σ |x|, which is the entrywise 1-norm.
 
     >>> nf.abssum([3, -4]).compute()
     np.int64(7)
@@ -58,7 +58,7 @@ class AbsSum(Sum):
 
 
 class Mean(Reduction):
-    """Σ x / n.
+    """The mean, Σ x / n.
 
     >>> nf.mean([1e308, 1e308]).compute()
     np.float64(1e+308)
@@ -78,7 +78,7 @@ class Mean(Reduction):
 
 
 class AbsMean(Mean):
-    """Σ |x| / n.
+    """The mean magnitude, Σ |x| / n.
 
     >>> nf.absmean([3, -4]).compute()
     np.float64(3.5)
@@ -94,7 +94,7 @@ class AbsMean(Mean):
 
 
 class Bias(Reduction):
-    """Σ (x - mean). About the data's own mean that is 0, or NaN where there is no such mean.
+    """The sum of deviations, Σ (x - mean). From the data's own mean it is 0, or NaN if that is not finite.
 
     >>> nf.bias([1.0, 2.0, 6.0], mean=2).compute()
     np.float64(3.0)
@@ -114,7 +114,7 @@ class Bias(Reduction):
 
 
 class Norm2(Reduction):
-    """√Σ |x|²: the entrywise 2-norm, which for a matrix is the Frobenius norm.
+    """The entrywise 2-norm, √Σ |x|². For a matrix, that is the Frobenius norm.
 
     >>> nf.norm2(np.array([300, 400], "float16")).compute()
     np.float32(500.0)
@@ -130,7 +130,7 @@ class Norm2(Reduction):
 
 
 class Prod(Reduction):
-    """Π x. An integer product is exact or raises OverflowError.
+    """The product, Π x. An integer product is exact or raises OverflowError.
 
     >>> nf.prod([2.0**900, 2.0**900, 2.0**-900, 2.0**-900]).compute()
     np.float64(1.0)
