@@ -28,7 +28,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, configure: Callable[[Parser], None] | None = None, **kwargs: Any) -> None:
         """`configure` adds its arguments once it is used, since a run needs only a few of the parsers."""
-        super().__init__(allow_abbrev=False, **kwargs)
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **kwargs)
         self._configure = configure
         # argparse would take the values -1e-3, -inf and -1,0 for flags, and has no public way to say not.
         self._negative_number_matcher = re.compile(r"-(\.?\d|inf)", re.IGNORECASE)
@@ -86,8 +86,18 @@ def storage_option(text: str) -> tuple[str, Any]:
 
 def add_settings(parser: Parser) -> None:
     group = parser.add_argument_group("how to run")
-    group.add_argument("--backend", choices=list(backends()), help="default: the first of these that can run")
-    group.add_argument("--memory-limit", metavar="SIZE", help="such as 256MiB; default: most of what is free")
     group.add_argument(
-        "--cluster", metavar="CONFIG", help="a config's name, a YAML file or a scheduler's address"
+        "--backend",
+        choices=list(backends()),
+        help="what does the computing (default: the first of these that can run)",
+    )
+    group.add_argument(
+        "--memory-limit",
+        metavar="SIZE",
+        help="the most memory to use, such as 256MiB (default: most of what is free)",
+    )
+    group.add_argument(
+        "--cluster",
+        metavar="CONFIG",
+        help="run on a Dask cluster: give a name such as laptop, a YAML file or a scheduler's address",
     )

@@ -1,4 +1,4 @@
-"""Start a cluster and keep it up, until Ctrl-C."""
+"""Start a Dask cluster, and keep it running until Ctrl-C."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import yaml
 import ndfold as nf
 from ndfold.cli.arguments import Parser
 from ndfold.cli.terminal import table
-from ndfold.cluster import values
+from ndfold.cluster import configs, values
 
 
 def _override(text: str) -> tuple[str, Any]:
@@ -25,14 +25,28 @@ def _override(text: str) -> tuple[str, Any]:
         raise ArgumentTypeError(f"the value of {name} cannot be read as YAML: {value!r}") from None
 
 
+_EPILOG = """\
+The command prints the scheduler's address. Give that to other commands as
+--cluster, or to nf.cluster in Python.
+
+examples:
+  ndfold cluster laptop n_workers=4 memory_limit=2GiB
+  ndfold cluster ssh 'hosts=[node1,node2]'
+  ndfold cluster slurm walltime=12:00:00 n_workers=8
+"""
+
+
 def configure(parser: Parser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a name, such as laptop or slurm, or a YAML file")
+    parser.epilog = _EPILOG
+    parser.add_argument(
+        "config", metavar="CONFIG", help=f"a YAML file, or one of these names: {', '.join(configs.names())}"
+    )
     parser.add_argument(
         "overrides",
         metavar="KEY=VALUE",
         nargs="*",
         type=_override,
-        help="such as n_workers=4 or hosts=[a,b]",
+        help="a setting that replaces the config's own",
     )
 
 

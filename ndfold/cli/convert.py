@@ -1,4 +1,4 @@
-"""Copy arrays into another format, chunk shape or dtype, in bounded memory."""
+"""Copy arrays into another format, chunk shape or dtype."""
 
 from __future__ import annotations
 
@@ -41,26 +41,41 @@ from ndfold.storage.variables import Variable
 _NAMED = 10  # members that a message lists
 
 
+_EPILOG = """\
+The copy keeps the stored values, their packing, attributes, dimension names
+and metadata, as far as the format of OUT can hold them. If the command is
+interrupted, it leaves no partly written OUT.
+
+examples:
+  ndfold convert 'part*.npy' whole.zarr
+  ndfold convert 'tas_*.nc' tas.zarr --chunks time=-1,lat=10
+  ndfold convert fp32.safetensors bf16.safetensors --dtype bfloat16
+"""
+
+
 def configure(parser: Parser) -> None:
-    parser.epilog = (
-        "Stored values, packing, attributes, dimension names and metadata are copied as far as OUT's format "
-        "holds them. OUT appears whole or not at all."
+    parser.usage = "%(prog)s IN [IN ...] OUT [options]"
+    parser.epilog = _EPILOG
+    parser.add_argument("inputs", metavar="IN", nargs="+", help=files.INPUTS)
+    parser.add_argument(
+        "output",
+        metavar="OUT",
+        help=f"{files.OUTPUT}. If IN is a model's folder, any other name makes a new model folder.",
     )
-    parser.add_argument("inputs", metavar="IN", nargs="+", help=f"{files.INPUT}; several are joined")
-    parser.add_argument("output", metavar="OUT", help=f"{files.OUTPUT}; or a folder, for a model")
-    parser.add_argument("--name", metavar="NAME", help="copy this array only; default: every member")
+    parser.add_argument("--name", metavar="NAME", help="copy only this array (default: everything in IN)")
     files.add_exclude(parser)
     parser.add_argument(
         "--dtype",
         type=files.dtype,
-        help="cast, refusing values that do not fit; of several arrays, only those of its kind",
+        help="cast to this dtype, and fail if a value does not fit. If IN has several arrays, only "
+        "those of the same kind are cast, so bfloat16 leaves integers alone",
     )
     parser.add_argument(
         "--cast",
         metavar="NAME",
         action="append",
         default=[],
-        help="with --dtype, cast only this array or those that match a pattern; repeat it for several",
+        help="apply --dtype only to this array, or to those that match this pattern (repeatable)",
     )
     files.add_opening(parser)
     files.add_saving(parser)

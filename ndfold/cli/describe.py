@@ -1,4 +1,4 @@
-"""Summary statistics and distributions of each tensor in a file, as a table, JSON or a page."""
+"""Show the statistics and distribution of each tensor in a file."""
 
 from __future__ import annotations
 
@@ -27,21 +27,35 @@ _BINS, _PAGE_BINS = 20, 80  # the first divides the second
 _MAX_SLICES, _MAX_PAGE_SLICES = 250_000, 10_000  # each is a row to format, or a chart to draw
 
 
+_EPILOG = """\
+The min, max, mean, std and norm2 are those of the finite values. nnz is the
+number of values that a sparse array stores. For complex values, the quantiles
+and the histogram are those of the magnitudes.
+
+examples:
+  ndfold describe model.safetensors --histogram
+  ndfold describe table.npy --axis 0 --quantiles 0.5,0.99
+  ndfold describe model.safetensors --html report.html
+"""
+
+
 def configure(parser: Parser) -> None:
-    parser.epilog = (
-        "From min on, the figures are of the finite values. nnz counts a sparse array's stored values. "
-        "The quantiles and the histogram of complex values are those of their magnitudes."
-    )
+    parser.usage = "%(prog)s FILE [FILE ...] [options]"
+    parser.epilog = _EPILOG
     parser.add_argument(
-        "inputs", metavar="FILE", nargs="+", help=f"{files.INPUT}; several are joined; or a folder of files"
+        "inputs",
+        metavar="FILE",
+        nargs="+",
+        help=f"{files.INPUTS} Any other folder is described file by file.",
     )
-    parser.add_argument("--name", metavar="TENSOR", help="describe this tensor only")
+    parser.add_argument("--name", metavar="TENSOR", help="describe only this tensor")
     parser.add_argument(
         "--axis",
         metavar="N",
         type=axes,
         action="extend",
-        help="summarise along these axes or dimensions only, so 0 gives a row for each column of a matrix",
+        help="summarise along only this axis or named dimension, so 0 describes each column of a matrix. "
+        "Write 0,1 for several",
     )
     parser.add_argument(
         "--quantiles",
@@ -50,12 +64,12 @@ def configure(parser: Parser) -> None:
         nargs="?",
         const=_QUANTILES,
         default=(),
-        help=f"add exact quantiles, from 0 to 1; with none given: {','.join(map(str, _QUANTILES))}",
+        help=f"add exact quantiles, each from 0 to 1 (default: {','.join(map(str, _QUANTILES))})",
     )
     parser.add_argument("--histogram", action="store_true", help="add a small histogram, from min to max")
-    parser.add_argument("--json", action="store_true", help="print JSON, with null for what has no value")
-    parser.add_argument("--html", metavar="OUT", help="also write a page of distributions to this .html file")
-    parser.add_argument("--overwrite", action="store_true", help="replace a page that exists")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument("--html", metavar="OUT", help="also write a report with charts to this .html file")
+    parser.add_argument("--overwrite", action="store_true", help="replace the --html file if it exists")
     files.add_opening(parser)
     add_settings(parser)
 

@@ -1,4 +1,4 @@
-"""Compare two files tensor by tensor, in one read."""
+"""Compare two files, tensor by tensor."""
 
 from __future__ import annotations
 
@@ -34,20 +34,30 @@ def tolerance(text: str) -> float:
     return float(text)
 
 
+_EPILOG = """\
+Two values agree if |a - b| <= atol + rtol * |b|, if both are NaN, or if they
+are the same infinity. The exit status is 0 if all tensors agree, 1 if any
+differ, are missing or cannot be compared, and 2 after an error.
+
+examples:
+  ndfold diff bf16.safetensors fp32.safetensors --rtol 0.004
+  ndfold diff result.npy expected.zarr --atol 1e-6
+"""
+
+
 def configure(parser: Parser) -> None:
-    parser.epilog = (
-        "Values agree if |a - b| <= atol + rtol * |b|, or are both NaN, or are the same infinity. "
-        "The exit status is 0 if all agree, 1 if any differ, are missing or cannot be compared, and 2 for "
-        "trouble."
-    )
+    parser.usage = "%(prog)s A B [options]"
+    parser.epilog = _EPILOG
     parser.add_argument("a", metavar="A", help=files.INPUT)
-    parser.add_argument("b", metavar="B", help="the reference, in any of those forms")
-    parser.add_argument("--name", metavar="TENSOR", help="compare this tensor only")
-    parser.add_argument("--name2", metavar="TENSOR", help="what B calls it; default: as --name")
+    parser.add_argument("b", metavar="B", help="the reference to compare it with, in any of those forms.")
+    parser.add_argument("--name", metavar="TENSOR", help="compare only this tensor")
+    parser.add_argument(
+        "--name2", metavar="TENSOR", help="that tensor's name in B, if it differs from --name"
+    )
     files.add_exclude(parser)
-    parser.add_argument("--rtol", type=tolerance, default=0.0, help="the relative tolerance; default: 0")
-    parser.add_argument("--atol", type=tolerance, default=0.0, help="the absolute tolerance; default: 0")
-    parser.add_argument("--json", action="store_true", help="print JSON, with null for what has no value")
+    parser.add_argument("--rtol", type=tolerance, default=0.0, help="the relative tolerance (default: 0)")
+    parser.add_argument("--atol", type=tolerance, default=0.0, help="the absolute tolerance (default: 0)")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     files.add_opening(parser)
     add_settings(parser)
     parser.set_defaults(trouble=2)

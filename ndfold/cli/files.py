@@ -29,9 +29,10 @@ from ndfold.storage.location import Location
 from ndfold.storage.variables import Variable
 
 INPUT = (
-    "a .npy, .npz, safetensors, Zarr, HDF5, NetCDF, Parquet, Arrow, ND4J, .mtx or .tns file, a model's "
-    "folder, a URL, or a quoted glob"
+    "the path or URL of a .npy, .npz, safetensors, Zarr, HDF5, NetCDF, Parquet, Arrow, ND4J, .mtx or .tns "
+    "file, a model's folder, or a glob in quotes."
 )
+INPUTS = f"{INPUT} Several files are joined into one."
 OUTPUT = "a path or URL that ends in .npy, .zarr, .nc, .h5, .hdf5 or .safetensors"
 
 
@@ -58,57 +59,72 @@ def chunks(text: str) -> int | tuple[int, ...] | dict[str, int]:
 
 def add_opening(parser: Parser) -> None:
     group = parser.add_argument_group("how to open")
-    group.add_argument("--join-axis", metavar="N", type=int, help="of several files; default: 0")
+    group.add_argument(
+        "--join-axis", metavar="N", type=int, help="join several files along this axis (default: 0)"
+    )
     group.add_argument("--stack", action="store_true", help="join several files along a new axis")
     group.add_argument(
         "--no-decode",
         dest="decode",
         action="store_false",
-        help="use the stored values: unpack nothing, and take none for missing",
+        help="use the values as they are stored: do not unpack them, or turn fill values into NaN",
     )
     group.add_argument(
-        "--raw", metavar="DTYPE", type=dtype, help="read bare values, such as float32 or '>i2'"
+        "--raw",
+        metavar="DTYPE",
+        type=dtype,
+        help="read a raw binary file of this dtype, such as float32 or '>i2'",
     )
     group.add_argument(
-        "--shape", metavar="N,N", type=lengths, help="with --raw; one may be -1; default: flat"
+        "--shape",
+        metavar="N,N",
+        type=lengths,
+        help="the shape of a --raw file, in which one length may be -1 (default: one axis)",
     )
-    group.add_argument("--offset", metavar="BYTES", type=int, help="with --raw; where the values start")
-    group.add_argument("--order", choices=["C", "F"], help="with --raw; default: C")
+    group.add_argument("--offset", metavar="BYTES", type=int, help="where the values start in a --raw file")
+    group.add_argument(
+        "--order", choices=["C", "F"], help="whether a --raw file is in C or Fortran order (default: C)"
+    )
     group.add_argument(
         "--storage-option",
         metavar="KEY=VALUE",
         type=storage_option,
         action="append",
         default=[],
-        help="for a URL, such as anon=true; VALUE is JSON or text; repeat it for several",
+        help="an fsspec option for a URL, such as anon=true. VALUE is JSON or text (repeatable)",
     )
 
 
 def add_saving(parser: Parser) -> None:
     group = parser.add_argument_group("how to save")
-    group.add_argument("--out-name", metavar="NAME", help="the array's name in OUT")
+    group.add_argument("--out-name", metavar="NAME", help="the name to give the array in OUT")
     group.add_argument(
         "--chunks",
         metavar="N,N",
         type=chunks,
-        help="of a Zarr or NetCDF OUT, with -1 for a whole axis; or as in time=-1,lat=10",
+        help="the shape of a chunk in Zarr or NetCDF, such as 100,-1 or time=-1,lat=10. A -1 stands for a "
+        "whole axis",
     )
     group.add_argument(
         "--shards",
         metavar="N,N",
         type=chunks,
-        help="the files of a Zarr OUT, each of several chunks; as --chunks",
+        help="put several Zarr chunks in each file, in shards of this shape. Write it as for --chunks",
     )
-    group.add_argument("--overwrite", action="store_true", help="replace an array that exists")
     group.add_argument(
-        "--replace", action="store_true", help="replace all of OUT, with its other arrays and its attributes"
+        "--overwrite", action="store_true", help="replace the array if it exists, and keep OUT's other arrays"
+    )
+    group.add_argument(
+        "--replace",
+        action="store_true",
+        help="replace all of OUT, which removes its other arrays and its attributes",
     )
     group.add_argument(
         "--out-storage-option",
         metavar="KEY=VALUE",
         type=storage_option,
         action="append",
-        help="for OUT; default: as --storage-option",
+        help="an fsspec option for OUT, if it needs others than --storage-option gives (repeatable)",
     )
 
 
@@ -118,7 +134,7 @@ def add_exclude(parser: Parser) -> None:
         metavar="NAME",
         action="append",
         default=[],
-        help="leave out this member, or those that match a pattern such as 'head.*'; repeat it for several",
+        help="leave out this array or group, or those that match a pattern such as 'head.*' (repeatable)",
     )
 
 

@@ -19,22 +19,39 @@ _NEEDS = {"by_name": "by", "groups": "by", "center": "window", "min_count": "win
 
 
 def add_flags(parser: Parser) -> None:
-    group = parser.add_argument_group("groups, windows and prefixes", "These go along --axis; default: 0.")
+    group = parser.add_argument_group(
+        "groups, windows and prefixes", "These work along --axis, which is then 0 by default."
+    )
     form = group.add_mutually_exclusive_group()
     form.add_argument(
         "--by",
         metavar="LABELS",
-        help="a result for each label in this file: integers from 0, with -1 or a missing value for none",
+        help="give a result for each label in this file. Labels are integers from 0, and a -1 or a missing "
+        "value leaves an element out",
     )
-    form.add_argument("--window", metavar="N", type=int, help="a result for the N elements up to each one")
     form.add_argument(
-        "--cumulative", action="store_true", help="a result for all the elements up to each one"
+        "--window", metavar="N", type=int, help="give a result for each sliding window of N elements"
     )
-    group.add_argument("--by-name", metavar="TENSOR", help="which tensor of LABELS, if it holds several")
-    group.add_argument("--groups", metavar="N", type=int, help="default: the largest label plus one")
-    group.add_argument("--center", action="store_true", help="put each element in the middle of its window")
+    form.add_argument(
+        "--cumulative", action="store_true", help="give a running result, of all the elements up to each one"
+    )
+    group.add_argument("--by-name", metavar="TENSOR", help="the tensor to use, if LABELS holds several")
     group.add_argument(
-        "--min-count", metavar="N", type=int, help="a window with fewer values gives nan; default: its length"
+        "--groups",
+        metavar="N",
+        type=int,
+        help="the number of groups for --by (default: the largest label plus one)",
+    )
+    group.add_argument(
+        "--center",
+        action="store_true",
+        help="put each element in the middle of its window, and not at the end",
+    )
+    group.add_argument(
+        "--min-count",
+        metavar="N",
+        type=int,
+        help="give NaN for a window with fewer values than this (default: the window's length)",
     )
 
 

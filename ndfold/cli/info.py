@@ -1,4 +1,4 @@
-"""The backends, and each setting with where it came from."""
+"""Show the backends, and each setting with where it came from."""
 
 from __future__ import annotations
 

@@ -59,7 +59,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> Parser:
     parser = Parser(
-        prog="ndfold", description="Describe, compare, reduce and convert array files of any size."
+        prog="ndfold",
+        description="Describe, compare, reduce and convert array files of any size.",
+        epilog="Run 'ndfold COMMAND --help' to see a command's options and examples.",
     )
     parser.add_argument("--version", action="version", version=f"ndfold {nf.__version__}")
     parser.set_defaults(backend=None, memory_limit=None, cluster=None, trouble=1)

@@ -1,4 +1,4 @@
-"""Reduce a tensor along axes, and print or save the result."""
+"""Compute a sum, a mean or another reduction, and print or save it."""
 
 from __future__ import annotations
 
@@ -25,19 +25,17 @@ from ndfold.execution.chunks import Chunking
 from ndfold.execution.saving import Contents
 from ndfold.ir.dtypes import F16, NARROW
 from ndfold.reductions.conditions import CONDITIONS
-from ndfold.sparse.rewriting import LARGEST_CHECK
 from ndfold.storage.formats.dispatch import written_as
 from ndfold.storage.location import Location
 
-_BY_ORDER = ("median", "quantile", "top_k")
 _SAVING: Wording = {
     Remedy.SAVE_RESULT: "Write it to a file with -o instead.",
     Remedy.SAVE_SPARSE_RESULT: "Write them to a .zarr file with -o instead.",
 }
 _SECOND_INPUTS = {
-    "y": "the second input, broadcast with the first",
-    "labels": "the right class of each slice, as integers",
-    "logits_q": "the logits that the first are compared with",
+    "y": "the second input, which is broadcast with the first.",
+    "labels": "the right class of each slice, as integers.",
+    "logits_q": "the logits to compare those of FILE with.",
 }
 
 
@@ -79,25 +77,46 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "choices": list(CONDITIONS),
         "required": True,
         "metavar": "CONDITION",
-        "help": "%(choices)s; or ND4J's mode 0 to 15",
+        "help": "one of %(choices)s, or the number of ND4J's mode, from 0 to 15",
     },
-    "value": {"type": number, "help": "what the condition compares with"},
-    "eps": {"type": number, "help": "the absolute tolerance of eps_eq and eps_ne; default: %(default)s"},
-    "mean": {"type": number, "help": "default: the mean of each slice"},
-    "ddof": {"type": number, "help": "taken from the count before dividing; default: %(default)s"},
-    "q": {"type": fractions, "required": True, "metavar": "Q,Q", "help": "from 0 to 1, such as 0.5,0.99"},
-    "k": {"type": int, "required": True, "help": "how many to keep"},
-    "smallest": {"action": "store_true", "help": "keep the smallest instead"},
+    "value": {"type": number, "help": "the number that the condition compares with"},
+    "eps": {"type": number, "help": "the absolute tolerance of eps_eq and eps_ne (default: %(default)s)"},
+    "mean": {
+        "type": number,
+        "help": "the number to subtract from each value (default: the mean of each slice)",
+    },
+    "ddof": {
+        "type": number,
+        "help": "divide by the count minus this, so 1 is for a sample (default: %(default)s)",
+    },
+    "q": {
+        "type": fractions,
+        "required": True,
+        "metavar": "Q,Q",
+        "help": "the quantiles, each from 0 to 1, such as 0.5,0.99",
+    },
+    "k": {"type": int, "required": True, "metavar": "N", "help": "how many values to keep"},
+    "smallest": {"action": "store_true", "help": "keep the smallest values instead of the largest"},
     "indices": {"action": "store_true", "help": "give the positions instead of the values"},
     "ignore_index": {"type": int, "metavar": "LABEL", "help": "a label that marks padding, whose loss is 0"},
     "normalize": {"action": "store_true", "help": "scale each slice to sum to 1"},
     "keepdims": {"action": "store_true", "help": "keep the reduced axes, with length 1"},
-    "skipna": {"action": "store_true", "help": "leave out NaN, which otherwise propagates"},
+    "skipna": {"action": "store_true", "help": "leave out NaN values, which otherwise make the result NaN"},
 }
 
 
+_EPILOG = """\
+Run 'ndfold reduce NAME --help' to see the options of one reduction.
+
+examples:
+  ndfold reduce mean table.npy --axis 0
+  ndfold reduce logsumexp logits.npy --axis -1 -o totals.npy
+  ndfold reduce mean embeddings.npy --by classes.npy -o centroids.npy
+"""
+
+
 def configure(parser: Parser) -> None:
-    parser.epilog = "'ndfold reduce NAME --help' lists the flags of a reduction."
+    parser.epilog = _EPILOG
     names = parser.add_subparsers(title="reductions", dest="operation", metavar="NAME", required=True)
     for name, function in sorted(OPERATIONS.items()):
         summary = (function.__doc__ or "").partition("\n\n")[0]
@@ -109,23 +128,28 @@ def _add_arguments(operation: str, parser: Parser) -> None:
     signature = inspect.signature(OPERATIONS[operation])
     parameters = signature.parameters
     second = next((meaning for name, meaning in _SECOND_INPUTS.items() if name in parameters), None)
+    flags = {name: flag for name, flag in _FLAGS.items() if name in parameters}
+    required = "".join(f" --{name} {flag['metavar']}" for name, flag in flags.items() if "required" in flag)
+    parser.usage = f"%(prog)s FILE {'FILE2' if second else '[FILE ...]'}{required} [options]"
     if second:
         parser.add_argument("inputs", metavar="FILE", nargs=1, help=files.INPUT)
     else:
-        parser.add_argument("inputs", metavar="FILE", nargs="+", help=f"{files.INPUT}; several are joined")
-    parser.add_argument("--name", metavar="TENSOR", help="which tensor, if the file holds several")
+        parser.add_argument("inputs", metavar="FILE", nargs="+", help=files.INPUTS)
+    parser.add_argument("--name", metavar="TENSOR", help="the tensor to use, if FILE holds several")
     if second:
         parser.add_argument("file2", metavar="FILE2", help=second)
-        parser.add_argument("--name2", metavar="TENSOR", help="which tensor of FILE2; default: as --name")
-    axis_help = f"default: {parameters['axis'].default or 'all axes'}"
-    if not _has_one_axis(signature):
-        axis_help = f"repeat it or write 0,-1 for several; {axis_help}"
-    axis_help = f"a number or a dimension's name; {axis_help}"
+        parser.add_argument(
+            "--name2", metavar="TENSOR", help="the tensor to use in FILE2, if it differs from --name"
+        )
+    several = "" if _has_one_axis(signature) else ". Write 0,-1 for several"
+    default = parameters["axis"].default or "all axes"
+    axis_help = f"the axis to work along, as a number or a dimension's name{several} (default: {default})"
     parser.add_argument("--axis", metavar="N", type=axes, action="extend", help=axis_help)
-    for name, flag in _FLAGS.items():
-        if name in parameters:
-            parser.add_argument(f"--{name.replace('_', '-')}", default=parameters[name].default, **flag)
-    parser.add_argument("-o", "--output", metavar="OUT", help=f"save instead of printing, to {files.OUTPUT}")
+    for name, flag in flags.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", default=parameters[name].default, **flag)
+    parser.add_argument(
+        "-o", "--output", metavar="OUT", help=f"save the result instead of printing it. OUT is {files.OUTPUT}"
+    )
     if hasattr(Slices, operation):
         forms.add_flags(parser)
     files.add_opening(parser)
@@ -159,15 +183,9 @@ def run(args: Namespace) -> None:
         if single and len(args.axis) > 1:
             raise ValueError(f"{args.operation} works along one axis, and --axis names {len(args.axis)}.")
         keywords["axis"] = args.axis[0] if single else tuple(args.axis)
-    with _naming_files(args, ValueError, TypeError, OverflowError, IndexError):
-        if args.operation in _BY_ORDER and inputs[0].is_sparse and inputs[0].size > LARGEST_CHECK:
-            raise ValueError(
-                f"{args.operation} would visit all {inputs[0].size:,} elements of this sparse array. "
-                "'ndfold describe --quantiles' works from its stored values."
-            )
-        with worded_as(forms.WORDING):
-            first = forms.slices_of(inputs[0], args, labels) if form else inputs[0]
-            result = OPERATIONS[args.operation](first, *inputs[1:], **keywords)
+    with _naming_files(args, ValueError, TypeError, OverflowError, IndexError), worded_as(forms.WORDING):
+        first = forms.slices_of(inputs[0], args, labels) if form else inputs[0]
+        result = OPERATIONS[args.operation](first, *inputs[1:], **keywords)
     # Only safetensors can name bfloat16 and the 8-bit floats, and float32 holds them exactly.
     if result.dtype in NARROW - {F16} and kind != "safetensors":
         result = result.astype(np.float32)

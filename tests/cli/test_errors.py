@@ -54,7 +54,6 @@ def bad_files(x):
         ("reduce top_k x.npy --k 6", "x.npy: --k must be from 0 to 5"),
         ("reduce top_k x.npy --k 1 --axis 0,1", "top_k works along one axis"),
         ("reduce median complex.npy", "complex.npy.*complex128"),
-        ("reduce median vast.tns", "vast.tns.*describe --quantiles"),
         ("reduce cross_entropy x.npy y.npy", "x.npy and y.npy.*integers"),
         ("convert x.npy", "OUT"),
         ("convert x.npy out.csv", "out.csv.*zarr"),

@@ -1,5 +1,6 @@
 import inspect
 import io
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -125,3 +126,13 @@ def test_a_target_with_several_arrays_asks_for_its_own_flag(ndfold, x):
     nf.save({"a": [1], "b": [2]}, "both.safetensors")
     status, _, error = ndfold("reduce sum x.npy -o both.safetensors --overwrite")
     assert status and "--out-name is needed" in error
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [("median", [0]), ("quantile --q 0,1", [-2, 3]), ("top_k --k 2", [[0, 0], [3, 0]])],
+)
+def test_order_statistics_of_a_sparse_array_too_large_to_visit(ndfold, line, expected):
+    Path("vast.tns").write_text(f"1 1 -2\n2 {2**40} 3\n")
+    printed = ndfold(f"reduce {line} vast.tns").out
+    assert np.loadtxt(io.StringIO(printed), ndmin=1).tolist() == expected
