@@ -194,7 +194,8 @@ class Interpreter:
             walks.run(instructions, args, outs, box, memory_space)
         elif first.op is Op.LIBRARY and first.attr.search:
             if step[0] not in self._searchers:
-                self._searchers[step[0]] = Searcher(instructions, partial(_scorer, self._backend))
+                scorer = partial(_scorer, self._backend)
+                self._searchers[step[0]] = Searcher(instructions, scorer, self._backend.generates_code)
             self._searchers[step[0]].run(args, outs, box)
         else:
             evaluate.step(instructions, args, outs, box, memory_space, self._backend.generates_code)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ndfold.backends import screening
 from ndfold.backends.library import BlockPosition
 from ndfold.backends.library_call import LibraryCall
+from ndfold.backends.score_bounds import PANEL, Bounds
 from ndfold.backends.workspace import WORKSPACE
 from ndfold.devices import assign
 from ndfold.ir.indexing import MAX_SIZE, Box, Shape, volume
@@ -24,7 +25,6 @@ Scorer = Callable[[Sequence[Callable[[Box, Tile], Tile]]], Tile]  # runs `Search
 SCORED_AT_ONCE = 2**17  # elements
 SORTED_AT_ONCE = 2**16  # candidates. Ties can make every row one
 BYTES_PER_CANDIDATE = 96
-FEW_ROWS = 255  # a byte can count them
 
 
 def scored_block(features: int) -> Shape:
@@ -40,7 +40,11 @@ class Memory(NamedTuple):
     scored_block: Shape
 
 
-def memory(call: LibraryCall) -> Memory:
+def _screen(compiles: bool) -> type[screening.Screen]:
+    return screening.CompiledScreen if compiles else screening.Screen
+
+
+def memory(call: LibraryCall, compiles: bool) -> Memory:
     code, n, axes, block = call
     _, (data, asked, positions), _, attr = code[n]
     along = attr.folded - axes[positions]
@@ -49,17 +53,13 @@ def memory(call: LibraryCall) -> Memory:
     # A tile is copied unless its rows lie one after another.
     spans = (axes[data], attr.folded), (axes[asked], axes[asked] | along)
     copied = sum(volume(block, full) for own, full in spans if own != full or max(full) not in along)
-    batch = min(queries, screening.most_queries(features, k))
-    candidates = min(batch * rows, max(SORTED_AT_ONCE, rows))
-    peaks = min(batch * (screening.peak_sets(rows, k) + k), screening.PAIRS + rows + batch * k)
-    lists = (
-        24 * queries * k
-        + 32 * (rows + batch)
-        + min(rows, FEW_ROWS) * batch
-        + max(BYTES_PER_CANDIDATE * candidates, 32 * peaks)
-    )
-    spare = screening.spare_bytes(rows, queries, features, k)
-    return Memory(spare, copied * code[data].dtype.itemsize + lists, scored_block(features))
+    batch = min(queries, screening.batch_size(rows, features))
+    spare, own = _screen(compiles).memory(rows, batch, Bounds(attr.search.metric, features), k)
+    marks = 3 * 8 * rows * -(-batch // PANEL)  # and two temporaries
+    results, heaps = 24 * queries * k, 8 * (queries + PANEL) * k
+    lists = 32 * (rows + batch) + BYTES_PER_CANDIDATE * min(batch * rows, SORTED_AT_ONCE + rows)
+    own += copied * code[data].dtype.itemsize + marks + results + heaps + lists
+    return Memory(spare, own, scored_block(features))
 
 
 class Searcher:
@@ -69,12 +69,15 @@ class Searcher:
     rows that earlier blocks have beaten, since all their results are merged.
     """
 
-    def __init__(self, parts: Sequence[Instruction], scorer: Callable[[Program, Shape], Scorer]) -> None:
+    def __init__(
+        self, parts: Sequence[Instruction], scorer: Callable[[Program, Shape], Scorer], compiles: bool
+    ) -> None:
+        self._screen = _screen(compiles)
         self._attr, self._parts = parts[0].attr, [part.attr.part for part in parts]
         self._scorer = cache(lambda features: scorer(parts[0].attr.search.keys, scored_block(features)))
         self._key_dtype = self._attr.search.keys.instructions[-1].dtype
         self._queries: Box | None = None
-        self._passed, self._assured = 0, np.empty(0)
+        self._passed, self._heaps = 0, np.empty(0)
 
     def run(self, args: Sequence[Any], outs: Sequence[Tile], box: Box) -> None:
         """`args` are the data, the queries, and the rows' positions, which tell the two folded axes apart."""
@@ -93,36 +96,35 @@ class Searcher:
             out[...] = block.unranked(results[part].reshape(*kept, block.width))
 
     def _nearest(self, data: Tile, queries: Tile, k: int, start: int, is_next: bool) -> tuple[Tile, Tile]:
-        screen, shape = screening.Screen(data, self._attr.search.metric, k), (len(queries), k)
+        screen = self._screen(data, Bounds(self._attr.search.metric, data.shape[1]), k)
+        shape, step = (len(queries), k), screening.batch_size(*data.shape)
         keys, found = np.zeros(shape, self._key_dtype), np.full(shape, MAX_SIZE - start)
         if not is_next:
-            self._assured = np.full(shape, -np.inf, screen.dtype)
-        for first in range(0, len(queries), screen.batch):
+            self._heaps = screening.empty_heaps(*shape)
+        for first in range(0, len(queries), step):
+            batch, heaps = slice(first, first + step), self._heaps[first // PANEL :][: step // PANEL]
             with WORKSPACE.scope():
-                batch = slice(first, first + screen.batch)
-                chosen = screen.candidates(queries[batch], self._assured[batch])
-                self._choose(data, queries[batch], chosen, keys[batch], found[batch])
+                chosen = screen.candidates(queries[batch], heaps)
+            self._choose(data, queries[batch], chosen, keys[batch], found[batch])
         return keys, found + start
 
-    def _choose(self, data: Tile, queries: Tile, chosen: Tile, keys: Tile, found: Tile) -> None:
+    def _choose(
+        self, data: Tile, queries: Tile, chosen: screening.Candidates, keys: Tile, found: Tile
+    ) -> None:
         """Put the best of each query's candidates in `keys` and `found`."""
-        undecided = np.arange(len(queries))
-        if keys.shape[1] == 1 and len(data) <= FEW_ROWS:
-            # Most queries have one candidate. Sums of bytes find it far sooner than a list of them is made.
-            marks = chosen.view(np.uint8)
-            counts = marks.sum(1, np.uint8)
-            own = np.einsum("qr,r->q", marks, np.arange(len(data), dtype=np.uint8))
-            is_alone, undecided = counts == 1, np.flatnonzero(counts > 1)
-            np.copyto(found[:, 0], own, where=is_alone)
+        is_alone = chosen.counts == 1
+        if 2 * np.count_nonzero(is_alone) > len(queries):  # as with labels. These need no list and no sort
+            np.copyto(found[:, 0], chosen.lasts, where=is_alone)
             if 0 in self._parts:  # it needs a score only if that is wanted
-                np.copyto(keys[:, 0], self._keys(data, own, queries, None), where=is_alone)
-            chosen = chosen[undecided]
-        for listed, rows in _listed(chosen):
-            scored = self._keys(data, rows, queries, asked := undecided[listed])
+                np.copyto(keys[:, 0], self._keys(data, chosen.lasts, queries, None), where=is_alone)
+        else:
+            is_alone[:] = False
+        for asked, rows in chosen.listed(~is_alone, SORTED_AT_ONCE):
+            scored = self._keys(data, rows, queries, asked)
             order = np.lexsort(
                 (~scored, asked.astype(np.uint16))
-            )  # which is stable, and a query's rows ascend
-            counts = np.bincount(listed)
+            )  # it is stable, so ties go to the first row
+            counts = np.bincount(asked)
             ranks = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
             order, ranks = order[ranks < keys.shape[1]], ranks[ranks < keys.shape[1]]
             keys[asked[order], ranks], found[asked[order], ranks] = scored[order], rows[order]
@@ -158,16 +160,3 @@ def _gathered(matrix: Tile, rows: Tile, _: Box, spare: Tile) -> Tile:
 
 def _as_it_is(tile: Tile, _: Box, spare: Tile) -> Tile:
     return tile
-
-
-def _listed(chosen: Tile) -> Iterator[tuple[Tile, Tile]]:
-    """Each candidate's query and its row, for some queries at a time."""
-    is_few = np.count_nonzero(chosen) <= SORTED_AT_ONCE
-    step = max(len(chosen) if is_few else SORTED_AT_ONCE // chosen.shape[1], 1)
-    for first in range(0, len(chosen), step):
-        some = chosen[first : first + step]
-        is_turned = not some.flags.c_contiguous
-        flat, width = np.flatnonzero(some.T if is_turned else some), some.shape[0 if is_turned else 1]
-        slow = flat // width
-        fast = flat - slow * width
-        yield (first + fast, slow) if is_turned else (first + slow, fast)

@@ -142,7 +142,9 @@ def schedule(
             spare = max(spare, walks.spare_bytes(first.attr, rows, lanes, backend.memory_space))
             allocated = max(allocated, walks.allocated_bytes(first.attr, rows, lanes))
         elif first.op is Op.LIBRARY and first.attr.search:
-            search = nearest.memory(LibraryCall(code, group.members[0], grouper.axes, block))
+            search = nearest.memory(
+                LibraryCall(code, group.members[0], grouper.axes, block), backend.generates_code
+            )
             scoring = schedule(first.attr.search.keys, search.scored_block, backend)
             spare = max(spare, search.spare_bytes + scoring.spare_bytes)
             allocated = max(allocated, search.own_bytes + scoring.scratch_bytes + scoring.allocated_bytes)

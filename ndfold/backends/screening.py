@@ -1,145 +1,188 @@
 """Ruling out, by one matrix product, the rows that cannot be among a query's nearest.
 
-The product is rounded, but its error has a bound (Higham, "Accuracy and Stability of Numerical Algorithms",
-section 3.1). A row is ruled out only if k others are sure to be nearer.
+The product is rounded, but its error has a bound. A row is ruled out only if k others are sure to be nearer.
 """
 
 from __future__ import annotations
 
+import array
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ndfold.backends.llvm import jit
+from ndfold.backends.llvm.screen_kernels import I16, OVERRUN, ROWS, CodingKernel, ScreenKernel
+from ndfold.backends.score_bounds import LEAST_SQUARE, PANEL, SEGMENT, Bounds
 from ndfold.backends.workspace import WORKSPACE, aligned
-from ndfold.ir.attributes import Metric
-from ndfold.ir.dtypes import BOOL, F32, F64, DType
+from ndfold.ir.dtypes import F32, F64, I32, U64, DType
 
 Tile = NDArray[Any]
 
-PAIRS = 2**21  # in one product, so that it stays in the cache
-MOST_QUERIES, QUERY_ELEMENTS = 2**13, 2**20  # in one batch
-LONG_ROW = 2**12  # beyond this, float32's bound would rule out too little
-LEAST_SQUARE, LARGEST_SQUARE = 2.0**-100, 2.0**100  # between these, overflow and underflow do not matter
-OTHER_ROUNDING = 16 * 2.0**-24  # of casts, of the bounds themselves, and of the exact score to float32
+BAND = 341 * ROWS  # rows whose products with a panel stay in the cache
+BATCH_VALUES, BATCH_PAIRS, BATCH_QUERIES = 2**20, 2**23, 2**14  # the most in one batch of several panels
 SAMPLED_ROWS = 9
-FAR = 8  # a squared distance from the origin, over that of the rows from their centre
 
 
 class _Factor(NamedTuple):
-    """Rows as the product takes them."""
+    """Vectors as the product takes them. The first two rows of `measures` are squares and lengths."""
 
-    matrix: Tile
-    squares: Tile  # of their lengths
-    unbounded: Tile  # which rows the error's bound does not hold for.
-    nans: Tile  # those of them whose every score is NaN
+    values: Tile
+    measures: Tile
 
 
-def _precision(features: int) -> DType:
-    return F32 if features <= LONG_ROW else F64
+class Candidates(NamedTuple):
+    """The rows that may be among the nearest of each query."""
+
+    marks: Tile  # for each panel and row, a word with a bit for each query
+    counts: Tile  # for each query, at least as many as it has
+    lasts: Tile  # its row, where that count is 1
+
+    def listed(self, is_wanted: Tile, most: int) -> Iterator[tuple[Tile, Tile]]:
+        """Each candidate's query and its row, for as many queries at a time as have about `most`.
+
+        The rows of one query ascend.
+        """
+        wanted = np.flatnonzero(is_wanted)
+        totals = self.counts[wanted].cumsum() // most
+        for some in np.split(wanted, np.flatnonzero(totals[1:] != totals[:-1]) + 1) if len(wanted) else ():
+            start, stop = some[0] // PANEL, some[-1] // PANEL + 1
+            octets = (self.marks[start:stop] & _words(some - start * PANEL, stop - start)).view(np.uint8)
+            marked = np.flatnonzero(octets != 0)
+            bits = np.flatnonzero(np.unpackbits(octets.take(marked), bitorder="little").view(bool))
+            places = marked[bits >> 3] << 3 | bits & 7
+            panels, rows = np.divmod(places // PANEL, self.marks.shape[1])
+            yield (start + panels) * PANEL + places % PANEL, rows
 
 
-def most_queries(features: int, k: int) -> int:
-    """How many queries are screened at once, at most."""
-    return max(min(max(QUERY_ELEMENTS // features, 256), 2**16 // k, MOST_QUERIES), 1)
+def _words(queries: Tile, panels: int) -> Tile:
+    """A column of marks for these queries."""
+    is_listed = np.zeros((panels, PANEL), bool)
+    is_listed.reshape(-1)[queries] = True
+    return np.packbits(is_listed, 1, bitorder="little").view(U64)
 
 
-def peak_sets(rows: int, k: int) -> int:
-    """Into how many sets the rows are dealt. With so many, few of the best k share one."""
-    return 1 if k == 1 else min(max(8 * k, 128), rows)
+def _padded(count: int, multiple: int = PANEL) -> int:
+    return -(-count // multiple) * multiple
 
 
-def spare_bytes(rows: int, queries: int, features: int, k: int) -> int:
-    """What a `Screen` takes from the workspace."""
-    queries, itemsize = min(queries, most_queries(features, k)), _precision(features).itemsize
-    pairs = min(queries * rows, max(PAIRS, rows))
-    sizes = rows * features * itemsize, queries * features * itemsize, pairs * itemsize, pairs
-    return sum(map(aligned, sizes))
+def batch_size(rows: int, features: int) -> int:
+    """How many queries are screened at once."""
+    return _padded(max(min(BATCH_VALUES // features, BATCH_PAIRS // rows, BATCH_QUERIES), 1))
+
+
+def empty_heaps(queries: int, k: int) -> Tile:
+    """For each panel, a column for each query of k scores that different rows are sure to reach."""
+    heaps = np.full((_padded(queries) // PANEL, 2 ** k.bit_length() - 1, PANEL), np.inf, F32)
+    heaps[:, :k] = -np.inf
+    return heaps
 
 
 class Screen:
-    """Some rows of data, ready for one batch of queries after another. It lasts for a workspace's scope."""
+    """Some rows of data, ready for one batch of queries after another. It lasts for a workspace's scope.
 
-    def __init__(self, data: Tile, metric: Metric, k: int) -> None:
-        rows, features = data.shape
-        self.dtype = _precision(features)
-        self.batch = min(max(PAIRS // rows, 1), most_queries(features, k))
-        self._metric, self._rounding = metric, features * float(np.finfo(self.dtype).epsneg) + OTHER_ROUNDING
-        self._centre = _centre(data, self.dtype) if metric == "euclidean" else None
+    This class leaves the product to BLAS, in float64.
+    """
+
+    def __init__(self, data: Tile, bounds: Bounds, k: int) -> None:
+        self._bounds, self._k, self._rows = bounds, k, len(data)
+        self._centre = np.zeros(bounds.features, np.result_type(data.dtype, F32))
+        if bounds.metric == "euclidean":  # errors grow with the vectors' lengths, and distances ignore this
+            sample = data[:: -(-len(data) // SAMPLED_ROWS)]
+            middle = np.sort(sample, 0)[len(sample) // 2]
+            np.copyto(self._centre, middle, where=np.isfinite(middle))
         self._data = self._factor(data)
+        self._nan_rows = self._nans(data, self._data)
 
-    def _factor(self, rows: Tile) -> _Factor:
-        matrix, is_cosine = rows, self._metric == "cosine"
-        if self._centre is not None:
-            matrix = np.subtract(rows, self._centre, out=WORKSPACE.take(rows.shape, self.dtype))
-        elif rows.dtype != self.dtype:
-            np.copyto(matrix := WORKSPACE.take(rows.shape, self.dtype), rows)
-        squares = np.vecdot(matrix, matrix)
-        unbounded = np.flatnonzero(~((squares <= LARGEST_SQUARE) & (squares >= LEAST_SQUARE * is_cosine)))
-        is_nan = np.isnan(squares[unbounded])
-        if is_cosine and unbounded.size:
-            is_nan |= ~np.logical_or.reduce(rows, 1)[unbounded]
-        squares[unbounded] = LEAST_SQUARE
-        return _Factor(matrix, squares, unbounded, unbounded[is_nan])
+    @classmethod
+    def memory(cls, rows: int, queries: int, bounds: Bounds, k: int) -> tuple[int, int]:
+        """What it takes from the workspace for a batch of queries, and what it allocates."""
+        spare = sum(aligned(n * bounds.features * F64.itemsize) for n in (rows, queries))
+        return spare, 48 * (rows + queries) + 56 * PANEL * (min(rows, BAND) + k)
 
-    def _errors(self, squares: Tile) -> tuple[Tile, Tile]:
-        """How far off each query's products may be: an amount, and a share of the true value."""
-        squares, longest = (np.maximum(x, LEAST_SQUARE) for x in (squares, self._data.squares.max()))
-        rounding, zeros = self._rounding, np.zeros_like(squares)
-        if self._metric == "cosine":
-            return 3 * rounding * np.sqrt(squares), zeros
-        if self._metric == "dot":
-            return rounding * np.sqrt(longest) * np.sqrt(squares), zeros
-        # It is within 1.5 roundings of |x|² + |q|². For far rows, |x|² ≤ 2 |q|² + 2 distance².
-        has_far = (longest > 4 * squares).astype(self.dtype)
-        return 1.6 * rounding * (squares + np.minimum(longest, 4 * squares)), 7 * rounding * has_far
+    def candidates(self, queries: Tile, heaps: Tile) -> Candidates:
+        """It raises the queries' `heaps`."""
+        asked, panels, k = self._factor(queries), len(heaps), self._k
+        found = Candidates(np.empty((panels, self._rows), U64), *np.zeros((2, panels * PANEL), I32))
+        for first in range(0, self._rows, BAND):
+            self._mark(range(first, min(first + BAND, self._rows)), asked, heaps, found)
+        found.marks[:, self._nan_rows[k:]] = 0  # NaN ties with NaN, so the first k will do
+        if len(nans := self._nans(queries, asked)):
+            found.marks[:, k:] &= ~_words(nans, panels)
+            found.marks[:, :k] |= _words(nans, panels)
+        return Candidates(found.marks, found.counts[: len(queries)], found.lasts[: len(queries)])
 
-    def candidates(self, queries: Tile, assured: Tile) -> Tile:
-        """Whether each row may be among the nearest of each query.
+    def _nans(self, vectors: Tile, factor: _Factor) -> Tile:
+        """Those whose every score is NaN."""
+        squares = factor.measures[0, : len(vectors)]
+        is_nan = np.isnan(squares)
+        if self._bounds.metric == "cosine" and not squares.all():
+            is_nan |= ~np.logical_or.reduce(vectors, 1)
+        return np.flatnonzero(is_nan)
 
-        For each query, `assured` has products that k different rows are sure to reach. It is raised.
-        """
-        data, asked, k = self._data, self._factor(queries), assured.shape[1]
-        products, chosen = (_longer_last(len(queries), len(data.matrix), t) for t in (self.dtype, BOOL))
-        np.matmul(asked.matrix, data.matrix.T, out=products)
-        offset: Any = 0  # with this, a product is the dot product, |q| times the cosine, or -distance² / 2
-        if self._metric == "cosine":
-            products *= 1 / np.sqrt(data.squares)
-        elif self._metric == "euclidean":
-            products -= data.squares / 2
-            offset = -asked.squares / 2
-        products[asked.unbounded] = products[:, data.unbounded] = -np.inf
-        error, share = self._errors(asked.squares)
-        reached = (_peaks(products, k) + (offset - error)[:, None]) / (1 - share[:, None])
-        if k == 1:
-            np.maximum(assured, reached, out=assured)
-        else:
-            assured[...] = np.partition(np.concatenate([assured, reached], 1), -k)[:, -k:]
-        np.greater_equal(products, (assured[:, 0] * (1 + share) - error - offset)[:, None], out=chosen)
-        chosen[asked.unbounded] = chosen[:, data.unbounded] = True
-        chosen[asked.nans, k:] = chosen[:, data.nans[k:]] = False  # NaN ties with NaN, so the first k will do
-        return chosen
+    def _factor(self, vectors: Tile) -> _Factor:
+        values = np.subtract(vectors, self._centre, out=WORKSPACE.take(vectors.shape, F64), dtype=F64)
+        squares = np.vecdot(values, values)
+        lengths = np.where(self._bounds.holds(squares), np.sqrt(squares + LEAST_SQUARE), np.nan)
+        return _Factor(values, np.stack([squares, lengths]))
 
-
-def _centre(data: Tile, dtype: DType) -> Tile | None:
-    """A point among the rows, if they are so far from the origin that |x|² - 2 x q + |q|² would cancel."""
-    sample = data[:: -(-len(data) // SAMPLED_ROWS)].astype(np.result_type(data.dtype, dtype))
-    middle: Tile = np.sort(sample, 0)[len(sample) // 2]
-    middle[~np.isfinite(middle)] = 0
-    spread = np.sort(np.vecdot(sample - middle, sample - middle))[len(sample) // 2]
-    return None if np.vecdot(middle, middle) < FAR * spread else middle
+    def _mark(self, rows: range, asked: _Factor, heaps: Tile, found: Candidates) -> None:
+        band, k = slice(rows.start, rows.stop), self._k
+        for panel, first in enumerate(range(0, len(asked.values), PANEL)):
+            some = slice(first, min(first + PANEL, len(asked.values)))
+            products, heap = (
+                self._data.values[band] @ asked.values[some].T,
+                heaps[panel, :k, : some.stop - first],
+            )
+            low, high = self._bounds.of(
+                products, *self._data.measures[:, band, None], *asked.measures[:, some]
+            )
+            heap[...] = np.partition(np.concatenate([heap, np.fmax(low, -np.inf)]), -k, 0)[-k:]
+            is_marked = np.zeros((len(rows), PANEL), bool)
+            is_marked[:, : heap.shape[1]] = own = ~(high < heap[0])
+            found.marks[panel, band] = np.packbits(is_marked, 1, bitorder="little").view(U64)[:, 0]
+            found.counts[some] += own.sum(0)
+            np.copyto(found.lasts[some], rows.start + own.argmax(0), where=own.any(0))
 
 
-def _longer_last(queries: int, rows: int, dtype: DType) -> Tile:
-    """A matrix whose longer axis is the fastest, since NumPy is slow over short runs."""
-    if queries <= rows:
-        return WORKSPACE.take((queries, rows), dtype)
-    return WORKSPACE.take((rows, queries), dtype).T
+class CompiledScreen(Screen):
+    """Its kernels multiply 16-bit integers, and mark the rows while their products are in the cache."""
+
+    @classmethod
+    def memory(cls, rows: int, queries: int, bounds: Bounds, k: int) -> tuple[int, int]:
+        parts = [*cls._parts(rows, bounds), *cls._parts(queries, bounds), *cls._scratch(rows)]
+        return sum(aligned(np.prod(shape).item() * dtype.itemsize) for shape, dtype in parts), 0
+
+    @staticmethod
+    def _parts(count: int, bounds: Bounds) -> list[tuple[tuple[int, ...], DType]]:
+        count = _padded(count + ROWS)
+        return [((count * _padded(bounds.features, 2) + OVERRUN,), I16), ((2 + bounds.segments, count), F32)]
+
+    @staticmethod
+    def _scratch(rows: int) -> list[tuple[tuple[int, ...], DType]]:
+        return [((SEGMENT, PANEL), I16), ((_padded(min(rows, BAND), ROWS), PANEL), F32)]
+
+    def _factor(self, vectors: Tile) -> _Factor:
+        codes, measures = (WORKSPACE.take(*each) for each in self._parts(len(vectors), self._bounds))
+        measures[:, len(vectors) :] = np.nan
+        kernel = CodingKernel(self._bounds, vectors.dtype)
+        _call(kernel, [len(vectors), measures.shape[1]], vectors, self._centre, codes, measures)
+        return _Factor(codes, measures)
+
+    def _mark(self, rows: range, asked: _Factor, heaps: Tile, found: Candidates) -> None:
+        own = [len(rows), rows.start, self._data.measures.shape[1]]
+        with WORKSPACE.scope():
+            _call(
+                ScreenKernel(self._bounds, self._k.bit_length()),
+                [*own, len(heaps), asked.measures.shape[1], self._rows],
+                *self._data,
+                *asked,
+                heaps,
+                *found,
+                *(WORKSPACE.take(*each) for each in self._scratch(len(rows))),
+            )
 
 
-def _peaks(products: Tile, k: int) -> Tile:
-    """The best product in each set of rows."""
-    queries, rows = products.shape
-    sets = peak_sets(rows, k)
-    peaks: Tile = products[:, : rows // sets * sets].reshape(queries, -1, sets).max(1)
-    return peaks
+def _call(kernel: CodingKernel | ScreenKernel, arguments: list[int], *bases: Tile) -> None:
+    jit.compiler().launch([(kernel, arguments)])(array.array("q", [x.ctypes.data for x in bases]))

@@ -19,13 +19,14 @@ from ndfold.backends.llvm.loop_nest import LLVMKernel, copying
 from ndfold.backends.llvm.machine_code import QUICK, TUNED, Loader, MachineCode
 from ndfold.backends.llvm.product_kernel import ProductKernel
 from ndfold.backends.llvm.record_kernel import RecordBuilder
+from ndfold.backends.llvm.screen_kernels import CodingKernel, ScreenKernel
 from ndfold.backends.llvm.walk_kernel import WalkBuilder
 from ndfold.backends.llvm.walk_launches import WalkKernel
 from ndfold.backends.llvm.window_selection import SelectionKernel
 from ndfold.backends.protocol import Call, Launch
 from ndfold.ir.indexing import Shape
 
-Kernel = LLVMKernel | WalkKernel | SelectionKernel | ProductKernel
+Kernel = LLVMKernel | WalkKernel | SelectionKernel | ProductKernel | CodingKernel | ScreenKernel
 
 KEPT_KERNELS = 1024  # each takes about 50 KB and two of the 65,530 mappings that Linux allows a process
 
@@ -33,7 +34,7 @@ KEPT_KERNELS = 1024  # each takes about 50 KB and two of the 65,530 mappings tha
 def source_of(kernel: Kernel, name: str, processor: Processor) -> str:
     if isinstance(kernel, SelectionKernel):
         return kernel.source(name)
-    if isinstance(kernel, ProductKernel):
+    if isinstance(kernel, ProductKernel | CodingKernel | ScreenKernel):
         return kernel.source(name, processor)
     if isinstance(kernel, WalkKernel):
         return (RecordBuilder if kernel.record else WalkBuilder)(kernel, processor).built(name)
