@@ -7,8 +7,7 @@ from weakref import WeakKeyDictionary
 from ndfold.ir.indexing import Shape
 from ndfold.ir.node import Expr, view
 from ndfold.ir.ops import Op
-from ndfold.ir.rearranging import arrays_in, with_leaves_changed
-from ndfold.ir.rewriting import walk
+from ndfold.ir.rearranging import arrays_in, may_raise, with_leaves_changed
 
 # For each selection that lives, its array and its mask. The selection itself may hold only the mask's values.
 _ORIGINS: WeakKeyDictionary[Expr, tuple[Expr, Expr]] = WeakKeyDictionary()
@@ -27,9 +26,8 @@ def everywhere(value: Expr, mask: Expr, shape: Shape) -> Expr | None:
     arrays = {leaf: found[0] for leaf, found in origins.items() if found and found[1] is mask}
     if not arrays or len(arrays) < len(origins) or any(x.shape != shape for x in arrays.values()):
         return None
-    steps = walk([value], lambda x: () if x in arrays else x.args)
-    if any(x.op is Op.REQUIRE or (x.op is Op.POWER and x.dtype.kind == "i") for x in steps):
-        return None  # it may raise for an element that is not selected
+    if may_raise([value], arrays):  # for an element that is not selected
+        return None
 
     def widened(x: Expr) -> Expr:
         return arrays[x] if x in arrays else view(x.args[0], x.attr, shape)  # the rest are single numbers

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ndfold.execution.computation import Computation
+from ndfold.forms.selections import rounds_alike
 from ndfold.ir.dtypes import I64
 from ndfold.ir.node import Expr
 from ndfold.ir.operations import indexed, positions, source
-from ndfold.ir.ops import COMPARISONS, NUMBERS, Op
+from ndfold.ir.ops import Op
 from ndfold.ir.rearranging import compress, reshape, windows
-from ndfold.ir.rewriting import nodes, substituted, walk
+from ndfold.ir.rewriting import substituted, walk
 from ndfold.reductions.apply import reduced
 from ndfold.reductions.conditions import CountNonzero
 from ndfold.storage.memory import PIECE_BYTES, InMemory
@@ -22,11 +23,6 @@ from ndfold.storage.memory import PIECE_BYTES, InMemory
 RUN = 2**13  # elements of the array; a box of the result reads up to a run too much at each end
 MOST_RUNS = PIECE_BYTES // I64.itemsize - 1  # the totals reach a worker in one piece
 LARGEST_KEPT = 2**24  # in bytes: a mask, or the reductions in one, that is computed once and for all
-# These give the same bits in any loop, on any backend.
-_ROUNDED_ALIKE = {
-    *(Op.SOURCE, Op.VIEW, Op.REGROUP, Op.INDEX, Op.CAST, Op.ABSOLUTE, Op.ISNAN, Op.ISFINITE),
-    *(Op.INVERT, Op.BITWISE_AND, Op.BITWISE_OR, *COMPARISONS, *NUMBERS),
-}
 
 
 class CountedMask(NamedTuple):
@@ -68,7 +64,7 @@ def run_length(length: int, row: int) -> int:
 
 def _runs(mask: Expr, start: int, count: int, run: int) -> Expr:
     """Beneath windows, a mask is computed by the program that the selection will use, and so rounds alike."""
-    if any(x.op not in _ROUNDED_ALIKE for x in nodes(mask)):
+    if not rounds_alike(mask):
         return windows(mask, 0, count, run, start, step=run)
     return reshape(indexed(mask, slice(start, start + count * run)), (count, run))
 

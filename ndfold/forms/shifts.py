@@ -1,6 +1,6 @@
-"""A reduction over a few elements of each window, as elementwise work on shifted views.
+"""A reduction over a few elements of each window, or a few stacked arrays, as elementwise work on views.
 
-The views then share one tile with a halo, and no window is ever copied out.
+Shifted views share one tile with a halo, and no window or stack is ever copied out.
 """
 
 from __future__ import annotations
@@ -23,13 +23,13 @@ SMALLEST_RESULT = 2**16  # in elements; a smaller one would not repay compiling
 
 
 def by_shifts(result: Expr) -> Expr | None:
-    """What a `REDUCE` gives, if it is over small windows of stored values."""
+    """What a `REDUCE` gives, if it is over small windows of stored values or over a short stack."""
     (reduction, axes, masked), operands = result.attr, result.args
     spans = [range(n if axis in axes else 1) for axis, n in enumerate(operands[0].shape)]
     count = math.prod(map(len, spans))
     if not 1 < count <= MOST_SHIFTS or math.prod(result.shape) < SMALLEST_RESULT or result.sparse:
         return None
-    if not _has_windows(operands) or traced(result).positional:
+    if not (_has_windows(operands) or _is_stacked(operands, axes)) or traced(result).positional:
         return None
     monoid, states = monoid_of(reduction, operands[: len(operands) - masked], masked, count), []
     if count * sum(len(factor.combine.instructions) for factor in monoid.factors) > MOST_INSTRUCTIONS:
@@ -45,6 +45,10 @@ def by_shifts(result: Expr) -> Expr | None:
 
 def _has_windows(formulas: Sequence[Expr]) -> bool:
     return any((x.args[0] if x.op is Op.VIEW else x).op is Op.WINDOWS for x in arrays_in(formulas))
+
+
+def _is_stacked(formulas: Sequence[Expr], axes: Sequence[int]) -> bool:
+    return any(x.op is Op.CONCAT and x.attr in axes and not x.sparse for x in arrays_in(formulas))
 
 
 def _viewed(x: Expr, seen: IndexMap, shape: Shape) -> Expr:

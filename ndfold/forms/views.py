@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ndfold.forms.monoids import Monoid, monoid_of
 from ndfold.forms.runs import positions_along, sliced
+from ndfold.forms.selections import by_mask
 from ndfold.forms.shifts import by_shifts
 from ndfold.forms.windows import SlidingWindows
 from ndfold.ir.indexing import IndexMap, Shape, identity, point, volume
@@ -48,7 +49,7 @@ class _Step(NamedTuple):
 def reduced_along(
     reduction: Reduction, inputs: Sequence[Expr], mask: Expr | None, axis: Any, keepdims: bool
 ) -> Expr:
-    """As `reduced`, but along the axes of window views it does not visit an element once for each window."""
+    """As `reduced`, but it does not gather windows, stacks and selections where it can take them in place."""
     if isinstance(axis, Form):
         return reduced(reduction, inputs, mask, axis, keepdims)
     result = reduced(reduction, inputs, mask, axis, keepdims=True)
@@ -65,6 +66,8 @@ def reduced_along(
             result = where(found_at < 0, found_at, found_at - starts)
     elif (shifted := by_shifts(result)) is not None:
         result = shifted
+    elif (masked := by_mask(result)) is not None:
+        result = masked
     return result if keepdims else squeeze(result, axes)
 
 

@@ -71,6 +71,8 @@ class Lowering:
         match expr.op:
             case Op.SOURCE:
                 return (), lambda: node(Op.LOAD, (), expr.dtype, Load(expr.attr, index_map))
+            case Op.CONCAT if within := _in_one_part(expr, index_map):
+                return [within], _same
             case op if op is Op.MATERIALIZE or op in REARRANGEMENTS:
                 if op is Op.COMPRESS:
                     self._shorten_blocks(expr, index_map[0].axis)
@@ -112,15 +114,17 @@ class Lowering:
     def _update(self, expr: Expr, index_map: IndexMap) -> Rule:
         base, value = expr.args
         inner, inside = [point(0)] * len(value.shape), []
+        is_plain = math.prod(self._layouts.of(value).storage_chunks) == 1
         for seen, region in zip(index_map, expr.attr, strict=True):
             hits = locate(seen.source, region.source)
             if not hits:
                 return [(base, index_map)], _same
             window = take(seen.window, hits)
             if region.axis is not None:
-                inner[region.axis] = AxisMap(
-                    seen.axis, indices_in(region.source, take(seen.source, hits)), window
-                )
+                source = indices_in(region.source, take(seen.source, hits))
+                # One row or column is broadcast, which needs no tile of the block's size.
+                is_broadcast = is_plain and len(window) == 1 < len(seen.window)
+                inner[region.axis] = point(source[0]) if is_broadcast else AxisMap(seen.axis, source, window)
             if seen.axis is not None and window != seen.window:
                 inside.append(_within(seen.axis, window))
         if not inside:
@@ -207,6 +211,18 @@ class Lowering:
             for k, p in enumerate(index_map)
         )
         return (), lambda: node(Op.LOAD, (), expr.dtype, Load(earlier, into))
+
+
+def _in_one_part(joined: Expr, index_map: IndexMap) -> Seen | None:
+    """The part of a join, if there is one, that holds all that is seen."""
+    axis, start = joined.attr, 0
+    span = index_map[axis].source
+    for part in joined.args if span else ():
+        if start <= min(span[0], span[-1]) <= max(span[0], span[-1]) < start + part.shape[axis]:
+            moved = index_map[axis]._replace(source=range(span.start - start, span.stop - start, span.step))
+            return part, (*index_map[:axis], moved, *index_map[axis + 1 :])
+        start += part.shape[axis]
+    return None
 
 
 def _selected(x: Expr, index_map: IndexMap, shape: Shape) -> Expr:

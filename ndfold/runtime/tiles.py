@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ndfold.backends.memory_space import MemorySpace
 from ndfold.devices import assign, on_device
@@ -67,12 +67,9 @@ class TileAccess:
     def _read(self, box: Box, spare: Values) -> Values:
         part = spare
         if self._windowed:
-            spare[...] = 0
-            inside: list[Any] = [slice(None)] * len(box)
             for axis, _, window in self._index_map:
                 if axis is not None:
-                    inside[axis] = as_slice(locate(box[axis], window))
-            part = spare[tuple(inside)]
+                    part = _within_zeros(part, axis, locate(box[axis], window))
             if not part.size:
                 return spare
         handle, stored = self._handle(), footprint(self._index_map, box, self._windowed)
@@ -140,6 +137,15 @@ def write_all(box: Box, written: Sequence[tuple[TileAccess, Values]], memory_spa
             tiles[n] = tile
     for (access, _), tile in zip(written, tiles, strict=True):
         access.write(box, tile)
+
+
+def _within_zeros(tile: Values, axis: int, inside: range) -> Values:
+    """Some positions of a tile along an axis. All the others are set to 0."""
+    before = [slice(None)] * axis
+    is_one_run = len(inside) > 0 and inside.step == 1
+    for outside in (slice(inside.start), slice(inside.stop, None)) if is_one_run else [slice(None)]:
+        tile[(*before, outside)] = 0
+    return tile[(*before, as_slice(inside))]
 
 
 def _is_tile(values: Values, device: bool, gapless: bool = True) -> bool:
