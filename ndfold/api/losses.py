@@ -7,7 +7,7 @@ import numpy as np
 from ndfold.array import Array, ArrayLike, expression
 from ndfold.ir import dtypes
 from ndfold.ir.dtypes import F64, I64
-from ndfold.ir.functions import equal, exp_nonpositive, maximum
+from ndfold.ir.functions import equal, maximum
 from ndfold.ir.indexing import broadcast_shapes, checked_axis
 from ndfold.ir.node import broadcast, cast, common_dtype, scalar, where
 from ndfold.ir.operations import indexed
@@ -66,8 +66,9 @@ def kl_divergence(logits_p: ArrayLike, logits_q: ArrayLike, axis: int = -1) -> A
     if dtype.kind == "c":
         raise TypeError(f"kl_divergence is not defined for {dtype}.")
     axis = checked_axis(axis, len(shape))
-    log_p, log_q = (expression(Array(broadcast(cast(x, F64), shape)).log_softmax(axis)) for x in given)
+    p, q = (Array(broadcast(cast(x, F64), shape)) for x in given)
+    log_p, log_q = expression(p.log_softmax(axis)), expression(q.log_softmax(axis))
     ratio = log_p - log_q
-    term = where(equal(ratio, np.inf), np.inf, exp_nonpositive(log_p) * ratio)
+    term = where(equal(ratio, np.inf), np.inf, expression(p.softmax(axis)) * ratio)
     total = reduced(Sum(), [where(equal(log_p, -np.inf), 0.0, term)], None, axis, keepdims=False)
     return Array(cast(maximum(total, 0.0), dtype))

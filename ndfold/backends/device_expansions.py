@@ -66,7 +66,7 @@ _RULES: dict[tuple[Op, str], Rule] = {
     (Op.REMAINDER, "i"): _signed_remainder,
     (Op.FMOD, "i"): _signed_fmod,
     (Op.FMOD, "u"): _remainder,
-    (Op.LOGADDEXP, "f"): lambda a, b: logaddexp(a, b, a.dtype),  # many cards are slow in float64
+    (Op.LOGADDEXP, "f"): lambda a, b: logaddexp(a, b, may_widen=False),  # many cards are slow in float64
     (Op.NEXTAFTER, "narrow"): _narrow_nextafter,
     **{(Op.RECIPROCAL, kind): _integer_reciprocal for kind in "iu"},
     **{(Op.FMAX, kind): maximum for kind in "iub"},

@@ -54,9 +54,15 @@ def _split_exp(x: Expr, bias: int) -> tuple[Expr, Expr]:
 
 def _reduced(x: Expr, bias: int, scale: float) -> tuple[Expr, Expr]:
     """``scale * exp(r)`` and the bits, for the parts that `_split_exp` gives."""
-    (rest, bits), terms = _split_exp(x, bias), _FORMATS[x.dtype].exp_terms
+    rest, bits = _split_exp(x, bias)
+    return _small_exp(rest, scale), bits
+
+
+def _small_exp(x: Expr, scale: float) -> Expr:
+    """``scale * exp(x)``, within half of ln 2 of 0."""
+    terms = _FORMATS[x.dtype].exp_terms
     taylor = [Fraction(scale) / math.factorial(k) for k in range(terms + 3)]
-    return polynomial(rest, economised(taylor, -_HALF_LN2, _HALF_LN2, terms)), bits
+    return polynomial(x, economised(taylor, -_HALF_LN2, _HALF_LN2, terms))
 
 
 def _vanishes(x: Expr) -> Expr:
@@ -69,10 +75,24 @@ def exp(x: Expr) -> Expr:
     form = _FORMATS[x.dtype]
     overflows = (form.bias + 2) * math.log(2)
     value, bits = _reduced(where(_vanishes(x), 0.0, where(x > overflows, overflows, x)), 0, 1.0)
-    # 2**n itself may not be a normal float, so it is applied in two halves.
+    return where(_vanishes(x), 0.0, _times_two_to(bits, value))
+
+
+def exp2(x: Expr) -> Expr:
+    form = _FORMATS[x.dtype]
+    vanishes, rounder = x < -(form.bias + form.fraction_bits + 1), 1.5 * 2.0**form.fraction_bits
+    x = where(vanishes, 0.0, where(x > form.bias + 2, form.bias + 2, x))
+    shifted = x + rounder
+    value = _small_exp((x - (shifted - rounder)) * math.log(2), 1.0)
+    return where(vanishes, 0.0, _times_two_to(bitcast(shifted, form.integer), value))
+
+
+def _times_two_to(bits: Expr, value: Expr) -> Expr:
+    """``value * 2**n``, for the lowest `bits`. That may not be a normal float, so it comes in two halves."""
+    form = _FORMATS[value.dtype]
     for part in (bits >> 1, bits - (bits >> 1)):
-        value = value * bitcast((part + form.bias) << form.fraction_bits, x.dtype)
-    return where(_vanishes(x), 0.0, value)
+        value = value * bitcast((part + form.bias) << form.fraction_bits, value.dtype)
+    return value
 
 
 def exp_nonpositive(x: Expr) -> Expr:
@@ -84,7 +104,7 @@ def exp_nonpositive(x: Expr) -> Expr:
     return value * bitcast(bits << form.fraction_bits, x.dtype)
 
 
-def _scaled_expm1(x: Expr, power: int) -> Expr:
+def scaled_expm1(x: Expr, power: int) -> Expr:
     """``2**power * expm1(x)``, where ``2**power * exp(x)`` is about the size of a normal float."""
     form = _FORMATS[x.dtype]
     rest, bits = _split_exp(x, form.bias + power)
@@ -98,14 +118,8 @@ def expm1(x: Expr) -> Expr:
     form = _FORMATS[x.dtype]
     lowest, overflows = -(form.fraction_bits + 3) * math.log(2), (form.bias + 1.25) * math.log(2)
     # Near overflow 2**n is no float, but half of it is. Halving would round a subnormal, though.
-    half = _scaled_expm1(where(x < lowest, lowest, where(x > overflows, overflows, x)), -1)
+    half = scaled_expm1(where(x < lowest, lowest, where(x > overflows, overflows, x)), -1)
     return where(abs(x) < 2.0 ** -(form.fraction_bits + 2), x, half + half)
-
-
-def tanh(x: Expr) -> Expr:
-    saturates, twice = (_FORMATS[x.dtype].fraction_bits + 5) * math.log(2), abs(x + x)
-    grown = _scaled_expm1(where(twice > saturates, saturates, twice), 0)
-    return apply(Op.COPYSIGN, grown / (grown + 2), x)
 
 
 def _log_near_one(m: Expr, largest_s: float) -> Expr:
@@ -183,6 +197,19 @@ def _narrow_exp2(x: Expr) -> Expr:
     taylor = [_LN2**k / math.factorial(k) for k in range(11)]
     value = polynomial(x - (shifted - rounder), economised(taylor, -0.5, 0.5, 7))
     return cast(value * bitcast(bitcast(shifted, I64) << form.fraction_bits, F64), F32)
+
+
+def single_log10(x: Expr) -> Expr:
+    """log10 for float32, through a wider logarithm, so that powers of ten give whole numbers."""
+    return cast(_wide_log2(x) * math.log10(2), F32)
+
+
+def single_softplus(x: Expr) -> Expr:
+    """``log1p(exp(x))`` for a float32 that is not positive. Each step is all but correctly rounded."""
+    share = cast(_narrow_exp2(cast(x, F64) * math.log2(math.e)), F64)
+    s = share / (share + 2)
+    taylor = [Fraction(2, 2 * k + 1) for k in range(11)]
+    return cast(s * polynomial(s * s, economised(taylor, 0, 1 / 9, 6)), F32)
 
 
 def single_power(x: Expr, y: Expr) -> Expr:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 import ml_dtypes
 import numpy as np
 
-from ndfold.backends import error_function, exp_log, float_division, integer_division, polar
+from ndfold.backends import error_function, exp_log, float_division, hyperbolic, integer_division, polar
 from ndfold.ir.dtypes import (
     BF16,
     BOOL,
@@ -32,6 +32,7 @@ from ndfold.ir.ops import ELEMENTWISE, Op
 
 _NOT_EXPANDED = {
     (Op.POWER, F64),  # there is no wider float for its logarithm
+    (Op.LOG10, F64),  # likewise
     (Op.FLOOR_DIVIDE, I64),  # without AVX-512, NumPy divides these by a constant several times as fast
     (Op.FLOOR_DIVIDE, U64),
 }
@@ -61,10 +62,10 @@ def _sign(x: Expr) -> Expr:
     return where(x > 0, 1, where(x < 0, -const(1, x.dtype), abs(x)))
 
 
-def logaddexp(a: Expr, b: Expr, within: DType = F64) -> Expr:
-    """exp and log1p are computed `within` a dtype. A result near 0 magnifies their errors."""
-    share = cast(exp(cast(-abs(a - b), within)), a.dtype)
-    excess = cast(log1p(cast(share, within)), a.dtype)
+def logaddexp(a: Expr, b: Expr, may_widen: bool = True) -> Expr:
+    """A result near 0 magnifies the errors of exp and log1p, so float32 takes those in float64."""
+    gap = -abs(a - b)
+    excess = exp_log.single_softplus(gap) if may_widen and a.dtype == F32 else log1p(exp(gap))
     return where(equal(a, b), a + math.log(2), maximum(a, b) + excess)  # equal infinities have no difference
 
 
@@ -113,11 +114,21 @@ _RULES: list[tuple[list[Op], str, Callable[..., Expr]]] = [
     ([Op.LOG2], "f", exp_log.log2),
     ([Op.LOG1P], "f", exp_log.log1p),
     ([Op.EXPM1], "f", exp_log.expm1),
-    ([Op.TANH], "f", exp_log.tanh),
+    ([Op.EXP2], "f", exp_log.exp2),
+    ([Op.LOG10], "f", exp_log.single_log10),
+    ([Op.SINH], "f", hyperbolic.sinh),
+    ([Op.COSH], "f", hyperbolic.cosh),
+    ([Op.TANH], "f", hyperbolic.tanh),
+    ([Op.ARCSINH], "f", hyperbolic.arcsinh),
+    ([Op.ARCCOSH], "f", hyperbolic.arccosh),
+    ([Op.ARCTANH], "f", hyperbolic.arctanh),
     ([Op.POWER], "f", exp_log.single_power),
     ([Op.ERF], "f", error_function.erf),
     ([Op.LOGADDEXP], "f", logaddexp),
     ([Op.HYPOT], "f", polar.hypot),
+    ([Op.ARCSIN], "f", polar.arcsin),
+    ([Op.ARCCOS], "f", polar.arccos),
+    ([Op.ARCTAN], "f", polar.arctan),
     ([Op.ARCTAN2], "f", polar.arctan2),
     ([Op.DEG2RAD], "f", _converted_angle(math.pi, 180)),
     ([Op.RAD2DEG], "f", _converted_angle(180, math.pi)),

@@ -49,7 +49,24 @@ def arctan2(y: Expr, x: Expr) -> Expr:
     slope = where(equal(large, 0), 0.0, where(equal(small, large), 1.0, small / large))
     square = slope * slope
     excess = polynomial(square, interpolated(_arctan_excess, 1, _TERMS[x.dtype]))
-    angle = multiply_add(slope * square, excess, slope)
+    angle = where(equal(slope, 1), float(PI / 4), multiply_add(slope * square, excess, slope))
     angle = where(abs(y) > abs(x), _taken_from(Fraction(PI) / 2, angle), angle)
     is_left = apply(Op.COPYSIGN, coerce(1, x.dtype), x) < 0
     return apply(Op.COPYSIGN, where(is_left, _taken_from(Fraction(PI), angle), angle), y)
+
+
+def arctan(x: Expr) -> Expr:
+    return arctan2(x, coerce(1, x.dtype))
+
+
+def arcsin(x: Expr) -> Expr:
+    return arctan2(x, _other_side(x))
+
+
+def arccos(x: Expr) -> Expr:
+    return arctan2(_other_side(x), x)
+
+
+def _other_side(x: Expr) -> Expr:
+    """``sqrt(1 - x²)``, in a form that does not cancel near 1."""
+    return sqrt(where(abs(x) < 0.5, 1 - x * x, (1 - x) * (1 + x)))

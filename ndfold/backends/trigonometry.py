@@ -1,4 +1,4 @@
-"""sin and cos of moderate arguments, as branch-free polynomials after Cody and Waite's reduction by π/2.
+"""sin, cos and tan of moderate arguments, by branch-free polynomials after Cody and Waite's reduction by π/2.
 
 They are not among the expansions, because a backend that uses them must mend what lies beyond `LIMIT`.
 """
@@ -66,4 +66,8 @@ def cos(x: Expr) -> Expr:
     return _sine(rest, quarter_turns + 1)
 
 
-WITHIN_LIMIT = {Op.SIN: sin, Op.COS: cos}
+def tan(x: Expr) -> Expr:
+    return sin(x) / cos(x)
+
+
+WITHIN_LIMIT = {Op.SIN: sin, Op.COS: cos, Op.TAN: tan}

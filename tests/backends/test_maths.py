@@ -13,7 +13,9 @@ import ndfold as nf
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 # The largest error allowed, in units in the last place of the exact result.
-ULPS = {np.tanh: 3, np.expm1: 2, np.sin: 2, np.cos: 2, expit: 3, erf: 2}
+ULPS = {np.tanh: 3, np.expm1: 2, np.sin: 2, np.cos: 2, expit: 3, erf: 2, np.tan: 3.5, np.exp2: 1.5}
+ULPS |= dict.fromkeys([np.sinh, np.cosh, np.arcsinh, np.arccosh, np.arctanh], 3)
+ULPS |= dict.fromkeys([np.arcsin, np.arccos, np.arctan], 2.5)
 WIDER = {"f4": np.float64, "f8": np.longdouble}
 floats = pytest.mark.parametrize("dtype", WIDER)
 
@@ -37,12 +39,27 @@ def assert_within(ulps, actual, exact, name):
 def test_the_whole_range(left_to_numpy, dtype):
     rng = np.random.default_rng(0)
     quarter_turns = rng.integers(2**23, size=2000) * (np.pi / 2)
-    x = np.concatenate([samples(dtype, 5000), edges(np.dtype(dtype)), quarter_turns], dtype=dtype)
+    near = rng.uniform(-2, 2, 2000), np.log(np.finfo(dtype).max) + rng.uniform(-1, 1, 200)
+    x = np.concatenate([samples(dtype, 5000), edges(np.dtype(dtype)), quarter_turns, *near], dtype=dtype)
     functions = [each for each in ULPS if (each, dtype) != (erf, "f8")]  # SciPy has no wider erf
     for function, actual in zip(functions, nf.compute(*(f(nf.asarray(x)) for f in functions)), strict=True):
         assert actual.dtype == dtype
         assert_within(ULPS[function], actual, function(widened(x)), function.__name__)
     assert not left_to_numpy
+
+
+def test_float32_log10(left_to_numpy):
+    x, powers = samples("f4", 5000), np.arange(-37, 39)
+    assert_within(0.51, nf.log10(x).compute(), np.log10(widened(x)), "log10")
+    np.testing.assert_array_equal(nf.log10((10.0**powers).astype("f4")).compute(), powers)
+    assert not left_to_numpy
+
+
+@floats
+def test_exact_values(left_to_numpy, dtype):
+    whole, one = np.arange(-149, 128, dtype=dtype), np.ones((), dtype)
+    np.testing.assert_array_equal(nf.exp2(whole).compute(), np.exp2(whole))
+    assert nf.compute(4 * nf.arctan(one), 2 * nf.arcsin(one), nf.arccos(-one)) == (np.pi * one,) * 3
 
 
 def test_float64_erf_against_mpmath(left_to_numpy):

@@ -76,7 +76,7 @@ class FunctionEmitter(LLVMEmitter):
         return super().elementwise(instruction, args)
 
     def _periodic(self, op: Op, x: Vector) -> Vector:
-        """sin or cos, by a polynomial as far as its limit."""
+        """sin, cos or tan, by a polynomial as far as its limit."""
         element, size = element_type(x.dtype), self.apply(Op.ABSOLUTE, x.dtype, x)
         return self._mended(
             self.inline(WITHIN_LIMIT[op], [x])[0],
