@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ def copy(target: NDArray[Any], values: NDArray[Any]) -> None:
         down, across = _fastest_axis(target), _fastest_axis(values)
         is_large = suits_tiles(target.shape[down], target.shape[across])
         if down != across and is_large and values.strides[across] and not np.may_share_memory(target, values):
-            return _copy_by_tiles(*(np.moveaxis(x, (down, across), (-2, -1)) for x in (target, values)))
+            order = [axis for axis in range(target.ndim) if axis not in (down, across)] + [down, across]
+            return _copy_by_tiles(target.transpose(order), values.transpose(order))
     target[...] = values
 
 
@@ -39,7 +41,7 @@ def _copy_by_tiles(target: NDArray[Any], values: NDArray[Any]) -> None:
     row_bytes = (-(-width * values.itemsize // CACHE_LINE) | 1) * CACHE_LINE
     height = min(max(TILE_BYTES // row_bytes, 1), rows)
     buffer = np.empty((height, -(-row_bytes // values.itemsize)), values.dtype)
-    for plane in np.ndindex(*outer):
+    for plane in itertools.product(*map(range, outer)):
         for i in range(0, rows, height):
             for j in range(0, columns, width):
                 place = (*plane, slice(i, i + height), slice(j, j + width))

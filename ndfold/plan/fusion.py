@@ -35,7 +35,6 @@ from ndfold.stages.regroup import Regrouped
 from ndfold.stages.runs import Stitched
 from ndfold.stages.stage import Intermediate, Request
 from ndfold.stages.windows import Windowed
-from ndfold.storage.memory import InMemory
 from ndfold.storage.protocol import Stored, byte_strides
 
 RESIDENT_SCRATCH = 288 * 2**20  # bytes: a tile of 2**26 float32 values, and the states beside it
@@ -283,7 +282,7 @@ class _Sources:
             on_device = all(self.arrays[part].on_device for part in parts)
             return Concatenated(*form, parts, x.attr, cuts, on_device=on_device)
         start, old, new, listed = x.attr
-        parts += (self._number(InMemory(listed.values)),) if listed else ()
+        parts += (self._number(listed),) if listed else ()  # which the plan cache has made a source
         layout, group = self._layouts.of(x.args[0]), range(start, start + len(old))
         fastest = min(filter(None, (layout.strides[k] for k in group)), default=0)
         faster = tuple(k for k, stride in enumerate(layout.strides) if stride < fastest and k not in group)

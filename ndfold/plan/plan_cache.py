@@ -14,6 +14,7 @@ from functools import lru_cache
 from typing import Any
 
 from ndfold.backends.protocol import Backend
+from ndfold.ir.attributes import Positions
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Shape
 from ndfold.ir.listing import rebuilt
@@ -24,6 +25,7 @@ from ndfold.plan.fusion import Fused, fused_jobs
 from ndfold.plan.union_find import UnionFind
 from ndfold.stages.map_reduce.stage import Output
 from ndfold.stages.stage import Intermediate, Request
+from ndfold.storage.memory import InMemory
 from ndfold.storage.protocol import Stored
 
 LARGEST = 2000  # nodes; larger expressions rarely recur, and would weigh on the cache
@@ -31,7 +33,7 @@ LARGEST = 2000  # nodes; larger expressions rarely recur, and would weigh on the
 
 @dataclass(frozen=True)
 class _Form(Stored):
-    """All that lowering asks of a source or a target."""
+    """All that lowering asks of a source, a list of positions or a target."""
 
     number: int
     shape: Shape
@@ -87,9 +89,23 @@ def _connected(requests: Sequence[Request]) -> list[list[int]]:
 def _fused(requests: Sequence[Request], numbers: list[int], backend: Backend, is_local: bool) -> list[Fused]:
     chosen = [requests[n] for n in numbers]
     place = {x: i for i, x in enumerate(nodes(*[request.expr for request in chosen]))}
-    forms = {x: _Form.of(x.attr, is_local, i) for x, i in place.items() if x.op is Op.SOURCE}
+    actual: dict[Any, Any] = {}
+    forms: dict[Any, _Form] = {}
+
+    def form_of(data: Stored | Positions) -> _Form:
+        if data not in forms:
+            stored = InMemory(data.values) if isinstance(data, Positions) else data
+            forms[data] = _Form.of(stored, is_local, len(forms))
+            actual[forms[data]] = stored
+        return forms[data]
+
+    def without_data(x: Expr) -> Any:
+        if x.op is Op.REGROUP and x.attr.listed:
+            return x.attr._replace(listed=form_of(x.attr.listed))
+        return form_of(x.attr) if x.op is Op.SOURCE else x.attr
+
     listing = tuple(
-        [(x.op, tuple([place[arg] for arg in x.args]), x.dtype, forms.get(x, x.attr), x.shape) for x in place]
+        [(x.op, tuple([place[arg] for arg in x.args]), x.dtype, without_data(x), x.shape) for x in place]
     )
     wanted = tuple(
         [
@@ -97,8 +113,6 @@ def _fused(requests: Sequence[Request], numbers: list[int], backend: Backend, is
             for r in chosen
         ]
     )
-    is_light = len(place) <= LARGEST and not any(x.op is Op.REGROUP and x.attr.listed for x in place)
-    actual: dict[Any, Any] = {form: x.attr for x, form in forms.items()}
 
     def own(x: Any) -> Any:
         """What stands in this plan for an array of the cached one."""
@@ -113,7 +127,7 @@ def _fused(requests: Sequence[Request], numbers: list[int], backend: Backend, is
         Fused(
             each.names, each.program, [*map(own, each.sources)], outputs(each.direct), outputs(each.finished)
         )
-        for each in (_cached if is_light else _cached.__wrapped__)(listing, wanted, backend)
+        for each in (_cached if len(place) <= LARGEST else _cached.__wrapped__)(listing, wanted, backend)
     ]
 
 

@@ -25,10 +25,8 @@ from ndfold.stages.map_reduce.reading import typical_cost
 from ndfold.stages.map_reduce.stage import MapReduce
 from ndfold.stages.regroup import COPY_COST, READ_COST, Regrouped
 from ndfold.stages.rows import RowLayout
-from ndfold.stages.runs import Stitched
 from ndfold.stages.shared_read import Piece, SharedRead
 from ndfold.stages.stage import Intermediate, Residence, Stage
-from ndfold.stages.windows import Windowed
 from ndfold.storage.pieces import Cuts, DaskSource, cells, cuts_within, tile_shape
 from ndfold.storage.protocol import Stored
 from ndfold.storage.read_costs import ReadCounter
@@ -37,6 +35,7 @@ SMALLEST_SOURCE = 2**20  # in bytes; to read less again takes no longer than ano
 # Of all that the stages read. To share a raw local file takes a copy, which costs as much as to read it.
 LEAST_SAVING, LEAST_RAW_SAVING = 0.15, 0.3
 LONG_ROW = 2**12  # in bytes
+GLANCE = 3  # blocks, by which a stage that reads raw files is first judged
 PIECE_BYTES = 2**23
 PIECES_PER_TASK = 4
 USUAL_PIECES, MOST_PIECES = 2**12, 2**14  # past the first, pieces grow; past the second, nothing is shared
@@ -161,17 +160,14 @@ def _repeated(stages: Sequence[MapReduce]) -> dict[Stored, _Repeat]:
     suspects = {source for stage in stages for source in _may_read_again(stage)}
     readers = {source: each for source, each in readers.items() if len(each) > 1 or source in suspects}
     totals: dict[MapReduce, int] = {}
-    costs, boxes = Counter[Stored](), defaultdict(list)
+    costs = Counter[Stored]()
     for stage in dict.fromkeys(stage for each in readers.values() for stage in each):
         costs.update({stage.sources[number]: cost for number, cost in stage.reading.cost.items()})
         totals[stage] = sum(cost for n, cost in stage.reading.cost.items() if not stage.sources[n].in_memory)
-        for source, box in stage.needs():
-            boxes[source].append(box)
-    found = {}
+    found, boxes = {}, _needed(totals)
     for source, each in readers.items():
-        if boxes[source]:
-            box = tuple(range(span.start, span.stop) for span in hull(boxes[source]))
-            once = ReadCounter(source).add(box).cost
+        if source in boxes:
+            box, once = _once(source, boxes[source])
             least = LEAST_RAW_SAVING if _is_raw(source) else LEAST_SAVING
             if costs[source] - once > least * sum(totals[stage] for stage in each):
                 found[source] = _Repeat(box, costs[source] / once)
@@ -179,22 +175,13 @@ def _repeated(stages: Sequence[MapReduce]) -> dict[Stored, _Repeat]:
 
 
 def _may_read_again(stage: MapReduce) -> Iterable[Stored]:
-    """Its sources but those that are plainly read once: by one read, of other values for each block."""
+    """Its sources but those that are plainly read once, since to follow all its blocks takes time."""
     program, blocks = stage.program, math.prod(stage.program.grid)
-    is_stencil = bool(program.groups) and len(stage.sources) == len(stage.inputs)
-    is_stencil &= all(math.prod(each.shape) < 1.1 * math.prod(program.shape) for each in stage.inputs)
-    if is_stencil or any(isinstance(source, Stitched | Windowed) for source in stage.sources):
-        # Its blocks are all alike, and to follow every one would take a tenth as long as to compute them.
-        costs = typical_cost(program, stage.sources)
-        return [
-            source
-            for number, source in enumerate(stage.sources)
-            if not _is_raw(source) or costs[number] > (1 + LEAST_RAW_SAVING) * source.nbytes
-        ]
     if _takes_long_rows(stage):
         return []
-    if len(stage.sources) > len(stage.inputs):  # virtual sources read in ways of their own
-        return stage.inputs
+    if program.groups or len(stage.sources) > len(stage.inputs):  # halos, or virtual sources
+        is_raw = all(source.in_memory or _is_raw(source) for source in stage.inputs)
+        return [] if is_raw and blocks > GLANCE and not _seems_to_repeat(stage) else stage.inputs
     counts = Counter(read.source for read in program.reads)
     return [
         stage.sources[number]
@@ -203,6 +190,27 @@ def _may_read_again(stage: MapReduce) -> Iterable[Stored]:
         or volume(program.grid, axes_of(index_map)) < blocks
         or (blocks > 1 and stage.sources[number].storage_chunks)
     ]
+
+
+def _seems_to_repeat(stage: MapReduce) -> bool:
+    """Whether a few of its blocks suggest that it reads its files well over once, all taken together."""
+    costs = typical_cost(stage.program, stage.sources, GLANCE)
+    cost = sum(each for number, each in costs.items() if not stage.sources[number].in_memory)
+    once = sum(_once(source, boxes)[1] for source, boxes in _needed([stage]).items() if not source.in_memory)
+    return cost - once > LEAST_RAW_SAVING * cost
+
+
+def _needed(stages: Iterable[MapReduce]) -> dict[Stored, list[Box]]:
+    boxes = defaultdict(list)
+    for source, box in itertools.chain.from_iterable(stage.needs() for stage in stages):
+        boxes[source].append(box)
+    return boxes
+
+
+def _once(source: Stored, boxes: Sequence[Box]) -> tuple[Box, int]:
+    """The gapless box that holds these, and the cost of reading it."""
+    box = tuple(range(span.start, span.stop) for span in hull(boxes))
+    return box, ReadCounter(source).add(box).cost
 
 
 def _takes_long_rows(stage: MapReduce) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ndfold.ir.indexing import Box
 from ndfold.stages.regroup import Regrouped
-from ndfold.stages.sources import Boxes, Handles, VirtualSource
+from ndfold.stages.sources import Boxes, Handles, VirtualSource, streams
 from ndfold.storage.pieces import Cuts, overlaps
 from ndfold.storage.protocol import Stored, Values
 
@@ -26,6 +26,9 @@ class _Share(NamedTuple):
 class Concatenated(VirtualSource):
     axis: int
     cuts: Cuts
+
+    def streams(self, sources: Sequence[Stored | None]) -> bool:
+        return all(streams(sources, part) for part in self.parts)
 
     def needs(self, box: Box, sources: Sequence[Stored]) -> Boxes:
         return ((part, within) for part, within, _ in self._shares(box))

@@ -22,7 +22,7 @@ from ndfold.stages.blocks import BlockProgram
 from ndfold.stages.halos import BlockReads, tile_readers
 from ndfold.stages.map_reduce.batches import BlockBatches
 from ndfold.stages.map_reduce.splitter import halves
-from ndfold.stages.sources import Boxes, Handles, VirtualSource
+from ndfold.stages.sources import Boxes, Handles, VirtualSource, streams
 from ndfold.storage.pieces import Pieces
 from ndfold.storage.protocol import Stored, Values
 
@@ -32,6 +32,9 @@ class Viewed(VirtualSource):
     """A view of a source, which needs no program."""
 
     index_map: IndexMap
+
+    def streams(self, sources: Sequence[Stored | None]) -> bool:
+        return streams(sources, self.parts[0])
 
     def needs(self, box: Box, sources: Sequence[Stored]) -> Boxes:
         yield self.parts[0], footprint(self.index_map, box)
@@ -52,6 +55,9 @@ class Computed(VirtualSource):
 
     program: BlockProgram
     index_map: IndexMap
+
+    def streams(self, sources: Sequence[Stored | None]) -> bool:
+        return self._number is not None
 
     def handle_bytes(self, box_bytes: int) -> int:
         return self.program.each_block.allocated_bytes + sum(group.nbytes for group in self.program.groups)

@@ -68,9 +68,9 @@ def box_reader(recorder: Recorder, axes: tuple[Axis, ...], itemsize: int) -> Lau
     """A launch with the bases of `Recorder.reader` and then a buffer, if the axes lie in the file's order."""
     lengths, stored, placed = zip(*axes, strict=True)
     is_apart = stored[-1] > itemsize + LocalFile.max_gap  # each element has a call of its own
-    if (placed[-1] != itemsize and not is_apart) or any(step % itemsize for step in stored + placed):
+    if (abs(placed[-1]) != itemsize and not is_apart) or any(step % itemsize for step in stored + placed):
         return None
-    if stored[1:] == (itemsize,) and lengths[1] * itemsize > max(_LONG_RUN, stored[0]):
+    if stored[1:] == placed[1:] == (itemsize,) and lengths[1] * itemsize > max(_LONG_RUN, stored[0]):
         return recorder.reader(lengths[1] * itemsize, *axes[0])  # long runs that overlap, or go backward
     if list(stored) != sorted(stored, reverse=True) or not nests(lengths, stored, itemsize):
         return None
@@ -84,7 +84,7 @@ def _calls(
     lengths, stored, placed = zip(*axes, strict=True)
     split, span, gapless = inner_run(lengths, stored, itemsize, LocalFile.max_gap)
     is_direct = gapless and stored[split:] == placed[split:]
-    if gapless and not is_direct and lengths[-1] * itemsize >= _LONG_RUN:  # the gaps are in the result
+    if gapless and not is_direct and lengths[-1] * placed[-1] >= _LONG_RUN:  # the gaps are in the result
         is_direct, split, span = True, len(axes) - 1, lengths[-1] * itemsize
     if split > 1 or not (is_direct or span * math.prod(lengths[:split]) <= BUFFER_BYTES):
         first, *others = axes
@@ -100,9 +100,15 @@ def _calls(
         yield recorder.reader(span, *runs), (into, *file)
         return
     yield recorder.reader(span, runs.length, runs.stored, span), (Address(_BUFFER, 0), *file)
-    steps = (span, *stored[1:]) if split else stored
+    steps, start = (span, *stored[1:]) if split else stored, 0
+    if placed[-1] < 0:  # a copier writes forward, so it reads each row from its end
+        start, into = (
+            (lengths[-1] - 1) * steps[-1],
+            Address(into.base, into.offset + (lengths[-1] - 1) * placed[-1]),
+        )
+        steps, placed = (*steps[:-1], -steps[-1]), (*placed[:-1], -placed[-1])
     copy = recorder.copier(lengths, _in_elements(steps, itemsize), _in_elements(placed, itemsize), itemsize)
-    yield copy, (into, Address(_BUFFER, 0))
+    yield copy, (into, Address(_BUFFER, start))
 
 
 class RawHandle(Handle):

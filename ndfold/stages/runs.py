@@ -16,7 +16,9 @@ class Stitched(VirtualSource):
     """The array of which `parts[0]` is the windows. Each gives the `how.step` positions that it owns."""
 
     how: Windows
-    streams = True
+
+    def streams(self, sources: Sequence[Stored | None]) -> bool:
+        return True
 
     def needs(self, box: Box, sources: Sequence[Stored]) -> Boxes:
         return ((self.parts[0], inner) for inner, _ in self._boxes(box))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import ClassVar
 
 import numpy as np
 
@@ -37,7 +36,10 @@ class VirtualSource(Stored):
     strides: tuple[int, ...]
     parts: tuple[int, ...]
     on_device: bool = field(default=False, kw_only=True)
-    streams: ClassVar[bool] = False  # it fills a box of any size a block at a time, and holds no more
+
+    def streams(self, sources: Sequence[Stored | None]) -> bool:
+        """Whether it fills a box of any size, with any strides, in no more memory than a block takes."""
+        return False
 
     def needs(self, box: Box, sources: Sequence[Stored]) -> Boxes:
         """A few boxes of its parts that hold all that `box` is made from."""
@@ -69,6 +71,17 @@ class VirtualSource(Stored):
 
     def kernels(self) -> list[str]:
         return []
+
+
+def streams(sources: Sequence[Stored | None], number: int) -> bool:
+    """As `VirtualSource.streams`, for any source."""
+    if isinstance(source := sources[number], VirtualSource):
+        return source.streams(sources)
+    return source is not None and _is_raw(source)
+
+
+def _is_raw(source: Stored) -> bool:
+    return isinstance(source, Strided) and bool(source.files)
 
 
 def stored_boxes(sources: Sequence[Stored], number: int, box: Box) -> Boxes:
@@ -125,7 +138,7 @@ class Handles:
         if number not in self._opened:
             if len(self._opened) == MAX_OPEN:
                 self._opened.popitem()[1].close()
-            recorder = self._recorder if isinstance(source, Strided) and source.files else None
+            recorder = self._recorder if _is_raw(source) else None
             self._opened[number] = RawHandle(source, recorder, self.buffer) if recorder else source.open()
         return self._opened[number]
 

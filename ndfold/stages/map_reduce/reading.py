@@ -73,11 +73,13 @@ def stage_reading(split: Split, sources: Sequence[Stored]) -> Reading:
     return _total(found).scaled(math.prod(program.shape) / max(covered, 1))
 
 
-def typical_cost(program: BlockProgram, sources: Sequence[Stored]) -> Counter[int]:
-    """`Reading.cost`, if every block read what the middle one does."""
-    block = tuple(range((n - 1) // 2, (n + 1) // 2) for n in program.grid)
-    share = math.prod(map(len, program.elements(block))) / max(math.prod(program.shape), 1)
-    return _Follower(program, sources).follow([block]).scaled(1 / (share or 1)).cost
+def typical_cost(program: BlockProgram, sources: Sequence[Stored], count: int = 1) -> Counter[int]:
+    """`Reading.cost`, if all the blocks were like a few that lie evenly along the grid's diagonal."""
+    places = ([(2 * k + 1) * (n - 1) // (2 * count) for n in program.grid] for k in range(count))
+    blocks = [_block_at(range(len(place)), place) for place in places]
+    covered = sum(math.prod(map(len, program.elements(block))) for block in blocks)
+    found = _total([_Follower(program, sources).follow([block]) for block in blocks])
+    return found.scaled(math.prod(program.shape) / max(covered, 1)).cost
 
 
 def _task_reading(program: BlockProgram, sources: Sequence[Stored], span: Box) -> Reading:

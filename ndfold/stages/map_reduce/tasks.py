@@ -25,13 +25,13 @@ from ndfold.runtime.spilling import spilled
 from ndfold.runtime.tiles import TileAccess, write_all
 from ndfold.stages.halos import tile_readers
 from ndfold.stages.inline import Computed
-from ndfold.stages.map_reduce.batches import BlockBatches
+from ndfold.stages.map_reduce.batches import LONGEST, BlockBatches
 from ndfold.stages.map_reduce.in_place import unfolded_views
 from ndfold.stages.map_reduce.memory import state_buffers, workspace_bytes
 from ndfold.stages.map_reduce.reading import task_fetches
 from ndfold.stages.map_reduce.spec import Sink, TaskSpec
 from ndfold.stages.map_reduce.splitter import halves
-from ndfold.stages.sources import Handles, VirtualSource
+from ndfold.stages.sources import Handles, streams
 from ndfold.storage.pieces import Pieces
 from ndfold.storage.protocol import Handle, Stored, Values
 from ndfold.storage.remote.ahead import reading_ahead
@@ -185,19 +185,24 @@ class _Folding(_Task):
         return self.batches.run(blocks, free, THREAD.counts)
 
     def run(self) -> TaskResult:
-        if self.program.only_copies and self.streams() and self.copied(self.program.elements(self.span)):
-            return TaskResult(None, self.pieces)
-        if self.program.merged or self.program.leaf or not self.batches.possible:
+        if self.program.merged or self.program.leaf or not (self.streams or self.batches.possible):
             return super().run()
         pending = [self.span]
         while pending:  # with nothing to merge, any order will do
-            if self.in_a_batch(blocks := pending.pop(), self.free) is not None:
+            if self.at_once(blocks := pending.pop()):
                 continue
             if children := halves(blocks, frozenset(range(len(blocks)))):
                 pending += reversed(children)
             else:
                 self.fold(blocks, self.free[0])
         return TaskResult(None, self.pieces)
+
+    def at_once(self, blocks: Box) -> bool:
+        """Run some blocks that merge nothing, if one read or one batch can do that."""
+        if not self.streams:
+            return self.in_a_batch(blocks, self.free) is not None
+        self.spec.context.limiter.check()
+        return math.prod(map(len, blocks)) <= LONGEST and self.copied(self.program.elements(blocks))
 
     def state_of(self, blocks: Box, row: int, box: Box) -> Buffer:
         program, children = self.program, halves(blocks, self.program.merged)
@@ -238,13 +243,18 @@ class _Folding(_Task):
     def within_halos(self) -> list[tuple[int, int]]:
         return [] if self.memory_space.on_device else unfolded_views(self.program)
 
+    @cached_property
     def streams(self) -> bool:
-        source = self.spec.sources[self.program.reads[0].source]
-        return isinstance(source, VirtualSource) and source.streams
+        """Whether it only copies into memory, from a source that can fill many blocks at once."""
+        program, sources, on_device = self.program, self.spec.sources, self.memory_space.on_device
+        if not (program.only_copies and streams(sources, number := program.reads[0].source)):
+            return False
+        is_uploaded = on_device and not getattr(sources[number], "on_device", False)  # through a small buffer
+        return not is_uploaded and self.outputs[0].place(program.elements(self.span), on_device) is not None
 
     def copied(self, box: Box) -> bool:
         """Read a box straight into the output, if that has a place for it."""
-        place = self.outputs[0].place(box, gapless=self.memory_space.on_device or not self.streams())
+        place = self.outputs[0].place(box, gapless=self.memory_space.on_device or not self.streams)
         if place is not None and (tile := self.reads[0](box, place)) is not place:
             assign(place, tile)
         return place is not None
