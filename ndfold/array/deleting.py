@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.array.indexing import SMALL_MASK, Indices, checked_indices
+from ndfold.array.indexing import SMALL_MASK
+from ndfold.array.subscripts import Indices, checked_indices
 from ndfold.execution.masks import CountedMask, run_length
 from ndfold.interop.intake import numpy_array
 from ndfold.ir import rearranging

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ndfold.array.base import ArrayBase
 from ndfold.array.computing import computed
-from ndfold.array.indexing import check_fits, memory_limit
+from ndfold.array.subscripts import check_fits, memory_limit
 from ndfold.execution.pinning import keep_values
 from ndfold.forms.buckets import BYTES_PER_GROUP, BYTES_PER_LABEL
 from ndfold.forms.digits import digit_bits

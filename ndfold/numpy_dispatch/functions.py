@@ -26,8 +26,8 @@ from ndfold.api import (
 from ndfold.api.creation import asarray
 from ndfold.array import Array, ArrayLike, Axis, as_lazy, expression
 from ndfold.array.deleting import deleted
-from ndfold.array.indexing import pin_random_values
 from ndfold.array.protocols import NUMPY_FUNCTIONS
+from ndfold.array.subscripts import pin_random_values
 from ndfold.array.views import sliced
 from ndfold.interop.intake import numpy_array
 from ndfold.ir.dtypes import BOOL, F64, floating, is_exact

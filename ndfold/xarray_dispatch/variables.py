@@ -9,7 +9,7 @@ from typing import Any
 from dask.base import is_dask_collection
 
 from ndfold.array import Array
-from ndfold.array.indexing import is_basic
+from ndfold.array.subscripts import is_basic
 
 Function = Callable[..., Any]
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
-from ndfold.array import indexing, masked_updates
+from ndfold.array import assigning, masked_updates
 
 UPDATES = [
     "x[x > 2] *= 2",
@@ -31,7 +31,7 @@ def test_as_numpy(statement, shape, monkeypatch):
     x, y = np.random.default_rng(0).integers(-9, 9, (2, *shape))
     lazy = {"x": nf.asarray(x, copy=True), "y": nf.asarray(y, copy=True)}
     if statement in UPDATES:
-        monkeypatch.delattr(indexing, "FEW_POSITIONS")
+        monkeypatch.delattr(assigning, "FEW_POSITIONS")
     exec(statement, lazy)
     exec(statement, {"x": x, "y": y})
     assert_array_equal(lazy["x"].compute(), x, strict=True)

@@ -120,3 +120,32 @@ def test_on_a_cluster(client, monkeypatch):
     for x in nf.asarray(values), nf.asarray(da.from_array(values, (200, 500))):
         with nf.options(element_threshold=2**16):
             assert_array_equal(x[x > 0.9].compute(), values[values > 0.9])
+
+
+IN_PLACE = {
+    "a mean": lambda x: x[x > 50].mean(),
+    "a formula": lambda x: ((x[x > 50] - x[x > 50].mean()) ** 2).sum(keepdims=True),
+    "columns": lambda x: (x[x[:, :, 0] > 20] * DATA[0, 0]).min(axis=0),
+    "beside NaN": lambda x: np.nanstd(np.sqrt(x - 9)[x < 70]),
+    "beside infinities": lambda x: (1 / x)[x != 0].sum(),
+    "two selections": lambda x: (x[x > 50] * x[::-1][x > 50]).max(),
+}
+GATHERED = {
+    "positions": lambda x: x[x > 50].argmin(),
+    "a median": lambda x: np.median(x[x > 50]),
+    "rows": lambda x: x[x[:, :, 0] > 20].sum(axis=1),
+    "another mask": lambda x: (x[x > 50] * x[::-1][x[::-1] > 50]).sum(),
+    "beside a vector": lambda x: ((y := x[x > 50]) * np.arange(len(y))).sum(),
+    "a mask that may round": lambda x: x[np.log1p(x) > 3].sum(),
+    "a power that may raise": lambda x: (2 ** (x.astype(int) - 95)[x > 94]).sum(),
+    "long gaps": lambda x: x[(x > 50) & (np.arange(12) < 2)[:, None, None]].sum(),
+}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", IN_PLACE | GATHERED)
+def test_a_reduction_gathers_only_if_it_must(small, name):
+    data, job = np.where(DATA == 0, DATA[:, ::-1][[0, 1, 2] * 4], DATA), (IN_PLACE | GATHERED)[name]
+    lazy = job(nf.asarray(data))
+    np.testing.assert_allclose(lazy.compute(), job(data), rtol=1e-6, strict=True)
+    assert any(x.op is Op.COMPRESS for x in nodes(lazy._expr)) == (name in GATHERED)

@@ -1,4 +1,4 @@
-"""Reductions over small windows, which become elementwise work on shifted views."""
+"""Reductions over small windows and short stacks, which become elementwise work on views."""
 
 import numpy as np
 import pytest
@@ -18,8 +18,12 @@ SHIFTED = {
     "without NaN": lambda x: np.nanmax(windows(x[::-1], 4, axis=1)[:, ::-2], axis=-1),
     "a mask": lambda x: (view := windows(x.T, 3, axis=0)).sum(axis=2, where=view > 0),
     "from the centre": lambda x: (windows(x, (3, 3)) > x[1:-1, 1:-1, None, None]).sum(axis=(2, 3)),
+    "a stack": lambda x: np.stack([x, x[::-1] * 2, x[:, ::-1]]).mean(axis=0),
+    "a weighted stack": lambda x: np.nansum(np.stack([x, -x[::-1], x], axis=-1) * KERNEL[0], axis=-1),
+    "joined stacks": lambda x: np.concatenate([x.reshape(2, 200, 500), x[None, :200]]).max(axis=0),
 }
 OTHERS = {
+    "positions in a stack": lambda x: np.stack([x, x[::-1]]).argmax(axis=0),
     "computed values": lambda x: windows((x > 0).astype("u1"), 2, axis=0).sum(axis=2),
     "positions": lambda x: windows(x, 3, axis=1).argmax(axis=2),
     "one axis of two": lambda x: windows(x, (2, 2)).max(axis=2),
