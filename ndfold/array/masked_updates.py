@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from weakref import WeakKeyDictionary
 
+from ndfold.forms.selections import may_raise
 from ndfold.ir.indexing import Shape
 from ndfold.ir.node import Expr, view
 from ndfold.ir.ops import Op
-from ndfold.ir.rearranging import arrays_in, may_raise, with_leaves_changed
+from ndfold.ir.rearranging import arrays_in, with_leaves_changed
 
 # For each selection that lives, its array and its mask. The selection itself may hold only the mask's values.
 _ORIGINS: WeakKeyDictionary[Expr, tuple[Expr, Expr]] = WeakKeyDictionary()

@@ -5,13 +5,15 @@ The selected elements are then never gathered.
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
+
 import numpy as np
 
 from ndfold.ir.indexing import axes_of, identity
 from ndfold.ir.node import Expr, node, view
 from ndfold.ir.ops import COMPARISONS, NUMBERS, Op
-from ndfold.ir.rearranging import arrays_in, may_raise, with_leaves_changed
-from ndfold.ir.rewriting import nodes
+from ndfold.ir.rearranging import arrays_in, with_leaves_changed
+from ndfold.ir.rewriting import nodes, walk
 from ndfold.reductions.declaration import LibraryOp, traced
 
 _ROUNDED_ALIKE = {
@@ -23,6 +25,12 @@ _ROUNDED_ALIKE = {
 def rounds_alike(mask: Expr) -> bool:
     """Whether a mask has the same values in any loop, on any backend."""
     return all(x.op in _ROUNDED_ALIKE for x in nodes(mask))
+
+
+def may_raise(formulas: Sequence[Expr], leaves: Collection[Expr]) -> bool:
+    """Whether some values of their `leaves` would make formulas raise."""
+    steps = walk(formulas, lambda x: () if x in leaves else x.args)
+    return any(x.op is Op.REQUIRE or (x.op is Op.POWER and x.dtype.kind == "i") for x in steps)
 
 
 def by_mask(result: Expr) -> Expr | None:

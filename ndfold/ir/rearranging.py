@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -147,12 +147,6 @@ def windows(x: Expr, axis: int, count: int, length: int, start: int = 0, step: i
 def arrays_in(formulas: Sequence[Expr]) -> list[Expr]:
     """What some elementwise formulas are made from, other than numbers."""
     return [x for x in walk(formulas, _operands) if x.op not in _ELEMENTWISE and not _is_number(x)]
-
-
-def may_raise(formulas: Sequence[Expr], leaves: Collection[Expr]) -> bool:
-    """Whether some values of their `leaves` would make formulas raise."""
-    steps = walk(formulas, lambda x: () if x in leaves else x.args)
-    return any(x.op is Op.REQUIRE or (x.op is Op.POWER and x.dtype.kind == "i") for x in steps)
 
 
 def with_leaves_changed(

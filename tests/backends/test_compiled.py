@@ -76,8 +76,8 @@ def test_many_folds_are_cut_into_fused_loops(left_to_numpy, fused_loops):
 @pytest.mark.parametrize("chunks", [None, (2, 16)])
 def test_ops_left_to_numpy_between_compiled_ones(left_to_numpy, fused_loops, chunks):
     def formula(x, row, xp):
-        waves = xp.cbrt(x * 2 + xp.arctan(row)) * x
-        return abs(waves * 1j + row) - xp.nextafter(waves - 1, row) + xp.arcsinh(x)
+        waves = xp.cbrt(x * 2 + xp.log10(abs(row))) * x
+        return abs(waves * 1j + row) - xp.nextafter(waves - 1, row) + abs(x) ** 0.3
 
     data = np.random.default_rng(0).normal(size=(5, 37))
     x = nf.asarray(data, chunks=chunks)
@@ -85,7 +85,7 @@ def test_ops_left_to_numpy_between_compiled_ones(left_to_numpy, fused_loops, chu
     values, totals = nf.compute(result, result.abssum(axis=1))
     np.testing.assert_allclose(values, wanted, rtol=0, atol=1e-14)
     np.testing.assert_allclose(totals, abs(wanted).sum(axis=1), rtol=1e-14)
-    assert {"cbrt", "arctan", "nextafter", "arcsinh"} <= left_to_numpy
+    assert {"cbrt", "log10", "nextafter", "power"} <= left_to_numpy
     assert not {"subtract", "fold"} & left_to_numpy
     assert len(fused_loops) > 1
 

@@ -58,7 +58,7 @@ def test_float32_log10(left_to_numpy):
 @floats
 def test_exact_values(left_to_numpy, dtype):
     whole, one = np.arange(-149, 128, dtype=dtype), np.ones((), dtype)
-    np.testing.assert_array_equal(nf.exp2(whole).compute(), np.exp2(whole))
+    np.testing.assert_array_equal(nf.exp2(whole).compute(), np.ldexp(one, whole.astype(int)))
     assert nf.compute(4 * nf.arctan(one), 2 * nf.arcsin(one), nf.arccos(-one)) == (np.pi * one,) * 3
 
 

@@ -67,7 +67,7 @@ def test_the_threads_setting_caps_each_worker(monkeypatch):
 
 
 def test_task_counts_follow_the_clusters_size():
-    total, counts = nf.arctan(nf.random((2**16, 2**12), seed=0)).sum(), []
+    total, counts = nf.cbrt(nf.random((2**16, 2**12), seed=0)).sum(), []
     with nf.cluster(processes=False, n_workers=1, threads_per_worker=1) as client:
         for workers in (1, 2, 4):
             client.cluster.scale(workers)

@@ -14,7 +14,7 @@ JOBS = {
     "two passes": lambda x: (x - x.mean(axis=0)).norm2(),
     "row softmax": lambda x: x.softmax().absmax(axis=1),
     "transposed": lambda x: (x[:1000] + x[:1000].T).sum(),
-    "left to numpy": lambda x: nf.arctan(x[::2, ::-1].astype("f8")).prod(),
+    "left to numpy": lambda x: nf.cbrt(x[::2, ::-1].astype("f8")).prod(),
     "large result": lambda x: x * 2,
 }
 

@@ -35,7 +35,7 @@ def test_default_tasks_follow_the_data_and_the_workers():
 
 def test_quick_work_is_cut_no_finer_than_the_threads_need():
     x = nf.asarray(np.broadcast_to(np.float32(1), (2**14, 2**12)))
-    assert counts(x.sum(), workers=2) < counts(nf.arctan(x).sum(), workers=2)
+    assert counts(x.sum(), workers=2) < counts(nf.cbrt(x).sum(), workers=2)
 
 
 @pytest.mark.parametrize("shape", [(1_250_000_000, 10_000), (3_500_000, 3_500_000), (10**4, 10**4, 125_000)])

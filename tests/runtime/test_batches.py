@@ -33,7 +33,7 @@ COPIED_FROM_MEMORY = {
     "backward rows": lambda x: x[:, ::-1].argmin(1),
 }
 NOT_IN_BATCHES = {
-    "left to numpy": lambda x: nf.arctan(x).sum(),
+    "left to numpy": lambda x: nf.cbrt(x).sum(),
 }
 
 

@@ -60,7 +60,7 @@ def test_views_within_a_halo_are_used_where_they_lie(tmp_path, order):
     def stencil(x):
         return (
             x[:-2, 1:-1]
-            + np.arctan(x[2:, 1:-1]) * 0
+            + np.cbrt(x[2:, 1:-1]) * 0
             + x[1:-1, :-2] * x[1:-1, 2:]
             - x[1:-1, -2:0:-1]
             + x[1:-1, :1]
