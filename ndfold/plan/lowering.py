@@ -161,7 +161,7 @@ class Lowering:
         if expr.op is Op.WHOLE:
             self.walked.append((expr, index_map))
             return [(expr.args[0], index_map)], _same
-        self.absorbed.append(expr.op)
+        self.absorbed.append(expr.attr.name if is_library else expr.op)
         how = {"axes": axes_of((seen,)), "reverse": seen.source.step < 0}
         attr = expr.attr._replace(**{"across": how["axes"]} if is_library else how)
         return [(arg, index_map) for arg in expr.args], lambda *args: node(expr.op, args, expr.dtype, attr)

@@ -52,6 +52,7 @@ def test_an_exchange_shows_what_it_moved_and_spilled(site, table):
     data = site.data()
     last = data["recent"][0]
     [merge] = [p for p in last["passes"] if p["title"] == "merge"]
+    assert last["title"] == "sort"
     assert merge["bytes_exchanged"] >= x.nbytes
     assert last["bytes_spilled"] == plan.bytes_spilled > 0
     for name in ("bytes_exchanged", "bytes_spilled"):

@@ -45,14 +45,14 @@ function files({ sources, targets }) {
 
 function moved({ bytes_exchanged, bytes_spilled }) {
   const amounts = Object.entries({ exchanged: bytes_exchanged, spilled: bytes_spilled });
-  return element("small", amounts.flatMap(([how, bytes]) => (bytes ? `${size(bytes)} ${how}` : [])).join(" · "));
+  return amounts.flatMap(([how, bytes]) => (bytes ? element("small", `${size(bytes)} ${how}`) : []));
 }
 
 function totals({ running, workers, endings, bytes_read, bytes_exchanged, bytes_spilled }) {
   return [
     ["Running", count(running.length)],
     ["Reading", rate(sum(running.map((c) => c.bytes_per_second)))],
-    ["Read in all", size(bytes_read), moved({ bytes_exchanged, bytes_spilled })],
+    ["Read in all", size(bytes_read), ...moved({ bytes_exchanged, bytes_spilled })],
     ["Done / failed / cancelled", [endings.done, endings.failed, endings.cancelled].map(count).join(" / ")],
     ["Workers / threads", `${count(workers.length)} / ${count(sum(workers.map((w) => w.threads)))}`],
   ].map(([name, value, ...more]) => element("div.card", element("dt", name), element("dd", value), ...more));
@@ -65,7 +65,7 @@ function runningCard(c) {
     element("span", element("span.faint", `Stage ${i + 1} · `), pass.title),
     bar({ progress: pass.tasks_done / pass.tasks }),
     element("span.number", `${count(pass.tasks_done)} of ${count(pass.tasks)} tasks`),
-    element("span.number.faint", `${size(pass.bytes_read)} of ${size(pass.bytes)}`, moved(pass)),
+    element("span.number.faint", `${size(pass.bytes_read)} of ${size(pass.bytes)}`, ...moved(pass)),
   ]);
   const heading = element("div.heading", element("h3", c.title), files(c), pace, percent);
   return element("article.card", heading, element("div.passes", ...passes));
@@ -103,7 +103,7 @@ function recentRow(c) {
     element("td", c.title),
     element("td", files(c)),
     element("td", stages(c)),
-    element("td.number", size(c.bytes_read), moved(c)),
+    element("td.number", size(c.bytes_read), ...moved(c)),
     number(duration(c.seconds)),
     number(rate(c.bytes_per_second)),
     number(`${duration(c.seconds_ago)} ago`),
