@@ -18,8 +18,8 @@ LAYERS = [
     "settings",
     "ir",
     "reductions",
-    "storage",
     "backends",
+    "storage",
     "monitoring",
     "runtime",
     "stages",
@@ -37,7 +37,7 @@ LAYERS = [
     "cli",
 ]
 FORBIDDEN = {
-    "backends": {"ndfold.storage", "dask", "distributed"},
+    "backends": {"dask", "distributed"},
     "plan": {"dask", "distributed"},
     "sparse": {"dask", "distributed"},
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from functools import cache
 from importlib.metadata import entry_points
 
@@ -14,6 +15,7 @@ from ndfold.errors import BackendError
 from ndfold.settings import Settings
 
 ENTRY_POINTS = "ndfold.backends"
+RUNNING = ContextVar[Backend | None]("the backend of the running task", default=None)
 
 
 @cache

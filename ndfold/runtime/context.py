@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ndfold.backends.discovery import named
+from ndfold.backends.discovery import RUNNING, named
 from ndfold.monitoring.meter import metered
 from ndfold.runtime.limiter import TaskLimiter
 from ndfold.settings import Settings
@@ -30,6 +30,7 @@ class TaskContext(NamedTuple):
         describe = (lambda: f"{self.label} [{part()}]") if settings.verbose else None
         with self.limiter.admitted(), metered(backend, describe), ExitStack() as cleanup:
             if backend is not None:
+                cleanup.callback(RUNNING.reset, RUNNING.set(backend))
                 space = backend.memory_space
                 cleanup.enter_context(space.running())
                 if self.frugal:

@@ -109,7 +109,7 @@ def reductions_stage(pattern: Pattern, reduces: Sequence[Expr], kept: int) -> Sp
 
 
 def product_stages(pattern: Pattern, matrix: Expr, dtype: DType) -> Iterator[SparseStage]:
-    """Stages for a sparse matrix, whose background is zero, times a dense `matrix`. SciPy multiplies.
+    """Stages for a sparse matrix, whose background is zero, times a dense `matrix`.
 
     Every worker needs all the rows of the dense one, so each stage takes as many of its columns as fit.
     """
@@ -122,13 +122,13 @@ def product_stages(pattern: Pattern, matrix: Expr, dtype: DType) -> Iterator[Spa
     if pattern.order == [1, 0]:
         work = partial(tasks.multiplied_by_columns, program, len(wide), rows)
         returned, returned_in_all = rows * each, rows * each * pattern.spans
-        working = returned + min(inner, BATCH_SLICES) * each
+        working = 2 * returned + min(inner, BATCH_SLICES) * each
     else:
         work = partial(tasks.multiplied, program, len(wide))
         returned, returned_in_all = (
             min(rows, n) * each for n in (pattern.partition_entries, pattern.entries)
         )
-        working = 0
+        working = min(rows, BATCH_SLICES) * each
     width = max(pattern.resources.memory_limit // 4 // (inner * each + 3 * returned + working), 1)
     for start in range(0, matrix.shape[1], width):
         panel = indexed(matrix, np.s_[:, start : start + width])

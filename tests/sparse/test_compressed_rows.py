@@ -11,6 +11,11 @@ from ndfold.storage.sparse.rows import Rows, joined
 from tests.sparse.mirrors import assert_same, mirrored, never_densified
 
 
+@pytest.fixture(params=[0, 2**30], ids=["compiled", "numpy"])
+def either_loops(request, monkeypatch):
+    monkeypatch.setattr(copying, "FEWEST_COMPILED", request.param)
+
+
 def test_rows_behave_as_the_array_does():
     rows = Rows.of_counts(5, np.array([0, 2, 0, 0, 0, 0, 0, 0, 3, 1, 0]), np.dtype("i4"))
     array = np.array([6, 6, 13, 13, 13, 14], "i4")
@@ -24,7 +29,7 @@ def test_rows_behave_as_the_array_does():
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_ascending_positions_are_picked_from_each_page(seed, tmp_path):
+def test_ascending_positions_are_picked_from_each_page(seed, tmp_path, either_loops):
     rng = np.random.default_rng(seed)
     s, dense = mirrored(rng, (12, 9, 4)[: 2 + seed % 2], chunks=int(rng.integers(2, 30)))
     if seed > 1:
@@ -42,13 +47,25 @@ def test_ascending_positions_are_picked_from_each_page(seed, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["f8", "f2", "c16", "?"])
-def test_copies_that_threads_share(dtype, monkeypatch):
+def test_copies_that_threads_share(dtype, monkeypatch, either_loops):
     monkeypatch.setattr(copying, "SMALLEST_SHARE", 8)
     rng = np.random.default_rng(7)
     s, dense = mirrored(rng, (30, 20), dtype, chunks=64)
     rows, columns = rng.integers(0, 30, 40), rng.permutation(20)[:15]
     for lazy, expected in (s[rows], dense[rows]), (s[:, columns], dense[:, columns]):
         assert_same(nf.concat([lazy, lazy]).persist().compute(), np.concatenate([expected, expected]))
+
+
+@pytest.mark.parametrize("dtype", ["i4", "i8"])
+def test_rows_of_any_length_are_sorted(dtype, either_loops):
+    rng = np.random.default_rng(3)
+    lengths = [0, 1, 15, 16, 17, 0, 512, 513, 2, 700, 0]
+    offsets, keys = np.cumsum([0, *lengths]), rng.integers(-300, 300, sum(lengths)).astype(dtype)
+    found, order = copying.sorted_in_rows(offsets, keys, np.arange(len(keys)))
+    assert_same(found, np.concatenate([np.sort(row) for row in np.split(keys, offsets[1:-1])]))
+    assert_same(keys[order], found)
+    assert_same(offsets.searchsorted(order, "right"), offsets.searchsorted(np.sort(order), "right"))
+    assert_same(np.sort(order), np.arange(len(keys)))
 
 
 def test_a_chosen_zero_is_dropped():

@@ -13,6 +13,7 @@ from typing import cast
 import numpy as np
 
 from ndfold.backends.llvm.driver import DRIVER, READ_ROWS
+from ndfold.backends.llvm.entry_kernels import EntryKernel
 from ndfold.backends.llvm.instructions import Processor
 from ndfold.backends.llvm.kernel import kernel_source
 from ndfold.backends.llvm.loop_nest import LLVMKernel, copying
@@ -26,7 +27,7 @@ from ndfold.backends.llvm.window_selection import SelectionKernel
 from ndfold.backends.protocol import Call, Launch
 from ndfold.ir.indexing import Shape
 
-Kernel = LLVMKernel | WalkKernel | SelectionKernel | ProductKernel | CodingKernel | ScreenKernel
+Kernel = LLVMKernel | WalkKernel | SelectionKernel | ProductKernel | CodingKernel | ScreenKernel | EntryKernel
 
 KEPT_KERNELS = 1024  # each takes about 50 KB and two of the 65,530 mappings that Linux allows a process
 
@@ -34,7 +35,7 @@ KEPT_KERNELS = 1024  # each takes about 50 KB and two of the 65,530 mappings tha
 def source_of(kernel: Kernel, name: str, processor: Processor) -> str:
     if isinstance(kernel, SelectionKernel):
         return kernel.source(name)
-    if isinstance(kernel, ProductKernel | CodingKernel | ScreenKernel):
+    if isinstance(kernel, ProductKernel | CodingKernel | ScreenKernel | EntryKernel):
         return kernel.source(name, processor)
     if isinstance(kernel, WalkKernel):
         return (RecordBuilder if kernel.record else WalkBuilder)(kernel, processor).built(name)

@@ -22,7 +22,6 @@ from ndfold.stages.sparse.batches import Columns, Factors, batch_slices, batches
 from ndfold.stages.sparse.partitions import Span
 from ndfold.stages.sparse.slices import Reducer, Slices
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.copying import loops
 from ndfold.storage.sparse.entries import Coordinates, Entries, as_index, index_dtype, keys_at, without
 
 # Given the backend and the batches of one span, it yields results.
@@ -147,10 +146,13 @@ def _add_product(
 ) -> None:
     """Add the product of a compressed matrix and a dense one to `total`, in its dtype."""
     dtype, width = index_dtype(max(len(places), len(total), len(matrix))), total.shape[1]
-    arrays = [np.ascontiguousarray(each, dtype) for each in (offsets, places)]
-    arrays += [np.ascontiguousarray(each, total.dtype).reshape(-1) for each in (values, matrix, total)]
+    offsets, places = (np.ascontiguousarray(each, dtype) for each in (offsets, places))
+    values = np.ascontiguousarray(values, total.dtype)
     if total.dtype == F64 and (launch := backend.sparse_multiplier(by_columns, dtype, width)):
+        arrays = offsets, places, values, np.ascontiguousarray(matrix), total
         launch(array.array("q", [*map(backend.memory_space.address, arrays), len(offsets) - 1]))
     else:
-        multiply = loops().csc_matvecs if by_columns else loops().csr_matvecs
-        multiply(len(total), len(matrix), width, *arrays)
+        from scipy.sparse import csc_array, csr_array  # only now: it is slow to import
+
+        compressed = csc_array if by_columns else csr_array
+        total += compressed((values, places, offsets), (len(total), len(matrix))) @ matrix

@@ -19,7 +19,7 @@ from ndfold.storage.formats.lookup import find_array
 from ndfold.storage.formats.units import text
 from ndfold.storage.protocol import Description, Stored, Values
 from ndfold.storage.sparse import sources
-from ndfold.storage.sparse.entries import Entries, canonical, index_dtype
+from ndfold.storage.sparse.entries import Entries, canonical, index_dtype, is_canonical
 from ndfold.storage.sparse.rows import Rows
 from ndfold.storage.sparse.sorting import Unordered
 from ndfold.storage.sparse.sources import Ordered
@@ -156,12 +156,14 @@ class CompressedRows(Ordered):
         offsets = self._pointers(start, stop) - span.start
         indices, values = (column.load((span,)) for column in self.columns)
         rows = Rows(start, offsets, self.fences[0].dtype)
-        if indices.min() < 0 or indices.max() >= self.shape[1]:
+        ascends = is_canonical((rows, indices))  # then only the ends of rows can be out of bounds
+        extremes = indices.take([rows.offsets[:-1], rows.offsets[1:] - 1]) if ascends else indices
+        if extremes.min() < 0 or extremes.max() >= self.shape[1]:
             wrong = ((indices < 0) | (indices >= self.shape[1])).argmax()
             cause = f"{self._line} {rows[wrong]:,} has the index {indices[wrong]}"
             raise _damaged(self.label, f"{cause}, and its length is {self.shape[1]:,}")
         entries = Entries((rows, indices.astype(self.fences[1].dtype, copy=False)), values)
-        return canonical(entries, self.shape)
+        return entries if ascends else canonical(entries, self.shape)
 
 
 class CompressedColumns(Unordered):

@@ -1,7 +1,4 @@
-"""Moving many entries at the speed of memory: on every thread, and by SciPy's compiled loops.
-
-Those loops are called directly, since only then do they write in place. They check no index.
-"""
+"""Moving many entries at the speed of memory: on every thread, and by a backend's compiled loops."""
 
 from __future__ import annotations
 
@@ -10,25 +7,36 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from dask.system import CPU_COUNT
 
+from ndfold.backends.discovery import RUNNING, choose
+from ndfold.backends.entry_loops import LONGEST_SORTED, EntryLoops
 from ndfold.settings import Settings
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.rows import Rows, index_dtype
 
 T = TypeVar("T")
 
 SMALLEST_SHARE = 2**18  # entries; to move fewer is quicker than to wake a thread
+MOST_SHARES = 64
+FEWEST_COMPILED = 2**13  # entries; fewer are not worth a kernel that may have to be compiled first
 
 
-def loops() -> Any:
-    from scipy.sparse import _sparsetools  # only now: it is slow to import
-
-    return _sparsetools
+def _loops(size: int) -> EntryLoops:
+    """Those for so many entries. They run on the CPU, even if a device's backend is asked for."""
+    if size < FEWEST_COMPILED:
+        return EntryLoops()
+    if (backend := RUNNING.get()) is None:
+        settings = Settings.current()
+        backend = choose(
+            settings if settings.backend == "numpy" else replace(settings, backend=None),
+            lambda each: "it has a device" if each.memory_space.on_device else each.obstacle(),
+        )
+    return backend.entry_loops
 
 
 def threads() -> int:
@@ -48,13 +56,17 @@ def in_turns(work: Callable[[int], T], pages: Sequence[int], most: int) -> Itera
 
 
 def in_shares(work: Callable[[int, int], T], size: int) -> list[T]:
-    """What `work` gives for consecutive spans of so many entries, each on a thread of its own."""
-    count = size // SMALLEST_SHARE
-    if count <= 2 or (count := min(count, threads())) == 1:
+    """What `work` gives for spans that cover so many entries, in no order. All threads take some."""
+    if (count := size // SMALLEST_SHARE) <= 2:
         return [work(0, size)]  # as for a page, whose task has a thread already
-    first, *others = itertools.pairwise(size * n // count for n in range(count + 1))
-    futures = [_pool(os.getpid()).submit(work, *span) for span in others]
-    return [work(*first), *(future.result() for future in futures)]
+    count = min(count, MOST_SHARES)
+    spans = iter(list(itertools.pairwise(size * n // count for n in range(count + 1))))
+
+    def some() -> list[T]:
+        return [work(*span) for span in spans]
+
+    helpers = [_pool(os.getpid()).submit(some) for _ in range(min(count, threads()) - 1)]
+    return [*some(), *(result for helper in helpers for result in helper.result())]
 
 
 @cache
@@ -77,19 +89,11 @@ def end_to_end(parts: Sequence[Values]) -> Values:
     return result
 
 
-def _as_bits(values: Values) -> Values:
-    """SciPy's loops know no narrow floats, but they only move them."""
-    return values.view(f"u{values.itemsize}") if values.itemsize <= 8 else values
-
-
-def looked_up(table: Values, places: Values) -> Values:
+def looked_up(table: Values, places: Values, out: Values | None = None) -> Values:
     """``table[places]``, for places within it. NumPy would first widen them to 64 bits."""
-    if table.itemsize > 8 or len(places) < len(table) or places.dtype.kind != "i":
-        return table.take(places)
-    bits = _as_bits(np.ascontiguousarray(table))
-    found, ends = np.ones(len(places), bits.dtype), np.array([0, len(places)], places.dtype)
-    loops().csr_scale_columns(1, len(table), ends, places, found, bits)
-    return found.view(table.dtype)
+    out = np.empty(len(places), table.dtype) if out is None else out
+    _loops(len(places)).look_up(np.ascontiguousarray(table), np.ascontiguousarray(places), out)
+    return out
 
 
 def true_places(mask: Values) -> Values:
@@ -99,31 +103,49 @@ def true_places(mask: Values) -> Values:
     return np.flatnonzero(np.append(mask, np.ones(len(mask) // 8 - count, bool)))[:count]
 
 
-def chosen_rows(rows: Rows, columns: Values, values: Values, which: Values, found: Rows) -> list[Values]:
-    """The columns and values of the rows `which`, counted from the first, which fill those of `found`."""
-    dtype = np.result_type(columns, rows.offsets, index_dtype(len(rows.offsets)))
-    offsets, which, indices = (np.ascontiguousarray(each, dtype) for each in (rows.offsets, which, columns))
-    results = [np.empty(found.size, each) for each in (dtype, values.dtype)]
-    given, made = (indices, _as_bits(values)), (results[0], _as_bits(results[1]))
-    edges = found.edges
+def _by_runs(work: Callable[[int, int], None], edges: Values) -> None:
+    """Share out the runs between `edges`, which start at 0. `work` is given the numbers of some."""
+    in_shares(lambda *span: work(*edges.searchsorted(np.array(span, edges.dtype))), int(edges[-1]))
 
-    def copy(*span: int) -> None:
-        low, high = edges.searchsorted(span)
-        into = (each[edges[low] : edges[high]] for each in made)
-        loops().csr_row_index(high - low, which[low:high], offsets, *given, *into)
 
-    in_shares(copy, found.size)
-    return [results[0].astype(columns.dtype, copy=False), results[1]]
+def copied_runs(starts: Values, edges: Values, columns: Sequence[Values]) -> list[Values]:
+    """Each column's runs that begin at `starts`, end to end, where they lie between `edges`."""
+    loops, starts = _loops(edges[-1]), np.ascontiguousarray(starts, np.int64)
+    pairs = [(np.ascontiguousarray(column), np.empty(edges[-1], column.dtype)) for column in columns]
+
+    def copy(low: int, high: int) -> None:
+        for pair in pairs:
+            loops.copy_runs(starts[low:high], edges[low : high + 1], *pair)
+
+    _by_runs(copy, edges)
+    return [copies for _, copies in pairs]
+
+
+def kept_in_runs(starts: Values, stops: Values, chooser: Values, *entries: Values) -> list[Values]:
+    """The edges, columns and values of what `EntryLoops.copy_kept` keeps of some runs of `entries`."""
+    columns, values = entries
+    size, edges = int((stops - starts).sum()), np.zeros(len(starts) + 1, starts.dtype)
+    copies = [np.empty(size + 1, x.dtype) for x in (columns if chooser.dtype == bool else chooser, values)]
+    given = map(np.ascontiguousarray, (starts, stops, chooser, columns, values))
+    _loops(size).copy_kept(*given, edges[1:], *copies)
+    if 2 * edges[-1] < size:  # a view would keep much more alive than it shows
+        return [edges, *(each[: edges[-1]].copy() for each in copies)]
+    return [edges, *(each[: edges[-1]] for each in copies)]
 
 
 def sorted_in_rows(offsets: Values, keys: Values, values: Values) -> list[Values]:
-    """Copies in which each row's integer `keys` ascend, with their `values`. Equal keys come in any order."""
-    keys = keys.astype(np.promote_types(keys.dtype, offsets.dtype))
-    offsets, values = offsets.astype(keys.dtype, copy=False), values.copy()
+    """Copies in which each row's signed `keys` ascend, with their `values`. Equal keys come in any order."""
+    loops, (offsets, keys, values) = _loops(len(keys)), map(np.ascontiguousarray, (offsets, keys, values))
+    copies = [np.empty_like(keys), np.empty_like(values)]
 
-    def sort(*span: int) -> None:
-        low, high = offsets.searchsorted(np.array(span, offsets.dtype))
-        loops().csr_sort_indices(high - low, offsets[low : high + 1], keys, _as_bits(values))
+    def sort(low: int, high: int) -> None:
+        edges = offsets[low : high + 1]
+        is_long = np.diff(edges) > LONGEST_SORTED
+        if not is_long.all():
+            loops.sort_runs(edges, keys, values, *copies)
+        for row in map(slice, edges[:-1][is_long].tolist(), edges[1:][is_long].tolist()):
+            order = keys[row].argsort()
+            copies[0][row], copies[1][row] = keys[row].take(order), values[row].take(order)
 
-    in_shares(sort, len(keys))
-    return [keys, values]
+    _by_runs(sort, offsets)
+    return copies

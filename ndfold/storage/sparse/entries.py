@@ -11,13 +11,11 @@ import numpy as np
 from ndfold.ir.dtypes import BOOL, C128, F64, I32, I64, DType, is_exact
 from ndfold.ir.indexing import MAX_SIZE, IndexMap, Shape, dense_strides
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.copying import chosen_rows, end_to_end, in_shares, sorted_in_rows, true_places
+from ndfold.storage.sparse.copying import end_to_end, in_shares, kept_in_runs, sorted_in_rows, true_places
 from ndfold.storage.sparse.rows import Rows, index_dtype as index_dtype, joined
 
 Coordinates = tuple[Any, ...]  # an array for each axis. Where they are in order, the first may be `Rows`
 Key = tuple[int, ...]  # one position; a shorter one stands for the first that begins so
-
-LONG_RUN = 32  # where a mask has runs of so many, to copy them is quicker than to list their entries
 
 
 class Entries(NamedTuple):
@@ -38,31 +36,24 @@ class Entries(NamedTuple):
     def with_coordinates(self, axis: int, column: Any) -> Entries:
         return Entries((*self.coords[:axis], column, *self.coords[axis + 1 :]), self.values)
 
+    @property
+    def is_compressed(self) -> bool:
+        """Whether they are those of a CSR matrix."""
+        return len(self.coords) == 2 and isinstance(self.coords[0], Rows)
+
     def where(self, mask: Values) -> Entries:
-        changes = mask[1:] != mask[:-1]
-        if (
-            len(self.coords) == 2
-            and isinstance(self.coords[0], Rows)
-            and np.count_nonzero(changes) * LONG_RUN < self.size
-        ):
-            return self._in_runs(
-                np.concatenate([[0], true_places(changes) + 1, [self.size]]), int(not mask[0])
-            )
+        if self.is_compressed:
+            return self.chosen(mask)
         hits = true_places(mask)
         coords = (c.among(hits) if isinstance(c, Rows) else c.take(hits) for c in self.coords)
         return Entries(tuple(coords), self.values.take(hits))
 
-    def _in_runs(self, edges: Values, first: int) -> Entries:
-        """Every other run between `edges`, from the `first`. They are copied as if they were rows."""
-        (rows, columns), which = self.coords, np.arange(first, len(edges) - 1, 2)
-        if len(edges) == 2:
-            return self.select(slice(0)) if first else self
-        lengths = np.zeros(len(edges) - 1, I64)
-        lengths[first::2] = np.diff(edges)[first::2]
-        found = Rows.of_counts(0, lengths[first::2], I64)
-        columns, values = chosen_rows(Rows(0, edges, I64), columns, self.values, which, found)
-        offsets = np.interp(rows.offsets, edges, np.append(0, np.cumsum(lengths))).astype(I64)
-        return Entries((Rows(rows.first, offsets, rows.dtype), columns), values)
+    def chosen(self, chooser: Values, which: Any = slice(None), first: int | None = None) -> Entries:
+        """What `kept_in_runs` keeps of the compressed rows `which`. They are numbered again from `first`."""
+        (rows, columns), values = self
+        starts, stops = rows.offsets[:-1][which], rows.offsets[1:][which]
+        offsets, columns, values = kept_in_runs(starts, stops, chooser, columns, values)
+        return Entries((Rows(rows.first if first is None else first, offsets, rows.dtype), columns), values)
 
 
 def nothing(shape: Shape, dtype: DType) -> Entries:
@@ -128,6 +119,10 @@ def as_index(ascending: Values) -> Values | slice:
 def is_canonical(coords: Coordinates) -> bool:
     """Whether coordinates ascend, with none repeated."""
     *slower, last = *coords[:-1], np.asarray(coords[-1])
+    if len(slower) == 1 and isinstance(rows := slower[0], Rows):
+        descends = last[1:] <= last[:-1]
+        descends[rows.offsets[1:-1] - 1] = False
+        return not descends.any()
     ascends = np.ones(len(last) + 1, BOOL)
     inner = np.greater(last[1:], last[:-1], out=ascends[1:-1])
     for column in reversed(slower):
@@ -163,10 +158,11 @@ def canonical(entries: Entries, shape: Shape, keep_last: bool = False) -> Entrie
     """The entries sorted, with the values at one position summed or, with `keep_last`, the last kept."""
     if is_canonical(entries.coords):
         return entries
-    if len(entries.coords) == 2 and isinstance(rows := entries.coords[0], Rows):
-        columns, values = sorted_in_rows(rows.offsets, entries.coords[1], entries.values)
+    if entries.is_compressed:
+        rows, columns = entries.coords
+        columns, values = sorted_in_rows(rows.offsets, columns, entries.values)
         if is_canonical((rows, columns)):  # or else the order of the repeated ones matters
-            return Entries((rows, columns.astype(entries.coords[1].dtype, copy=False)), values)
+            return Entries((rows, columns), values)
     entries = entries.select(ordering(entries.coords, shape))
     edges = starts(entries.coords, entries.size)
     if len(edges) - 1 == entries.size:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
-from ndfold.ir.dtypes import I64
+from ndfold.ir.dtypes import I64, DType
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.copying import chosen_rows, looked_up
+from ndfold.storage.sparse.copying import copied_runs, looked_up
 from ndfold.storage.sparse.entries import Coordinates, Entries, nothing
 from ndfold.storage.sparse.rows import Rows, index_dtype
 from ndfold.storage.sparse.sources import Ordered
 
 Kept = range | Values  # ascending positions along an axis
+
+LONGEST_TABLE = 2**20  # positions. Along a longer axis, each entry's is searched for
 
 
 class Filtered(Ordered):
@@ -24,6 +27,7 @@ class Filtered(Ordered):
             kept, array = list(map(_within, array._kept, kept)), array._array
         self._array: Ordered = array
         self._kept: Sequence[Kept] = kept
+        self._choices = [Choice(*each) for each in zip(kept, array.shape, strict=True)]
         self.shape = shape = tuple(map(len, kept))
         fences = np.array(self._moved(array.fences))
         following = np.column_stack([fences[:, 1:], [shape[0], *[0] * (len(shape) - 1)]])
@@ -59,17 +63,7 @@ class Filtered(Ordered):
         return None
 
     def page_entries(self, page: int) -> Entries:
-        entries = self._array.page_entries(int(self._pages[page]))
-        lengths, rows = self._array.shape, entries.coords[0]
-        axes = [axis for axis, kept in enumerate(self._kept) if len(kept) < lengths[axis]]
-        among = None
-        if isinstance(rows, Rows) and len(axes) > 1 and 2 * len(self._kept[0]) > lengths[0]:
-            # Most rows stay, so the others are left out along with the columns, in one copy.
-            among = np.repeat(_searched(self._kept[0], rows.numbers)[1], rows.counts)
-            axes.reverse()
-        for axis in axes:
-            if entries.size:
-                entries, among = along_axis(entries, axis, self._kept[axis], lengths[axis], among), None
+        entries = filtered(self._array.page_entries(int(self._pages[page])), self._choices)
         return entries if entries.size else nothing(self.shape, self.dtype)
 
 
@@ -88,38 +82,54 @@ def _searched(kept: Kept, coords: Values) -> tuple[Values, Values]:
     return before, kept.take(before, mode="clip") == coords
 
 
-def along_axis(entries: Entries, axis: int, kept: Kept, length: int, among: Values | None = None) -> Entries:
-    """The entries whose coordinate along an axis of this `length` is kept, with its place in `kept`.
+class Choice:
+    """The positions that are `kept` along an axis of this `length`. They get new `numbers`, or 0, 1, 2..."""
 
-    `among` is a mask that leaves out some more.
-    """
+    def __init__(self, kept: Kept, length: int, numbers: Values | None = None) -> None:
+        self.kept, self.length, self._numbers = kept, length, numbers
+        self.dtype, self.is_whole = index_dtype(len(kept)), len(kept) == length and numbers is None
 
-    def chosen(some: Entries, mask: Values) -> Entries:
-        return some.where(mask if among is None else np.logical_and(mask, among, out=mask))
+    def __reduce__(self) -> tuple[object, ...]:
+        return Choice, (self.kept, self.length, self._numbers)
 
-    coords, dtype = entries.coords[axis], index_dtype(len(kept))
-    if isinstance(coords, Rows):
-        places, is_kept = _searched(kept, coords.numbers)
-        found = Rows.of_counts(int(places[0]), counts := coords.counts[is_kept], dtype)
-        if found.size == entries.size:
-            return entries.with_coordinates(0, found)
-        return rows_of(entries, np.flatnonzero(is_kept)[counts > 0], found)
-    if length > len(coords):
-        places, is_kept = _searched(kept, coords)
-        return chosen(entries.with_coordinates(axis, places.astype(dtype)), is_kept)
-    table = np.full(length, -1, dtype)  # which is quicker than a search for each entry
-    table[kept] = np.arange(len(kept))
-    if 2 * len(kept) > length:
-        places = looked_up(table, coords)
-        return chosen(entries.with_coordinates(axis, places), places >= 0)
-    entries = chosen(entries, looked_up(table >= 0, coords))
-    places = looked_up(table, entries.coords[axis])
-    return entries.with_coordinates(axis, places)
+    @cached_property
+    def table(self) -> Values:
+        """Each position's new number, or -1."""
+        table = np.full(self.length, -1, self.dtype)
+        table[self.kept] = np.arange(len(self.kept)) if self._numbers is None else self._numbers
+        return table
+
+    def renumbered(self, coords: Values) -> Values:
+        if self.length <= LONGEST_TABLE:
+            return looked_up(self.table, coords)
+        places, is_kept = _searched(self.kept, coords)
+        places = places if self._numbers is None else self._numbers.take(places, mode="clip")
+        return np.where(is_kept, places, -1).astype(self.dtype)
 
 
-def rows_of(entries: Entries, which: Values, found: Rows) -> Entries:
-    """The compressed rows `which`, counted from the first, as the rows of `found` that are not empty."""
+def filtered(entries: Entries, choices: Sequence[Choice]) -> Entries:
+    """The entries that every axis's choice keeps. That of the first axis gives no `numbers`."""
+    rows, left = entries.coords[0], dict(enumerate(choices))
+    if isinstance(rows, Rows):
+        places, is_kept = _searched(left.pop(0).kept, rows.numbers)
+        first, which = int(places[0]), np.flatnonzero(is_kept)
+        if entries.is_compressed and not choices[1].is_whole and choices[1].length <= LONGEST_TABLE:
+            found = entries.chosen(choices[1].table, which, first)
+            return found.with_coordinates(0, found.coords[0].astype(choices[0].dtype))
+        kept = Rows.of_counts(first, rows.counts[which], choices[0].dtype)
+        is_all = kept.size == entries.size
+        entries = entries.with_coordinates(0, kept) if is_all else rows_of(entries, which, first, kept.dtype)
+    for axis, choice in left.items():
+        if entries.size and not choice.is_whole:
+            places = choice.renumbered(entries.coords[axis])
+            entries = entries.with_coordinates(axis, places).where(places >= 0)
+    return entries
+
+
+def rows_of(entries: Entries, which: Values, first: int, dtype: DType) -> Entries:
+    """The compressed rows `which`, counted from the first. They are numbered again from `first`."""
     (rows, *others), values = entries
-    moved = [chosen_rows(rows, column, values, which, found) for column in others[:1]]
-    moved += [chosen_rows(rows, column, column, which, found) for column in others[1:]]
-    return Entries((found, *(column for column, _ in moved)), moved[0][1])
+    starts, stops = (rows.offsets.take(each, mode="clip") for each in (which, which + 1))
+    edges = np.append(0, np.cumsum(stops - starts))
+    *others, values = copied_runs(starts, edges, [*others, values])
+    return Entries((Rows(first, edges, dtype), *others), values)

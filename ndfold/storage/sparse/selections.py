@@ -13,9 +13,9 @@ import numpy as np
 from ndfold.ir.dtypes import I64, DType
 from ndfold.ir.indexing import IndexMap, Shape, along, identity
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.copying import in_turns, looked_up
+from ndfold.storage.sparse.copying import in_turns
 from ndfold.storage.sparse.entries import Entries, flat, index_dtype, keeps_order, seen_through
-from ndfold.storage.sparse.filtering import Filtered, along_axis, rows_of
+from ndfold.storage.sparse.filtering import Choice, Filtered, filtered, rows_of
 from ndfold.storage.sparse.rows import Rows
 from ndfold.storage.sparse.sorting import in_order, spooled
 from ndfold.storage.sparse.sources import PAGE, Ordered, Sparse
@@ -219,10 +219,8 @@ class Taken(Derived):
         if isinstance(rows, Rows):
             firsts, counts = _found(rows, positions)
             if counts.sum() <= room:
-                found = Rows.of_counts(0, counts, index_dtype(len(positions)))
-                return iter(
-                    [rows_of(entries, positions.take(found.first + found.filled) - rows.first, found)]
-                )
+                which = positions.astype(I64) - rows.first
+                return iter([rows_of(entries, which, 0, index_dtype(len(positions)))])
         else:  # a search for ascending positions stays in the cache
             firsts, counts = np.empty((2, len(positions)), I64)
             firsts[self._places], counts[self._places] = _found(rows, self._ascending)
@@ -235,18 +233,20 @@ class Taken(Derived):
 
     def _matches(self, array: Ordered, memory: int) -> Iterator[Entries]:
         """Each entry, once for every place at which the list has its position."""
-        axis, length = self._axis, self._part.shape[self._axis]
+        axis, choices = self._axis, [Choice(range(n), n) for n in self._part.shape]
         distinct, firsts, counts = np.unique(self._ascending, return_index=True, return_counts=True)
+        is_once = len(distinct) == len(self._positions)
+        choices[axis] = Choice(distinct, self._part.shape[axis], self._places if is_once else None)
 
         def read(page: int) -> Entries:
-            return along_axis(self._part.seen(array.page_entries(page)), axis, distinct, length)
+            return filtered(self._part.seen(array.page_entries(page)), choices)
 
         for entries in in_turns(
             read, list(self._wanted(array)), memory // 2 // max(array.handle_bytes(0), 1)
         ):
             at = entries.coords[axis]
-            if len(distinct) == len(self._positions):
-                yield entries.with_coordinates(axis, looked_up(self._places, at))
+            if is_once:
+                yield entries
             elif entries.size:
                 for which, places in _expanded(np.arange(entries.size), firsts[at], counts[at]):
                     yield entries.select(which).with_coordinates(axis, self._places.take(places))

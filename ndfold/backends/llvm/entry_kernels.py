@@ -1,0 +1,161 @@
+"""The LLVM IR of the `EntryLoops`. A kernel's bases are how many turns it takes, and then the vectors.
+
+None of them branches on an entry, since a processor could not predict that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ndfold.backends.entry_loops import LONGEST_SORTED
+from ndfold.backends.llvm.functions import FunctionEmitter
+from ndfold.backends.llvm.instructions import Processor, Vector
+from ndfold.ir.dtypes import BOOL, I64, DType
+
+_LANES = 16  # keys that are compared at once, which gives an i16
+_AHEAD, _FETCHED = 8, 256  # the start of a run is fetched so many runs early, and so many bytes of it
+
+
+class EntryKernel(NamedTuple):
+    loop: str  # the name of the method
+    dtypes: tuple[DType, ...]
+
+    def source(self, name: str, processor: Processor) -> str:
+        builder = _EntryBuilder(_LANES, processor)
+        count, *addresses = (builder.word("%bases", str(n)) for n in range(1 + len(self.dtypes)))
+        starts = [builder.emit(f"inttoptr i64 {address} to ptr") for address in addresses]
+        getattr(builder, self.loop)(count, *map(_Array, starts, self.dtypes))
+        return builder.source(name)
+
+
+class _Array(NamedTuple):
+    start: str
+    dtype: DType
+
+    @property
+    def bits(self) -> str:
+        """Values are only moved, so each is an integer of its size."""
+        return f"i{8 * self.dtype.itemsize}"
+
+
+class _Count(Vector):
+    type = "i64"
+
+
+class _EntryBuilder(FunctionEmitter):
+    def at(self, array: _Array, n: str) -> str:
+        return self.emit(f"getelementptr {array.bits}, ptr {array.start}, i64 {n}")
+
+    def get(self, array: _Array, n: str) -> str:
+        return self.emit(f"load {array.bits}, ptr {self.at(array, n)}, align 1")
+
+    def put(self, array: _Array, n: str, value: str) -> None:
+        self.lines.append(f"store {array.bits} {value}, ptr {self.at(array, n)}, align 1")
+
+    def index(self, array: _Array, n: str) -> str:
+        found = self.get(array, n)
+        return found if array.bits == "i64" else self.emit(f"sext {array.bits} {found} to i64")
+
+    def put_index(self, array: _Array, n: str, index: str) -> None:
+        self.put(array, n, index if array.bits == "i64" else self.emit(f"trunc i64 {index} to {array.bits}"))
+
+    def plus(self, a: str, b: str | int) -> str:
+        return self.emit(f"add i64 {a}, {b}")
+
+    def run(self, edges: _Array, n: str) -> tuple[str, str]:
+        """Where a run starts, and its length."""
+        start = self.index(edges, n)
+        return start, self.emit(f"sub i64 {self.index(edges, self.plus(n, 1))}, {start}")
+
+    def each(self, count: str, turn: Callable[[str], None]) -> None:
+        self.loop(count, 1, [], lambda n, _: turn(n) or [])
+
+    def counting(self, count: str, start: str, turn: Callable[[str, str], str], step: int = 1) -> str:
+        """``for n in range(0, count, step): start = turn(n, start)``."""
+        [last] = self.loop(
+            count, step, [_Count(start, I64, 1)], lambda n, old: [_Count(turn(n, old[0].text), I64, 1)]
+        )
+        return last.text
+
+    def look_up(self, count: str, table: _Array, places: _Array, out: _Array) -> None:
+        self.each(count, lambda n: self.put(out, n, self.get(table, self.index(places, n))))
+
+    def copy_runs(self, count: str, starts: _Array, edges: _Array, source: _Array, out: _Array) -> None:
+        def copy(n: str) -> None:
+            later = [("i64", self.plus(n, _AHEAD)), ("i64", self.plus(count, -1))]
+            coming = self.index(starts, self.intrinsic("smin.i64", "i64", later))
+            self.prefetch(self.at(source, coming), "0", _FETCHED)
+            first, length = self.run(edges, n)
+            ends = [("ptr", self.at(out, first)), ("ptr", self.at(source, self.index(starts, n)))]
+            nbytes = self.emit(f"mul i64 {length}, {out.dtype.itemsize}")
+            self.intrinsic("memcpy.p0.p0.i64", "void", [*ends, ("i64", nbytes), ("i1", "false")])
+
+        self.each(count, copy)
+
+    def copy_kept(self, count: str, *arrays: _Array) -> None:
+        """Every entry is copied, and the next one takes the place of any that is not kept."""
+        starts, stops, chooser, columns, values, ends, new_columns, new_values = arrays
+
+        def entry(n: str, kept: str) -> str:
+            column = self.index(columns, n)
+            if chooser.dtype == BOOL:
+                is_kept = self.emit(f"icmp ne i8 {self.get(chooser, n)}, 0")
+            else:
+                column = self.index(chooser, column)
+                is_kept = self.emit(f"icmp sge i64 {column}, 0")
+            self.put_index(new_columns, kept, column)
+            self.put(new_values, kept, self.get(values, n))
+            return self.plus(kept, self.emit(f"zext i1 {is_kept} to i64"))
+
+        def run(number: str, kept: str) -> str:
+            first = self.index(starts, number)
+            length = self.emit(f"sub i64 {self.index(stops, number)}, {first}")
+            kept = self.counting(length, kept, lambda n, so_far: entry(self.plus(first, n), so_far))
+            self.put_index(ends, number, kept)
+            return kept
+
+        self.counting(count, "0", run)
+
+    def sort_runs(self, count: str, *arrays: _Array) -> None:
+        """An entry's place is the number of those that go before it, which are counted in vectors."""
+        edges, keys, values, new_keys, new_values = arrays
+        vector, flags = self.vector_type(keys.dtype), self.vector_type(BOOL)
+
+        def lanes_below(stop: str, start: str) -> str:
+            """As the bits of an integer."""
+            left = [("i64", self.emit(f"sub i64 {stop}, {start}")), ("i64", "0")]
+            left = [("i64", self.intrinsic("smax.i64", "i64", left)), ("i64", str(_LANES))]
+            past = self.emit(f"shl i64 1, {self.intrinsic('smin.i64', 'i64', left)}")
+            return self.emit(f"trunc i64 {self.plus(past, -1)} to i16")
+
+        def run(number: str) -> None:
+            first, length = self.run(edges, number)
+
+            def place(n: str) -> None:
+                key = self.get(keys, self.plus(first, n))
+
+                def passed(start: str, so_far: str) -> str:
+                    inside, own = lanes_below(length, start), self.splat(key, keys.dtype)
+                    mask = self.emit(f"bitcast i16 {inside} to {flags}")
+                    where = [("ptr", self.at(keys, self.plus(first, start))), ("i32", "1"), (flags, mask)]
+                    others = self.intrinsic(
+                        f"masked.load.v{_LANES}{keys.bits}.p0", vector, [*where, (vector, own.text)]
+                    )
+                    less, equal = (
+                        self.emit(f"bitcast {flags} {self.emit(f'icmp {how} {own}, {others}')} to i16")
+                        for how in ("sgt", "eq")
+                    )
+                    earlier = self.emit(f"and i16 {equal}, {lanes_below(n, start)}")
+                    before = self.emit(f"or i16 {less}, {earlier}")
+                    count = self.intrinsic("ctpop.i16", "i16", [("i16", before)])
+                    return self.plus(so_far, self.emit(f"zext i16 {count} to i64"))
+
+                found = self.counting(length, first, passed, _LANES)
+                self.put(new_keys, found, key)
+                self.put(new_values, found, self.get(values, self.plus(first, n)))
+
+            is_short = self.emit(f"icmp sle i64 {length}, {LONGEST_SORTED}")
+            self.each(self.emit(f"select i1 {is_short}, i64 {length}, i64 0"), place)
+
+        self.each(count, run)
