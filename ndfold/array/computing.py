@@ -203,7 +203,7 @@ class Computing(ArrayBase):
                 operations.source(Ordered.from_entries(gathered(*found), self.shape, found[0].fill))
             )
         return type(self)(
-            Computation([self._expr], [None], stays_on_device=True, scheduler=scheduler).persist()
+            Computation([self._expr], [None], stays_on_device=True, scheduler=scheduler).persist()[0]
         )
 
     # Conversions, which compute

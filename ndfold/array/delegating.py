@@ -49,13 +49,6 @@ def chunked(x: ArrayBase) -> DaskArray:
     return chunked_whole("dask.array", x, [], 8 / x.dtype.itemsize)
 
 
-def flattened(x: ArrayBase) -> DaskArray:
-    """`x` as a vector. Its chunks are read in C order, so that dask.array need not shuffle them."""
-    expr = expression(x)
-    elements = math.prod(_chunk_shape("dask.array", expr, [], 8 / x.dtype.itemsize)) if x.size else 1
-    return dask_export.to_dask(expr, tile_shape(x.shape, None, range(x.ndim), elements)).ravel()
-
-
 def chunked_whole(name: str, x: ArrayBase, axes: Sequence[int], growth: float = 1) -> DaskArray:
     """`x` in chunks that are whole along `axes`, for work whose result is `growth` times as large.
 

@@ -11,19 +11,13 @@ from ndfold.array.base import ArrayLike, expression
 from ndfold.array.elementwise import Elementwise
 from ndfold.array.reshaping import Reshaping
 from ndfold.forms import sorting
+from ndfold.forms.searching import count_before
 from ndfold.ir.dtypes import F32, NARROW
 from ndfold.ir.indexing import checked_axis
 from ndfold.ir.node import Expr
-from ndfold.ir.operations import with_grid
 from ndfold.ir.rearranging import looked_up, materialized
-from ndfold.plan.domain import LARGE_BLOCK
-from ndfold.reductions.tables import CountBefore
-from ndfold.storage.pieces import tile_shape
 
 ArrayT = TypeVar("ArrayT", bound="Sorting")
-
-# In one block, where the vector takes several. Each of those gives as many counts, which wait to be added.
-MOST_SOUGHT = 2**19
 
 
 class Sorting(Reshaping, Elementwise):
@@ -72,10 +66,7 @@ class Sorting(Reshaping, Elementwise):
             if order.shape != sequence.shape or order.dtype.kind not in "iu":
                 raise ValueError(f"sorter must be {sequence.size} integers, not {order!r}.")
             table = materialized(looked_up(table, expression(order)))
-        sought = expression(values)
-        if sequence.size > LARGE_BLOCK and values.size > MOST_SOUGHT:
-            sought = with_grid(sought, tile_shape(values.shape, None, range(values.ndim), MOST_SOUGHT))
-        return type(self)(CountBefore(side == "right").applied(table, sought))
+        return type(self)(count_before(table, expression(values), side == "right"))
 
 
 def comparable(x: ArrayT) -> ArrayT:

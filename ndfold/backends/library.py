@@ -291,6 +291,24 @@ def _in_order(entries: Sequence[Tile], k: int) -> list[Tile]:
     return [x.take(order + starts) for x in entries]
 
 
+def _distinct(block: BlockPosition, x: Tile) -> list[Tile]:
+    """The least distinct values of one slice, and their counts. The rest is zeros. All NaNs are one value."""
+    return _filled_up(block, *np.unique(block.spanning(x), return_counts=True))
+
+
+def _merge_distinct(block: BlockPosition, *states: Tile) -> list[Tile]:
+    """Of two results of `_distinct`."""
+    values, counts = (np.concatenate(states[part::2], None) for part in (0, 1))
+    values, which = np.unique(values[counts > 0], return_inverse=True)
+    np.add.at(totals := np.zeros(len(values), counts.dtype), which, counts[counts > 0])
+    return _filled_up(block, values, totals)
+
+
+def _filled_up(block: BlockPosition, *vectors: Tile) -> list[Tile]:
+    padding = 0, max(block.width - len(vectors[0]), 0)
+    return [np.pad(x[: block.width], padding).reshape(block.shape) for x in vectors]
+
+
 def _in_table(function: Callable[..., Tile], block: BlockPosition, table: Tile, *more: Tile) -> list[Tile]:
     """A function of `tables.py`, whose table lies along the folded axis."""
     return [function(block.spanning(table).ravel(), *more)]
@@ -317,6 +335,8 @@ OPERATIONS = {
     LibraryName.HISTOGRAM: _Operation(_histogram, 1, 0, 48),
     LibraryName.TOP: _Operation(_top, 2, 8, 64),
     LibraryName.MERGE_TOP: _Operation(_merge_top, 0, 0, 96),
+    LibraryName.DISTINCT: _Operation(_distinct, 2, 26, 24),
+    LibraryName.MERGE_DISTINCT: _Operation(_merge_distinct, 8, 100, 24),
     LibraryName.COUNT_BEFORE: _Operation(partial(_in_table, tables.count_before), 0, 0, 24),
     LibraryName.IS_MEMBER: _Operation(partial(_in_table, tables.is_member), 0, 0, 18),
     LibraryName.INTERPOLATE: _Operation(partial(_in_table, tables.interpolate), 3, 0, 16),

@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ndfold.ir.dtypes import unsigned
-
 ORDER_BYTES = 34  # that `sorted_with_order` allocates for each key, beside the sorted keys
 # To select takes about a third as long as to sort a slice of this length, and little less for a short one.
 LONG_SLICE, MOST_SELECTED = 2**9, 2
@@ -37,7 +35,8 @@ def sort_in_place(values: NDArray[Any]) -> None:
     """Of real numbers, only zeros of both signs can show whether a sort was stable."""
     if values.dtype.kind != "f":
         return values.sort(stable=values.dtype.kind == "c" or values.itemsize == 1)
-    has_negative_zero = (values.view(unsigned(values.dtype)) == 1 << 8 * values.itemsize - 1).any()
+    bits = values.view(f"i{values.itemsize}")
+    has_negative_zero = bits.min(initial=0) == np.iinfo(bits.dtype).min
     zeros = values[values == 0] if has_negative_zero else None
     values.sort()
     if zeros is not None:

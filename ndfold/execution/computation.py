@@ -134,15 +134,16 @@ class Computation:
             target.settle()
         return [arrays[n] for n in sorted(arrays)]
 
-    def persist(self) -> Expr:
-        """Compute the one expression into the workers' memory, and give it as a source."""
+    def persist(self) -> list[Expr]:
+        """Compute the expressions into the workers' memory, and give them as sources."""
         if self.scheduler.client is None:
-            return source(InMemory(self.run()[0]))
+            return [source(InMemory(values)) for values in self.run()]
         plan = self._final_plan()
         graph = plan.graph({})
-        made = graph.results[0]
-        futures = run_graph(self.scheduler, plan, graph, made.piece_keys(), keep=True)
-        return source(made.persisted(dict(zip(made.piece_keys(), futures, strict=True))))
+        results = [graph.results[n] for n in range(len(graph.results))]
+        keys = [key for made in results for key in made.piece_keys()]
+        futures = dict(zip(keys, run_graph(self.scheduler, plan, graph, keys, keep=True), strict=True))
+        return [source(x.persisted({key: futures[key] for key in x.piece_keys()})) for x in results]
 
 
 def _bytes_involved(exprs: Sequence[Expr]) -> int:

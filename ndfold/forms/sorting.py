@@ -9,13 +9,13 @@ import numpy as np
 
 from ndfold.forms.blocks import with_slices_together
 from ndfold.forms.runs import Runs, positions_along, sliced, whole_along
-from ndfold.ir.attributes import LibraryPart
+from ndfold.ir.attributes import LibraryPart, Merge
 from ndfold.ir.dtypes import F32, I64, NARROW, U64, DType, bounds, is_exact
 from ndfold.ir.node import Expr, cast, const, elementwise, node, where
 from ndfold.ir.operations import transpose, with_grid
 from ndfold.ir.ops import LibraryName, Op
 from ndfold.plan.exchanges import run_length
-from ndfold.reductions.order import key_bits, masked_key
+from ndfold.reductions.order import key_bits, masked_key, value_of
 
 
 def sort(x: Expr, axis: int, descending: bool = False) -> Expr:
@@ -23,42 +23,54 @@ def sort(x: Expr, axis: int, descending: bool = False) -> Expr:
     if descending:  # reversing both before and after keeps that order
         return _reversed(sort(_reversed(x, axis), axis), axis)
     # NumPy misplaces NaN among the narrow floats that it lacks.
-    return cast(_sorted([cast(x, F32) if x.dtype in NARROW else x], axis), x.dtype)
+    return cast(_sorted([cast(x, F32) if x.dtype in NARROW else x], axis)[0], x.dtype)
 
 
 def argsort(x: Expr, axis: int, descending: bool = False) -> Expr:
     n = x.shape[axis]
     if descending:
         return n - 1 - _reversed(argsort(_reversed(x, axis), axis), axis)
+    return with_positions(x, axis)[1]
+
+
+def with_positions(x: Expr, axis: int) -> list[Expr]:
+    """The sorted values and where each was, from one sort. A real zero loses its sign."""
     if x.dtype.kind == "c":
         return _sorted([x, positions_along(x.shape, axis)], axis)
+    n = x.shape[axis]
     x = with_slices_together(x, (axis,), min(n, run_length(n)))
-    return carried_by(masked_key(x, None), key_bits(x.dtype), positions_along(x.shape, axis), n, axis)
+    keys, order = _pairs(masked_key(x, None), key_bits(x.dtype), positions_along(x.shape, axis), n, axis)
+    return [cast(value_of(keys, x.dtype), x.dtype), order]
 
 
-def carried_by(keys: Expr, bits: int, integers: Expr, limit: int, axis: int) -> Expr:
-    """Some integers from 0 up to `limit`, in the order of unsigned keys that have so many `bits`.
+def unsorted(integers: Expr, limit: int, order: Expr) -> Expr:
+    """A vector of integers from 0 up to `limit`, each moved to the position that `order` has beside it."""
+    return _pairs(cast(order, U64), (order.shape[0] - 1).bit_length(), integers, limit, 0)[1]
+
+
+def _pairs(keys: Expr, bits: int, integers: Expr, limit: int, axis: int) -> list[Expr]:
+    """Unsigned keys that have so many `bits` in order, and some integers from 0 up to `limit` with them.
 
     Among equal keys the integers must rise. Where both fit in one word, that word alone is sorted.
     """
     if bits + (shift := max(limit - 1, 1).bit_length()) > 64:
         return _sorted([keys, integers], axis)
-    words = cast(keys, U64) << shift | cast(integers, U64)
-    return cast(_sorted([words], axis) & (1 << shift) - 1, I64)
+    [words] = _sorted([cast(keys, U64) << shift | cast(integers, U64)], axis)
+    return [words >> shift, cast(words & (1 << shift) - 1, I64)]
 
 
 def _reversed(x: Expr, axis: int) -> Expr:
     return sliced(x, axis, None, None, -1)
 
 
-def _sorted(columns: Sequence[Expr], axis: int) -> Expr:
-    """The last column, in the order of the first."""
+def _sorted(columns: Sequence[Expr], axis: int) -> list[Expr]:
+    """The columns, in the order of the first."""
     shape, n = columns[0].shape, columns[0].shape[axis]
     if n == 1 or not math.prod(shape):
-        return columns[-1]
+        return list(columns)
     columns = [with_slices_together(x, (axis,), min(n, run_length(n))) for x in columns]
     if n <= run_length(n):
-        return _in_blocks(columns, axis)[-1]
+        return _in_blocks(columns, axis)
     order = [*(k for k in range(len(shape)) if k != axis), axis]
     keys, *rest = columns = [transpose(x, order) for x in columns]
     count = -(-n // run_length(n))
@@ -69,9 +81,11 @@ def _sorted(columns: Sequence[Expr], axis: int) -> Expr:
     ordered = _in_blocks([keys, *rest], len(shape))
     if math.prod(shape) == n:  # a second run in a block would only take more memory
         ordered = [with_grid(x, (*[1] * len(shape), -1)) for x in ordered]
-    merged = node(Op.MERGE, tuple(ordered), columns[-1].dtype, spacing, columns[0].shape)
-    merged = node(Op.DENSE, (merged,), merged.dtype, None, merged.shape) if merged.sparse else merged
-    return transpose(merged, np.argsort(order).tolist())
+    merged = [
+        node(Op.MERGE, tuple(ordered), x.dtype, Merge(spacing, n), x.shape) for n, x in enumerate(columns)
+    ]
+    merged = [node(Op.DENSE, (x,), x.dtype, None, x.shape) if x.sparse else x for x in merged]
+    return [transpose(x, np.argsort(order).tolist()) for x in merged]
 
 
 def _in_blocks(columns: Sequence[Expr], axis: int) -> list[Expr]:

@@ -48,6 +48,11 @@ class Regroup(NamedTuple):
     listed: Positions | None = None
 
 
+class Merge(NamedTuple):
+    spacing: int  # how far apart the samples of a run are
+    column: int  # the argument whose values it gives
+
+
 class Windows(NamedTuple):
     """`axis` becomes two, and position (i, j) along those shows ``start + i * step + j``.
 

@@ -124,9 +124,7 @@ class Op(StrEnum):
     GRID = auto()  # its argument, in blocks of the shape that the user chose
     DENSE = auto()  # its argument, which is not to be kept sparse
     MATERIALIZE = auto()  # its argument, computed by an earlier stage
-    MERGE = (
-        auto()
-    )  # sorted runs, along its arguments' last two axes, as one. It gives the last argument's values
+    MERGE = auto()  # one of its arguments, once their runs along the last two axes are merged by the first
 
     # Walks, which merge the states of the elements along an axis, in order. Their last arguments are those.
     SCAN = auto()  # a state that its first arguments give, merged with every element so far
@@ -183,6 +181,8 @@ class LibraryName(StrEnum):
     HISTOGRAM = auto()
     TOP = auto()
     MERGE_TOP = auto()
+    DISTINCT = auto()
+    MERGE_DISTINCT = auto()
     COUNT_BEFORE = auto()
     IS_MEMBER = auto()
     INTERPOLATE = auto()

@@ -38,7 +38,7 @@ class Level(Enum):
         Op.GRID: tuple,  # the block's shape
         Op.DENSE: _NOTHING,
         Op.MATERIALIZE: tuple | None,  # if it is exchanged, the order of its axes
-        Op.MERGE: int,  # how far apart the samples of a run are
+        Op.MERGE: attributes.Merge,
     }
     FORMULA = _IN_A_DOMAIN | _IN_A_BLOCK | {Op.LOAD: attributes.Load}
     PROGRAM = (

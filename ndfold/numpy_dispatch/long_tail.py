@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.api import cumulative, fft, linalg, rearranging, sets, sorting
+from ndfold.api import cumulative, distinct, fft, linalg, rearranging, sets, sorting
 from ndfold.array import Array, ArrayLike, array_of, expression
 from ndfold.array.dask_fallback import in_dask
 from ndfold.array.delegating import chunk_bytes, chunked_whole, from_delegate, snapshotted
@@ -54,17 +54,21 @@ def _unique(
     return_index: bool = False,
     return_inverse: bool = False,
     return_counts: bool = False,
+    axis: int | None = None,
     equal_nan: bool = True,
     sorted: bool = True,
 ) -> Any:
-    if not (return_index or return_inverse):
-        found = sets.counted(x, equal_nan)
+    if axis is not None and (np.ndim(x) != 1 or checked_axis(axis, 1)):
+        values, *more = distinct.distinct_along(x, axis)
+    elif return_index or return_inverse:
+        values, *more = distinct.distinct(x, equal_nan)
+    else:
+        found = distinct.counted(x, equal_nan)
         return tuple(found) if return_counts else found.values
-    values, *more = sets.distinct(x, equal_nan)
     wanted = [
         each for each, on in zip(more, (return_index, return_inverse, return_counts), strict=True) if on
     ]
-    return values, *wanted
+    return (values, *wanted) if wanted else values
 
 
 def _isin(

@@ -18,7 +18,7 @@ from ndfold.plan.layout import Layouts
 from ndfold.plan.narrowing import wanted_boxes
 from ndfold.runtime.scheduler import Resources
 from ndfold.runtime.spilling import free_disk
-from ndfold.stages.exchange import MergeRuns, Shuffle
+from ndfold.stages.exchange import MergeRuns, Shuffle, exchange_output
 from ndfold.stages.stage import Intermediate, Stage
 from ndfold.storage.memory import InMemory
 from ndfold.storage.origins import sources_of
@@ -26,6 +26,8 @@ from ndfold.storage.protocol import Values
 
 # The elements that a task takes from each run, on average. Runs grow as the root of the data to keep to it.
 USUAL_SLICE, SHORTEST_RUN = 2**13, 2**19
+# A longer piece of a merge takes longer slices, and is large enough for the system to give it huge pages.
+RUNS_PER_PIECE, TASKS_PER_THREAD = 4, 4
 SMALLEST_SHUFFLE = 2**22  # in elements
 # Rows of a raw file are read one by one if they have so many bytes, and the system may keep the file in
 # memory. A file that is larger than that needs far longer ones, since each takes a seek.
@@ -51,12 +53,16 @@ class ExchangeRewriter:
     def rewritten(self, exprs: Sequence[Expr]) -> Sequence[Expr]:
         if not any(x.op is Op.MERGE or _is_long_list(x) for x in nodes(*exprs)):
             return exprs
-        wanted = wanted_boxes(exprs)
+        wanted, merges = wanted_boxes(exprs), [x for x in nodes(*exprs) if x.op is Op.MERGE]
+        merged: dict[Expr, Expr] = {}
 
         def rule(old: Expr, args: list[Expr]) -> Expr:
             x = old.with_args(args)
             if x.op is Op.MERGE:
-                return self._merged(x)
+                if old not in merged:  # one stage gives all the columns that are wanted
+                    siblings = [y for y in merges if y.args == old.args]
+                    merged.update(zip(siblings, self._merged(args, siblings), strict=True))
+                return merged[old]
             # Other code may run only a few of an exported graph's tasks.
             if self._resources.is_exported or not _is_long_list(x):
                 return x
@@ -69,11 +75,20 @@ class ExchangeRewriter:
         self.stages += self._stages_for(exprs, made)
         return made
 
-    def _merged(self, x: Expr) -> Expr:
-        columns, spacing = self._made(*x.args), x.attr
+    def _merged(self, runs: Sequence[Expr], merges: Sequence[Expr]) -> list[Expr]:
+        columns, spacing = self._made(*runs), merges[0].attr.spacing
         [samples] = self._made(indexed(source(columns[0]), np.s_[..., spacing - 1 :: spacing]))
-        self.stages.append(stage := MergeRuns(columns, len(x.shape) - 1, x.shape[-1], samples))
-        return source(stage.output)
+        *lanes, count, run = columns[0].shape
+        share = (
+            math.prod(lanes) * count // (TASKS_PER_THREAD * self._resources.workers * self._resources.threads)
+        )
+        piece, outputs = (
+            run * min(max(share, 1), RUNS_PER_PIECE),
+            [exchange_output(x.shape, x.dtype, len(lanes)) for x in merges],
+        )
+        given = [x.attr.column for x in merges]
+        self.stages.append(MergeRuns(columns, outputs, len(lanes), piece, samples, given))
+        return [source(x) for x in outputs]
 
     def _shuffled(self, x: Expr) -> Expr:
         axis, _, new, listed = x.attr
@@ -105,8 +120,9 @@ class ExchangeRewriter:
         for own, start, count in zip(padded, starts, counts, strict=True):
             own[:count], own[count:] = ordered[start : start + count], ordered[start]
         made = self._made(with_grid(take(rows, padded, 0), (1, *[-1] * len(rows.shape))))
-        self.stages.append(stage := Shuffle(made, 0, len(positions), origins))
-        return source(stage.output)
+        output = exchange_output((len(positions), *rows.shape[1:]), rows.dtype, 0)
+        self.stages.append(Shuffle(made, [output], 0, run, origins))
+        return source(output)
 
 
 def _rows_first(x: Expr) -> list[int]:

@@ -195,6 +195,30 @@ class TopK(LibraryOp):
 
 
 @dataclass(frozen=True)
+class Distinct(LibraryOp):
+    """As many of one slice's least distinct values as the last axis holds, or their counts; then zeros."""
+
+    name, trailing = "unique", 1
+    gives_counts: bool
+
+    def fold(self, tile: Tile, x: Expr) -> State:
+        values, counts = library_call(LibraryName.DISTINCT, [x], [x.dtype, I64], across=True)
+        return State(values=values, counts=counts)
+
+    def merge(self, a: State, b: State) -> State:
+        given, parts = [a.values, a.counts, b.values, b.counts], [a.values.dtype, I64]
+        values, counts = library_call(LibraryName.MERGE_DISTINCT, given, parts, across=True, folds=None)
+        return State(values=values, counts=counts)
+
+    def finish(self, state: State) -> Expr:
+        found: Expr = state.counts if self.gives_counts else state.values
+        return found
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return I64 if self.gives_counts else dtype
+
+
+@dataclass(frozen=True)
 class Histogram(LibraryOp):
     """Counts or weights in many uneven bins, whose left edges lie along the last axis.
 

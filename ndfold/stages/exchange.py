@@ -7,8 +7,9 @@ only its slices of them, so a worker never needs more than a few runs' worth of 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ import numpy as np
 from dask.task_spec import TaskRef
 
 from ndfold.backends.sorting import ORDER_BYTES, sort_in_place, sorted_with_order
+from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Box, Shape
 from ndfold.runtime.context import TaskContext
 from ndfold.runtime.graph import Graph, Key
@@ -26,7 +28,8 @@ from ndfold.stages.stage import THREAD_OVERHEAD, Intermediate, Stage
 from ndfold.storage.pieces import cells, regular_cuts
 from ndfold.storage.protocol import Stored, Values
 
-Combine = Callable[..., Values]  # takes a piece's bounds, and its slices of each column end to end
+# Takes a piece's bounds, and its slices of each column end to end. It gives that piece of each output.
+Combine = Callable[..., list[Values]]
 
 
 class ExchangeSummary(NamedTuple):
@@ -44,38 +47,46 @@ class ExchangeSummary(NamedTuple):
         )
 
 
+def exchange_output(shape: Shape, dtype: DType, axis: int) -> Intermediate:
+    output = Intermediate.exchanged(shape, dtype)
+    if math.prod(shape[:axis]) == 1:  # no reader cuts across the pieces, so it takes them a block at a time
+        output.order = None
+    return output
+
+
 @dataclass(eq=False)
 class Exchange(Stage):
     """The `columns` have one shape: some axes that are handled apart, the runs, a run, and a row's axes.
 
-    The output has the last column's dtype, and `length` rows in the place of the runs. A lane is one
-    position along the axes before them. Its table of bounds has, for each piece of the output, the start
-    and the stop of that piece's slice in each run.
+    The `outputs` have one axis in the place of the runs and the run. A lane is one position along the axes
+    before that. Its table of bounds has, for each piece of an output, the start and the stop of that piece's
+    slice in each run.
     """
 
     columns: Sequence[Intermediate]
+    outputs: Sequence[Intermediate] = field()
     axis: int  # of the runs
-    length: int
+    piece: int  # the rows that a task makes
 
     memory_use = "the pieces of an exchange", "Raise the limit."
 
     def __post_init__(self) -> None:
-        runs, axis = self.columns[-1], self.axis
-        self.lanes, self.row = runs.shape[:axis], runs.shape[axis + 2 :]
-        self.runs, self.run = runs.shape[axis : axis + 2]
-        shape = (*self.lanes, self.length, *self.row)
-        cuts = regular_cuts(shape, (*[1] * axis, self.run, *self.row))
-        self.output = Intermediate.exchanged(shape, runs.dtype)
-        self.output.cuts = cuts
-        if math.prod(self.lanes) == 1:  # no reader cuts across the pieces, so it takes them a block at a time
-            self.output.order = None
-        self.inputs, self.outputs = list(self.columns), [self.output]
-        self.task_count = math.prod(len(edges) - 1 for edges in cuts)
+        shape, axis = self.columns[-1].shape, self.axis
+        self.lanes, (self.runs, self.run), self.row = shape[:axis], shape[axis : axis + 2], shape[axis + 2 :]
+        self.cuts = regular_cuts(self.outputs[0].shape, (*[1] * axis, self.piece, *self.row))
+        self.inputs, self.task_count = self.columns, math.prod(len(edges) - 1 for edges in self.cuts)
+
+    def finer(self) -> Exchange | None:
+        return replace(self, piece=max(self.piece // 2, self.run)) if self.piece > self.run else None
+
+    def cut_outputs(self) -> None:
+        for output in self.outputs:
+            output.cuts = self.cuts
 
     @property
     def taken_rows(self) -> int:
         """The most that one task takes from the runs."""
-        return self.run
+        return self.piece
 
     def working_bytes(self) -> int:
         """What `combine` allocates for each row that it is given."""
@@ -98,11 +109,10 @@ class Exchange(Stage):
         return self.task_count * sum(len(each.cuts[self.axis]) - 1 for each in self.columns)
 
     def add_tasks(self, graph: Graph) -> None:
-        output, context = self.output, graph.context(self.label)
-        order = tuple(range(len(output.shape)))
-        made = Partitioned(self.task_name(graph), output.cuts, PieceFormat(output.dtype, order))
+        name, context = self.task_name(graph), graph.context(self.label)
+        spills = [not output.in_memory for output in self.outputs]
         tables = {lane: TaskRef(self.add_bounds(graph, lane)) for lane in np.ndindex(self.lanes)}
-        for index, box in cells(output.cuts):
+        for index, box in cells(self.cuts):
             lane, number = index[: self.axis], index[self.axis]
             wanted = (*box[: self.axis], *map(range, (self.runs, self.run, *self.row)))
             parts = [
@@ -110,9 +120,14 @@ class Exchange(Stage):
                 for column in self.columns
                 for key, place in graph.pieces(column, wanted)
             ]
-            how = self.combine(box[self.axis]), len(self.columns), box, not output.in_memory
-            graph.add((made.name, *index), _piece, context, *how, tables[lane], number, *parts)
-        output.provide(graph, made)
+            how = self.combine(box[self.axis]), len(self.columns), box, spills
+            graph.add((name, *index), _pieces, context, *how, tables[lane], number, *parts)
+        for n, output in enumerate(self.outputs):
+            own = name if len(self.outputs) == 1 else graph.name(output, "exchange-column")
+            made = Partitioned(own, self.cuts, PieceFormat(output.dtype, tuple(range(len(output.shape)))))
+            for key in made.piece_keys() if len(self.outputs) > 1 else ():
+                graph.add(key, operator.getitem, TaskRef((name, *key[1:])), n)
+            output.provide(graph, made)
 
     @property
     def bytes_read(self) -> int:
@@ -131,21 +146,22 @@ def _slices(piece: Any, place: Box, lane: Shape, table: Values, number: int) -> 
     return boxes_of(piece, [(*own, range(i, i + 1), range(*ends), *row) for i, ends in bounds])
 
 
-def _piece(
+def _pieces(
     context: TaskContext,
     combine: Combine,
     columns: int,
     box: Box,
-    spills: bool,
+    spills: Sequence[bool],
     table: Values,
     number: int,
     *parts: list[Values],
 ) -> Any:
+    """The piece of the only output, or a list of those of several."""
     with context.running(lambda: ", ".join(f"{r.start}:{r.stop}" for r in box)):
-        values = combine(table[number], *_joined(parts, columns, len(table[number]))).reshape(
-            [*map(len, box)]
-        )
-        return spilled(values, context.limiter) if spills else values
+        made = combine(table[number], *_joined(parts, columns, len(table[number])))
+        made = [values.reshape([*map(len, box)]) for values in made]
+        made = [spilled(x, context.limiter) if on else x for x, on in zip(made, spills, strict=True)]
+        return made if len(made) > 1 else made[0]
 
 
 def _joined(parts: Sequence[list[Values]], columns: int, runs: int) -> Iterator[Values]:
@@ -163,6 +179,7 @@ class MergeRuns(Exchange):
     """
 
     samples: Intermediate
+    given: Sequence[int]  # the column of each output
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -175,7 +192,7 @@ class MergeRuns(Exchange):
 
     @property
     def taken_rows(self) -> int:
-        return self.run + 2 * (self.runs + 1) * self.spacing
+        return self.piece + 2 * (self.runs + 1) * self.spacing
 
     def working_bytes(self) -> int:
         copies = sum(each.dtype.itemsize for each in self.columns)
@@ -187,15 +204,15 @@ class MergeRuns(Exchange):
 
     def output_memory(self, output: Intermediate, workers: int) -> int:
         """A piece may be a view of all the keys that its task took."""
-        return super().output_memory(output, workers) * self.taken_rows // self.run
+        return super().output_memory(output, workers) * (self.taken_rows - self.piece + self.run) // self.run
 
     def add_bounds(self, graph: Graph, lane: Shape) -> Key:
         box = (*(range(i, i + 1) for i in lane), *map(range, self.samples.shape[-2:]))
-        key, edges = (graph.name(self, "merge-bounds"), *lane, 0), self.output.cuts[self.axis]
+        key, edges = (graph.name(self, "merge-bounds"), *lane, 0), self.cuts[self.axis]
         return graph.add(key, _sampled_bounds, graph.input(self.samples, [box]), box, self.spacing, edges)
 
     def combine(self, rows: range) -> Combine:
-        return partial(_merged, rows)
+        return partial(_merged, rows, self.given)
 
 
 def _sampled_bounds(samples: Stored, box: Box, spacing: int, edges: Sequence[int]) -> Values:
@@ -209,12 +226,15 @@ def _sampled_bounds(samples: Stored, box: Box, spacing: int, edges: Sequence[int
     return bounds * spacing
 
 
-def _merged(rows: range, bounds: Values, keys: Values, carried: Values | None = None) -> Values:
+def _merged(
+    rows: range, given: Sequence[int], bounds: Values, keys: Values, *carried: Values
+) -> list[Values]:
     own = slice(start := rows.start - int(bounds[:, 0].sum()), start + len(rows))
-    if carried is not None:
-        return carried[sorted_with_order(keys)[1][own]]
-    sort_in_place(keys)
-    return keys[own]
+    if not carried:
+        sort_in_place(keys)
+        return [keys[own]]
+    keys, order = sorted_with_order(keys)
+    return [carried[n - 1][order[own]] if n else keys[own] for n in given]
 
 
 @dataclass(eq=False)
@@ -228,10 +248,10 @@ class Shuffle(Exchange):
         return "shuffle"
 
     def working_bytes(self) -> int:
-        return math.prod(self.row) * self.output.dtype.itemsize + ORDER_BYTES
+        return math.prod(self.row) * self.outputs[0].dtype.itemsize + ORDER_BYTES
 
     def add_bounds(self, graph: Graph, lane: Shape) -> Key:
-        pieces = np.split(self.origins, self.output.cuts[0][1:-1])
+        pieces = np.split(self.origins, self.cuts[0][1:-1])
         counts = np.array([np.bincount(each, minlength=self.runs) for each in pieces])
         stops = counts.cumsum(0)
         return graph.add_value((graph.name(self, "shuffle-bounds"), 0), np.stack([stops - counts, stops], -1))
@@ -240,7 +260,7 @@ class Shuffle(Exchange):
         return partial(_interleaved, self.origins[rows.start : rows.stop])
 
 
-def _interleaved(origins: Values, _: Values, values: Values) -> Values:
+def _interleaved(origins: Values, _: Values, values: Values) -> list[Values]:
     places = np.empty(len(origins), np.intp)
     places[np.argsort(origins, stable=True)] = np.arange(len(origins))
-    return values.reshape(len(origins), -1).take(places, 0)
+    return [values.reshape(len(origins), -1).take(places, 0)]

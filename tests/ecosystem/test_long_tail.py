@@ -247,7 +247,7 @@ def test_it_runs_on_a_cluster(client):
         (lambda x: nf.fft.fft(x, n=0), ValueError, "one point"),
         (lambda x: nf.linalg.inv(x), np.linalg.LinAlgError, "square"),
         (lambda x: nf.linalg.norm(x, 3), ValueError, "matrix norm"),
-        (lambda x: DELEGATED[np.unique](x, axis=0), TypeError, "axis="),
+        (lambda x: np.unique(x, axis=2), np.exceptions.AxisError, "axis 2"),
         (lambda x: DELEGATED[np.cumsum](x, out=np.empty(35)), TypeError, "out="),
         (lambda x: nf.fft.fftfreq(3, device="cuda"), ValueError, "device"),
         (lambda x: DELEGATED[np.pad](x, 1, "reflect", reflect_type="odd"), ValueError, "odd"),

@@ -9,6 +9,7 @@ import pytest
 import scipy.sparse
 
 import ndfold as nf
+from ndfold.forms import searching
 from ndfold.plan import exchanges
 
 MIB = 2**20
@@ -176,7 +177,8 @@ def test_a_row_of_sorted_columns_fits_where_the_whole_sort_does(tmp_path):
     np.testing.assert_array_equal(row, np.sort(values, 0)[5])
 
 
-def test_few_states_wait_while_a_result_in_pieces_is_read():
+def test_few_states_wait_while_a_result_in_pieces_is_read(monkeypatch):
+    monkeypatch.setattr(searching, "PAIRS_PER_SORTED", 2**40)
     n = 2**23 + 1
     with nf.options(memory_limit="96MiB"):
         places = np.searchsorted(nf.sort(nf.arange(n)[::-1]), nf.arange(n))
@@ -289,3 +291,22 @@ def test_a_vast_sort_is_refused_before_its_graph_is_made(length):
         assert lazy.explain().refusal
         with pytest.raises(nf.MemoryLimitError):
             lazy.compute()
+
+
+@pytest.mark.parametrize("dtypes", [("i2", "i8"), ("f4", "f4"), ("f8", "u1"), ("c8", "f4"), ("u8", "i8")])
+def test_two_long_arrays_are_searched_by_sorting_them_as_one(short_runs, dtypes, monkeypatch):
+    monkeypatch.setattr(searching, "PAIRS_PER_SORTED", 100)
+    table, x = np.sort(awkward(dtypes[0], 900, 700)), awkward(dtypes[1], (30, 41), 900)
+    places = [np.searchsorted(nf.asarray(table), x, side) for side in ("left", "right")]
+    assert "merge" in actions(places[0])
+    expected = np.searchsorted(table, x), np.searchsorted(table, x, "right"), np.isin(x, table)
+    for got, wanted in zip(nf.compute(*places, nf.isin(x, table[::-1])), expected, strict=True):
+        np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+def test_a_long_table_is_read_once(tmp_path, no_compute):
+    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "f4", (2, 2**26))
+    table, x = nf.open(tmp_path / "x.npy")
+    for lazy in np.searchsorted(table, x), np.isin(x, table):
+        with nf.options(memory_limit="16GiB"):
+            assert lazy.sum().explain().bytes_read < 1.01 * (table.nbytes + x.nbytes)
