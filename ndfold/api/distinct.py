@@ -13,8 +13,8 @@ from ndfold.api.creation import arange
 from ndfold.api.rearranging import concat, stack
 from ndfold.array import Array, ArrayLike, array_of, expression
 from ndfold.array.computing import computed, run
-from ndfold.array.indexing import check_fits
 from ndfold.array.sorting import comparable
+from ndfold.array.subscripts import check_fits
 from ndfold.array.summaries import label_totals
 from ndfold.errors import ImplicitComputeError, MemoryLimitError
 from ndfold.execution.computation import Computation
