@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench test-dask-cuda test-slurm test-gpu bench-gpu bench-cores
+.PHONY: demo test lint bench test-dask-cuda test-slurm test-wine test-aarch64 test-gpu bench-gpu bench-cores
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,39 @@ test-dask-cuda: | $(BIN)/uv
 # daemons, which have no network and end with it. The shell stays, to reap them.
 test-slurm: .venv/installed-dev
 	unshare --net --pid --fork --kill-child --mount-proc sh -c '$(BIN)/python -m pytest tests/clusters/on_slurm.py $(ARGS); exit $$?'
+
+# Windows's Python, with Debian's wine and wine64, and micromamba.
+WINE = WINEPREFIX=$(CURDIR)/.venv-wine/prefix WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;mscoree,mshtml=' wine
+ON_WINDOWS = tests/reductions tests/storage tests/cli tests/test_system.py
+
+test-wine: .venv-wine/installed
+	$(WINE) .venv-wine/python.exe -m pytest -rfE $(or $(ARGS),$(ON_WINDOWS))
+
+# Wine cannot answer what Python asks through _wmi, and Python does without that module.
+.venv-wine/installed: pyproject.toml | $(BIN)/uv
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge --platform win-64 python=3.12
+	rm $(@D)/DLLs/_wmi.pyd
+	$(FOREIGN_WHEELS) --python-platform windows --target $(@D)/Lib/site-packages --extra xarray --extra arrow --extra hdf5plugin
+	$(WINE) winecfg -v win10
+	touch $@
+
+# AArch64's Python, with Debian's qemu-user-static, and micromamba.
+ON_AARCH64 = tests/backends
+
+test-aarch64: .venv-aarch64/installed
+	qemu-aarch64-static -cpu neoverse-n1 -L .venv-aarch64/aarch64-conda-linux-gnu/sysroot .venv-aarch64/bin/python \
+		-m pytest -rfE $(or $(ARGS),$(ON_AARCH64))
+
+.venv-aarch64/installed: pyproject.toml | $(BIN)/uv
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge --platform linux-aarch64 \
+		python=3.12 sysroot_linux-aarch64
+	$(FOREIGN_WHEELS) --python-platform aarch64-manylinux_2_28 --target $(@D)/lib/python3.12/site-packages
+	touch $@
+
+FOREIGN_WHEELS = $(BIN)/uv pip install --quiet --python $(BIN)/python --python-version 3.12 --only-binary :all: \
+	--requirements pyproject.toml pytest pytest-timeout mpmath safetensors
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ PACKAGE = Path(ndfold.__file__).parent
 LAYERS = [
     "version",
     "importing",
+    "system",
     "errors",
     "environment",
     "sizes",

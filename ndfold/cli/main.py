@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 import ndfold as nf
+from ndfold import system
 from ndfold.cli import cluster, convert, describe, diff, info, reduce
 from ndfold.cli.arguments import Parser
 from ndfold.cli.messages import message
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # Python flushes stdout again as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _SIGNALLED + signal.SIGPIPE
+        return _SIGNALLED + system.SIGPIPE
     except Exception as error:  # codecs and remote stores each have errors of their own
         note(message(error))
         return trouble
@@ -87,6 +88,6 @@ def _signal_again(lost: sys.UnraisableHookArgs) -> None:
     """Python drops a signal's exception if it arises in a finalizer, and the work would go on."""
     if lost.exc_type in (KeyboardInterrupt, SystemExit):
         number = signal.SIGINT if lost.exc_type is KeyboardInterrupt else signal.SIGTERM
-        threading.Timer(0.01, os.kill, (os.getpid(), number)).start()
+        threading.Timer(0.01, system.signal_self, [number]).start()
     else:
         sys.__unraisablehook__(lost)

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
-from multiprocessing import resource_tracker
 from typing import Any
 
 from dask.system import CPU_COUNT
 from distributed import LocalCluster, Nanny, Status
 from distributed.deploy.utils import nprocesses_nthreads
 
+from ndfold import system
 from ndfold.cluster.configs import LOOPBACK, Config
 from ndfold.cluster.options import capped, credentials, dashboard
 
@@ -45,9 +44,7 @@ class ScriptNanny(Nanny):
     _main_module = _MainModule()
 
     async def instantiate(self) -> Status:
-        resource_tracker.ensure_running()  # first, because starting it unblocks SIGINT
-        # This is the cluster's own thread, from which the worker inherits its signal mask.
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        system.shield_children()  # in the cluster's own thread
         with self._main_module.hidden():
             return await super().instantiate()
 

@@ -45,7 +45,7 @@ def store(value: Operand, buffer: Any, owner: str, region: Any = None, **schedul
     staging = Computation([expr], [None], stays_on_device=device, **scheduling)
     if staging.plan.refusal:
         # Beside a mapped target there is a disk, whereas the temporary folder may be in memory.
-        _store_through_file(expr, values, mapped and os.path.dirname(mapped.path), **scheduling)
+        _store_through_file(expr, values, (mapped and os.path.dirname(mapped.path)) or None, **scheduling)
     else:
         assign(values, *staging.run())
         settle(values)

@@ -29,7 +29,7 @@ from ndfold.settings import Settings
 from ndfold.storage.drafts import temporary_directory
 from ndfold.storage.mapped import mapping
 from ndfold.storage.memory import InMemory
-from ndfold.storage.protocol import Values
+from ndfold.storage.protocol import ANY_FILE, Values
 from ndfold.storage.sliced import Sliced, is_sliceable
 from ndfold.storage.sparse.interchange import from_foreign, is_foreign
 
@@ -151,7 +151,7 @@ def snapshot(values: Values, given: Any) -> Values:
     )
     # Memory that processes share is a file to the system, but a buffer to its user.
     is_map = (found := mapping(values)) and (
-        isinstance(given, np.memmap) or not found.path.startswith("/dev/shm/")
+        isinstance(given, np.memmap) or (found.path != ANY_FILE and not found.path.startswith("/dev/shm/"))
     )
     return values if is_read_only or is_map else copied(values)
 

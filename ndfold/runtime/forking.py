@@ -7,7 +7,6 @@ starts with free locks and no pools.
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -16,6 +15,8 @@ from functools import cached_property
 from typing import Any
 
 import dask.threaded
+
+from ndfold import system
 
 PATIENCE = 10  # in seconds. A task takes about one, unless it waits for the thread that forks
 
@@ -78,5 +79,4 @@ def _shared_locks() -> Iterator[Any]:
         yield from (each for each in held if type(each) in _LOCKS)
 
 
-if sys.platform != "win32":
-    os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)
+system.at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

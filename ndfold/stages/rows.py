@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import array
 import itertools
-import os
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from ndfold import system
 from ndfold.backends.protocol import Recorder
 from ndfold.ir.indexing import Box, footprint
 from ndfold.stages.inline import Viewed
@@ -82,7 +82,7 @@ class RowLayout(NamedTuple):
             offset = offsets.item(first)
             extra = offsets.item(stop - 1) - offset
             into = buffer[: extra + self.nbytes] if extra else rows[places.item(first)]
-            if os.preadv(file, [into.data], offset) != len(into):
+            if system.read_at(file, into.data, offset) != len(into):
                 return False
             if extra:
                 rows[places[first:stop]] = starting_at[offsets[first:stop] - offset]

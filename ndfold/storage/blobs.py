@@ -16,13 +16,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, BinaryIO, ClassVar, NamedTuple
 
+from ndfold import system
 from ndfold.errors import FormatError, SourceChangedError
 from ndfold.storage.location import Location, naming
 from ndfold.storage.protocol import Closing
 from ndfold.storage.remote import Store, ahead, connect, pinned
 from ndfold.storage.remote.ahead import Part
 from ndfold.storage.remote.store import Reply
-from ndfold.storage.versions import UNKNOWN_SIZE, Version, host
+from ndfold.storage.versions import UNKNOWN_SIZE, Version
 
 NO_VERSIONS = (
     "the server gives neither an ETag nor a date, so a change while it is read could go unnoticed. "
@@ -103,7 +104,7 @@ class _Versioned(Blob):
 @dataclass(frozen=True)
 class LocalFile(_Versioned):
     writable: bool = field(default=False, kw_only=True)  # then it is expected to change
-    opened_on: str = field(default_factory=host, kw_only=True, compare=False, repr=False)
+    opened_on: str = field(default_factory=system.host, kw_only=True, compare=False, repr=False)
 
     @classmethod
     def for_writing(cls, path: str, label: str) -> LocalFile:
@@ -116,16 +117,16 @@ class LocalFile(_Versioned):
         """Whether a file of that version is this one. Another host may have a copy, with its own inode."""
         if self.writable or now == self.version:
             return True
-        return now.content == self.version.content and host() != self.opened_on
+        return now.content == self.version.content and system.host() != self.opened_on
 
 
 class _OpenFile(OpenBlob):
     descriptor: int
 
     def __init__(self, file: LocalFile) -> None:
-        self._file = file
+        self._file, mode = file, os.O_RDWR if file.writable else os.O_RDONLY
         try:
-            self.descriptor = os.open(file.location.path, os.O_RDWR if file.writable else os.O_RDONLY)
+            self.descriptor = os.open(file.location.path, mode | system.BINARY)
         except FileNotFoundError:
             raise SourceChangedError(
                 f"{file.label} is missing. It was removed, or this worker cannot see {file.location.path}."
@@ -143,7 +144,7 @@ class _OpenFile(OpenBlob):
         for i, offset in enumerate(offsets):
             left = packed[i * span : (i + 1) * span]
             while left:
-                done = os.preadv(self.descriptor, [left], offset)
+                done = system.read_at(self.descriptor, left, offset)
                 if not done:
                     raise SourceChangedError(
                         f"{self._file.label} was cut short after it was opened. Open it again."
@@ -155,7 +156,7 @@ class _OpenFile(OpenBlob):
             for i, offset in enumerate(offsets):
                 left = packed[i * span : (i + 1) * span]
                 while left:
-                    done = os.pwrite(self.descriptor, left, offset)
+                    done = system.write_at(self.descriptor, left, offset)
                     left, offset = left[done:], offset + done
 
 

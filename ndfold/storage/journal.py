@@ -11,7 +11,6 @@ An append changes no old value, so it needs no journal. It only holds the folder
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import shutil
@@ -24,10 +23,11 @@ from ndfold.errors import FormatError
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Box
 from ndfold.storage.blobs import LocalFile, blob_at
-from ndfold.storage.drafts import flush, locked
 from ndfold.storage.location import Location
+from ndfold.storage.locks import locked
 from ndfold.storage.protocol import Stored
 from ndfold.storage.staging import Staged
+from ndfold.system import flush, rename
 
 VERSION = 1
 VALUES, PLAN, VERSIONS = "values", "plan.json", "versions.json"
@@ -113,7 +113,7 @@ def commit(
         with open(os.path.join(folder, VERSIONS), "x", encoding="ascii") as file:
             json.dump(versions, file)
         flush(file.name)
-    os.rename(folder, destination.journal)
+    rename(folder, destination.journal)
     flush(os.path.dirname(destination.journal))
     destination.mark(True)
     try:
@@ -183,7 +183,7 @@ def copying(staged: Staged) -> AbstractContextManager[None]:
     A cluster's worker goes on after its client is killed, and would otherwise write over a later store.
     """
     assert isinstance(staged.file, LocalFile)
-    return locked(staged.file.location.path, fcntl.LOCK_SH)
+    return locked(staged.file.location.path, shared=True)
 
 
 def _copy_here(staged: Staged, target: Stored) -> None:

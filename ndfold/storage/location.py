@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import posixpath
 import re
@@ -15,12 +16,14 @@ from urllib.parse import unquote
 
 from ndfold.errors import FormatError, SourceChangedError
 from ndfold.storage.failures import is_transient, status_of
+from ndfold.system import with_slashes
 
 PathLike = str | os.PathLike[str]
 
 # The layers of a chained URL that keep copies, and those that look inside a file.
 CACHES = ("simplecache", "filecache", "blockcache", "cached")
 ARCHIVES = ("zip", "tar", "libarchive")
+_LONGEST_NAME = 200  # bytes, which leaves room for a role within the usual limit of 255
 CONNECTIONS = 100  # to one store, which is aiohttp's own limit
 _OWN_OPTIONS = ABSENT_STATUS, ABSENT_CHUNKS = "absent_status", "absent_chunks"  # fsspec is not given these
 
@@ -55,7 +58,7 @@ class OpenState:
 class Location:
     """A path or a URL. Messages show its `label`: the name as it was given, less any credentials."""
 
-    path: str = field(repr=False)  # absolute with links resolved, or a URL
+    path: str = field(repr=False)  # absolute, with slashes and with links resolved, or a URL
     label: str = field(compare=False)
     options: Mapping[str, Any] = field(default_factory=dict, hash=False, repr=False)
     state: OpenState = field(default_factory=OpenState, compare=False, repr=False)
@@ -65,7 +68,8 @@ class Location:
         text = os.fsdecode(given).removeprefix("file://")
         if not _is_url(text):
             own = {key: value for key, value in (options or {}).items() if key == ABSENT_CHUNKS}
-            return cls(os.path.realpath(os.path.expanduser(text)), text, own)
+            text = with_slashes(text)
+            return cls(with_slashes(os.path.realpath(os.path.expanduser(text))), text, own)
         address, query = _split(text)
         return cls(address.rstrip("/") + query, _USER.sub("", address), dict(options or {}))
 
@@ -124,7 +128,7 @@ class Location:
     def sibling(self, name: str) -> Location:
         """A file beside the name that was given. A model cache links each name to a blob elsewhere."""
         address, query = (self.label, "") if self.is_local else _split(self.path)
-        beside = Location.of(os.path.join(os.path.dirname(address), name) + query, self.options)
+        beside = Location.of(posixpath.join(posixpath.dirname(address), name) + query, self.options)
         return replace(beside, state=self.state)
 
     def warn(self, problem: str) -> None:
@@ -223,6 +227,14 @@ def together(locations: Iterable[Location]) -> list[Location]:
     return [replace(location, state=state) for location in locations]
 
 
+def hidden_beside(path: str, role: str) -> str:
+    name = os.path.basename(path)
+    folder = path.removesuffix(name)
+    if len(encoded := os.fsencode(name)) > _LONGEST_NAME:
+        name = hashlib.sha256(encoded).hexdigest()  # cut short, it could be another target's too
+    return f"{folder}.{name}.{role}"
+
+
 @contextmanager
 def naming(label: str) -> Iterator[None]:
     """Make the system's errors name `label`, which the user knows, and not a draft or a link's target."""
@@ -252,7 +264,7 @@ def _in_archive(url: str, name: str) -> str:
 
 
 def _is_url(text: str) -> bool:
-    return re.match(r"[A-Za-z][\w+.:-]*://", text) is not None
+    return re.match(r"[A-Za-z][\w+.:-]+://", text) is not None  # one letter is a drive
 
 
 def _is_web(text: str) -> bool:

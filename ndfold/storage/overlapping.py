@@ -12,8 +12,9 @@ from typing import Any
 
 from ndfold.storage.location import Location
 from ndfold.storage.other_stores import location_of_array
-from ndfold.storage.protocol import Stored
+from ndfold.storage.protocol import ANY_FILE, Stored
 from ndfold.storage.sliced import Sliced
+from ndfold.system import with_slashes
 
 ANYWHERE = "://"
 _CONTAINERS = (dict, list, tuple, set, frozenset, partial)
@@ -27,7 +28,7 @@ def files_read(lazy: Any) -> set[str]:
     found = set[str]()
     for item in _held(lazy):
         if isinstance(item, Stored) and (item.files or not isinstance(item, Sliced)):
-            found.update(item.files)
+            found.update(ANYWHERE if file == ANY_FILE else file for file in item.files)
         else:
             array = item.array if isinstance(item, Sliced) else item
             place = item if isinstance(item, Location) else location_of_array(array)
@@ -65,8 +66,9 @@ def first_touched(written: Iterable[Location], read: set[str]) -> Location | Non
     themselves = {name for path in read for name in _names(path)}
     holders = {name for path in read for folder in _folders_of(path) for name in _names(folder)}
     for place in written:
-        own, folders = _names(path := _plain(place)), _folders_of(path)
-        if own & themselves or own & holders or not themselves.isdisjoint(folders):
+        own = _names(path := _plain(place))
+        folders = {name for folder in _folders_of(path) for name in _names(folder)}
+        if own & themselves or own & holders or folders & themselves:
             return place
     return None
 
@@ -77,13 +79,15 @@ def _plain(location: Location) -> str:
         location = location.inner
     path = re.sub("^(file|local)://", "", location.path)  # fsspec has two names for the local disk
     if (plain := Location.of(path)).is_local:
-        return os.path.expanduser(path)
+        return with_slashes(os.path.expanduser(path))
     return "://" + plain.label.partition("://")[2].strip("/")
 
 
 def _folders_of(path: str) -> set[str]:
     """What holds a path, whether or not its links are followed."""
-    paths = {path} if path.startswith("://") else {os.path.abspath(path), os.path.realpath(path)}
+    paths = (
+        {path} if path.startswith("://") else {with_slashes(os.path.abspath(path)), Location.of(path).path}
+    )
     return {each[:end] for each in paths for end, letter in enumerate(each) if letter == "/" and end}
 
 

@@ -19,6 +19,8 @@ from ndfold.ir.indexing import Box, Shape, dense_strides
 from ndfold.storage.recording import Usage
 from ndfold.storage.remote.ahead import Part
 
+ANY_FILE = ""  # in place of a path that cannot be known
+
 Values = NDArray[Any]
 
 
@@ -125,8 +127,11 @@ class Stored:
 
     def may_read(self, path: str) -> bool:
         """Whether reading it may read this local file, or something in this folder."""
+        if (files := self.files) and ANY_FILE in (path, *files):
+            return True
+        inside = f"{path}/".lower()  # the disk may ignore case
         try:
-            return any(file.startswith(path + os.sep) or os.path.samefile(file, path) for file in self.files)
+            return any(file.lower().startswith(inside) or os.path.samefile(file, path) for file in files)
         except FileNotFoundError:  # one was renamed or unlinked, so it cannot be ruled out
             return True
 

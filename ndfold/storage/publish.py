@@ -16,9 +16,10 @@ from functools import partial
 from ndfold.errors import Message, Parameter, SourceChangedError
 from ndfold.sizes import size_text
 from ndfold.storage.blobs import Blob, LocalFile, RemoteFile, blob_at
-from ndfold.storage.drafts import flush, hidden_beside, replacing_alone, temporary_directory, work_folder
-from ndfold.storage.location import CACHES, Location, naming
+from ndfold.storage.drafts import replacing_alone, temporary_directory, work_folder
+from ndfold.storage.location import CACHES, Location, hidden_beside, naming
 from ndfold.storage.remote import connect
+from ndfold.system import flush, rename, resize, with_slashes
 
 _HASH = re.compile("[0-9a-f]{40}")
 
@@ -46,7 +47,7 @@ def write_target(location: Location) -> Location:
     while os.path.islink(link) and os.path.islink(ahead := _followed(link)):
         link = ahead
     folder = os.path.realpath(os.path.dirname(link))
-    return Location(os.path.join(folder, os.path.basename(link)), location.label)
+    return Location(with_slashes(os.path.join(folder, os.path.basename(link))), location.label)
 
 
 def _followed(link: str) -> str:
@@ -81,7 +82,7 @@ def sized(path: str, size: int, label: str) -> LocalFile:
                 errno.ENOSPC, f"Needs {size_text(needed)}, and the disk has {size_text(free)} free", label
             )
         with naming(label):
-            file.truncate(size)
+            resize(file, size)
     return LocalFile.for_writing(path, label)
 
 
@@ -111,7 +112,7 @@ def published(
                     os.chmod(draft, stat.S_IMODE(os.stat(location.path).st_mode))
                     stack.enter_context(replacing_alone(location.path))
                 _check(location, overwrite, based_on, dependent)
-                os.replace(draft, location.path)
+                rename(draft, location.path, replace=True)
         flush(os.path.dirname(location.path))
 
 

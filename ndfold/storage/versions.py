@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import socket
 from collections.abc import Mapping
 from datetime import datetime
 from email.utils import parsedate_to_datetime
@@ -88,15 +87,3 @@ def nanoseconds(when: datetime | str | float) -> int:
         except ValueError:
             return 0
     return round((when.timestamp() if isinstance(when, datetime) else when) * 10**6) * 1000
-
-
-def host() -> str:
-    """A name that processes share if a path leads them to the same file, with the same inode.
-
-    A host's name would not do on Linux, because containers may share it and yet have disks of their own.
-    """
-    try:
-        with open("/proc/sys/kernel/random/boot_id") as boot:
-            return boot.read().strip() + os.readlink("/proc/self/ns/mnt")
-    except OSError:
-        return socket.gethostname()

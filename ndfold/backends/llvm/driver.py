@@ -1,6 +1,6 @@
 """The fixed part of the native code. Each function has a kernel's signature."""
 
-import time
+from ndfold import system
 
 # Calls each kernel in a table of (address, argument count, arguments...) that ends with 0, so
 # that all the sweeps of a block cost one release of the GIL.
@@ -54,44 +54,31 @@ end:
 }
 """
 
-# See `Recorder.reader`. After that one's arguments come the C library's pread and clock_gettime.
-_READ_TILE = f"""
-%Arguments = type {{i64, i64, i64, i64, ptr, ptr}}
-%Bases = type {{ptr, i64, i64, ptr}}
+# See `Recorder.reader`.
+_READ_TILE = """
+%Arguments = type {i64, i64, i64, i64}
+%Bases = type {ptr, i64, i64, ptr}
 
-define internal i64 @nanoseconds(ptr %clock) nounwind {{
-  %time = alloca {{i64, i64}}
-  call i32 %clock(i32 {time.CLOCK_MONOTONIC}, ptr %time)
-  %both = load {{i64, i64}}, ptr %time
-  %seconds = extractvalue {{i64, i64}} %both, 0
-  %part = extractvalue {{i64, i64}} %both, 1
-  %whole = mul i64 %seconds, 1000000000
-  %now = add i64 %whole, %part
-  ret i64 %now
-}}
-
-define void @read_tile(ptr %arguments, ptr %bases) nounwind {{
+define void @read_tile(ptr %arguments, ptr %bases) nounwind {
 entry:
   %given = load %Arguments, ptr %arguments
   %nbytes = extractvalue %Arguments %given, 0
   %runs = extractvalue %Arguments %given, 1
   %step = extractvalue %Arguments %given, 2
   %spacing = extractvalue %Arguments %given, 3
-  %pread = extractvalue %Arguments %given, 4
-  %clock = extractvalue %Arguments %given, 5
   %places = load %Bases, ptr %bases
   %tile = extractvalue %Bases %places, 0
   %first = extractvalue %Bases %places, 1
   %wide_file = extractvalue %Bases %places, 2
   %status = extractvalue %Bases %places, 3
   %file = trunc i64 %wide_file to i32
-  %before = call i64 @nanoseconds(ptr %clock)
+  %before = call i64 @nanoseconds()
   br label %next
 next:
   %left = phi i64 [%runs, %entry], [%fewer, %next]
   %into = phi ptr [%tile, %entry], [%filled, %next]
   %offset = phi i64 [%first, %entry], [%following, %next]
-  %got = call i64 %pread(i32 %file, ptr %into, i64 %nbytes, i64 %offset)
+  %got = call i64 @read_at(i32 %file, ptr %into, i64 %nbytes, i64 %offset)
   %fewer = sub i64 %left, 1
   %filled = getelementptr i8, ptr %into, i64 %spacing
   %following = add i64 %offset, %step
@@ -100,7 +87,7 @@ next:
   %stop = or i1 %short, %last
   br i1 %stop, label %end, label %next
 end:
-  %after = call i64 @nanoseconds(ptr %clock)
+  %after = call i64 @nanoseconds()
   %failed = zext i1 %short to i64
   %spent = sub i64 %after, %before
   %half = insertelement <2 x i64> poison, i64 %failed, i32 0
@@ -109,11 +96,11 @@ end:
   %new = add <2 x i64> %old, %added
   store <2 x i64> %new, ptr %status, align 8
   ret void
-}}
+}
 """
 
-# See `Recorder.row_reader`. After that one's argument comes the C library's pread.
-READ_ROWS = """
+# See `Recorder.row_reader`.
+_READ_ROWS = """
 %RowBases = type {i64, ptr, ptr, ptr, ptr, ptr, ptr}
 
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
@@ -126,9 +113,7 @@ define internal i64 @element(ptr %list, i64 %i) nounwind {
 
 define void @read_rows(ptr %arguments, ptr %bases) nounwind {
 entry:
-  %given = load {i64, ptr}, ptr %arguments
-  %nbytes = extractvalue {i64, ptr} %given, 0
-  %pread = extractvalue {i64, ptr} %given, 1
+  %nbytes = load i64, ptr %arguments
   %all = load %RowBases, ptr %bases
   %wide_file = extractvalue %RowBases %all, 0
   %offsets = extractvalue %RowBases %all, 1
@@ -157,7 +142,7 @@ read:
   %into = select i1 %is_one_row, ptr %first_row, ptr %buffer
   %in_place = zext i1 %is_one_row to i64
   %first_copied = add i64 %first, %in_place
-  %got = call i64 %pread(i32 %file, ptr %into, i64 %span, i64 %offset)
+  %got = call i64 @read_at(i32 %file, ptr %into, i64 %span, i64 %offset)
   %short = icmp ne i64 %got, %span
   br i1 %short, label %end, label %next
 next:
@@ -184,4 +169,5 @@ end:
 }
 """
 
-DRIVER = _DRIVE + _RUN_AT + _READ_TILE
+DRIVER = system.NATIVE + _DRIVE + _RUN_AT + _READ_TILE
+READ_ROWS = system.NATIVE + _READ_ROWS

@@ -79,13 +79,12 @@ class Compiler:
         return CallTable(self, rows, brief=len(tables) == 1 and tables[0].brief, called=set(tables))
 
     def reader(self, nbytes: int, runs: int, step: int, spacing: int) -> Launch:
-        return CallTable(self, [(self._read, [nbytes, runs, step, spacing, *_system_functions()])])
+        return CallTable(self, [(self._read, [nbytes, runs, step, spacing])])
 
     def row_reader(self, nbytes: int) -> Launch:
         with self._lock:
             self._read_rows = self._read_rows or self._loader.load(READ_ROWS, TUNED, "read_rows")
-        pread, _ = _system_functions()
-        return CallTable(self, [(self._read_rows.addresses["read_rows"], [nbytes, pread])])
+        return CallTable(self, [(self._read_rows.addresses["read_rows"], [nbytes])])
 
     def copier(self, lengths: Shape, strides: Shape, placed: Shape, itemsize: int) -> Launch:
         dtype = np.dtype("c16" if itemsize == 16 else f"u{itemsize}")
@@ -111,12 +110,6 @@ class CallTable:
     def __call__(self, bases: array.array[int]) -> None:
         drive = self._compiler.drive_briefly if self.brief else self._compiler.drive
         drive(self.address, bases.buffer_info()[0])
-
-
-@cache
-def _system_functions() -> list[int]:
-    system = ctypes.CDLL(None)
-    return [ctypes.cast(f, ctypes.c_void_p).value or 0 for f in (system.pread, system.clock_gettime)]
 
 
 @cache

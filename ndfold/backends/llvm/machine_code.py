@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import weakref
 from dataclasses import dataclass
 from typing import Any
 
+from ndfold import system
 from ndfold.backends.llvm.instructions import Processor
 
 # LLVM's levels of code generation. The first compiles four times as soon, and gives the same bits.
@@ -27,6 +29,8 @@ class Loader:
 
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
+        for name, function in system.NATIVE_CALLS.items():
+            llvm.add_symbol(f"system.{name}", ctypes.cast(function, ctypes.c_void_p).value)
         features = llvm.get_host_cpu_features().flatten() if features is None else features
         triple = llvm.get_process_triple()
         self.cpu = cpu or llvm.get_host_cpu_name()

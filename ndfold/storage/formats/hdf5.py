@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import itertools
 import math
 import shutil
@@ -14,6 +13,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from ndfold import system
 from ndfold.errors import FormatError, Message, Parameter
 from ndfold.ir.dtypes import BOOL
 from ndfold.ir.indexing import as_slice
@@ -100,7 +100,7 @@ def _check_closed(location: Location) -> None:
     if location.is_local:
         try:
             with open(location.path, "r+b") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                system.flock(file, shared=True, wait=False)
         except OSError as error:
             if isinstance(error, BlockingIOError):  # otherwise there is no file, or no lock to wait for
                 cause = "The file is open for writing, here or in another program. Close it, and save again"

@@ -9,15 +9,16 @@ import re
 import shutil
 import uuid
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from ndfold.errors import FormatError
 from ndfold.storage.blobs import Blob, blob_at
-from ndfold.storage.drafts import flush, hidden_beside, work_folder
+from ndfold.storage.drafts import work_folder
 from ndfold.storage.formats import Groups, Members, OpenRequest, checkpoint, safetensors
-from ndfold.storage.location import Location, naming
+from ndfold.storage.location import Location, hidden_beside, naming
 from ndfold.storage.publish import already_exists, existing
+from ndfold.system import flush, rename, with_slashes
 
 _INDEX = ".index.json"
 # The names that transformers, diffusers and PEFT look for, in their order.
@@ -126,7 +127,9 @@ def _files_in(folder: Location) -> list[str]:
 
     walk = os.walk(folder.path, onerror=fail, followlinks=True)
     return sorted(
-        os.path.relpath(os.path.join(top, name), folder.path) for top, _, own in walk for name in own
+        with_slashes(os.path.relpath(os.path.join(top, name), folder.path))
+        for top, _, own in walk
+        for name in own
     )
 
 
@@ -157,7 +160,7 @@ def copy_others(model: Model, draft: Location, dtype: str | None) -> None:
                     raise FormatError(f"{blob.label} is damaged ({error}).") from None
                 _write_json(_retyped(config, dtype), place)
                 continue
-            with naming(place.label), open(place.path, "wb") as copy:
+            with naming(place.label), open(place.path, "xb") as copy:
                 shutil.copyfileobj(source, copy, blob.staging_bytes)
 
 
@@ -171,7 +174,7 @@ def _retyped(config: Any, dtype: str) -> Any:
 
 
 def _write_json(document: Any, place: Location) -> None:
-    with naming(place.label), open(place.path, "w") as file:
+    with naming(place.label), open(place.path, "w", encoding="ascii", newline="\n") as file:
         file.write(json.dumps(document, indent=2) + "\n")
 
 
@@ -201,12 +204,14 @@ def published(target: Location, others: Collection[str], overwrite: bool) -> Ite
             try:
                 if _is_replaced(target, others, overwrite):
                     shutil.copymode(target.path, draft)
-                    os.rename(target.path, aside)
-                os.rename(draft, target.path)
+                    rename(target.path, aside)
+                with suppress(FileNotFoundError):
+                    os.rmdir(target.path)  # Windows renames nothing onto a folder, even an empty one
+                rename(draft, target.path)
             finally:
                 if os.path.isdir(aside):
                     is_published = not os.path.isdir(draft)
-                    os.rename(aside, os.path.join(folder, "old") if is_published else target.path)
+                    rename(aside, os.path.join(folder, "old") if is_published else target.path)
         flush(os.path.dirname(target.path))
 
 

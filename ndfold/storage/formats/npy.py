@@ -18,7 +18,7 @@ from ndfold.ir.dtypes import DType, supported
 from ndfold.ir.indexing import Shape, checked_shape
 from ndfold.storage import journal
 from ndfold.storage.blobs import Blob, LocalFile, blob_at
-from ndfold.storage.drafts import flush, hidden_beside, write_at
+from ndfold.storage.drafts import write_at
 from ndfold.storage.formats import (
     Members,
     NotNumericError,
@@ -29,10 +29,11 @@ from ndfold.storage.formats import (
     dtype_refusal,
 )
 from ndfold.storage.formats.lookup import find_name
-from ndfold.storage.location import Location
+from ndfold.storage.location import Location, hidden_beside
 from ndfold.storage.protocol import ArraySpec, Stored
 from ndfold.storage.publish import existing, published, sized
 from ndfold.storage.strided import Strided
+from ndfold.system import flush
 
 MAGIC = b"\x93NUMPY"
 CHANGING = b"\x93NDFLD"  # stands in its place during a store, so that no reader takes the file as whole

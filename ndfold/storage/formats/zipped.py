@@ -7,7 +7,6 @@ member into a temporary file, as far as any task has request, and all its tasks 
 from __future__ import annotations
 
 import errno
-import os
 import shutil
 import tempfile
 import threading
@@ -17,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
+from ndfold import system
 from ndfold.errors import FormatError
 from ndfold.storage.blobs import Blob, OpenBlob
 from ndfold.storage.drafts import temporary_directory
@@ -152,7 +152,7 @@ class _Copy:
             with self._extending:
                 self._extend(offset + len(out))
         while out:
-            done = os.preadv(self._file.fileno(), [out], offset)
+            done = system.read_at(self._file.fileno(), out, offset)
             out, offset = out[done:], offset + done
 
     def _extend(self, length: int) -> None:
@@ -166,7 +166,7 @@ class _Copy:
             while self._length < length:
                 data = next(self._pieces)
                 while data:
-                    done = os.pwrite(self._file.fileno(), data, self._length)
+                    done = system.write_at(self._file.fileno(), data, self._length)
                     data, self._length = data[done:], self._length + done
         except BaseException:  # a piece may have been lost, so the next reader starts again
             self._pieces, self._length = _inflated(self._member), 0

@@ -20,7 +20,8 @@ from ndfold.storage.protocol import Values
 from ndfold.storage.read_costs import chunks_along
 from ndfold.storage.remote.store import Data, Span
 from ndfold.storage.remote.waiting import on_a_thread
-from ndfold.storage.versions import Version, host
+from ndfold.storage.versions import Version
+from ndfold.system import host
 
 
 class CheckedFiles(Files):

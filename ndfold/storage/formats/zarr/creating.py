@@ -9,9 +9,8 @@ from typing import Any
 
 from ndfold.errors import Message, Parameter, SourceChangedError
 from ndfold.ir.dtypes import DType
-from ndfold.storage.drafts import locked
 from ndfold.storage.formats import SaveOptions, SparseArraySpec, check_recordable, replacing
-from ndfold.storage.formats.zarr import coo, documents, foreign, publishing, text
+from ndfold.storage.formats.zarr import coo, documents, foreign, publishing, spelling, text
 from ndfold.storage.formats.zarr.attributes import description, encoded
 from ndfold.storage.formats.zarr.coding import layout_key, layout_of
 from ndfold.storage.formats.zarr.files import Files, below, files_at, join
@@ -31,6 +30,7 @@ from ndfold.storage.formats.zarr.nodes import (
 )
 from ndfold.storage.formats.zarr.targets import ZarrTarget
 from ndfold.storage.location import Location
+from ndfold.storage.locks import locked
 from ndfold.storage.protocol import ArraySpec, Description, Stored
 from ndfold.storage.publish import already_exists, check_writable
 
@@ -48,6 +48,9 @@ def create(
     files = files_at(root)
     # Each of these takes the place of what is there in one step.
     units = [inner] if options.replace else list(names.values())
+    for name in (*units, *(() if options.replace else groups)):
+        if other := spelling.other_spelling(root, name):
+            raise spelling.clash(root, name, other)
     old = _replaced(files, units, groups, options)
     state = _state(files, names.values()) if options.reads_target else None
     version = 3 if (top := node_at(files, "")) is None else top.version
@@ -75,6 +78,8 @@ def create(
             made[name] = documents.of_array(wanted, name, version, node, attrs[name])
     plan: publishing.SavePlan = {unit: {} for unit in units}
     with publishing.drafted(root, plan, {} if options.replace else groups, check) as (drafts, scratch):
+        if root.is_local:
+            spelling.check_names(root, [*names.values(), *groups], scratch)
         if options.replace:
             drafts = {name: _within(drafts[inner], name, inner, files) for name in names.values()}
         for given, name in names.items():

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
 import uuid
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
+from ndfold import system
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Closing
 from ndfold.storage.remote import connect
@@ -16,8 +16,6 @@ from ndfold.storage.remote.store import Data, Pages, Span
 from ndfold.storage.remote.waiting import finished, gathered, on_a_thread
 from ndfold.storage.versions import SECOND, Version
 
-# Linux stamps files by CLOCK_REALTIME_COARSE, which lags by a few milliseconds.
-_FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _NO_SUCH_KEY = "ndfold_absent"
 
@@ -132,11 +130,15 @@ class LocalFiles(Files):
         return join(self.location.path, key)
 
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
-        with suppress(*_ABSENT), open(self._path(key), "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            start = max(size + start, 0) if start < 0 else min(start, size)
-            file.seek(start)
-            return file.read(size - start if length is None else min(length, size - start))
+        try:
+            with suppress(*_ABSENT), open(self._path(key), "rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                start = max(size + start, 0) if start < 0 else min(start, size)
+                file.seek(start)
+                return file.read(size - start if length is None else min(length, size - start))
+        except PermissionError:
+            if not os.path.isdir(self._path(key)):  # which is how Windows answers for a folder
+                raise
         return None
 
     def stat(self, key: str) -> Version | None:
@@ -144,10 +146,10 @@ class LocalFiles(Files):
             status = os.stat(self._path(key))
         except _ABSENT:
             return None
-        return Version(status.st_size, status.st_mtime_ns, "", status.st_ino, status.st_ctime_ns)
+        return Version(status.st_size, status.st_mtime_ns, "", status.st_ino, system.changed(status))
 
     def is_unsettled(self, versions: Iterable[Version]) -> bool:
-        newest = max((version.changed for version in versions), default=0)
+        newest = max((version.changed or version.modified for version in versions), default=0)
         # A file system's clock ticks every few milliseconds, or else every second.
         return newest > time.time_ns() - (SECOND // 10 if newest % SECOND else 2 * SECOND)
 
@@ -155,7 +157,7 @@ class LocalFiles(Files):
         now = time.time_ns()
         if recent and recent % SECOND == 0:
             now += SECOND - 1 - now % SECOND
-        while (left := now - time.clock_gettime_ns(_FILE_CLOCK)) >= 0:
+        while (left := now - system.file_clock()) >= 0:
             time.sleep(max(left / SECOND, 0.001))
         return max(now, recent)
 
@@ -172,7 +174,7 @@ class LocalFiles(Files):
                 file.flush()
                 os.fsync(file.fileno())
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            os.replace(draft, path)
+            system.rename(draft, path, replace=True)
         except OSError as error:
             with suppress(OSError):
                 os.unlink(draft)

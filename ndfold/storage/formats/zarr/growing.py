@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 
 from ndfold.errors import FormatError
-from ndfold.storage.drafts import flush, locked
 from ndfold.storage.formats.zarr import publishing
 from ndfold.storage.formats.zarr.coding import layout_key, layout_of
 from ndfold.storage.formats.zarr.files import LocalFiles, join
@@ -32,6 +31,8 @@ from ndfold.storage.formats.zarr.nodes import (
     write_document,
 )
 from ndfold.storage.location import Location
+from ndfold.storage.locks import locked
+from ndfold.system import flush, rename, with_slashes
 
 RECORD = "append.json"
 
@@ -57,7 +58,7 @@ def grow(
     held.enter_context(locked(new))  # the metadata is the array's lock
     for folder in journal, os.path.dirname(journal):
         flush(folder)
-    os.replace(new, old)
+    rename(new, old, replace=True)
     flush(location.path)
 
 
@@ -101,7 +102,7 @@ def _groups_above(location: Location) -> Iterator[tuple[LocalFiles, str]]:
         group = LocalFiles(Location(path, path), "")
         if node_at(group, "", needs_attrs=False) is None:
             return
-        yield group, os.path.relpath(location.path, path)
+        yield group, with_slashes(os.path.relpath(location.path, path))
 
 
 def _consolidated(group: LocalFiles, node: Node) -> tuple[str, Document, Document] | None:

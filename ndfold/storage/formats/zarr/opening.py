@@ -31,6 +31,7 @@ from ndfold.storage.formats.zarr.nodes import (
     rooted,
 )
 from ndfold.storage.formats.zarr.prefetching import PrefetchedFiles, files_to_open
+from ndfold.storage.formats.zarr.spelling import other_spelling
 from ndfold.storage.formats.zarr.storing import in_place, prepared
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored
@@ -210,7 +211,7 @@ def _sparse(files: Files, node: Node) -> Stored | None:
 def _candidates(files: Files, name: str | None, stem: str) -> dict[str, Files]:
     """The files of each array that may be meant. A store that is one array is named `stem`."""
     location, name = files.location, (name or "").strip("/")
-    if is_name(name):
+    if is_name(name) and not other_spelling(location, name):
         try:
             if (node := node_at(files, name)) is not None and node.is_array:
                 return {name: files.below(name)}

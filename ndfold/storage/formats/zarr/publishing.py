@@ -20,7 +20,7 @@ from functools import partial
 from typing import TypeVar
 
 from ndfold.errors import FormatError, Message, Parameter
-from ndfold.storage.drafts import flush, hidden_beside, locked, turn_at, work_folder
+from ndfold.storage.drafts import LOCK, turn_at, work_folder
 from ndfold.storage.formats.zarr.coding import file_count
 from ndfold.storage.formats.zarr.files import Files, LocalFiles, RemoteFiles, below, join
 from ndfold.storage.formats.zarr.groups import set_attributes
@@ -36,7 +36,9 @@ from ndfold.storage.formats.zarr.nodes import (
     register,
     write_document,
 )
-from ndfold.storage.location import Location, naming
+from ndfold.storage.location import Location, hidden_beside
+from ndfold.storage.locks import locked
+from ndfold.system import flush, rename
 
 T = TypeVar("T")
 SavePlan = dict[str, dict[str, Document]]
@@ -127,12 +129,10 @@ def _local_drafts(
     for name in plan:
         _check_movable(root, name)
     # While `folder` is away as `pending`, the first keeps other writers from removing its parent.
-    with work_folder(anchor, root.label), work_folder(anchor, root.label) as folder:
+    with work_folder(anchor, root.label), work_folder(anchor, root.label, pending) as folder:
         drafts = {name: Location(f"{folder}/new{n}", below(root, name).label) for n, name in enumerate(plan)}
-        for name, draft in drafts.items():
+        for draft in drafts.values():
             os.mkdir(draft.path)
-            with naming(draft.label):  # a name that the file system refuses must fail before it is decided
-                os.makedirs(join(folder, "names", name), exist_ok=True)
         yield drafts, folder
         _write_metadata(plan, drafts, folder)
         while not _renamed(folder, pending):  # its lock goes with it, and keeps other writers out
@@ -144,12 +144,12 @@ def _local_drafts(
                 write_document(files, GROUPS, groups)
             write_document(files, PLAN, plan)
         except BaseException:
-            os.rename(pending, folder)
+            rename(pending, folder)
             raise
         flush(pending)
         flush(os.path.dirname(pending))
         _move_in(root, pending)
-        os.rename(pending, folder)
+        rename(pending, folder)
 
 
 def _write_metadata(plan: SavePlan, drafts: dict[str, Location], scratch: str) -> None:
@@ -174,7 +174,7 @@ def _check_movable(root: Location, name: str) -> None:
 
 def _renamed(folder: str, target: str) -> bool:
     try:
-        os.rename(folder, target)
+        rename(folder, target)
     except OSError as error:
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
             raise
@@ -188,15 +188,15 @@ def _recover_local(root: Location, anchor: str) -> None:
         return
     with ExitStack() as stack:
         try:
-            stack.enter_context(locked(os.path.join(pending, "lock")))
-        except FileNotFoundError:  # its writer has just finished, unless the file system has no locks
+            stack.enter_context(locked(os.path.join(pending, LOCK)))
+        except FileNotFoundError:  # its writer has just finished, unless the folder has lost its lock
             try:  # in one look, since other saves may be coming and going under this name
-                if "lock" in os.listdir(pending):
+                if LOCK in os.listdir(pending):
                     return
             except FileNotFoundError:
                 return
         _move_in(root, pending)
-        os.rename(pending, os.path.join(stack.enter_context(work_folder(anchor, root.label)), "done"))
+        rename(pending, os.path.join(stack.enter_context(work_folder(anchor, root.label)), "done"))
 
 
 def _move_in(root: Location, pending: str) -> None:
@@ -212,8 +212,8 @@ def _move_in(root: Location, pending: str) -> None:
                         with suppress(OSError):
                             stack.enter_context(locked(os.path.join(path, file)))
                     os.chmod(new, stat.S_IMODE(os.stat(path).st_mode) | stat.S_IRWXU)
-                    os.rename(path, f"{pending}/old{uuid.uuid4().hex}")
-                os.rename(new, path)
+                    rename(path, f"{pending}/old{uuid.uuid4().hex}")
+                rename(new, path)
         for group in ancestors(name):
             flush(below(root, group).path)
     groups = (document_at(records, GROUPS) or {}) if plan else {}

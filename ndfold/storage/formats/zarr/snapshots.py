@@ -22,7 +22,8 @@ from ndfold.storage.location import OpenState
 from ndfold.storage.protocol import Values
 from ndfold.storage.remote.store import UnlistedError
 from ndfold.storage.remote.waiting import at_once, for_each
-from ndfold.storage.versions import SECOND, Version, host
+from ndfold.storage.versions import SECOND, Version
+from ndfold.system import host
 
 REQUESTS = 5000  # of one open, each for one chunk or for some lines of a listing. Small arrays come first.
 MOST_REQUESTS = 200_000  # for arrays that lack some chunks or have no dates, where a sample would not do

@@ -13,7 +13,6 @@ from ndfold.errors import SourceChangedError
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Box
 from ndfold.storage import journal
-from ndfold.storage.drafts import locked
 from ndfold.storage.formats import cf, replacing
 from ndfold.storage.formats.zarr import growing, publishing
 from ndfold.storage.formats.zarr.attributes import description
@@ -22,6 +21,7 @@ from ndfold.storage.formats.zarr.files import Files, files_at
 from ndfold.storage.formats.zarr.nodes import OWN, Node, ancestors, is_complete, mark_of, node_at, rooted
 from ndfold.storage.formats.zarr.targets import ZarrTarget
 from ndfold.storage.location import Location
+from ndfold.storage.locks import locked
 from ndfold.storage.staging import Staged
 
 

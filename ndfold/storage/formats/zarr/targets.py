@@ -16,13 +16,13 @@ import numpy as np
 from ndfold import transposing
 from ndfold.errors import FormatError
 from ndfold.ir.indexing import Box, Shape, as_slice
-from ndfold.storage.drafts import flush
 from ndfold.storage.formats.zarr.arrays import ZarrArray
 from ndfold.storage.formats.zarr.coding import ChunkCodec
 from ndfold.storage.formats.zarr.files import Files, files_at
 from ndfold.storage.formats.zarr.nodes import ancestors
 from ndfold.storage.pieces import overlaps, regular_cuts
 from ndfold.storage.protocol import Handle, Values
+from ndfold.system import flush
 
 MOST_WRITES = 16  # that a task has under way. Flushes that wait side by side share the disk's commits
 LOCAL_BYTES, REMOTE_BYTES = 2**21, 2**24  # of those writes, unless one file is larger
