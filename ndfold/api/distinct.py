@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,25 +47,20 @@ class UniqueAll(NamedTuple):
     counts: Array
 
 
-class UniqueCounts(NamedTuple):
-    values: Array
-    counts: Array
-
-
 class _Tally(NamedTuple):
     values: NDArray[Any]
     counts: NDArray[Any]
     inverse: Array | None = None  # if there is a quicker way to it than a search
 
 
-def counted(x: ArrayLike, equal_nan: bool) -> UniqueCounts:
-    """Quicker than `distinct`, since it sorts no positions."""
+def counted(x: ArrayLike, equal_nan: bool) -> tuple[Array, Callable[[], Array]]:
+    """The values, and a function that counts them. It is quicker than `distinct`, which sorts positions."""
     array = _to_be_read(x)
     if (tally := _tallied(array, equal_nan)) is not None:
-        return UniqueCounts(array_of(tally.values).astype(array.dtype), array_of(tally.counts))
+        return array_of(tally.values).astype(array.dtype), partial(array_of, tally.counts)
     [ordered] = _kept(sort(expression(array.ravel()), 0))
     is_first = _starts_a_value(ordered, equal_nan)
-    return UniqueCounts(ordered[is_first], _counts(is_first))
+    return ordered[is_first], partial(_counts, is_first)
 
 
 def distinct(x: ArrayLike, equal_nan: bool) -> UniqueAll:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ndfold.api.creation import zeros
-from ndfold.api.distinct import UniqueAll, UniqueCounts, counted, distinct
+from ndfold.api.distinct import UniqueAll, counted, distinct
 from ndfold.array import Array, ArrayLike, as_lazy, expression
 from ndfold.array.sorting import comparable
 from ndfold.forms.searching import is_member
@@ -42,6 +42,11 @@ def are_few_numbers(values: NDArray[Any], x: Array) -> bool:
     return is_real and 0 < values.size <= FEW_NUMBERS and not np.isnan(values).any()
 
 
+class UniqueCounts(NamedTuple):
+    values: Array
+    counts: Array
+
+
 class UniqueInverse(NamedTuple):
     values: Array
     inverse_indices: Array
@@ -69,7 +74,8 @@ def unique_counts(x: ArrayLike, /) -> UniqueCounts:
     >>> nf.unique_counts([7, 5, 7]).counts.compute()
     array([1, 2])
     """
-    return counted(x, equal_nan=False)
+    values, count = counted(x, equal_nan=False)
+    return UniqueCounts(values, count())
 
 
 def unique_inverse(x: ArrayLike, /) -> UniqueInverse:
@@ -92,4 +98,4 @@ def unique_values(x: ArrayLike, /) -> Array:
     >>> nf.unique_values([7, 5, 7]).compute()
     array([5, 7])
     """
-    return unique_counts(x).values
+    return counted(x, equal_nan=False)[0]

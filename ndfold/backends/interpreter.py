@@ -237,4 +237,4 @@ def _scorer(backend: Backend, program: Program, block: Shape) -> Scorer:
     steps = schedule(program, block, backend)
     scratch = allocate(steps.scratch_bytes)
     interpreter = Interpreter(steps, backend, StateLayout(), Buffer(scratch, scratch.ctypes.data))
-    return lambda reads: interpreter.run(tuple(map(range, block)), (), [None], reads)[0]
+    return lambda box, reads: interpreter.run(box, (), [None], reads)[0]

@@ -286,8 +286,16 @@ def _merge_top(block: BlockPosition, *states: Tile) -> list[Tile]:
 
 
 def _in_order(entries: Sequence[Tile], k: int) -> list[Tile]:
-    order = np.lexsort((entries[1], ~entries[0]))[..., :k]
-    starts = np.arange(0, entries[0].size, entries[0].shape[-1]).reshape(*order.shape[:-1], 1)
+    """The best k keys and their positions. Where both fit in one word, that is sorted, by SIMD."""
+    (keys, found), last = entries, 2**32 - 1
+    if keys.itemsize == 4 and found.max(where=found != MAX_SIZE, initial=0) < last:
+        words = np.left_shift(~keys, 32, dtype=np.uint64)
+        words |= found.astype(np.uint32)  # padding has every bit set
+        words.sort()
+        found = (words[..., :k] & last).view(np.int64)
+        return [~(words[..., :k] >> 32).astype(keys.dtype), np.where(found == last, MAX_SIZE, found)]
+    order = np.lexsort((found, ~keys))[..., :k]
+    starts = np.arange(0, keys.size, keys.shape[-1]).reshape(*order.shape[:-1], 1)
     return [x.take(order + starts) for x in entries]
 
 

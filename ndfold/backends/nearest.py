@@ -14,22 +14,24 @@ from ndfold.backends import screening
 from ndfold.backends.library import BlockPosition
 from ndfold.backends.library_call import LibraryCall
 from ndfold.backends.score_bounds import PANEL, Bounds
+from ndfold.backends.sorting import sorted_with_order
 from ndfold.backends.workspace import WORKSPACE
 from ndfold.devices import assign
 from ndfold.ir.indexing import MAX_SIZE, Box, Shape, volume
 from ndfold.ir.program import Instruction, Program
 
 Tile = NDArray[Any]
-Scorer = Callable[[Sequence[Callable[[Box, Tile], Tile]]], Tile]  # runs `Search.keys`, given its two readers
+Scorer = Callable[[Box, Sequence[Callable[[Box, Tile], Tile]]], Tile]  # runs `Search.keys` with two readers
 
 SCORED_AT_ONCE = 2**17  # elements
+LEAST_SCORED = 32  # rows. With any multiple of this, a kernel adds each pair's terms in the same order
 SORTED_AT_ONCE = 2**16  # candidates. Ties can make every row one
 BYTES_PER_CANDIDATE = 96
 
 
 def scored_block(features: int) -> Shape:
-    """The block on which `Search.keys` runs."""
-    return max(min(SCORED_AT_ONCE // features, 2**12), 2), features
+    """The largest block on which `Search.keys` runs."""
+    return min(max(2 ** (SCORED_AT_ONCE // features).bit_length() // 2, 2), 2**12), features
 
 
 class Memory(NamedTuple):
@@ -121,9 +123,7 @@ class Searcher:
             is_alone[:] = False
         for asked, rows in chosen.listed(~is_alone, SORTED_AT_ONCE):
             scored = self._keys(data, rows, queries, asked)
-            order = np.lexsort(
-                (~scored, asked.astype(np.uint16))
-            )  # it is stable, so ties go to the first row
+            order = _best_first(asked, scored)
             counts = np.bincount(asked)
             ranks = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
             order, ranks = order[ranks < keys.shape[1]], ranks[ranks < keys.shape[1]]
@@ -131,16 +131,28 @@ class Searcher:
 
     def _keys(self, data: Tile, rows: Tile, queries: Tile, asked: Tile | None) -> Tile:
         """Of pairs of a row and a query. With no list `asked`, the queries are taken in order."""
-        keys, step = np.empty(len(rows), self._key_dtype), scored_block(data.shape[1])[0]
-        for some in (slice(start, start + step) for start in range(0, len(rows), step)):
-            own = np.arange(len(rows))[some] if asked is None else asked[some]
-            second = partial(_gathered, queries, own)
-            if asked is None and len(own) == step:
+        features = data.shape[1]
+        keys, (step, _) = np.empty(len(rows), self._key_dtype), scored_block(features)
+        for start in range(0, len(rows), step):
+            count = min(step, len(rows) - start)
+            some, padded = slice(start, start + count), max(2 ** (count - 1).bit_length(), LEAST_SCORED)
+            second = partial(
+                _gathered, queries, np.arange(start, some.stop) if asked is None else asked[some]
+            )
+            if asked is None and count == step:
                 second = partial(_as_it_is, queries[some])
-            keys[some] = self._scorer(data.shape[1])([partial(_gathered, data, rows[some]), second])[
-                : len(own), 0
+            box = range(min(padded, step)), range(features)
+            keys[some] = self._scorer(features)(box, [partial(_gathered, data, rows[some]), second])[
+                :count, 0
             ]
         return keys
+
+
+def _best_first(queries: Tile, keys: Tile) -> Tile:
+    """An order by query, and then by falling key. Ties stay as they are."""
+    if keys.itemsize == 8:
+        return np.lexsort((~keys, queries.astype(np.uint16)))
+    return sorted_with_order(queries << 32 | ~keys)[1]
 
 
 def _matrix(x: Tile, features: int, length: int) -> Tile:
@@ -153,7 +165,7 @@ def _matrix(x: Tile, features: int, length: int) -> Tile:
 
 
 def _gathered(matrix: Tile, rows: Tile, _: Box, spare: Tile) -> Tile:
-    np.take(matrix, rows, 0, spare[: len(rows)], mode="clip")  # the default mode would copy
+    matrix.take(rows, 0, spare[: len(rows)], mode="clip")  # the default mode would copy
     spare[len(rows) :] = 0
     return spare
 

@@ -63,8 +63,8 @@ def _unique(
     elif return_index or return_inverse:
         values, *more = distinct.distinct(x, equal_nan)
     else:
-        found = distinct.counted(x, equal_nan)
-        return tuple(found) if return_counts else found.values
+        values, count = distinct.counted(x, equal_nan)
+        return (values, count()) if return_counts else values
     wanted = [
         each for each, on in zip(more, (return_index, return_inverse, return_counts), strict=True) if on
     ]

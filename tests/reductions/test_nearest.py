@@ -1,5 +1,6 @@
 """`nearest`, and the spellings that become it, against every score in float64."""
 
+import platform
 import tracemalloc
 
 import ml_dtypes
@@ -8,6 +9,7 @@ import pytest
 import scipy.sparse
 
 import ndfold as nf
+from ndfold.backends.llvm import jit
 from ndfold.backends.workspace import WORKSPACE
 
 METRICS = ["cosine", "dot", "euclidean"]
@@ -74,7 +76,7 @@ def test_dtypes(dtype):
 
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("chunks", [None, (64, -1)])
-def test_ties_nans_and_extremes(metric, chunks):
+def test_ties_nans_and_extremes(metric, chunks, backend):
     rng = np.random.default_rng(3)
     data, queries = (rng.integers(-2, 3, (n, 4)).astype("f4") for n in (500, 40))
     data[:30], data[30:60, 1], data[100:103, 0], queries[0], queries[1, 2] = 0, np.nan, np.inf, 0, np.nan
@@ -203,6 +205,32 @@ def test_measured_memory_is_under_the_plans_figure(features, queries, k, all_tie
         tracemalloc.stop()
     assert peak <= nf.explain(*lazy, scheduler="sync").peak_memory
     assert WORKSPACE.statistics.spills == spills
+
+
+@pytest.mark.parametrize("features", [3, 12, 100, 700])
+def test_copies_of_a_row_tie_wherever_they_are(features):
+    rng = np.random.default_rng(13)
+    data, queries = rng.standard_normal((700, features)), rng.standard_normal((9, features))
+    data[rng.permutation(700)[:300]] = queries.mean(0)
+    found = nf.nearest(nf.asarray(data, (333, -1)), queries, 150, "euclidean")[1].compute()
+    np.testing.assert_array_equal(found, all_scores(data, queries, "euclidean").argsort(stable=True)[:, :150])
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_every_value_rounds_the_same_way_in_the_screen(metric, backend):
+    """Equal values have equal errors, which is as near to the bound as rounding comes."""
+    rng = np.random.default_rng(14)
+    data, queries = (1 + 2e-3 * rng.standard_normal((n, 1)) * (np.arange(300) % 2) for n in (2100, 70))
+    data[::2] *= -1
+    check(data, queries, 3, metric)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs x86-64 code")
+def test_the_screen_with_narrow_registers(monkeypatch):
+    baseline = jit.Compiler("x86-64", "")
+    monkeypatch.setattr(jit, "compiler", lambda: baseline)
+    rng = np.random.default_rng(15)
+    check(rng.random((301, 37), "f4"), rng.random((70, 37), "f4"), 5, "euclidean")
 
 
 def test_tasks_change_no_bit_and_a_step_of_k_means_takes_one_read():
