@@ -6,13 +6,18 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from ndfold.api.creation import asarray
 from ndfold.api.from_methods import function_of
 from ndfold.api.rearranging import array_list, diagonal
-from ndfold.array import Array, ArrayLike, array_of
+from ndfold.array import Array, ArrayLike, array_of, expression
 from ndfold.array.products import Labels, Term, contract_axes, contract_terms, result_of
+from ndfold.forms.views import reduced_along
+from ndfold.ir.dtypes import DType, is_exact, summed
+from ndfold.ir.node import common_dtype
+from ndfold.reductions.sums import WideSum
 
 dot = function_of(Array.dot, lambda x: array_of(x, "dot"))
 
@@ -63,6 +68,15 @@ def _term(x: Array, labels: Labels) -> Term[Array]:
     return x, labels
 
 
+def _summed_alone(term: Term[Array], users: Counter[Any], working: DType) -> Term[Array]:
+    """A term, summed over the labels that it alone has. The sum is not rounded to the term's own dtype."""
+    x, labels = term
+    if axes := tuple(k for k, label in enumerate(labels) if users[label] == 1):
+        x = x.astype(working) if x.dtype.kind in "iu" or is_exact(working) else x
+        x = Array(reduced_along(WideSum(), [expression(x)], None, axes, keepdims=False))
+    return x, [label for label in labels if users[label] > 1]
+
+
 def einsum(
     subscripts: str, /, *operands: ArrayLike, dtype: DTypeLike | None = None, optimize: Any = None
 ) -> Array:
@@ -91,9 +105,14 @@ def einsum(
     wanted = _labels(output, len(output.replace("...", "")) + covered)
     if len(set(wanted)) < len(wanted) or not set(wanted) <= set(counts):
         raise ValueError(f"einsum: each letter of the result {output!r} must be in an input, and not repeat.")
-    term, *rest = map(_term, given, named)
+    terms, common = list(map(_term, given, named)), common_dtype(*map(expression, given))
+    working = common if set(wanted) == set(counts) else summed(common)
+    users = Counter([*wanted, *(label for _, labels in terms for label in labels)])
+    term, *rest = (_summed_alone(each, users, working) for each in terms)
+    if len(rest) > 1:  # the first product must not wrap or round in a narrower dtype
+        term = term[0].astype(np.promote_types(term[0].dtype, working)), term[1]
     while rest:
         other = rest.pop(0)
         term = contract_terms(term, other, [*wanted, *(label for _, own in rest for label in own)])
-    result = result_of(term, wanted, given)
+    result = result_of((term[0].astype(working), term[1]), wanted, given)
     return result if dtype is None else result.astype(dtype)

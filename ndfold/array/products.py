@@ -46,15 +46,8 @@ def _aligned(term: Term[ArrayT], labels: Labels) -> ArrayT:
     return ordered[(*(ALL if label in own else None for label in labels), ...)]
 
 
-def _summed(term: Term[ArrayT], needed: Sequence[Hashable]) -> Term[ArrayT]:
-    x, own = term
-    axes = tuple(k for k, label in enumerate(own) if label not in needed)
-    return (x.sum(axes) if axes else x), [label for label in own if label in needed]
-
-
 def contract_terms(a: Term[ArrayT], b: Term[ArrayT], needed: Sequence[Hashable]) -> Term[ArrayT]:
-    """The product of two terms, summed over the labels that are not `needed`."""
-    a, b = _summed(a, [*needed, *b[1]]), _summed(b, [*needed, *a[1]])
+    """The product of two terms, summed over the labels that both have and that are not `needed`."""
     shared = [label for label in a[1] if label in b[1]]
     batch, inner = ([label for label in shared if (label in needed) == kept] for kept in (True, False))
     rows, columns = ([label for label in own if label not in shared] for _, own in (a, b))
@@ -74,7 +67,7 @@ def contract_terms(a: Term[ArrayT], b: Term[ArrayT], needed: Sequence[Hashable])
 
 
 def result_of(term: Term[ArrayT], labels: Labels, given: Sequence[ArrayT]) -> ArrayT:
-    result = _aligned(_summed(term, labels), labels)
+    result = _aligned(term, labels)
     return result.astype(BOOL if all(x.dtype == BOOL for x in given) else result.dtype)
 
 

@@ -15,6 +15,7 @@ from ndfold.api import (
     gradient,
     grids,
     indexing,
+    linalg,
     namespace,
     products,
     rearranging,
@@ -32,10 +33,11 @@ from ndfold.array.views import sliced
 from ndfold.interop.intake import numpy_array
 from ndfold.ir.dtypes import BOOL, F64, floating, is_exact
 from ndfold.ir.indexing import checked_axes, checked_axis, checked_shape, volume
-from ndfold.numpy_dispatch import covariance
+from ndfold.numpy_dispatch import bits, covariance, updates
 from ndfold.numpy_dispatch.binning import BINNING
 from ndfold.numpy_dispatch.compositions import COMPOSED, checked
 from ndfold.numpy_dispatch.long_tail import DELEGATED, as_numpy_calls
+from ndfold.numpy_dispatch.signals import SIGNALS
 from ndfold.numpy_dispatch.ufuncs import into, reduce
 
 Function = Callable[..., Any]
@@ -234,10 +236,23 @@ def _inner(a: ArrayLike, b: ArrayLike) -> Array:
     return products.tensordot(a, b, (-1, -1) if np.ndim(a) and np.ndim(b) else 0)
 
 
+def _kron(a: ArrayLike, b: ArrayLike, /) -> Array:
+    rank = max(np.ndim(a), np.ndim(b))
+    x, y = (views.expand_dims(each, range(rank - np.ndim(each))) for each in (a, b))
+    product: Array = views.expand_dims(x, range(1, 2 * rank, 2)) * views.expand_dims(y, range(0, 2 * rank, 2))
+    return product.reshape([n * m for n, m in zip(x.shape, y.shape, strict=True)])
+
+
 # These take NumPy's arguments by name, and refuse any that they do not have.
 _BY_NAME: dict[Function, Function] = {
     **COMPOSED,
     **BINNING,
+    **SIGNALS,
+    np.cross: lambda a, b, /, axis=-1: linalg.cross(a, b, axis=axis),
+    np.kron: _kron,
+    np.resize: updates.resize,
+    np.fill_diagonal: updates.fill_diagonal,
+    np.put_along_axis: updates.put_along_axis,
     np.sum: _folding(np.add),
     np.prod: _folding(np.multiply),
     np.nansum: _folding(np.add, skipna=True),
@@ -325,6 +340,10 @@ _FUNCTIONS: dict[Function, Function] = {
     np.inner: _inner,
     np.vdot: lambda a, b: reductions.vecdot(rearranging.ravel(a), rearranging.reshape(b, np.size(a))),
     np.einsum: products.einsum,
+    np.packbits: bits.packbits,
+    np.unpackbits: bits.unpackbits,
+    np.copyto: updates.copyto,
+    np.putmask: updates.putmask,
     np.allclose: _allclose,
     np.empty_like: creation.empty_like,
     np.result_type: namespace.result_type,

@@ -41,6 +41,13 @@ class Sum(Reduction):
         return dtypes.summed(dtype)
 
 
+class WideSum(Sum):
+    """A sum that later work goes on from, so that floats stay in the float64 in which they were added."""
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return {dtypes.F32: F64, dtypes.C64: dtypes.C128}.get(dtypes.summed(dtype), dtypes.summed(dtype))
+
+
 class AbsSum(Sum):
     """The sum of magnitudes, Σ |x|, which is the entrywise 1-norm.
 

@@ -140,7 +140,7 @@ def test_out():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        ("np.kron(m, m)", TypeError, "numpy.kron has no lazy form"),
+        ("np.vander(v)", TypeError, "numpy.vander has no lazy form"),
         ("np.add.at(m, 0, 1)", TypeError, "'at'"),
         ("np.subtract.reduce(m)", TypeError, "reduce"),
         ("np.frexp(m, out=(m, m))", TypeError, "frexp"),
