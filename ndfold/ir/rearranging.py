@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ndfold.ir.attributes import Positions, Regroup, Windows
-from ndfold.ir.indexing import Shape, along, axes_of, checked_shape, point
+from ndfold.ir.indexing import IndexMap, Shape, along, axes_of, checked_shape, compose, identity, point
 from ndfold.ir.node import Expr, broadcast, const, node, scalar, view
 from ndfold.ir.operations import positions, source
 from ndfold.ir.ops import UFUNCS, Op
@@ -23,13 +23,31 @@ _ELEMENTWISE = {*UFUNCS, Op.ERF, Op.CAST, Op.BITCAST, Op.WHERE, Op.REAL, Op.IMAG
 def regrouped(x: Expr, how: Regroup) -> Expr:
     shape = (*x.shape[: how.start], *how.new, *x.shape[how.start + len(how.old) :])
     shape = checked_shape(shape, itemsize=0)
-    # A formula of one stored array, such as its decoding, is applied afterwards, where it fuses.
-    base = x.args[0] if x.op is Op.VIEW else x
-    arrays = arrays_in([base])
-    if base.op not in _ELEMENTWISE or x.sparse or [e.op for e in arrays] != [Op.SOURCE]:
+    # A formula of one stored array, such as its decoding, is applied afterwards, where it fuses. Operands
+    # that are the same all along the regrouped axes, such as a vector of means, are only broadcast anew.
+    base, seen = (x.args[0], x.attr) if x.op is Op.VIEW else (x, identity(x.shape))
+    leaves = {each: _rebroadcast(each, seen, how, shape) for each in arrays_in([base])}
+    varying = [each for each, leaf in leaves.items() if leaf is None]
+    if base.op not in _ELEMENTWISE or x.sparse or len(varying) != 1 or not _is_stored(varying[0]):
         return node(Op.REGROUP, (x,), x.dtype, how, shape)
-    seen = view(arrays[0], x.attr, x.shape) if x.op is Op.VIEW else arrays[0]
-    return _with_leaves(base, {arrays[0]: node(Op.REGROUP, (seen,), seen.dtype, how, shape)}, shape)
+    moved = node(Op.REGROUP, (view(varying[0], seen, x.shape),), varying[0].dtype, how, shape)
+    return _with_leaves(base, {each: moved if leaf is None else leaf for each, leaf in leaves.items()}, shape)
+
+
+def _is_stored(x: Expr) -> bool:
+    return (x.args[0] if x.op is Op.VIEW else x).op is Op.SOURCE
+
+
+def _rebroadcast(x: Expr, seen: IndexMap, how: Regroup, shape: Shape) -> Expr | None:
+    """`x`, seen by an index map and then regrouped, if it is a broadcast along all the axes that change."""
+    if x.op is not Op.VIEW:
+        return None
+    index_map, end = compose(x.attr, seen), how.start + len(how.old)
+    if not axes_of(index_map).isdisjoint(range(how.start, end)):
+        return None
+    added = len(how.new) - len(how.old)
+    shifted = (p if p.axis is None or p.axis < end else p._replace(axis=p.axis + added) for p in index_map)
+    return view(x.args[0], tuple(shifted), shape)
 
 
 def _operands(x: Expr) -> Sequence[Expr]:

@@ -7,7 +7,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
+from ndfold.array import expression
 from ndfold.backends.discovery import backends
+from ndfold.ir.ops import Op
 from ndfold.stages.rows import SPAN_BYTES, RowLayout
 from tests.plan.measuring import measured, needs_io_counters
 
@@ -115,3 +117,31 @@ def test_listed_positions_count_only_as_their_list(tmp_path):
     x[np.arange(2000), rng.integers(0, 4000, 2000)] = rng.random(2000)
     for result in fewer.max(), x.max():
         assert result.explain().bytes_read == pytest.approx(measured(result)[1], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda x, v, i: ((x - v) / (v + 1))[i],
+        lambda x, v, i: (x[7:] - v)[i.reshape(6, 10)],
+        lambda x, v, i: (x * v[:, :1])[::-2, 1:, 3:][i],
+        lambda x, v, i: (x - x.max(axis=0))[i],
+        lambda x, v, i: (x - v[0]).T[:, i % 4],
+        lambda x, v, i: (x - v)[:, i % 4],
+        lambda x, v, i: (x - x[:, :1, :1])[:, :, i % 16],
+        lambda x, v, i: (x - v).reshape(32, 32, 4, 16),
+        lambda x, v, i: (x - v[0]).reshape(-1, 16),
+        lambda x, v, i: (x - v).reshape(-1, 64),
+    ],
+)
+def test_lists_and_reshapes_of_a_formula_with_broadcast_operands(tmp_path, job):
+    values, vector, index = VALUES[: 2**16].reshape(-1, 4, 16), RNG.random((4, 16)), RNG.integers(0, 500, 60)
+    assert_array_equal(job(opened(tmp_path, values), vector, index).compute(), job(values, vector, index))
+
+
+def test_rows_are_taken_before_a_vector_is_applied_to_them(tmp_path):
+    """Otherwise the formula would run once for each row."""
+    x, index = opened(tmp_path, VALUES.reshape(-1, 64))[9:], RNG.integers(0, 16000, 50)
+    mean = nf.asarray(RNG.random(64))
+    assert (x - mean)[index].explain().bytes_read == x[index].explain().bytes_read + mean.nbytes
+    assert expression((x - mean)[index]).op is Op.SUBTRACT
