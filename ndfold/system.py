@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import BinaryIO
 
 import numpy as np
@@ -225,6 +226,7 @@ def mapped_at(address: int) -> tuple[str, int] | None:
     return None
 
 
+@cache
 def host() -> str:
     """A name that processes share if a path leads them to the same file, with the same inode.
 

@@ -187,8 +187,4 @@ def locations(path: Paths, options: Options, needs_order: bool = True) -> list[L
         raise TypeError("Give a path or a URL, and not an open file: each task opens it for itself.")
     if not given:
         raise ValueError("The list of paths is empty.")
-    return together(
-        location
-        for each in given
-        for location in globs.matching(each, options, needs_order) or [Location.of(each, options)]
-    )
+    return together(location for each in given for location in globs.matching(each, options, needs_order))

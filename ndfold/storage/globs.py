@@ -15,8 +15,8 @@ from ndfold.storage.remote import Store, connect, pinned
 _NUMBER = re.compile(r"((?<![0-9])[-+])?([0-9]+(?:\.[0-9]+)*)")
 
 
-def matching(given: PathLike, options: Mapping[str, Any] | None, needs_order: bool) -> list[Location] | None:
-    """What a glob matches, in natural order, or None if `given` is a plain name.
+def matching(given: PathLike, options: Mapping[str, Any] | None, needs_order: bool) -> list[Location]:
+    """What a glob matches, in natural order. A plain name matches itself, whether or not it exists.
 
     A local folder of Parquet files stands for those. If the caller `needs_order`, names whose order is in
     doubt are refused.
@@ -25,18 +25,18 @@ def matching(given: PathLike, options: Mapping[str, Any] | None, needs_order: bo
     if pattern.is_local and (parts := _parquet_parts(os.path.expanduser(pattern.label))):
         return together(Location.of(name, options) for name in sorted(parts, key=natural))
     if not re.search(r"[*?[]", pattern.label):
-        return None
+        return [pattern]
     if pattern.is_local:
         if os.path.exists(pattern.path):
-            return None
+            return [pattern]
         text = os.path.expanduser(pattern.label)
         # Brackets that match nothing as a set of characters may be part of a folder's name.
         names = glob.glob(text, recursive=True) or glob.glob(text.replace("[", "[[]"), recursive=True)
     else:
-        store = connect(pattern := pinned(pattern))
+        store = connect(fixed := pinned(pattern))
         if store.exists(store.root):
-            return None
-        names = [_url(pattern, store, path) for path in store.glob(store.root)]
+            return [pattern]
+        names = [_url(fixed, store, path) for path in store.glob(store.root)]
     if not names:
         raise FileNotFoundError(f"No file matches {pattern.label}.")
     names.sort(key=natural)

@@ -46,7 +46,7 @@ class Strided(Stored):
             # Swapped as integers. ml_dtypes' casts ignore byte order, and to unpickle one of its
             # dtypes in the other order changes the order of that dtype for the whole process.
             stored, vars(self)["narrow"] = unsigned(dtype).newbyteorder("S"), dtype
-        token = (self.blob, self.offset, self.shape, str(stored), str(dtype), self.strides)
+        token = (self.blob, self.offset, self.shape, stored.str, dtype.type.__name__, self.strides)
         vars(self).update(stored_dtype=stored, dtype=dtype, token=token, max_gap=self.blob.max_gap)
         vars(self)["is_remote"] = self.blob.is_remote
         vars(self)["has_checksums"] = (

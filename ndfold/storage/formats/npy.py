@@ -47,11 +47,11 @@ _COARSEST_CLOCK = 2  # seconds, as on FAT
 
 def members(blob: Blob, request: OpenRequest) -> Members:
     location = request.location
-    while location.is_local:
-        journal.recover(found := _in_place(location))
-        blob = blob_at(location)
-        if not found.is_marked():  # otherwise another store has begun
-            break
+    found = _in_place(location) if location.is_local else None
+    is_pending = found is not None and os.path.exists(found.journal)
+    while found is not None and (is_pending or found.is_marked()):  # again, if another store has begun
+        journal.recover(found)
+        blob, is_pending = blob_at(location), False
     return {location.stem: array(blob, location.label)}
 
 
@@ -121,7 +121,8 @@ def array(blob: Blob, label: str, storing: bool = False) -> Strided:
             f"{label} {cause}, or its header is wrong: shape {shape} of {dtype} takes "
             f"{declared:,} bytes, and the file holds {available:,}."
         )
-    return replace(Strided.dense(blob, len(text), shape, dtype, label, fortran), owns_gaps=storing)
+    found = Strided.dense(blob, len(text), shape, dtype, label, fortran)
+    return replace(found, owns_gaps=True) if storing else found
 
 
 @contextmanager
