@@ -154,11 +154,13 @@ class Interpreter:
         shape: Shape,
         scratch: int,
         states: Sequence[Address],
+        failures: Address,
         locate: Locator | None = None,
         strides: Strides = (),
     ) -> Iterator[Call]:
         """The calls that `run` would make, if it leaves nothing to NumPy. `scratch` is a base.
 
+        A check that fails adds to the count at `failures`, and raises nothing.
         `locate` is asked about each read just before the call that needs it.
         """
         own, _, steps = self._bindings.get((shape, strides)) or self._bind(shape, strides)
@@ -175,10 +177,17 @@ class Interpreter:
         for n in self._indices:
             resolve(~n, n)
         for step in steps:
-            if isinstance(step, tuple):
+            if not isinstance(step, tuple):
+                yield step, tuple(bases)
+            elif self._code[step[0]].op is Op.READ:
                 resolve(step[0], step[0])
             else:
-                yield step, tuple(bases)
+                [flags, _], recorder = self._code[step[0]].args, self._backend.recorder()
+                assert recorder is not None
+                yield (
+                    recorder.checker(own[flags].size),
+                    (Address(scratch, self._schedule.offsets[flags]), failures),
+                )
 
     def _evaluate(self, step: tuple[int, ...], tiles: dict[int, Any], box: Box) -> None:
         instructions, outs = [self._code[n] for n in step], [tiles[n] for n in step]

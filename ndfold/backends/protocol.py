@@ -62,6 +62,9 @@ class Recorder(Protocol):
         Its bases are the tile, the offset, the file, and two int64 that count failures and nanoseconds.
         """
 
+    def checker(self, count: int) -> Launch:
+        """A launch that adds 1 to the int64 at its second base if any of the flags at its first is false."""
+
     def row_reader(self, nbytes: int) -> Launch:
         """A launch that reads rows of `nbytes` from ascending offsets, and puts each in its place.
 

@@ -53,9 +53,15 @@ class Schedule(NamedTuple):
 
     @property
     def native(self) -> bool:
-        """Whether every step is compiled or a read, which leaves nothing to NumPy."""
+        """Whether every step is compiled, a read, or a check of computed flags that gives no value."""
         code = self.program.instructions
-        return all(isinstance(step, FusedLoop) or code[step[0]].op is Op.READ for step in self.steps)
+        used = {arg for instruction in code for arg in instruction.args}
+
+        def is_bare_check(n: int) -> bool:
+            return code[n].op is Op.REQUIRE and n not in used and bool(code[code[n].args[0]].args)
+
+        others = (step[0] for step in self.steps if not isinstance(step, FusedLoop))
+        return all(code[n].op is Op.READ or is_bare_check(n) for n in others)
 
 
 def _walked(steps: Sequence[Step], code: Sequence[Instruction]) -> frozenset[int]:

@@ -112,3 +112,15 @@ def test_a_file_cut_short_during_a_strip(path, batches, monkeypatch):
     with pytest.raises(nf.SourceChangedError):
         nf.open(path, chunks=(3, -1)).sum().compute()
     assert batches and not any(batches)
+
+
+@pytest.mark.parametrize("row", [0, 100, 202])
+def test_a_check_runs_in_a_batch_and_still_raises(path, batches, row):
+    x, labels = nf.open(path, chunks=(3, -1)), np.arange(203) % 37
+    wanted = x.logsumexp(1).compute() - np.load(path)[np.arange(203), labels]
+    batches.clear()
+    np.testing.assert_allclose(nf.cross_entropy(x, labels).compute(), wanted, rtol=1e-12)
+    assert any(batches)
+    labels[row] = 37
+    with pytest.raises(IndexError, match="no class"):
+        nf.cross_entropy(x, labels).compute()

@@ -99,6 +99,25 @@ end:
 }
 """
 
+# See `Recorder.checker`.
+_CHECK = """
+declare ptr @memchr(ptr, i32, i64)
+
+define void @check(ptr %arguments, ptr %bases) nounwind {
+  %count = load i64, ptr %arguments
+  %places = load {ptr, ptr}, ptr %bases
+  %flags = extractvalue {ptr, ptr} %places, 0
+  %failures = extractvalue {ptr, ptr} %places, 1
+  %false = call ptr @memchr(ptr %flags, i32 0, i64 %count)
+  %is_found = icmp ne ptr %false, null
+  %failed = zext i1 %is_found to i64
+  %old = load i64, ptr %failures
+  %new = add i64 %old, %failed
+  store i64 %new, ptr %failures
+  ret void
+}
+"""
+
 # See `Recorder.row_reader`.
 _READ_ROWS = """
 %RowBases = type {i64, ptr, ptr, ptr, ptr, ptr, ptr}
@@ -169,5 +188,5 @@ end:
 }
 """
 
-DRIVER = system.NATIVE + _DRIVE + _RUN_AT + _READ_TILE
+DRIVER = system.NATIVE + _DRIVE + _RUN_AT + _READ_TILE + _CHECK
 READ_ROWS = system.NATIVE + _READ_ROWS

@@ -54,8 +54,8 @@ class Compiler:
         self._compiled = lru_cache(KEPT_KERNELS)(self._compile)
         self._read_rows: MachineCode | None = None
         self._lock = threading.Lock()
-        self._driver = self._loader.load(DRIVER, QUICK, "drive", "run_at", "read_tile")
-        drive, self._run_at, self._read = self._driver.addresses.values()
+        self._driver = self._loader.load(DRIVER, QUICK, "drive", "run_at", "read_tile", "check")
+        drive, self._run_at, self._read, self._check = self._driver.addresses.values()
         self.drive = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(drive)
         self.drive_briefly = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(drive)
 
@@ -83,6 +83,9 @@ class Compiler:
 
     def reader(self, nbytes: int, runs: int, step: int, spacing: int) -> Launch:
         return CallTable(self, [(self._read, [nbytes, runs, step, spacing])])
+
+    def checker(self, count: int) -> Launch:
+        return CallTable(self, [(self._check, [count])])
 
     def row_reader(self, nbytes: int) -> Launch:
         with self._lock:

@@ -66,7 +66,7 @@ class BlockBatches:
             return None
         buffers = [self._handles.buffer.ctypes.data, self._halos.ctypes.data]
         reading = tape.play(box, addresses, [*buffers, *(each.address for each in (*self._scratch, *free))])
-        if reading is None:  # read again, in the way that says what is wrong
+        if reading is None:  # run them again, in the way that says what is wrong
             return None
         self.possible = True
         counts.bytes_read += tape.bytes_read

@@ -25,6 +25,7 @@ from ndfold.storage.protocol import byte_strides
 
 # The first origins. A start and a file for each read and output follow the states, and indices come last.
 _FAILURES, _NANOSECONDS, _ITSELF, _BUFFER, _HALOS, _FOLD_SCRATCH, _MERGE_SCRATCH, _STATES = range(8)
+_FAILED = Address(_ITSELF, 8 * _FAILURES)
 
 
 class Tape(NamedTuple):
@@ -34,7 +35,7 @@ class Tape(NamedTuple):
     bytes_read: int
 
     def play(self, box: Box, addresses: Sequence[StridedAddress], buffers: Sequence[int]) -> float | None:
-        """The seconds spent reading, or None if a read failed. `buffers` start at the origin `_BUFFER`."""
+        """The seconds spent reading, or None if a read or a check failed. `buffers` start at `_BUFFER`."""
         origins = array.array("q", [0, 0, 0, *buffers])
         origins.extend([word for file, start, _ in addresses for word in (start, file or 0)])
         origins.extend([first + sum([n * box[a].start for a, n in steps]) for first, steps in self.indices])
@@ -104,7 +105,7 @@ class _Recording:
             for number, offset in enumerate(halo_offsets(program)[:-1]):
                 self.read_halo(number, Address(_HALOS, offset), moves, tuple(map(len, box)))
             for call in self.fold.recorded(
-                tuple(map(len, box)), _FOLD_SCRATCH, [state], locate, self.strides
+                tuple(map(len, box)), _FOLD_SCRATCH, [state], _FAILED, locate, self.strides
             ):
                 self.calls.append(call)  # one at a time, since `locate` adds the reads between them
             return state
@@ -113,7 +114,7 @@ class _Recording:
             return self.state_of(children[1])
         a, b, state = *map(self.state_of, children), self.free.pop()
         shape = tuple(map(min, program.block, map(len, self.whole)))
-        self.calls += self.merge.recorded(shape, _MERGE_SCRATCH, (state, a, b))
+        self.calls += self.merge.recorded(shape, _MERGE_SCRATCH, (state, a, b), _FAILED)
         self.free += a, b
         return state
 
