@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ndfold.backends.discovery import named
 from ndfold.backends.fused_loop import FusedLoop, cost
@@ -13,6 +13,7 @@ from ndfold.stages.blocks import BlockProgram
 from ndfold.stages.compress import Compressed
 from ndfold.stages.map_reduce.reading import tile_bytes, typical_cost
 from ndfold.stages.map_reduce.splitter import MAX_TASKS, TASKS_PER_THREAD, USUAL_TASKS, Split
+from ndfold.stages.sources import VirtualSource
 from ndfold.stages.stage import Intermediate
 from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import DaskSource
@@ -64,7 +65,10 @@ def _default_threshold(program: BlockProgram, sources: Sequence[Stored], threads
         each = min(max(effort // (PLAIN_TASK * threads), 1), each)
     elif not writes and any(source.is_remote for source in sources):  # each task begins with a wait
         each = min(max(tile_bytes(program, sources).total() // (PLAIN_TASK * threads), 1), each)
-    shared_out = -(-size // (each * threads))
+    elif not writes and program.native and _all_raw(s for s in sources if not isinstance(s, VirtualSource)):
+        each = min(2 + tile_bytes(program, sources).total() // (PLAIN_TASK * threads), each)  # they vary more
+    whole_blocks = -(-math.prod(program.grid) // (each * threads))
+    shared_out = whole_blocks * math.prod(program.block) // program.spread
     # Where a mask selects, a task reads many elements for each of its own.
     read = max((s.length // s.shape[0] for s in sources if isinstance(s, Compressed)), default=1)
     least, most = (max(elements * scale // read, 1) for elements in (SMALLEST_TASK, LARGEST_TASK))
@@ -77,10 +81,13 @@ def _default_threshold(program: BlockProgram, sources: Sequence[Stored], threads
     return max(min(max(shared_out, least), most), 2 * size // USUAL_TASKS)
 
 
+def _all_raw(sources: Iterable[Stored]) -> bool:
+    return all(isinstance(s, Intermediate | InMemory) or (s.files and not s.storage_chunks) for s in sources)
+
+
 def _plain_effort(program: BlockProgram, sources: Sequence[Stored]) -> int | None:
     """A stage's time as that of reading so many bytes, if it only runs kernels on local, raw data."""
-    raw = (isinstance(s, Intermediate | InMemory) or (s.files and not s.storage_chunks) for s in sources)
-    if not program.native or not all(raw):
+    if not program.native or not _all_raw(sources):
         return None
     loops = (step for step in program.each_block.steps if isinstance(step, FusedLoop))
     arithmetic = sum(volume(program.shape, loop.axes) * cost(loop.body) for loop in loops)
