@@ -10,10 +10,9 @@ from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
-import numpy as np
-
 from ndfold.storage import failures
-from ndfold.storage.remote.store import Data, Pages, Reply, Span, Store, range_header
+from ndfold.storage.remote.bodies import body_of
+from ndfold.storage.remote.store import Pages, Reply, Span, Store, range_header
 from ndfold.storage.remote.waiting import finished, gathered
 from ndfold.storage.versions import SECOND, Version, nanoseconds
 
@@ -24,7 +23,6 @@ STALL_SECONDS = 60  # without a byte, after which a request has timed out
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+)?")
 _PARTIAL, _PAST_THE_END = 206, 416
 _NEW_CONNECTIONS = 4
-_LONG_BODY = 2**19  # in bytes. A shorter one arrives in a piece or two.
 _ACCEPTED_SECONDS = 0.01  # after which a server has most likely taken a connection off its queue
 
 
@@ -88,7 +86,7 @@ class HttpStore(Store):
             return Reply(await _part_of_whole(response, span))
         if span and part and not _begins_with(part, span):
             raise OSError("the server sent another range than the one that was asked for.")
-        data = await _body(response)
+        data = await body_of(response)
         # Some servers repeat the range that was asked for, even if it goes past the end of the file.
         if part and part[1] and part[3] and len(data) < min(int(part[2]) + 1, int(part[3])) - int(part[1]):
             raise failures.CutShortError("the response was cut short")
@@ -110,16 +108,6 @@ async def _part_of_whole(response: Any, span: tuple[int, int]) -> bytes:
     if len(data) > length:
         raise OSError("the server does not support ranged reads. Download the file first.")
     return data if response.status == _PARTIAL else data[start:]
-
-
-async def _body(response: Any) -> Data:
-    """Joining a long body's pieces at the end would take twice the time."""
-    if (response.content_length or 0) < _LONG_BODY or "content-encoding" in response.headers:
-        return bytes(await response.read())
-    body, filled = np.empty(response.content_length, np.uint8).data, 0
-    async for piece, _ in response.content.iter_chunks():
-        body[filled : (filled := filled + len(piece))] = piece
-    return body[:filled]
 
 
 class _Pace:
