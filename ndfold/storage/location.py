@@ -25,7 +25,8 @@ CACHES = ("simplecache", "filecache", "blockcache", "cached")
 ARCHIVES = ("zip", "tar", "libarchive")
 _LONGEST_NAME = 200  # bytes, which leaves room for a role within the usual limit of 255
 CONNECTIONS = 100  # to one store, which is aiohttp's own limit
-_OWN_OPTIONS = ABSENT_STATUS, ABSENT_CHUNKS = "absent_status", "absent_chunks"  # fsspec is not given these
+# fsspec is not given these.
+_OWN_OPTIONS = ABSENT_STATUS, ABSENT_CHUNKS, IMMUTABLE = "absent_status", "absent_chunks", "immutable"
 
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 # A question mark with no equals sign after it is a wildcard, except on the web.

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from storage.conftest import s3, s3_endpoint  # noqa: F401
 
 import ndfold as nf
-from ndfold.storage.formats.zarr import nodes, publishing, targets
+from ndfold.storage.formats.zarr import consolidated, publishing, targets
 from ndfold.storage.formats.zarr.files import files_at
 from ndfold.storage.location import Location
 
@@ -90,7 +90,7 @@ def test_members_of_a_consolidated_group(path, version):
     nf.save(sparse(DENSE[0]), path, True, name="d")
     found = nf.open_all(path)
     assert {name: x.is_sparse for name, x in found.items()} == {"a/s": True, "d": True, "t": False}
-    assert sorted(nodes._consolidated(files_at(Location.of(path)))) == list(found)
+    assert sorted(consolidated.copies(files_at(Location.of(path)))) == list(found)
     assert_array_equal(nf.open(path, "a/s").compute(), DENSE)
     assert_array_equal(nf.open(path / "d").compute(), DENSE[0])
     assert_array_equal(zarr.open_consolidated(path)["a/s/values"][:], DENSE[DENSE != 0])

@@ -1,6 +1,8 @@
 """Responses that are not what was asked for, and the requests to S3 that botocore does not make."""
 
 import re
+import socketserver
+import time
 import zlib
 from base64 import b64encode
 from urllib.parse import parse_qs, urlsplit
@@ -152,3 +154,33 @@ def test_a_server_that_takes_only_botocores_requests_is_asked_twice_only_once(si
         refused.clear()
         assert_array_equal(opened("x.npy")[1].compute(), VALUES[1])
     assert not refused
+
+
+def test_long_bodies_leave_their_connection_fit_for_more(site, opened):
+    def respond(handler, path):
+        connections.add(handler.connection)
+        return type(site).respond(site, handler, path)
+
+    x, connections, site.respond = opened("x.npy"), set(), respond
+    for row in range(4):
+        assert_array_equal(x[row].compute(), VALUES[row])
+    assert len(connections) == 1
+
+
+@pytest.mark.parametrize("opened", ["web"], indirect=True)
+@pytest.mark.parametrize("pause", [0.1, 0.6], ids=["slow", "silent"])
+def test_a_long_body_times_out_only_in_silence(site, opened, monkeypatch, pause):
+    def trickle(writer, data):
+        parts = np.array_split(np.frombuffer(data, "u1"), 6 if len(data) > 2**18 and not slowed else 1)
+        slowed.extend(parts[1:])
+        for part in parts[:-1]:
+            write(writer, part)
+            time.sleep(pause)
+        write(writer, parts[-1])
+
+    x, write, slowed = opened("x.npy"), socketserver._SocketWriter.write, []
+    monkeypatch.setattr("ndfold.storage.remote.web.STALL_SECONDS", 0.4)
+    monkeypatch.setattr(socketserver._SocketWriter, "write", trickle)
+    site.requests.clear()
+    assert_array_equal(x[0].compute(), VALUES[0])
+    assert len(site.requests) == 1 + (pause > 0.4)

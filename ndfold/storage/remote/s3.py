@@ -213,7 +213,7 @@ def _parsed(listing: bytes) -> _Page:
     key, size, tag, date = (space + name for name in ("Key", "Size", "ETag", "LastModified"))
     versions = {
         decode(each.findtext(key, "")): Version.reported(
-            each.findtext(size), "" if (own := each.findtext(tag)) else each.findtext(date, ""), own
+            each.findtext(size), each.findtext(date, ""), each.findtext(tag)
         )
         for each in page.findall(f"{space}Contents")
     }

@@ -208,3 +208,12 @@ def test_a_dataset_on_s3_that_is_not_consolidated(s3, tmp_path):
     made.to_zarr(url, consolidated=False, storage_options=s3[1])
     found = nf.open_dataset(url, storage_options=s3[1], consolidated=False)
     xr.testing.assert_identical(found.compute(), made)
+
+
+@pytest.mark.parametrize("cache", ["", "simplecache::"])
+def test_a_store_that_is_said_to_be_immutable_is_not_recorded(site, cache):
+    group(site.folder / "g.zarr")
+    x = nf.open(f"{cache}{site.url}/g.zarr", "a/b", storage_options={"immutable": True})
+    assert not [path for _, path in site.requests if "/c/" in path]
+    assert_array_equal(x.compute(), VALUES)
+    assert cache or not [path for method, path in site.requests if method == "HEAD" and "/c/" in path]

@@ -8,12 +8,14 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from ndfold.errors import SourceChangedError
+from ndfold.errors import FormatError, SourceChangedError
 from ndfold.ir.indexing import Box, dense_strides
 from ndfold.storage.formats.zarr.coding import ChunkLayout
+from ndfold.storage.formats.zarr.consolidated import fingerprint, original
 from ndfold.storage.formats.zarr.files import Files, RemoteFiles, as_bytes, files_at
 from ndfold.storage.formats.zarr.inventory import ABSENT, ChunkVersions, are_copies, digest
 from ndfold.storage.formats.zarr.nodes import ancestors
+from ndfold.storage.formats.zarr.prefetching import PrefetchedFiles
 from ndfold.storage.formats.zarr.snapshots import SLACK, Snapshot, listed, looked_at
 from ndfold.storage.location import ABSENT_CHUNKS, Location
 from ndfold.storage.protocol import Values
@@ -98,7 +100,20 @@ class CheckedFiles(Files):
         return self._snapshot.chunks.get(self._layout.number_of(key))
 
     def _check_metadata(self) -> None:
-        then, now = self._snapshot.metadata, self._files.stat(self._snapshot.file)
+        snapshot = self._snapshot
+        if not snapshot.copied:
+            return self._check_version(self._files.stat(snapshot.file))
+        with PrefetchedFiles(self.location) as files:
+            own = original(files, snapshot.file)
+            self._check_version(own and files.stat(snapshot.file))
+        if own and fingerprint(own) != snapshot.copied:
+            raise FormatError(
+                f"{self.location.label} was opened by its group's consolidated metadata, which is out of "
+                "date. Run zarr.consolidate_metadata on the group, or open this array by its name."
+            )
+
+    def _check_version(self, now: Version | None) -> None:
+        then = self._snapshot.metadata
         if now is None:
             raise SourceChangedError(f"{self.location.label} was removed, or this worker cannot see it.")
         if not then.agrees(now) and not (now.content == then.content and self._is_copy):
@@ -164,7 +179,7 @@ class CheckedFiles(Files):
 
     def _is_as_opened(self, key: str, version: Version | None) -> bool:
         snapshot = self._snapshot
-        if self._files.is_immutable:
+        if snapshot.is_immutable:
             return True
         if (then := self._recorded(key)) is not None:
             return self._has(version, then)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from threading import Lock
 from typing import Any
 
@@ -15,7 +16,6 @@ from ndfold.storage.versions import Version
 
 ABSENT = 0
 _CONTENT = 2**32 - 1  # the bits of a digest that a copy of the file shares
-_NONE = zlib.compress(b"")
 
 _changing = Lock()
 
@@ -26,27 +26,18 @@ class ChunkVersions:
     A remote chunk takes about 4 bytes when this is pickled.
     """
 
-    _unpacked: tuple[bytes, Values, Values] | None = None
-
     def __init__(self, tables: Sequence[Values], is_whole: bool) -> None:
-        self._packed, self.is_whole = _packed(tables) if tables else _NONE, is_whole
+        self._record, self.is_whole = _Record(tables), is_whole
 
     def add(self, tables: Iterable[Values]) -> None:
         """Record more chunks. One that is recorded already keeps its digest."""
         with _changing:
-            self._packed = _packed([np.column_stack([each.view("<u8") for each in self.columns]), *tables])
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_packed": self._packed, "is_whole": self.is_whole}
+            self._record = _Record([np.column_stack([each.view("<u8") for each in self.columns]), *tables])
 
     @property
     def columns(self) -> tuple[Values, Values]:
         """The numbers of the recorded chunks in order, and their digests."""
-        packed, unpacked = self._packed, self._unpacked
-        if unpacked is None or unpacked[0] is not packed:
-            rows = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(16, -1).T.copy().view("<u8")
-            self._unpacked = unpacked = packed, np.cumsum(rows[:, 0]).view(np.int64), rows[:, 1].copy()
-        return unpacked[1:]
+        return self._record.columns
 
     def digests(self, numbers: Values) -> Values:
         """The digest of each of these chunks, which is `ABSENT` for one that was not recorded."""
@@ -62,12 +53,30 @@ class ChunkVersions:
         return ABSENT if self.is_whole else None
 
 
-def _packed(tables: Iterable[Values]) -> bytes:
-    rows = np.concatenate([np.empty((0, 2), "<u8"), *tables])
-    rows = rows[np.unique(rows[:, 0], return_index=True)[1]]
-    rows[1:, 0] = np.diff(rows[:, 0])
-    # Most of a row's bytes are the same in every row, so they compress well side by side.
-    return zlib.compress(rows.view(np.uint8).T.tobytes(), 1)
+class _Record:
+    """Tables, which are sorted when they are first used, and packed when they are first sent."""
+
+    def __init__(self, tables: Sequence[Values] | bytes) -> None:
+        self._given = tables
+
+    @cached_property
+    def columns(self) -> tuple[Values, Values]:
+        if isinstance(self._given, bytes):
+            rows = np.frombuffer(zlib.decompress(self._given), np.uint8).reshape(16, -1).T.copy().view("<u8")
+            return np.cumsum(rows[:, 0]).view(np.int64), rows[:, 1].copy()
+        rows = np.concatenate([np.empty((0, 2), "<u8"), *self._given])
+        numbers, firsts = np.unique(rows[:, 0], return_index=True)
+        return numbers.view(np.int64), rows[firsts, 1]
+
+    @cached_property
+    def _packed(self) -> bytes:
+        numbers, digests = self.columns
+        rows = np.column_stack([np.diff(numbers, prepend=0).view("<u8"), digests])
+        # Most of a row's bytes are the same in every row, so they compress well side by side.
+        return zlib.compress(rows.view(np.uint8).T.tobytes(), 1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Record, (self._given if isinstance(self._given, bytes) else self._packed,)
 
 
 def table(versions: Mapping[str, Version | None], layout: ChunkLayout) -> Values:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import json
 import posixpath
 import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ndfold.errors import FormatError
-from ndfold.ir.rewriting import walk
-from ndfold.storage.formats.zarr.files import Files, RemoteFiles, below, files_at, join
+from ndfold.storage.formats.zarr.files import Files, below, files_at, join
 from ndfold.storage.location import Location
 
 Document = dict[str, Any]
@@ -142,96 +141,6 @@ def ancestors(name: str) -> list[str]:
     """The groups that hold a member, outermost first."""
     parts = name.split("/") if name else []
     return ["/".join(parts[:n]) for n in range(len(parts))]
-
-
-def array_names(files: Files) -> list[str]:
-    """The names below the root that are arrays, or whose metadata is damaged."""
-    is_served = _is_served(files)
-    if not (is_served and (known := _consolidated(files))):
-        try:
-            if is_served and not files.names(""):  # a listing would have shown the group's own metadata
-                raise FormatError(
-                    f"{files.location.label} is a group that cannot be listed, "
-                    "so it needs the name of an array."
-                )
-            return list(_listed_arrays(files, "", ()))
-        except PermissionError as error:
-            if not (known := _consolidated(files)):
-                raise PermissionError(
-                    f"{str(error).rstrip('.')}. A group that cannot be listed needs the name of an array."
-                ) from None
-            return known
-    # Consolidated metadata may lack newer members. A web server need not list its folders, but many do.
-    try:
-        return [*known, *_listed_arrays(files, "", set(known))]
-    except ConnectionError:
-        raise
-    except OSError:
-        return known
-
-
-def _members(files: Files, group: str) -> list[str]:
-    """The names in a group's listing that may be nodes, whose metadata is then on its way."""
-    names = [join(group, each) for each in files.names(group) if is_name(each)]
-    if isinstance(files, RemoteFiles) and (node := node_at(files, group, needs_attrs=False)):
-        prefetch_nodes(files, names, node.version)
-    return names
-
-
-def _listed_arrays(files: Files, group: str, known: Container[str]) -> Iterator[str]:
-    """The arrays that listings show below a group, other than the `known` ones."""
-    for name in _members(files, group):
-        try:
-            node = None if name in known else node_at(files, name)
-        except FormatError:
-            yield name
-        else:
-            if node is not None:
-                yield from [name] if node.is_array else _listed_arrays(files, name, known)
-
-
-def group_names(files: Files) -> list[str]:
-    """The groups below the root, with those that are empty where the store can be listed."""
-
-    def is_group(name: str) -> bool:
-        with suppress(FormatError):  # `array_names` gives a damaged member, and opening it raises
-            return (node := node_at(files, name)) is not None and not node.is_array
-        return False
-
-    def inside(group: str) -> list[str]:
-        return list(filter(is_group, _members(files, group)))
-
-    try:
-        if not _is_served(files):
-            return sorted(walk([""], inside))[1:]
-        arrays = array_names(files)
-    except PermissionError:
-        arrays = _consolidated(files)
-    return sorted({group for name in arrays for group in ancestors(name)[1:]})
-
-
-def _is_served(files: Files) -> bool:
-    """Whether a store's folders are a web server's, and not those of an archive on one."""
-    return isinstance(files, RemoteFiles) and files.location.is_web
-
-
-def _consolidated(files: Files) -> list[str]:
-    """The names that consolidated metadata gives. It may be stale, so this asks for each array's own."""
-    if (group := node_at(files, "")) is None:
-        return []
-    if group.version == 3:
-        entries = (group.document.get("consolidated_metadata") or {}).get("metadata", {})
-        dense = [name for name, entry in entries.items() if entry.get("node_type") == "array"]
-        sparse = {name for name, entry in entries.items() if COO in (entry.get("attributes") or {})}
-    else:
-        entries = {}
-        with suppress(PermissionError):  # then only a listing can give the names
-            entries = (document_at(files, V2_CONSOLIDATED) or {}).get("metadata", {})
-        dense = [key.removesuffix(f"/{V2_ARRAY}") for key in entries if key.endswith(f"/{V2_ARRAY}")]
-        sparse = {posixpath.dirname(key) for key, entry in entries.items() if COO in entry}
-    names = list(filter(is_name, [*sparse, *(n for n in dense if posixpath.dirname(n) not in sparse)]))
-    prefetch_nodes(files, names, group.version)
-    return names
 
 
 def rooted(location: Location) -> tuple[Location, str]:

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from ndfold.errors import FormatError, SourceChangedError
 from ndfold.storage import journal
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats import Groups, Members, OpenRequest
+from ndfold.storage.formats import Detail, Groups, Members, OpenRequest
 from ndfold.storage.formats.lookup import find_array
 from ndfold.storage.formats.text import TextError
-from ndfold.storage.formats.zarr import coo, foreign, publishing, snapshots, text, zips
+from ndfold.storage.formats.zarr import consolidated, coo, foreign, publishing, snapshots, text, zips
 from ndfold.storage.formats.zarr.arrays import ZarrSource
 from ndfold.storage.formats.zarr.attributes import TYPES, description
 from ndfold.storage.formats.zarr.coding import layout_key, layout_of
 from ndfold.storage.formats.zarr.files import Files, LocalFiles, files_at
+from ndfold.storage.formats.zarr.members import array_names, group_names
 from ndfold.storage.formats.zarr.nodes import (
     V2_ATTRS,
     V2_CONSOLIDATED,
     Node,
-    array_names,
-    group_names,
     is_complete,
     is_name,
     mark_of,
@@ -41,10 +42,14 @@ def members(request: OpenRequest) -> Members:
     location, root = request.location, rooted(request.location)[0]
     if root.is_local and publishing.is_pending(root):
         publishing.recover(root)
+    # Only a read checks a copy, and those who ask for more detail may use a description without one.
+    name = (request.name or "").strip("/")
+    takes_copies = not name and request.detail is Detail.DECODING
     while True:
         try:
-            with _prefetched(location, (request.name or "").strip("/")) as files:
-                found = _open_arrays(_candidates(files, request.name, location.stem), location)
+            with _prefetched(location, name, takes_copies) as files:
+                copies = consolidated.credible_copies(files) if takes_copies else {}
+                found = _open_arrays(_candidates(files, name, location.stem, copies), location, copies)
                 if found is not None and not _is_being_saved(files, root, len(found)):
                     return found
         except (FileNotFoundError, FormatError, SourceChangedError):
@@ -64,11 +69,11 @@ def _is_being_saved(files: Files, root: Location, arrays: int) -> bool:
     return publishing.is_pending(root)
 
 
-def _prefetched(location: Location, name: str = "") -> Files:
+def _prefetched(location: Location, name: str = "", takes_copies: bool = False) -> Files:
     """The files at a location, with all that could describe the member `name` on its way."""
     files, name = files_to_open(location), name if is_name(name) else ""
     prefetch_nodes(files, [name])
-    if not name and location.is_web:
+    if not name and (location.is_web or (takes_copies and files.lists_in_pages)):
         files.prefetch([V2_CONSOLIDATED])
     if name and not location.is_web:
         files.prefetch([publishing.REMOTE_PLAN])
@@ -123,15 +128,20 @@ def is_group(location: Location) -> bool:
     return (node := node_at(files_at(location), "")) is not None and not node.is_array
 
 
-def _open_arrays(places: dict[str, Files], group: Location) -> Members | None:
-    """Open the array at each place, or give None if a writer changed one meanwhile."""
+def _open_arrays(
+    places: dict[str, Files], group: Location, copies: Mapping[str, Node] = {}
+) -> Members | None:
+    """Open the array at each place, or give None if a writer changed one meanwhile.
+
+    The `copies` stand for their arrays' own metadata.
+    """
     found = Members()
     nodes: dict[str, Node] = {}
     texts: dict[str, text.ZarrText] = {}  # the remote ones, which are recorded as numbers are
     for name, files in places.items():
         place, node = files.location, None
         try:
-            if (node := node_at(files, "")) is None:
+            if (node := copies.get(name) or node_at(files, "")) is None:
                 raise FormatError(f"{place.label} is listed in its group, but has no metadata.")
             if node.is_sparse:
                 if (sparse := _sparse(files, node)) is None:
@@ -167,10 +177,12 @@ def _open_arrays(places: dict[str, Files], group: Location) -> Members | None:
     for name, node in nodes.items():
         files, place = places[name], places[name].location
         snapshot = files.folder if isinstance(files, zips.ZippedFiles) else taken[name]
-        if name in taken and _has_changed(files, node):
+        if name in taken and name not in copies and _has_changed(files, node):
             return None
         if snapshot is None:
             raise OSError(f"{place.label}: the server does not say which version of {node.file} it holds.")
+        if name in copies and isinstance(snapshot, snapshots.Snapshot):
+            snapshot = replace(snapshot, copied=consolidated.fingerprint(node))
         mark = mark_of(files, node)
         source = ZarrSource(place, keys[name], is_complete(mark, node), snapshot)
         if name in texts:
@@ -208,7 +220,7 @@ def _sparse(files: Files, node: Node) -> Stored | None:
     return made if is_unchanged() else None
 
 
-def _candidates(files: Files, name: str | None, stem: str) -> dict[str, Files]:
+def _candidates(files: Files, name: str | None, stem: str, copied: Collection[str] = ()) -> dict[str, Files]:
     """The files of each array that may be meant. A store that is one array is named `stem`."""
     location, name = files.location, (name or "").strip("/")
     if is_name(name) and not other_spelling(location, name):
@@ -231,7 +243,7 @@ def _candidates(files: Files, name: str | None, stem: str) -> dict[str, Files]:
         )
     if node.is_array:
         return {stem: files}
-    return {each: files.below(each) for each in array_names(files)}
+    return {each: files.below(each) for each in array_names(files, copied)}
 
 
 def _check(node: Node, files: Files, name: str | None) -> None:

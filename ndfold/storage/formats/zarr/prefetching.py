@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from ndfold.storage.formats.zarr.files import Files, RemoteFiles, Versioned, as_bytes, below, files_at, join
 from ndfold.storage.formats.zarr.inventory import digest
@@ -103,18 +102,21 @@ class PrefetchedFiles(RemoteFiles):
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         return as_bytes(self._whole(key)[0]) if length is None else super().read(key, start, length)
 
+    def listed(self, key: str) -> Version | None:
+        return self._seen.versions.get(join(self._folder, key))
+
     def stat(self, key: str) -> Version | None:
-        return (
-            self._whole(key)[1] if join(self._folder, key) in self._seen.replies else None
-        ) or super().stat(key)
+        is_read = join(self._folder, key) in self._seen.replies
+        return (self._whole(key)[1] if is_read else self.listed(key)) or super().stat(key)
 
     def _inside(self, key: str) -> dict[str, Version] | None:
         prefix = (folder := join(self._folder, key)) and f"{folder}/"
         if not self._seen.covers(prefix):
             return None
         keys, versions = self._seen.keys, self._seen.versions
-        inside = takewhile(lambda each: each.startswith(prefix), keys[bisect_left(keys, prefix) :])
-        return {each.removeprefix(prefix): versions[each] for each in inside}
+        start = bisect_left(keys, prefix)
+        stop = bisect_left(keys, True, start, key=lambda each: not each.startswith(prefix))
+        return {each.removeprefix(prefix): versions[each] for each in keys[start:stop]}
 
     def listing(self, cuts: Sequence[str] | None) -> list[Pages]:
         return super().listing(cuts) if (found := self._inside("")) is None else [iter([found])]

@@ -8,8 +8,8 @@ shows a change. Its other chunks are recorded before the first computation that 
 from __future__ import annotations
 
 import math
+import os
 import random
-import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -18,10 +18,11 @@ from ndfold.storage.blobs import NO_VERSIONS
 from ndfold.storage.formats.zarr.coding import ChunkLayout
 from ndfold.storage.formats.zarr.files import Files
 from ndfold.storage.formats.zarr.inventory import ChunkVersions, table
-from ndfold.storage.location import OpenState
+from ndfold.storage.formats.zarr.prefetching import PrefetchedFiles
+from ndfold.storage.location import IMMUTABLE, OpenState
 from ndfold.storage.protocol import Values
 from ndfold.storage.remote.store import UnlistedError
-from ndfold.storage.remote.waiting import at_once, for_each
+from ndfold.storage.remote.waiting import at_once
 from ndfold.storage.versions import SECOND, Version
 from ndfold.system import host
 
@@ -46,14 +47,18 @@ class Snapshot:
     chunks: ChunkVersions
     time: int | None = None  # after which a chunk that `chunks` lacks has changed
     folder: Version | None = None  # the array's own, if it is local
+    is_immutable: bool = False  # so its chunks need no record
+    copied: bytes = b""  # the fingerprint of a consolidated copy, if that was used in place of `file`
     later: ChunkVersions = field(default_factory=lambda: ChunkVersions([], False))  # recorded since the open
-    opened_on: str = field(default_factory=host)
-    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    opened_on: str = ""  # the host, if it is local
+    token: bytes = field(default_factory=lambda: os.urandom(16))
 
     @property
     def shows_every_change(self) -> bool:
         """A local disk does so with no record, since it dates every change to a file or a folder."""
-        return self.chunks.is_whole or (self.folder is not None and self.time is not None)
+        return (
+            self.is_immutable or self.chunks.is_whole or (self.folder is not None and self.time is not None)
+        )
 
 
 class Survey(NamedTuple):
@@ -70,16 +75,20 @@ class Survey(NamedTuple):
 def take_snapshots(arrays: Mapping[str, tuple[Files, str, ChunkLayout]]) -> dict[str, Snapshot | None]:
     """A snapshot of each array, from its files, metadata file and layout, or None if that file is gone."""
     taker, names = _SnapshotTaker(), sorted(arrays, key=lambda name: math.prod(arrays[name][2].grid))
-    places = [arrays[name][0].location for name in names]
-    found = dict(zip(names, for_each(lambda name: taker.snapshot(*arrays[name]), names, places), strict=True))
+    each = at_once if any(_takes_requests(arrays[name][0]) for name in names) else map
+    found = dict(zip(names, each(lambda name: taker.snapshot(*arrays[name]), names), strict=True))
     time = taker.wait()
     for name, snapshot in found.items():
-        if snapshot is not None and not snapshot.chunks.is_whole:
+        if snapshot is not None and not snapshot.shows_every_change:
             if _is_dated(files := arrays[name][0], snapshot.metadata) and time is not None:
                 found[name] = replace(snapshot, time=time)
             elif not files.location.is_local:
                 files.location.warn(_UNDATED)
     return found
+
+
+def _takes_requests(files: Files) -> bool:
+    return isinstance(files, PrefetchedFiles) and not files.is_as_listed
 
 
 def _is_dated(files: Files, metadata: Version) -> bool:
@@ -98,8 +107,8 @@ class _SnapshotTaker:
     def snapshot(self, files: Files, file: str, layout: ChunkLayout) -> Snapshot | None:
         if (metadata := files.stat(file)) is None:
             return None
-        if files.is_immutable:
-            return Snapshot(file, metadata, ChunkVersions([], True))
+        if files.is_immutable or files.location.options.get(IMMUTABLE) is True:
+            return Snapshot(file, metadata, ChunkVersions([], False), is_immutable=True)
         if not metadata.shows_changes:
             files.location.warn(NO_VERSIONS)
         # A local look is too quick to be worth sharing out among the files of a glob.
@@ -118,7 +127,13 @@ class _SnapshotTaker:
                 found, is_whole = looked_at(files, layout, range(count)), True
         if files.is_unsettled([metadata]) or found.is_unsettled or (is_dated and not is_whole):
             self._awaited.append((metadata.changed or metadata.modified if is_dated else 0, files, file))
-        return Snapshot(file, metadata, ChunkVersions(found.tables, is_whole), None, folder)
+        return Snapshot(
+            file,
+            metadata,
+            ChunkVersions(found.tables, is_whole),
+            folder=folder,
+            opened_on=host() if folder else "",
+        )
 
     def wait(self) -> int | None:
         """A time that parts all earlier changes from all later ones, if an array needs that."""
@@ -181,7 +196,7 @@ def sample(count: int) -> Sequence[int]:
 
 def _spread(count: int, wanted: int) -> Sequence[int]:
     """A number from each of `wanted` equal parts of a range. Even steps could all fall in one column."""
-    if wanted >= count:
-        return range(count)
+    if not 0 < wanted < count:
+        return range(min(count, wanted))
     chance = random.Random(0)
     return [chance.randrange(n * count // wanted, (n + 1) * count // wanted) for n in range(wanted)]
