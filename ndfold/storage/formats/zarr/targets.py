@@ -125,11 +125,10 @@ class _ChunkWriter(Handle):
             self._pending.popleft().result()
 
     def close(self) -> None:
-        self._pool.shutdown()
-        self._wait(0)
-        if self._target.location.is_local:
-            for folder in self._folders:
-                flush(os.path.join(self._target.location.path, folder))
+        with self._pool:
+            self._wait(0)
+            if (location := self._target.location).is_local:
+                list(self._pool.map(flush, (os.path.join(location.path, each) for each in self._folders)))
 
 
 @contextmanager
