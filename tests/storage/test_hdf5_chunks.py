@@ -5,6 +5,7 @@ import itertools
 import os
 import struct
 import zlib
+from contextlib import suppress
 
 import h5py
 import netCDF4
@@ -142,6 +143,24 @@ def test_a_damaged_index_is_not_taken_for_unwritten_chunks(path, damaged):
     path.write_bytes(before.replace(whole, key.pack(*damaged)))
     with pytest.raises(nf.FormatError, match="is damaged"):
         nf.open(path).compute()
+
+
+def test_a_damaged_address_is_not_taken_for_part_of_another_chunk(path):
+    with h5py.File(path, "w", libver="earliest") as file:
+        address = write(file, properties("")).id.get_chunk_info(1).byte_offset
+    path.write_bytes(path.read_bytes().replace(struct.pack("<Q", address), struct.pack("<Q", address ^ 8)))
+    with pytest.raises(nf.FormatError, match=r"is damaged.*overlap"):
+        nf.open(path).compute()
+
+
+def test_a_damaged_fill_value_does_not_end_the_process(path):
+    with h5py.File(path, "w", libver="earliest") as file:
+        file["x"] = DATA
+    before, whole = path.read_bytes(), bytes([2, 2, 2, 1, 0, 0, 0, 0])  # a message, which ends with its size
+    assert before.count(whole) == 1
+    path.write_bytes(before.replace(whole, whole[:-1] + b"\x80"))
+    with suppress(nf.FormatError):
+        assert_array_equal(nf.open(path).compute(), DATA)
 
 
 def test_a_few_chunks_of_many_are_read_without_listing_them_all(path, monkeypatch):

@@ -115,6 +115,11 @@ def _scale(dataset: h5py.Dataset, axis: int, name: str, make: bool) -> h5py.Data
     return made
 
 
+def has_fill_value(dataset: h5py.Dataset) -> bool:
+    """Whether its writer chose one. This raises for a damaged one, to ask for which would end the process."""
+    return bool(dataset.id.get_create_plist().fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED)
+
+
 class Describer:
     """Describes the datasets of one open file, in as much detail as is needed."""
 
@@ -143,7 +148,9 @@ class Describer:
             description = description._replace(attrs=flags | dict(description.attrs))
         # Older releases of netCDF did not sign their files.
         is_netcdf = (
-            self._is_netcdf or keys & _OF_NETCDF or cf.is_default_fill(dataset.fillvalue, dataset.dtype)
+            self._is_netcdf
+            or keys & _OF_NETCDF
+            or (has_fill_value(dataset) and cf.is_default_fill(dataset.fillvalue, dataset.dtype))
         )
         return description._replace(convention="netcdf") if is_netcdf else description
 

@@ -46,6 +46,9 @@ def chunk_places(dataset: h5py.Dataset) -> Values:
         places[index] = chunk.byte_offset, chunk.size, chunk.filter_mask
 
     dataset.id.chunk_iter(record)
+    starts, ends = places["offset"][sizes > 0], (places["offset"] + sizes)[sizes > 0]
+    if (np.sort(ends)[:-1] > np.sort(starts)[1:]).any():
+        raise ValueError("two chunks overlap in the file")
     return places
 
 

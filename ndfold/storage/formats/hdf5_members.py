@@ -15,7 +15,13 @@ from ndfold.ir.indexing import Box, Shape, as_slice, checked_shape
 from ndfold.storage.blobs import Blob
 from ndfold.storage.formats import Groups, Members, NotNumericError, OpenRequest, cf, dtype_refusal
 from ndfold.storage.formats.hdf5_decoding import ChunkedDataset, is_decodable
-from ndfold.storage.formats.hdf5_descriptions import ONLY_A_DIMENSION, RENAMED, Describer, attributes
+from ndfold.storage.formats.hdf5_descriptions import (
+    ONLY_A_DIMENSION,
+    RENAMED,
+    Describer,
+    attributes,
+    has_fill_value,
+)
 from ndfold.storage.formats.hdf5_library import (
     LibraryDataset,
     check_filters,
@@ -227,7 +233,6 @@ def _fill(dataset: h5py.Dataset, dtype: DType) -> Any:
     """What netCDF gives for the records that a variable lacks."""
     if "_FillValue" in dataset.attrs:
         return np.ravel(dataset.attrs["_FillValue"])[0]
-    properties = dataset.id.get_create_plist()
-    if properties.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED or dtype.kind not in "iuf":
+    if has_fill_value(dataset) or dtype.kind not in "iuf":
         return dataset.fillvalue
     return cf.default_fill(dtype)
