@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ndfold.api import creation, elementwise, namespace, rearranging, views
+from ndfold.api import creation, elementwise, grids, indexing, namespace, rearranging, views
 from ndfold.array import Array, ArrayLike, as_lazy, expression
 from ndfold.array.views import sliced
+from ndfold.errors import UnsupportedError
 from ndfold.interop.intake import numpy_array
 from ndfold.ir.dtypes import I64, floating, is_exact
 from ndfold.ir.indexing import MAX_SIZE, checked_axis, checked_shape
@@ -176,6 +177,36 @@ def _polyval(p: ArrayLike, x: ArrayLike, /) -> Any:
     return reduce(lambda y, term: y * values + term, as_lazy(p), creation.zeros_like(values))
 
 
+def _piecewise(x: ArrayLike, condlist: Any, funclist: Sequence[Any], /) -> Any:
+    if any(map(callable, funclist)):
+        raise UnsupportedError("ndfold's own piecewise takes numbers, and not functions.")
+    values = as_lazy(x)
+    is_one = np.isscalar(condlist) or (values.ndim and not np.ndim(condlist[0]))
+    conditions = [condlist] if is_one else list(condlist)
+    if len(funclist) - len(conditions) not in (0, 1):
+        raise ValueError(f"piecewise has {len(conditions)} conditions for {len(funclist)} values.")
+    chosen: Any = creation.full_like(values, funclist[-1] if len(funclist) > len(conditions) else 0)
+    for condition, value in zip(conditions, funclist, strict=False):
+        chosen = elementwise.where(condition, as_lazy(value).astype(values.dtype), chosen)
+    return chosen
+
+
+def _apply_over_axes(function: Callable[..., Any], x: ArrayLike, /, axes: Any) -> Array:
+    values = as_lazy(x).copy()
+    for axis in (checked_axis(each, values.ndim) for each in np.ravel(axes).tolist()):
+        result = as_lazy(function(values, axis))
+        if values.ndim - result.ndim not in (0, 1):
+            raise ValueError(f"apply_over_axes: the function made shape {result.shape} of {values.shape}.")
+        values = result if result.ndim == values.ndim else views.expand_dims(result, axis)
+    return values
+
+
+def _indices_from(triangle: Callable[..., Array], x: Array, /, k: int = 0) -> tuple[Array, ...]:
+    if x.ndim != 2:
+        raise ValueError(f"Only a matrix has a triangle, and not shape {x.shape}.")
+    return indexing.nonzero(triangle(creation.ones(x.shape, bool), k))
+
+
 COMPOSED: dict[Callable[..., Any], Callable[..., Any]] = {
     np.fix: lambda x: np.trunc(x),
     np.sinc: _sinc,
@@ -189,5 +220,9 @@ COMPOSED: dict[Callable[..., Any], Callable[..., Any]] = {
     np.insert: _insert,
     np.rollaxis: _rollaxis,
     np.choose: _choose,
+    np.piecewise: _piecewise,
+    np.apply_over_axes: _apply_over_axes,
+    np.tril_indices_from: partial(_indices_from, grids.tril),
+    np.triu_indices_from: partial(_indices_from, grids.triu),
     np.ravel_multi_index: _ravel_multi_index,
 }

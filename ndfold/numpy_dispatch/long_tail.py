@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.api import cumulative, distinct, fft, linalg, rearranging, sets, sorting
+from ndfold.api import creation, cumulative, distinct, fft, linalg, rearranging, sets, sorting, views
 from ndfold.array import Array, ArrayLike, array_of, expression
 from ndfold.array.dask_fallback import in_dask
 from ndfold.array.delegating import chunk_bytes, chunked_whole, from_delegate, snapshotted
@@ -90,6 +90,10 @@ def _pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", kwargs: Any = 
         raise ValueError(f"pad_width must be integers of at least 0, not {pad_width!r}.")
     if mode in _PAD_STATISTICS and (mode == "mean" or array.dtype.kind != "c"):
         return _pad_with_statistics(array, widths, mode, **options)
+    if mode == "linear_ramp":
+        return _pad_with_ramps(array, widths, **options)
+    if mode == "empty":
+        return rearranging.pad(array, widths.tolist(), **options)
     return in_dask(np.pad, array, tuple(map(tuple, widths.tolist())), mode, **options)
 
 
@@ -105,6 +109,21 @@ def _pad_with_statistics(x: Array, widths: Any, mode: str, stat_length: Any = No
                 found = Array(materialized(expression(found)))
             ends.append((found.round() if is_exact(x.dtype) else found).astype(x.dtype).repeat(width, axis))
         x = rearranging.concat([ends[0], x, ends[1]], axis)
+    return x
+
+
+def _pad_with_ramps(x: Array, widths: Any, end_values: Any = 0) -> Array:
+    ends = np.broadcast_to(end_values, widths.shape)
+    for axis in range(x.ndim):
+        ramps = []
+        for part, width, end in zip(
+            (slice(1), slice(-1, None)), widths[axis].tolist(), ends[axis], strict=True
+        ):
+            edge = sliced(x, axis, part).astype(np.result_type(x.dtype, end, 1.0))
+            steps = creation.arange(width, dtype=edge.real.dtype)[(..., *[None] * (x.ndim - 1 - axis))]
+            ramp: Any = steps * ((edge - end) / max(width, 1)) + end
+            ramps.append((np.floor(ramp) if x.dtype.kind in "iu" else ramp).astype(x.dtype))
+        x = rearranging.concat([ramps[0], x, views.flip(ramps[1], axis)], axis)
     return x
 
 

@@ -22,6 +22,7 @@ from ndfold.ir.indexing import checked_axes
 from ndfold.ir.node import Expr, Operand, broadcast, coerce
 from ndfold.ir.operations import definite, narrowed, operate
 from ndfold.ir.ops import UFUNCS, Op
+from ndfold.numpy_dispatch.composed_ufuncs import COMPOSED_UFUNCS
 from ndfold.reductions.products import matrix_product
 
 # Ufuncs that are an op of the table, applied to the dtypes that they resolve.
@@ -44,12 +45,19 @@ _OF_BOOLEANS: dict[np.ufunc, np.ufunc] = {np.add: np.logical_or, np.multiply: np
 _EXTREMES = (np.maximum, np.minimum, np.fmax, np.fmin)
 
 
+def _resolved(
+    ufunc: np.ufunc, given: list[Operand], dtype: Any = None, casting: Any = "same_kind"
+) -> list[Expr]:
+    """The operands in the dtypes that NumPy's loop takes."""
+    types = [x.dtype if isinstance(x, Expr) else BOOL if type(x) is bool else type(x) for x in given]
+    wanted = (*[None] * len(given), *[None if dtype is None else np.dtype(dtype)] * ufunc.nout)
+    takes = ufunc.resolve_dtypes((*types, *[None] * ufunc.nout), signature=wanted, casting=casting)
+    return [coerce(x, supported(each), Op.SCALAR) for x, each in zip(given, takes, strict=False)]
+
+
 def _called(ufunc: np.ufunc, given: list[Operand], dtype: Any, casting: Any) -> Expr:
     if dtype is not None or ufunc in _SAME_AS:
-        types = [x.dtype if isinstance(x, Expr) else BOOL if type(x) is bool else type(x) for x in given]
-        wanted = (*[None] * len(given), None if dtype is None else np.dtype(dtype))
-        takes = ufunc.resolve_dtypes((*types, None), signature=wanted, casting=casting)
-        given = [coerce(x, supported(each), Op.SCALAR) for x, each in zip(given, takes, strict=False)]
+        given = [*_resolved(ufunc, given, dtype, casting)]
     return operate(_OPS[ufunc], *given)
 
 
@@ -141,6 +149,13 @@ def _divmod(x: ArrayLike, y: ArrayLike, **options: Any) -> Any:
     return NotImplemented if options else (np.floor_divide(x, y), np.remainder(x, y))
 
 
+def _composed(ufunc: np.ufunc, *inputs: Any, out: Any = None, **options: Any) -> Any:
+    if options or (out is not None and ufunc.nout > 1):
+        raise UnsupportedError(f"ndfold's own {ufunc.__name__} takes no options.")
+    result = COMPOSED_UFUNCS[ufunc](*map(Array, _resolved(ufunc, operands(None, *inputs))))
+    return result if out is None else into(result, out)
+
+
 def _special(function: Callable[[Expr], Expr], ufunc: np.ufunc, x: ArrayLike, **options: Any) -> Array:
     given = expression(as_lazy(x))
     takes, _ = ufunc.resolve_dtypes((given.dtype, None))
@@ -157,6 +172,7 @@ NUMPY_UFUNCS.update({(ufunc, "reduce"): partial(reduce, ufunc) for ufunc in _RED
 NUMPY_UFUNCS.update(
     {(each, "accumulate"): partial(_accumulate, each) for each in _REDUCTIONS.keys() - {np.hypot}}
 )
+NUMPY_UFUNCS.update({(ufunc, "__call__"): partial(_composed, ufunc) for ufunc in COMPOSED_UFUNCS})
 NUMPY_UFUNCS[np.matmul, "__call__"] = _matmul
 NUMPY_UFUNCS[np.vecdot, "__call__"] = _vecdot
 NUMPY_UFUNCS[np.divmod, "__call__"] = _divmod

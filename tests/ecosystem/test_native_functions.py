@@ -45,7 +45,14 @@ np.histogramdd(v)[0]; np.cov(m, fweights=n); np.cov(m, aweights=abs(v) / 99)
 np.cov(m, i, fweights=n, aweights=v * v, ddof=2); np.cov(v, aweights=n / 8, bias=True); np.pad(v, 3, "mean")
 np.trapezoid(t[..., :2], dx=v[1:3], axis=1); np.trapezoid(m, dx=v[:4, None], axis=0); np.trapezoid(v, m)
 np.trapezoid(t, m[:3, :4], axis=-2); np.insert(v, np.arange(7) > 4, 9); np.isin(i, n, kind="table")
-i.argsort(0, kind="stable")
+i.argsort(0, kind="stable"); np.heaviside(h, 0.5); np.heaviside(v, 1); np.heaviside(i, m); np.modf(h * 1.5)[0]
+np.modf(i)[1]; np.logaddexp2(m, m[::-1] * 999); np.logaddexp2(v, 2); np.logaddexp2(v - np.inf, -np.inf)
+np.bitwise_count(i << 5); np.bitwise_count(n > 0); np.bitwise_count(n * -(7**21)); np.matvec(m, v)
+np.vecmat(t[:, :, 0] * 1j, t); np.cov(m + 1j * i, fweights=n); np.corrcoef(m + 1j * i)
+np.pad(m, (1, 3), "linear_ramp", end_values=(5, -4)); np.pad(v, (0, 2), "linear_ramp")
+np.pad(i, 3, "linear_ramp", end_values=9); np.piecewise(m, [m < 0, m < -1], [1, 2, 3])
+np.piecewise(n, n > 0, [7])
+np.apply_over_axes(np.sum, t, [0, -1]); np.apply_over_axes(np.cumsum, m, 1); np.tril_indices_from(m, 1)[1]
 np.interp(m, v[1:5], n[1:5], 8, 9, period=-3); np.interp(h, [-1, 0, 2], v[:3] + 1j * n[2:5], right=2j)
 """
 
@@ -58,7 +65,7 @@ def lazy_arrays(chunks=None):
     "call", [each.strip() for line in CALLS.split("\n") for each in line.split(";") if each]
 )
 def test_agrees_with_numpy_and_is_not_delegated(call):
-    with nf.options(backend="numpy", prevent_unpack="union" not in call):
+    with nf.options(backend="numpy", prevent_unpack="union" not in call and "indices" not in call):
         lazy, wanted = eval(call, lazy_arrays(2)), eval(call, {"np": np, **ARRAYS})
         assert not lazy.explain().delegated
         found = lazy.compute(scheduler="sync")
