@@ -27,7 +27,10 @@ CACHED_STATES = 2**22  # in bytes; there is no gain in cutting states that are n
 # How many times over the blocks may be read: for states that stay in the cache, and for idle threads.
 READS_FOR_CACHE, READS_FOR_THREADS = 1.1, 1.4
 MANY_LABELS = 2**14  # a block with more is taken to have every label between its extremes
+FEW_LABELS = 2**10  # to drop the repeats among these would take longer than to keep them
 MOST_FLAGS = 2**22  # in a table of which blocks each part reads
+
+Labels = list[range | NDArray[np.integer]]  # of each block
 
 
 def has_large_states(program: BlockProgram, least: int = CACHED_STATES) -> bool:
@@ -47,12 +50,16 @@ def with_groups_cut(program: BlockProgram, sources: Sequence[Stored], threads: i
         if wanted is None or wanted.sum() > len(labels) * (READS_FOR_THREADS if is_idle else READS_FOR_CACHE):
             break
         groups = fewer
-    return program if groups == program.shape[0] else with_groups(program, sources, groups)
+    return program if groups == program.shape[0] else _with_groups(program, labels, groups)
 
 
 def with_groups(program: BlockProgram, sources: Sequence[Stored], groups: int) -> BlockProgram:
     """The program with so many groups in a block."""
-    block, labels = (groups, *program.block[1:]), _labels_of_blocks(program, sources)
+    return _with_groups(program, _labels_of_blocks(program, sources), groups)
+
+
+def _with_groups(program: BlockProgram, labels: Labels | None, groups: int) -> BlockProgram:
+    block = (groups, *program.block[1:])
     each_block, merge, finish = (
         schedule(x.program, block, named(program.backend), in_place=x.in_place) for x in program.schedules
     )
@@ -69,9 +76,7 @@ def with_groups(program: BlockProgram, sources: Sequence[Stored], groups: int) -
     )
 
 
-def _labels_of_blocks(
-    program: BlockProgram, sources: Sequence[Stored]
-) -> list[range | NDArray[np.integer]] | None:
+def _labels_of_blocks(program: BlockProgram, sources: Sequence[Stored]) -> Labels | None:
     """The labels of each block along the merged axes, in C order, if they are in memory for good."""
     code = program.each_block.program.instructions
     given = {code[i.args[0]] for i in code if i.op is Op.SEGMENT}
@@ -86,13 +91,14 @@ def _labels_of_blocks(
         or source.values.base is not None
     ):
         return None
-    found: list[range | NDArray[np.integer]] = []
+    found: Labels = []
     for index in np.ndindex(_merged_grid(program)):
         box = program.elements(tuple(range(i, i + 1) for i in index))
         labels = source.view(footprint(index_map, box))
-        found.append(
-            range(labels.min(), int(labels.max()) + 1) if labels.size > MANY_LABELS else np.unique(labels)
-        )
+        if labels.size > MANY_LABELS:
+            found.append(range(labels.min(), int(labels.max()) + 1))
+        else:
+            found.append(np.unique(labels) if labels.size > FEW_LABELS else labels)
     return found
 
 
@@ -100,9 +106,7 @@ def _merged_grid(program: BlockProgram) -> tuple[int, ...]:
     return tuple(n if axis in program.merged else 1 for axis, n in enumerate(program.grid))
 
 
-def _wanted(
-    program: BlockProgram, labels: Sequence[range | NDArray[np.integer]], groups: int
-) -> NDArray[np.bool_] | None:
+def _wanted(program: BlockProgram, labels: Labels, groups: int) -> NDArray[np.bool_] | None:
     """As `BlockProgram.wanted`, for parts of so many groups."""
     parts = -(-program.shape[0] // groups)
     if parts * len(labels) > MOST_FLAGS:
