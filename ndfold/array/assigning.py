@@ -24,7 +24,7 @@ from ndfold.ir.indexing import Shape
 from ndfold.ir.node import Operand, coerce, where
 from ndfold.ir.operations import fitted, source, squeeze
 from ndfold.ir.ops import Op
-from ndfold.sparse.rewriting import looks_sparse
+from ndfold.sparse.recognizing import looks_sparse
 from ndfold.storage.scattered import Scattered
 
 FEW_POSITIONS = 16  # up to this many are assigned one by one, which needs no table of positions

@@ -24,7 +24,7 @@ from ndfold.interop.xarray import is_xarray
 from ndfold.ir import operations
 from ndfold.ir.node import Expr
 from ndfold.plan.explain import Explanation
-from ndfold.sparse.rewriting import looks_sparse
+from ndfold.sparse.recognizing import looks_sparse
 from ndfold.storage.location import Location, PathLike
 from ndfold.storage.sparse.sources import Ordered
 

@@ -18,7 +18,7 @@ from ndfold.execution.saving import Contents
 from ndfold.interop.intake import SMALL_BYTES
 from ndfold.ir.indexing import Box, as_slice
 from ndfold.ir.node import Expr
-from ndfold.sparse.rewriting import looks_sparse
+from ndfold.sparse.recognizing import looks_sparse
 from ndfold.storage.formats import cf
 from ndfold.storage.formats.text import STRINGS, Text, as_characters
 from ndfold.storage.formats.units import UNITS

@@ -16,7 +16,7 @@ from ndfold.ir.dtypes import BOOL
 from ndfold.ir.indexing import along
 from ndfold.ir.node import Expr, view
 from ndfold.ir.operations import indexed, source
-from ndfold.sparse.rewriting import looks_sparse
+from ndfold.sparse.recognizing import looks_sparse
 from ndfold.storage.scattered import Scattered
 
 FEW_GAPS = 8  # around up to this many gaps, what is kept is a join of slices

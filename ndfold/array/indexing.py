@@ -39,7 +39,7 @@ from ndfold.ir.dtypes import BOOL
 from ndfold.ir.indexing import checked_axis
 from ndfold.ir.ops import Op
 from ndfold.ir.rewriting import nodes
-from ndfold.sparse.rewriting import looks_sparse
+from ndfold.sparse.recognizing import looks_sparse
 from ndfold.stages.regroup import READ_COST
 
 SMALL_MASK = 2**16  # the positions of a mask up to this size are listed, which takes one pass fewer

@@ -39,7 +39,7 @@ from ndfold.reductions import order
 from ndfold.reductions.apply import Form, included, reduced
 from ndfold.reductions.quantile_methods import METHODS, position_of, rank_of
 from ndfold.reductions.sums import Sum
-from ndfold.sparse.rewriting import looks_sparse
+from ndfold.sparse.recognizing import looks_sparse
 
 MAX_QUANTILES = 2**14  # in one call; each has bins of its own
 _BINS = 2**18  # how many bins one block counts in, over all its slices and ranks

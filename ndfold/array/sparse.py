@@ -11,7 +11,7 @@ from ndfold.array.base import ArrayBase, ArrayLike, expression
 from ndfold.execution.entries import gathered, sparse_entries
 from ndfold.ir.node import node
 from ndfold.ir.ops import Op
-from ndfold.sparse.rewriting import looks_sparse
+from ndfold.sparse.recognizing import looks_sparse
 from ndfold.storage.sparse.entries import Entries, index_dtype
 from ndfold.storage.sparse.sources import Ordered, Sparse
 

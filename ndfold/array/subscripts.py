@@ -23,7 +23,7 @@ from ndfold.ir.node import Expr
 from ndfold.runtime.scheduler import free_memory
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
-from ndfold.sparse.rewriting import looks_sparse
+from ndfold.sparse.recognizing import looks_sparse
 
 ArrayT = TypeVar("ArrayT", bound="Indexable")
 Indices = NDArray[np.intp]

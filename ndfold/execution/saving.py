@@ -26,7 +26,7 @@ from ndfold.plan.plan import Plan
 from ndfold.plan.planner import Planner
 from ndfold.runtime.scheduler import Scheduler, current
 from ndfold.settings import Settings
-from ndfold.sparse.rewriting import looks_sparse
+from ndfold.sparse.recognizing import looks_sparse
 from ndfold.stages.copy import Copy
 from ndfold.storage import journal, origins
 from ndfold.storage.drafts import work_folder

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
@@ -20,10 +20,9 @@ from ndfold.reductions.declaration import Reduction, Tile
 from ndfold.reductions.extremes import Max
 from ndfold.reductions.products import MatMul, matrix_product
 from ndfold.reductions.totals import Total, checked_integer, total_of_products, total_of_squares
+from ndfold.sparse.excess import excess_total, outweighing_total
 from ndfold.sparse.formula import Formula, is_zero, raised, varying
 from ndfold.sparse.implicit import LONGEST, exact_sum, implicit_total
-from ndfold.storage.sparse.rows import Rows
-from ndfold.storage.sparse.sources import Ordered
 
 AnyTrue = Callable[[Expr], bool]
 
@@ -106,6 +105,13 @@ def is_summed(x: Expr) -> bool:
     return type(x.attr.reduction) in _TERMS and x.args[0].dtype.kind != "c"
 
 
+def _is_never_negative(x: Expr) -> bool:
+    """Whether that is so of a `REDUCE`'s terms."""
+    if type(x.attr.reduction) in (sums.Sum, sums.Mean):
+        return x.args[0].op in (Op.SQUARE, Op.ABSOLUTE)
+    return isinstance(x.attr.reduction, sums.AbsSum | sums.AbsMean | pairs.ManhattanDistance)
+
+
 def reduced_apart(x: Expr, formula: Formula, any_true: AnyTrue) -> Expr | None:
     """A `REDUCE` whose arguments are the formula's values, from its entries and its background apart."""
     reduction, axes, masked = x.attr
@@ -135,14 +141,24 @@ def reduced_apart(x: Expr, formula: Formula, any_true: AnyTrue) -> Expr | None:
         }
         return Total(**fields) + implicit(term, power)
 
+    def by_excess(power: int) -> Total | None:
+        if (longest := _longest_slice(formula, axes)) == count:
+            return None
+        [everywhere], [own] = (
+            [cast(factor, F64) for factor in term(*each)] for each in (backgrounds, stored)
+        )
+        if (whole := outweighing_total(everywhere, power, axes, count, longest, any_true)) is None:
+            return None
+        return excess_total(reduction.name, own, where(split.is_stored, everywhere, 0.0), whole, power, axes)
+
     if isinstance(reduction, _ROOTS):
-        return cast(total(term, 2).root(), x.dtype)
+        return cast((by_excess(2) or total(term, 2)).root(), x.dtype)
     if isinstance(reduction, pairs.JaccardDistance):
         apart, union = total(term), total(lambda a, b: [maximum(a, b)])
         assert apart.power is not None and union.power is not None
         return cast(ldexp(apart.unscaled / union.unscaled, apart.power - union.power), x.dtype)
     if not is_exact(x.args[0].dtype) or isinstance(reduction, pairs.HammingDistance):
-        whole = total(term)
+        whole = (_is_never_negative(x) and by_excess(1)) or total(term)
     elif any_true(
         abs(reduce(operator.mul, (cast(f, F64) for f in term(*backgrounds)))) > _LARGEST_EXACT / count
     ):
@@ -189,7 +205,7 @@ def multiplied_apart(matrix: Expr, formula: Formula, dense: Expr, any_true: AnyT
     near = exact_sum(where(is_near, transpose(minimum(shares, 1.0), (1, 0)), 0.0), frozenset([1]))
     cancels = (near > NEAR_SHARE) | ~isfinite(reduced(Max(), [size], None, None, keepdims=True))
     # Short rows settle it with no pass over the entries. A share is NaN if a term is not finite.
-    is_safe = (longest := _longest_row(formula)) < count and not any_true(
+    is_safe = (longest := _longest_slice(formula, [1])) < count and not any_true(
         ~(shares * float(longest) <= NEAR_SHARE)
     )
     if is_safe or not any_true(cancels):
@@ -204,12 +220,11 @@ def multiplied_apart(matrix: Expr, formula: Formula, dense: Expr, any_true: AnyT
     return matrix_product(where(split.is_stored, values, 0.0), dense) + scale * implicit
 
 
-def _longest_row(formula: Formula) -> int:
-    """A bound on the entries in one row of a matrix."""
-    (array, index_map), *others = formula.operands
-    whole = array.whole if isinstance(array, Ordered) and not others and index_map[0].axis == 0 else None
-    is_known = whole is not None and isinstance(whole.coords[0], Rows)
-    return int(whole.coords[0].counts.max(initial=0)) if whole and is_known else formula.shape[1]
+def _longest_slice(formula: Formula, axes: Collection[int]) -> int:
+    """A bound on the entries in one slice along these axes."""
+    length = math.prod(formula.shape[axis] for axis in axes)
+    rows = (length if seen[0].axis in axes else array.longest_row for array, seen in formula.operands)
+    return min(sum(rows), length)
 
 
 def _without_background(formula: Formula) -> Expr | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -34,6 +34,9 @@ SPARSE_RESULT_COPIES = 4  # as gathered, as joined, and while it is sorted
 # A task may keep a total for every slice if they are this few, or this many for each entry of its page.
 FEW_SLICES = 2**12
 SLICES_PER_ENTRY = 2
+KEPT_PROGRAMS = 64  # they are in terms of columns, so they keep no data alive
+
+_reducer = lru_cache(KEPT_PROGRAMS)(Reducer)
 
 
 def stored_order(formula: Formula) -> list[int]:
@@ -78,13 +81,13 @@ def reductions_stage(pattern: Pattern, reduces: Sequence[Expr], kept: int) -> Sp
     formula, shape = pattern.formula, pattern.shape[:kept]
     values = iter(pattern.columns(formula.values, ENTRIES))
     backgrounds = iter(pattern.columns(formula.backgrounds, SLICES))
-    inputs = [[[next(each) for _ in r.args] for r in reduces] for each in (values, backgrounds)]
+    inputs = [tuple(tuple(next(each) for _ in r.args) for r in reduces) for each in (values, backgrounds)]
     vast = math.prod(pattern.shape[kept:]) > MAX_SIZE
-    programs = [traced(r, vast) for r in reduces]
+    programs = tuple(traced(r, vast) for r in reduces)
     if vast and any(each.positional for each in programs):
         raise OverflowError(f"A position in a slice of shape {pattern.shape[kept:]} does not fit int64.")
     uniform = all(map(is_constant, formula.backgrounds))
-    reducer = Reducer(pattern.shape, kept, programs, inputs[0], inputs[1], uniform)
+    reducer = _reducer(pattern.shape, kept, programs, inputs[0], inputs[1], uniform)
 
     size, each = math.prod(shape), sum(r.dtype.itemsize for r in reduces)
     is_dense, returned = not gives_sparse(formula, size), min(size, pattern.entries) * (each + 8 * kept)

@@ -21,7 +21,7 @@ from ndfold.ir.node import Expr, broadcast, cast, const, view
 from ndfold.ir.operations import indexed, source, transpose
 from ndfold.ir.ops import Op
 from ndfold.ir.rearranging import concat, reshape
-from ndfold.ir.rewriting import nodes, substituted, walk
+from ndfold.ir.rewriting import nodes, substituted
 from ndfold.plan.planner import Planner
 from ndfold.reductions.apply import reduced
 from ndfold.reductions.conditions import AnyTrue
@@ -32,11 +32,11 @@ from ndfold.runtime.backend_choice import selected
 from ndfold.runtime.scheduler import Scheduler, free_memory
 from ndfold.sizes import size_text
 from ndfold.sparse.backgrounds import is_summed, multiplied_apart, reduced_apart
-from ndfold.sparse.formula import Formula, analysed, is_constant, is_zero, of_a_product, varying
+from ndfold.sparse.formula import Formula, analysed, is_zero, of_a_product, varying
 from ndfold.sparse.pattern import Pattern
 from ndfold.sparse.ranking import RANKED, by_ranks, can_rank, keys_of, ranking_order, ranking_stage
+from ndfold.sparse.recognizing import is_sparse_source
 from ndfold.sparse.reducing import (
-    gives_sparse,
     product_order,
     product_stages,
     reduction_order,
@@ -45,7 +45,8 @@ from ndfold.sparse.reducing import (
 )
 from ndfold.sparse.scattering import group_inputs, group_sizes, scattering_stages, scatters, scatters_groups
 from ndfold.sparse.selecting import Computed, with_selections
-from ndfold.stages.sparse.sort import Sort, SparseIntermediate
+from ndfold.stages.sparse.sharing import with_stage
+from ndfold.stages.sparse.sort import Sort
 from ndfold.stages.sparse.stage import SparseStage
 from ndfold.stages.stage import Intermediate
 from ndfold.storage.memory import InMemory
@@ -54,40 +55,10 @@ from ndfold.storage.sparse.sources import Sparse
 
 LARGEST_CHECK = 2**36  # elements of a dense operand that are worth reading to keep a product sparse
 LARGEST_FULL_FACTOR = 2**22  # elements; beyond it, a dense operand that is not broadcast is streamed
-LARGEST_LISTED = 2**28  # elements; to users, a reduction's result that is no larger is a dense array
-
-
-def is_sparse_source(x: Expr) -> bool:
-    return x.op is Op.SOURCE and isinstance(x.attr, Sparse)
 
 
 def in_memory(stored: Any) -> bool:
     return isinstance(stored, InMemory) and not stored.on_device
-
-
-def looks_sparse(x: Expr) -> bool:
-    """Whether it has a pattern and one fill value, supposing that its dense factors are finite."""
-    if not x.sparse:
-        return False
-    x = _with_vast_results(with_selections([x])[0])
-    if not any(
-        map(is_sparse_source, walk([x], lambda e: () if e.op in (Op.REDUCE, Op.DENSE, Op.WHOLE) else e.args))
-    ):
-        return False
-    formula = analysed([x], lambda _: False)
-    return bool(formula.operands) and is_constant(formula.backgrounds[0])
-
-
-def _with_vast_results(x: Expr) -> Expr:
-    """With a sparse array in the place of each reduction whose result is one, and is too large to list."""
-    results: dict[Expr, Expr] = {}
-    for each in nodes(x):
-        if each.op is Op.REDUCE and each.sparse and (size := math.prod(each.shape)) > LARGEST_LISTED:
-            formula = analysed(substituted(each.args, results), lambda _: False)
-            if formula.operands and gives_sparse(formula, size):
-                count = sum(array.most_entries for array, _ in formula.operands)
-                results[each] = source(SparseIntermediate(each.shape, each.dtype, count))
-    return substituted([x], results)[0] if results else x
 
 
 class SparseRewriter:
@@ -212,7 +183,7 @@ class SparseRewriter:
         self._check_result(stage.sizes.result)
         if stage.is_streamed:
             return [source(each) for each in self.streamed(stage)]
-        self.planner.stages.append(stage)
+        self.planner.stages = with_stage(self.planner.stages, stage, self.planner.resources)
         return [source(each) for each in stage.outputs]
 
     def _check_result(self, nbytes: int) -> bool:

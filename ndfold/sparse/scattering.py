@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from ndfold.backends.columns import Segmentwise, column
@@ -20,7 +21,7 @@ from ndfold.ir.rewriting import nodes
 from ndfold.reductions.declaration import traced
 from ndfold.sparse.formula import Formula, varying
 from ndfold.sparse.pattern import Pattern
-from ndfold.sparse.reducing import dense_output, has_few_slices, stored_order
+from ndfold.sparse.reducing import KEPT_PROGRAMS, dense_output, has_few_slices, stored_order
 from ndfold.stages.sparse.scattering import Scatterer
 from ndfold.stages.sparse.slices import Finisher
 from ndfold.stages.sparse.stage import Sizes, SparseStage
@@ -85,6 +86,31 @@ def _folded(reduce: Expr, length: int) -> _Folded:
     )
 
 
+def _lifted(folded: Sequence[_Folded], inputs: Sequence[Expr]) -> list[list[Expr]]:
+    given = iter(inputs)
+    return [monoid.lifted([next(given) for _ in range(count)]) for monoid, count in folded]
+
+
+@lru_cache(KEPT_PROGRAMS)
+def _finisher(folded: tuple[_Folded, ...], backgrounds: tuple[Expr, ...], length: int) -> Finisher:
+    singles = _lifted(folded, backgrounds)
+    is_uniform = not any(x.op is Op.READ for x in nodes(*(field for state in singles for field in state)))
+    return Finisher(length, [each.monoid for each in folded], singles, is_uniform)
+
+
+@lru_cache(KEPT_PROGRAMS)
+def _segments(
+    folded: tuple[_Folded, ...], values: tuple[Expr, ...], count: Monoid, place: Expr, first: int
+) -> Segmentwise:
+    """The reductions' states and then the `count` of entries, for the places from `first`."""
+    states = [*_lifted(folded, values), simplified(count.lifted([const(True, BOOL)]))]
+    pairs, given = (
+        zip([*(each.monoid for each in folded), count], states, strict=True),
+        [place, scalar(first, I64)],
+    )
+    return Segmentwise([field for m, state in pairs for field in m.walked(Op.SEGMENT, state, given=given)])
+
+
 def scattering_stages(
     pattern: Pattern, reduces: Sequence[Expr], sizes_of_groups: Expr | None = None
 ) -> Iterator[SparseStage]:
@@ -95,15 +121,10 @@ def scattering_stages(
     """
     formula, axes = pattern.formula, reduces[0].attr.axes
     length = math.prod(formula.shape[axis] for axis in axes)
-    folded = [_folded(r, length) for r in reduces]
-    monoids, values = [each.monoid for each in folded], pattern.columns(formula.values, ENTRIES)
-    states, singles = (
-        [monoid.lifted([next(each) for _ in range(inputs)]) for monoid, inputs in folded]
-        for each in (iter(values), iter(pattern.columns(formula.backgrounds, SLICES)))
-    )
+    folded = tuple(_folded(r, length) for r in reduces)
+    values = tuple(pattern.columns(formula.values, ENTRIES))
+    finisher = _finisher(folded, tuple(pattern.columns(formula.backgrounds, SLICES)), length)
     is_grouped = sizes_of_groups is not None
-    used = [field for state in singles for field in state]
-    finisher = Finisher(length, monoids, singles, not any(x.op is Op.READ for x in nodes(*used)))
     kept = [n for n, axis in enumerate(pattern.order) if axis not in axes]
     keys = [values[-1]] * is_grouped + [
         column(("coordinate", n), index_dtype(pattern.shape[n]), ENTRIES) for n in kept
@@ -114,21 +135,16 @@ def scattering_stages(
     for key, n in zip(keys[1:], others, strict=True):
         place = cast(place, I64) * scalar(n, I64) + cast(key, I64)
     count, each_row = counter(min(length, pattern.entries)), math.prod(others)
-    counted = simplified(count.lifted([const(True, BOOL)]))
-
-    def segments(start: int) -> Segmentwise:
-        given = [place, scalar(start * each_row, I64)]
-        pairs = zip([*monoids, count], [*states, counted], strict=True)
-        return Segmentwise(
-            [field for m, state in pairs for field in m.walked(Op.SEGMENT, state, given=given)]
-        )
-
-    names, first = list(dict.fromkeys(r.attr.reduction.name for r in reduces)), segments(0)
+    names, first = (
+        list(dict.fromkeys(r.attr.reduction.name for r in reduces)),
+        _segments(folded, values, count, place, 0),
+    )
     step = max(
         pattern.resources.memory_limit // STATE_SHARE // (each_row * sum(t.itemsize for t in first.dtypes)), 1
     )
     for start in range(0, rows, step):
-        fold, shape = segments(start) if start else first, (min(step, rows - start), *others)
+        fold = _segments(folded, values, count, place, start * each_row) if start else first
+        shape = (min(step, rows - start), *others)
         scatterer = Scatterer(len(pattern.shape), kept, start, shape, fold, finisher)
         size, state = scatterer.size, fold.state_bytes(scatterer.size)
         batch, task = pattern.task([fold, finisher.double, finisher.finish], size, size)

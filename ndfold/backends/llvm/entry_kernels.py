@@ -5,7 +5,7 @@ None of them branches on an entry, since a processor could not predict that.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ndfold.backends.entry_loops import LONGEST_SORTED
@@ -14,6 +14,8 @@ from ndfold.backends.llvm.instructions import Processor, Vector
 from ndfold.ir.dtypes import BOOL, I64, DType
 
 _LANES = 16  # keys that are compared at once, which gives an i16
+_UNROLLED = 8  # entries in a turn of a loop
+_STREAMED = 2048  # how far ahead to fetch what is read in order, in bytes
 _AHEAD, _FETCHED = 8, 256  # the start of a run is fetched so many runs early, and so many bytes of it
 
 
@@ -78,8 +80,29 @@ class _EntryBuilder(FunctionEmitter):
         )
         return last.text
 
+    def streaming(
+        self, first: str, count: str, read: Sequence[_Array], start: str, turn: Callable[[str, str], str]
+    ) -> str:
+        """As `counting`, for so many entries from the `first`. It fetches ahead in some arrays."""
+
+        def several(n: str, so_far: str) -> str:
+            here = self.plus(first, n)
+            for array in read:
+                self.prefetch(self.at(array, here), str(_STREAMED), _UNROLLED * array.dtype.itemsize)
+            for step in range(_UNROLLED):
+                so_far = turn(self.plus(here, step), so_far)
+            return so_far
+
+        whole, left = (self.emit(f"and i64 {count}, {bits}") for bits in (-_UNROLLED, _UNROLLED - 1))
+        so_far, rest = self.counting(whole, start, several, _UNROLLED), self.plus(first, whole)
+        return self.counting(left, so_far, lambda n, old: turn(self.plus(rest, n), old))
+
     def look_up(self, count: str, table: _Array, places: _Array, out: _Array) -> None:
-        self.each(count, lambda n: self.put(out, n, self.get(table, self.index(places, n))))
+        def entry(n: str, unused: str) -> str:
+            self.put(out, n, self.get(table, self.index(places, n)))
+            return unused
+
+        self.streaming("0", count, [places, out], "0", entry)
 
     def copy_runs(self, count: str, starts: _Array, edges: _Array, source: _Array, out: _Array) -> None:
         def copy(n: str) -> None:
@@ -98,20 +121,20 @@ class _EntryBuilder(FunctionEmitter):
         starts, stops, chooser, columns, values, ends, new_columns, new_values = arrays
 
         def entry(n: str, kept: str) -> str:
-            column = self.index(columns, n)
             if chooser.dtype == BOOL:
+                column = self.get(columns, n)
                 is_kept = self.emit(f"icmp ne i8 {self.get(chooser, n)}, 0")
             else:
-                column = self.index(chooser, column)
-                is_kept = self.emit(f"icmp sge i64 {column}, 0")
-            self.put_index(new_columns, kept, column)
+                column = self.get(chooser, self.index(columns, n))
+                is_kept = self.emit(f"icmp sge {chooser.bits} {column}, 0")
+            self.put(new_columns, kept, column)
             self.put(new_values, kept, self.get(values, n))
             return self.plus(kept, self.emit(f"zext i1 {is_kept} to i64"))
 
         def run(number: str, kept: str) -> str:
             first = self.index(starts, number)
             length = self.emit(f"sub i64 {self.index(stops, number)}, {first}")
-            kept = self.counting(length, kept, lambda n, so_far: entry(self.plus(first, n), so_far))
+            kept = self.streaming(first, length, [columns, values], kept, entry)
             self.put_index(ends, number, kept)
             return kept
 

@@ -1,8 +1,7 @@
 """The LLVM IR of a segment that has many groups, and one state of several fields for each.
 
 One element at a time, such a walk waits for a cache line for every field. Here each state is copied into a
-record of 64-bit slots. Where a merge is costly, several elements merge at once if their labels differ.
-The bits are the same.
+record of 64-bit slots. Several elements merge at once if their labels differ. The bits are the same.
 """
 
 from __future__ import annotations
@@ -12,14 +11,23 @@ from functools import partial, reduce
 
 from ndfold.backends.llvm.instructions import Vector
 from ndfold.backends.llvm.walk_kernel import WalkBuilder
-from ndfold.backends.llvm.walk_launches import LINE, TOGETHER, is_costly
+from ndfold.backends.llvm.walk_launches import LINE, TOGETHER
 from ndfold.backends.walks import Integer
 from ndfold.ir.dtypes import BOOL, I64, U64, DType
 from ndfold.ir.ops import Op
 from ndfold.ir.program import Instruction
 
+# The places of the coming elements' records wait in a ring. So no load waits for the place of an earlier
+# store to be worked out, and there is time to fetch each record.
+_RING = 4 * TOGETHER
+_AHEAD = 2048  # how far ahead to fetch the elements, in bytes
+
 
 class RecordBuilder(WalkBuilder):
+    def built(self, name: str) -> str:
+        self.places, self.clashes = (self.emit(f"alloca i64, i64 {_RING}, align 64") for _ in range(2))
+        return super().built(name)
+
     def walk(self) -> None:
         homes = {self.body.field_of(self.body.code[n]): k for n, k in self.body.stores}
 
@@ -33,10 +41,10 @@ class RecordBuilder(WalkBuilder):
                 self.store_vector(target, self.load_vector(source, each.dtype))
 
         self.repeat(self.words[0], partial(copy, True))
-        if is_costly(self.body):
-            self.repeat(self.rows, self._merge_some, TOGETHER)
-        else:
-            self.repeat(self.rows, self.merge_row)
+        whole = self.integer("and", self.rows, -TOGETHER)
+        self.repeat(str(_RING - TOGETHER), lambda row: self._locate(row, row), TOGETHER)
+        self.repeat(whole, partial(self._merge_some, self.integer("sub", whole, TOGETHER)), TOGETHER)
+        self._merge_singly(whole, self.integer("sub", self.rows, whole))
         self.repeat(self.words[0], partial(copy, False))
 
     def slot(self, group: Integer, field: int) -> str:
@@ -53,18 +61,30 @@ class RecordBuilder(WalkBuilder):
             start, step = self.integer("add", self.starts[k], self.corner[k]), self.strides[k][-1]
             return self.counter(self.stepped(start, row, step), step)
         if op is Op.TILE and self.kernel.down[k]:
+            if self.lanes > 1:
+                self.prefetch(self.place(k, row), str(_AHEAD), self.lanes * dtype.itemsize)
             return self.load_vector(self.place(k, row), dtype)
         return super().read(leaf, row)
 
-    def _merge_some(self, start: Integer) -> None:
-        left = self.integer("smin", self.integer("sub", self.rows, start), TOGETHER)
+    def _merge_some(self, last: Integer, start: Integer) -> None:
+        coming = self.integer("add", start, _RING - TOGETHER)
+        self._locate(self.integer("smin", coming, last), coming)
+        for record in self._records(self.integer("sub", coming, TOGETHER)):
+            self.prefetch(record, "0", 8 * self.kernel.record)
+        clashes = self.emit(f"load i64, ptr {self._in_ring(self.clashes, start)}")
+        self.when(self.integer("within", clashes, 1), lambda: self._merge_at_once(start))
+        self.when(clashes, lambda: self._merge_singly(start, str(TOGETHER)))
+
+    def _merge_singly(self, start: Integer, count: Integer) -> None:
+        self.repeat(count, lambda n: self.merge_row(self.integer("add", start, n)))
+
+    def _in_ring(self, ring: str, row: Integer) -> str:
+        return self.emit(f"getelementptr i64, ptr {ring}, i64 {self.integer('and', row, _RING - 1)}")
+
+    def _locate(self, row: Integer, noted_as: Integer) -> None:
+        """Note the records of some rows, and whether any two are the same."""
         self.lanes = TOGETHER
-        coming = self.integer(
-            "smin", self.integer("add", start, 2 * TOGETHER), self.integer("sub", self.rows, TOGETHER)
-        )
-        for number in self._apart(self._groups(coming)):
-            self.prefetch(self.slot(number, 0), "0", 8 * self.kernel.record)
-        groups = self._groups(self.integer("sub", self.integer("add", start, left), TOGETHER))
+        groups = self._groups(row)
         turned = (
             self.shuffled(groups, [*range(n, TOGETHER), *range(n)]) for n in range(1, TOGETHER // 2 + 1)
         )
@@ -72,11 +92,15 @@ class RecordBuilder(WalkBuilder):
             partial(self.apply, Op.BITWISE_OR, BOOL), (self.apply(Op.EQUAL, BOOL, groups, x) for x in turned)
         )
         clashes = self.emit(f"zext i{TOGETHER} {self.emit(f'bitcast {same} to i{TOGETHER}')} to i64")
-        at_once = self.integer("within", self.integer("add", clashes, self.integer("sub", TOGETHER, left)), 1)
-        self.when(at_once, lambda: self._merge_at_once(groups, start))
+        self.lines.append(f"store i64 {clashes}, ptr {self._in_ring(self.clashes, noted_as)}")
+        offsets = self.apply(Op.MULTIPLY, I64, groups, self.literal(8 * self.kernel.record, I64))
+        addresses = self.apply(Op.ADD, I64, offsets, self.splat(self.buffers[0], I64))
+        self.store_vector(self._in_ring(self.places, noted_as), addresses)
         self.lanes = 1
-        count = self.integer("mul", left, self.integer("sub", 1, at_once))
-        self.repeat(count, lambda n: self.merge_row(self.integer("add", start, n)))
+
+    def _records(self, row: Integer) -> list[str]:
+        first = self._in_ring(self.places, row)
+        return [self.emit(f"inttoptr i64 {self.word(first, str(n))} to ptr") for n in range(TOGETHER)]
 
     def _groups(self, row: Integer) -> Vector:
         """A label that is out of range gets one of the spare records, which follow the groups'."""
@@ -85,18 +109,19 @@ class RecordBuilder(WalkBuilder):
         is_within = self.apply(Op.LESS, BOOL, groups._replace(dtype=U64), count._replace(dtype=U64))
         return self.select(is_within, groups, self.apply(Op.ADD, I64, count, self.lane_numbers()))
 
-    def _apart(self, groups: Vector) -> list[Integer]:
-        return [self.emit(f"extractelement {groups}, i32 {lane}") for lane in range(TOGETHER)]
-
-    def _merge_at_once(self, groups: Vector, row: Integer) -> None:
-        numbers = self._apart(groups)
+    def _merge_at_once(self, row: Integer) -> None:
+        self.lanes, records = TOGETHER, self._records(row)
         width, identity = min(self.kernel.record, LINE), self.body.identity
-        parts = [[self.slot(n, first) for n in numbers] for first in range(0, self.kernel.record, width)]
+        parts = [
+            [self.emit(f"getelementptr i64, ptr {record}, i64 {first}") for record in records]
+            for first in range(0, self.kernel.record, width)
+        ]
         slots = [x for pointers in parts for x in self._loaded(pointers, width)]
         old = [self._from_slot(x, each.dtype) for x, each in zip(slots, identity, strict=False)]
         slots[: len(old)] = map(self._as_slot, self._merged(old, self._element(row)))
         for n, pointers in enumerate(parts):
             self._store(pointers, slots[n * width : (n + 1) * width])
+        self.lanes = 1
 
     def _loaded(self, pointers: Sequence[str], width: int) -> list[Vector]:
         """A vector for each of so many slots, from a record for each lane."""

@@ -62,6 +62,9 @@ class Columns:
         named = {kind: [each[start:stop] for each in group] for kind, group in self.named.items()}
         return Columns(tuple(c[start:stop] for c in self.coords), stop - start, self.factors, **named)
 
+    def with_factors(self, which: slice) -> Columns:
+        return Columns(self.coords, self.size, self.factors[which], **self.named)
+
     def runs(self, kept: int, most: int) -> Iterator[tuple[Columns, Values]]:
         """Up to `most` whole slices at a time, with their offsets. The first `kept` axes name a slice."""
         edges = starts(self.coords[:kept], self.size)
@@ -69,7 +72,7 @@ class Columns:
             offsets = edges[first : first + most + 1]
             yield self.between(int(offsets[0]), int(offsets[-1])), offsets - offsets[0]
 
-    def __call__(self, name: tuple[str, int]) -> Values:
+    def __call__(self, name: tuple[str, int], spare: Values | None = None) -> Values:
         kind, number = name
         if kind == "coordinate":
             return np.asarray(self.coords[number])
@@ -82,7 +85,7 @@ class Columns:
             return values.reshape(1)  # type: ignore[union-attr]
         if kind == "vector" and not isinstance(values, Table) and self.size:
             coords, vector = self.coords[moving[0]], values.reshape(-1)
-            return coords.spread(vector) if isinstance(coords, Rows) else looked_up(vector, coords)
+            return coords.spread(vector) if isinstance(coords, Rows) else looked_up(vector, coords, spare)
         index: Any = tuple(0 if p.axis is None else _within(self.coords[p.axis], p.window) for p in index_map)
         return np.broadcast_to(
             values.at(index, self.size) if isinstance(values, Table) else values[index], self.size
@@ -103,8 +106,11 @@ def batches(
 ) -> Iterator[Columns]:
     """The union of the operands' positions, with each operand's value at each. No batch is empty."""
     step = max(most // len(read), 1)
-    cuts = {tuple(int(c[i]) for c in each.coords) for each in read for i in range(step, each.size, step)}
-    edges = [[0, *(search(each.coords, key) for key in sorted(cuts)), each.size] for each in read]
+    if len(read) == 1:
+        edges = [[*range(0, read[0].size, step), read[0].size]]
+    else:
+        cuts = {tuple(int(c[i]) for c in each.coords) for each in read for i in range(step, each.size, step)}
+        edges = [[0, *(search(each.coords, key) for key in sorted(cuts)), each.size] for each in read]
     for spans in zip(*map(itertools.pairwise, edges), strict=True):
         pieces = [each.select(slice(*span)) for each, span in zip(read, spans, strict=True)]
         coords, operands = _aligned(pieces, fills, shape)

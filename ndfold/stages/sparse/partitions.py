@@ -21,18 +21,24 @@ FEWEST_SPANS = 4
 
 T = TypeVar("T")
 Operand = tuple[Sparse, IndexMap]  # with the map from the stage's axes into it
+Extent = int | tuple[Key | None, Key | None]  # a page, or the entries from one key up to another
+WHOLE: Extent = None, None
 
 
 class Partition(NamedTuple):
-    """The entries of an operand from `low` up to `high`, to be seen through `index_map`."""
+    """Some entries of an operand, to be seen through `index_map`."""
 
     source: Ordered
     index_map: IndexMap
-    low: Key | None
-    high: Key | None
+    extent: Extent
+
+    @property
+    def entries(self) -> Entries:
+        source, _, extent = self
+        return source.page_entries(extent) if isinstance(extent, int) else between(source, *extent)
 
     def read(self, shape: Shape) -> Entries:
-        entries = between(self.source, self.low, self.high)
+        entries = self.entries
         return (
             entries
             if is_whole(self.source, self.index_map, shape)
@@ -43,10 +49,8 @@ class Partition(NamedTuple):
         """The same part, with its entries inside it if another machine could not read them."""
         if not self.source.is_process_local:
             return self
-        copy = Ordered.from_entries(
-            between(self.source, self.low, self.high), self.source.shape, self.source.fill
-        )
-        return Partition(copy, self.index_map, None, None)
+        copy = Ordered.from_entries(self.entries, self.source.shape, self.source.fill)
+        return Partition(copy, self.index_map, WHOLE)
 
 
 Span = list[list[Partition]]  # consecutive partitions of all the operands, which work takes in one go
@@ -64,16 +68,16 @@ def is_whole(source: Sparse, index_map: IndexMap, shape: Shape) -> bool:
 
 
 class Partitioning(NamedTuple):
-    """Operands that are all in the stage's order, and the keys at which each partition starts and ends."""
+    """Operands that are all in the stage's order, and the extent of each partition."""
 
     operands: Sequence[Operand]
-    bounds: Sequence[tuple[Key, Key | None]]
+    extents: Sequence[Extent]
 
     def spans(self, longest: int, share: int = 0, shares: int = 1) -> list[Span]:
         """All the spans, or one of some equal `shares` of them."""
         found = [
-            [Partition(array.ordered(0), index_map, *keys) for array, index_map in self.operands]
-            for keys in self.bounds
+            [Partition(array.ordered(0), index_map, extent) for array, index_map in self.operands]
+            for extent in self.extents
         ]
         spans = _shared_out(found, span_count(len(found), longest))
         return _shared_out(spans, shares)[share]
@@ -92,7 +96,7 @@ def partitioning(given: Sequence[Operand], shape: Shape, memory: int) -> Partiti
     """Operands in another order are sorted now. `shape` and the maps are in the stage's order."""
     operands = [(array.ordered(memory), index_map) for array, index_map in given]
     if len(operands) == 1 and keeps_order(operands[0][1]):
-        return Partitioning(given, _page_keys(*operands[0]))
+        return Partitioning(given, pages_seen(*operands[0]))
     aligned = [
         _rearranged(*operand, shape, memory // len(operands)) if is_copied else array
         for (array, _), operand, is_copied in zip(given, operands, rearranged(given, shape), strict=True)
@@ -146,16 +150,9 @@ def _entries_seen(source: Sparse, index_map: IndexMap) -> int:
     return source.entries_in(pages_seen(source, index_map)) * part // max(whole, 1) // steps
 
 
-def _page_keys(source: Ordered, index_map: IndexMap) -> list[tuple[Key, Key | None]]:
-    last = len(source.fences[0]) - 1
-    return [
-        (source.fence(n), None if n == last else source.fence(n + 1)) for n in pages_seen(source, index_map)
-    ]
-
-
 def seen(source: Ordered, index_map: IndexMap, shape: Shape) -> Iterator[Entries]:
     """The entries that a space of this `shape` sees, from only the pages that may hold some."""
-    return (Partition(source, index_map, *keys).read(shape) for keys in _page_keys(source, index_map))
+    return (Partition(source, index_map, page).read(shape) for page in pages_seen(source, index_map))
 
 
 def _rearranged(source: Ordered, index_map: IndexMap, shape: Shape, memory: int) -> Sparse:

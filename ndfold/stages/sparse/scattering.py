@@ -35,25 +35,21 @@ class Scatterer:
 
     def folded(self, backend: Backend, batches: Iterable[Columns]) -> Iterator[list[Values]]:
         """The state of every slice, from one span's entries."""
-        state = self.fold.empty(self.size)
-        for columns in batches:
-            self.fold.merge_into(state, backend, columns, self.size, columns.size)
-        yield self.fold.fields(state, self.size)
+        yield self.fold(backend, batches, self.size)
 
     def results(self, backend: Backend, factors: Factors, found: Iterator[list[Values]]) -> list[Values]:
         """Each reduction's results, from the states of all the spans."""
-        *fields, stored = self.fold.fields(self.fold.empty(self.size), self.size)
+        *first, stored = next(found, None) or self.fold(backend, (), self.size)
         counts, step = stored.astype(np.int64), batch_slices(backend)
         runs = [slice(start, min(start + step, self.size)) for start in range(0, self.size, step)]
+        states = [[field[run] for field in first] for run in runs]
         for *later, stored in found:
             counts += stored
-            for run in runs:
-                a, b, count = [x[run] for x in fields], [x[run] for x in later], run.stop - run.start
-                merged = self.finisher.merge(backend, Columns((), count, (), a=a, b=b), count)
-                for old, new in zip(a, merged, strict=True):
-                    old[...] = new
+            for n, run in enumerate(runs):
+                pair = Columns((), run.stop - run.start, (), a=states[n], b=[field[run] for field in later])
+                states[n] = self.finisher.merge(backend, pair, pair.size)
         arrays = [np.empty(self.size, dtype) for dtype in self.finisher.finish.dtypes]
-        for run in runs:
+        for run, state in zip(runs, states, strict=True):
             # A background varies only along the kept axes, so any coordinate serves for the others.
             first, *others = np.unravel_index(np.arange(run.start, run.stop), self.shape)
             coords = [first + self.start, *others]
@@ -61,7 +57,7 @@ class Scatterer:
                 counts[run] += self.finisher.length - np.asarray(factors[-1][0], np.int64)[coords.pop(0)]
             places = dict(zip(self.kept, coords, strict=True))
             keys = tuple(places.get(axis, np.zeros_like(counts[run])) for axis in range(self.rank))
-            slices = Slices(keys, [x[run] for x in fields], counts[run], [])
+            slices = Slices(keys, state, counts[run], [])
             for array, result in zip(arrays, self.finisher.finished(backend, slices, factors), strict=True):
                 array[run] = result
         return [array.reshape(self.shape) for array in arrays]

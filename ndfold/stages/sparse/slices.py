@@ -27,7 +27,7 @@ from ndfold.stages.sparse.batches import Columns, Factors
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.entries import Coordinates, flat, keys_at, starts
 
-TABULATED = 2**12  # numbers of entries for which the state of a uniform background is kept
+TABULATED = 2**8, 2**14  # the state of a uniform background is kept for so few or so many numbers of entries
 
 
 class Mergeable(Protocol):
@@ -109,10 +109,9 @@ class Finisher:
             return [np.empty(0, dtype) for dtype in self.finish.dtypes]
         if not self.uniform or self.positional:
             background = self._background(backend, slices, factors)
-        elif stored.max() < TABULATED:  # only the number of entries matters
-            background = [
-                field.take(stored) for field in _table(self.single, self.double, self.length, backend)
-            ]
+        elif size := next((n for n in TABULATED if stored.max() < n), 0):  # only their number matters
+            table = _table(self.single, self.double, self.length, backend, size)
+            background = [field.take(stored) for field in table]
         else:
             distinct, which = np.unique(stored, return_inverse=True)
             background = [
@@ -138,8 +137,8 @@ class Finisher:
 
 
 @lru_cache(maxsize=16)
-def _table(single: Columnwise, double: Columnwise, length: int, backend: Backend) -> list[Values]:
-    return _by_count(single, double, length, backend, np.arange(min(TABULATED, length + 1)))
+def _table(single: Columnwise, double: Columnwise, length: int, backend: Backend, size: int) -> list[Values]:
+    return _by_count(single, double, length, backend, np.arange(min(size, length + 1)))
 
 
 def _by_count(

@@ -17,6 +17,7 @@ from ndfold.runtime.graph import Graph, Key
 from ndfold.sizes import counted, size_text
 from ndfold.stages.sparse.factors import Factor
 from ndfold.stages.sparse.partitions import (
+    WHOLE,
     Partition,
     Partitioning,
     Span,
@@ -215,10 +216,10 @@ def _sent_once(graph: Graph, part: Partition) -> Any:
     """An argument that reaches a task as `part`. A graph's stages share the entries that it sends."""
     if not part.source.is_process_local:
         return part
-    key = graph.name((part.source, part.low, part.high), "entries"), 0
+    key = graph.name((part.source, part.extent), "entries"), 0
     if key not in graph.tasks:
         graph.add_value(key, part.portable().source)
-    return Task(None, Partition, TaskRef(key), part.index_map, None, None)
+    return Task(None, Partition, TaskRef(key), part.index_map, WHOLE)
 
 
 def _partitioning(

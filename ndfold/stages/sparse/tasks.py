@@ -43,21 +43,22 @@ def run_spans(spec: SparseSpec, spans: Sequence[Span], *values: Any) -> list[Any
     assert spec.context.backend is not None
     backend, factors = named(spec.context.backend), list(zip(values, spec.factor_maps, strict=True))
     with spec.context.running(lambda: "stored values"):
-        return [result for span in spans for result in spec.work(backend, _batches(spec, span, factors))]
+        counts, start = THREAD.counts, perf_counter()
+        reading = counts.read_seconds
+        found = [result for span in spans for result in spec.work(backend, _batches(spec, span, factors))]
+        counts.kernel_seconds += perf_counter() - start - (counts.read_seconds - reading)
+        return found
 
 
 def _batches(spec: SparseSpec, span: Span, factors: Factors) -> Iterator[Columns]:
-    counts = THREAD.counts
     for parts in span:
         start = perf_counter()
         read = [part.read(spec.shape) for part in parts]
-        ready = perf_counter()
+        THREAD.counts.read_seconds += perf_counter() - start
+        THREAD.counts.bytes_read += sum(each.nbytes for each in read)
         for columns in batches(read, [part.source.fill for part in parts], spec.shape, factors, spec.batch):
             spec.context.limiter.check()
             yield columns
-        counts.bytes_read += sum(each.nbytes for each in read)
-        counts.read_seconds += ready - start
-        counts.kernel_seconds += perf_counter() - ready
 
 
 def _runs(some: Iterable[Columns], kept: int, backend: Backend) -> Iterator[tuple[Columns, Values]]:
@@ -82,21 +83,23 @@ def reduced(
     """The results for the slices that lie wholly here, and the states of those that end a batch."""
     waiting, count, factors = list[Slices](), 0, list[Any]()
 
-    def finished() -> tuple[Coordinates, list[Values], Slices]:
-        inner = Slices.concatenated([each.select(slice(1, -1)) for each in waiting])
-        ends = Slices.concatenated(
-            [each.select(slice(None, None, max(len(each.stored) - 1, 1))) for each in waiting]
-        )
-        return inner.keys, reducer.finished(backend, inner, factors), ends
+    def finished() -> Iterator[tuple[Coordinates, list[Values], Slices]]:
+        """A result for each run, whose keys are then often a range."""
+        inner = [each.select(slice(1, -1)) for each in waiting]
+        results, start = reducer.finished(backend, Slices.concatenated(inner), factors), 0
+        for each, own in zip(waiting, inner, strict=True):
+            ends = each.select([0, -1][: len(each.stored)])
+            yield own.keys, [result[start : start + len(own.stored)] for result in results], ends
+            start += len(own.stored)
 
     for run, offsets in _runs(some, reducer.kept, backend):
         if count + len(offsets) - 1 > batch_slices(backend):
-            yield finished()
+            yield from finished()
             waiting, count = [], 0
         waiting.append(reducer.folded(backend, run, offsets))
         count, factors = count + len(offsets) - 1, list(run.factors)
     if waiting:
-        yield finished()
+        yield from finished()
 
 
 def multiplied(

@@ -97,6 +97,7 @@ class CompressedRows(Ordered):
         self, shape: Shape, data: Stored, indices: Stored, indptr: Stored, label: str, line: str
     ) -> None:
         self.label, self._indptr, self._line = label, indptr, line  # what the file calls a row
+        self._longest_row = 0
         self._kept = indptr.load() if indptr.shape[0] <= _POINTERS else None
         chunk = max((array.storage_chunks or (1,))[0] for array in (data, indices))
         page = max(sources.PAGE, min(_CHUNKS_PER_PAGE * chunk, _LARGE_PAGE), min(chunk, data.shape[0]))
@@ -119,6 +120,7 @@ class CompressedRows(Ordered):
                 raise _damaged(self.label, f"indptr descends at {self._line} {first + descends.argmax():,}")
             if pointers[-1] > count:
                 raise _damaged(self.label, f"indptr reaches {pointers[-1]:,}, and data has {count:,} values")
+            self._longest_row = max(self._longest_row, int(np.diff(pointers).max(initial=0)))
             while end < pointers[-1]:
                 start = int(pointers.searchsorted(end, "right")) - 1
                 stop = max(int(pointers.searchsorted(end + page, "right")) - 1, start + 1)
@@ -142,6 +144,10 @@ class CompressedRows(Ordered):
     @property
     def files(self) -> tuple[str, ...]:
         return tuple(file for array in (*self.columns, self._indptr) for file in array.files)
+
+    @property
+    def longest_row(self) -> int:
+        return self._longest_row
 
     def entries_in(self, pages: range) -> int:
         edges = self._edges[pages.start : pages.stop + 1]

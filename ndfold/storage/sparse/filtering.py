@@ -59,6 +59,10 @@ class Filtered(Ordered):
         return self._array.files
 
     @property
+    def longest_row(self) -> int:
+        return self._array.longest_row
+
+    @property
     def whole(self) -> None:
         return None
 

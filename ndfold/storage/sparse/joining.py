@@ -93,6 +93,10 @@ class JoinedPages(Ordered):
         return sum(self._parts[number].page_bytes(own) for number, own in self._own(pages))
 
     @property
+    def longest_row(self) -> int:
+        return max(part.longest_row for part in self._parts)
+
+    @property
     def files(self) -> tuple[str, ...]:
         return tuple(file for part in self._parts for file in part.files)
 

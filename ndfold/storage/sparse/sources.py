@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -51,6 +52,11 @@ class Sparse(Stored):
     def already_ordered(self) -> Ordered | None:
         """What `ordered` gives, if that takes no work."""
         return None
+
+    @property
+    def longest_row(self) -> int:
+        """An upper bound on the entries that share a first coordinate, known without reading them."""
+        return math.prod(self.shape[1:])
 
     def ordered(self, memory: int) -> Ordered:
         """Its entries sorted and summed, which may take reading them, in about so many bytes."""
@@ -125,6 +131,11 @@ class Ordered(Sparse):
 
     def ordered(self, memory: int) -> Ordered:
         return self
+
+    @property
+    def longest_row(self) -> int:
+        first = self.columns[0]
+        return int(first.rows.counts.max(initial=0)) if isinstance(first, StoredRows) else super().longest_row
 
     def fence(self, page: int) -> Key:
         return tuple(int(column[page]) for column in self.fences)
