@@ -10,6 +10,7 @@ import numpy as np
 from ndfold.array.base import ArrayBase, ArrayLike, expression
 from ndfold.execution.entries import gathered, sparse_entries
 from ndfold.ir.node import node
+from ndfold.ir.operations import transpose
 from ndfold.ir.ops import Op
 from ndfold.sparse.recognizing import looks_sparse
 from ndfold.storage.sparse.entries import Entries, index_dtype
@@ -38,6 +39,8 @@ def to_scipy(x: ArrayLike, format: str = "coo", *, scheduler: Any = None) -> Any
     """
     from scipy.sparse import coo_array, csr_array  # only now: it is slow to import
 
+    if format == "csc" and len((expr := expression(x, share=True)).shape) == 2:  # it may be stored that way
+        return to_scipy(ArrayBase(transpose(expr, (1, 0))), "csr", scheduler=scheduler).T
     like, batches = _entries(x, "to_scipy", scheduler)
     if like.fill != 0:
         raise ValueError(

@@ -15,7 +15,7 @@ LONGEST_SORTED = 2**9  # entries. A longer run is quicker to sort by a call of i
 class EntryLoops:
     """This base class uses NumPy. Every argument is a gapless vector, and no index is checked."""
 
-    def look_up(self, table: Vector, places: Vector, out: Vector) -> None:
+    def look_up(self, places: Vector, table: Vector, out: Vector) -> None:
         table.take(places, out=out, mode="clip")
 
     def copy_runs(self, starts: Vector, edges: Vector, source: Vector, out: Vector) -> None:
@@ -53,6 +53,36 @@ class EntryLoops:
         span, runs = slice(edges[0], edges[-1]), np.repeat(np.arange(len(edges) - 1), np.diff(edges))
         order = np.lexsort((keys[span], runs))
         new_keys[span], new_values[span] = keys[span][order], values[span][order]
+
+    def deal(
+        self,
+        rows: Vector,
+        starts: Vector,
+        columns: Vector,
+        values: Vector,
+        new_columns: Vector,
+        new_values: Vector,
+    ) -> None:
+        """Put the entries in their rows, in the order in which they come. The `starts` may be changed."""
+        order = rows.argsort(stable=True)
+        new_columns[...], new_values[...] = columns.take(order), values.take(order)
+
+    def merge_runs(
+        self, a_edges: Vector, b_edges: Vector, a: Vector, b: Vector, ends: Vector, *found: Vector
+    ) -> None:
+        """Find the union of each pair of ascending runs of columns, and note in `ends` how many there are.
+
+        The columns `a` and `b` have a spare one at the end. `found` is given the union's columns, and then
+        the place of each in `a` and in `b`, or that of the spare one. Those need room for one more.
+        """
+        width, runs = int(max(a.max(), b.max())) + 1, np.arange(len(ends))
+        keys = [np.repeat(runs * width, np.diff(edges)) + x[:-1] for edges, x in ((a_edges, a), (b_edges, b))]
+        both = np.sort(np.concatenate(keys), stable=True)
+        union = both[np.append(True, both[1:] != both[:-1])]
+        ends[...], found[0][: len(union)] = union.searchsorted((runs + 1) * width), union % width
+        for own, places in zip(keys, found[1:], strict=True):
+            places[...] = len(own)
+            places[union.searchsorted(own)] = np.arange(len(own))
 
 
 def _numbers(starts: Vector, edges: Vector) -> Vector:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import array
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, lru_cache
 
-from ndfold.backends.entry_loops import EntryLoops, Vector
 from ndfold.backends.fused_loop import FusedLoop, scalar_words
 from ndfold.backends.llvm import instructions, jit, product_kernel, walk_launches
 from ndfold.backends.llvm.cache_blocking import in_panels
-from ndfold.backends.llvm.entry_kernels import EntryKernel
+from ndfold.backends.llvm.entry_launches import CompiledLoops
 from ndfold.backends.llvm.loop_nest import LLVMKernel, arrange
 from ndfold.backends.protocol import Address, Backend, Launch, Recorder
 from ndfold.ir.dtypes import DType
@@ -23,30 +21,11 @@ _BRIEF = 2**16  # element operations: some microseconds
 _OPAQUE_POINTERS = (0, 45)  # an earlier llvmlite cannot read the kernels, and says so on stderr at each try
 
 
-class _CompiledLoops(EntryLoops):
-    def look_up(self, table: Vector, places: Vector, out: Vector) -> None:
-        _run("look_up", len(places), table, places, out)
-
-    def copy_runs(self, starts: Vector, *others: Vector) -> None:  # type: ignore[override]
-        _run("copy_runs", len(starts), starts, *others)
-
-    def copy_kept(self, starts: Vector, *others: Vector) -> None:  # type: ignore[override]
-        _run("copy_kept", len(starts), starts, *others)
-
-    def sort_runs(self, edges: Vector, *others: Vector) -> None:  # type: ignore[override]
-        _run("sort_runs", len(edges) - 1, edges, *others)
-
-
-def _run(loop: str, count: int, *vectors: Vector) -> None:
-    launch = jit.compiler().launch([(EntryKernel(loop, tuple([each.dtype for each in vectors])), [])])
-    launch(array.array("q", [count, *[each.ctypes.data for each in vectors]]))
-
-
 class LLVMBackend(Backend):
     name = "llvm"
     priority = 10
     generates_code = True
-    entry_loops = _CompiledLoops()
+    entry_loops = CompiledLoops()
     block_elements = 2**20  # 4 MiB of float32: Python's share is small, and later loops still hit the cache
 
     def obstacle(self) -> str | None:

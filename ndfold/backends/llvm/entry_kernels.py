@@ -1,4 +1,4 @@
-"""The LLVM IR of the `EntryLoops`. A kernel's bases are how many turns it takes, and then the vectors.
+"""The LLVM IR of the `EntryLoops`. A kernel's bases are the length of the first vector, and then all of them.
 
 None of them branches on an entry, since a processor could not predict that.
 """
@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ndfold.backends.entry_loops import LONGEST_SORTED
-from ndfold.backends.llvm.functions import FunctionEmitter
+from ndfold.backends.llvm.functions import FunctionEmitter, Running
 from ndfold.backends.llvm.instructions import Processor, Vector
 from ndfold.ir.dtypes import BOOL, I64, DType
+from ndfold.ir.indexing import MAX_SIZE
 
 _LANES = 16  # keys that are compared at once, which gives an i16
 _UNROLLED = 8  # entries in a turn of a loop
@@ -97,7 +98,7 @@ class _EntryBuilder(FunctionEmitter):
         so_far, rest = self.counting(whole, start, several, _UNROLLED), self.plus(first, whole)
         return self.counting(left, so_far, lambda n, old: turn(self.plus(rest, n), old))
 
-    def look_up(self, count: str, table: _Array, places: _Array, out: _Array) -> None:
+    def look_up(self, count: str, places: _Array, table: _Array, out: _Array) -> None:
         def entry(n: str, unused: str) -> str:
             self.put(out, n, self.get(table, self.index(places, n)))
             return unused
@@ -181,4 +182,55 @@ class _EntryBuilder(FunctionEmitter):
             is_short = self.emit(f"icmp sle i64 {length}, {LONGEST_SORTED}")
             self.each(self.emit(f"select i1 {is_short}, i64 {length}, i64 0"), place)
 
-        self.each(count, run)
+        self.each(self.plus(count, -1), run)
+
+    def deal(self, count: str, *arrays: _Array) -> None:
+        rows, starts, columns, values, new_columns, new_values = arrays
+
+        def entry(n: str, unused: str) -> str:
+            later = [("i64", self.plus(n, 2 * _AHEAD)), ("i64", self.plus(count, -1))]
+            coming = self.index(starts, self.index(rows, self.intrinsic("smin.i64", "i64", later)))
+            place = self.index(starts, row := self.index(rows, n))
+            self.put_index(starts, row, self.plus(place, 1))
+            for source, out in (columns, new_columns), (values, new_values):
+                self.prefetch(self.at(out, coming), "0", 1)
+                self.put(out, place, self.get(source, n))
+            return unused
+
+        self.streaming("0", count, [rows, columns, values], "0", entry)
+
+    def merge_runs(self, count: str, *arrays: _Array) -> None:
+        """It takes a turn for each entry of both runs. Those that are left at the end change nothing."""
+        a_edges, b_edges, a, b, ends, columns, *places = arrays
+        runs = self.plus(count, -1)
+        spares = [self.index(edges, runs) for edges in (a_edges, b_edges)]
+
+        def chosen(flag: str, x: str, y: str | int) -> str:
+            return self.emit(f"select i1 {flag}, i64 {x}, i64 {y}, !unpredictable !{{}}")
+
+        def advanced(n: str, flag: str) -> Vector:
+            return _Count(self.plus(n, self.emit(f"zext i1 {flag} to i64")), I64, 1)
+
+        def run(number: str, so_far: str) -> str:
+            firsts, lengths = zip(*(self.run(edges, number) for edges in (a_edges, b_edges)), strict=True)
+            stops = list(map(self.plus, firsts, lengths))
+
+            def turn(_: str, running: Running) -> Running:
+                found, *at = (each.text for each in running)
+                are_left = [self.emit(f"icmp slt i64 {n}, {stop}") for n, stop in zip(at, stops, strict=True)]
+                keys = [chosen(are_left[k], self.index(x, at[k]), MAX_SIZE) for k, x in enumerate((a, b))]
+                least = self.intrinsic("smin.i64", "i64", [("i64", key) for key in keys])
+                self.put_index(columns, found, least)
+                moved = [advanced(found, self.emit(f"or i1 {are_left[0]}, {are_left[1]}"))]
+                for k in range(2):
+                    is_least = self.emit(f"icmp sle i64 {keys[k]}, {keys[1 - k]}")
+                    is_taken = self.emit(f"and i1 {are_left[k]}, {is_least}")
+                    self.put_index(places[k], found, chosen(is_taken, at[k], spares[k]))
+                    moved.append(advanced(at[k], is_taken))
+                return moved
+
+            found = self.loop(self.plus(*lengths), 1, [_Count(n, I64, 1) for n in (so_far, *firsts)], turn)[0]
+            self.put_index(ends, number, found.text)
+            return found.text
+
+        self.counting(runs, "0", run)

@@ -32,6 +32,7 @@ _AHEAD = 4096
 # In units of the work on one vector: moving its lanes one by one, and folding them together.
 _GATHER_COST = 2
 _LANE_FOLD_COST = 6
+_SHORT_SLICE = 64  # entries. In ragged slices that are shorter on average, fewer lanes are quicker
 
 # How far apart a tile's values for neighbouring lanes lie. Short of SCATTERED, that is their stride.
 BACKWARD, SAME, ADJACENT, SCATTERED = -1, 0, 1, 5
@@ -136,6 +137,7 @@ def _by_slice(
     arguments = [shape[0], 0]
     for address, axes in tiles:
         arguments += [*address, _AHEAD, int(axes == SLICES), int(axes == ENTRIES)]
+    lanes = FEW_LANES if shape[1] < _SHORT_SLICE * shape[0] else RUNNING_LANES
     spacing = tuple(ADJACENT if axes == ENTRIES else SAME for _, axes in tiles)
     kernel = LLVMKernel(
         fused_loop.body,
@@ -146,8 +148,8 @@ def _by_slice(
         kept=1,
         reduced=0,
         lanes_reduced=True,
-        lanes=RUNNING_LANES,
-        iteration_lanes=LANES,
+        lanes=lanes,
+        iteration_lanes=2 * lanes,
         ragged=True,
     )
     return kernel, arguments

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,14 +13,14 @@ from ndfold.backends.columns import column
 from ndfold.backends.protocol import Backend
 from ndfold.ir.attributes import Load
 from ndfold.ir.dtypes import I64
-from ndfold.ir.indexing import Axes, IndexMap, Shape
+from ndfold.ir.indexing import MAX_SIZE, Axes, IndexMap, Shape
 from ndfold.ir.node import Expr, scalar
 from ndfold.ir.ops import Op
 from ndfold.ir.rewriting import rewrite
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.copying import looked_up
+from ndfold.storage.sparse.copying import looked_up, merged_runs
 from ndfold.storage.sparse.entries import Coordinates, Entries, flat, ordering, search, starts
-from ndfold.storage.sparse.rows import Rows
+from ndfold.storage.sparse.rows import ROWS_PER_ENTRY, Rows, compressed
 
 # They bound a task's scratch memory. Where a slice is cut decides its last bits, so they never
 # follow the memory limit. Below these sizes, Python takes longer than the kernels.
@@ -120,8 +121,10 @@ def batches(
 
 def _aligned(pieces: list[Entries], fills: Sequence[Any], shape: Shape) -> tuple[Coordinates, list[Values]]:
     first = pieces[0].coords
-    if all(all(map(np.array_equal, each.coords, first)) for each in pieces[1:]):
+    if all(all(map(np.array_equal, each.coords[::-1], first[::-1])) for each in pieces[1:]):
         return first, [each.values for each in pieces]
+    if len(shape) == 2 and math.prod(shape) < MAX_SIZE and (merged := _merged(pieces, fills)):
+        return merged
     coords = tuple(map(np.concatenate, zip(*(each.coords for each in pieces), strict=True)))
     order = ordering(coords, shape)
     edges = starts(tuple(c[order] for c in coords), len(order))
@@ -133,6 +136,23 @@ def _aligned(pieces: list[Entries], fills: Sequence[Any], shape: Shape) -> tuple
         operands[-1][places[end - each.size : end]] = each.values
     firsts = order[edges[:-1]]
     return tuple(c[firsts] for c in coords), operands
+
+
+def _merged(pieces: list[Entries], fills: Sequence[Any]) -> tuple[Coordinates, list[Values]] | None:
+    """The same for matrices, a row at a time, unless most rows are empty."""
+    if not all(each.size for each in pieces):
+        return None
+    rows = [compressed(each.coords[0]) for each in pieces]
+    first, last = min(int(each.min()) for each in rows), max(int(each.max()) for each in rows)
+    if last - first > ROWS_PER_ENTRY * sum(map(len, rows)):
+        return None
+    edges, *others = (each.searchsorted(np.arange(first, last + 2)) for each in rows)
+    columns, operands = pieces[0].coords[1], [pieces[0].values]
+    for own_edges, piece in zip(others, pieces[1:], strict=True):
+        edges, columns, old, new = merged_runs(edges, own_edges, columns, piece.coords[1])
+        given = zip([*operands, piece.values], fills, [*[old] * len(operands), new], strict=False)
+        operands = [looked_up(np.append(values, fill), places) for values, fill, places in given]
+    return (Rows(first, edges, rows[0].dtype), columns), operands
 
 
 def as_columns(

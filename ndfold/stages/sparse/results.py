@@ -27,6 +27,7 @@ def dense_results(reducer: Reducer, backend: Backend, factors: Factors, found: F
     arrays, seen = [np.empty(shape, dtype) for dtype in reducer.finish.dtypes], np.zeros(shape, bool)
     for keys, results in _finished(reducer, backend, factors, found):
         place: Any = as_index(keys[0]) if len(keys) == 1 else keys or slice(len(results[0]))
+        place = place.astype(np.intp) if isinstance(place, np.ndarray) else place  # once, for all its uses
         seen[place] = True
         for array, result in zip(arrays, results, strict=True):
             array[place] = result
@@ -75,7 +76,12 @@ def product_result(
     totals = [np.zeros(shape, each) for each in wide]
     for rows, products in found:
         for total, product in zip(totals, products, strict=True):
-            total[rows if isinstance(rows, slice) else as_index(rows)] += product
+            if isinstance(rows, slice):
+                total += product
+            else:  # only the first row can have a part in an earlier product
+                earlier, whole_row = total[rows[0]].copy(), f"V{total[0].nbytes}"
+                total.view(whole_row)[:, 0][as_index(rows)] = product.view(whole_row)[:, 0]
+                total[rows[0]] += earlier
     if is_exact(dtype) and (abs(totals[1] - totals[0]) > 2.0**63).any():
         raise OverflowError(
             f"An integer sum does not fit {dtype}. For a rounded result, use astype('float64') first."

@@ -23,6 +23,7 @@ from ndfold.stages.sparse.partitions import Span
 from ndfold.stages.sparse.slices import Reducer, Slices
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.entries import Coordinates, Entries, as_index, index_dtype, keys_at, without
+from ndfold.storage.sparse.rows import compressed
 
 # Given the backend and the batches of one span, it yields results.
 Work = Callable[[Backend, Iterable[Columns]], Iterator[Any]]
@@ -74,7 +75,9 @@ def _values(program: Columnwise, backend: Backend, columns: Columns) -> Values:
 def evaluated(program: Columnwise, fill: Any, backend: Backend, some: Iterable[Columns]) -> Iterator[Entries]:
     """The entries of an elementwise result."""
     for columns in some:
-        yield without(Entries(columns.coords, _values(program, backend, columns)), fill)
+        first, *others = columns.coords
+        coords = (compressed(first), *others) if others else columns.coords
+        yield without(Entries(coords, _values(program, backend, columns)), fill)
 
 
 def reduced(

@@ -18,6 +18,7 @@ from ndfold.backends.discovery import RUNNING, choose
 from ndfold.backends.entry_loops import LONGEST_SORTED, EntryLoops
 from ndfold.settings import Settings
 from ndfold.storage.protocol import Values
+from ndfold.storage.sparse.rows import index_dtype
 
 T = TypeVar("T")
 
@@ -45,14 +46,13 @@ def threads() -> int:
 
 def in_turns(work: Callable[[int], T], pages: Sequence[int], most: int) -> Iterator[T]:
     """What `work` gives for each page, in order. It runs on up to so many at once."""
-    count = max(min(most, threads()), 1)
-    with ThreadPoolExecutor(count) as pool:
-        running = deque(pool.submit(work, page) for page in pages[:count])
-        for page in pages[count:]:
-            result = running.popleft().result()
-            running.append(pool.submit(work, page))
-            yield result
-        yield from (future.result() for future in running)
+    count, submit = max(min(most, threads()), 1), _pool(os.getpid()).submit
+    running = deque(submit(work, page) for page in pages[:count])
+    for page in pages[count:]:
+        result = running.popleft().result()
+        running.append(submit(work, page))
+        yield result
+    yield from (future.result() for future in running)
 
 
 def in_shares(work: Callable[[int, int], T], size: int) -> list[T]:
@@ -66,7 +66,8 @@ def in_shares(work: Callable[[int, int], T], size: int) -> list[T]:
         return [work(*span) for span in spans]
 
     helpers = [_pool(os.getpid()).submit(some) for _ in range(min(count, threads()) - 1)]
-    return [*some(), *(result for helper in helpers for result in helper.result())]
+    # A helper that has not started is not waited for, since this may be the very thread that it needs.
+    return [*some(), *(result for helper in helpers if not helper.cancel() for result in helper.result())]
 
 
 @cache
@@ -92,7 +93,7 @@ def end_to_end(parts: Sequence[Values]) -> Values:
 def looked_up(table: Values, places: Values, out: Values | None = None) -> Values:
     """``table[places]``, for places within it. NumPy would first widen them to 64 bits."""
     out = np.empty(len(places), table.dtype) if out is None else out
-    _loops(len(places)).look_up(np.ascontiguousarray(table), np.ascontiguousarray(places), out)
+    _loops(len(places)).look_up(np.ascontiguousarray(places), np.ascontiguousarray(table), out)
     return out
 
 
@@ -131,6 +132,24 @@ def kept_in_runs(starts: Values, stops: Values, chooser: Values, *entries: Value
     if 2 * edges[-1] < size:  # a view would keep much more alive than it shows
         return [edges, *(each[: edges[-1]].copy() for each in copies)]
     return [edges, *(each[: edges[-1]] for each in copies)]
+
+
+def dealt(rows: Values, columns: Values, values: Values) -> list[Values]:
+    """The offsets, columns and values of entries that are put in their rows, and keep their order there."""
+    given = list(map(np.ascontiguousarray, (rows, columns, values)))
+    offsets = np.append(0, np.cumsum(np.bincount(given[0]))).astype(index_dtype(len(rows)))
+    copies = [np.empty_like(each) for each in given[1:]]
+    _loops(len(rows)).deal(given[0], offsets.copy(), *given[1:], *copies)
+    return [offsets, *copies]
+
+
+def merged_runs(a_edges: Values, b_edges: Values, a: Values, b: Values) -> list[Values]:
+    """The edges of the unions that `EntryLoops.merge_runs` finds, and then all that it has found."""
+    size = len(a) + len(b)
+    edges, dtype = np.zeros(len(a_edges), np.int64), index_dtype(size)
+    found = [np.empty(size + 1, each) for each in (a.dtype, dtype, dtype)]
+    _loops(size).merge_runs(a_edges, b_edges, *(np.append(x, x[:1]) for x in (a, b)), edges[1:], *found)
+    return [edges, *(each[: edges[-1]] for each in found)]
 
 
 def sorted_in_rows(offsets: Values, keys: Values, values: Values) -> list[Values]:

@@ -11,11 +11,20 @@ import numpy as np
 from ndfold.ir.dtypes import BOOL, C128, F64, I32, I64, DType, is_exact
 from ndfold.ir.indexing import MAX_SIZE, IndexMap, Shape, dense_strides
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.copying import end_to_end, in_shares, kept_in_runs, sorted_in_rows, true_places
-from ndfold.storage.sparse.rows import Rows, index_dtype as index_dtype, joined
+from ndfold.storage.sparse.copying import (
+    dealt,
+    end_to_end,
+    in_shares,
+    kept_in_runs,
+    sorted_in_rows,
+    true_places,
+)
+from ndfold.storage.sparse.rows import ROWS_PER_ENTRY, Rows, index_dtype as index_dtype, joined
 
 Coordinates = tuple[Any, ...]  # an array for each axis. Where they are in order, the first may be `Rows`
 Key = tuple[int, ...]  # one position; a shorter one stands for the first that begins so
+
+_SAMPLE = 2**12  # so many entries show most disorder
 
 
 class Entries(NamedTuple):
@@ -119,6 +128,12 @@ def as_index(ascending: Values) -> Values | slice:
 def is_canonical(coords: Coordinates) -> bool:
     """Whether coordinates ascend, with none repeated."""
     *slower, last = *coords[:-1], np.asarray(coords[-1])
+    if (
+        len(last) > _SAMPLE
+        and not isinstance(coords[0], Rows)
+        and not is_canonical(tuple(c[:_SAMPLE] for c in coords))
+    ):
+        return False
     if len(slower) == 1 and isinstance(rows := slower[0], Rows):
         descends = last[1:] <= last[:-1]
         descends[rows.offsets[1:-1] - 1] = False
@@ -158,6 +173,11 @@ def canonical(entries: Entries, shape: Shape, keep_last: bool = False) -> Entrie
     """The entries sorted, with the values at one position summed or, with `keep_last`, the last kept."""
     if is_canonical(entries.coords):
         return entries
+    if len(shape) == 2 and not entries.is_compressed and shape[0] <= ROWS_PER_ENTRY * entries.size:
+        offsets, columns, values = dealt(*entries.coords, entries.values)
+        entries = Entries((Rows(0, offsets, index_dtype(shape[0])), columns), values)
+        if is_canonical(entries.coords):  # as in a transpose
+            return entries
     if entries.is_compressed:
         rows, columns = entries.coords
         columns, values = sorted_in_rows(rows.offsets, columns, entries.values)
@@ -192,6 +212,9 @@ def keeps_order(index_map: IndexMap) -> bool:
 
 def seen_through(entries: Entries, index_map: IndexMap, shape: Shape) -> Entries:
     """The entries that a space of this `shape` sees, at its own coordinates, in the same order."""
+    if index_map and isinstance(rows := entries.coords[0], Rows) and (source := index_map[0].source):
+        low, high = sorted((source[0], source[-1]))
+        entries = entries.select(slice(int(rows.searchsorted(low)), int(rows.searchsorted(high, "right"))))
     inside: Any = True
     for column, (_, source, _) in zip(entries.coords, index_map, strict=True):
         if not source:
@@ -207,6 +230,12 @@ def seen_through(entries: Entries, index_map: IndexMap, shape: Shape) -> Entries
         if axis is not None:
             if isinstance(column, Rows) and source.step == window.step == 1:
                 column = column.moved(window.start - source.start, index_dtype(shape[axis]))
+            elif (
+                source != window
+                and source.step == window.step == 1
+                and column.dtype == index_dtype(shape[axis])
+            ):
+                column = column + (window.start - source.start)
             elif source != window:
                 step = source.step if len(source) > 1 else 1
                 new_step = window.step if len(window) > 1 else 1
