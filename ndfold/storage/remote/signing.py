@@ -67,7 +67,7 @@ class Template(NamedTuple):
 
 
 def _mac(key: bytes, text: str) -> bytes:
-    return hmac.new(key, text.encode(), "sha256").digest()
+    return hmac.digest(key, text.encode(), "sha256")
 
 
 @lru_cache(maxsize=16)

@@ -204,9 +204,8 @@ class _ChunkReader(Handle):
             with closing(self._encoded([piece[0] for piece in missing])) as chunks:
                 for (index, within, place, whole), (key, data) in zip(missing, chunks, strict=True):
                     part = out[place]
-                    own = (
-                        part if whole and not self._is_small else None
-                    )  # a chunk that is all taken is not kept
+                    # A chunk that is all taken is not kept.
+                    own = part if whole and not self._is_small else None
                     values = (
                         source.fill_chunk(key)
                         if data is None

@@ -166,9 +166,8 @@ class CheckedFiles(Files):
 
     def _is_hidden(self, key: str) -> bool:
         """Whether a refusal may mean only that a chunk is absent, and not that access has been lost."""
-        self._hides = (self._hides and self._recorded(key) == ABSENT) or self._files.hides(
-            self._snapshot.file
-        )
+        is_known = self._hides and self._recorded(key) == ABSENT
+        self._hides = is_known or self._files.hides(self._snapshot.file)
         return self._hides
 
     def _is_restated(self, key: str, version: Version | None) -> bool:
@@ -185,9 +184,8 @@ class CheckedFiles(Files):
             return self._has(version, then)
         if snapshot.shows_every_change:
             return not (self._may_have_held(key) if version is None else self._is_newer(version))
-        if (then := snapshot.later.get(self._layout.number_of(key))) is not None and not self._has(
-            version, then
-        ):
+        then = snapshot.later.get(self._layout.number_of(key))
+        if then is not None and not self._has(version, then):
             return False
         return version is None or not self._is_newer(version)
 

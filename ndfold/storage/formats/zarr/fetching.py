@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
 from ndfold.errors import SourceChangedError
-from ndfold.storage.formats.zarr.coding import ChunkCodec, ChunkLayout
+from ndfold.storage.formats.zarr.coding import NO_CHUNK, ChunkCodec, ChunkLayout
 from ndfold.storage.formats.zarr.files import Files
 from ndfold.storage.protocol import Values
 from ndfold.storage.remote.ahead import merged
@@ -16,7 +16,6 @@ from ndfold.storage.remote.waiting import on_a_thread
 
 KEPT_INDEXES = 8
 WHOLE_ARRAY = ""  # in place of a chunk's key, it asks whether the array itself still stands
-_NO_CHUNK = 2**64 - 1  # in a shard's index
 
 Index = tuple[int, ...]
 
@@ -75,8 +74,8 @@ def _awaited_index(read: Callable[[str], Values | None], key: str) -> asyncio.Fu
 
 
 def _span(index: Values | None, within: Index) -> tuple[int, int] | None:
-    start, length = (_NO_CHUNK, 0) if index is None else index[within].tolist()
-    return None if start == _NO_CHUNK else (start, length)
+    start, length = (NO_CHUNK, 0) if index is None else index[within].tolist()
+    return None if start == NO_CHUNK else (start, length)
 
 
 def _kept(files: Files, key: str, data: Data | None) -> Data:
