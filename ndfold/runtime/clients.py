@@ -36,6 +36,7 @@ class KnownCluster:
 
     def __init__(self) -> None:
         self.limits: dict[str, int] = {}  # the memory of each worker that was last seen
+        self.idle: dict[str, int] = {}  # the bytes that each worker holds between tasks
         self.checked: set[str] = set()  # those that have this release of ndfold
         # By backend and worker: why it cannot run there.
         self.obstacles: dict[tuple[str, str], str | None] = {}

@@ -27,8 +27,6 @@ from ndfold.runtime.shortening import is_a_chain, run_chain
 from ndfold.settings import Settings
 
 LOCAL_SHARE = 0.75  # of the memory that is free
-SPILL_FRACTION = 0.7  # of its limit, at which a worker's process starts to spill
-IDLE_WORKER = 180 * 2**20  # measured, with Dask, LLVM and the storage libraries loaded
 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
@@ -94,11 +92,6 @@ def _container_limits(_tick: int) -> list[int]:
     return [int(text) for text in texts if text.isdigit()]
 
 
-def worker_budget(limit: int) -> int:
-    """What plans may use of a worker's limit without making it spill."""
-    return max(int(SPILL_FRACTION * limit) - IDLE_WORKER, limit // 10)
-
-
 def _chosen(scheduler: Any) -> Callable[..., Any]:
     # To look for a client, Dask imports distributed, which takes a fifth of a second.
     chosen = scheduler is not None or dask.config.get("scheduler", None) or "distributed" in sys.modules
@@ -124,7 +117,7 @@ def active_client() -> str | None:
 
 
 def _on_cluster(get: Callable[..., Any], settings: Settings, found: workers.Workers) -> Scheduler:
-    limit = settings.memory_limit or worker_budget(found.memory_limit) or free_memory()
+    limit = settings.memory_limit or found.budget or free_memory()
     threads = min(found.threads, settings.threads or found.threads)
     resources = Resources(found.number, threads, limit, remote=True, is_cluster=True)
     return Scheduler(get, _client_of(get), resources, settings, found.addresses)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from dask.system import CPU_COUNT
 
 from ndfold.runtime import clients
+from ndfold.runtime.budgets import IDLE_WORKER, idle_memory, worker_budget
 
 QUIET_SECONDS = 10  # of waiting for a first worker, after which the user is told
 
@@ -20,28 +21,37 @@ _log = logging.getLogger(__name__)
 class Workers(NamedTuple):
     number: int
     threads: int  # the most that one has
-    memory_limit: int  # the least that one has, or 0 if none has a limit
+    budget: int  # the least memory that a plan may use on one, or 0 if none has a limit
     addresses: tuple[str, ...] = ()  # of those that can be asked questions
 
     @classmethod
-    def of(cls, described: Iterable[Mapping[str, Any]], addresses: Iterable[str] = ()) -> Workers:
-        threads, limits = zip(*((each["nthreads"], each["memory_limit"]) for each in described), strict=True)
-        return cls(len(threads), max(threads), min(filter(None, limits), default=0), tuple(addresses))
+    def of(cls, described: Mapping[str, Any], idle: Mapping[str, int]) -> Workers:
+        """Both arguments are by address."""
+        threads = max(worker["nthreads"] for worker in described.values())
+        budgets = [
+            worker_budget(worker["memory_limit"], idle.get(address, IDLE_WORKER))
+            for address, worker in described.items()
+            if worker["memory_limit"]
+        ]
+        return cls(len(described), threads, min(budgets, default=0))
 
 
-UNKNOWN = Workers(1, 1, 2**30)  # as in the `laptop` config
+UNKNOWN = Workers(1, 1, worker_budget(2**30))  # as in the `laptop` config
 
 
 def present(client: Any) -> Workers | None:
     """Those that are up. In its own event loop, a client cannot be asked, so this is what it last heard."""
     if not client.asynchronous:
         found = clients.workers(client)
-        return Workers.of(found.values(), found) if found else None
+        return (
+            Workers.of(found, idle_memory(client, found))._replace(addresses=tuple(found)) if found else None
+        )
     if found := getattr(client.cluster, "scheduler_info", {}).get("workers", {}):
-        return Workers.of(found.values())
+        return Workers.of(found, {})
     totals = client.scheduler_info()
     if number := totals.get("n_workers"):
-        return Workers(number, -(-totals["total_threads"] // number), totals["total_memory"] // number)
+        threads, limit = -(-totals["total_threads"] // number), totals["total_memory"] // number
+        return Workers(number, threads, worker_budget(limit))
     return None
 
 
@@ -55,7 +65,7 @@ def promised(client: Any) -> Workers | None:
     options = client.cluster.new_spec["options"]
     threads = options.get("nthreads") or CPU_COUNT
     limit = parse_memory_limit(options.get("memory_limit", "auto"), threads, logger=_log)
-    return Workers(1, threads, limit or 0)
+    return Workers(1, threads, worker_budget(limit or 0))
 
 
 def awaited(client: Any) -> Workers:

@@ -10,11 +10,12 @@ from distributed import Client, LocalCluster
 
 import ndfold as nf
 from ndfold.runtime import scheduler
+from ndfold.runtime.budgets import worker_budget
 from ndfold.settings import Settings
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp"}
 SMALL = {"threads_per_worker": 3, "memory_limit": "400MiB", **LOOPBACK}
-BUDGET = scheduler.worker_budget(400 * 2**20)
+BUDGET = worker_budget(400 * 2**20)
 VALUES = np.random.default_rng(0).random((300, 40))
 
 
@@ -52,7 +53,7 @@ def test_an_asynchronous_client_computes(how):
             x = nf.asarray(VALUES)
             np.testing.assert_allclose(await client.compute(x - x.mean(axis=0)), VALUES - VALUES.mean(axis=0))
             [worker] = cluster.scheduler.workers.values()
-            assert planned[:3] == (1, 3, scheduler.worker_budget(worker.memory_limit))
+            assert planned[:3] == (1, 3, worker_budget(worker.memory_limit))
 
             assert await client.compute(client.persist(x * 2).max()) == 2 * VALUES.max()
             assert await client.compute(client.persist(x).to_dask().min()) == VALUES.min()

@@ -11,7 +11,7 @@ from dask.utils import key_split
 from distributed import get_task_stream
 
 import ndfold as nf
-from ndfold.runtime.scheduler import worker_budget
+from ndfold.runtime.budgets import worker_budget
 
 DATA = np.random.default_rng(0).normal(size=(60, 40))
 
@@ -92,7 +92,7 @@ def test_the_clients_own_compute_and_persist_work(client):
 
 
 def test_the_budget_follows_the_workers(client):
-    assert nf.ones(3).sum().explain().memory_limit == worker_budget(2**30)
+    assert 2**30 // 10 < nf.ones(3).sum().explain().memory_limit <= worker_budget(2**30)
     with pytest.raises(nf.MemoryLimitError, match=r"nf\.save"):
         nf.ones(2**28).persist()
 

@@ -9,7 +9,7 @@ import scipy.sparse
 import ndfold as nf
 from ndfold.backends.workspace import WORKSPACE
 from ndfold.monitoring import meter
-from ndfold.runtime.scheduler import worker_budget
+from ndfold.runtime.budgets import worker_budget
 from ndfold.sparse import rewriting
 from ndfold.storage.sparse.sources import Ordered
 from tests.sparse.mirrors import assert_same, never_densified, scattered
