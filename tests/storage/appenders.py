@@ -1,11 +1,7 @@
 """Appends for other processes to run. They start quickly, since this imports little."""
 
-import itertools
-import os
-import signal
-import sys
-
 import numpy as np
+from storage.killing import die_before
 from storage.zarr.zarr_faults import CONTEXT
 
 import ndfold as nf
@@ -17,19 +13,7 @@ def appended(path, rows, name=None):
 
 def dying(step, *args):
     """Appends, but is killed before its change number `step` to the disk."""
-    steps = itertools.count()
-
-    def fatal(call):
-        def counted(*given, **options):
-            if next(steps) == step:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return call(*given, **options)
-
-        return counted
-
-    sys.dont_write_bytecode = True
-    for name in ("pwrite", "fsync", "replace", "truncate", "unlink"):
-        setattr(os, name, fatal(getattr(os, name)))
+    die_before(step)
     with nf.options(backend="numpy"):
         appended(*args)
 

@@ -20,29 +20,20 @@ from ndfold.storage.drafts import work_folder
 # Forks for each request, which saves importing ndfold again. The child dies before its nth call
 # that changes the disk.
 KILLER = """
-import itertools, os, signal, sys, tempfile
+import os, sys, tempfile
 import ndfold as nf
 from ndfold.storage import staging
+from killing import die_before
 
 staging.TILE_BYTES = 64
 with tempfile.TemporaryDirectory() as folder, nf.options(backend="numpy"):  # loads what is imported late
     nf.save([1], f"{folder}/x.npy", scheduler="sync")
 
-def arm(last, calls=itertools.count()):
-    def fatal(call):
-        def counted(*args, **kwargs):
-            if next(calls) == last:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return call(*args, **kwargs)
-        return counted
-    for name in "mkdir pwrite fsync rename replace link unlink rmdir".split():
-        setattr(os, name, fatal(getattr(os, name)))
-
 for line in sys.stdin:
     last, statement = line.split(" ", 1)
     if not (child := os.fork()):
         with nf.options(backend="numpy"):
-            arm(int(last))
+            die_before(int(last))
             exec(statement)
         os._exit(0)
     print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
@@ -63,7 +54,7 @@ def old_file(tmp_path, monkeypatch):
 def killed():
     """Runs a statement in another process up to a step, and says whether that was before its end."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", KILLER], **pipes) as process:
+    with subprocess.Popen([sys.executable, "-c", KILLER], cwd=Path(__file__).parent, **pipes) as process:
 
         def run(step, statement):
             print(f"{step} os.chdir({os.getcwd()!r}); {statement}", file=process.stdin, flush=True)
