@@ -12,9 +12,12 @@ from distributed import Client, LocalCluster
 
 import ndfold as nf
 from ndfold.backends.discovery import backends
+from ndfold.backends.llvm import jit
 
 EMULATION = "gpu.emulation.everywhere"
 GRACE = 30  # seconds that a test has to act on its alarm
+
+jit.KEPT_KERNELS = 2**14  # tests that are far apart share kernels, and compiling is much of their time
 
 
 class MissingPackages:
