@@ -1,3 +1,3 @@
 """The release. Clients and workers must agree on it."""
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
