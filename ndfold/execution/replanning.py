@@ -40,6 +40,7 @@ from ndfold.stages.stage import Intermediate
 from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import slabs
 from ndfold.storage.protocol import Stored, Values
+from ndfold.storage.sparse.copying import in_turns
 from ndfold.storage.sparse.entries import Entries, differs, index_dtype, without
 from ndfold.storage.sparse.selections import Derived
 from ndfold.storage.sparse.sorting import spooled
@@ -99,8 +100,13 @@ class Replanner(SparseRewriter):
         like = Sparse(expr.shape, expr.dtype, value_of(formula.backgrounds[0]), formula.operands[0][0].label)
         if math.prod(expr.shape) == 1 or rewriting.has_a_full_factor(formula):
             return like, self._sifted(expr, like)
-        if is_copied and (whole := _in_memory(formula)) is not None:  # it was made for this result alone
-            return like, iter([without(whole, like.fill)])
+        if (array := _only_array(formula)) is not None:
+            leave_out = partial(without, fill=like.fill) if array.may_store_fill else lambda entries: entries
+            if is_copied and (whole := array.whole) is not None:  # it was made for this result alone
+                return like, iter([leave_out(whole)])
+            most = self.sorting_room // 2 // max(array.handle_bytes(0), 1)
+            pages = range(len(array.fences[0]))
+            return like, in_turns(lambda page: leave_out(array.page_entries(page)), pages, most)
         pattern = self.pattern(formula, [axis for axis, n in enumerate(expr.shape) if n != 1])
         program = Columnwise(pattern.columns(formula.values, ENTRIES), ENTRIES)
         returned = (n * like.entry_bytes for n in (pattern.partition_entries, pattern.entries))
@@ -168,11 +174,11 @@ class Replanner(SparseRewriter):
             del gathered  # before the next window runs
 
 
-def _in_memory(formula: Formula) -> Entries | None:
-    """Its entries, if it is just an array that has them in memory."""
+def _only_array(formula: Formula) -> Ordered | None:
+    """The array that it is, if that is in this process. Tasks would then have nothing to compute."""
     (array, index_map), shape = formula.operands[0], formula.shape
     is_array = formula.values[0].op is Op.LOAD and is_whole(array, index_map, shape)
-    return array.whole if is_array and isinstance(array, Ordered) else None
+    return array if is_array and isinstance(array, Ordered) and array.is_process_local else None
 
 
 def _with_all_axes(entries: Entries, order: Sequence[int], shape: Shape) -> Entries:

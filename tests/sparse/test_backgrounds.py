@@ -1,12 +1,15 @@
 """Sums, distances and products in which every implicit value has a term of its own."""
 
+import math
 from fractions import Fraction
+from unittest import mock
 
 import dask
 import numpy as np
 import pytest
 
 import ndfold as nf
+from ndfold.sparse import backgrounds
 from tests.sparse.mirrors import assert_same, mirrored, never_densified, scattered
 from tests.sparse.test_reductions import check
 
@@ -111,3 +114,28 @@ def test_they_cost_only_the_entries():
     changes = np.bincount(indices[:, 0], values * (values - 2 * vector[indices[:, 1]]), side)
     assert_same(distances, np.sqrt(vector @ vector + changes))
     assert_same(products[:, 1], np.bincount(indices[:, 0], values, side) - vector.sum())
+
+
+@pytest.mark.parametrize(("backend", "size"), [("llvm", 1.0), ("numpy", 1e-50), ("numpy", 1e50)])
+def test_short_rows_are_as_accurate_by_their_excess(backend, size):
+    rng = np.random.default_rng(9)
+    vector, dense = size * rng.uniform(1, 2, 64), np.zeros((8, 64))
+    dense[1:, 5:8] = size * rng.normal(size=(7, 3))
+    dense[1, 5:8], dense[2:6, 5] = vector[5:8], [1e300, -1e-300, np.inf, np.nan]
+    s, mask = sparse_of(dense), np.arange(64) != 6
+    with (
+        never_densified(),
+        nf.options(backend=backend),
+        mock.patch.object(backgrounds, "implicit_total") as exact,
+    ):
+        found = nf.compute(
+            nf.euclidean_distance(s, vector, axis=1),
+            nf.manhattan_distance(s, vector, axis=1, where=mask),
+            ((s - vector) ** 2).mean(axis=1),
+        )
+    assert not exact.called
+    with np.errstate(over="ignore"):
+        gaps = dense - vector
+        expected = [[math.hypot(*row) for row in gaps], [*map(math.fsum, abs(gaps[:, mask]))]]
+        expected.append([math.fsum(row) / 64 for row in gaps**2])
+    np.testing.assert_allclose(found, expected, 1e-15)

@@ -82,3 +82,34 @@ def test_a_damaged_scipy_matrix_is_refused(part, value, error):
     getattr(given, part)[1] = value
     with pytest.raises(error, match=r"damaged|out of bounds"):
         nf.asarray(given)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "c16"])
+def test_transposes_sums_and_joins_of_matrices(dtype, either_loops):
+    rng = np.random.default_rng(8)
+    (a, dense_a), (b, dense_b), (c, dense_c) = (
+        mirrored(rng, (14, 14), dtype, fill, density, chunks=40)
+        for fill, density in ((0, 0.3), (2, 0.1), (0, 0.8))
+    )
+    with never_densified(), nf.options(backend=None if dtype == "f4" else "numpy"):
+        summed, joined_up = (a + b.T - c).persist(), nf.concat([a, c.T], axis=1).to_scipy("csc")
+    assert_same(summed.compute(), dense_a + dense_b.T - dense_c)
+    assert joined_up.format == "csc" and joined_up.has_canonical_format
+    assert_same(joined_up.toarray(), np.hstack([dense_a, dense_c.T]))
+
+
+def test_repeated_entries_are_summed_after_they_are_dealt(either_loops):
+    rng = np.random.default_rng(9)
+    indices, values, dense = rng.integers(0, 6, (200, 2)), rng.integers(-2, 3, 200), np.zeros((7, 6), int)
+    np.add.at(dense, tuple(indices.T), values)
+    found = nf.coo(values, indices, dense.shape).to_scipy("csr")
+    assert_same(found.toarray(), dense)
+    assert found.nnz == np.count_nonzero(dense)
+
+
+@pytest.mark.parametrize("make", [lambda s: s, lambda s: nf.concat([s, s[:0]]), lambda s: s[:, [0, 1, 2]]])
+def test_a_result_shares_no_buffer_with_its_source(make):
+    given = scipy.sparse.csr_array(np.ones((2, 3)))
+    found = make(nf.asarray(given)).to_scipy("csr")
+    for part in ("data", "indices", "indptr"):
+        assert not np.shares_memory(getattr(found, part), getattr(given, part))

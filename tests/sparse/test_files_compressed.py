@@ -204,3 +204,21 @@ def test_a_wrong_name_lists_the_matrix():
     write("a.h5ad", sp.csr_array(counts()))
     with pytest.raises(ValueError, match=r"It has: 'X'\.$"):
         nf.open("a.h5ad", "x")
+
+
+@pytest.mark.parametrize("where", ["threads", "client"])
+def test_rows_and_columns_share_one_read_and_keep_their_bits(where, request):
+    write("cells.h5ad", sp.csr_array(dense := counts()))
+    if where == "client":
+        request.getfixturevalue("client")
+    s, weights, labels = nf.open(os.path.abspath("cells.h5ad"), "X"), np.arange(1.0, 91), np.arange(70) % 3
+    lazy = (s * weights).sum(axis=1), s.var(axis=0), s.groupby(labels).mean()
+    with nf.options(backend="numpy"):
+        together, apart = nf.compute(*lazy), [each.compute() for each in lazy]
+        passes = nf.explain(s.max(axis=1), s.sum(axis=0)).passes
+        dependent = (s * s.max(axis=1, keepdims=True)).sum(axis=0).compute()
+    assert [each.reductions for each in passes if each.reductions] == [("max", "sum")]
+    for found, expected in zip(together, apart, strict=True):
+        assert_array_equal(found, expected)
+    assert_allclose(together[0], dense @ weights)
+    assert_allclose(dependent, (dense * dense.max(axis=1, keepdims=True)).sum(axis=0))

@@ -84,8 +84,8 @@ class Partitioning(NamedTuple):
 
 
 def span_count(partitions: int, longest: int) -> int:
-    """How many spans of up to `longest` partitions to make. A power of two is shared out most evenly."""
-    return min(max(1 << ((partitions - 1) // longest).bit_length(), FEWEST_SPANS), partitions)
+    """How many spans of up to `longest` partitions to make, so that a few threads share them evenly."""
+    return min(-(-partitions // (longest * FEWEST_SPANS)) * FEWEST_SPANS, partitions)
 
 
 def _shared_out(items: list[T], count: int) -> list[list[T]]:

@@ -23,6 +23,7 @@ from ndfold.stages.sparse.partitions import Span
 from ndfold.stages.sparse.slices import Reducer, Slices
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.entries import Coordinates, Entries, as_index, index_dtype, keys_at, without
+from ndfold.storage.sparse.handles import kept_open
 from ndfold.storage.sparse.rows import compressed
 
 # Given the backend and the batches of one span, it yields results.
@@ -43,7 +44,7 @@ def run_spans(spec: SparseSpec, spans: Sequence[Span], *values: Any) -> list[Any
     """What the work yields for each span. `values` are the factors'."""
     assert spec.context.backend is not None
     backend, factors = named(spec.context.backend), list(zip(values, spec.factor_maps, strict=True))
-    with spec.context.running(lambda: "stored values"):
+    with spec.context.running(lambda: "stored values"), kept_open():
         counts, start = THREAD.counts, perf_counter()
         reading = counts.read_seconds
         found = [result for span in spans for result in spec.work(backend, _batches(spec, span, factors))]

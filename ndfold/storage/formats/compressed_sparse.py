@@ -20,6 +20,7 @@ from ndfold.storage.formats.units import text
 from ndfold.storage.protocol import Description, Stored, Values
 from ndfold.storage.sparse import sources
 from ndfold.storage.sparse.entries import Entries, canonical, index_dtype, is_canonical
+from ndfold.storage.sparse.handles import loaded
 from ndfold.storage.sparse.rows import Rows
 from ndfold.storage.sparse.sorting import Unordered
 from ndfold.storage.sparse.sources import Ordered
@@ -160,7 +161,7 @@ class CompressedRows(Ordered):
         start, stop = map(int, self._rows[page])
         span = range(*self._edges[page : page + 2])
         offsets = self._pointers(start, stop) - span.start
-        indices, values = (column.load((span,)) for column in self.columns)
+        values, indices = (loaded(column, span) for column in self.columns[::-1])  # to check, while cached
         rows = Rows(start, offsets, self.fences[0].dtype)
         ascends = is_canonical((rows, indices))  # then only the ends of rows can be out of bounds
         extremes = indices.take([rows.offsets[:-1], rows.offsets[1:] - 1]) if ascends else indices

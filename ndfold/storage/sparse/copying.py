@@ -129,9 +129,9 @@ def kept_in_runs(starts: Values, stops: Values, chooser: Values, *entries: Value
     copies = [np.empty(size + 1, x.dtype) for x in (columns if chooser.dtype == bool else chooser, values)]
     given = map(np.ascontiguousarray, (starts, stops, chooser, columns, values))
     _loops(size).copy_kept(*given, edges[1:], *copies)
-    if 2 * edges[-1] < size:  # a view would keep much more alive than it shows
-        return [edges, *(each[: edges[-1]].copy() for each in copies)]
-    return [edges, *(each[: edges[-1]] for each in copies)]
+    for each in copies:
+        each.resize(edges[-1], refcheck=False)  # in place, which gives the rest back
+    return [edges, *copies]
 
 
 def dealt(rows: Values, columns: Values, values: Values) -> list[Values]:

@@ -250,9 +250,10 @@ def differs(values: Values, fill: Any) -> Values:
     return np.asarray(values != fill if fill == fill else values == values)
 
 
+def has_fill(values: Values, fill: Any) -> bool:
+    return not all(in_shares(lambda start, stop: differs(values[start:stop], fill).all(), len(values)))
+
+
 def without(entries: Entries, fill: Any) -> Entries:
     """The entries whose values differ from the fill value."""
-    values = entries.values
-    if all(in_shares(lambda start, stop: differs(values[start:stop], fill).all(), entries.size)):
-        return entries
-    return entries.where(differs(values, fill))
+    return entries.where(differs(entries.values, fill)) if has_fill(entries.values, fill) else entries

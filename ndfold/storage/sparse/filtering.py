@@ -34,6 +34,7 @@ class Filtered(Ordered):
         self._pages = np.flatnonzero((fences != following).any(axis=0))
         firsts = tuple(c[self._pages].astype(index_dtype(n)) for c, n in zip(fences, shape, strict=True))
         super().__init__(shape, array.fill, array.columns, firsts, array.page, array.label)
+        self.may_store_fill = array.may_store_fill
         self.nnz, self.is_process_local = self.entries_in(range(len(self._pages))), array.is_process_local
 
     def _moved(self, coords: Coordinates) -> list[Values]:
@@ -120,9 +121,11 @@ def filtered(entries: Entries, choices: Sequence[Choice]) -> Entries:
         if entries.is_compressed and not choices[1].is_whole and choices[1].length <= LONGEST_TABLE:
             found = entries.chosen(choices[1].table, which, first)
             return found.with_coordinates(0, found.coords[0].astype(choices[0].dtype))
-        kept = Rows.of_counts(first, rows.counts[which], choices[0].dtype)
-        is_all = kept.size == entries.size
-        entries = entries.with_coordinates(0, kept) if is_all else rows_of(entries, which, first, kept.dtype)
+        counts, dtype = rows.counts[which], choices[0].dtype
+        if counts.sum() < entries.size:
+            entries = rows_of(entries, rows.offsets[which], counts, first, dtype)
+        else:
+            entries = entries.with_coordinates(0, Rows.of_counts(first, counts, dtype))
     for axis, choice in left.items():
         if entries.size and not choice.is_whole:
             places = choice.renumbered(entries.coords[axis])
@@ -130,10 +133,9 @@ def filtered(entries: Entries, choices: Sequence[Choice]) -> Entries:
     return entries
 
 
-def rows_of(entries: Entries, which: Values, first: int, dtype: DType) -> Entries:
-    """The compressed rows `which`, counted from the first. They are numbered again from `first`."""
-    (rows, *others), values = entries
-    starts, stops = (rows.offsets.take(each, mode="clip") for each in (which, which + 1))
-    edges = np.append(0, np.cumsum(stops - starts))
-    *others, values = copied_runs(starts, edges, [*others, values])
+def rows_of(entries: Entries, starts: Values, counts: Values, first: int, dtype: DType) -> Entries:
+    """Runs of entries whose first coordinate is compressed, as the rows from `first`."""
+    edges = np.zeros(len(counts) + 1, I64)
+    np.cumsum(counts, out=edges[1:])
+    *others, values = copied_runs(starts, edges, [*entries.coords[1:], entries.values])
     return Entries((Rows(first, edges, dtype), *others), values)

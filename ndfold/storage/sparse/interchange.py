@@ -9,7 +9,7 @@ import numpy as np
 
 from ndfold.ir.dtypes import DType, is_exact, supported
 from ndfold.ir.indexing import Shape, sparse_shape
-from ndfold.storage.sparse.entries import Coordinates, Entries, canonical, index_dtype
+from ndfold.storage.sparse.entries import Coordinates, Entries, canonical, has_fill, index_dtype
 from ndfold.storage.sparse.rows import Rows
 from ndfold.storage.sparse.sources import Ordered
 
@@ -38,7 +38,10 @@ def from_columns(values: Any, coords: Coordinates, shape: Any, fill: Any, page: 
     values = np.ascontiguousarray(values, supported(values.dtype, "values"))
     typed = _fill_value(fill, values.dtype)
     entries = Entries(checked_coordinates(coords, lengths, "indices"), values)
-    return Ordered.from_entries(canonical(entries, lengths), lengths, typed, page)
+    entries = canonical(entries, lengths)
+    made = Ordered.from_entries(entries, lengths, typed, page)
+    made.may_store_fill = has_fill(entries.values, typed)
+    return made
 
 
 def _fill_value(fill: Any, dtype: DType) -> Any:

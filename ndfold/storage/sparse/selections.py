@@ -21,6 +21,7 @@ from ndfold.storage.sparse.sorting import in_order, spooled
 from ndfold.storage.sparse.sources import PAGE, Ordered, Sparse
 
 BATCH = 2**17  # entries that are gathered at once, however often a list repeats a position
+WHOLE_SHARE = 16  # an array in memory is one batch, if there is room for so many copies of it
 
 
 class Part(NamedTuple):
@@ -34,12 +35,17 @@ class Part(NamedTuple):
     def pages(self) -> range:
         return self.array.pages(tuple(each.source for each in self.index_map))
 
+    @property
+    def is_whole(self) -> bool:
+        return (self.array.shape, self.index_map) == (self.shape, identity(self.shape))
+
     def seen(self, entries: Entries) -> Entries:
-        is_whole = (self.array.shape, self.index_map) == (self.shape, identity(self.shape))
-        return entries if is_whole else seen_through(entries, self.index_map, self.shape)
+        return entries if self.is_whole else seen_through(entries, self.index_map, self.shape)
 
     def batches(self, memory: int) -> Iterator[Entries]:
         array = self.array.ordered(memory)
+        if (whole := array.whole) is not None and self.is_whole and WHOLE_SHARE * whole.nbytes <= memory:
+            return iter([whole.select(slice(None))])  # views, which no result takes for its own
         return (self.seen(array.page_entries(page)) for page in self._replace(array=array).pages)
 
 
@@ -64,7 +70,9 @@ class Derived(Sparse):
         if not all(isinstance(part.array, Ordered) for part in self._parts):
             memory //= 2  # the parts take the rest
         arrange = spooled if self._is_in_order else in_order
-        return arrange(self._batches(memory // len(self._parts)), self, memory, self.page)
+        made = arrange(self._batches(memory // len(self._parts)), self, memory, self.page)
+        made.may_store_fill = any(p.array.may_store_fill or p.array.dtype != self.dtype for p in self._parts)
+        return made
 
 
 class Concatenated(Derived):
@@ -219,8 +227,7 @@ class Taken(Derived):
         if isinstance(rows, Rows):
             firsts, counts = _found(rows, positions)
             if counts.sum() <= room:
-                which = positions.astype(I64) - rows.first
-                return iter([rows_of(entries, which, 0, index_dtype(len(positions)))])
+                return iter([rows_of(entries, firsts, counts, 0, index_dtype(len(positions)))])
         else:  # a search for ascending positions stays in the cache
             firsts, counts = np.empty((2, len(positions)), I64)
             firsts[self._places], counts[self._places] = _found(rows, self._ascending)

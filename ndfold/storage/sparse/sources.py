@@ -26,6 +26,7 @@ class Sparse(Stored):
     page = PAGE
     is_process_local = False  # it is in memory or in temporary files, so other machines cannot read it
     is_in_files = False  # its pages are read, rather than found in memory
+    may_store_fill = True  # some entry may have the fill value, which a result must leave out
     source_bytes = 0  # what `ordered` reads
     action = "sorting"  # what `ordered` does, as `explain` says it
 
