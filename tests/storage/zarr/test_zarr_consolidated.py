@@ -1,6 +1,8 @@
 """On S3 a group opens by its consolidated metadata, which never gives a wrong result if it is out of date."""
 
+import asyncio
 import json
+import re
 
 import numpy as np
 import pytest
@@ -114,3 +116,15 @@ def test_damaged_copies_are_passed_over(bucket, entries):
     (bucket.folder / bucket.holder).write_text(json.dumps(holder))
     bucket.upload()
     assert_array_equal(bucket.open_all()["a"].compute(), VALUES)
+
+
+def test_the_marks_of_a_saved_dataset_are_read_together(s3, monkeypatch):
+    async def meeting(self, method, *args, **kwargs):
+        if re.search("/[abc]/ndfold_complete", kwargs.get("Key", "")):
+            await asyncio.wait_for(all_there.wait(), 5)
+        return await call(self, method, *args, **kwargs)
+
+    url, call, all_there = f"{s3[0]}/g.zarr", S3._response, asyncio.Barrier(3)
+    nf.save(xr.Dataset(dict.fromkeys("abc", ("n", VALUES))), url, storage_options=s3[1])
+    monkeypatch.setattr(S3, "_response", meeting)
+    assert_array_equal(nf.open_all(url, storage_options=s3[1])["b"].compute(), VALUES)

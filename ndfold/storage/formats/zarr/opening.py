@@ -18,9 +18,10 @@ from ndfold.storage.formats.zarr import consolidated, coo, foreign, publishing, 
 from ndfold.storage.formats.zarr.arrays import ZarrSource
 from ndfold.storage.formats.zarr.attributes import TYPES, description
 from ndfold.storage.formats.zarr.coding import layout_key, layout_of
-from ndfold.storage.formats.zarr.files import Files, LocalFiles, files_at
+from ndfold.storage.formats.zarr.files import Files, LocalFiles, files_at, join
 from ndfold.storage.formats.zarr.members import array_names, group_names
 from ndfold.storage.formats.zarr.nodes import (
+    COMPLETE,
     V2_ATTRS,
     V2_CONSOLIDATED,
     Node,
@@ -49,6 +50,7 @@ def members(request: OpenRequest) -> Members:
         try:
             with _prefetched(location, name, takes_copies) as files:
                 copies = consolidated.credible_copies(files) if takes_copies else {}
+                files.prefetch(join(each, COMPLETE) for each in copies)
                 found = _open_arrays(_candidates(files, name, location.stem, copies), location, copies)
                 if found is not None and not _is_being_saved(files, root, len(found)):
                     return found
