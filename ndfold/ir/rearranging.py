@@ -18,20 +18,25 @@ from ndfold.ir.rewriting import rewrite, walk
 # A stage reads these as it reads a source.
 REARRANGEMENTS = (Op.REGROUP, Op.CONCAT, Op.WINDOWS, Op.STITCH, Op.COMPRESS, Op.LOOKUP)
 _ELEMENTWISE = {*UFUNCS, Op.ERF, Op.CAST, Op.BITCAST, Op.WHERE, Op.REAL, Op.IMAG, Op.COMPLEX, Op.REQUIRE}
+# A list moves down to at most this many operands. Each is then read by itself, which is costly for a stencil.
+_MOST_TAKEN = 4
 
 
 def regrouped(x: Expr, how: Regroup) -> Expr:
     shape = (*x.shape[: how.start], *how.new, *x.shape[how.start + len(how.old) :])
     shape = checked_shape(shape, itemsize=0)
-    # A formula of one stored array, such as its decoding, is applied afterwards, where it fuses. Operands
+    # A formula of stored arrays, such as a file's decoding, is applied afterwards, where it fuses. Operands
     # that are the same all along the regrouped axes, such as a vector of means, are only broadcast anew.
     base, seen = (x.args[0], x.attr) if x.op is Op.VIEW else (x, identity(x.shape))
-    leaves = {each: _rebroadcast(each, seen, how, shape) for each in arrays_in([base])}
-    varying = [each for each, leaf in leaves.items() if leaf is None]
-    if base.op not in _ELEMENTWISE or x.sparse or len(varying) != 1 or not _is_stored(varying[0]):
+    arrays = arrays_in([base])
+    leaves = {each: leaf for each in arrays if (leaf := _rebroadcast(each, seen, how, shape)) is not None}
+    varying = [each for each in arrays if each not in leaves]
+    are_few = 0 < len(varying) <= (1 if how.listed is None else _MOST_TAKEN)
+    if base.op not in _ELEMENTWISE or x.sparse or not are_few or not all(map(_is_stored, varying)):
         return node(Op.REGROUP, (x,), x.dtype, how, shape)
-    moved = node(Op.REGROUP, (view(varying[0], seen, x.shape),), varying[0].dtype, how, shape)
-    return _with_leaves(base, {each: moved if leaf is None else leaf for each, leaf in leaves.items()}, shape)
+    for each in varying:
+        leaves[each] = node(Op.REGROUP, (view(each, seen, x.shape),), each.dtype, how, shape)
+    return _with_leaves(base, leaves, shape)
 
 
 def _is_stored(x: Expr) -> bool:

@@ -126,6 +126,8 @@ def test_listed_positions_count_only_as_their_list(tmp_path):
         lambda x, v, i: (x[7:] - v)[i.reshape(6, 10)],
         lambda x, v, i: (x * v[:, :1])[::-2, 1:, 3:][i],
         lambda x, v, i: (x - x.max(axis=0))[i],
+        lambda x, v, i: (x[1:] - x[:-1] * v)[i],
+        lambda x, v, i: (x[:500] + x[500:1000, :1])[::-1][i],
         lambda x, v, i: (x - v[0]).T[:, i % 4],
         lambda x, v, i: (x - v)[:, i % 4],
         lambda x, v, i: (x - x[:, :1, :1])[:, :, i % 16],
@@ -145,3 +147,4 @@ def test_rows_are_taken_before_a_vector_is_applied_to_them(tmp_path):
     mean = nf.asarray(RNG.random(64))
     assert (x - mean)[index].explain().bytes_read == x[index].explain().bytes_read + mean.nbytes
     assert expression((x - mean)[index]).op is Op.SUBTRACT
+    assert expression((x[1:] + x[:-1])[index]).op is Op.ADD
