@@ -99,9 +99,8 @@ def _tallied(array: Array, equal_nan: bool) -> _Tally | None:
     """The distinct values, unless there are many."""
     x = comparable(array).todense()
     corner = x[tuple(map(slice, tile_shape(x.shape, None, range(x.ndim), SAMPLE)))] if x.size > SAMPLE else x
-    tally: _Tally | None = _Tally(*np.unique(corner.compute(), return_counts=True))
-    if x.size > SAMPLE:
-        tally = _in_a_table(x, tally.values) or _in_a_list(x, len(tally.values))
+    seen = _Tally(*np.unique(corner.compute(), return_counts=True))
+    tally = seen if corner is x else _in_a_table(x, seen.values) or _in_a_list(x, len(seen.values))
     if tally is None or equal_nan or tally.counts[tally.values != tally.values].sum() < 2:
         return tally
     return None  # each NaN is a value of its own

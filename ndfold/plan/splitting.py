@@ -14,7 +14,7 @@ from ndfold.stages.compress import Compressed
 from ndfold.stages.map_reduce.reading import tile_bytes, typical_cost
 from ndfold.stages.map_reduce.splitter import MAX_TASKS, TASKS_PER_THREAD, USUAL_TASKS, Split
 from ndfold.stages.sources import VirtualSource
-from ndfold.stages.stage import Intermediate
+from ndfold.stages.stage import Intermediate, Residence
 from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import DaskSource
 from ndfold.storage.protocol import Stored
@@ -61,6 +61,8 @@ def _default_threshold(program: BlockProgram, sources: Sequence[Stored], threads
     size, each, scale = math.prod(program.shape) // program.spread, TASKS_PER_THREAD, 1
     if named(program.backend).memory_space.on_device:
         scale = max(math.prod(program.block) // program.spread // 2**20, 1)
+    elif any(isinstance(s, Intermediate) and s.residence is Residence.PARTITIONED for s in sources):
+        each = 2 * TASKS_PER_THREAD  # so that the pieces of an exchange are used, and freed, as they are made
     elif not writes and (effort := _plain_effort(program, sources)) is not None:
         each = min(max(effort // (PLAIN_TASK * threads), 1), each)
     elif not writes and any(source.is_remote for source in sources):  # each task begins with a wait

@@ -114,13 +114,12 @@ class _CodingBuilder(_Builder):
             return [self.apply(Op.ADD, F32, square[0], own)]
 
         whole, left = divmod(features, SEGMENT)
-        square = self.loop(str(whole), 1, [self.literal(0, F32)], lambda s, r: segment(s, SEGMENT, r))
-        [square] = segment(str(whole), left, square) if left else square
-        holds, [length] = self.inline(self.bounds.holds, [square]), self.inline(_length, [square])
-        self.store_first(measures, square)
-        self.store_first(
-            self.at(measures, F32, self.stride), self.select(*holds, length, self.literal(math.nan, F32))
-        )
+        sums = self.loop(str(whole), 1, [self.literal(0, F32)], lambda s, r: segment(s, SEGMENT, r))
+        sums = segment(str(whole), left, sums) if left else sums
+        [holds], [length] = self.inline(self.bounds.holds, sums), self.inline(_length, sums)
+        length = self.select(holds, length, self.literal(math.nan, F32))
+        for row, value in enumerate([*sums, length]):
+            self.store_first(self.at(measures, F32, row, self.stride), value)
 
     def segment(self, vector: str, codes: str, start: str, count: int) -> Vector:
         """Write the codes of `count` values, and give their sum of squares in every lane."""
