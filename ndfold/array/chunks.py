@@ -101,7 +101,7 @@ def _inherited(expr: Expr, args: list[ChunksByAxis]) -> ChunksByAxis:
         return (*args[0][:start], *found[: len(new)], *args[0][start + len(old) :])
     elif expr.op is Op.WINDOWS:
         return (*args[0][: expr.attr.axis], None, None, *args[0][expr.attr.axis + 1 :])
-    elif expr.op is Op.COMPRESS:
+    elif expr.op in (Op.COMPRESS, Op.INSERT):
         return (None, *args[0][1:])
     elif expr.op is Op.STITCH:
         return (*args[0][: expr.attr.axis], None, *args[0][expr.attr.axis + 2 :])

@@ -118,6 +118,7 @@ class Op(StrEnum):
     REGROUP = auto()  # a reshape, or a take by a list of positions
     WINDOWS = auto()  # runs of neighbouring elements along one axis, which may overlap
     COMPRESS = auto()  # the rows that a mask selects. It takes the mask too, and its count before each run
+    INSERT = auto()  # its first argument's rows, with its second's at the places that its third lists
     STITCH = auto()  # the array that its argument is the `WINDOWS` of
     LOOKUP = auto()  # the rows of its first argument that its second names
     WHOLE = auto()  # its argument, computed in blocks that hold the whole of one axis

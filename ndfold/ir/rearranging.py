@@ -16,7 +16,7 @@ from ndfold.ir.ops import UFUNCS, Op
 from ndfold.ir.rewriting import rewrite, walk
 
 # A stage reads these as it reads a source.
-REARRANGEMENTS = (Op.REGROUP, Op.CONCAT, Op.WINDOWS, Op.STITCH, Op.COMPRESS, Op.LOOKUP)
+REARRANGEMENTS = (Op.REGROUP, Op.CONCAT, Op.WINDOWS, Op.STITCH, Op.COMPRESS, Op.INSERT, Op.LOOKUP)
 _ELEMENTWISE = {*UFUNCS, Op.ERF, Op.CAST, Op.BITCAST, Op.WHERE, Op.REAL, Op.IMAG, Op.COMPLEX, Op.REQUIRE}
 # A list moves down to at most this many operands. Each is then read by itself, which is costly for a stencil.
 _MOST_TAKEN = 4
@@ -137,6 +137,12 @@ def compress(x: Expr, mask: Expr, totals: Expr, run: int, count: int) -> Expr:
     if not math.prod(shape):
         return broadcast(scalar(0, x.dtype), shape)
     return node(Op.COMPRESS, (x, mask, totals), x.dtype, run, shape)
+
+
+def insert(old: Expr, new: Expr, places: Expr) -> Expr:
+    """The rows of two arrays that are not empty. The new ones have these ascending `places` in the result."""
+    shape = checked_shape((old.shape[0] + new.shape[0], *old.shape[1:]), itemsize=0)
+    return node(Op.INSERT, (old, new, places), old.dtype, None, shape)
 
 
 def looked_up(table: Expr, index: Expr) -> Expr:

@@ -32,6 +32,7 @@ class Level(Enum):
         Op.WINDOWS: attributes.Windows,
         Op.COMPRESS: int,  # the length of a run
         Op.STITCH: attributes.Windows,
+        Op.INSERT: _NOTHING,
         Op.LOOKUP: _NOTHING,
         Op.WHOLE: int,  # the axis
         Op.LIBRARY: attributes.LibraryPart,  # it folds nothing, and walks `across` an axis

@@ -18,10 +18,12 @@ from ndfold.interop.intake import numpy_array
 from ndfold.ir.dtypes import I64, floating, is_exact
 from ndfold.ir.indexing import MAX_SIZE, checked_axis, checked_shape
 from ndfold.ir.node import require
-from ndfold.ir.rearranging import looked_up
+from ndfold.ir.operations import source
+from ndfold.ir.rearranging import insert
+from ndfold.sparse.recognizing import looks_sparse
+from ndfold.storage.memory import InMemory
 
-# An insertion joins slices if they are few or long. Otherwise it lists the positions, unless those are many.
-FEW_SLICES, LONG_SLICE, MOST_LISTED = 8, 2**14, 2**20
+FEW_PLACES = 8  # an insertion at so many is a join of slices
 _PYTHON_NUMBERS = (bool, int, float, complex)
 
 
@@ -107,7 +109,7 @@ def _insert(x: ArrayLike, obj: Any, values: ArrayLike, /, axis: int | None = Non
     if (places[1:] < places[:-1]).any():
         new = new.take(np.argsort(places, stable=True), axis)
     cuts, counts = np.unique(places, return_counts=True)
-    if len(cuts) > max(FEW_SLICES, length // LONG_SLICE):
+    if len(cuts) > FEW_PLACES and base.size:
         return _interleaved(base.swapaxes(0, axis), new.swapaxes(0, axis), np.sort(places)).swapaxes(0, axis)
     olds, news = np.split(base, cuts, axis), np.split(new, np.cumsum(counts), axis)
     return rearranging.concat([part for pair in zip(olds, news, strict=True) for part in pair], axis)
@@ -116,13 +118,9 @@ def _insert(x: ArrayLike, obj: Any, values: ArrayLike, /, axis: int | None = Non
 def _interleaved(old: Array, new: Array, places: NDArray[Any]) -> Array:
     """`old`, with the rows of `new` before those at the ascending `places`."""
     length, numbers = len(old), np.arange(len(new))
-    if length <= MOST_LISTED:
+    if looks_sparse(expression(old)):
         return rearranging.concat([old, new]).take(np.insert(np.arange(length), places, length + numbers), 0)
-    rows = creation.arange(length + len(new))
-    sources = (rows - as_lazy(places + numbers).searchsorted(rows, "right")).clip(0)
-    spread = Array(looked_up(expression(old), expression(sources)))
-    spread[places + numbers] = new
-    return spread
+    return Array(insert(expression(old), expression(new.todense()), source(InMemory(places + numbers))))
 
 
 def _rollaxis(x: Array, axis: int, /, start: int = 0) -> Array:

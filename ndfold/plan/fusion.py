@@ -28,6 +28,7 @@ from ndfold.stages.compress import Compressed
 from ndfold.stages.concat import Concatenated
 from ndfold.stages.halos import Read, group_reads
 from ndfold.stages.inline import Computed, Viewed
+from ndfold.stages.insert import Inserted
 from ndfold.stages.lookup import LookedUp, suits_a_device
 from ndfold.stages.map_reduce.memory import device_bytes
 from ndfold.stages.map_reduce.stage import Output
@@ -270,6 +271,8 @@ class _Sources:
             return Windowed(*form, parts, x.attr, length, strides, on_device=on_device)
         if x.op is Op.COMPRESS:
             return Compressed(*form, parts, x.args[0].shape[0], x.attr)
+        if x.op is Op.INSERT:
+            return Inserted(*form, parts, x.args[1].shape[0])
         if x.op is Op.STITCH:
             return Stitched(*form, parts, x.attr, on_device=on_device)
         if x.op is Op.LOOKUP:

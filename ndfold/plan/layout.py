@@ -58,7 +58,7 @@ def _derive(expr: Expr, args: list[Layout]) -> Layout:
         return _walked(args[0], expr.shape, expr.attr)
     if expr.op is Op.WINDOWS:
         return _windowed(args[0], expr)
-    if expr.op is Op.COMPRESS:
+    if expr.op in (Op.COMPRESS, Op.INSERT):
         rows = args[0]
         chunks, storage_chunks = (None, *rows.chunks[1:]), (1, *rows.storage_chunks[1:])
         return Layout(size * expr.dtype.itemsize, rows.strides, chunks, storage_chunks)

@@ -37,7 +37,7 @@ def is_resident(arrays: Iterable[Stored | Expr]) -> bool:
 def _is_made_on_host(x: Expr) -> bool:
     if x.op is Op.LOOKUP:
         return not suits_a_device(x.args[0].shape)
-    return x.op is Op.COMPRESS or (x.op is Op.REGROUP and x.attr.listed is not None)
+    return x.op in (Op.COMPRESS, Op.INSERT) or (x.op is Op.REGROUP and x.attr.listed is not None)
 
 
 def read_in_place(

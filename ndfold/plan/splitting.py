@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from ndfold.backends.discovery import named
 from ndfold.backends.fused_loop import FusedLoop, cost
 from ndfold.ir.indexing import volume
+from ndfold.ir.ops import Op
 from ndfold.settings import Settings
 from ndfold.stages.blocks import BlockProgram
 from ndfold.stages.compress import Compressed
@@ -61,6 +62,8 @@ def _default_threshold(program: BlockProgram, sources: Sequence[Stored], threads
     size, each, scale = math.prod(program.shape) // program.spread, TASKS_PER_THREAD, 1
     if named(program.backend).memory_space.on_device:
         scale = max(math.prod(program.block) // program.spread // 2**20, 1)
+    elif _searches(program):
+        each = 1  # the longer a task is, the more rows its earlier blocks rule out
     elif any(isinstance(s, Intermediate) and s.residence is Residence.PARTITIONED for s in sources):
         each = 2 * TASKS_PER_THREAD  # so that the pieces of an exchange are used, and freed, as they are made
     elif not writes and (effort := _plain_effort(program, sources)) is not None:
@@ -81,6 +84,12 @@ def _default_threshold(program: BlockProgram, sources: Sequence[Stored], threads
         least = min(least, max(SMALLEST_TASK * size // max(moved, 1), 1))
     most *= _BLAS_SPEED if program.calls_blas and scale == 1 else 1
     return max(min(max(shared_out, least), most), 2 * size // USUAL_TASKS)
+
+
+def _searches(program: BlockProgram) -> bool:
+    """Whether it finds the nearest of rows that take several blocks."""
+    calls = (i.attr for i in program.each_block.program.instructions if i.op is Op.LIBRARY)
+    return any(call.search and call.folded & program.merged for call in calls)
 
 
 def _all_raw(sources: Iterable[Stored]) -> bool:

@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 
 import ndfold as nf
-from ndfold.numpy_dispatch import compositions
+from ndfold.stages import insert
 
 RNG = np.random.default_rng(0)
 ARRAYS = {
@@ -110,13 +110,22 @@ def test_other_dtypes_are_left_to_dask(call):
 
 
 @pytest.mark.parametrize("axis", [None, 0, 1])
-@pytest.mark.parametrize("most_listed", [0, 10**6])
-def test_insertions_at_many_places(axis, most_listed, monkeypatch):
-    monkeypatch.setattr(compositions, "MOST_LISTED", most_listed)
+@pytest.mark.parametrize("window", [50, 10**6])
+def test_insertions_at_many_places(axis, window, monkeypatch):
+    monkeypatch.setattr(insert, "WINDOW", window)
     x, places = RNG.random((90, 90)), np.r_[90, 0, 0, RNG.integers(-90, 90, 300)]
     new = RNG.random((len(places), 1) if axis == 0 else len(places))
-    found = np.insert(nf.asarray(x), places, nf.asarray(new), axis).compute()
-    np.testing.assert_array_equal(found, np.insert(x, places, new, axis))
+    found = np.insert(nf.asarray(x, 40) * 2, places, nf.asarray(new), axis)
+    wanted = np.insert(x * 2, places, new, axis)
+    for key in ..., np.s_[::-7], np.s_[..., 5::3], -1:
+        np.testing.assert_array_equal(found[key].compute(), wanted[key])
+
+
+def test_insertions_into_a_file_and_a_sparse_array_on_a_cluster(client, tmp_path):
+    x, places = RNG.random((90, 9)) * (RNG.random((90, 9)) < 0.1), np.arange(0, 90, 4)
+    np.save(tmp_path / "x.npy", x)
+    for given in nf.open(tmp_path / "x.npy"), nf.asarray(scipy.sparse.csr_array(x)):
+        np.testing.assert_array_equal(np.insert(given, places, 7, 0).compute(), np.insert(x, places, 7, 0))
 
 
 @pytest.mark.parametrize("count", [100, 10**4])
