@@ -105,9 +105,9 @@ def _insert(x: ArrayLike, obj: Any, values: ArrayLike, /, axis: int | None = Non
     if len(places) == 1:  # any number of values may go in at one place
         new = new if given.ndim else views.moveaxis(new, 0, axis)
         places = places.repeat(new.shape[axis])
-    new = views.broadcast_to(new, (*base.shape[:axis], len(places), *base.shape[axis + 1 :]))
-    if (places[1:] < places[:-1]).any():
+    if new.shape[axis] == len(places) and (places[1:] < places[:-1]).any():
         new = new.take(np.argsort(places, stable=True), axis)
+    new = views.broadcast_to(new, (*base.shape[:axis], len(places), *base.shape[axis + 1 :]))
     cuts, counts = np.unique(places, return_counts=True)
     if len(cuts) > FEW_PLACES and base.size:
         return _interleaved(base.swapaxes(0, axis), new.swapaxes(0, axis), np.sort(places)).swapaxes(0, axis)

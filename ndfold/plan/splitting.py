@@ -60,9 +60,10 @@ def first_split(
 def _default_threshold(program: BlockProgram, sources: Sequence[Stored], threads: int, writes: bool) -> int:
     """A device is so much faster, and its blocks so much larger, that its tasks scale with them."""
     size, each, scale = math.prod(program.shape) // program.spread, TASKS_PER_THREAD, 1
+    kept = _kept_by_search(program)
     if named(program.backend).memory_space.on_device:
         scale = max(math.prod(program.block) // program.spread // 2**20, 1)
-    elif _searches(program):
+    elif kept:
         each = 1  # the longer a task is, the more rows its earlier blocks rule out
     elif any(isinstance(s, Intermediate) and s.residence is Residence.PARTITIONED for s in sources):
         each = 2 * TASKS_PER_THREAD  # so that the pieces of an exchange are used, and freed, as they are made
@@ -82,14 +83,15 @@ def _default_threshold(program: BlockProgram, sources: Sequence[Stored], threads
         costs = typical_cost(program, sources).items()
         moved = sum(cost // sources[n].dtype.itemsize for n, cost in costs if sources[n].max_gap)
         least = min(least, max(SMALLEST_TASK * size // max(moved, 1), 1))
-    most *= _BLAS_SPEED if program.calls_blas and scale == 1 else 1
+    most *= _BLAS_SPEED * max(kept, 1) if program.calls_blas and scale == 1 else 1
     return max(min(max(shared_out, least), most), 2 * size // USUAL_TASKS)
 
 
-def _searches(program: BlockProgram) -> bool:
-    """Whether it finds the nearest of rows that take several blocks."""
+def _kept_by_search(program: BlockProgram) -> int:
+    """The k of a search among rows that take several blocks, or 0. It is an axis, but adds little work."""
     calls = (i.attr for i in program.each_block.program.instructions if i.op is Op.LIBRARY)
-    return any(call.search and call.folded & program.merged for call in calls)
+    searches = (call for call in calls if call.search and call.folded & program.merged)
+    return max((volume(program.shape, call.across) for call in searches), default=0)
 
 
 def _all_raw(sources: Iterable[Stored]) -> bool:
