@@ -57,8 +57,8 @@ class _EntryBuilder(FunctionEmitter):
         self.lines.append(f"store {array.bits} {value}, ptr {self.at(array, n)}, align 1")
 
     def index(self, array: _Array, n: str) -> str:
-        found = self.get(array, n)
-        return found if array.bits == "i64" else self.emit(f"sext {array.bits} {found} to i64")
+        found, widen = self.get(array, n), "sext" if array.dtype.kind == "i" else "zext"
+        return found if array.bits == "i64" else self.emit(f"{widen} {array.bits} {found} to i64")
 
     def put_index(self, array: _Array, n: str, index: str) -> None:
         self.put(array, n, index if array.bits == "i64" else self.emit(f"trunc i64 {index} to {array.bits}"))
@@ -72,7 +72,11 @@ class _EntryBuilder(FunctionEmitter):
         return start, self.emit(f"sub i64 {self.index(edges, self.plus(n, 1))}, {start}")
 
     def each(self, count: str, turn: Callable[[str], None]) -> None:
-        self.loop(count, 1, [], lambda n, _: turn(n) or [])
+        def iterate(n: str, nothing: Running) -> Running:
+            turn(n)
+            return nothing
+
+        self.loop(count, 1, [], iterate)
 
     def counting(self, count: str, start: str, turn: Callable[[str, str], str], step: int = 1) -> str:
         """``for n in range(0, count, step): start = turn(n, start)``."""

@@ -39,10 +39,10 @@ class Scatterer:
 
     def results(self, backend: Backend, factors: Factors, found: Iterator[list[Values]]) -> list[Values]:
         """Each reduction's results, from the states of all the spans."""
-        *first, stored = next(found, None) or self.fold(backend, (), self.size)
+        *earliest, stored = next(found, None) or self.fold(backend, (), self.size)
         counts, step = stored.astype(np.int64), batch_slices(backend)
         runs = [slice(start, min(start + step, self.size)) for start in range(0, self.size, step)]
-        states = [[field[run] for field in first] for run in runs]
+        states = [[field[run] for field in earliest] for run in runs]
         for *later, stored in found:
             counts += stored
             for n, run in enumerate(runs):

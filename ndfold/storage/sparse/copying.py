@@ -91,8 +91,9 @@ def end_to_end(parts: Sequence[Values]) -> Values:
 
 
 def looked_up(table: Values, places: Values, out: Values | None = None) -> Values:
-    """``table[places]``, for places within it. NumPy would first widen them to 64 bits."""
-    out = np.empty(len(places), table.dtype) if out is None else out
+    """``table[places]``, for places within it. It goes into `out`, if that suits."""
+    if out is None or (out.dtype, len(out)) != (table.dtype, len(places)):
+        out = np.empty(len(places), table.dtype)
     _loops(len(places)).look_up(np.ascontiguousarray(places), np.ascontiguousarray(table), out)
     return out
 
@@ -127,8 +128,8 @@ def kept_in_runs(starts: Values, stops: Values, chooser: Values, *entries: Value
     columns, values = entries
     size, edges = int((stops - starts).sum()), np.zeros(len(starts) + 1, starts.dtype)
     copies = [np.empty(size + 1, x.dtype) for x in (columns if chooser.dtype == bool else chooser, values)]
-    given = map(np.ascontiguousarray, (starts, stops, chooser, columns, values))
-    _loops(size).copy_kept(*given, edges[1:], *copies)
+    given = [*map(np.ascontiguousarray, (starts, stops, chooser, columns, values)), edges[1:], *copies]
+    _loops(size).copy_kept(*given)
     for each in copies:
         each.resize(edges[-1], refcheck=False)  # in place, which gives the rest back
     return [edges, *copies]

@@ -174,7 +174,7 @@ def canonical(entries: Entries, shape: Shape, keep_last: bool = False) -> Entrie
     if is_canonical(entries.coords):
         return entries
     if len(shape) == 2 and not entries.is_compressed and shape[0] <= ROWS_PER_ENTRY * entries.size:
-        offsets, columns, values = dealt(*entries.coords, entries.values)
+        offsets, columns, values = dealt(entries.coords[0], entries.coords[1], entries.values)
         entries = Entries((Rows(0, offsets, index_dtype(shape[0])), columns), values)
         if is_canonical(entries.coords):  # as in a transpose
             return entries
