@@ -179,8 +179,8 @@ def pad(
             shapes = ((*padded.shape[:axis], w, *padded.shape[axis + 1 :]) for w in (before, after))
             ends = [full(shape, fill, padded.dtype) for shape, fill in zip(shapes, fills[axis], strict=True)]
         elif n:
-            indices_by_end = (PAD_MODES[mode](i, n) for i in (np.arange(-before, 0), np.arange(n, n + after)))
-            ends = [Array(rearranging.take(expression(padded), indices, axis)) for indices in indices_by_end]
+            margins = (PAD_MODES[mode](i, n) for i in (np.arange(-before, 0), np.arange(n, n + after)))
+            ends = [Array(rearranging.take_in_place(expression(padded), each, axis)) for each in margins]
         else:
             raise ValueError(f"pad: axis {axis} is empty, so it has nothing to repeat. Use mode='constant'.")
         padded = concat([ends[0], padded, ends[1]], axis)

@@ -18,7 +18,8 @@ from ndfold.forms.runs import positions_along, sliced
 from ndfold.ir.attributes import Positions, Regroup
 from ndfold.ir.node import Expr, broadcast
 from ndfold.ir.operations import indexed, source, transpose
-from ndfold.ir.rearranging import concat, materialized, regrouped, take
+from ndfold.ir.rearranging import concat, materialized, take
+from ndfold.ir.regrouping import regrouped
 from ndfold.plan.layout import Layouts
 from ndfold.reductions.order import no_value
 from ndfold.storage.memory import InMemory

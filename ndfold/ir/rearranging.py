@@ -9,54 +9,19 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ndfold.ir.attributes import Positions, Regroup, Windows
-from ndfold.ir.indexing import IndexMap, Shape, along, axes_of, checked_shape, compose, identity, point
+from ndfold.ir.indexing import Shape, along, axes_of, checked_shape, point
 from ndfold.ir.node import Expr, broadcast, const, node, scalar, view
 from ndfold.ir.operations import positions, source
-from ndfold.ir.ops import UFUNCS, Op
+from ndfold.ir.ops import Op
+from ndfold.ir.regrouping import FORMULA_OPS, regroup_node, regrouped
 from ndfold.ir.rewriting import rewrite, walk
 
 # A stage reads these as it reads a source.
 REARRANGEMENTS = (Op.REGROUP, Op.CONCAT, Op.WINDOWS, Op.STITCH, Op.COMPRESS, Op.INSERT, Op.LOOKUP)
-_ELEMENTWISE = {*UFUNCS, Op.ERF, Op.CAST, Op.BITCAST, Op.WHERE, Op.REAL, Op.IMAG, Op.COMPLEX, Op.REQUIRE}
-# A list moves down to at most this many operands. Each is then read by itself, which is costly for a stencil.
-_MOST_TAKEN = 4
-
-
-def regrouped(x: Expr, how: Regroup) -> Expr:
-    shape = (*x.shape[: how.start], *how.new, *x.shape[how.start + len(how.old) :])
-    shape = checked_shape(shape, itemsize=0)
-    # A formula of stored arrays, such as a file's decoding, is applied afterwards, where it fuses. Operands
-    # that are the same all along the regrouped axes, such as a vector of means, are only broadcast anew.
-    base, seen = (x.args[0], x.attr) if x.op is Op.VIEW else (x, identity(x.shape))
-    arrays = arrays_in([base])
-    leaves = {each: leaf for each in arrays if (leaf := _rebroadcast(each, seen, how, shape)) is not None}
-    varying = [each for each in arrays if each not in leaves]
-    are_few = 0 < len(varying) <= (1 if how.listed is None else _MOST_TAKEN)
-    if base.op not in _ELEMENTWISE or x.sparse or not are_few or not all(map(_is_stored, varying)):
-        return node(Op.REGROUP, (x,), x.dtype, how, shape)
-    for each in varying:
-        leaves[each] = node(Op.REGROUP, (view(each, seen, x.shape),), each.dtype, how, shape)
-    return _with_leaves(base, leaves, shape)
-
-
-def _is_stored(x: Expr) -> bool:
-    return (x.args[0] if x.op is Op.VIEW else x).op is Op.SOURCE
-
-
-def _rebroadcast(x: Expr, seen: IndexMap, how: Regroup, shape: Shape) -> Expr | None:
-    """`x`, seen by an index map and then regrouped, if it is a broadcast along all the axes that change."""
-    if x.op is not Op.VIEW:
-        return None
-    index_map, end = compose(x.attr, seen), how.start + len(how.old)
-    if not axes_of(index_map).isdisjoint(range(how.start, end)):
-        return None
-    added = len(how.new) - len(how.old)
-    shifted = (p if p.axis is None or p.axis < end else p._replace(axis=p.axis + added) for p in index_map)
-    return view(x.args[0], tuple(shifted), shape)
 
 
 def _operands(x: Expr) -> Sequence[Expr]:
-    return x.args if x.op in _ELEMENTWISE else ()
+    return x.args if x.op in FORMULA_OPS else ()
 
 
 def _with_leaves(formula: Expr, leaves: Mapping[Expr, Expr], shape: Shape) -> Expr:
@@ -116,7 +81,7 @@ def _with_reshaped_leaves(root: Expr, shape: Shape) -> Expr | None:
             leaves[x] = positions(shape)
         elif x.op is Op.SOURCE and (stored := x.attr.reshaped(shape)) is not None:
             leaves[x] = source(stored)
-        elif x.op not in _ELEMENTWISE and not _is_number(x):
+        elif x.op not in FORMULA_OPS and not _is_number(x):
             return None
     return _with_leaves(root, leaves, shape)
 
@@ -129,6 +94,11 @@ def take(x: Expr, indices: NDArray[Any], axis: int) -> Expr:
     if not 0 <= indices.min() <= indices.max() < x.shape[axis]:
         raise IndexError(f"An index is out of bounds for axis {axis} with size {x.shape[axis]}.")
     return regrouped(x, Regroup(axis, (x.shape[axis],), indices.shape, Positions(indices)))
+
+
+def take_in_place(x: Expr, indices: NDArray[Any], axis: int) -> Expr:
+    """As `take`, for valid positions that lie close together. The list stays above all the work in `x`."""
+    return regroup_node(x, Regroup(axis, (x.shape[axis],), indices.shape, Positions(indices)))
 
 
 def compress(x: Expr, mask: Expr, totals: Expr, run: int, count: int) -> Expr:
@@ -175,7 +145,7 @@ def windows(x: Expr, axis: int, count: int, length: int, start: int = 0, step: i
 
 def arrays_in(formulas: Sequence[Expr]) -> list[Expr]:
     """What some elementwise formulas are made from, other than numbers."""
-    return [x for x in walk(formulas, _operands) if x.op not in _ELEMENTWISE and not _is_number(x)]
+    return [x for x in walk(formulas, _operands) if x.op not in FORMULA_OPS and not _is_number(x)]
 
 
 def with_leaves_changed(

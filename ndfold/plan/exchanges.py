@@ -11,7 +11,7 @@ from ndfold.ir.indexing import Box, slowest_first
 from ndfold.ir.node import Expr
 from ndfold.ir.operations import indexed, source, transpose, with_grid
 from ndfold.ir.ops import Op
-from ndfold.ir.rearranging import looked_up, reshape, take
+from ndfold.ir.rearranging import looked_up, reshape, take_in_place
 from ndfold.ir.rewriting import nodes, rewrite
 from ndfold.plan.domain import JOINT_BLOCK, LARGE_BLOCK
 from ndfold.plan.layout import Layouts
@@ -119,7 +119,7 @@ class ExchangeRewriter:
         padded = np.empty((runs, run), np.int64)
         for own, start, count in zip(padded, starts, counts, strict=True):
             own[:count], own[count:] = ordered[start : start + count], ordered[start]
-        made = self._made(with_grid(take(rows, padded, 0), (1, *[-1] * len(rows.shape))))
+        made = self._made(with_grid(take_in_place(rows, padded, 0), (1, *[-1] * len(rows.shape))))
         output = exchange_output((len(positions), *rows.shape[1:]), rows.dtype, 0)
         self.stages.append(Shuffle(made, [output], 0, run, origins))
         return source(output)
@@ -143,10 +143,12 @@ def _repays_an_exchange(x: Expr, wanted: Box) -> bool:
     is_slowest = all(
         n == 1 or s <= layout.strides[axis] for n, s in zip(rows.shape, layout.strides, strict=True)
     )
-    if all(each.in_memory for each in sources) or not is_slowest or 2 * math.prod(map(len, wanted)) < size:
+    is_stored = (rows.args[0] if rows.op is Op.VIEW else rows).op in (Op.SOURCE, Op.MATERIALIZE, Op.REDUCE)
+    is_in_memory = is_stored and all(each.in_memory for each in sources)
+    if is_in_memory or not is_slowest or 2 * math.prod(map(len, wanted)) < size:
         return False
     row = size // len(positions) * x.dtype.itemsize
-    is_raw = all(each.in_memory or (each.files and not each.storage_chunks) for each in sources)
+    is_raw = is_stored and all(each.in_memory or (each.files and not each.storage_chunks) for each in sources)
     if is_raw and (row >= (CACHED_ROW if layout.weight <= CACHED_FILE else SEEKED_ROW)):
         return False
     # A block of a list that is nearly in order reads little more than its own rows.

@@ -20,6 +20,7 @@ from ndfold.plan.plan import Plan
 from ndfold.plan.union_find import UnionFind
 from ndfold.runtime.spilling import free_disk
 from ndfold.stages.halos import hull
+from ndfold.stages.inline import Viewed
 from ndfold.stages.map_reduce.memory import waiting_bytes
 from ndfold.stages.map_reduce.reading import typical_cost
 from ndfold.stages.map_reduce.stage import MapReduce
@@ -135,8 +136,12 @@ def _shared_read(
 
 
 def _reading_copies(stage: MapReduce, copies: Mapping[Stored, Intermediate]) -> MapReduce:
+    def beneath(source: Regrouped | Viewed) -> Stored:
+        part = stage.sources[source.parts[0]]
+        return beneath(part) if isinstance(part, Viewed) else part
+
     def changed(source: Stored) -> Stored:
-        if isinstance(source, Regrouped) and (copy := copies.get(stage.sources[source.parts[0]])):
+        if isinstance(source, Regrouped) and (copy := copies.get(beneath(source))):
             return replace(source, chunk=1, read_cost=COPY_COST if copy.in_memory else READ_COST)
         return copies.get(source, source)
 

@@ -7,10 +7,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ndfold.errors import FormatError
-from ndfold.ir.node import Expr, view
+from ndfold.ir.node import Expr
 from ndfold.ir.ops import Op
-from ndfold.ir.rearranging import regrouped
-from ndfold.ir.rewriting import nodes
+from ndfold.ir.rewriting import nodes, rewrite
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Description, Origin, Stored
 from ndfold.storage.variables import Variable
@@ -39,18 +38,14 @@ def _opened(expr: Expr) -> Variable | None:
         return None
     found = Variable(sources)
     with suppress(FormatError):  # what cannot be decoded was opened as stored
-        if expr.op is Op.SOURCE or expr is _regrouped_like(expr, found.values()):
+        if expr.op is Op.SOURCE or _formula(expr) is _formula(found.values()):
             return found
     return None
 
 
-def _regrouped_like(formula: Expr, values: Expr) -> Expr:
-    """`values`, taken or reshaped as the source beneath a formula is. Decoding is moved past such a step."""
-    step = next((x for x in nodes(formula) if x.op is Op.REGROUP), None)
-    if step is None:
-        return values
-    seen = step.args[0]
-    return regrouped(view(values, seen.attr, seen.shape) if seen.op is Op.VIEW else values, step.attr)
+def _formula(expr: Expr) -> Expr:
+    """What an expression does to each value, wherever it moves that. Lists are moved beneath a decoding."""
+    return rewrite([expr], lambda x, args: args[0] if x.op in _REARRANGING else x.with_args(args, ()))[0]
 
 
 def may_read(exprs: Iterable[Expr], location: Location) -> bool:

@@ -8,8 +8,10 @@ from dask.base import tokenize
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
+from ndfold.array import expression
 from ndfold.storage.formats import cf
 from ndfold.storage.memory import InMemory
+from ndfold.storage.origins import origin
 from ndfold.storage.protocol import Description
 from ndfold.storage.variables import Variable
 
@@ -305,3 +307,13 @@ def test_open_all_leaves_out_only_what_it_is_told_to(tmp_path):
     with pytest.raises(nf.FormatError, match=r"scale_factor.*exclude=\['bad'\]"):
         nf.open_all(path)
     assert list(nf.open_all(path, exclude=["bad"])) == list(nf.open_all(path, exclude="bad")) == ["good"]
+
+
+@pytest.mark.parametrize("key", [np.s_[[1, 0]], np.s_[:, [2, 1]], np.s_[1:, [2, 2]], np.s_[[0, 1], [2, 0]]])
+def test_listed_values_of_a_packed_variable_still_count_as_its_own(tmp_path, key):
+    values = xr.DataArray(np.arange(6.0).reshape(2, 3), name="t", attrs={"units": "K"})
+    values.encoding = {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}
+    values.to_netcdf(tmp_path / "t.nc")
+    x = nf.open(tmp_path / "t.nc")
+    assert origin(expression(x[key])).copied.attrs["units"] == "K"
+    assert origin(expression((2 * x)[key])).copied is None

@@ -1,0 +1,150 @@
+"""Moving a list of positions, or a reshape, down an expression toward the stored arrays.
+
+Work beneath a `REGROUP` runs once for each stretch of positions that is read. Above it, it runs once for a
+block, and fuses. So ``(x / norm(x))[rows]`` becomes ``x[rows] / norm(x[rows])``.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from ndfold.ir.attributes import Positions, Regroup
+from ndfold.ir.indexing import Shape, along, axes_of, checked_shape, compose, identity
+from ndfold.ir.node import Expr, node, view
+from ndfold.ir.ops import UFUNCS, Op
+from ndfold.ir.rewriting import rewrite, walk
+
+FORMULA_OPS = {*UFUNCS, Op.ERF, Op.CAST, Op.BITCAST, Op.WHERE, Op.REAL, Op.IMAG, Op.COMPLEX, Op.REQUIRE}
+SHORT_LIST = 8  # a list is short if its axis is so many times as long
+# A list moves down to at most so many arrays, or if it is short so many, since each is then read by itself.
+MOST_TAKEN, MOST_TAKEN_BY_FEW = 4, 32
+
+Step = tuple[Expr, Regroup]
+Rule = tuple[Sequence[Step], Callable[..., Expr]]  # what to regroup first, and what to make of that
+
+
+def regroup_node(x: Expr, how: Regroup) -> Expr:
+    """`x` regrouped where it stands."""
+    return node(Op.REGROUP, (x,), x.dtype, how, _shape(x, how))
+
+
+def regrouped(x: Expr, how: Regroup) -> Expr:
+    """The same values as `regroup_node`, with the regrouping as far down as is worthwhile."""
+    if x.sparse:
+        return regroup_node(x, how)
+    rule = cache(_Rules().of)
+
+    def below(step: Step) -> Sequence[Step]:
+        return found[0] if (found := rule(*step)) else ()
+
+    leaves = [each for each, way in walk([(x, how)], below) if rule(each, way) is None]
+    if how.listed is None:
+        is_worthwhile = len(leaves) <= 1 and all(_viewed(each).op is Op.SOURCE for each in leaves)
+    else:
+        is_worthwhile = len(leaves) <= (MOST_TAKEN_BY_FEW if _is_short(how) else MOST_TAKEN)
+
+    def build(step: Step, args: list[Expr]) -> Expr:
+        return found[1](*args) if (found := rule(*step)) else regroup_node(*step)
+
+    return rewrite([(x, how)], build, below)[0] if is_worthwhile else regroup_node(x, how)
+
+
+class _Rules:
+    def __init__(self) -> None:
+        self._within = cache(_within)  # equal lists are one object, so that what they take is read once
+
+    def of(self, x: Expr, how: Regroup) -> Rule | None:
+        """How a regrouping passes through a node, if it does."""
+        shape, start, added = _shape(x, how), how.start, len(how.new) - len(how.old)
+        if x.op in FORMULA_OPS:
+            return [(arg, how) for arg in x.args], lambda *args: x.with_args(args, shape)
+        if x.op is Op.VIEW:
+            return self._of_view(x, how, shape)
+        if how.listed is None or len(how.old) != 1:
+            return None
+        steps = [(arg, how) for arg in x.args]
+        if x.op is Op.CONCAT and x.attr != start:
+            axis = x.attr + added * (x.attr > start)
+            return steps, lambda *args: node(Op.CONCAT, args, x.dtype, axis, shape)
+        if x.op is Op.REGROUP:
+            return _of_regroup(x.args[0], x.attr, how)
+        if x.op is Op.REDUCE and not added and _is_short(how) and _keeps(x, start):
+            return steps, lambda *args: x.with_args(args, shape)
+        return None
+
+    def _of_view(self, x: Expr, how: Regroup, shape: Shape) -> Rule | None:
+        [arg], changed = x.args, range(how.start, how.start + len(how.old))
+        added = len(how.new) - len(how.old)
+        moved = [
+            p if p.axis is None or p.axis < changed.stop else p._replace(axis=p.axis + added) for p in x.attr
+        ]
+        if axes_of(x.attr).isdisjoint(changed):  # it is the same all along them, as a vector of means is
+            return (), lambda: view(arg, tuple(moved), shape)
+        if arg.op is Op.VIEW:
+            return [(view(arg.args[0], compose(arg.attr, x.attr), x.shape), how)], _same
+        if arg.op in FORMULA_OPS:
+            steps = [(view(each, x.attr, x.shape), how) for each in arg.args]
+            return steps, lambda *args: arg.with_args(args, shape)
+        if how.listed is None or len(changed) != 1:
+            return None
+        [k] = [k for k, p in enumerate(x.attr) if p.axis == how.start]
+        inner = Regroup(k, (arg.shape[k],), how.new, self._within(how.listed, x.attr[k].source))
+        is_broadcast = len(axes_of(x.attr)) < sum(n > 1 for n in x.shape)
+        is_slice = not is_broadcast and math.prod(x.shape) < math.prod(arg.shape)
+        if is_slice and self.of(arg, inner) is None:  # an exchange of its rows then moves only the slice
+            return None
+        listed = [along(how.start + j, range(n)) for j, n in enumerate(how.new)]
+        return [(arg, inner)], lambda taken: view(taken, (*moved[:k], *listed, *moved[k + 1 :]), shape)
+
+
+def _of_regroup(x: Expr, first: Regroup, how: Regroup) -> Rule | None:
+    """Two lists along one axis make one. Otherwise the slower axis goes beneath, to be read by rows."""
+    assert how.listed is not None
+    if how.start in range(first.start, first.start + len(first.new)):
+        if first.listed is None or len(first.new) > 1:
+            return None
+        both = Positions(first.listed.values[how.listed.values])
+        return [(x, how._replace(old=first.old, listed=both))], _same
+    is_later = how.start >= first.start
+    inner = how._replace(start=how.start + is_later * (len(first.old) - len(first.new)))
+    outer = first._replace(start=first.start + (not is_later) * (len(how.new) - 1))
+    if not first.old or _stride(x, inner.start) < _stride(x, first.start):
+        return None
+    return [(x, inner)], lambda taken: regroup_node(taken, outer)
+
+
+def _stride(x: Expr, axis: int) -> int:
+    """That of a stored array, or else a number that puts its axes in C order."""
+    if (stored := _viewed(x)).op is not Op.SOURCE:
+        return -axis
+    seen = x.attr if x.op is Op.VIEW else identity(x.shape)
+    return sum(abs(stride) for stride, p in zip(stored.attr.strides, seen, strict=True) if p.axis == axis)
+
+
+def _shape(x: Expr, how: Regroup) -> Shape:
+    return checked_shape((*x.shape[: how.start], *how.new, *x.shape[how.start + len(how.old) :]), itemsize=0)
+
+
+def _is_short(how: Regroup) -> bool:
+    return how.listed is not None and SHORT_LIST * how.listed.values.size <= how.old[0]
+
+
+def _keeps(reduce: Expr, axis: int) -> bool:
+    """Whether a reduction's slices are apart along an axis. Ranks and bins lie along the last ones."""
+    reduction, axes, _ = reduce.attr
+    return axis not in axes and axis < len(reduce.shape) - getattr(reduction, "trailing", 0)
+
+
+def _within(listed: Positions, span: range) -> Positions:
+    """Positions in a slice, as positions in what it is a slice of."""
+    return listed if (span.start, span.step) == (0, 1) else Positions(span.start + span.step * listed.values)
+
+
+def _viewed(x: Expr) -> Expr:
+    return x.args[0] if x.op is Op.VIEW else x
+
+
+def _same(x: Expr) -> Expr:
+    return x
