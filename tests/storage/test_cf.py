@@ -315,5 +315,5 @@ def test_listed_values_of_a_packed_variable_still_count_as_its_own(tmp_path, key
     values.encoding = {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}
     values.to_netcdf(tmp_path / "t.nc")
     x = nf.open(tmp_path / "t.nc")
-    assert origin(expression(x[key])).copied.attrs["units"] == "K"
+    assert origin(expression(x[key])).copied.attrs["units"] == b"K"
     assert origin(expression((2 * x)[key])).copied is None
