@@ -1,13 +1,11 @@
 """The command as a real process: its entry points, signals, pipes and terminal."""
 
 import os
-import pty
 import select
 import signal
 import subprocess
 import sys
 import sysconfig
-import termios
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,7 +26,7 @@ def started(line, command=MODULE, stderr=subprocess.PIPE):
         stdout=subprocess.PIPE,
         stderr=stderr,
         # A shell ignores SIGINT for its background jobs, and children inherit that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=(lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) if os.name == "posix" else None,
     ) as process:
         try:
             yield process
@@ -44,6 +42,8 @@ def finished(process):
 @pytest.fixture
 def long_work():
     """A command that reads 64 GiB of zeros, from a sparse file that takes no space."""
+    if os.name != "posix":
+        pytest.skip("the command is stopped by a signal")
     np.lib.format.open_memmap("zeros.npy", "w+", "float32", (2**18, 2**16))
     yield "reduce logsumexp zeros.npy --axis -1 -o y.npy --overwrite"
     os.unlink("zeros.npy")
@@ -63,7 +63,7 @@ def test_a_closed_pipe_is_quiet():
     with started("describe x.npy") as process:
         process.stdout.close()
         assert process.stderr.read() == b""
-        assert process.wait(PATIENCE) == 128 + signal.SIGPIPE
+        assert process.wait(PATIENCE) == 141  # as after SIGPIPE
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
@@ -80,8 +80,8 @@ def test_a_signal_leaves_the_old_file_and_no_other(long_work, number):
 
 
 def test_long_work_shows_a_bar_on_a_terminal(long_work):
-    screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 80))
+    screen, terminal = os.openpty()
+    pytest.importorskip("termios").tcsetwinsize(terminal, (24, 80))
     with open(screen, "rb", buffering=0) as reader, started(long_work, stderr=terminal) as process:
         os.close(terminal)
         shown = b""

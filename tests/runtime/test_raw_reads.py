@@ -1,9 +1,8 @@
-import os
-
 import numpy as np
 import pytest
 
 import ndfold as nf
+from ndfold import system
 from ndfold.backends.llvm import jit
 from ndfold.stages import raw_reads
 
@@ -50,7 +49,7 @@ def test_reads_with_gaps_leave_python_no_calls(tmp_path, monkeypatch, job):
     values = np.random.default_rng(0).random((130, 2000), np.float32)
     np.save(tmp_path / "x.npy", values)
     lazy = job(nf.open(tmp_path / "x.npy"))
-    monkeypatch.delattr(os, "preadv")
+    monkeypatch.delattr(system, "read_at")
     with nf.options(backend="llvm"):
         np.testing.assert_array_equal(lazy.compute(), job(values))
 

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 
 import numpy as np
 import polars as pl
@@ -13,6 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ndfold as nf
+from ndfold import system
 from ndfold.cli.main import main
 from ndfold.storage.formats.arrow import columns, prefixes
 
@@ -192,8 +192,8 @@ def test_the_last_rows_are_read_without_the_others(writer, monkeypatch):
     v = np.random.default_rng(0).random((2**14, 64))
     table = pa.table({"e": pa.FixedSizeListArray.from_arrays(v.ravel(), 64).cast(pa.list_(pa.float64()))})
     (parquet(data_page_size=2**17) if writer == "parquet" else WRITERS[writer])(table, "table")
-    x, counts, preadv = nf.open("table"), [], os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *args: counts.append(preadv(*args)) or counts[-1])
+    x, counts, read_at = nf.open("table"), [], system.read_at
+    monkeypatch.setattr(system, "read_at", lambda *args: counts.append(read_at(*args)) or counts[-1])
     assert_array_equal(x[-3:].compute(), v[-3:])
     assert 0 < sum(counts) < v.nbytes / 16
 

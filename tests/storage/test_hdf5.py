@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ndfold as nf
+from ndfold import system
 from ndfold.stages.map_reduce import batches
 from ndfold.stages.map_reduce.tapes import Tape
 from ndfold.storage.formats import OpenRequest, dispatch
@@ -151,16 +152,16 @@ def test_dimension_scales_alone_do_not_lengthen_a_dataset(path):
 def test_a_pass_reads_each_chunk_once(path, monkeypatch, axis, chunks):
     data = np.random.default_rng(0).integers(0, 9, (1000, 600)).astype("f8")
     write(path, data, chunks=chunks, compression="lzf")
-    middles, reads, preadv = [], Counter(), os.preadv
+    middles, reads, read_at = [], Counter(), system.read_at
     with h5py.File(path) as file:
         file["x"].id.chunk_iter(lambda chunk: middles.append(chunk.byte_offset + chunk.size // 2))
     x = nf.open(path)
 
-    def counting(fd, buffers, offset):
-        reads.update(middle for middle in middles if offset <= middle < offset + len(buffers[0]))
-        return preadv(fd, buffers, offset)
+    def counting(fd, into, offset):
+        reads.update(middle for middle in middles if offset <= middle < offset + len(into))
+        return read_at(fd, into, offset)
 
-    monkeypatch.setattr(os, "preadv", counting)
+    monkeypatch.setattr(system, "read_at", counting)
     with nf.options(element_threshold=10):
         assert_allclose(x.var(axis=axis).compute(), data.var(axis=axis))
     assert reads == Counter(middles)
@@ -197,7 +198,7 @@ def test_a_source_that_changes_during_a_computation(path, monkeypatch, layout, c
                 )
         return read(*args)
 
-    monkeypatch.setattr(os, "preadv", partial(changing, os.preadv))
+    monkeypatch.setattr(system, "read_at", partial(changing, system.read_at))
     monkeypatch.setattr(Tape, "play", lambda *args, play=Tape.play: changing(play, *args))
     monkeypatch.setattr(batches, "LONGEST", 2)
     try:

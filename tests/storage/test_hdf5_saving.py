@@ -12,6 +12,7 @@ import xarray as xr
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
+from ndfold import system
 
 
 @pytest.fixture
@@ -117,14 +118,14 @@ def test_only_an_empty_file_is_replaced_whole(path):
 
 
 def test_a_member_added_meanwhile_is_not_lost(container, monkeypatch):
-    pwrite = os.pwrite
+    pwrite = system.write_at
 
     def racing(*args):
         with h5py.File(container, "r+") as file:
             file.require_dataset("theirs", (1000,), "i4")[:] = 1
         return pwrite(*args)
 
-    monkeypatch.setattr(os, "pwrite", racing)
+    monkeypatch.setattr(system, "write_at", racing)
     with pytest.raises(nf.SourceChangedError):
         nf.save([1], container, name="ours")
     assert set(nf.open_all(container, exclude="link")) == {"group/x", "theirs"}
@@ -143,7 +144,7 @@ def test_a_full_disk_changes_nothing(container, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left")
 
     before = contents(container.parent)
-    monkeypatch.setattr(os, "pwrite", full)
+    monkeypatch.setattr(system, "write_at", full)
     with pytest.raises(OSError, match=r"No space.*x\.h5"):
         nf.save(nf.arange(100), container, overwrite=True, name="group/x")
     assert contents(container.parent) == before
@@ -214,9 +215,9 @@ def test_a_container_made_meanwhile_is_not_lost(path, monkeypatch, suffix):
     def racing(*args):
         monkeypatch.undo()
         nf.save([2], path, name="theirs", scheduler="sync")
-        return os.pwrite(*args)
+        return system.write_at(*args)
 
-    monkeypatch.setattr(os, "pwrite", racing)
+    monkeypatch.setattr(system, "write_at", racing)
     with pytest.raises(nf.SourceChangedError, match="Save again"):
         nf.save([1], path, name="ours", scheduler="sync")
     assert list(nf.open_all(path)) == ["theirs"]

@@ -1,6 +1,5 @@
 import os
 import pickle
-import resource
 
 import h5py
 import ml_dtypes
@@ -129,6 +128,7 @@ def test_awkward_names(tmp_path, name):
 
 
 def test_more_files_than_descriptors():
+    resource = pytest.importorskip("resource")
     data = np.arange(1200).reshape(400, 3)
     pattern, limits = saved(data), resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 30, limits[1]))

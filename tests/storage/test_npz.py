@@ -13,6 +13,7 @@ import scipy.sparse
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
+from ndfold import system
 from ndfold.storage.formats import zipped
 
 MUTATIONS = 4 * int(os.environ.get("NDFOLD_SEEDS", 100))
@@ -142,7 +143,7 @@ def test_a_failed_write_spoils_no_later_read(path, inflated, monkeypatch):
     np.savez_compressed(path, DATA)
     x = nf.open(path)
     with monkeypatch.context() as full, pytest.raises(OSError, match="full"):
-        full.setattr(os, "pwrite", Mock(side_effect=OSError("full")))
+        full.setattr(system, "write_at", Mock(side_effect=OSError("full")))
         x[300].compute()
     assert_array_equal(x[300].compute(), DATA[300])
 

@@ -8,6 +8,7 @@ import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
+from ndfold import system
 from ndfold.stages import raw_reads
 from ndfold.stages.map_reduce.tapes import Tape
 
@@ -88,7 +89,7 @@ def test_strided_reads(tmp_path, order, dtype):
 @pytest.fixture
 def reads(monkeypatch):
     """The length of each read of a file."""
-    lengths, preadv, play = [], os.preadv, Tape.play
+    lengths, read_at, play = [], system.read_at, Tape.play
 
     def played(tape, box, lattices, buffers):
         if any(lattice.file is not None for lattice in lattices):
@@ -96,10 +97,10 @@ def reads(monkeypatch):
         return play(tape, box, lattices, buffers)
 
     def counted(*args):
-        lengths.append(preadv(*args))
+        lengths.append(read_at(*args))
         return lengths[-1]
 
-    monkeypatch.setattr(os, "preadv", counted)
+    monkeypatch.setattr(system, "read_at", counted)
     monkeypatch.setattr(Tape, "play", played)
     monkeypatch.setattr(raw_reads, "SMALLEST_BOX", np.inf)  # tests/plan has the system count native reads
     return lengths
@@ -167,13 +168,13 @@ def test_a_source_changed_after_opening(tmp_path, change):
 @pytest.mark.parametrize("change", [_rewritten, _truncated])
 def test_a_source_changed_during_a_read(tmp_path, monkeypatch, change):
     np.save(tmp_path / "x.npy", np.zeros(1000))
-    preadv = os.preadv
+    read_at = system.read_at
 
     def interrupted(*args):
         change(tmp_path / "x.npy")
-        return preadv(*args)
+        return read_at(*args)
 
-    monkeypatch.setattr(os, "preadv", interrupted)
+    monkeypatch.setattr(system, "read_at", interrupted)
     with pytest.raises(nf.SourceChangedError, match=r"x\.npy"):
         nf.open(tmp_path / "x.npy").sum().compute()
 

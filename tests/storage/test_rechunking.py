@@ -1,11 +1,10 @@
-import os
-
 import numpy as np
 import pytest
 import zarr
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
+from ndfold import system
 from ndfold.storage import staging
 
 
@@ -17,8 +16,8 @@ def moves(monkeypatch):
     def recording(call):
         return lambda *args: sizes.append(done := call(*args)) or done
 
-    for name in ("preadv", "pwrite"):
-        monkeypatch.setattr(os, name, recording(getattr(os, name)))
+    for name in ("read_at", "write_at"):
+        monkeypatch.setattr(system, name, recording(getattr(system, name)))
     return sizes
 
 

@@ -16,6 +16,7 @@ from numpy.testing import assert_array_equal
 from safetensors.numpy import load, load_file, save_file
 
 import ndfold as nf
+from ndfold import system
 from ndfold.execution.computation import Computation
 
 DATA = np.arange(35, dtype="f4").reshape(5, 7)
@@ -171,7 +172,7 @@ def test_lack_of_space(path, old, monkeypatch, when):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     if when == "midway":
-        monkeypatch.setattr(os, "pwrite", full)
+        monkeypatch.setattr(system, "write_at", full)
     else:
         usage = shutil.disk_usage(path)._replace(free=100)
         monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
+from ndfold import system
 
 
 @pytest.fixture
@@ -70,27 +71,27 @@ def contents(folder):
 def test_a_failure_midway_changes_nothing(path, monkeypatch, existing, failure):
     if existing:
         np.save(path, [1, 2])
-    before, pwrite = contents(path.parent), os.pwrite
+    before, pwrite = contents(path.parent), system.write_at
 
     def failing(fd, data, offset):
         if offset > 400:
             raise failure
         return pwrite(fd, data, offset)
 
-    monkeypatch.setattr(os, "pwrite", failing)
+    monkeypatch.setattr(system, "write_at", failing)
     with pytest.raises(type(failure)):
         nf.save(nf.arange(100, chunks=10), path, overwrite=True)
     assert contents(path.parent) == before
 
 
 def test_a_file_that_appears_meanwhile_is_not_replaced(path, monkeypatch):
-    pwrite = os.pwrite
+    pwrite = system.write_at
 
     def racing(*args):
         path.write_text("theirs")
         return pwrite(*args)
 
-    monkeypatch.setattr(os, "pwrite", racing)
+    monkeypatch.setattr(system, "write_at", racing)
     with pytest.raises(FileExistsError):
         nf.save(nf.ones(3), path)
     assert contents(path.parent) == {"x.npy": b"theirs"}

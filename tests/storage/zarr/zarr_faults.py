@@ -3,16 +3,17 @@
 import itertools
 import multiprocessing
 import os
-import resource
 import signal
 import sys
+
+import pytest
 
 import ndfold as nf
 from ndfold.storage.formats.zarr import targets
 from ndfold.storage.formats.zarr.files import RemoteFiles
 
 # A fork of a fresh interpreter, which has done the slow imports once.
-CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT = multiprocessing.get_context("forkserver" if hasattr(os, "fork") else "spawn")
 FORMAT = ["ndfold.storage.formats.zarr.creating", "ndfold.storage.formats.zarr.opening"]
 CONTEXT.set_forkserver_preload(["ndfold", *FORMAT, "distributed", "s3fs", "pytest"])
 
@@ -53,6 +54,8 @@ def errno_within(file_bytes, action, *args):
 
 
 def _run(function, *args):
+    if not hasattr(os, "fork"):
+        pytest.skip("it needs SIGKILL and limits on the size of a file")
     process = CONTEXT.Process(target=function, args=args)
     process.start()
     process.join()
@@ -78,6 +81,8 @@ def _dying(step, action, args):
 
 
 def _limited(file_bytes, action, args):
+    import resource
+
     resource.setrlimit(resource.RLIMIT_FSIZE, (file_bytes, file_bytes))
     try:
         action(*args)
