@@ -30,14 +30,17 @@ WINE = WINEPREFIX=$(CURDIR)/.venv-wine/prefix WINEDEBUG=-all WINEDLLOVERRIDES='u
 ON_WINDOWS = tests/reductions tests/storage tests/cli tests/test_system.py
 
 test-wine: .venv-wine/installed
-	$(WINE) .venv-wine/python.exe -m pytest -rfE $(or $(ARGS),$(ON_WINDOWS))
+	$(WINE) .venv-wine/python.exe -m pytest -p on_windows -rfE $(or $(ARGS),$(ON_WINDOWS))
 
-# Wine cannot answer what Python asks through _wmi, and Python does without that module.
+# Wine 8 cannot answer what Python asks through _wmi, nor load a later safetensors. Its clock is finer than
+# Windows's, and Dask would wait for ever to read the same time five times.
 .venv-wine/installed: pyproject.toml | $(BIN)/uv
 	rm -rf $(@D)
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge --platform win-64 python=3.12
 	rm $(@D)/DLLs/_wmi.pyd
-	$(FOREIGN_WHEELS) --python-platform windows --target $(@D)/Lib/site-packages --extra xarray --extra arrow --extra hdf5plugin
+	$(FOREIGN_WHEELS) --python-platform windows --target $(@D)/Lib/site-packages \
+		--extra xarray --extra arrow --extra hdf5plugin --extra sparse safetensors==0.4.2
+	echo 'import time; time.time = lambda *, fine=time.time: round(fine(), 3)' > $(@D)/Lib/site-packages/clock.pth
 	$(WINE) winecfg -v win10
 	touch $@
 
@@ -52,11 +55,11 @@ test-aarch64: .venv-aarch64/installed
 	rm -rf $(@D)
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge --platform linux-aarch64 \
 		python=3.12 sysroot_linux-aarch64
-	$(FOREIGN_WHEELS) --python-platform aarch64-manylinux_2_28 --target $(@D)/lib/python3.12/site-packages
+	$(FOREIGN_WHEELS) --python-platform aarch64-manylinux_2_28 --target $(@D)/lib/python3.12/site-packages safetensors
 	touch $@
 
 FOREIGN_WHEELS = $(BIN)/uv pip install --quiet --python $(BIN)/python --python-version 3.12 --only-binary :all: \
-	--requirements pyproject.toml pytest pytest-timeout mpmath safetensors
+	--requirements pyproject.toml pytest mpmath
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -13,9 +13,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 SIGPIPE = 13  # which Windows has no name for
 MAPS = "/proc/self/maps"  # only Linux has it
@@ -26,7 +28,7 @@ if sys.platform == "win32":
 
     BINARY = os.O_BINARY
     PRIVATE = 0o777  # a file would keep a private folder's access list when it is moved out
-    _PATIENCE = 2  # seconds for which a rename waits for a reader or a virus scanner to close a file
+    _PATIENCE = 2  # seconds for a reader or a virus scanner to close a file
     _END_OF_FILE = 38  # an error's number
 
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
@@ -87,19 +89,32 @@ define internal i64 @nanoseconds() nounwind {
     def flock(file: BinaryIO, shared: bool, wait: bool) -> None:
         raise OSError(errno.ENOSYS, "A lock needs an open file, and Windows cannot rename one or its folder")
 
-    def rename(source: str, target: str, replace: bool = False) -> None:
-        deadline, move = time.monotonic() + _PATIENCE, os.replace if replace else os.rename
+    def patiently(call: Callable[..., T], *args: Any) -> T:
+        deadline = time.monotonic() + _PATIENCE
         while time.monotonic() < deadline:
             with suppress(PermissionError):
-                return move(source, target)
-            time.sleep(0.01)
-        advice = "Windows cannot replace what is open or mapped. Close it here and in other programs"
-        raise PermissionError(errno.EACCES, advice, target)
+                return call(*args)
+            time.sleep(0.005)
+        return call(*args)
+
+    def opened(path: str, mode: str) -> BinaryIO:
+        with suppress(PermissionError):
+            return open(path, mode)  # type: ignore[return-value]
+        if os.path.isdir(path):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        return patiently(open, path, mode)
+
+    def rename(source: str, target: str, replace: bool = False) -> None:
+        try:
+            patiently(os.replace if replace else os.rename, source, target)
+        except PermissionError:
+            advice = "Windows cannot replace what is open or mapped. Close it here and in other programs"
+            raise PermissionError(errno.EACCES, advice, target) from None
 
     def flush(path: str) -> None:
         if not os.path.isdir(path):
             with open(path, "r+b") as file:
-                os.fsync(file)
+                os.fsync(file.fileno())
 
     def with_slashes(path: str) -> str:
         return re.sub("^/(?=[A-Za-z]:)", "", path.replace("\\", "/"))  # as in file:///C:/x
@@ -169,6 +184,14 @@ define internal i64 @nanoseconds() nounwind {{
     def flock(file: BinaryIO, shared: bool, wait: bool) -> None:
         """Raises `BlockingIOError` if another has the lock, and any other `OSError` if there are no locks."""
         fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+
+    def patiently(call: Callable[..., T], *args: Any) -> T:
+        """Make a call on a path that others may be using or removing. Windows refuses it meanwhile."""
+        return call(*args)
+
+    def opened(path: str, mode: str) -> BinaryIO:
+        """As `open`, and patiently."""
+        return open(path, mode)  # type: ignore[return-value]
 
     def rename(source: str, target: str, replace: bool = False) -> None:
         """Move a file or a folder. Only with `replace` may there be a file at `target`."""

@@ -126,7 +126,7 @@ class _OpenFile(OpenBlob):
     def __init__(self, file: LocalFile) -> None:
         self._file, mode = file, os.O_RDWR if file.writable else os.O_RDONLY
         try:
-            self.descriptor = os.open(file.location.path, mode | system.BINARY)
+            self.descriptor = system.patiently(os.open, file.location.path, mode | system.BINARY)
         except FileNotFoundError:
             raise SourceChangedError(
                 f"{file.label} is missing. It was removed, or this worker cannot see {file.location.path}."

@@ -15,6 +15,7 @@ import dask.config
 from ndfold import system
 from ndfold.storage.location import hidden_beside, naming
 from ndfold.storage.locks import PAUSE, Claim, Lock, acquired, locked
+from ndfold.system import patiently
 
 LOCK = "lock"  # the file in a folder that stands for it
 
@@ -42,7 +43,7 @@ def turn_at(path: str) -> Iterator[None]:
     turn = os.path.join(hidden_beside(path, "partial"), "turn")
     while True:
         with suppress(FileExistsError):
-            os.mkdir(turn)
+            patiently(os.mkdir, turn)
         if (lock := _try_lock(turn)) is not None:
             break
         time.sleep(PAUSE)
@@ -52,10 +53,10 @@ def turn_at(path: str) -> Iterator[None]:
                 yield
             finally:
                 with suppress(OSError):
-                    os.unlink(os.path.join(turn, LOCK))
+                    patiently(os.unlink, os.path.join(turn, LOCK))
     finally:
         with suppress(OSError):  # the next has its turn already
-            os.rmdir(turn)
+            patiently(os.rmdir, turn)
 
 
 @contextmanager
@@ -73,7 +74,7 @@ def work_folder(target: str, label: str, moves_to: str | None = None) -> Iterato
             lock = _try_lock(own)
     try:
         with closing(lock):
-            for other in set(os.listdir(shared)) - {os.path.basename(own)}:
+            for other in set(patiently(os.listdir, shared)) - {os.path.basename(own)}:
                 with suppress(OSError):
                     if (abandoned := _try_lock(os.path.join(shared, other))) is not None:
                         with closing(abandoned):  # it goes in one step, since its lock is inside it
@@ -85,7 +86,7 @@ def work_folder(target: str, label: str, moves_to: str | None = None) -> Iterato
             lock.close_at(os.path.join(moves_to, LOCK))
         shutil.rmtree(own, ignore_errors=True)
         with suppress(OSError):
-            os.rmdir(shared)
+            patiently(os.rmdir, shared)
 
 
 def _try_lock(folder: str) -> Lock | None:
@@ -98,9 +99,9 @@ def _try_lock(folder: str) -> Lock | None:
 def _make(shared: str, own: str) -> None:
     while True:
         with suppress(FileExistsError):
-            os.mkdir(shared)
+            patiently(os.mkdir, shared)
         try:
-            return os.mkdir(own, system.PRIVATE)  # what it holds may be private
+            return patiently(os.mkdir, own, system.PRIVATE)  # what it holds may be private
         except FileNotFoundError:
             if os.path.lexists(shared) and not os.path.isdir(shared):
                 raise

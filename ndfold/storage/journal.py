@@ -27,7 +27,7 @@ from ndfold.storage.location import Location
 from ndfold.storage.locks import locked
 from ndfold.storage.protocol import Stored
 from ndfold.storage.staging import Staged
-from ndfold.system import flush, rename
+from ndfold.system import flush, patiently, rename
 
 VERSION = 1
 VALUES, PLAN, VERSIONS = "values", "plan.json", "versions.json"
@@ -125,7 +125,7 @@ def commit(
 
 def grow(destination: Destination, length: int, fill: Callable[[], None]) -> None:
     """Give the array so many rows. The caller holds it, and has finished any journal."""
-    os.mkdir(destination.journal)
+    patiently(os.mkdir, destination.journal)
     with ExitStack() as held:
         try:
             destination.grow(length, fill, held)
@@ -171,8 +171,8 @@ def finish(destination: Destination, copy: Callable[[Staged, Stored], None] | No
             ) from None
         with locked(values := os.path.join(destination.journal, VALUES)):  # see `copying`
             destination.mark(False)
-            os.unlink(os.path.join(destination.journal, PLAN))
-            os.unlink(values)
+            patiently(os.unlink, os.path.join(destination.journal, PLAN))
+            patiently(os.unlink, values)
     destination.tidy()
     shutil.rmtree(destination.journal, ignore_errors=True)
 

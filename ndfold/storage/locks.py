@@ -18,6 +18,7 @@ import psutil
 
 from ndfold import system
 from ndfold.storage.location import hidden_beside
+from ndfold.system import patiently
 
 PAUSE = 0.01  # seconds between tries
 PATIENCE = 60  # seconds to wait on another host's claim, since its process may be dead
@@ -55,17 +56,17 @@ class Claim:
         """Make the claim, and give the name of one that is in its way."""
         while True:
             with suppress(FileExistsError), _undated(self._folder):
-                os.mkdir(self._folder)
+                patiently(os.mkdir, self._folder)
             with suppress(FileNotFoundError):  # the last holder has just removed the folder
-                os.mkdir(os.path.join(self._folder, self._name))
-                if self._name in (names := os.listdir(self._folder)):
+                patiently(os.mkdir, os.path.join(self._folder, self._name))
+                if self._name in (names := patiently(os.listdir, self._folder)):
                     break
         for name in names:
             if name == self._name or name.count(".") != self._name.count(".") or name.startswith("."):
                 continue
             if _is_dead(name):
                 with suppress(OSError):
-                    os.rmdir(os.path.join(self._folder, name))
+                    patiently(os.rmdir, os.path.join(self._folder, name))
             elif not (self._is_shared and name.startswith(_SHARED)):
                 return name
         return None
@@ -76,9 +77,9 @@ class Claim:
     def close_at(self, path: str) -> None:
         """Withdraw it from beside a file, whose folder may have been renamed with the claim inside."""
         with suppress(OSError):
-            os.rmdir(os.path.join(folder := hidden_beside(path, "claims"), self._name))
+            patiently(os.rmdir, os.path.join(folder := hidden_beside(path, "claims"), self._name))
             with _undated(folder):
-                os.rmdir(folder)
+                patiently(os.rmdir, folder)
 
 
 Lock = BinaryIO | Claim
@@ -102,7 +103,7 @@ def _is_dead(claim: str) -> bool:
 @contextmanager
 def _undated(path: str) -> Iterator[None]:
     """Leave the date of a path's folder as it was, since that tells Zarr's readers of a deleted chunk."""
-    before = os.stat(folder := os.path.dirname(path))
+    before = patiently(os.stat, folder := os.path.dirname(path))
     yield
     with suppress(OSError):  # only an owner may set dates
         os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -110,7 +111,7 @@ def _undated(path: str) -> Iterator[None]:
 
 def acquired(path: str, mode: str, shared: bool = False, wait: bool = True) -> Lock | None:
     """A file's lock, to be closed. It is None if another has that, or has replaced the file meanwhile."""
-    file: BinaryIO = open(path, mode)  # type: ignore[assignment]  # noqa: SIM115
+    file = system.opened(path, mode)
     lock: Lock = file
     try:
         opened = os.fstat(file.fileno())
@@ -121,7 +122,7 @@ def acquired(path: str, mode: str, shared: bool = False, wait: bool = True) -> L
         except OSError:
             file.close()
             (lock := Claim(path, shared)).take(wait)
-        if os.path.samestat(opened, os.stat(path)):
+        if os.path.samestat(opened, patiently(os.stat, path)):
             return lock
     except BaseException as error:
         if not isinstance(error, BlockingIOError):

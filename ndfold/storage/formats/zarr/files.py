@@ -130,15 +130,11 @@ class LocalFiles(Files):
         return join(self.location.path, key)
 
     def read(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
-        try:
-            with suppress(*_ABSENT), open(self._path(key), "rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                start = max(size + start, 0) if start < 0 else min(start, size)
-                file.seek(start)
-                return file.read(size - start if length is None else min(length, size - start))
-        except PermissionError:
-            if not os.path.isdir(self._path(key)):  # which is how Windows answers for a folder
-                raise
+        with suppress(*_ABSENT), system.opened(self._path(key), "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            start = max(size + start, 0) if start < 0 else min(start, size)
+            file.seek(start)
+            return file.read(size - start if length is None else min(length, size - start))
         return None
 
     def stat(self, key: str) -> Version | None:

@@ -38,7 +38,7 @@ from ndfold.storage.formats.zarr.nodes import (
 )
 from ndfold.storage.location import Location, hidden_beside
 from ndfold.storage.locks import locked
-from ndfold.system import flush, rename
+from ndfold.system import flush, patiently, rename
 
 T = TypeVar("T")
 SavePlan = dict[str, dict[str, Document]]
@@ -191,7 +191,7 @@ def _recover_local(root: Location, anchor: str) -> None:
             stack.enter_context(locked(os.path.join(pending, LOCK)))
         except FileNotFoundError:  # its writer has just finished, unless the folder has lost its lock
             try:  # in one look, since other saves may be coming and going under this name
-                if LOCK in os.listdir(pending):
+                if LOCK in patiently(os.listdir, pending):
                     return
             except FileNotFoundError:
                 return
