@@ -45,7 +45,7 @@ test-wine: .venv-wine/installed
 	touch $@
 
 # AArch64's Python, with Debian's qemu-user-static, and micromamba.
-ON_AARCH64 = tests/backends
+ON_AARCH64 = tests/backends tests/runtime/test_raw_reads.py
 
 test-aarch64: .venv-aarch64/installed
 	qemu-aarch64-static -cpu neoverse-n1 -L .venv-aarch64/aarch64-conda-linux-gnu/sysroot .venv-aarch64/bin/python \

@@ -29,9 +29,11 @@ if sys.platform == "win32":
     BINARY = os.O_BINARY
     PRIVATE = 0o777  # a file would keep a private folder's access list when it is moved out
     _PATIENCE = 2  # seconds for a reader or a virus scanner to close a file
+    _EPOCH = 11_644_473_600 * 10**7  # 1970, in tenths of a microsecond since 1601
     _END_OF_FILE = 38  # an error's number
 
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+    _kernel.CreateFileW.restype = ctypes.c_void_p
     NATIVE_CALLS = {
         "handle_of": ctypes.CDLL("ucrtbase")._get_osfhandle,
         "read_file": _kernel.ReadFile,
@@ -119,8 +121,13 @@ define internal i64 @nanoseconds() nounwind {
     def with_slashes(path: str) -> str:
         return re.sub("^/(?=[A-Za-z]:)", "", path.replace("\\", "/"))  # as in file:///C:/x
 
-    def changed(status: os.stat_result) -> int:
-        return 0  # st_ctime is when the file was made
+    def changed(path: str, status: os.stat_result) -> int:
+        # st_ctime is when the file was made. The numbers ask only for attributes, of a file or a folder.
+        handle = ctypes.c_void_p(_kernel.CreateFileW(path, 0x80, 7, None, 3, 2**25, None))
+        times = (ctypes.c_int64 * 5)()
+        _kernel.GetFileInformationByHandleEx(handle, 0, times, ctypes.sizeof(times))
+        _kernel.CloseHandle(handle)
+        return max(int(times[3]) - _EPOCH, 0) * 100
 
     def signal_self(number: int) -> None:
         signal.raise_signal(number)  # os.kill would end the process at once
@@ -137,15 +144,7 @@ else:
     BINARY = 0  # for `os.open`
     PRIVATE = 0o700  # the mode of a folder of drafts
     # The ways in which file systems say that they cannot flush a folder, or let it be opened for that.
-    _REFUSALS = {
-        errno.EINVAL,
-        errno.ENOTSUP,
-        errno.EOPNOTSUPP,
-        errno.ENOSYS,
-        errno.EBADF,
-        errno.EACCES,
-        errno.EPERM,
-    }
+    _REFUSALS = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF, errno.EACCES}
 
     # `NATIVE` defines @read_at and @nanoseconds for generated code, by way of these.
     _library = ctypes.CDLL(None)
@@ -213,7 +212,7 @@ define internal i64 @nanoseconds() nounwind {{
         """A local path whose parts are divided as a URL's are."""
         return path
 
-    def changed(status: os.stat_result) -> int:
+    def changed(path: str, status: os.stat_result) -> int:
         """When a file last changed, by a date that no program can set. It is 0 if there is none."""
         return status.st_ctime_ns
 

@@ -5,6 +5,7 @@ import errno
 import mmap
 import os
 import re
+import shutil
 import stat
 import subprocess
 import sys
@@ -20,7 +21,7 @@ import ndfold as nf
 from ndfold import system
 from ndfold.storage import locks
 from ndfold.storage.drafts import work_folder
-from ndfold.storage.formats.zarr import publishing
+from ndfold.storage.formats.zarr import publishing, snapshots
 
 VALUES = np.arange(12.0).reshape(4, 3)
 CHANGEABLE = ["x.npy", "x.zarr"]
@@ -259,6 +260,17 @@ def test_bytes_that_mean_something_in_text_and_offsets_past_4_gib():
     x = nf.open("x.bin", dtype="u1", shape=(2**10, 6), offset=offset)
     assert x.compute().tobytes() == data * 2**10 and x[[700, 3]].compute().tobytes() == data * 2
     os.unlink("x.bin")
+
+
+def test_a_chunk_that_an_older_file_replaces_is_noticed(monkeypatch):
+    for name in "REQUESTS", "MOST_REQUESTS", "SAMPLED":  # as if there were too many chunks to record
+        monkeypatch.setattr(snapshots, name, 0)
+    nf.save(-VALUES, "older.zarr", chunks=2)
+    nf.save(VALUES, "x.zarr", chunks=2)
+    x = nf.open("x.zarr")
+    shutil.copy2("older.zarr/c/1/1", "x.zarr/c/1/1")
+    with pytest.raises(nf.SourceChangedError):
+        x.compute()
 
 
 def test_paths_in_the_systems_own_spelling(tmp_path):

@@ -53,6 +53,7 @@ def test_older_x86_64_is_right(dtype, features, monkeypatch):
     [
         ("x86_64-unknown-linux-gnu", "skylake-avx512", "zmm"),
         ("aarch64-unknown-linux-gnu", "generic", r"\.2d"),
+        ("arm64-apple-darwin", "apple-m1", r"\.2d"),
     ],
 )
 def test_it_compiles_with_no_unresolved_symbol(triple, cpu, register, monkeypatch):

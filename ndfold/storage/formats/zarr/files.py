@@ -139,10 +139,10 @@ class LocalFiles(Files):
 
     def stat(self, key: str) -> Version | None:
         try:
-            status = os.stat(self._path(key))
+            status = os.stat(path := self._path(key))
         except _ABSENT:
             return None
-        return Version(status.st_size, status.st_mtime_ns, "", status.st_ino, system.changed(status))
+        return Version(status.st_size, status.st_mtime_ns, "", status.st_ino, system.changed(path, status))
 
     def is_unsettled(self, versions: Iterable[Version]) -> bool:
         newest = max((version.changed or version.modified for version in versions), default=0)
