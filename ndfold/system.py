@@ -104,7 +104,7 @@ define internal i64 @nanoseconds() nounwind {
             return open(path, mode)  # type: ignore[return-value]
         if os.path.isdir(path):
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-        return patiently(open, path, mode)
+        return patiently(open, path, mode)  # type: ignore[return-value]
 
     def rename(source: str, target: str, replace: bool = False) -> None:
         try:

@@ -1,5 +1,6 @@
 """A plugin for `make test-wine`, which skips the tests that need what Windows or that environment lacks."""
 
+import _winapi
 import os
 import signal
 import traceback
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 
 TESTS = Path(__file__).parent
+
+del _winapi.CopyFile2  # Wine 8 ends a process that calls it, and shutil does without
 
 
 def lack(error):

@@ -107,6 +107,6 @@ def test_the_table(ndfold, monkeypatch):
     assert row[-20:] == "█▄        ▁        ▂" and row[:-20].split()[-5:] == ["0", "0", "0", "1", "20"]
 
     written = io.BytesIO()
-    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(written, "ascii"))
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(written, "ascii", newline="\n"))
     assert ndfold("describe steps.npy --histogram --html out.html").status == 0
     assert written.getvalue().endswith(rb"\u2588\u2584        \u2581        \u2582" + b"\n")

@@ -15,7 +15,7 @@ from ndfold.errors import Message, Parameter, Remedy
 @pytest.fixture(autouse=True)
 def bad_files(x):
     Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-8])
-    Path("notes\x1b[2J.txt").write_text("hello")
+    Path("notes\x9b2J.txt").write_text("hello")
     Path("vast.tns").write_text(f"{2**30} {2**30} 3\n")
     os.mkdir("hollow")
     np.save("objects.npy", np.array([{}]))
@@ -67,7 +67,7 @@ def bad_files(x):
         ("convert model.safetensors out.h5 --dtype complex64", "--dtype complex64"),
         ("convert model.safetensors out.npy --name half", "--dtype float32"),
         ("reduce sum x.npy --out-name total", "-o is needed"),
-        ("describe notes\x1b[2J.txt", r"notes\\x1b\[2J.txt.*unknown format"),
+        ("describe notes\x9b2J.txt", r"notes\\x9b2J.txt.*unknown format"),
         ("describe two\nlines.npy", r"two\\nlines.npy"),
         ("describe x.npy --\x1b[2J", r"unrecognized arguments: --\\x1b"),
         ("describe model.safetensors --name wte", "model.safetensors.*'wte'"),

@@ -120,7 +120,10 @@ def test_brackets_in_names():
     assert nf.open("run [1]/*.npy").compute().tolist() == [3, 4]
 
 
-@pytest.mark.parametrize("name", ["my data.npy", "données é.npy", "UPPER.NPY", "50% #1?.npy"])
+@pytest.mark.parametrize(
+    "name",
+    ["my data.npy", "données é.npy", "UPPER.NPY", "50% #1?.npy" if os.name == "posix" else "50% #1.npy"],
+)
 def test_awkward_names(tmp_path, name):
     nf.save([1, 2], tmp_path / name)
     nf.store(5, tmp_path / name, 0)
