@@ -74,12 +74,13 @@ class Searcher:
     def __init__(
         self, parts: Sequence[Instruction], scorer: Callable[[Program, Shape], Scorer], compiles: bool
     ) -> None:
-        self._screen = _screen(compiles)
+        self._screen_type = _screen(compiles)
         self._attr, self._parts = parts[0].attr, [part.attr.part for part in parts]
         self._scorer = cache(lambda features: scorer(parts[0].attr.search.keys, scored_block(features)))
         self._key_dtype = self._attr.search.keys.instructions[-1].dtype
         self._queries: Box | None = None
-        self._passed, self._heaps = 0, np.empty(0)
+        self._rows, self._heaps = range(0), np.empty(0)
+        self._screen: screening.Screen | None = None  # of those rows
 
     def run(self, args: Sequence[Any], outs: Sequence[Tile], box: Box) -> None:
         """`args` are the data, the queries, and the rows' positions, which tell the two folded axes apart."""
@@ -87,47 +88,44 @@ class Searcher:
         block = BlockPosition(box, attr.folded, next(iter(attr.across), None), outs[0].shape, {}, False)
         data, queries, positions = (x if x.ndim else x.reshape((1,) * len(box)) for x in args)
         rows, features = sorted(block.folded, key=lambda axis: len(box[axis]) != positions.shape[axis])
-        others = box[:rows] + box[rows + 1 :]
-        is_next = others == self._queries and box[rows].start >= self._passed
-        self._queries, self._passed = others, box[rows].stop
         data, asked = (_matrix(x, features, len(box[features])) for x in (block.spanning(data), queries))
-        with WORKSPACE.scope():
-            results = self._nearest(data, asked, block.width, box[rows].start, is_next)
+        others, k = box[:rows] + box[rows + 1 :], block.width
+        if others != self._queries or box[rows].start < self._rows.stop:
+            self._heaps = screening.empty_heaps(len(asked), k)
+        if self._screen is None or box[rows] != self._rows:
+            self._screen = None  # so that two are never in memory
+            self._screen = self._screen_type(data, Bounds(attr.search.metric, data.shape[1]), k)
+        self._queries, self._rows = others, box[rows]
+        results = np.zeros((len(asked), k), self._key_dtype), np.full((len(asked), k), MAX_SIZE)
+        step = screening.batch_size(*data.shape)
+        for first in range(0, len(asked), step):
+            batch, heaps = slice(first, first + step), self._heaps[first // PANEL :][: step // PANEL]
+            with WORKSPACE.scope():
+                chosen = self._screen.candidates(asked[batch], heaps)
+                self._choose(data, asked[batch], chosen, *(each[batch] for each in results))
         kept = [1 if axis == features else n for axis, n in enumerate(queries.shape)]
         for part, out in zip(self._parts, outs, strict=True):
             out[...] = block.unranked(results[part].reshape(*kept, block.width))
-
-    def _nearest(self, data: Tile, queries: Tile, k: int, start: int, is_next: bool) -> tuple[Tile, Tile]:
-        screen = self._screen(data, Bounds(self._attr.search.metric, data.shape[1]), k)
-        shape, step = (len(queries), k), screening.batch_size(*data.shape)
-        keys, found = np.zeros(shape, self._key_dtype), np.full(shape, MAX_SIZE - start)
-        if not is_next:
-            self._heaps = screening.empty_heaps(*shape)
-        for first in range(0, len(queries), step):
-            batch, heaps = slice(first, first + step), self._heaps[first // PANEL :][: step // PANEL]
-            with WORKSPACE.scope():
-                chosen = screen.candidates(queries[batch], heaps)
-            self._choose(data, queries[batch], chosen, keys[batch], found[batch])
-        return keys, found + start
 
     def _choose(
         self, data: Tile, queries: Tile, chosen: screening.Candidates, keys: Tile, found: Tile
     ) -> None:
         """Put the best of each query's candidates in `keys` and `found`."""
-        is_alone = chosen.counts == 1
-        if 2 * np.count_nonzero(is_alone) > len(queries):  # as with labels. These need no list and no sort
-            np.copyto(found[:, 0], chosen.lasts, where=is_alone)
-            if 0 in self._parts:  # it needs a score only if that is wanted
-                np.copyto(keys[:, 0], self._keys(data, chosen.lasts, queries, None), where=is_alone)
-        else:
-            is_alone[:] = False
-        for asked, rows in chosen.listed(~is_alone, SORTED_AT_ONCE):
+        least, start = 1, self._rows.start
+        if 2 * np.count_nonzero(chosen.counts == 1) > len(queries):  # as with labels. Those need no list
+            np.add(chosen.lasts, start, out=found[:, 0], dtype=found.dtype)
+            if 0 in self._parts:  # they need a score only if that is wanted
+                keys[:, 0] = self._keys(data, chosen.lasts, queries, None)
+            least, beaten = 2, np.flatnonzero(chosen.counts == 0)
+            keys[beaten, 0], found[beaten, 0] = 0, MAX_SIZE
+        for asked, rows in chosen.listed(chosen.counts >= least, SORTED_AT_ONCE):
             scored = self._keys(data, rows, queries, asked)
             order = _best_first(asked, scored)
-            counts = np.bincount(asked)
-            ranks = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
-            order, ranks = order[ranks < keys.shape[1]], ranks[ranks < keys.shape[1]]
-            keys[asked[order], ranks], found[asked[order], ranks] = scored[order], rows[order]
+            asked = asked[order]
+            ranks = np.arange(len(asked)) - asked.searchsorted(asked)
+            is_kept = ranks < keys.shape[1]
+            places, order = (asked[is_kept], ranks[is_kept]), order[is_kept]
+            keys[places], found[places] = scored[order], rows[order] + start
 
     def _keys(self, data: Tile, rows: Tile, queries: Tile, asked: Tile | None) -> Tile:
         """Of pairs of a row and a query. With no list `asked`, the queries are taken in order."""
@@ -157,7 +155,7 @@ def _best_first(queries: Tile, keys: Tile) -> Tile:
 
 def _matrix(x: Tile, features: int, length: int) -> Tile:
     """A gapless matrix with the axis `features` last."""
-    moved = np.moveaxis(x, features, -1)
+    moved = x.transpose(*range(features), *range(features + 1, x.ndim), features)
     if not (moved.flags.c_contiguous and moved.shape[-1] == length):
         given, moved = moved, np.empty((*moved.shape[:-1], length), x.dtype)
         assign(moved, np.broadcast_to(given, moved.shape))

@@ -6,7 +6,8 @@ The product is rounded, but its error has a bound. A row is ruled out only if k 
 from __future__ import annotations
 
 import array
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from ndfold.backends.workspace import WORKSPACE, aligned
 from ndfold.ir.dtypes import F32, F64, I32, U64, DType
 
 Tile = NDArray[Any]
+Allocator = Callable[[tuple[int, ...], DType], Tile]
 
 BAND = 341 * ROWS  # rows whose products with a panel stay in the cache
 BATCH_VALUES, BATCH_PAIRS, BATCH_QUERIES = 2**20, 2**23, 2**14  # the most in one batch of several panels
@@ -80,7 +82,7 @@ def empty_heaps(queries: int, k: int) -> Tile:
 
 
 class Screen:
-    """Some rows of data, ready for one batch of queries after another. It lasts for a workspace's scope.
+    """Some rows of data, ready for one batch of queries after another.
 
     This class leaves the product to BLAS, in float64.
     """
@@ -92,18 +94,18 @@ class Screen:
             sample = data[:: -(-len(data) // SAMPLED_ROWS)]
             middle = np.sort(sample, 0)[len(sample) // 2]
             np.copyto(self._centre, middle, where=np.isfinite(middle))
-        self._data = self._factor(data)
+        self._data = self._factor(data, np.empty)
         self._nan_rows = self._nans(data, self._data)
 
     @classmethod
     def memory(cls, rows: int, queries: int, bounds: Bounds, k: int) -> tuple[int, int]:
         """What it takes from the workspace for a batch of queries, and what it allocates."""
-        spare = sum(aligned(n * bounds.features * F64.itemsize) for n in (rows, queries))
-        return spare, 48 * (rows + queries) + 56 * PANEL * (min(rows, BAND) + k)
+        row = bounds.features * F64.itemsize
+        return aligned(queries * row), rows * row + 48 * (rows + queries) + 56 * PANEL * (min(rows, BAND) + k)
 
     def candidates(self, queries: Tile, heaps: Tile) -> Candidates:
-        """It raises the queries' `heaps`."""
-        asked, panels, k = self._factor(queries), len(heaps), self._k
+        """It raises the queries' `heaps`, and takes memory from the workspace's current scope."""
+        asked, panels, k = self._factor(queries, WORKSPACE.take), len(heaps), self._k
         found = Candidates(np.empty((panels, self._rows), U64), *np.zeros((2, panels * PANEL), I32))
         for first in range(0, self._rows, BAND):
             self._mark(range(first, min(first + BAND, self._rows)), asked, heaps, found)
@@ -121,8 +123,8 @@ class Screen:
             is_nan |= ~np.logical_or.reduce(vectors, 1)
         return np.flatnonzero(is_nan)
 
-    def _factor(self, vectors: Tile) -> _Factor:
-        values = np.subtract(vectors, self._centre, out=WORKSPACE.take(vectors.shape, F64), dtype=F64)
+    def _factor(self, vectors: Tile, allocate: Allocator) -> _Factor:
+        values = np.subtract(vectors, self._centre, out=allocate(vectors.shape, F64), dtype=F64)
         squares = np.vecdot(values, values)
         lengths = np.where(self._bounds.holds(squares), np.sqrt(squares + LEAST_SQUARE), np.nan)
         return _Factor(values, np.stack([squares, lengths]))
@@ -151,8 +153,11 @@ class CompiledScreen(Screen):
 
     @classmethod
     def memory(cls, rows: int, queries: int, bounds: Bounds, k: int) -> tuple[int, int]:
-        parts = [*cls._parts(rows, bounds), *cls._parts(queries, bounds), *cls._scratch(rows)]
-        return sum(aligned(np.prod(shape).item() * dtype.itemsize) for shape, dtype in parts), 0
+        spare, own = (
+            sum(aligned(math.prod(shape) * dtype.itemsize) for shape, dtype in parts)
+            for parts in (cls._parts(queries, bounds) + cls._scratch(rows), cls._parts(rows, bounds))
+        )
+        return spare, own
 
     @staticmethod
     def _parts(count: int, bounds: Bounds) -> list[tuple[tuple[int, ...], DType]]:
@@ -163,8 +168,8 @@ class CompiledScreen(Screen):
     def _scratch(rows: int) -> list[tuple[tuple[int, ...], DType]]:
         return [((SEGMENT, PANEL), I16), ((_padded(min(rows, BAND), ROWS), PANEL), F32)]
 
-    def _factor(self, vectors: Tile) -> _Factor:
-        codes, measures = (WORKSPACE.take(*each) for each in self._parts(len(vectors), self._bounds))
+    def _factor(self, vectors: Tile, allocate: Allocator) -> _Factor:
+        codes, measures = (allocate(*each) for each in self._parts(len(vectors), self._bounds))
         measures[:, len(vectors) :] = np.nan
         kernel = CodingKernel(self._bounds, vectors.dtype)
         _call(kernel, [len(vectors), measures.shape[1]], vectors, self._centre, codes, measures)
