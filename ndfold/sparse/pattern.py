@@ -28,8 +28,7 @@ ENTRY_TEMPORARIES = 32  # bytes that NumPy takes for each entry of a batch, and 
 STATE_COPIES = 6  # of the slices' states: of entries and of backgrounds, before and after doubling
 UNSTREAMED_BYTES = 2**24  # so much can always be sent with one graph, or wait in it
 UNSTREAMED_SHARE = 4  # and so can this part of the memory limit
-# Pages in a task, if it has much to do besides. Those of a file may take long to decode.
-LONGEST_SPAN, LONGEST_READ = 8, 4
+LONGEST_SPAN = 8  # pages in a task, if it has much to do besides
 FEW_VECTORS = 1  # whose values for a batch fit among its temporaries
 _AT_HAND = ("operand", "stored", "coordinate", "number")  # the kinds of column that a batch need not gather
 
@@ -54,8 +53,7 @@ class Pattern:
         self.pages = sum(len(pages_seen(*operand)) for operand in formula.operands)
         # Spans can decide the order of additions, so their length follows only the data.
         is_chosen = any(array.page < PAGE for array, _ in formula.operands)
-        is_read = not all(array.is_process_local for array, _ in formula.operands)
-        self.longest_span = 1 if is_chosen else LONGEST_READ if is_read else LONGEST_SPAN
+        self.longest_span = 1 if is_chosen else LONGEST_SPAN
         self.spans = span_count(self.pages, self.longest_span)
         self._operands = [(array, renumbered(index_map, self.order)) for array, index_map in formula.operands]
         self._backend, self._sorting_room, self._whole = backend, sorting_room, whole
