@@ -28,6 +28,7 @@ _AHEAD = 2048  # how far ahead to fetch, in bytes
 TOGETHER = 8  # elements that merge into their records at once
 LINE = 8  # slots of a record in a cache line
 _FEWEST_RECORDS = 256  # with fewer groups, the labels of so many elements often clash
+_ROWS_PER_RECORD = 8  # that it takes to pay for copying the states
 
 
 class Spacing(Enum):
@@ -68,7 +69,7 @@ def scratch_bytes(fused_loop: FusedLoop, block: Shape) -> int:
     records = 0
     if body.op is Op.SEGMENT:
         groups = volume(block, next(i.attr for i in fused_loop.body if i.op is Op.SEGMENT).across)
-        most = min(groups, volume(block, fused_loop.reduced))
+        most = min(groups, volume(block, fused_loop.reduced) // _ROWS_PER_RECORD)
         records = (most + TOGETHER) * 8 * _slots(body) if most >= _FEWEST_RECORDS else 0
     return max(sum(map(aligned, sizes)), aligned(records))
 
@@ -108,7 +109,7 @@ def arrange(
     has_single_states = is_segment and all(words[1 + k] == 1 for _, k in body.stores)
     has_records = (
         has_single_states
-        and _FEWEST_RECORDS <= words[0] <= rows.length  # or copying the states would not pay
+        and _FEWEST_RECORDS <= words[0] <= rows.length // _ROWS_PER_RECORD
         and all(loop.length == 1 for loop in (*others, across))
         and all(stride in (0, 1) for stride in rows.strides[: len(dtypes)])
     )
