@@ -77,6 +77,7 @@ class SparseRewriter:
         self.refusal: str | None = None  # why this process could not take a result
         self._nonzero: dict[Expr, bool] = {}
         self._formulas: dict[tuple[Expr, ...], Formula] = {}  # in which every factor is taken to be finite
+        self._settled = 0  # so many stages may have run before the next is planned, so they share no read
         self._sorted: dict[Sparse, Sparse] = {}
         # This process's own, where a cluster's limit is its workers'.
         self._own_limit = scheduler.settings.memory_limit or free_memory()
@@ -130,6 +131,7 @@ class SparseRewriter:
         exprs = substituted(exprs, {x: source(self.ordered(x.attr)) for x in sources})
         outer, left_dense = self._nonzero.copy(), set[Expr]()
         while ready := _ready(exprs, left_dense):
+            self._settled = len(self.planner.stages)
             results: dict[Expr, Expr] = {}
             siblings: dict[Any, list[Expr]] = defaultdict(list)
             found: dict[Any, list[Expr]] = {}
@@ -177,13 +179,16 @@ class SparseRewriter:
             found = reduced(AnyTrue(), [x], None, None, keepdims=True)
             is_dear = math.prod(x.shape) > LARGEST_CHECK and not self._operands(found)
             self._nonzero[x] = is_dear or self.is_true(found)
+            self._settled = len(self.planner.stages)
         return self._nonzero[x]
 
     def _results(self, stage: SparseStage) -> list[Expr]:
         self._check_result(stage.sizes.result)
         if stage.is_streamed:
-            return [source(each) for each in self.streamed(stage)]
-        self.planner.stages = with_stage(self.planner.stages, stage, self.planner.resources)
+            outputs, self._settled = self.streamed(stage), len(self.planner.stages)
+            return [source(each) for each in outputs]
+        recent = slice(self._settled, None)
+        self.planner.stages[recent] = with_stage(self.planner.stages[recent], stage, self.planner.resources)
         return [source(each) for each in stage.outputs]
 
     def _check_result(self, nbytes: int) -> bool:
