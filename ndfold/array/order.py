@@ -16,7 +16,7 @@ from ndfold.array.reductions import mask_of
 from ndfold.errors import Message, Parameter
 from ndfold.forms.blocks import with_slices_together
 from ndfold.forms.buckets import in_buckets
-from ndfold.forms.digits import neighbours_by_digits, neighbours_in_three_reads
+from ndfold.forms.digits import neighbours_by_digits
 from ndfold.forms.groups import Groups
 from ndfold.forms.prefixes import Prefixes
 from ndfold.forms.sorting import sort
@@ -39,15 +39,12 @@ from ndfold.reductions import order
 from ndfold.reductions.apply import Form, included, reduced
 from ndfold.reductions.quantile_methods import METHODS, position_of, rank_of
 from ndfold.reductions.sums import Sum
-from ndfold.runtime.scheduler import foreseen
-from ndfold.settings import Settings
 from ndfold.sparse.recognizing import looks_sparse
 
 MAX_QUANTILES = 2**14  # in one call; each has bins of its own
 _BINS = 2**18  # how many bins one block counts in, over all its slices and ranks
 _WIDEST_DIGIT, _MOST_READS = 16, 3
 _LONGEST_SELECTED = 2 * LARGE_BLOCK  # a slice that one block holds
-_WIDE_SHARE, _WIDE_BYTES = 2**24, 2**29  # the elements and the memory that each thread needs for wider digits
 _RUN = 128  # how many slices a block takes, where they are adjacent in memory
 
 
@@ -125,9 +122,6 @@ def _neighbours(
         counts = is_quick and (is_split or not fits)
     if not counts:
         return (_selected if fits else _from_sorted)(x, mask, axes, fractions, method)
-    if left > _MOST_READS * widest and len(q) == 1 and _repays_wide_digits(x, length):
-        low, high, count = neighbours_in_three_reads(x, mask, q.tolist(), method)
-        return low, high, count
 
     found = partial(_found, x, mask, axes)
     state = [expression(each[:, None]) for each in (np.tile(q, 2), np.repeat([0, 1], len(q)))]
@@ -146,15 +140,6 @@ def _neighbours(
         order.value_of(indexed(state[0], np.s_[..., n : n + len(q), 0]), x.dtype) for n in (0, len(q))
     )
     return low, high, indexed(first, np.s_[..., :1, 0])
-
-
-def _repays_wide_digits(x: Expr, length: int) -> bool:
-    """Whether `x` is one slice, of which every thread gets far more values than those have bins."""
-    if length < math.prod(x.shape) or length < _WIDE_SHARE or looks_sparse(x) or is_resident([x]):
-        return False
-    resources = foreseen(Settings.current(), may_wait=False).resources
-    has_room = resources.memory_limit >= _WIDE_BYTES * resources.threads
-    return has_room and length >= _WIDE_SHARE * resources.threads * resources.workers
 
 
 def _between(low: Expr, high: Expr, part: Expr, dtype: DType) -> Expr:

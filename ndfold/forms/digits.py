@@ -27,7 +27,6 @@ from ndfold.reductions.sums import Sum
 
 MOST_BINS = 2**22  # of one pass, over all groups and ranks
 WIDEST = 16  # the bits of a digit
-THIRD_OF_A_WORD = 22
 
 
 def digit_bits(slices: int, quantiles: int) -> int:
@@ -43,17 +42,11 @@ def neighbours_by_digits(form: Groups, x: Expr, mask: Expr | None, q: list[float
     counts, own = labels >= 0 if mask is None else (labels >= 0) & mask, maximum(labels, 0)
     if math.prod(shape[:-1]) > 1:
         own += cast(_placed(positions(shape[:-1]), kept, x.shape), I32) * scalar(form.groups, I32)
-    slices = math.prod(shape)
-    found = _selected(x, counts, own, slices, digit_bits(slices, len(q)), q, method)
+    keys, count = _selected(x, counts, own, math.prod(shape), q, method)
+    columns = [indexed(each, (..., None)) for each in (*keys, count)]
+    low, high = (value_of(concat(columns[n : n + len(q)], 1), x.dtype) for n in (0, len(q)))
     order = [*range(form.place), len(kept), *range(form.place, len(kept)), len(shape)]
-    return [transpose(reshape(each, (*shape, each.shape[1])), order) for each in found]
-
-
-def neighbours_in_three_reads(x: Expr, mask: Expr | None, q: list[float], method: str) -> list[Expr]:
-    """The same of a whole array of 64-bit values. It takes millions of bins, so it suits only a large one."""
-    counts = broadcast(const(True, BOOL) if mask is None else mask, x.shape)
-    found = _selected(x, counts, const(0, I32), 1, THIRD_OF_A_WORD, q, method)
-    return [reshape(each, (*[1] * len(x.shape), each.shape[1])) for each in found]
+    return [transpose(reshape(each, (*shape, each.shape[1])), order) for each in (low, high, columns[-1])]
 
 
 def _placed(x: Expr, axes: Sequence[int], shape: Shape) -> Expr:
@@ -61,9 +54,9 @@ def _placed(x: Expr, axes: Sequence[int], shape: Shape) -> Expr:
 
 
 def _selected(
-    x: Expr, counts: Expr, own: Expr, slices: int, widest: int, q: list[float], method: str
-) -> list[Expr]:
-    """The neighbours and the count, with a row for each slice. `own` is each element's slice."""
+    x: Expr, counts: Expr, own: Expr, slices: int, q: list[float], method: str
+) -> tuple[list[Expr], Expr]:
+    """For each slice, the keys below each quantile and then those above. `own` is each element's slice."""
     key, left = masked_key(x, None), key_bits(x.dtype)
 
     def tallied(chosen: Expr, digit: Expr, bins: int) -> Expr:
@@ -73,7 +66,7 @@ def _selected(
         return reshape(materialized(segmented(counter(math.prod(x.shape)), operands, joint)), (slices, bins))
 
     known: list[Expr] = []
-    for passes in range(-(-left // widest), 0, -1):
+    for passes in range(-(-left // digit_bits(slices, len(q))), 0, -1):
         bits = -(-left // passes)
         left, bins = left - bits, 2**bits
         digit = cast(key >> left, I32) & (bins - 1)
@@ -90,8 +83,7 @@ def _selected(
             is_passed = totals <= indexed(ranks[n], (..., None))
             known[n] = materialized(known[n] << bits | cast(_total(is_passed), key.dtype))
             ranks[n] = materialized(ranks[n] - _total(tally, is_passed))
-    columns = [indexed(each, (..., None)) for each in (*known, count)]
-    return [*(value_of(concat(columns[n : n + len(q)], 1), x.dtype) for n in (0, len(q))), columns[-1]]
+    return known, count
 
 
 def _total(bins: Expr, mask: Expr | None = None) -> Expr:

@@ -109,18 +109,6 @@ def test_passes_and_memory(no_compute):
     assert plan((10**8, 1000), 0).peak_memory < 2**28
 
 
-@pytest.mark.parametrize("dtype", ["f8", "i8"])
-def test_64_bit_values_take_three_reads(dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr("ndfold.array.order._WIDE_SHARE", 1)
-    values = np.random.default_rng(0).normal(1e15, 1e6, (1, 300, 70)).astype(dtype)
-    np.save(tmp_path / "x.npy", values)
-    x = nf.asarray(nf.open(tmp_path / "x.npy"), (1, 150, 70))
-    with nf.options(threads=1, memory_limit="1GiB"):
-        lazy = x.quantile(0.3, (1, 2), where=x != values[0, 0, 0])
-        assert lazy.explain().bytes_read == 3 * values.nbytes
-        assert lazy.compute() == np.quantile(values[values != values[0, 0, 0]], 0.3)
-
-
 def test_short_slices_are_selected_inside_a_block(no_compute):
     x = nf.random((10**9, 3), seed=0, dtype="f4")
     for result in x.median(1).max(), x.T.quantile([0.1, 0.9], 0).mean(1), x.top_k(2)[0].sum():
