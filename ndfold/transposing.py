@@ -44,7 +44,7 @@ def _copy_by_tiles(target: NDArray[Any], values: NDArray[Any]) -> None:
     for plane in itertools.product(*map(range, outer)):
         for i in range(0, rows, height):
             for j in range(0, columns, width):
-                place = (*plane, slice(i, i + height), slice(j, j + width))
+                place: Any = (*plane, slice(i, i + height), slice(j, j + width))
                 part = values[place]
                 tile = buffer[: part.shape[0], : part.shape[1]]
                 tile[...] = part

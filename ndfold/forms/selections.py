@@ -57,4 +57,4 @@ def by_mask(result: Expr) -> Expr | None:
 def _skips_most_runs(totals: Expr) -> bool:
     """Then to gather the selection reads much less of the array."""
     counts = np.diff(totals.attr.load())
-    return 2 * np.count_nonzero(counts) < len(counts)
+    return 2 * int(np.count_nonzero(counts)) < len(counts)

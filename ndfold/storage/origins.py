@@ -45,7 +45,11 @@ def _opened(expr: Expr) -> Variable | None:
 
 def _formula(expr: Expr) -> Expr:
     """What an expression does to each value, wherever it moves that. Lists are moved beneath a decoding."""
-    return rewrite([expr], lambda x, args: args[0] if x.op in _REARRANGING else x.with_args(args, ()))[0]
+
+    def unmoved(x: Expr, args: list[Expr]) -> Expr:
+        return args[0] if x.op in _REARRANGING else x.with_args(args, ())
+
+    return rewrite([expr], unmoved)[0]
 
 
 def may_read(exprs: Iterable[Expr], location: Location) -> bool:
