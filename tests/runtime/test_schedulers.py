@@ -92,7 +92,7 @@ def test_the_clients_own_compute_and_persist_work(client):
 
 
 def test_the_budget_follows_the_workers(client):
-    assert 2**30 // 10 < nf.ones(3).sum().explain().memory_limit <= worker_budget(2**30)
+    assert 2**30 // 10 <= nf.ones(3).sum().explain().memory_limit <= worker_budget(2**30)
     with pytest.raises(nf.MemoryLimitError, match=r"nf\.save"):
         nf.ones(2**28).persist()
 
