@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import socket
+import stat
 import sys
 import time
 from collections.abc import Callable
@@ -129,6 +130,10 @@ define internal i64 @nanoseconds() nounwind {
         _kernel.CloseHandle(handle)
         return max(int(times[3]) - _EPOCH, 0) * 100
 
+    def is_closed_pipe(error: Exception) -> bool:
+        is_invalid = isinstance(error, OSError) and error.errno == errno.EINVAL and error.filename is None
+        return isinstance(error, BrokenPipeError) or (is_invalid and stat.S_ISFIFO(os.fstat(1).st_mode))
+
     def signal_self(number: int) -> None:
         signal.raise_signal(number)  # os.kill would end the process at once
 
@@ -215,6 +220,10 @@ define internal i64 @nanoseconds() nounwind {{
     def changed(path: str, status: os.stat_result) -> int:
         """When a file last changed, by a date that no program can set. It is 0 if there is none."""
         return status.st_ctime_ns
+
+    def is_closed_pipe(error: Exception) -> bool:
+        """Whether an error says that the reader of the output has gone."""
+        return isinstance(error, BrokenPipeError)
 
     def signal_self(number: int) -> None:
         os.kill(os.getpid(), number)

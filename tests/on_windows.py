@@ -11,6 +11,7 @@ import pytest
 TESTS = Path(__file__).parent
 
 del _winapi.CopyFile2  # Wine 8 ends a process that calls it, and shutil does without
+os.symlink = lambda *_, **__: pytest.skip("Wine 8 only pretends to make symbolic links")
 
 
 def lack(error):

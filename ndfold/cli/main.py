@@ -46,11 +46,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except KeyboardInterrupt:
         return _SIGNALLED + signal.SIGINT
-    except BrokenPipeError:
-        # Python flushes stdout again as it exits, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _SIGNALLED + system.SIGPIPE
     except Exception as error:  # codecs and remote stores each have errors of their own
+        if system.is_closed_pipe(error):
+            # Python flushes stdout again as it exits, and would complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return _SIGNALLED + system.SIGPIPE
         note(message(error))
         return trouble
     finally:

@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import time
 from contextlib import contextmanager
+from importlib.metadata import distributions
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,7 @@ def started(line, command=MODULE, stderr=subprocess.PIPE):
 
 def finished(process):
     out, err = process.communicate(timeout=PATIENCE)
-    return process.returncode, out, err
+    return process.returncode, *(each and each.replace(os.linesep.encode(), b"\n") for each in (out, err))
 
 
 @pytest.fixture
@@ -49,6 +50,7 @@ def long_work():
     os.unlink("zeros.npy")
 
 
+@pytest.mark.skipif(not any(distributions(name="ndfold")), reason="ndfold is not installed")
 def test_the_installed_script():
     with started("--version", [Path(sysconfig.get_path("scripts"), "ndfold")]) as process:
         assert finished(process) == (0, f"ndfold {nf.__version__}\n".encode(), b"")
