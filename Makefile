@@ -26,7 +26,9 @@ test-slurm: .venv/installed-dev
 	unshare --net --pid --fork --kill-child --mount-proc sh -c '$(BIN)/python -m pytest tests/clusters/on_slurm.py $(ARGS); exit $$?'
 
 # Windows's Python, with Debian's wine and wine64, and micromamba.
-WINE = WINEPREFIX=$(CURDIR)/.venv-wine/prefix WINEDEBUG=-all WINEDLLOVERRIDES='ucrtbase=n,b;mscoree,mshtml=' wine
+# With OpenBLAS's later kernels, NumPy's own matrix product crashes there.
+WINE = OPENBLAS_CORETYPE=Sandybridge WINEPREFIX=$(CURDIR)/.venv-wine/prefix WINEDEBUG=-all \
+	WINEDLLOVERRIDES='ucrtbase=n,b;mscoree,mshtml=' wine
 ON_WINDOWS = tests/reductions tests/storage tests/cli tests/test_system.py
 
 test-wine: .venv-wine/installed
@@ -39,7 +41,7 @@ test-wine: .venv-wine/installed
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge --platform win-64 python=3.12
 	rm $(@D)/DLLs/_wmi.pyd
 	$(FOREIGN_WHEELS) --python-platform windows --target $(@D)/Lib/site-packages \
-		--extra xarray --extra arrow --extra hdf5plugin --extra sparse --extra slurm --extra ssh safetensors==0.4.2
+		--extra xarray --extra arrow --extra hdf5plugin --extra sparse --extra slurm safetensors==0.4.2
 	echo 'import time; time.time = lambda *, fine=time.time: round(fine(), 3)' > $(@D)/Lib/site-packages/clock.pth
 	$(WINE) winecfg -v win10
 	touch $@

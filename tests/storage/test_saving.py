@@ -32,12 +32,13 @@ def test_round_trip(path, shape, dtype, order):
 
 def test_replacing_needs_overwrite_and_keeps_permissions(path):
     nf.save([1], path)
-    path.chmod(0o440)
+    path.chmod(0o640)
+    mode = path.stat().st_mode
     with pytest.raises(FileExistsError, match="overwrite=True"):
         nf.save([2], path)
     assert np.load(path) == [1]
     nf.save([3], path, overwrite=True)
-    assert np.load(path) == [3] and path.stat().st_mode & 0o777 == 0o440
+    assert np.load(path) == [3] and path.stat().st_mode == mode
 
 
 def test_a_link_is_written_through(path):
