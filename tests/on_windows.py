@@ -11,11 +11,13 @@ import pytest
 TESTS = Path(__file__).parent
 
 del _winapi.CopyFile2  # Wine 8 ends a process that calls it, and shutil does without
-os.symlink = lambda *_, **__: pytest.skip("Wine 8 only pretends to make symbolic links")
+del os.symlink  # Wine 8 only pretends to make one
 
 
 def lack(error):
     """A module, or a name in `os` or `signal`, that a test itself asked for. ndfold must need none."""
+    if isinstance(error, NotImplementedError) and "os.symlink" in str(error):  # from pathlib
+        return "there is no symlink here"
     is_missing = isinstance(error, ModuleNotFoundError) or (
         isinstance(error, AttributeError) and error.obj in (os, signal)
     )
