@@ -64,10 +64,13 @@ class Protocols(ArrayBase):
             return NotImplemented
         if "out" in options:
             options["out"] = options["out"][0]
-        if method != "__call__":
-            return NotImplemented if ours is None else ours(*inputs, **options)
+        if method != "__call__" and ours is None:
+            advice = "Use groupby to combine elements by a label, or call .compute() first."
+            raise TypeError(f"The method {method!r} of numpy.{ufunc.__name__} has no lazy form. {advice}")
         if ours is None:
             return in_dask(ufunc, *inputs, **options)
+        if method != "__call__":
+            return ours(*inputs, **options)
         return ours_or_dasks(ours, ufunc, *inputs, **options)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:

@@ -10,6 +10,8 @@ import math
 from collections.abc import Callable, Sequence
 from functools import cache
 
+import numpy as np
+
 from ndfold.ir.attributes import Positions, Regroup
 from ndfold.ir.indexing import Shape, along, axes_of, checked_shape, compose, identity
 from ndfold.ir.node import Expr, node, view
@@ -20,6 +22,7 @@ FORMULA_OPS = {*UFUNCS, Op.ERF, Op.CAST, Op.BITCAST, Op.WHERE, Op.REAL, Op.IMAG,
 SHORT_LIST = 8  # a list is short if its axis is so many times as long
 # A list moves down to at most so many arrays, or if it is short so many, since each is then read by itself.
 MOST_TAKEN, MOST_TAKEN_BY_FEW = 4, 32
+MOST_LISTED = 2**20  # positions that a rule works out
 
 Step = tuple[Expr, Regroup]
 Rule = tuple[Sequence[Step], Callable[..., Expr]]  # what to regroup first, and what to make of that
@@ -70,6 +73,10 @@ class _Rules:
             return steps, lambda *args: node(Op.CONCAT, args, x.dtype, axis, shape)
         if x.op is Op.REGROUP:
             return _of_regroup(x.args[0], x.attr, how)
+        if x.op is Op.WINDOWS:
+            return _of_windows(x, how)
+        if x.op is Op.COMPRESS and not start:
+            return _of_selection(x, how)
         if x.op is Op.REDUCE and not added and _is_short(how) and _keeps(x, start):
             return steps, lambda *args: x.with_args(args, shape)
         return None
@@ -113,6 +120,31 @@ def _of_regroup(x: Expr, first: Regroup, how: Regroup) -> Rule | None:
     if not first.old or _stride(x, inner.start) < _stride(x, first.start):
         return None
     return [(x, inner)], lambda taken: regroup_node(taken, outer)
+
+
+def _of_windows(x: Expr, how: Regroup) -> Rule | None:
+    """Listed windows are a list of their elements. Beyond either end, a window repeats the nearest one."""
+    assert how.listed is not None
+    [whole], (axis, start, step) = x.args, x.attr
+    if how.start != axis or how.listed.values.size * x.shape[axis + 1] > MOST_LISTED:
+        return None
+    positions = start + step * how.listed.values[..., None] + np.arange(x.shape[axis + 1])
+    listed = Positions(positions.clip(0, whole.shape[axis] - 1))
+    return [(whole, Regroup(axis, (whole.shape[axis],), positions.shape, listed))], _same
+
+
+def _of_selection(x: Expr, how: Regroup) -> Rule | None:
+    """Listed rows of what a mask selects are rows of the whole, if the mask's values are at hand."""
+    assert how.listed is not None
+    (rows, mask, totals), run, listed = x.args, x.attr, how.listed.values[..., None]
+    flags = getattr(mask.attr, "values", None) if mask.op is Op.SOURCE else None
+    if not isinstance(flags, np.ndarray) or listed.size * run > MOST_LISTED:
+        return None
+    before = totals.attr.values
+    runs = np.searchsorted(before, listed, "right") - 1
+    counts = before[runs] + flags.take(runs * run + np.arange(run), mode="clip").cumsum(-1)
+    positions = runs[..., 0] * run + (counts > listed).argmax(-1)
+    return [(rows, how._replace(old=rows.shape[:1], listed=Positions(positions)))], _same
 
 
 def _stride(x: Expr, axis: int) -> int:

@@ -32,7 +32,7 @@ from ndfold.stages.insert import Inserted
 from ndfold.stages.lookup import LookedUp, suits_a_device
 from ndfold.stages.map_reduce.memory import device_bytes
 from ndfold.stages.map_reduce.stage import Output
-from ndfold.stages.regroup import Regrouped
+from ndfold.stages.regroup import COMPUTE_COST, READ_COST, Regrouped
 from ndfold.stages.runs import Stitched
 from ndfold.stages.stage import Intermediate, Request
 from ndfold.stages.windows import Windowed
@@ -298,5 +298,6 @@ class _Sources:
             chunk,
             faster,
             self._backend.name,
+            COMPUTE_COST if listed and isinstance(self.arrays[parts[0]], Computed | Stitched) else READ_COST,
             on_device=on_device and not listed,
         )

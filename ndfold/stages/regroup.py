@@ -19,8 +19,8 @@ from ndfold.storage.protocol import Stored, Values
 
 WINDOW = 2**20  # the most elements that are read at once in order to take some of them
 MOST_LISTED = 2**17  # positions that a reshape lists at once
-# Reading this many elements takes about as long as starting a read does: from a file, and from memory.
-READ_COST, COPY_COST = 2**13, 2**16
+# Reading this many elements takes about as long as starting a read does: of a file, memory or a formula.
+READ_COST, COPY_COST, COMPUTE_COST = 2**13, 2**16, 2**17
 
 
 @dataclass(eq=False)

@@ -74,3 +74,11 @@ def test_filling(backend, dtype, limit, chunks):
 
 def test_integers_have_nothing_to_fill():
     np.testing.assert_array_equal(nf.ffill([3, 0, 1]).compute(), [3, 0, 1], strict=True)
+
+
+@pytest.mark.parametrize("step", [3, -7, 1000, 2**16 + 1])
+def test_every_so_many_prefixes_of_a_long_axis(backend, step):
+    values = np.random.default_rng(0).integers(-9, 9, (1_200_000 if backend == "llvm" else 70_000, 2))
+    for given in values, values[:, 0]:
+        got = nf.asarray(given).cumsum(0)[5:][::step].compute()
+        np.testing.assert_array_equal(got, given.cumsum(0)[5:][::step])

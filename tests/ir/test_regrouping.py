@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import ndfold as nf
-from ndfold.array import expression
+from ndfold.array import expression, indexing
+from ndfold.execution import masks
 from ndfold.ir.ops import Op
 from ndfold.ir.rewriting import nodes
 
@@ -20,6 +22,8 @@ STEPS = [
     lambda x, rng: x[:, None] + np.arange(2).reshape(2, *[1] * (x.ndim - 1)),
     lambda x, rng: x.max(axis=-1, keepdims=True),
     lambda x, rng: np.sort(x, axis=-1) + np.median(x, axis=-1, keepdims=True),
+    lambda x, rng: sliding_window_view(x, min(len(x), 3), axis=0),
+    lambda x, rng: x[np.r_[True, rng.random(len(x) - 1) < 0.7]],
     lambda x, rng: x @ rng.random((x.shape[-1], 5)),
 ]
 
@@ -31,7 +35,9 @@ def taken(x, rng):
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_random_expressions(seed):
+def test_random_expressions(seed, monkeypatch):
+    monkeypatch.setattr(indexing, "SMALL_MASK", 0)
+    monkeypatch.setattr(masks, "RUN", 200)
     results = []
     for x in VALUES, nf.asarray(VALUES):
         rng = np.random.default_rng(seed)
@@ -50,6 +56,7 @@ def test_random_expressions(seed):
         lambda x: np.hstack([x, x**2]),
         lambda x: x[np.arange(1000) * 7 % 1000],
         lambda x: x[:, [5, 1]],
+        lambda x: sliding_window_view(x, 4, axis=0),
         lambda x: x @ np.ones((64, 4)),
     ],
 )
