@@ -60,10 +60,7 @@ class Compiler:
         self.drive_briefly = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(drive)
 
     def _compile(self, kernel: Kernel) -> MachineCode:
-        level = TUNED
-        # On AArch64 the quick level has an instruction selector of its own, which is newer to wide vectors.
-        if isinstance(kernel, LLVMKernel) and kernel.is_brief and (self._loader.is_x86 or kernel.lanes == 1):
-            level = QUICK
+        level = QUICK if isinstance(kernel, LLVMKernel) and kernel.is_scalar else TUNED
         return self._loader.load(source_of(kernel, "kernel", self.processor), level, "kernel")
 
     def launch(self, calls: Iterable[tuple[Kernel, list[int]]], brief: bool = False) -> Launch:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ndfold.backends.fused_loop import FusedLoop, Loop, address_keys, cost, merged_loops, tile_inputs
+from ndfold.backends.fused_loop import FusedLoop, Loop, address_keys, merged_loops, tile_inputs
 from ndfold.backends.protocol import OFFSETS, Address
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Shape, volume
@@ -23,8 +23,6 @@ FEW_LANES = 8  # for little work, such as merging states: it compiles sooner
 
 BAND = 4  # rows that a fold down columns takes at once
 LONG_ROW = 2**13  # in bytes; a next band of these would crowd the first cache, so each row fetches for itself
-
-_BRIEF = 2**13  # operations on elements: a microsecond or two, however the kernel is compiled
 
 # How far ahead to fetch, in bytes. The processor's own prefetcher is a tenth slower.
 _AHEAD = 4096
@@ -57,7 +55,7 @@ class LLVMKernel(NamedTuple):
     lanes: int  # of a running value, and of a masked vector
     iteration_lanes: int  # of each unmasked iteration: a multiple of `lanes`
     ragged: bool = False  # the last tile holds offsets, which say where each slice's lanes are
-    is_brief: bool = False  # it does so little that compiling it takes longer than all its calls
+    is_scalar: bool = False  # it runs on one element, so compiling it takes longer than all its calls
 
 
 def arrange(
@@ -73,14 +71,14 @@ def arrange(
     folds = any(instruction.op is Op.FOLD for instruction in fused_loop.body)
     per_slice = math.prod(loop.length for loop in loops if loop.reduced)
 
-    def lane_cost(loop: Loop) -> float:
+    def cost(loop: Loop) -> float:
         waste = -(-loop.length // LANES) * LANES / max(loop.length, 1)
         gathers = sum(stride > 1 for stride in loop.strides[:tiles])
         lane_fold = _LANE_FOLD_COST * LANES / max(per_slice, 1) if loop.reduced else 0
         return waste * (1 + _GATHER_COST * gathers) + lane_fold
 
     single = Loop(1, False, (0,) * (tiles + len(fused_loop.indices)))
-    lane = loops.pop(min(reversed(range(len(loops))), key=lambda i: lane_cost(loops[i]))) if loops else single
+    lane = loops.pop(min(reversed(range(len(loops))), key=lambda i: cost(loops[i]))) if loops else single
     # A loop of length 1 in place of a missing one lets most shapes share a kernel.
     kept = [loop for loop in loops if not loop.reduced] or [single]
     reduced = [loop for loop in loops if loop.reduced] or ([single] if folds else [])
@@ -110,8 +108,7 @@ def arrange(
         arguments += [*addresses[key], ahead[k], *(loop.strides[k] for loop in nest)]
     body, stores = fused_loop.body, fused_loop.stores
     kernel = LLVMKernel(body, stores, spacing, *counts, lane.reduced, lanes, iteration_lanes)
-    is_brief = lane is single or volume(shape, fused_loop.axes) * max(cost(body), 1) < _BRIEF
-    return kernel._replace(is_brief=is_brief), arguments
+    return kernel._replace(is_scalar=lane is single), arguments
 
 
 def copying(lengths: Shape, strides: Shape, placed: Shape, dtype: DType) -> tuple[LLVMKernel, list[int]]:

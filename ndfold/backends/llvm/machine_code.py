@@ -34,7 +34,6 @@ class Loader:
         features = llvm.get_host_cpu_features().flatten() if features is None else features
         triple = llvm.get_process_triple()
         self.cpu = cpu or llvm.get_host_cpu_name()
-        self.is_x86 = triple.startswith("x86_64")
         has_half = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
         self.processor = Processor(has_half, "+avx512f" in features)
         self._llvm, self._target = llvm, llvm.Target.from_triple(triple)
