@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from ndfold.storage.formats.zarr.coding import ChunkCodec
 from ndfold.storage.staging import Staged
 
 DATA = np.arange(40 * 6, dtype="f4").reshape(40, 6)
+needs_sigkill = pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="there is no SIGKILL here")
 each_format = pytest.mark.parametrize("path", ["x.npy", "x.zarr"])
 
 
@@ -64,7 +66,7 @@ def test_the_file_is_the_one_that_numpy_would_save():
     np.save("y.npy", DATA)
     inode = os.stat("x.npy").st_ino
     nf.append(DATA[9:], "x.npy")
-    assert files()["./x.npy"] == files()["./y.npy"] and os.stat("x.npy").st_ino == inode
+    assert Path("x.npy").read_bytes() == Path("y.npy").read_bytes() and os.stat("x.npy").st_ino == inode
 
 
 def write_npy(kind):
@@ -217,6 +219,7 @@ def test_a_full_disk(path):
 
 
 @pytest.mark.parametrize("kind", ["npy", "fortran", "shards", "group"])
+@needs_sigkill
 def test_a_kill_at_every_step(kind):
     lengths = []
     for step in itertools.count():
@@ -251,6 +254,7 @@ def test_a_kill_at_every_step(kind):
     assert process.exitcode == 0 and [n for n, _ in itertools.groupby(lengths)] == [6, 11]
 
 
+@needs_sigkill
 def test_a_copy_of_a_killed_append_opens_by_itself():
     for step in itertools.count():
         np.save(path := os.path.abspath("x.npy"), DATA[:6])

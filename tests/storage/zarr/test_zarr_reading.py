@@ -84,7 +84,7 @@ def test_a_source_describes_its_layout_and_pickles(path):
     zarr.create_array(path, data=VALUES, chunks=(2, 4, 3), zarr_format=2, order="F")
     source = pickle.loads(pickle.dumps(dispatch.member(OpenRequest(Location.of(path)))))
     assert (source.storage_chunks, source.strides) == ((2, 4, 3), np.asfortranarray(VALUES).strides)
-    assert source.files == (str(path),)
+    assert source.files == (path.as_posix(),)
 
 
 @pytest.mark.parametrize("version", [2, 3])
