@@ -183,6 +183,8 @@ def test_nothing_stays_open_after_threads_or_workers(path, layout, client):
 @pytest.mark.parametrize("change", ["replaced", "rewritten", "truncated"])
 @pytest.mark.parametrize("after", [0, 1])
 def test_a_source_that_changes_during_a_computation(path, monkeypatch, layout, change, after):
+    if change == "replaced" and os.name == "nt":
+        pytest.skip("Windows lets no program replace a file that is being read")
     write(path, **layout)
     write(path.with_name("new.h5"), DATA + 1, **layout)
     os.utime(path, (0, 0))
