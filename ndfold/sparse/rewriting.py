@@ -300,7 +300,8 @@ class SparseRewriter:
         if len(reduce.shape) != 3 or not math.prod(reduce.args[0].shape):
             return None
         left, right = map(indexed, reduce.args, [np.s_[:, :, 0], np.s_[0]])
-        for swapped in (False, True):
+        # Of two sparse matrices, the smaller is made dense.
+        for swapped in (True, False) if math.prod(left.shape) < math.prod(right.shape) else (False, True):
             sparse, dense = (transpose(right, (1, 0)), transpose(left, (1, 0))) if swapped else (left, right)
             formula = self.analysed([sparse])
             if not formula.operands:

@@ -4,6 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import ndfold as nf
 from ndfold.backends import llvm
@@ -108,3 +109,11 @@ def test_a_task_takes_several_pages_down_the_columns(never_sorted, monkeypatch):
     assert [max(done.tasks for done in each.explain().passes) for each in lazy] == [8, 8]
     for result, expected in zip(nf.compute(*lazy), (dense.var(axis=0), dense.T @ dense), strict=True):
         assert_same(result, expected)
+
+
+def test_of_two_sparse_matrices_the_smaller_is_made_dense():
+    rows = scipy.sparse.random_array((30_000, 20_000), density=1e-4, format="csr", rng=0)
+    s, wanted = nf.asarray(rows), (rows[:20] @ rows.T).toarray()
+    with nf.options(memory_limit="200MiB"):
+        np.testing.assert_allclose((s[:20] @ s.T).compute(), wanted, rtol=1e-14)
+        np.testing.assert_allclose((s @ s[:20].T).compute(), wanted.T, rtol=1e-14)
