@@ -46,8 +46,11 @@ def _has_files(folder: str) -> bool:
 
 
 def _start(batch: Expr, location: Location, name: str | None, chunking: Chunking, scheduler: Any) -> None:
-    if (kind := dispatch.written_as(location)) not in ("npy", "zarr"):
-        raise ValueError(f"{location.label}: only a .npy file or a Zarr array can be appended to.")
+    if not (kind := dispatch.asks_for(location)) or kind not in ("npy", "zarr"):
+        raise ValueError(
+            f"{location.label}: only a .npy file or a Zarr array can be appended to. "
+            "End the name in .npy or .zarr."
+        )
     saving.check_chunking(chunking, kind, location.label)
     chunks, shards = _growing(chunking.by_array({name: batch.shape}, {})[name], batch)
     wanted = ArraySpec(batch.shape, batch.dtype, False, chunks, True, shards=shards)

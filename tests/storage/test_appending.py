@@ -199,7 +199,8 @@ def test_targets_that_are_refused():
     xr.Dataset({"v": (("t", "x"), DATA)}).to_zarr("packed.zarr", encoding=packing, consolidated=False)
     before = files()
     for path, words in {
-        "x.h5": "so does append",
+        "x.h5": "only a .npy file or a Zarr array",
+        "new.parquet": "End the name in .npy or .zarr",
         "new.h5": "only a .npy file or a Zarr array",
         "memory://x.zarr": "needs a file system with locks",
         "scalar.npy": "holds a scalar",

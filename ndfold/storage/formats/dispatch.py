@@ -247,7 +247,8 @@ def destination(location: Location, name: str | None) -> Destination:
     if kind is None:
         member(OpenRequest(location, name))  # a missing or damaged file is the first thing to report
         raise ValueError(
-            f"{location.label}: store writes into .npy files and Zarr arrays, and so does append. Use save."
+            f"{location.label}: only a .npy file or a Zarr array can be appended to or stored into. "
+            "Use save to copy the array to one of those, or to replace it whole."
         )
     found: Destination = _format(kind).destination(location, name)
     return found
