@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ndfold.errors import FormatError, Message, Parameter, Remedy
 from ndfold.storage.comparing import same_values
-from ndfold.storage.formats import Detail, Members, OpenRequest, dispatch
+from ndfold.storage.formats import Detail, Members, NotNumericError, OpenRequest, dispatch
 from ndfold.storage.formats.lookup import find_array
 from ndfold.storage.formats.units import is_time, text
 from ndfold.storage.location import Location
@@ -29,6 +29,8 @@ def variable(
     detail: Detail = Detail.DECODING,
 ) -> Variable:
     """The array of that name in each file, or else the only one."""
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be the name of one array or column, as text, not {name!r:.200}.")
     if len(locations) == 1:
         return Variable([dispatch.member(OpenRequest(locations[0], name, detail))], axis, stack)
     files = for_each(
@@ -92,7 +94,9 @@ def variables(
         parts = [member for member in members if isinstance(member, Stored)]
         if errors := [member for member in members if isinstance(member, FormatError)]:
             # With several files, no one error's opaque tensor is the whole member.
-            found[name] = errors[0] if len(members) == 1 else type(errors[0])(str(errors[0]))
+            # Nor may one that has numbers in other files be passed over, as text is.
+            kind = FormatError if parts and isinstance(errors[0], NotNumericError) else type(errors[0])
+            found[name] = errors[0] if len(members) == 1 else kind(str(errors[0]))
             continue
         try:
             found[name] = _joined(parts, along, fixed, axis, stack and len(parts) == len(files))

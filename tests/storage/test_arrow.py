@@ -4,6 +4,7 @@ import base64
 import json
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -291,5 +292,33 @@ def test_a_folder_of_partitions_is_one_array(capsys):
     assert main(["describe", "table", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["e"]["shape"] == [ROWS, WIDTH]
     open("table/day=3/more.csv", "w").close()
-    with pytest.raises(nf.FormatError, match="is a folder"):
+    with pytest.raises(nf.FormatError, match=r"is a folder.* table/\*\*/\*\.parquet"):
         nf.open("table")
+
+
+@pytest.mark.parametrize("log", ["_delta_log", ".hoodie"])
+def test_a_folder_that_keeps_deleted_rows_is_refused(log, tmp_path):
+    (tmp_path / "table" / log).mkdir(parents=True)
+    for name in "old", "new":
+        pq.write_table(pa.table({"x": [1.0]}), f"table/{name}.parquet")
+    with pytest.raises(nf.FormatError, match="deleted and replaced rows"):
+        nf.open("table")
+    assert nf.open(["table/new.parquet"]).shape == (1,)
+
+
+def test_the_row_labels_of_pandas_are_given_only_by_name():
+    frame = pd.DataFrame({"x": [1.0, 2.0, 3.0, 4.0]})
+    frame.to_parquet("part0.parquet")
+    frame[frame.x != 2].to_parquet("part1.parquet")
+    assert nf.open("part*.parquet").compute().tolist() == [1, 2, 3, 4, 1, 3, 4]
+    assert list(nf.open_all("part*.parquet")) == ["x"]
+    assert nf.open("part1.parquet", "__index_level_0__").compute().tolist() == [0, 2, 3]
+    with pytest.raises(TypeError, match="as text, not 0"):
+        nf.open("part1.parquet", 0)
+
+
+def test_a_column_with_numbers_in_only_some_files_is_not_dropped():
+    pq.write_table(pa.table({"x": [1.0], "n": [1]}), "part0.parquet")
+    pq.write_table(pa.table({"x": [None], "n": [2]}), "part1.parquet")
+    with pytest.raises(nf.FormatError, match=r"part1.parquet\['x'\] has the type null.*exclude=\['x'\]"):
+        nf.open_all("part*.parquet")

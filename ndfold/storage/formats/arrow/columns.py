@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import struct
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,7 @@ PIECE_BYTES = 2**20  # of values that are decoded at once, so that they are copi
 _PIECE_COPIES = 12  # Parquet's levels and integers take up to 8 bytes for each value, in buffers that double
 _FIRST_ROWS = 16  # that are looked at together, for the length of lists
 _CHECKED_ROWS = 256  # the same, where all lists should be empty
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")  # the row labels that pandas adds, as after a filter
 
 
 @contextmanager
@@ -75,9 +77,8 @@ class Column(Stored):
         self.row_format = rows = RowFormat.of(leaf.types, self._first_rows(length), self.label)
         self.shape, self.dtype = checked_shape((length, *rows.shape), self.label), rows.dtype
         self.strides = byte_strides(self.shape, self.dtype)
-        if (
-            0 in rows.shape
-        ):  # then no task reads the column, so none would find that a later list is not empty
+        # No task reads a column of empty lists, so none would find that a later list is not empty.
+        if 0 in rows.shape:
             self.piece, row = _CHECKED_ROWS, 0
             for some in self._first_rows(length):
                 row += len(rows.values(some, row))
@@ -132,7 +133,7 @@ def columns(blob: Blob, leaves: Sequence[Leaf], name: str | None, opened: Callab
     """The column of that name or else all of them. `opened` is given the number of a leaf."""
     counts, found = Counter(leaf.name for leaf in leaves), Members()
     for number, leaf in enumerate(leaves):
-        if name in counts and leaf.name != name:
+        if leaf.name != name and (name in counts or _PANDAS_INDEX.fullmatch(leaf.name)):
             continue
         try:
             if counts[leaf.name] > 1:

@@ -21,13 +21,8 @@ from ndfold.storage.formats.arrow.plain import PlainRows
 from ndfold.storage.formats.arrow.values import Leaf, RowFormat, is_list, leaves, stored_type
 from ndfold.storage.protocol import Values
 
-_VALUE_BYTES = {
-    "INT32": 4,
-    "INT64": 8,
-    "FLOAT": 4,
-    "DOUBLE": 8,
-    "FIXED_LEN_BYTE_ARRAY": 2,
-}  # the last is float16
+# By physical type. The last is that of float16.
+_VALUE_BYTES = {"INT32": 4, "INT64": 8, "FLOAT": 4, "DOUBLE": 8, "FIXED_LEN_BYTE_ARRAY": 2}
 _USUAL_PAGE = 2**20  # bytes, which is also the usual limit of a dictionary
 _PAGE_COPIES = 3  # of a page, and of the dictionary: as it is read, buffered or decoded, and decompressed
 _SIGNATURE_BYTES = 28  # which follow the footer of a file that has encrypted columns

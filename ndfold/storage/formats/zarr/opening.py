@@ -38,6 +38,8 @@ from ndfold.storage.formats.zarr.storing import in_place, prepared
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored
 
+_SUFFIXES = (".npy", ".parquet", ".arrow", ".feather", ".safetensors", ".nc", ".h5", ".hdf5", ".zarr", ".npz")
+
 
 def members(request: OpenRequest) -> Members:
     location, root = request.location, rooted(request.location)[0]
@@ -237,15 +239,22 @@ def _candidates(files: Files, name: str | None, stem: str, copied: Collection[st
             if name != stem:
                 raise
     if (node := node_at(files, "")) is None:
-        if not any(is_name(each) for each in files.names("")) and not os.path.isdir(location.path):
+        if not (names := list(filter(is_name, files.names("")))) and not os.path.isdir(location.path):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), location.label)
         raise FormatError(
             f"{location.label} is a folder, but no Zarr array or group. "
-            f"To join the files in it, give a pattern such as {location.child('*.npy').label}."
+            f"To join the files in it, give a pattern such as {location.child(_pattern(names)).label}."
         )
     if node.is_array:
         return {stem: files}
     return {each: files.below(each) for each in array_names(files, copied)}
+
+
+def _pattern(names: list[str]) -> str:
+    """A glob for the arrays in a folder that holds these names."""
+    suffix = next((end for end in _SUFFIXES if any(name.endswith(end) for name in names)), None)
+    is_partitioned = any("=" in name for name in names)
+    return f"*{suffix}" if suffix else "**/*.parquet" if is_partitioned else "*.npy"
 
 
 def _check(node: Node, files: Files, name: str | None) -> None:
