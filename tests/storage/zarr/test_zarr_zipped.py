@@ -153,7 +153,7 @@ def test_a_zip_is_never_written(path, tmp_path):
     for target in path, inside:
         with pytest.raises((ValueError, FileExistsError), match=r"end the name in|will not replace"):
             nf.save(VALUES, target, overwrite=True)
-        with pytest.raises(ValueError, match="only a .npy file or a Zarr array"):
+        with pytest.raises(ValueError, match="can be appended to or stored into"):
             nf.store(1.0, target, name="a")
         assert target.read_bytes() == content
     assert os.listdir(path.parent) == [path.name]
