@@ -39,7 +39,7 @@ def taken_back(result: Any, name: str, inputs: Sequence[ArrayBase]) -> Any:
     """dask.array's results as lazy arrays, but for any whose kind or unknown shape ours cannot have."""
 
     def ours(each: Any) -> Any:
-        if is_dask_array(each) and not math.isnan(each.size):
+        if inputs and is_dask_array(each) and not math.isnan(each.size):
             with suppress(UnsupportedError):
                 return from_delegate(name, each, inputs)
         return each

@@ -99,7 +99,7 @@ def working_bytes(name: LibraryName, first: int, itemsizes: Sequence[int], resul
     if name is LibraryName.SELECT_IN_WINDOWS:
         batches = window_selection.working_bytes(first, width) + 2 * itemsizes[0] * result
     if name in (LibraryName.SORT, LibraryName.SORT_PAIRS):
-        batches = (2 * itemsizes[0] + 2) * result
+        batches = (2 * itemsizes[0] + sum(itemsizes[2:]) + 2) * result
     if name is LibraryName.IS_MEMBER:
         batches = tables.WIDEST_MARKS
     return per_element * first + operation.bytes_per_result * result + batches
@@ -181,14 +181,13 @@ def _sort(block: BlockPosition, values: Tile) -> list[Tile]:
     return [out if np.may_share_memory(rows, out) else block.unranked(rows)]
 
 
-def _sort_pairs(block: BlockPosition, keys: Tile, carried: Tile) -> list[Tile]:
+def _sort_pairs(block: BlockPosition, keys: Tile, *carried: Tile) -> list[Tile]:
     """The keys in order along `across`, and the values that go with them."""
     rows = np.empty(block.ranked(np.broadcast_to(0, block.shape)).shape, keys.dtype)
     assign(block.unranked(rows), keys)
     keys, order = sorting.sorted_with_order(rows)
-    carried = block.ranked(carried)
-    carried = np.take_along_axis(np.broadcast_to(carried, (*carried.shape[:-1], block.width)), order, -1)
-    return [block.unranked(keys), block.unranked(carried)]
+    spread = (np.broadcast_to(x, (*x.shape[:-1], block.width)) for x in map(block.ranked, carried))
+    return [block.unranked(x) for x in (keys, *(np.take_along_axis(x, order, -1) for x in spread))]
 
 
 def _tally(block: BlockPosition, keys: Tile, base: Tile) -> list[Tile]:

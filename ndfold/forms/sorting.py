@@ -11,7 +11,7 @@ from ndfold.forms.blocks import with_slices_together
 from ndfold.forms.runs import Runs, positions_along, sliced, whole_along
 from ndfold.ir.attributes import LibraryPart, Merge
 from ndfold.ir.dtypes import F32, I64, NARROW, U64, DType, bounds, is_exact
-from ndfold.ir.node import Expr, cast, const, elementwise, node, where
+from ndfold.ir.node import Expr, apply, cast, const, elementwise, node, where
 from ndfold.ir.operations import transpose, with_grid
 from ndfold.ir.ops import LibraryName, Op
 from ndfold.plan.exchanges import run_length
@@ -30,17 +30,47 @@ def argsort(x: Expr, axis: int, descending: bool = False) -> Expr:
     n = x.shape[axis]
     if descending:
         return n - 1 - _reversed(argsort(_reversed(x, axis), axis), axis)
-    return with_positions(x, axis)[1]
+    return lexsort([x], axis)
+
+
+def lexsort(keys: Sequence[Expr], axis: int) -> Expr:
+    """The positions that sort by the last key, then by the one before it, and so on.
+
+    Keys that fit in one word share a sort. Each sort is stable, and carries the later words with it.
+    """
+    n, words = keys[0].shape[axis], list[tuple[Expr, int]]()
+    for x in keys:
+        x, bits = _together(x, axis), key_bits(x.dtype)
+        if x.dtype.kind == "c":
+            words.append((x, 128))
+        elif words and words[-1][1] + bits <= 64:
+            lower, shift = words.pop()
+            words.append((cast(masked_key(x, None), U64) << shift | cast(lower, U64), shift + bits))
+        else:
+            words.append((masked_key(x, None), bits))
+    order = positions_along(keys[0].shape, axis)
+    if len(words) == 1:
+        return _pairs(*words[0], order, n, axis)[1]
+    columns = [*(word for word, _ in words), order]
+    while len(columns) > 1:
+        columns = _sorted(columns, axis)[1:]
+    return columns[0]
 
 
 def with_positions(x: Expr, axis: int) -> list[Expr]:
-    """The sorted values and where each was, from one sort. A real zero loses its sign."""
+    """The sorted values and where each was, from one sort."""
+    n, order = x.shape[axis], positions_along(x.shape, axis)
     if x.dtype.kind == "c":
-        return _sorted([x, positions_along(x.shape, axis)], axis)
-    n = x.shape[axis]
-    x = with_slices_together(x, (axis,), min(n, run_length(n)))
-    keys, order = _pairs(masked_key(x, None), key_bits(x.dtype), positions_along(x.shape, axis), n, axis)
-    return [cast(value_of(keys, x.dtype), x.dtype), order]
+        return _sorted([x, order], axis)
+    x = _together(x, axis)
+    keys, bits = masked_key(x, None), key_bits(x.dtype)
+    if is_exact(x.dtype):
+        keys, order = _pairs(keys, bits, order, n, axis)
+        return [value_of(keys, x.dtype), order]
+    # Both zeros have one key, so the sign goes in the last bit of the position.
+    keys, signed = _pairs(keys, bits, order << 1 | cast(apply(Op.SIGNBIT, x), I64), 2 * n, axis)
+    values = value_of(keys, x.dtype)
+    return [cast(where(signed & 1, -abs(values), values), x.dtype), signed >> 1]
 
 
 def unsorted(integers: Expr, limit: int, order: Expr) -> Expr:
@@ -59,6 +89,10 @@ def _pairs(keys: Expr, bits: int, integers: Expr, limit: int, axis: int) -> list
     return [words >> shift, cast(words & (1 << shift) - 1, I64)]
 
 
+def _together(x: Expr, axis: int) -> Expr:
+    return with_slices_together(x, (axis,), min(x.shape[axis], run_length(x.shape[axis])))
+
+
 def _reversed(x: Expr, axis: int) -> Expr:
     return sliced(x, axis, None, None, -1)
 
@@ -68,7 +102,7 @@ def _sorted(columns: Sequence[Expr], axis: int) -> list[Expr]:
     shape, n = columns[0].shape, columns[0].shape[axis]
     if n == 1 or not math.prod(shape):
         return list(columns)
-    columns = [with_slices_together(x, (axis,), min(n, run_length(n))) for x in columns]
+    columns = [_together(x, axis) for x in columns]
     if n <= run_length(n):
         return _in_blocks(columns, axis)
     order = [*(k for k in range(len(shape)) if k != axis), axis]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -17,6 +16,7 @@ from ndfold.array.sorting import comparable
 from ndfold.array.summaries import binned, label_totals
 from ndfold.interop.intake import numpy_array
 from ndfold.ir.dtypes import C128, F64, I64, floating
+from ndfold.numpy_dispatch.calling import Function
 from ndfold.reductions.tables import Interpolate
 
 
@@ -132,7 +132,7 @@ def _histogram2d(
     return counts, *edges
 
 
-BINNING: dict[Callable[..., Any], Callable[..., Any]] = {
+BINNING: dict[Function, Function] = {
     np.digitize: _digitize,
     np.interp: _interp,
     np.histogramdd: _histogramdd,

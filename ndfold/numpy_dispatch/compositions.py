@@ -3,39 +3,58 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ndfold.api import creation, elementwise, grids, indexing, namespace, rearranging, views
-from ndfold.array import Array, ArrayLike, as_lazy, expression
+from ndfold.array import Array, ArrayLike, as_lazy
 from ndfold.array.views import sliced
 from ndfold.errors import UnsupportedError
-from ndfold.interop.intake import numpy_array
-from ndfold.ir.dtypes import I64, floating, is_exact
+from ndfold.ir.dtypes import F64, I64, floating, is_exact
 from ndfold.ir.indexing import MAX_SIZE, checked_axis, checked_shape
-from ndfold.ir.node import require
-from ndfold.ir.operations import source
-from ndfold.ir.rearranging import insert
-from ndfold.sparse.recognizing import looks_sparse
-from ndfold.storage.memory import InMemory
+from ndfold.numpy_dispatch.calling import PYTHON_NUMBERS, Function, checked
 
-FEW_PLACES = 8  # an insertion at so many is a join of slices
-_PYTHON_NUMBERS = (bool, int, float, complex)
-
-
-def checked(value: Array, condition: Array, error: type[Exception], message: str) -> Array:
-    """`value`, which raises `error` when it is computed unless `condition` is true everywhere."""
-    return Array(require(expression(condition), expression(value), error, message))
+# By whether the result is float64: where the two series of i0 meet, and the terms that each then needs.
+I0_SERIES = {False: (10, 18, 10), True: (20, 36, 24)}
 
 
 def _sinc(x: ArrayLike) -> Any:
     values = as_lazy(x)
     angle = np.pi * values.astype(floating(values.dtype))
     return elementwise.where(angle == 0, 1, np.sin(angle) / angle)
+
+
+def _i0(x: ArrayLike) -> Any:
+    """By its power series, and then its asymptotic one (Abramowitz and Stegun, 9.6.12 and 9.7.1)."""
+    values = as_lazy(x)
+    if values.dtype.kind == "c":
+        raise TypeError(f"i0 is not defined for {values.dtype}.")
+    size: Any = abs(values.astype(F64))
+    limit, near_terms, far_terms = I0_SERIES[values.itemsize == 8 or is_exact(values.dtype)]
+    near = [1 / (4**k * math.factorial(k) ** 2) for k in range(near_terms)]
+    far = [math.prod(range(1, 2 * k, 2)) ** 2 / (8**k * math.factorial(k)) for k in range(far_terms)]
+    root = np.exp(size / 2)  # the whole would overflow before the result does
+    large = root * (_horner(far[::-1], 1 / size) / np.sqrt(2 * np.pi * size)) * root
+    found = elementwise.where(size < limit, _horner(near[::-1], size * size), large)
+    return found if is_exact(values.dtype) else found.astype(values.dtype)
+
+
+def _linspace(
+    start: ArrayLike, stop: ArrayLike, /, num: int = 50, endpoint: bool = True, dtype: Any = None
+) -> Array:
+    """Between ends that are lazy, such as an array's extremes."""
+    ends = [each if type(each) in PYTHON_NUMBERS else as_lazy(each) for each in (start, stop)]
+    wide = namespace.result_type(*ends, 1.0)
+    first, last = views.broadcast_arrays(*(as_lazy(each).astype(wide) for each in ends))
+    index = creation.arange(*checked_shape([num], "num"))[(..., *[None] * first.ndim)]
+    values: Any = index.astype(wide) * ((last - first) / max(num - bool(endpoint), 1)) + first
+    if endpoint and num > 1:
+        values = elementwise.where(index == num - 1, last, values)
+    wanted = wide if dtype is None else np.dtype(dtype)
+    return as_lazy(np.floor(values) if wanted.kind in "iu" else values).astype(wanted)
 
 
 def _ediff1d(x: ArrayLike, to_end: ArrayLike = None, to_begin: ArrayLike = None) -> Array:
@@ -68,61 +87,6 @@ def _diag(x: ArrayLike, k: int = 0) -> Any:
     return elementwise.where(index - index[:, None] == k, columns, creation.zeros((), values.dtype))
 
 
-def _block(arrays: Any) -> Array:
-    def depth(nested: Any) -> int:
-        if isinstance(nested, tuple):
-            raise TypeError("block takes lists of arrays, not tuples.")
-        if not isinstance(nested, list):
-            return 0
-        if len(depths := set(map(depth, nested))) != 1:
-            raise ValueError("block needs lists that are not empty, and are all nested equally deep.")
-        return depths.pop() + 1
-
-    def joined(nested: Any, level: int) -> Array:
-        if not level:
-            return as_lazy(nested).copy()
-        parts = [joined(each, level - 1) for each in nested]
-        rank = max(level, *(part.ndim for part in parts))
-        return rearranging.concat([views.expand_dims(x, range(rank - x.ndim)) for x in parts], -level)
-
-    return joined(arrays, depth(arrays))
-
-
-def _insert(x: ArrayLike, obj: Any, values: ArrayLike, /, axis: int | None = None) -> Array:
-    base = as_lazy(x).ravel() if axis is None else as_lazy(x)
-    axis = checked_axis(axis or 0, base.ndim)
-    if isinstance(values, _PYTHON_NUMBERS):  # one that the dtype cannot hold is an error
-        values = np.array(values, base.dtype)
-    length, new = base.shape[axis], as_lazy(values).astype(base.dtype)
-    given = np.arange(*obj.indices(length)) if isinstance(obj, slice) else numpy_array(obj, "obj")
-    given = np.flatnonzero(given) if given.dtype == bool and given.ndim == 1 else given
-    if given.ndim > 1 or (given.size and given.dtype.kind not in "iu"):
-        raise TypeError("insert: obj must be a slice, an integer, or a vector of integers or booleans.")
-    places = given.astype(I64).ravel()
-    if not ((-length <= places) & (places <= length)).all():
-        raise IndexError(f"insert: a position is out of bounds for axis {axis} with size {length}.")
-    places, new = places + length * (places < 0), views.expand_dims(new, range(base.ndim - new.ndim))
-    if len(places) == 1:  # any number of values may go in at one place
-        new = new if given.ndim else views.moveaxis(new, 0, axis)
-        places = places.repeat(new.shape[axis])
-    if new.shape[axis] == len(places) and (places[1:] < places[:-1]).any():
-        new = new.take(np.argsort(places, stable=True), axis)
-    new = views.broadcast_to(new, (*base.shape[:axis], len(places), *base.shape[axis + 1 :]))
-    cuts, counts = np.unique(places, return_counts=True)
-    if len(cuts) > FEW_PLACES and base.size:
-        return _interleaved(base.swapaxes(0, axis), new.swapaxes(0, axis), np.sort(places)).swapaxes(0, axis)
-    olds, news = np.split(base, cuts, axis), np.split(new, np.cumsum(counts), axis)
-    return rearranging.concat([part for pair in zip(olds, news, strict=True) for part in pair], axis)
-
-
-def _interleaved(old: Array, new: Array, places: NDArray[Any]) -> Array:
-    """`old`, with the rows of `new` before those at the ascending `places`."""
-    length, numbers = len(old), np.arange(len(new))
-    if looks_sparse(expression(old)):
-        return rearranging.concat([old, new]).take(np.insert(np.arange(length), places, length + numbers), 0)
-    return Array(insert(expression(old), expression(new.todense()), source(InMemory(places + numbers))))
-
-
 def _rollaxis(x: Array, axis: int, /, start: int = 0) -> Array:
     axis, start = checked_axis(axis, x.ndim), start if start == x.ndim else checked_axis(start, x.ndim)
     return views.moveaxis(x, axis, start - (axis < start))
@@ -143,7 +107,7 @@ def _within(index: ArrayLike, length: int, mode: str, owner: str) -> Any:
 
 
 def _choose(x: ArrayLike, choices: Sequence[ArrayLike], /, mode: str = "raise") -> Any:
-    listed = [each if type(each) in _PYTHON_NUMBERS else as_lazy(each) for each in choices]
+    listed = [each if type(each) in PYTHON_NUMBERS else as_lazy(each) for each in choices]
     if not listed:
         raise ValueError("choose needs at least one choice.")
     index = _within(x, len(listed), mode, "choose")
@@ -170,9 +134,9 @@ def _ravel_multi_index(
     return flat
 
 
-def _polyval(p: ArrayLike, x: ArrayLike, /) -> Any:
-    values = as_lazy(x)
-    return reduce(lambda y, term: y * values + term, as_lazy(p), creation.zeros_like(values))
+def _horner(terms: Iterable[Any], x: Array) -> Any:
+    """The polynomial with these coefficients, the highest first."""
+    return reduce(lambda y, term: y * x + term, terms, creation.zeros_like(x))
 
 
 def _piecewise(x: ArrayLike, condlist: Any, funclist: Sequence[Any], /) -> Any:
@@ -205,17 +169,18 @@ def _indices_from(triangle: Callable[..., Array], x: Array, /, k: int = 0) -> tu
     return indexing.nonzero(triangle(creation.ones(x.shape, bool), k))
 
 
-COMPOSED: dict[Callable[..., Any], Callable[..., Any]] = {
+COMPOSED: dict[Function, Function] = {
     np.fix: lambda x: np.trunc(x),
     np.sinc: _sinc,
     np.isreal: lambda x: x.imag == 0,
     np.iscomplex: lambda x: x.imag != 0,
-    np.polyval: _polyval,
+    np.i0: _i0,
+    np.linspace: _linspace,
+    np.polyval: lambda p, x, /: _horner(as_lazy(p), as_lazy(x)),
     np.ediff1d: _ediff1d,
     np.trapezoid: _trapezoid,
     np.diag: _diag,
-    np.block: _block,
-    np.insert: _insert,
+    np.diagflat: lambda x, k=0: _diag(x.ravel(), k),
     np.rollaxis: _rollaxis,
     np.choose: _choose,
     np.piecewise: _piecewise,

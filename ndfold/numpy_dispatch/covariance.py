@@ -11,7 +11,7 @@ from ndfold.array import Array, ArrayLike, as_lazy, expression
 from ndfold.ir.dtypes import F64
 from ndfold.ir.node import from_parts
 from ndfold.ir.rearranging import materialized
-from ndfold.numpy_dispatch.compositions import checked
+from ndfold.numpy_dispatch.calling import checked
 from ndfold.reductions.covariance import covariances
 
 

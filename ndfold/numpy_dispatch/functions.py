@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -20,87 +20,24 @@ from ndfold.api import (
     products,
     rearranging,
     reductions,
-    sorting,
     views,
     windows,
 )
 from ndfold.api.creation import asarray
-from ndfold.array import Array, ArrayLike, Axis, as_lazy, expression
-from ndfold.array.deleting import deleted
+from ndfold.array import Array, ArrayLike, Axis, as_lazy
 from ndfold.array.protocols import NUMPY_FUNCTIONS
-from ndfold.array.subscripts import pin_random_values
 from ndfold.array.views import sliced
-from ndfold.interop.intake import numpy_array
-from ndfold.ir.dtypes import BOOL, F64, floating, is_exact
+from ndfold.ir.dtypes import BOOL, is_exact
 from ndfold.ir.indexing import checked_axes, checked_axis, checked_shape, volume
-from ndfold.numpy_dispatch import bits, covariance, updates
+from ndfold.numpy_dispatch import bits, covariance, padding, updates
 from ndfold.numpy_dispatch.binning import BINNING
-from ndfold.numpy_dispatch.compositions import COMPOSED, checked
-from ndfold.numpy_dispatch.long_tail import DELEGATED, as_numpy_calls
+from ndfold.numpy_dispatch.calling import Function, as_numpy_calls, checked
+from ndfold.numpy_dispatch.compositions import COMPOSED
+from ndfold.numpy_dispatch.delegated import DELEGATED
+from ndfold.numpy_dispatch.joining import JOINING, JOINING_AS_GIVEN
+from ndfold.numpy_dispatch.ordering import ORDERING
 from ndfold.numpy_dispatch.signals import SIGNALS
-from ndfold.numpy_dispatch.ufuncs import into, reduce
-
-Function = Callable[..., Any]
-
-
-def _folding(ufunc: np.ufunc, **preset: Any) -> Function:
-    """NumPy's functions reduce every axis by default, where a ufunc's `reduce` takes the first."""
-    return partial(reduce, ufunc, axis=None, **preset)
-
-
-def _nanarg(find: Function, x: ArrayLike, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Any:
-    found = find(x, axis, keepdims=keepdims, skipna=True)
-    return into(checked(found, found >= 0, ValueError, "A slice is all NaN, so it has no position."), out)
-
-
-def _ptp(x: ArrayLike, axis: Axis = None, out: Any = None, keepdims: bool = False) -> Any:
-    return into(reductions.max(x, axis, keepdims=keepdims) - reductions.min(x, axis, keepdims=keepdims), out)
-
-
-def _average(
-    x: ArrayLike, axis: Axis = None, weights: ArrayLike = None, returned: bool = False, keepdims: bool = False
-) -> Any:
-    values = as_lazy(x)
-    axes = checked_axes(axis, values.ndim)
-    if weights is None:
-        mean = values.mean(axes, keepdims=keepdims)
-        return (mean, creation.full_like(mean, volume(values.shape, axes))) if returned else mean
-    scales = as_lazy(weights)
-    if scales.shape != values.shape:
-        if axis is None or scales.shape != tuple(values.shape[k] for k in axes):
-            raise ValueError(
-                f"average: weights of shape {scales.shape} fit neither {values.shape} nor axis {axis}."
-            )
-        scales = views.moveaxis(
-            views.expand_dims(scales, range(len(axes), values.ndim)), range(len(axes)), axes
-        )
-    dtype = floating(namespace.result_type(values, scales, F64 if is_exact(values.dtype) else values))
-    total = scales.astype(dtype).sum(axes, keepdims=keepdims)
-    mean = scales.astype(dtype).conj().vecdot(values, axes, keepdims=keepdims) / total
-    mean = checked(mean, total != 0, ZeroDivisionError, "average: the weights of a slice sum to zero.")
-    return (mean, views.broadcast_to(total, mean.shape)) if returned else mean
-
-
-def _quantiles(whole: int, skipna: bool) -> Function:
-    def function(
-        x: ArrayLike,
-        q: ArrayLike,
-        axis: Axis = None,
-        overwrite_input: bool = False,
-        method: str = "linear",
-        keepdims: bool = False,
-    ) -> Array:
-        # A Python number stays one, so that it leaves the dtype to `x`.
-        fractions = q if type(q) in (int, float) else numpy_array(q, "q")
-        return sorting.quantile(x, fractions / whole, axis, method=method, keepdims=keepdims, skipna=skipna)
-
-    return function
-
-
-def _median(
-    x: ArrayLike, axis: Axis = None, overwrite_input: bool = False, keepdims: bool = False, *, skipna: bool
-) -> Array:
-    return sorting.median(x, axis, keepdims=keepdims, skipna=skipna)
+from ndfold.numpy_dispatch.statistics import STATISTICS
 
 
 def _select(conditions: Sequence[ArrayLike], choices: Sequence[ArrayLike], /, default: ArrayLike = 0) -> Any:
@@ -121,12 +58,6 @@ def _rot90(x: Array, k: int = 1, axes: Sequence[int] = (0, 1)) -> Array:
     return x[...]
 
 
-def _delete(x: ArrayLike, obj: Any, axis: int | None = None) -> Array:
-    values = as_lazy(x).ravel() if axis is None else as_lazy(x)
-    pin_random_values(values, obj)
-    return Array(deleted(expression(values), obj, checked_axis(axis or 0, values.ndim)))
-
-
 def _compress(condition: ArrayLike, x: ArrayLike, /, axis: int | None = None) -> Array:
     mask, values = as_lazy(condition).astype(BOOL), as_lazy(x)
     values, axis = (values.ravel(), 0) if axis is None else (values, checked_axis(axis, values.ndim))
@@ -144,14 +75,19 @@ def _where(condition: ArrayLike, *choices: ArrayLike) -> Any:
     return elementwise.where(condition, *choices) if choices else indexing.nonzero(condition)
 
 
-def _clip(
-    x: ArrayLike, a_min: Any = None, a_max: Any = None, out: Any = None, min: Any = None, max: Any = None
-) -> Any:
-    return into(elementwise.clip(x, min if a_min is None else a_min, max if a_max is None else a_max), out)
+def _clip(x: ArrayLike, a_min: Any = None, a_max: Any = None, min: Any = None, max: Any = None) -> Any:
+    return elementwise.clip(x, min if a_min is None else a_min, max if a_max is None else a_max)
 
 
-def _nan_to_num(x: ArrayLike, nan: float = 0, posinf: Any = None, neginf: Any = None) -> Array:
-    values = as_lazy(x).copy()
+def _angle(x: Array, deg: bool = False) -> Any:
+    angle = elementwise.arctan2(x.imag, x.real)
+    return angle * (180 / math.pi) if deg else angle
+
+
+def _nan_to_num(
+    x: ArrayLike, copy: bool = True, nan: float = 0, posinf: Any = None, neginf: Any = None
+) -> Array:
+    values = as_lazy(x).copy() if copy else as_lazy(x)
     if not is_exact(values.dtype):
         limits = namespace.finfo(values)
         for part in [values.real, values.imag] if values.dtype.kind == "c" else [values]:
@@ -169,53 +105,6 @@ def _allclose(a: ArrayLike, b: ArrayLike, *args: Any, **options: Any) -> bool:
 def _array_equal(a: ArrayLike, b: ArrayLike, /, equal_nan: bool = False) -> bool:
     x, y = asarray(a), asarray(b)
     return x.shape == y.shape and bool(((x == y) | (x != x) & (y != y) if equal_nan else x == y).all())
-
-
-def _joining(join: Function) -> Function:
-    def function(
-        arrays: Iterable[ArrayLike],
-        axis: int | None = 0,
-        out: Any = None,
-        *,
-        dtype: Any = None,
-        casting: Any = "same_kind",
-    ) -> Any:
-        if dtype is not None:
-            arrays = [elementwise.astype(x, dtype, casting=casting) for x in arrays]
-        return into(join(arrays, axis), out)
-
-    return function
-
-
-def _of_rank(x: ArrayLike, rank: int) -> Any:
-    """`x` with axes of length 1 added where `numpy.atleast_2d` and its like add them."""
-    given = as_lazy(x)
-    if rank == 3 and given.ndim in (1, 2):
-        given = given[..., None]
-    return given[(*[None] * (rank - given.ndim), ...)]
-
-
-def _at_least(rank: int) -> Function:
-    def function(*arrays: ArrayLike) -> Any:
-        raised = tuple(_of_rank(x, rank) for x in arrays)
-        return raised if len(raised) != 1 else raised[0]
-
-    return function
-
-
-def _hstack(arrays: Sequence[ArrayLike]) -> Array:
-    return rearranging.concat([_of_rank(x, 1) for x in arrays], int(np.ndim(arrays[0]) > 1))
-
-
-def _split(x: ArrayLike, indices_or_sections: Any, axis: int = 0, *, evenly: bool) -> list[Array]:
-    given, sections = as_lazy(x), numpy_array(indices_or_sections, "split").tolist()
-    [axis] = checked_axes(axis, given.ndim)
-    if not isinstance(sections, list):
-        length, extra = divmod(given.shape[axis], max(sections, 1))
-        if sections < 1 or (evenly and extra):
-            raise ValueError(f"split: {given.shape[axis]} positions do not make {sections} equal parts.")
-        sections = [n * length + min(n, extra) for n in range(1, sections)]
-    return [sliced(given, axis, slice(*ends)) for ends in zip([0, *sections], [*sections, None], strict=True)]
 
 
 def _unravel_index(indices: Array, shape: Any, order: str = "C") -> tuple[Array, ...]:
@@ -247,33 +136,19 @@ def _kron(a: ArrayLike, b: ArrayLike, /) -> Array:
 _BY_NAME: dict[Function, Function] = {
     **COMPOSED,
     **BINNING,
+    **DELEGATED,
+    **JOINING,
+    **ORDERING,
     **SIGNALS,
+    **STATISTICS,
+    np.pad: padding.pad,
     np.cross: lambda a, b, /, axis=-1: linalg.cross(a, b, axis=axis),
     np.kron: _kron,
+    np.eye: lambda n, M=None, k=0, dtype=None: grids.eye(n, M, k, dtype),
+    np.histogram_bin_edges: lambda x, bins=10, range=None: reductions.histogram(x, bins, range)[1],
     np.resize: updates.resize,
     np.fill_diagonal: updates.fill_diagonal,
     np.put_along_axis: updates.put_along_axis,
-    np.sum: _folding(np.add),
-    np.prod: _folding(np.multiply),
-    np.nansum: _folding(np.add, skipna=True),
-    np.nanprod: _folding(np.multiply, skipna=True),
-    **dict.fromkeys([np.max, np.amax], _folding(np.maximum)),
-    **dict.fromkeys([np.min, np.amin], _folding(np.minimum)),
-    np.nanmax: _folding(np.fmax),
-    np.nanmin: _folding(np.fmin),
-    np.nanargmax: partial(_nanarg, reductions.argmax),
-    np.nanargmin: partial(_nanarg, reductions.argmin),
-    np.nanmean: partial(reductions.mean, skipna=True),
-    np.nanvar: partial(reductions.var, skipna=True),
-    np.nanstd: partial(reductions.std, skipna=True),
-    np.nanmedian: partial(_median, skipna=True),
-    np.median: partial(_median, skipna=False),
-    np.quantile: _quantiles(1, False),
-    np.percentile: _quantiles(100, False),
-    np.nanquantile: _quantiles(1, True),
-    np.nanpercentile: _quantiles(100, True),
-    np.ptp: _ptp,
-    np.average: _average,
     np.cov: covariance.cov,
     np.corrcoef: covariance.corrcoef,
     np.clip: _clip,
@@ -285,24 +160,13 @@ _BY_NAME: dict[Function, Function] = {
     np.isneginf: lambda x: x == -np.inf,
     np.iscomplexobj: lambda x: x.dtype.kind == "c",
     np.isrealobj: lambda x: x.dtype.kind != "c",
-    np.angle: lambda x: elementwise.arctan2(x.imag, x.real),
+    np.angle: _angle,
     np.shape: lambda x: x.shape,
     np.ndim: lambda x: x.ndim,
     np.size: _size,
     np.trace: Array.trace,
-    np.stack: _joining(rearranging.stack),
-    np.hstack: _hstack,
-    np.vstack: lambda arrays: rearranging.concat([_of_rank(x, 2) for x in arrays]),
-    np.column_stack: lambda arrays: _hstack([_of_rank(x, 2).T if np.ndim(x) < 2 else x for x in arrays]),
-    np.append: lambda x, values, axis=None: rearranging.concat([x, values], axis),
-    np.split: partial(_split, evenly=True),
-    np.array_split: partial(_split, evenly=False),
-    np.hsplit: lambda x, sections, /: _split(x, sections, int(np.ndim(x) > 1), evenly=True),
-    np.vsplit: lambda x, sections, /: _split(x, sections, 0, evenly=True),
-    np.dstack: lambda arrays: rearranging.concat([_of_rank(x, 3) for x in arrays], 2),
     np.rot90: _rot90,
     np.select: _select,
-    np.delete: _delete,
     np.lib.stride_tricks.sliding_window_view: windows.sliding_window_view,
     np.compress: _compress,
     np.extract: lambda condition, x, /: _compress(as_lazy(condition).ravel(), x),
@@ -316,7 +180,7 @@ _BY_NAME: dict[Function, Function] = {
         for module, names in [
             (reductions, "mean var std all any argmax argmin count_nonzero histogram"),
             (elementwise, "round real imag isclose astype"),
-            (creation, "zeros_like ones_like full_like"),
+            (creation, "zeros ones empty full zeros_like ones_like full_like"),
             (grids, "tril triu"),
             (indexing, "take take_along_axis nonzero"),
             (products, "tensordot"),
@@ -331,11 +195,13 @@ _BY_NAME: dict[Function, Function] = {
 }
 
 _FUNCTIONS: dict[Function, Function] = {
-    **DELEGATED,
     **{theirs: as_numpy_calls(theirs, ours) for theirs, ours in _BY_NAME.items()},
     # NumPy states no signature for these, or one that takes any number of arguments.
+    **JOINING_AS_GIVEN,
+    np.arange: creation.arange,
+    np.array: lambda x, dtype=None, copy=True: asarray(x, dtype=dtype, copy=copy),
+    **dict.fromkeys([np.asarray, np.asanyarray], lambda x, dtype=None: asarray(x, dtype=dtype)),
     np.where: _where,
-    np.concatenate: _joining(rearranging.concat),
     np.dot: products.dot,
     np.inner: _inner,
     np.vdot: lambda a, b: reductions.vecdot(rearranging.ravel(a), rearranging.reshape(b, np.size(a))),
@@ -350,9 +216,6 @@ _FUNCTIONS: dict[Function, Function] = {
     np.can_cast: namespace.can_cast,
     np.meshgrid: lambda *arrays, copy=True, **options: tuple(grids.meshgrid(*arrays, **options)),
     np.broadcast_arrays: lambda *arrays, subok=False: tuple(views.broadcast_arrays(*arrays)),
-    np.atleast_1d: _at_least(1),
-    np.atleast_2d: _at_least(2),
-    np.atleast_3d: _at_least(3),
     np.bincount: reductions.bincount,
     np.gradient: gradient.gradient,
     np.unravel_index: _unravel_index,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from ndfold.api.windows import sliding_window_view
 from ndfold.array import Array, ArrayLike, as_lazy
 from ndfold.array.views import sliced
 from ndfold.ir.dtypes import BOOL, is_exact
+from ndfold.numpy_dispatch.calling import Function
 
 
 def _convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Array:
@@ -72,7 +72,7 @@ def _unwrap(p: ArrayLike, discont: Any = None, axis: int = -1, period: Any = 2 *
     return unwrapped
 
 
-SIGNALS: dict[Callable[..., Any], Callable[..., Any]] = {
+SIGNALS: dict[Function, Function] = {
     np.convolve: _convolve,
     np.correlate: _correlate,
     np.unwrap: _unwrap,

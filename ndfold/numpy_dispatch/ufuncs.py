@@ -12,16 +12,16 @@ from ndfold.api import elementwise, linalg, reductions
 from ndfold.api.creation import full
 from ndfold.api.views import expand_dims
 from ndfold.array import Array, ArrayLike, Axis, array_of, as_lazy, expression
-from ndfold.array.base import lazy_or_stored
 from ndfold.array.elementwise import operands
 from ndfold.array.protocols import NUMPY_UFUNCS, SPECIAL_UFUNCS
 from ndfold.errors import UnsupportedError
 from ndfold.ir import functions, node
 from ndfold.ir.dtypes import BOOL, F32, F64, supported
 from ndfold.ir.indexing import checked_axes
-from ndfold.ir.node import Expr, Operand, broadcast, coerce
+from ndfold.ir.node import Expr, Operand, coerce
 from ndfold.ir.operations import definite, narrowed, operate
 from ndfold.ir.ops import UFUNCS, Op
+from ndfold.numpy_dispatch.calling import into
 from ndfold.numpy_dispatch.composed_ufuncs import COMPOSED_UFUNCS
 from ndfold.reductions.products import matrix_product
 
@@ -81,14 +81,6 @@ def call(
             definite(mask), narrowed(result, supported(out.dtype), "out"), expression(out, share=True)
         )
     return into(Array(result), out)
-
-
-def into(result: Array, out: Any) -> Any:
-    """Like `lazy_or_stored`, but it also assigns to a lazy `out`, as NumPy's callers expect."""
-    if not isinstance(out, Array):
-        return lazy_or_stored(Array, expression(result), out)
-    out._binding.rebind(broadcast(narrowed(expression(result), out.dtype, "out"), out.shape))
-    return out
 
 
 def reduce(

@@ -12,6 +12,7 @@ from ndfold.array import Array, ArrayLike, as_lazy
 from ndfold.array.views import broadcast_to
 from ndfold.ir.dtypes import BOOL
 from ndfold.ir.indexing import checked_axis, checked_shape
+from ndfold.numpy_dispatch.calling import PYTHON_NUMBERS
 
 
 def resize(a: ArrayLike, new_shape: Any, /) -> Array:
@@ -35,7 +36,7 @@ def fill_diagonal(a: Array, val: ArrayLike, /, wrap: bool = False) -> None:
 
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: ArrayLike = True) -> None:
     """A NumPy array as `dst` is filled now."""
-    if type(src) in (bool, int, float, complex):  # whether it fits is left to NumPy
+    if type(src) in PYTHON_NUMBERS:  # whether it fits is left to NumPy
         np.copyto(number := np.empty((), dst.dtype), src, casting)
         src = number
     values: Any = as_lazy(src).astype(dst.dtype, casting=casting)

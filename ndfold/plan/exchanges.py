@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ndfold.ir.indexing import Box, slowest_first
-from ndfold.ir.node import Expr
+from ndfold.ir.node import Expr, broadcast, const
 from ndfold.ir.operations import indexed, source, transpose, with_grid
 from ndfold.ir.ops import Op
 from ndfold.ir.rearranging import looked_up, reshape, take_in_place
@@ -58,6 +58,8 @@ class ExchangeRewriter:
 
         def rule(old: Expr, args: list[Expr]) -> Expr:
             x = old.with_args(args)
+            if x.op is Op.MERGE and not all(wanted[old]):  # it is in a part of a join that is sliced away
+                return broadcast(const(0, x.dtype), x.shape)
             if x.op is Op.MERGE:
                 if old not in merged:  # one stage gives all the columns that are wanted
                     siblings = [y for y in merges if y.args == old.args]

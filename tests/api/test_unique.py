@@ -37,6 +37,14 @@ def test_a_tally_that_fills_up_gives_way_to_a_sort(small_sample, count):
     check(np.concatenate([np.zeros(100), np.arange(count) / 4]))
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("zeros", [[-0.0, 0.0], [0.0, -0.0]])
+def test_of_many_values_the_first_zero_gives_the_sign(small_sample, dtype, zeros):
+    values = np.r_[np.arange(-99, 0), zeros, np.arange(1, 99)].astype(dtype)
+    found, _ = np.unique(nf.asarray(values), return_index=True)
+    assert found.compute().tobytes() == np.unique(values, return_index=True)[0].tobytes()
+
+
 def test_a_broadcast_and_a_sparse_array(small_sample):
     check(np.full((40, 50), 2.5), nf.full((40, 50), 2.5))
     sparse = scipy.sparse.random_array((40, 50), density=0.1, rng=0).ceil()

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import ndfold as nf
-from ndfold.numpy_dispatch.long_tail import DELEGATED
+from ndfold.array.protocols import NUMPY_FUNCTIONS
+from ndfold.numpy_dispatch.delegated import DELEGATED
 
 RNG = np.random.default_rng(0)
 TIES = RNG.choice([-2.0, -0.0, 0.0, 1.5, 7.0, np.inf, np.nan], (5, 7))
@@ -135,6 +136,7 @@ CASES = [
     case(np.linalg.matrix_rank, np.outer(REALS[0], REALS[1])),
     case(np.linalg.matrix_power, COUNTS[:, :5], 2),
     case(np.linalg.matrix_power, SQUARES, -2),
+    case(np.linalg.lstsq, REALS, REALS[:, 0]),
     case(np.linalg.outer, REALS[0], REALS[1]),
     case(np.linalg.matmul, REALS, REALS.T),
     case(np.linalg.vecdot, REALS, REALS),
@@ -150,10 +152,25 @@ def test_the_table_gives_what_numpy_gives(function, args, options):
         expected = function(*args, **options)
     if function is np.unique_values:
         expected = np.sort(expected)
-    got = DELEGATED.get(function, function)(
-        *map(lazy, args), **{key: lazy(each) for key, each in options.items()}
-    )
+    got = NUMPY_FUNCTIONS[function](*map(lazy, args), **{key: lazy(each) for key, each in options.items()})
     assert_same(got, expected)
+
+
+@pytest.mark.parametrize(("rows", "sides"), [(61, ()), (61, (2,)), (61, (9,)), (4, ()), (2, (2,))])
+@pytest.mark.parametrize("dtype", ["f4", "c16", "i2"])
+def test_least_squares(rows, sides, dtype):
+    a, b = (RNG.normal(size=(rows, *more, 2)) @ [9, 9j if dtype == "c16" else 9] for more in ((3,), sides))
+    a, b = a.astype(dtype), b.astype(dtype)
+    found = nf.compute(*np.linalg.lstsq(nf.asarray(a, (12, 3)), b, rcond=None))
+    for got, wanted in zip(found, np.linalg.lstsq(a, b), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5 if dtype == "f4" else 1e-11, strict=True)
+
+
+def test_least_squares_of_dependent_columns():
+    a, b = RNG.normal(size=(61, 2)) @ [[1, 0, 1], [0, 1, 1]], RNG.normal(size=61)
+    solution, _, rank, _ = nf.compute(*np.linalg.lstsq(nf.asarray(a, (12, 3)), b))
+    np.testing.assert_allclose(solution, np.linalg.lstsq(a, b)[0])
+    assert rank == 2
 
 
 def test_every_entry_of_the_table_has_a_case():
@@ -248,9 +265,13 @@ def test_it_runs_on_a_cluster(client):
         (lambda x: nf.linalg.inv(x), np.linalg.LinAlgError, "square"),
         (lambda x: nf.linalg.norm(x, 3), ValueError, "matrix norm"),
         (lambda x: np.unique(x, axis=2), np.exceptions.AxisError, "axis 2"),
-        (lambda x: DELEGATED[np.cumsum](x, out=np.empty(35)), TypeError, "out="),
+        (lambda x: np.sort(x, order="name"), TypeError, "order="),
+        (lambda x: np.partition(x, 7), ValueError, "out of bounds"),
+        (lambda x: np.argpartition(x, 1.0), TypeError, "integers"),
+        (lambda x: np.lexsort((x, x[0])), ValueError, "one shape"),
+        (lambda x: np.linalg.lstsq(x, x[0]), np.linalg.LinAlgError, "as many rows"),
         (lambda x: nf.fft.fftfreq(3, device="cuda"), ValueError, "device"),
-        (lambda x: DELEGATED[np.pad](x, 1, "reflect", reflect_type="odd"), ValueError, "odd"),
+        (lambda x: np.pad(x, 1, "reflect", reflect_type="odd"), ValueError, "odd"),
     ],
 )
 def test_bad_arguments(call, error, words, no_compute):

@@ -1,5 +1,6 @@
 """NumPy's functions that dask.array has too, and that ndfold runs itself."""
 
+import re
 import tracemalloc
 
 import numpy as np
@@ -54,6 +55,15 @@ np.pad(i, 3, "linear_ramp", end_values=9); np.piecewise(m, [m < 0, m < -1], [1, 
 np.piecewise(n, n > 0, [7])
 np.apply_over_axes(np.sum, t, [0, -1]); np.apply_over_axes(np.cumsum, m, 1); np.tril_indices_from(m, 1)[1]
 np.interp(m, v[1:5], n[1:5], 8, 9, period=-3); np.interp(h, [-1, 0, 2], v[:3] + 1j * n[2:5], right=2j)
+np.i0(m * 9); np.i0(v * 9); np.i0(i); np.diagflat(i[:2, :2], 1); np.dsplit(t, 2)[1]
+np.linspace(m.min(), m.max(), 9); np.linspace(v, 3, 4, False); np.linspace(n[4], n, 5, dtype="i1")
+np.vstack([m, i], dtype="f4"); np.hstack([n, n], dtype="i1", casting="unsafe"); np.copy(m, order="F")
+np.zeros_like(m, order="C", subok=False); np.zeros(3, like=m); np.full((2, 1), 7, "i1", like=m)
+np.arange(2, 9, 3, like=m); np.eye(2, 3, 1, like=m); np.asarray([1, 2], "f4", like=m); np.array(i, like=m)
+np.histogram_bin_edges(m, 4); np.nan_to_num(h * 1, copy=False); np.cumsum(m, 1, out=m * 0)
+np.intersect1d(n, i); np.intersect1d(h, v); np.setdiff1d(h, v); np.setdiff1d(v, n, True); np.setxor1d(n, i)
+np.lexsort((v, n)); np.lexsort(i); np.lexsort((m, h, i), axis=0); np.lexsort((m, i * 1j, i > 0))
+np.lexsort((n[:0], n[:0])); np.angle(m + 1j * i, True)
 """
 
 
@@ -65,7 +75,8 @@ def lazy_arrays(chunks=None):
     "call", [each.strip() for line in CALLS.split("\n") for each in line.split(";") if each]
 )
 def test_agrees_with_numpy_and_is_not_delegated(call):
-    with nf.options(backend="numpy", prevent_unpack="union" not in call and "indices" not in call):
+    reads_at_once = re.match(r"np\.(union|intersect|set|tril_indices)", call)
+    with nf.options(backend="numpy", prevent_unpack=not reads_at_once):
         lazy, wanted = eval(call, lazy_arrays(2)), eval(call, {"np": np, **ARRAYS})
         assert not lazy.explain().delegated
         found = lazy.compute(scheduler="sync")

@@ -89,6 +89,8 @@ def _apply(instruction: Instruction, args: Sequence[Any], out: Tile) -> None:
             import scipy.special  # only now, since it is slow to import
 
             scipy.special.erf(args[0], out=out)
+        case Op.GCD:
+            np.gcd(*args, out=out)
         case Op.REQUIRE:
             if not np.all(args[0]):
                 raise instruction.attr.error(instruction.attr.message)
