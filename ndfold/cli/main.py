@@ -32,6 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, _unwind)
     if argv is None:  # the process is ours, so spare the collector its walks over what was imported
         gc.freeze()
+        # After a KeyboardInterrupt inside any `eval`, even one that is caught, Python ignores our status.
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, _unwind)
         sys.unraisablehook = _signal_again
         warnings.showwarning = _show_warning
     trouble = 1
@@ -86,8 +89,7 @@ def _unwind(number: int, frame: FrameType | None) -> NoReturn:
 
 def _signal_again(lost: sys.UnraisableHookArgs) -> None:
     """Python drops a signal's exception if it arises in a finalizer, and the work would go on."""
-    if lost.exc_type in (KeyboardInterrupt, SystemExit):
-        number = signal.SIGINT if lost.exc_type is KeyboardInterrupt else signal.SIGTERM
-        threading.Timer(0.01, system.signal_self, [number]).start()
+    if isinstance(lost.exc_value, SystemExit) and isinstance(status := lost.exc_value.code, int):
+        threading.Timer(0.01, system.signal_self, [status - _SIGNALLED]).start()
     else:
         sys.__unraisablehook__(lost)

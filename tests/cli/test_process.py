@@ -100,22 +100,32 @@ def test_no_bar_where_stderr_is_not_a_terminal(ndfold, monkeypatch):
     assert ndfold("reduce sum y.npy") == (0, "10.0\n", "")
 
 
-IN_A_FINALIZER = """
+SIGNALLED = """
 import signal, sys, time, weakref
 from ndfold.cli import info, main
 
-def run(args):
+def in_a_finalizer(args):
     held = set()
-    reference = weakref.ref(held, lambda _: signal.raise_signal(signal.SIGTERM))
+    reference = weakref.ref(held, lambda _: signal.raise_signal(number))
     del held
     time.sleep(30)
 
+def in_an_eval(args):  # as when an import makes a named tuple
+    eval("signal.raise_signal(number)")
+
+run, number = globals()[sys.argv[1]], int(sys.argv[2])
+signal.signal(signal.SIGINT, signal.default_int_handler)
 info.configure = lambda parser: parser.set_defaults(run=run)
 sys.argv = ["ndfold", "info"]
 sys.exit(main.main())
 """
 
 
-def test_a_signal_that_arrives_in_a_finalizer_is_not_lost():
-    ended = subprocess.run([sys.executable, "-c", IN_A_FINALIZER], capture_output=True, timeout=PATIENCE)
-    assert (ended.returncode, ended.stderr) == (128 + signal.SIGTERM, b"")
+@pytest.mark.parametrize(
+    ("place", "number"),
+    [("in_a_finalizer", signal.SIGTERM), ("in_a_finalizer", signal.SIGINT), ("in_an_eval", signal.SIGINT)],
+)
+def test_a_signal_gives_its_status_wherever_it_arrives(place, number):
+    Path("signalled.py").write_text(SIGNALLED)
+    with started(f"signalled {place} {number:d}", [sys.executable, "-m"]) as process:
+        assert finished(process) == (128 + number, b"", b"")
