@@ -18,6 +18,7 @@ from ndfold.ir.indexing import (
     Shape,
     along,
     axes_of,
+    footprint,
     identity,
     point,
     renumbered,
@@ -41,10 +42,13 @@ from ndfold.reductions.declaration import LibraryOp, Segmented, Traced, traced
 from ndfold.stages.copy import suits
 from ndfold.stages.stage import Request
 from ndfold.storage.protocol import Stored
+from ndfold.storage.read_costs import ReadCounter
 
 # A load of such a node runs a job of its own, for each box.
 WALKED = (Op.WHOLE, Op.SCAN, Op.WINDOW, Op.LIBRARY)
 SMALLEST_BLOCK = 2**16
+# A column of a wide file takes a system call for each row. Threads can share those only in several blocks.
+BLOCK_CALLS = 2**12
 
 
 class Result(NamedTuple):
@@ -222,6 +226,12 @@ def _job(
     # Each large input has a tile, and together they should stay near the cache's size.
     large = sum(pattern.weight >= elements for pattern in inputs)
     elements = max(elements >> max(large.bit_length() - 2, 0), min(elements, SMALLEST_BLOCK))
+    if (
+        reduce is None
+        and not domain.whole
+        and (calls := _most_calls(loads, tuple(domain.shape))) > BLOCK_CALLS
+    ):
+        elements = min(elements, math.prod(domain.shape) * BLOCK_CALLS // calls)
 
     def grid_for(target: Stored | None) -> tuple[list[int], list[int], list[int]]:
         if target is None:
@@ -269,6 +279,14 @@ def _job(
         leaf=leaf_blocks(domain, block, reduced) if is_segmented else 0,
         is_resident=on_device,
     )
+
+
+def _most_calls(loads: Sequence[Load], shape: Shape) -> int:
+    """The calls that it takes to read one of these from its file, at the most."""
+    whole = tuple(map(range, shape))
+    in_files = (load for load in loads if isinstance(load.array, Stored) and load.array.max_gap)
+    counted = (ReadCounter(array).add(footprint(seen, whole, windowed=True)) for array, seen in in_files)
+    return max((each.requests for each in counted), default=0)
 
 
 def _access_pattern(array: Stored | Expr, index_map: IndexMap, layouts: Layouts) -> AccessPattern:

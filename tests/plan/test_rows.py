@@ -2,6 +2,7 @@
 
 import os
 
+import dask
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -95,6 +96,17 @@ def test_long_rows_that_repeat_are_read_again_and_not_shared(tmp_path):
     lazy = nf.open(tmp_path / "x.npy")[index]
     assert not lazy.explain().bytes_shared
     np.testing.assert_array_equal(lazy.compute(), data[index])
+
+
+def test_threads_share_the_calls_for_a_column_of_a_wide_file(tmp_path):
+    values = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (20_000, 2000))
+    values[:, 7] = np.arange(len(values))
+    values.flush()
+    x = nf.open(tmp_path / "x.npy")
+    with dask.config.set(num_workers=2):
+        assert x[:, 7].explain().passes[0].tasks > 1
+        assert (x - x[:, 7:8]).explain().passes[0].block == (x - 1).explain().passes[0].block
+        np.testing.assert_array_equal(x[:, 7].compute(), values[:, 7])
 
 
 @needs_io_counters
