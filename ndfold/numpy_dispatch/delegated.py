@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.api import fft, linalg, rearranging
-from ndfold.array import Array, ArrayLike, array_of, as_lazy, expression
+from ndfold.api import fft, linalg
+from ndfold.array import Array, ArrayLike, array_of
 from ndfold.array.delegating import chunk_bytes, chunked_whole, from_delegate, snapshotted
 from ndfold.interop.dask_import import dask_array
-from ndfold.ir.dtypes import F64, I32, floating, real
 from ndfold.ir.indexing import checked_axis
-from ndfold.ir.rearranging import materialized
 from ndfold.numpy_dispatch.calling import Function
+from ndfold.numpy_dispatch.least_squares import lstsq
 
 
 def _apply_along_axis(
@@ -34,34 +33,8 @@ def _apply_along_axis(
     return from_delegate(name, result, [array], chunk_bytes(given, result))
 
 
-def _lstsq(a: ArrayLike, b: ArrayLike, /, rcond: float | None = None) -> tuple[Array, ...]:
-    """The triangular factor of both side by side is a small problem with the same solution.
-
-    dask.array's own `lstsq` gives no solution where the columns depend on one another.
-    """
-    matrix, wanted = rearranging.array_list((a, b), "lstsq")
-    if matrix.ndim != 2 or wanted.ndim not in (1, 2) or len(matrix) != len(wanted):
-        raise np.linalg.LinAlgError(
-            f"lstsq needs a matrix, and a vector or a matrix with as many rows, not shapes {matrix.shape} "
-            f"and {wanted.shape}."
-        )
-    (m, n), dtype = matrix.shape, np.promote_types(floating(matrix.dtype), floating(wanted.dtype))
-    both = np.column_stack([matrix, wanted]).astype(np.promote_types(dtype, F64))
-    if both.shape[1] <= min(2 * n, m // 2):  # it is tall, and not mostly `b`
-        both = Array(materialized(expression(linalg.qr(as_lazy(both)).R)))
-    left, right = both[:, :n], both[:, n:]
-    u, sizes, vh = linalg.svd(left, full_matrices=False)
-    share = np.finfo(F64).eps * max(m, n) if rcond is None else np.finfo(F64).eps if rcond < 0 else rcond
-    counts = sizes > share * sizes[:1]
-    solution = vh.T.conj() @ (np.where(counts, 1 / sizes, 0)[:, None] * (u.T.conj() @ right))
-    residuals = (abs(right - left @ solution) ** 2).sum(0)[: None if m > n else 0]
-    solution = solution[:, 0] if wanted.ndim == 1 else solution
-    rank = counts.sum(dtype=I32)
-    return solution.astype(dtype), residuals.astype(real(dtype)), rank, sizes.astype(real(dtype))
-
-
 DELEGATED: dict[Function, Function] = {
-    np.linalg.lstsq: _lstsq,
+    np.linalg.lstsq: lstsq,
     np.apply_along_axis: _apply_along_axis,
     **{getattr(np.fft, name): getattr(fft, name) for name in fft.__all__ if not name.endswith("freq")},
     **{getattr(np.linalg, name): getattr(linalg, name) for name in linalg.__all__},

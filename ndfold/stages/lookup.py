@@ -15,6 +15,7 @@ from ndfold.stages.sources import Boxes, Handles, VirtualSource
 from ndfold.storage.protocol import Stored, Values
 
 WINDOW = 2**20  # the most elements that are read at once from a table that is not whole in memory
+READ_COST = 2**14  # a read takes as long to start as to take so many elements
 BATCH = 2**16  # indices that are widened at once, and stay in the cache
 
 
@@ -52,6 +53,16 @@ class LookedUp(VirtualSource):
         yield self.parts[0], (range(self.length), *box[self.rank :])
         yield self.parts[1], box[: self.rank]
 
+    def reads(self, box: Box, sources: Sequence[Stored]) -> Boxes:
+        """Which few rows the index names is not known yet, so the first ones stand for them."""
+        rows = math.prod(map(len, box[: self.rank])) if self._reads_by_row(box) else self.length
+        yield self.parts[0], (range(min(rows, self.length)), *box[self.rank :])
+        yield self.parts[1], box[: self.rank]
+
+    def _reads_by_row(self, box: Box) -> bool:
+        table = self.length * math.prod(map(len, box[self.rank :]))
+        return math.prod(map(len, box[: self.rank])) * READ_COST <= table
+
     def fill(self, box: Box, out: Values, handles: Handles) -> None:
         index, rest = self._index(box[: self.rank], handles), box[self.rank :]
         if on_device(out):
@@ -64,7 +75,7 @@ class LookedUp(VirtualSource):
             return
         index = index.astype(np.intp, copy=False)
         index = np.where(index < 0, index + self.length, index)
-        count = max(WINDOW // math.prod(map(len, rest)), 1)
+        count = 1 if self._reads_by_row(box) else max(WINDOW // math.prod(map(len, rest)), 1)
         for number in np.unique(index // count).tolist():
             span, chosen = range(self.length)[number * count :][:count], index // count == number
             handles.fill(

@@ -182,3 +182,18 @@ def test_isin_tells_signed_from_unsigned_integers_exactly():
     ends = nf.asarray(np.array([-(2**63), 2**63 - 1, 2**63 - 2, 0]))
     assert nf.isin(ends, nf.asarray([-(2**63)])).compute().tolist() == [True, False, False, False]
     assert nf.isin(x, nf.asarray(np.array([2**64 - 1], "u8"))).compute().tolist() == [False] * 3 + [True]
+
+
+@pytest.mark.parametrize(("dtype", "sought"), [("f4", "f8"), ("i2", "u1"), ("i8", "f4")])
+def test_a_few_values_are_found_in_a_small_part_of_a_file(dtype, sought, tmp_path, backend):
+    table = np.sort(RNG.integers(-999, 999, 2**21 + 5)).astype(dtype)
+    x = np.array(
+        [[0, 1, 200], [255, 7, 7]] if sought == "u1" else [[-1e4, -999, 0.5], [-0.0, 998, np.nan]], sought
+    )
+    if dtype == "f4":
+        table[-(10**5) :] = np.nan
+    np.save(tmp_path / "x.npy", table)
+    for side in "left", "right":
+        found = np.searchsorted(nf.open(tmp_path / "x.npy"), x, side)
+        np.testing.assert_array_equal(found.compute(), np.searchsorted(table, x, side), strict=True)
+    assert found.explain().bytes_read < table.nbytes // 8
