@@ -29,6 +29,8 @@ NO_VERSIONS = (
     "the server gives neither an ETag nor a date, so a change while it is read could go unnoticed. "
     "If it may change, download it first."
 )
+_SHORTEST_RUN, _GROWTH = 2**13, 4  # of a buffered blob's requests, in bytes, and from one to the next
+_KEPT_RUNS, _KEPT_BYTES = 8, 2 * ahead.LONGEST_RUN
 
 
 class OpenBlob(Closing):
@@ -49,6 +51,7 @@ class Blob:
     max_gap: ClassVar[int] = 4096  # reading over a gap of up to a page is cheaper than another call
     staging_bytes: ClassVar[int] = 2**20  # for bytes that need rearranging on their way
     is_remote: ClassVar[bool] = False
+    buffered_bytes: ClassVar[int] = 0  # that it holds more, if it is opened by `buffered`
 
     @property
     def label(self) -> str:
@@ -61,6 +64,10 @@ class Blob:
     def open(self) -> OpenBlob:
         raise NotImplementedError
 
+    def buffered(self) -> OpenBlob:
+        """As `open`, for a library that makes many short reads and cannot say which come next."""
+        return self.open()
+
     def buffer_bytes(self, moved: int) -> int:
         """What the open blob may allocate while it moves so many bytes."""
         return 0
@@ -69,9 +76,10 @@ class Blob:
         """What a read of these runs takes from a server, if the blob `is_remote`."""
         return ()
 
-    def stream(self) -> BinaryIO:
+    def stream(self, is_buffered: bool = False) -> BinaryIO:
         """A seekable file object, for headers and for libraries. Close it to check the version."""
-        return io.BufferedReader(_Stream(self), min(self.max_gap, 2**16))
+        opened = self.buffered() if is_buffered else self.open()
+        return io.BufferedReader(_Stream(opened, self.size), min(self.max_gap, 2**16))
 
 
 def blob_at(location: Location) -> Blob:
@@ -167,9 +175,13 @@ class RemoteFile(_Versioned):
     max_gap = 2**19  # about what arrives in the time that another request would take to start
     staging_bytes = 2**24
     is_remote = True
+    buffered_bytes = _KEPT_BYTES + 2 * ahead.LONGEST_RUN
 
     def open(self) -> OpenBlob:
         return _OpenRemote(self)
+
+    def buffered(self) -> OpenBlob:
+        return _Buffered(self)
 
     def connect(self) -> _Ranges:
         with _still_there(self):
@@ -248,6 +260,45 @@ class _OpenRemote(OpenBlob):
             raise self._file.version.error(now, self._file.label)
 
 
+class _Buffered(OpenBlob):
+    """Asks for ever more at once while reads go forward, as a disk's read-ahead does.
+
+    It keeps several runs, since a library goes back and forth between an index and the values.
+    """
+
+    def __init__(self, file: RemoteFile) -> None:
+        self._file, self._opened = file, file.open()
+        self._runs: dict[range, memoryview] = {}  # the least recently used first
+
+    def close(self) -> None:
+        self._runs.clear()
+        self._opened.close()
+
+    def read(self, packed: memoryview, offsets: Iterable[int], span: int) -> None:
+        for i, offset in enumerate(offsets):
+            left = packed[i * span : (i + 1) * span]
+            while left:
+                if (run := next((run for run in self._runs if offset in run), None)) is None:
+                    if len(left) >= ahead.LONGEST_RUN:
+                        self._opened.read(left, [offset], len(left))
+                        break
+                    run = self._fetched(offset, len(left))
+                self._runs[run] = self._runs.pop(run)
+                count = min(len(left), run.stop - offset)
+                left[:count] = self._runs[run][offset - run.start :][:count]
+                left, offset = left[count:], offset + count
+
+    def _fetched(self, start: int, count: int) -> range:
+        followed = (run for run in self._runs if 0 <= start - run.stop <= min(len(run), self._file.max_gap))
+        wanted = max(_GROWTH * max(map(len, followed), default=0), _SHORTEST_RUN)
+        count = max(count, min(wanted, ahead.LONGEST_RUN, self._file.size - start))
+        while len(self._runs) >= _KEPT_RUNS or count + sum(map(len, self._runs)) > _KEPT_BYTES:
+            del self._runs[next(iter(self._runs))]
+        self._opened.read(data := memoryview(bytearray(count)), [start], count)
+        self._runs[run := range(start, start + count)] = data
+        return run
+
+
 @contextmanager
 def _still_there(file: RemoteFile) -> Iterator[None]:
     try:
@@ -257,10 +308,9 @@ def _still_there(file: RemoteFile) -> Iterator[None]:
 
 
 class _Stream(io.RawIOBase):
-    _opened: OpenBlob | None = None
-
-    def __init__(self, blob: Blob) -> None:
-        self._size, self._position, self._opened = blob.size, 0, blob.open()
+    def __init__(self, opened: OpenBlob, size: int) -> None:
+        self._opened: OpenBlob | None = opened
+        self._size, self._position = size, 0
 
     def readable(self) -> bool:
         return True

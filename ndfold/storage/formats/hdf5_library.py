@@ -73,7 +73,7 @@ class _NetworkGuard:
 
 @contextmanager
 def _file(blob: Blob, cached: int) -> Iterator[h5py.File]:
-    with blob.stream() as stream:
+    with blob.stream(is_buffered=True) as stream:
         with translated(blob.label):
             file = h5py.File(stream, "r", rdcc_nbytes=cached)
         with file:
@@ -152,7 +152,7 @@ class LibraryDataset(Stored):
     def handle_bytes(self, box_bytes: int) -> int:
         chunk = self.chunk_bytes
         selections = _SELECTION_BYTES * (box_bytes // chunk + 1) if chunk else 0
-        fetched = self.blob.buffer_bytes(chunk or box_bytes)
+        fetched = self.blob.buffer_bytes(chunk or box_bytes) + self.blob.buffered_bytes
         return _OPEN_BYTES + _CHUNK_COPIES * chunk + selections + fetched + box_bytes
 
     def open(self) -> Handle:

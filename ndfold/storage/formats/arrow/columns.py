@@ -50,7 +50,7 @@ def reading(blob: Blob) -> Iterator[Read]:
             file.read(data, [start], count)
         return data
 
-    with blob.open() as file:
+    with blob.buffered() as file:
         yield read
 
 
@@ -104,7 +104,8 @@ class Column(Stored):
         return (self.blob.location.path,) if isinstance(self.blob, LocalFile) else ()
 
     def handle_bytes(self, box_bytes: int) -> int:
-        return self.held_bytes + _PIECE_COPIES * min(self.piece, self.shape[0]) * self.row_bytes
+        piece = min(self.piece, self.shape[0]) * self.row_bytes
+        return self.held_bytes + self.blob.buffered_bytes + _PIECE_COPIES * piece
 
     def open(self) -> Handle:
         return _OpenColumn(self)

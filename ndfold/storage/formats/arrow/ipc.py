@@ -35,7 +35,7 @@ def members(blob: Blob, request: OpenRequest) -> Members:
     with translated(blob.label), blob.stream() as stream, reading(blob) as read:
         is_file = read(0, len(messages.MAGIC)) == messages.MAGIC
         schema = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(stream).schema
-        batches = list((messages.of_file if is_file else messages.of_stream)(read, blob.size))
+        batches = messages.of_file(read, blob) if is_file else list(messages.of_stream(read, blob.size))
         found = leaves(schema)
         types = {
             node: stored_type(kind)

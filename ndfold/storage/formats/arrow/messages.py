@@ -13,8 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 from ndfold.ir.dtypes import I64
-from ndfold.storage.formats.arrow.columns import Read
+from ndfold.storage.blobs import Blob
+from ndfold.storage.formats.arrow.columns import Read, reading
 from ndfold.storage.protocol import Values
+from ndfold.storage.remote.waiting import at_once
 
 MAGIC = b"ARROW1"
 _CONTINUATION = -1  # which has preceded the length of a header since Arrow 0.15
@@ -82,12 +84,16 @@ def _check_byte_order(schema: _Table | None) -> None:
         raise ValueError("it has no schema, or is big-endian")
 
 
-def of_file(read: Read, size: int) -> Iterator[Batch]:
-    end = size - 4 - len(MAGIC)
+def of_file(read: Read, blob: Blob) -> list[Batch]:
+    def batch_at(start: int) -> Batch:
+        with reading(blob) as own:
+            return _batch(*_message(own, start))
+
+    end = blob.size - 4 - len(MAGIC)
     [length] = struct.unpack("<i", read(end, 4))
     footer = _root(read(end - length, length))
     _check_byte_order(footer.table(1))
-    return (_batch(*_message(read, int(start))) for start in footer.vector(3, 3)[:, 0])
+    return list((at_once if blob.is_remote else map)(batch_at, footer.vector(3, 3)[:, 0].tolist()))
 
 
 def of_stream(read: Read, size: int) -> Iterator[Batch]:
