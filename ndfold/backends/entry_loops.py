@@ -13,7 +13,7 @@ LONGEST_SORTED = 2**9  # entries. A longer run is quicker to sort by a call of i
 
 
 class EntryLoops:
-    """This base class uses NumPy. Every argument is a gapless vector, and no index is checked."""
+    """This base class uses NumPy. Every argument is a gapless vector. Only places in a table may be wild."""
 
     def look_up(self, places: Vector, table: Vector, out: Vector) -> None:
         table.take(places, out=out, mode="clip")
@@ -41,7 +41,7 @@ class EntryLoops:
         edges = np.append(0, np.cumsum(stops - starts))
         numbers = _numbers(starts, edges)
         is_mask, found = chooser.dtype == bool, columns.take(numbers)
-        found = found if is_mask else chooser.take(found)
+        found = found if is_mask else chooser.take(found, mode="clip")
         hits = np.flatnonzero(chooser.take(numbers) if is_mask else found >= 0)
         new_columns[: len(hits)], new_values[: len(hits)] = found.take(hits), values.take(numbers.take(hits))
         ends[...] = hits.searchsorted(edges[1:])

@@ -139,8 +139,9 @@ class Backend:
     def sparse_multiplier(self, by_columns: bool, index_dtype: DType, width: int) -> Launch | None:
         """A launch that adds a compressed matrix times a dense one to a total, all of float64, if it has one.
 
-        Its bases are the offsets, places, values, dense matrix and total, and how many rows or columns the
-        offsets are for. The dense two are in C order, and have this `width`.
+        Its bases are the offsets, places, values, dense matrix and total; how many rows or columns the
+        offsets are for; and the last place, to which others are clipped. The dense two are in C order, and
+        have this `width`.
         """
         return None
 

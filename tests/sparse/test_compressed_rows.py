@@ -113,3 +113,25 @@ def test_a_result_shares_no_buffer_with_its_source(make):
     found = make(nf.asarray(given)).to_scipy("csr")
     for part in ("data", "indices", "indptr"):
         assert not np.shares_memory(getattr(found, part), getattr(given, part))
+
+
+def test_a_shared_matrix_whose_entries_have_moved_is_an_error():
+    given = scipy.sparse.csr_array(np.arange(1.0, 7).reshape(2, 3))
+    shared, copied = nf.asarray(given), nf.asarray(given, copy=True)
+    given.data[0] = 0
+    assert shared.sum().compute() == 20
+    given.eliminate_zeros()
+    with pytest.raises(nf.SourceChangedError, match="eliminate_zeros"):
+        shared.sum(axis=0).compute()
+    assert copied.sum().compute() == 21
+
+
+@pytest.mark.parametrize("wild", [2**31 - 1, -(2**31)])
+def test_indices_that_change_after_their_check_reach_no_other_memory(wild, either_loops):
+    given = scipy.sparse.csr_array(np.ones((4, 4)))
+    s = nf.asarray(given)
+    given.indices[5] = wild
+    with nf.options(backend="llvm"):
+        for lazy in s @ np.ones(4), s @ np.ones((4, 2)), s.T @ np.ones((4, 2)), s.sum(axis=0):
+            assert np.isfinite(lazy.compute()).all()
+        assert s[:, [0, 3]].nnz in (8, 9)

@@ -12,6 +12,7 @@ from ndfold.backends.llvm import instructions, jit, product_kernel, walk_launche
 from ndfold.backends.llvm.cache_blocking import in_panels
 from ndfold.backends.llvm.entry_launches import CompiledLoops
 from ndfold.backends.llvm.loop_nest import LLVMKernel, arrange
+from ndfold.backends.llvm.machine_code import OUTSIDE_TASKS
 from ndfold.backends.protocol import Address, Backend, Launch, Recorder
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Shape, volume
@@ -32,7 +33,8 @@ class LLVMBackend(Backend):
         try:
             if (release := _llvmlite_release()) < _OPAQUE_POINTERS:
                 return f"llvmlite {release[0]}.{release[1]} is too old; upgrade it"
-            jit.compiler()
+            with OUTSIDE_TASKS:
+                jit.compiler()
         except (ImportError, OSError, RuntimeError) as error:
             return f"llvmlite failed to start ({error})"
         return None

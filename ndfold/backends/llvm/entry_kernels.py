@@ -1,4 +1,4 @@
-"""The LLVM IR of the `EntryLoops`. A kernel's bases are the length of the first vector, and then all of them.
+"""The LLVM IR of the `EntryLoops`. A kernel's bases are the address and the length of each vector.
 
 None of them branches on an entry, since a processor could not predict that.
 """
@@ -26,14 +26,16 @@ class EntryKernel(NamedTuple):
 
     def source(self, name: str, processor: Processor) -> str:
         builder = _EntryBuilder(_LANES, processor)
-        count, *addresses = (builder.word("%bases", str(n)) for n in range(1 + len(self.dtypes)))
-        starts = [builder.emit(f"inttoptr i64 {address} to ptr") for address in addresses]
-        getattr(builder, self.loop)(count, *map(_Array, starts, self.dtypes))
+        words = [builder.word("%bases", str(n)) for n in range(2 * len(self.dtypes))]
+        starts = [builder.emit(f"inttoptr i64 {address} to ptr") for address in words[::2]]
+        lasts = [builder.plus(length, -1) for length in words[1::2]]
+        getattr(builder, self.loop)(words[1], *map(_Array, starts, lasts, self.dtypes))
         return builder.source(name)
 
 
 class _Array(NamedTuple):
     start: str
+    last: str  # the index of its last element
     dtype: DType
 
     @property
@@ -59,6 +61,11 @@ class _EntryBuilder(FunctionEmitter):
     def index(self, array: _Array, n: str) -> str:
         found, widen = self.get(array, n), "sext" if array.dtype.kind == "i" else "zext"
         return found if array.bits == "i64" else self.emit(f"{widen} {array.bits} {found} to i64")
+
+    def found(self, table: _Array, places: _Array, n: str) -> str:
+        """The places may be a user's, who can change them after their check. So they are clipped."""
+        ends = [("i64", self.index(places, n)), ("i64", table.last)]
+        return self.get(table, self.intrinsic("umin.i64", "i64", ends))
 
     def put_index(self, array: _Array, n: str, index: str) -> None:
         self.put(array, n, index if array.bits == "i64" else self.emit(f"trunc i64 {index} to {array.bits}"))
@@ -104,14 +111,14 @@ class _EntryBuilder(FunctionEmitter):
 
     def look_up(self, count: str, places: _Array, table: _Array, out: _Array) -> None:
         def entry(n: str, unused: str) -> str:
-            self.put(out, n, self.get(table, self.index(places, n)))
+            self.put(out, n, self.found(table, places, n))
             return unused
 
         self.streaming("0", count, [places, out], "0", entry)
 
     def copy_runs(self, count: str, starts: _Array, edges: _Array, source: _Array, out: _Array) -> None:
         def copy(n: str) -> None:
-            later = [("i64", self.plus(n, _AHEAD)), ("i64", self.plus(count, -1))]
+            later = [("i64", self.plus(n, _AHEAD)), ("i64", starts.last)]
             coming = self.index(starts, self.intrinsic("smin.i64", "i64", later))
             self.prefetch(self.at(source, coming), "0", _FETCHED)
             first, length = self.run(edges, n)
@@ -130,7 +137,7 @@ class _EntryBuilder(FunctionEmitter):
                 column = self.get(columns, n)
                 is_kept = self.emit(f"icmp ne i8 {self.get(chooser, n)}, 0")
             else:
-                column = self.get(chooser, self.index(columns, n))
+                column = self.found(chooser, columns, n)
                 is_kept = self.emit(f"icmp sge {chooser.bits} {column}, 0")
             self.put(new_columns, kept, column)
             self.put(new_values, kept, self.get(values, n))
@@ -186,13 +193,13 @@ class _EntryBuilder(FunctionEmitter):
             is_short = self.emit(f"icmp sle i64 {length}, {LONGEST_SORTED}")
             self.each(self.emit(f"select i1 {is_short}, i64 {length}, i64 0"), place)
 
-        self.each(self.plus(count, -1), run)
+        self.each(edges.last, run)
 
     def deal(self, count: str, *arrays: _Array) -> None:
         rows, starts, columns, values, new_columns, new_values = arrays
 
         def entry(n: str, unused: str) -> str:
-            later = [("i64", self.plus(n, 2 * _AHEAD)), ("i64", self.plus(count, -1))]
+            later = [("i64", self.plus(n, 2 * _AHEAD)), ("i64", rows.last)]
             coming = self.index(starts, self.index(rows, self.intrinsic("smin.i64", "i64", later)))
             place = self.index(starts, row := self.index(rows, n))
             self.put_index(starts, row, self.plus(place, 1))
@@ -206,7 +213,7 @@ class _EntryBuilder(FunctionEmitter):
     def merge_runs(self, count: str, *arrays: _Array) -> None:
         """It takes a turn for each entry of both runs. Those that are left at the end change nothing."""
         a_edges, b_edges, a, b, ends, columns, *places = arrays
-        runs = self.plus(count, -1)
+        runs = a_edges.last
         spares = [self.index(edges, runs) for edges in (a_edges, b_edges)]
 
         def chosen(flag: str, x: str, y: str | int) -> str:

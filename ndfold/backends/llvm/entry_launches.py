@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import array
 from collections.abc import Callable
+from functools import lru_cache
 
 from ndfold.backends.entry_loops import EntryLoops, Vector
 from ndfold.backends.llvm import jit
 from ndfold.backends.llvm.entry_kernels import EntryKernel
+from ndfold.backends.llvm.machine_code import OUTSIDE_TASKS
+from ndfold.backends.protocol import Launch
+
+
+@lru_cache(maxsize=256)
+def _launch(compiler: jit.Compiler, kernel: EntryKernel) -> Launch:
+    with OUTSIDE_TASKS:
+        return compiler.launch([(kernel, [])])
 
 
 def _compiled(loop: str) -> Callable[..., None]:
     def run(_: EntryLoops, *vectors: Vector) -> None:
-        launch = jit.compiler().launch([(EntryKernel(loop, tuple([each.dtype for each in vectors])), [])])
-        launch(array.array("q", [len(vectors[0]), *[each.ctypes.data for each in vectors]]))
+        launch = _launch(jit.compiler(), EntryKernel(loop, tuple([each.dtype for each in vectors])))
+        launch(array.array("q", [word for each in vectors for word in (each.ctypes.data, len(each))]))
 
     return run
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import threading
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,14 @@ from ndfold.backends.llvm.instructions import Processor
 
 # LLVM's levels of code generation. The first compiles four times as soon, and gives the same bits.
 QUICK, TUNED = 0, 2
+
+# A fork must not find another thread inside LLVM. It waits for tasks, and for whoever holds this lock.
+OUTSIDE_TASKS = threading.Lock()
+system.at_fork(
+    before=OUTSIDE_TASKS.acquire,
+    after_in_parent=OUTSIDE_TASKS.release,
+    after_in_child=lambda: OUTSIDE_TASKS._at_fork_reinit(),  # type: ignore[attr-defined]
+)
 
 
 @dataclass(eq=False)

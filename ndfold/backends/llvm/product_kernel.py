@@ -43,7 +43,7 @@ class _ProductBuilder(FunctionEmitter):
     def __init__(self, kernel: ProductKernel, processor: Processor) -> None:
         super().__init__(kernel.lanes, processor)
         self.kernel = kernel
-        *addresses, self.lines_count = (self.word("%bases", str(n)) for n in range(6))
+        *addresses, self.lines_count, self.last_place = (self.word("%bases", str(n)) for n in range(7))
         self.width, self.first_column, self.columns = (self.word("%arguments", str(n)) for n in range(3))
         self.offsets, self.places, self.values, matrix, total = (
             self.emit(f"inttoptr i64 {address} to ptr") for address in addresses
@@ -81,7 +81,8 @@ class _ProductBuilder(FunctionEmitter):
             later = [("i64", self.emit(f"add i64 {n}, {_AHEAD}")), ("i64", self.last)]
             coming = self.index(self.places, self.intrinsic("smin.i64", "i64", later))
             self.prefetch(row(self.scattered, coming), "0", 8 * self.lanes + 8)
-            place = row(self.scattered, self.index(self.places, n))
+            ends = [("i64", self.index(self.places, n)), ("i64", self.last_place)]
+            place = row(self.scattered, self.intrinsic("umin.i64", "i64", ends))
             value, found = self.splat(self.element(self.values, n, F64), F64), self.load_vector(place, F64)
             factor, total = (running[0], found) if by_columns else (found, running[0])
             total = self.apply(Op.ADD, F64, total, self.apply(Op.MULTIPLY, F64, value, factor))

@@ -157,7 +157,8 @@ def _add_product(
     values = np.ascontiguousarray(values, total.dtype)
     if total.dtype == F64 and (launch := backend.sparse_multiplier(by_columns, dtype, width)):
         arrays = offsets, places, values, np.ascontiguousarray(matrix), total
-        launch(array.array("q", [*map(backend.memory_space.address, arrays), len(offsets) - 1]))
+        last = len(total if by_columns else matrix) - 1
+        launch(array.array("q", [*map(backend.memory_space.address, arrays), len(offsets) - 1, last]))
     else:
         from scipy.sparse import csc_array, csr_array  # only now: it is slow to import
 

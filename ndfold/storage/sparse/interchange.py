@@ -79,4 +79,7 @@ def _from_compressed(matrix: Any) -> Ordered:
             "The sparse matrix is damaged: its indptr does not ascend from 0 through its entries."
         )
     rows = Rows(0, offsets, index_dtype(matrix.shape[0]))
-    return from_columns(matrix.data[:count], (rows, matrix.indices[:count]), matrix.shape, 0)
+    made = from_columns(matrix.data[:count], (rows, matrix.indices[:count]), matrix.shape, 0)
+    if made.whole is not None and np.may_share_memory(made.whole.values, matrix.data):
+        made.shared_count = matrix.indptr[-1:]
+    return made

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ndfold.errors import SourceChangedError
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Box, Shape, along
 from ndfold.storage.memory import InMemory
@@ -85,6 +86,7 @@ class Ordered(Sparse):
     """
 
     cached_chunks = 1  # a handle keeps the page that it read last
+    shared_count: Values | None = None  # a view of the number of entries in a matrix whose memory it shares
 
     def __init__(
         self, shape: Shape, fill: Any, columns: Sequence[Stored], fences: Coordinates, page: int, label: str
@@ -118,6 +120,11 @@ class Ordered(Sparse):
         """All its entries, if they lie in memory."""
         if self.is_in_files:
             return None
+        if self.shared_count is not None and self.shared_count[0] != self.nnz:
+            raise SourceChangedError(
+                "A SciPy matrix has had its stored values moved, as by eliminate_zeros, since nf.asarray "
+                "took it. Call nf.asarray again, or pass it copy=True."
+            )
         columns: Any = self.columns
         *coords, values = (c.rows if isinstance(c, StoredRows) else c.values for c in columns)
         return Entries(tuple(coords), np.asarray(values))
