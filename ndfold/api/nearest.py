@@ -8,6 +8,8 @@ from typing import Literal
 from ndfold.api import reductions
 from ndfold.api.rearranging import array_list
 from ndfold.array import Array, ArrayLike
+from ndfold.array.base import expression
+from ndfold.sparse.searching import scores_by_product
 
 _SCORES = {
     "cosine": reductions.cosine_similarity,
@@ -55,4 +57,6 @@ def nearest(
     if not 0 <= operator.index(k) <= len(rows):
         raise ValueError(f"k must be from 0 to {len(rows)}, the number of rows in the data, not {k}.")
     scores = _SCORES[metric](rows, asked[..., None, :], axis=-1)
+    if (product := scores_by_product(expression(rows), expression(asked), metric, scores.dtype)) is not None:
+        scores = Array(product)
     return scores.top_k(k, largest=metric != "euclidean")

@@ -91,7 +91,7 @@ class Replanner(SparseRewriter):
 
     def entries(self, expr: Expr) -> tuple[Sparse, Iterator[Entries]] | None:
         """An array like `expr`, and its entries in order, if it has one fill value."""
-        [expr] = with_selections([expr], self.kept)
+        [expr] = with_selections([expr], self.kept, self.multiplies)
         is_copied = any(x.op is Op.SOURCE and isinstance(x.attr, Derived) for x in nodes(expr))
         [expr] = self.rewritten([expr])
         formula = self.analysed([expr])

@@ -9,14 +9,12 @@ from ndfold.ir.operations import source
 from ndfold.ir.ops import Op
 from ndfold.ir.rewriting import nodes, substituted, walk
 from ndfold.sparse.formula import analysed, is_constant
-from ndfold.sparse.reducing import (
-    gives_sparse,
-)
+from ndfold.sparse.reducing import gives_sparse
 from ndfold.sparse.selecting import with_selections
 from ndfold.stages.sparse.sort import SparseIntermediate
 from ndfold.storage.sparse.sources import Sparse
 
-LARGEST_LISTED = 2**28  # elements; to users, a reduction's result that is no larger is a dense array
+LARGEST_LISTED = 2**28  # elements; to users, a reduction or a product that is no larger is a dense array
 
 
 def is_sparse_source(x: Expr) -> bool:
@@ -27,7 +25,10 @@ def looks_sparse(x: Expr) -> bool:
     """Whether it has a pattern and one fill value, supposing that its dense factors are finite."""
     if not x.sparse:
         return False
-    x = _with_vast_results(with_selections([x])[0])
+    [x] = with_selections(
+        [x], lambda computed: computed, lambda a, b: a.shape[0] * b.shape[1] > LARGEST_LISTED
+    )
+    x = _with_vast_results(x)
     if not any(
         map(is_sparse_source, walk([x], lambda e: () if e.op in (Op.REDUCE, Op.DENSE, Op.WHOLE) else e.args))
     ):

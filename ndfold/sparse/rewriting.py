@@ -15,6 +15,7 @@ import numpy as np
 from ndfold.backends.protocol import Backend
 from ndfold.errors import Message, Parameter
 from ndfold.forms.segments import Grouped
+from ndfold.ir.dtypes import is_exact
 from ndfold.ir.functions import isfinite
 from ndfold.ir.indexing import MAX_SIZE, along, axes_of
 from ndfold.ir.node import Expr, broadcast, cast, const, view
@@ -35,7 +36,7 @@ from ndfold.sparse.backgrounds import is_summed, multiplied_apart, reduced_apart
 from ndfold.sparse.formula import Formula, analysed, is_zero, of_a_product, varying
 from ndfold.sparse.pattern import Pattern
 from ndfold.sparse.ranking import RANKED, by_ranks, can_rank, keys_of, ranking_order, ranking_stage
-from ndfold.sparse.recognizing import is_sparse_source
+from ndfold.sparse.recognizing import LARGEST_LISTED, is_sparse_source
 from ndfold.sparse.reducing import (
     product_order,
     product_stages,
@@ -44,7 +45,7 @@ from ndfold.sparse.reducing import (
     stored_order,
 )
 from ndfold.sparse.scattering import group_inputs, group_sizes, scattering_stages, scatters, scatters_groups
-from ndfold.sparse.selecting import Computed, with_selections
+from ndfold.sparse.selecting import Computed, sides_of, with_selections
 from ndfold.stages.sparse.sharing import with_stage
 from ndfold.stages.sparse.sort import Sort
 from ndfold.stages.sparse.stage import SparseStage
@@ -55,6 +56,8 @@ from ndfold.storage.sparse.sources import Sparse
 
 LARGEST_CHECK = 2**36  # elements of a dense operand that are worth reading to keep a product sparse
 LARGEST_FULL_FACTOR = 2**22  # elements; beyond it, a dense operand that is not broadcast is streamed
+# A term of a sparse product costs as much as so many elements of a dense side. This was measured.
+DENSE_SIDE_GAIN = 64
 
 
 def in_memory(stored: Any) -> bool:
@@ -99,6 +102,10 @@ class SparseRewriter:
         self.is_final = False
         return computed
 
+    def multiplies(self, left: Expr, right: Expr) -> bool:
+        """Whether the product of two sparse matrices is sparse, as it is if no zero meets an infinity."""
+        return not any(self._any_true(~isfinite(x)) for x in (left, right) if not is_exact(x.dtype))
+
     def streamed(self, stage: SparseStage) -> Sequence[Stored]:
         """The results of a stage that the client must run."""
         self.is_final = False
@@ -126,7 +133,7 @@ class SparseRewriter:
 
     def rewritten(self, exprs: Sequence[Expr]) -> list[Expr]:
         """Equal expressions, with stages' outputs in the place of the reductions that sparsity suits."""
-        exprs = with_selections(exprs, self.kept)
+        exprs = with_selections(exprs, self.kept, self._multiplies_sparsely)
         sources = (x for x in nodes(*exprs) if is_sparse_source(x) and not isinstance(x.attr, Intermediate))
         exprs = substituted(exprs, {x: source(self.ordered(x.attr)) for x in sources})
         outer, left_dense = self._nonzero.copy(), set[Expr]()
@@ -154,6 +161,14 @@ class SparseRewriter:
             exprs = substituted(exprs, results)
             self._nonzero, self._formulas = outer.copy(), {}  # or they would keep every earlier result alive
         return exprs
+
+    def _multiplies_sparsely(self, *sides: Expr) -> bool:
+        """For work that does not need the product's entries, a dense side may be the quicker."""
+        counts = [sum(array.most_entries for array, _ in self._supposed([x]).operands) for x in sides]
+        (rows, inner), columns = sides[0].shape, sides[1].shape[1]
+        narrow, count = (rows, counts[0]) if rows < columns else (columns, counts[1])
+        is_small = narrow * max(inner, rows, columns) <= min(DENSE_SIDE_GAIN * sum(counts), LARGEST_LISTED)
+        return not (is_small and narrow <= DENSE_SIDE_GAIN * (1 + count / inner)) and self.multiplies(*sides)
 
     def whole(self, x: Expr) -> Stored:
         """A dense expression as an array that is in memory, or that stages will make."""
@@ -296,10 +311,9 @@ class SparseRewriter:
         ]
 
     def _product(self, reduce: Expr) -> Expr | None:
-        """Its arguments are a matrix broadcast along the last axis, and one along the first."""
         if len(reduce.shape) != 3 or not math.prod(reduce.args[0].shape):
             return None
-        left, right = map(indexed, reduce.args, [np.s_[:, :, 0], np.s_[0]])
+        left, right = sides_of(reduce)
         # Of two sparse matrices, the smaller is made dense.
         for swapped in (True, False) if math.prod(left.shape) < math.prod(right.shape) else (False, True):
             sparse, dense = (transpose(right, (1, 0)), transpose(left, (1, 0))) if swapped else (left, right)
@@ -339,6 +353,12 @@ class OneGraphRewriter(SparseRewriter):
     def kept(self, computed: Computed) -> Sparse | None:
         self.refuse("One graph cannot join or reshape a sparse result.")  # so one task plans and runs it
         return computed
+
+    def multiplies(self, left: Expr, right: Expr) -> bool:
+        """A graph needs a bound on a product's entries, and any would be far too high."""
+        if is_vast := left.shape[0] * right.shape[1] > LARGEST_LISTED:
+            self.refuse("One graph cannot hold a sparse product.")
+        return is_vast
 
     def streamed(self, stage: SparseStage) -> Sequence[Stored]:
         self.planner.stages.append(stage.unstreamed())

@@ -1,4 +1,4 @@
-"""Lists of positions, masks, reshapes and joins of sparse arrays, as sparse sources of their own."""
+"""Lists of positions, masks, reshapes, joins and products of sparse arrays, as sources of their own."""
 
 from __future__ import annotations
 
@@ -9,14 +9,16 @@ from functools import cache, partial
 import numpy as np
 
 from ndfold.ir.attributes import Load, Positions
-from ndfold.ir.indexing import MAX_SIZE, along, axes_of, identity
+from ndfold.ir.indexing import MAX_SIZE, along, axes_of
 from ndfold.ir.node import Expr, node, view
-from ndfold.ir.operations import source
+from ndfold.ir.operations import indexed, source
 from ndfold.ir.ops import Op
 from ndfold.ir.rearranging import take
 from ndfold.ir.rewriting import nodes, rewrite, walk
-from ndfold.sparse.formula import Formula, analysed, is_constant, value_of
+from ndfold.reductions.products import MatMul
+from ndfold.sparse.formula import Formula, analysed, is_constant, is_zero, value_of
 from ndfold.stages.stage import Intermediate
+from ndfold.storage.sparse.products import Product
 from ndfold.storage.sparse.selections import Concatenated, Part, Reshaped, Taken
 from ndfold.storage.sparse.sources import Sparse
 
@@ -43,10 +45,12 @@ class Computed(Sparse):
 
 # It gives an array that has those entries, or None if they prove not to be sparse.
 Keeper = Callable[[Computed], Sparse | None]
+# Given two sparse matrices, it says whether their product is to be a sparse source.
+Multiplies = Callable[[Expr, Expr], bool]
 
 
-def with_selections(exprs: Sequence[Expr], keeper: Keeper = lambda computed: computed) -> list[Expr]:
-    """Equal expressions, whose lists, reshapes and joins are sparse sources wherever they can be."""
+def with_selections(exprs: Sequence[Expr], keeper: Keeper, multiplies: Multiplies) -> list[Expr]:
+    """Equal expressions, whose lists, reshapes, joins and products are sparse sources where they can be."""
     if not any(map(_selects, nodes(*exprs))):
         return list(exprs)
     taker, part = cache(_taken), cache(partial(_part, keeper=keeper))  # so that siblings share a source
@@ -57,6 +61,8 @@ def with_selections(exprs: Sequence[Expr], keeper: Keeper = lambda computed: com
             return x
         if x.op is Op.CONCAT:
             found = _joined(x, part)
+        elif x.op is Op.REDUCE:
+            found = _multiplied(x, part, multiplies)
         elif x.attr.listed is None:
             found = _reshaped(x, part)
         else:
@@ -68,6 +74,9 @@ def with_selections(exprs: Sequence[Expr], keeper: Keeper = lambda computed: com
 
 
 def _selects(x: Expr) -> bool:
+    if x.op is Op.REDUCE and isinstance(x.attr.reduction, MatMul):
+        shape = x.args[0].shape
+        return all(arg.sparse for arg in x.args) and len(shape) == 3 and min(shape[::2]) > 1 and shape[1] > 0
     if not x.sparse or x.op is not Op.REGROUP:
         return x.sparse and x.op is Op.CONCAT
     return len(x.attr.new) > 0 and (len(x.attr.old) == 1 or x.attr.listed is None)
@@ -122,9 +131,10 @@ def _listed_of_result(x: Expr, keeper: Keeper) -> Expr | None:
         return None
     axis, positions = x.attr.start, x.attr.listed.values.reshape(-1)
     taken = Taken(kept, list(map(range, kept.shape)), axis, positions)
-    whole = Part(taken, identity(taken.shape), taken.shape)
     return source(
-        taken if len(x.attr.new) == 1 else Reshaped(whole, axis, positions.shape, x.attr.new, x.dtype)
+        taken
+        if len(x.attr.new) == 1
+        else Reshaped(Part.of(taken), axis, positions.shape, x.attr.new, x.dtype)
     )
 
 
@@ -158,6 +168,21 @@ def _joined(x: Expr, part_of: Callable[[Expr], Part | None]) -> Expr | None:
     return source(Concatenated(parts, x.attr, x.shape, x.dtype, parts[0].array.fill))
 
 
+def sides_of(product: Expr) -> list[Expr]:
+    """Its arguments are a matrix broadcast along the last axis, and one along the first."""
+    return list(map(indexed, product.args, [np.s_[:, :, 0], np.s_[0]]))
+
+
+def _multiplied(x: Expr, part_of: Callable[[Expr], Part | None], multiplies: Multiplies) -> Expr | None:
+    for side in (sides := sides_of(x)):
+        formula = analysed([side], lambda _: False)
+        if _stays_dense(side) or not formula.operands or not is_zero(formula.backgrounds[0]):
+            return None
+    if not multiplies(*sides) or (left := part_of(sides[0])) is None or (right := part_of(sides[1])) is None:
+        return None
+    return indexed(source(Product(left, right, x.dtype)), np.s_[:, None])
+
+
 def _part(x: Expr, keeper: Keeper) -> Part | None:
     """`x` as a view of a sparse array, which is computed first if it is not one already."""
     if (formula := _formula(x)) is not None:
@@ -167,7 +192,7 @@ def _part(x: Expr, keeper: Keeper) -> Part | None:
         if value.op is Op.LOAD:
             return Part(array, index_map, x.shape)
     kept = _kept(x, keeper)
-    return None if kept is None else Part(kept, identity(x.shape), x.shape)
+    return None if kept is None else Part.of(kept)
 
 
 def _kept(x: Expr, keeper: Keeper) -> Sparse | None:

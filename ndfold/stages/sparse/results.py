@@ -14,6 +14,7 @@ from ndfold.stages.sparse.batches import BATCH_SLICES, Factors
 from ndfold.stages.sparse.slices import Reducer, Slices
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.entries import Coordinates, Entries, as_index, canonical, concatenated, nothing
+from ndfold.storage.sparse.products import check_unwrapped
 from ndfold.storage.sparse.sources import Ordered
 
 # From each run of slices: the keys of the whole ones, each reduction's results for those, and the states of
@@ -82,8 +83,6 @@ def product_result(
                 earlier, whole_row = total[rows[0]].copy(), f"V{total[0].nbytes}"
                 total.view(whole_row)[:, 0][as_index(rows)] = product.view(whole_row)[:, 0]
                 total[rows[0]] += earlier
-    if is_exact(dtype) and (abs(totals[1] - totals[0]) > 2.0**63).any():
-        raise OverflowError(
-            f"An integer sum does not fit {dtype}. For a rounded result, use astype('float64') first."
-        )
+    if is_exact(dtype):
+        check_unwrapped(totals[1] - totals[0], dtype)
     return [totals[0].astype(dtype, copy=False)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
@@ -20,6 +20,7 @@ from ndfold.settings import Settings
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.rows import index_dtype
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 SMALLEST_SHARE = 2**18  # entries; to move fewer is quicker than to wake a thread
@@ -44,13 +45,13 @@ def threads() -> int:
     return min(Settings.current().threads or CPU_COUNT, int(CPU_COUNT))
 
 
-def in_turns(work: Callable[[int], T], pages: Sequence[int], most: int) -> Iterator[T]:
-    """What `work` gives for each page, in order. It runs on up to so many at once."""
-    count, submit = max(min(most, threads()), 1), _pool(os.getpid()).submit
-    running = deque(submit(work, page) for page in pages[:count])
-    for page in pages[count:]:
+def in_turns(work: Callable[[S], T], items: Iterable[S], most: int) -> Iterator[T]:
+    """What `work` gives for each item, in order. It runs on up to so many at once."""
+    count, submit, rest = max(min(most, threads()), 1), _pool(os.getpid()).submit, iter(items)
+    running = deque(submit(work, item) for item in itertools.islice(rest, count))
+    for item in rest:
         result = running.popleft().result()
-        running.append(submit(work, page))
+        running.append(submit(work, item))
         yield result
     yield from (future.result() for future in running)
 

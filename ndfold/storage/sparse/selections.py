@@ -31,9 +31,21 @@ class Part(NamedTuple):
     index_map: IndexMap
     shape: Shape
 
+    @classmethod
+    def of(cls, array: Sparse) -> Part:
+        return cls(array, identity(array.shape), array.shape)
+
     @property
     def pages(self) -> range:
         return self.array.pages(tuple(each.source for each in self.index_map))
+
+    @property
+    def most_entries(self) -> int:
+        return self.array.entries_in(self.pages)
+
+    @property
+    def bytes_read(self) -> int:
+        return _bytes_read(self.array, [self.pages])
 
     @property
     def is_whole(self) -> bool:
@@ -83,11 +95,11 @@ class Concatenated(Derived):
     def __init__(self, parts: Sequence[Part], axis: int, shape: Shape, dtype: DType, fill: Any) -> None:
         super().__init__(parts, shape, dtype, fill, f"{len(parts)} sparse arrays")
         self._axis = axis
-        self.source_bytes = sum(_bytes_read(part.array, [part.pages]) for part in parts)
+        self.source_bytes = sum(part.bytes_read for part in parts)
 
     @property
     def most_entries(self) -> int:
-        return sum(part.array.entries_in(part.pages) for part in self._parts)
+        return sum(part.most_entries for part in self._parts)
 
     @property
     def _is_in_order(self) -> bool:
@@ -115,12 +127,11 @@ class Reshaped(Derived):
         shape = (*part.shape[:start], *new, *part.shape[start + len(old) :])
         super().__init__([part], shape, dtype, part.array.fill, part.array.label)
         self._axes, self._old, self._new = slice(start, start + len(old)), old, new
-        self.source_bytes = _bytes_read(part.array, [part.pages])
+        self.source_bytes = part.bytes_read
 
     @property
     def most_entries(self) -> int:
-        [part] = self._parts
-        return part.array.entries_in(part.pages)
+        return self._parts[0].most_entries
 
     @property
     def _is_in_order(self) -> bool:

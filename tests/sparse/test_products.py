@@ -1,0 +1,89 @@
+"""Products of two sparse matrices, and searches of sparse rows."""
+
+from contextlib import nullcontext
+
+import dask
+import numpy as np
+import pytest
+import scipy.sparse
+
+import ndfold as nf
+from ndfold.storage.sparse import products
+from tests.sparse.mirrors import assert_same, mirrored, never_densified
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f2", "c16", "i2", "?"])
+def test_a_product_has_the_dense_ones_values(dtype):
+    rng = np.random.default_rng(0)
+    (s, a), (t, b) = mirrored(rng, (9, 14), dtype), mirrored(rng, (11, 14), dtype, chunks=50)
+    for lazy, dense in [
+        (s @ t.T, nf.asarray(a) @ b.T),
+        (
+            s[::-1, :11].T @ t[[3, 0, 0, 1, 2, 4, 5, 6, 10]],
+            nf.asarray(a[::-1, :11].T) @ b[[3, 0, 0, 1, 2, 4, 5, 6, 10]],
+        ),
+    ]:
+        with never_densified():
+            found = lazy.to_scipy("csr")
+        assert found.copy().has_canonical_format and found.data.all()
+        assert_same(found.toarray(), dense.compute(), 1e-5 if dtype == "f2" else 1e-12)
+
+
+def test_a_vast_product_costs_only_its_terms(tmp_path):
+    side = 10**12
+    s = nf.coo([2.0, 3.0, 5.0, -6.0], [[7, 1], [7, side - 1], [side - 2, 1], [9, 4]], (side, side))
+    product = s @ s.T
+    assert product.is_sparse and product.nnz == 5
+    assert "multiplying out" in str(product.sum().explain())
+    with never_densified():
+        assert product.sum().compute() == dask.compute(product.sum())[0] == 13 + 10 + 10 + 25 + 36
+        nf.save(product @ s, tmp_path / "p.zarr")
+    assert nf.open(tmp_path / "p.zarr")[7, 1].compute() == 13 * 2 + 10 * 5
+
+
+def test_the_memory_limit_changes_no_bit_of_a_product(monkeypatch):
+    rng = np.random.default_rng(1)
+    a, b = (scipy.sparse.random_array((900, 900), density=0.01, format="csr", rng=rng) for _ in range(2))
+    lazy, bands, within = nf.asarray(a).T @ nf.asarray(b), set(), products._within
+    expected = lazy.to_scipy("csr")
+    assert abs(expected - a.T @ b).max() < 1e-14
+    monkeypatch.setattr(products, "_within", lambda x, columns: bands.add(columns) or within(x, columns))
+    monkeypatch.setattr(products, "sorting_bytes", lambda like, count: 2**10)
+    with nf.options(memory_limit="16MiB"):
+        found = lazy.to_scipy("csr")
+    assert len(bands) > 2 and (found != expected).nnz == 0
+
+
+def test_a_product_keeps_numpys_infinities_and_refuses_to_wrap():
+    s = nf.coo([np.inf, 1.0], [[0, 0], [299, 1]], (300, 300))
+    with np.errstate(invalid="ignore"):
+        assert_same((s @ s).compute(), s.compute() @ s.compute())
+    with pytest.raises(ValueError, match="infinity"):
+        (s @ s).to_scipy()
+    t = nf.coo([2**62, 2**62 - 1], [[0, 0], [0, 1]], (2, 2))
+    assert (t @ nf.coo([1, 1], [[0, 0], [1, 0]], (2, 2))).to_scipy().data.tolist() == [2**63 - 1]
+    with pytest.raises(OverflowError):
+        (t @ nf.coo([4], [[0, 0]], (2, 2))).to_scipy()
+
+
+@pytest.mark.parametrize("metric", ["cosine", "dot"])
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_the_nearest_sparse_rows_are_the_dense_ones(metric, is_sparse):
+    rng = np.random.default_rng(2)
+    (s, a), (t, b) = mirrored(rng, (30, 20), chunks=None), mirrored(rng, (6, 20), chunks=None)
+    queries = (t if is_sparse else b).reshape(2, 3, 20)
+    with nullcontext() if is_sparse else never_densified():  # an empty row's NaN fills sparse scores
+        found = nf.compute(*nf.nearest(s, queries, 30, metric))
+    for ours, dense in zip(found, nf.compute(*nf.nearest(a, b.reshape(2, 3, 20), 30, metric)), strict=True):
+        assert_same(ours, dense)
+
+
+def test_many_sparse_rows_are_searched_for_one_another():
+    side = 300_000
+    rows = nf.asarray(
+        scipy.sparse.diags_array([3.0, 4.0], offsets=[0, 1], shape=(side, side + 1), format="csr")
+    )
+    with never_densified():
+        scores, places = nf.compute(*nf.nearest(rows, rows, 2))
+    assert_same(scores, np.tile([1, 12 / 25], (side, 1)))
+    assert_same(places, np.column_stack([np.arange(side), abs(np.arange(side) - 1)]))
