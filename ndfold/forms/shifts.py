@@ -10,37 +10,58 @@ import math
 from collections.abc import Sequence
 from functools import partial, reduce
 
-from ndfold.forms.monoids import monoid_of
-from ndfold.ir.indexing import IndexMap, Shape, along, compose, point
-from ndfold.ir.node import Expr, view
+from ndfold.forms.monoids import on_arrays
+from ndfold.ir.dtypes import I64
+from ndfold.ir.folds import FOLDS
+from ndfold.ir.indexing import IndexMap, Shape, along, compose, identity, point
+from ndfold.ir.node import Expr, broadcast, const, view
 from ndfold.ir.ops import Op
+from ndfold.ir.program import Instruction, trace
 from ndfold.ir.rearranging import arrays_in, with_leaves_changed
 from ndfold.reductions.declaration import traced
 
 MOST_SHIFTS = 16
-MOST_INSTRUCTIONS = 400  # in all the merges
+MOST_INSTRUCTIONS = 800  # in the fold, for all the elements
 SMALLEST_RESULT = 2**16  # in elements; a smaller one would not repay compiling
 
 
 def by_shifts(result: Expr) -> Expr | None:
     """What a `REDUCE` gives, if it is over small windows of stored values or over a short stack."""
-    (reduction, axes, masked), operands = result.attr, result.args
+    axes, operands = result.attr.axes, result.args
     spans = [range(n if axis in axes else 1) for axis, n in enumerate(operands[0].shape)]
     count = math.prod(map(len, spans))
     if not 1 < count <= MOST_SHIFTS or math.prod(result.shape) < SMALLEST_RESULT or result.sparse:
         return None
-    if not (_has_windows(operands) or _is_stacked(operands, axes)) or traced(result).positional:
+    programs = traced(result)
+    if not (_has_windows(operands) or _is_stacked(operands, axes)):
         return None
-    monoid, states = monoid_of(reduction, operands[: len(operands) - masked], masked, count), []
-    if count * sum(len(factor.combine.instructions) for factor in monoid.factors) > MOST_INSTRUCTIONS:
+    if count * len(programs.fold.instructions) > MOST_INSTRUCTIONS:
         return None
+    elements = []
     for place in itertools.product(*spans):
         seen = tuple(point(place[k]) if k in axes else along(k, range(n)) for k, n in enumerate(result.shape))
-        shifted = with_leaves_changed(operands, [], partial(_viewed, seen=seen, shape=result.shape))
-        if _has_windows(shifted):
+        elements.append(with_leaves_changed(operands, [], partial(_viewed, seen=seen, shape=result.shape)))
+        if _has_windows(elements[-1]):
             return None
-        states.append(monoid.lifted(shifted))
-    return monoid.finished(reduce(monoid.merged, states))
+    state = programs.fold.call(list(zip(*elements, strict=True)), partial(_for_each_element, count))
+    [value] = programs.finish.call([field[0] for field in state], on_arrays)
+    return broadcast(value, result.shape)
+
+
+def _for_each_element(count: int, instruction: Instruction, args: list[Sequence[Expr]]) -> Sequence[Expr]:
+    """One value of a tile's fold, as an array for each of the tile's `count` elements."""
+    each = list(zip(*args, strict=True)) or [()] * count
+    match instruction.op:
+        case Op.POSITION:
+            return [const(n, I64) for n in range(count)]
+        case Op.SIZE:
+            return [const(count, I64)] * count
+        case Op.FOLD:
+            combine = trace(FOLDS[instruction.attr.name].combine, *[x.dtype for x in each[0]] * 2)
+            parts = reduce(lambda a, b: tuple(combine.call([*a, *b], on_arrays)), each)
+            return [parts[instruction.attr.part]] * count
+    values = {given: on_arrays(instruction, list(given)) for given in set(each)}
+    return [values[given] for given in each]
 
 
 def _has_windows(formulas: Sequence[Expr]) -> bool:
@@ -48,7 +69,8 @@ def _has_windows(formulas: Sequence[Expr]) -> bool:
 
 
 def _is_stacked(formulas: Sequence[Expr], axes: Sequence[int]) -> bool:
-    return any(x.op is Op.CONCAT and x.attr in axes and not x.sparse for x in arrays_in(formulas))
+    seen = ((x.args[0], x.attr) if x.op is Op.VIEW else (x, identity(x.shape)) for x in arrays_in(formulas))
+    return any(x.op is Op.CONCAT and index_map[x.attr].axis in axes and not x.sparse for x, index_map in seen)
 
 
 def _viewed(x: Expr, seen: IndexMap, shape: Shape) -> Expr:

@@ -21,15 +21,17 @@ SHIFTED = {
     "a stack": lambda x: np.stack([x, x[::-1] * 2, x[:, ::-1]]).mean(axis=0),
     "a weighted stack": lambda x: np.nansum(np.stack([x, -x[::-1], x], axis=-1) * KERNEL[0], axis=-1),
     "joined stacks": lambda x: np.concatenate([x.reshape(2, 200, 500), x[None, :200]]).max(axis=0),
+    "positions in a stack": lambda x: np.stack([x, x[::-1]]).argmax(axis=0),
+    "positions": lambda x: windows(x, 3, axis=1).argmax(axis=2),
+    "a variance": lambda x: windows(x, 3, axis=1).var(axis=2),
+    "float64 taps": lambda x: np.einsum("ijk,k", windows(x, 5, axis=0), np.hamming(5)),
+    "a transposed stack": lambda x: np.tensordot(KERNEL[0], np.stack([x, x[::-1], 2 * x]), 1),
 }
 OTHERS = {
-    "positions in a stack": lambda x: np.stack([x, x[::-1]]).argmax(axis=0),
     "computed values": lambda x: windows((x > 0).astype("u1"), 2, axis=0).sum(axis=2),
-    "positions": lambda x: windows(x, 3, axis=1).argmax(axis=2),
     "one axis of two": lambda x: windows(x, (2, 2)).max(axis=2),
     "across windows": lambda x: windows(x[:6], 3, axis=0).repeat(50, axis=1).sum(axis=0),
     "a median": lambda x: np.median(windows(x, 3, axis=1), axis=2),
-    "a variance": lambda x: windows(x, 3, axis=1).var(axis=2),
 }
 
 
@@ -41,6 +43,26 @@ def test_as_numpy(tmp_path, backend, name):
     np.testing.assert_allclose(lazy.compute(), wanted, atol=1e-5, strict=True)
     if name in SHIFTED:
         assert not any(each.reductions for each in lazy.explain().passes)
+
+
+@pytest.mark.parametrize(
+    ("elements", "job", "wanted"),
+    [
+        ([1, 1e17, -1e17, 1], lambda x: x.sum(0), 2),
+        ([1e308, 1e308, -1e308], lambda x: x.sum(0), 1e308),
+        ([3e180, 4e180], lambda x: x.norm2(0), 5e180),
+        ([3e-180, 4e-180], lambda x: x.norm2(0), 5e-180),
+        ([1e12 + 1, 1e12 + 3], lambda x: x.var(0), 1),
+        ([2.0**900, 2.0**900, 2.0**-900, 2.0**-900], lambda x: x.prod(0), 1),
+        ([2.0**600, -(2.0**600), 2.0**580], lambda x: x.vecdot(np.full((3, 1), 2.0**430), 0), 2.0**1010),
+        ([np.nan, np.nan, -np.inf, -np.inf], lambda x: x.argmax(0, skipna=True), 2),
+        ([0, -50.0], lambda x: x.logsumexp(0), np.exp(-50)),
+    ],
+)
+def test_a_stack_keeps_the_promises_of_accuracy(backend, elements, job, wanted):
+    lazy = job(nf.stack([nf.asarray(np.full(2**16, each, "f8")) for each in elements]))
+    assert not any(each.reductions for each in lazy.explain().passes)
+    np.testing.assert_allclose(lazy.compute(), wanted, rtol=1e-14)
 
 
 @pytest.mark.parametrize("x", [VALUES, VALUES[0]], ids=["rows", "a vector"])
