@@ -17,8 +17,13 @@ from ndfold.storage.pieces import run_length
 LARGEST_BLOCK = 2**28
 # Merging costs about as much as folding a few rows, so a block has at least this many.
 MIN_DEPTH = 64
+# Each slice has several values on the way to its result. With more slices, those would leave the cache.
+# A block shrinks for that by no more than three quarters, or Python's share of the time would grow.
+CACHED_SLICES = 2**16
 # Blocks take the shape of a target's chunks only if they still read runs of this many elements.
 SHORT_RUN = 1024
+# Where a product sums along long rows, a block takes this much of each, and as many rows as then fit.
+PRODUCT_RUN = 4096
 # A task holds many states, and merges one for every block.
 STATE_SHARE = 4
 # In a grouped reduction, a block's states take so many bytes if they can, which stay in the cache. They
@@ -213,15 +218,25 @@ def _block(
         return block
 
     # Axes that need length before the fastest one takes it all: the fastest of a transposed
-    # operand, and reduced axes that are slower than the kept ones.
+    # operand, the rows of a product's factors, and reduced axes that are slower than the kept ones.
     crossing = [axis for axis in free if axis in fastest and axis != order[-1]]
     for axis in crossing:
         grow(axis, large, round(large ** (1 / (len(crossing) + 1))))
+    if domain.calls_library and free and free[0] == order[-1] and free[0] in reduced:
+        factors = [space - {free[0]} for space in domain.spaces if free[0] in space]
+        for axis in free:
+            beside = [volume(block, factor - {axis}) for factor in factors if axis in factor]
+            if 0 < len(beside) < len(factors):
+                grow(axis, large, max(large // PRODUCT_RUN // max(beside), 1))
     for axis in free:
         if axis in reduced and volume(block, reduced) < MIN_DEPTH:
             deep = JOINT_BLOCK // 2 if any(alignment.length > 1 for alignment in alignments) else large
             grow(axis, deep, -(-MIN_DEPTH // volume(block, reduced - {axis})))
+    per_slice = volume(block, reduced | domain.whole)
+    most = (
+        max(per_slice * CACHED_SLICES, LARGE_BLOCK // 4) if per_slice > 1 and target <= LARGE_BLOCK else large
+    )
     for axis in free:
         # Contiguous data comes first, up to a large block, wherever slower axes have grown.
-        grow(axis, large if volume(block, order[: order.index(axis)]) > 1 else target)
+        grow(axis, min(large if volume(block, order[: order.index(axis)]) > 1 else target, most))
     return block

@@ -85,3 +85,13 @@ def test_blas_has_one_thread_in_tasks_and_gets_the_others_back(monkeypatch):
         np.testing.assert_array_equal((x.T @ x).compute(), np.full((8, 8), 400.0))
         assert threads() == before
     assert seen <= {1} and len(seen) == len(before)
+
+
+@pytest.mark.parametrize("job", [np.cov, lambda x: x @ x.T], ids=["cov", "a Gram matrix"])
+def test_a_block_of_long_rows_has_many_of_them(tmp_path, backend, job):
+    values = np.random.default_rng(0).normal(size=(12, 200_000))
+    np.save(tmp_path / "x.npy", values)
+    lazy = job(nf.open(tmp_path / "x.npy"))
+    [made] = lazy.explain().passes
+    assert made.block[:2] == (12, 12)
+    np.testing.assert_allclose(lazy.compute(), job(values), rtol=1e-9)
