@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import threading
+import time
 from argparse import ArgumentTypeError, Namespace
 from typing import Any
 
@@ -60,4 +60,5 @@ def run(args: Namespace) -> None:
         ]
         print(table(rows, left=2))
         print("Give other commands the scheduler's address as --cluster. Ctrl-C stops it.", flush=True)
-        threading.Event().wait()
+        while True:
+            time.sleep(3600)  # on Windows, Ctrl-C ends a sleep, but not a wait for a lock or an event

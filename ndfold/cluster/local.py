@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from dask.system import CPU_COUNT
-from distributed import LocalCluster, Nanny, Status
+from distributed import LocalCluster, Nanny, Status, Worker
 from distributed.deploy.utils import nprocesses_nthreads
 
 from ndfold import system
@@ -38,13 +39,24 @@ class _MainModule:
                 main.__spec__ = self._specs.pop()
 
 
+class ScriptWorker(Worker):
+    """A worker that ignores Ctrl-C, which a terminal sends to all of its processes."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        super().__init__(*args, **kwargs)
+
+
 class ScriptNanny(Nanny):
     """A nanny whose worker neither runs the main script nor gets Ctrl-C, which the client acts on."""
 
     _main_module = _MainModule()
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, worker_class=ScriptWorker, **kwargs)
+
     async def instantiate(self) -> Status:
-        system.shield_children()  # in the cluster's own thread
+        system.shield_children()  # while they start. This is the cluster's own thread
         with self._main_module.hidden():
             return await super().instantiate()
 

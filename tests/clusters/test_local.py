@@ -112,6 +112,7 @@ client = nf.cluster(n_workers=1)
 x = nf.random((2**11, 2**10, 2**20), seed=0, dtype="float32")
 nf.arange(5).sum().compute()
 workers = set(client.nthreads())
+assert [*client.run(signal.getsignal, signal.SIGINT).values()] == [signal.SIG_IGN]  # as Windows has no mask
 try:
     with nf.options(element_threshold=2**38):
         nf.save(x.sum(axis=(1, 2)), "out/sums.npy")
