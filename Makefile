@@ -29,9 +29,9 @@ test-slurm: .venv/installed-dev
 # With OpenBLAS's later kernels, NumPy's own matrix product crashes there.
 WINE = OPENBLAS_CORETYPE=Sandybridge WINEPREFIX=$(CURDIR)/.venv-wine/prefix WINEDEBUG=-all \
 	WINEDLLOVERRIDES='ucrtbase=n,b;mscoree,mshtml=' wine
-# Of what is left out, the first needs SSH and SLURM, and the second hangs under Wine.
+# The file that is left out needs SSH and SLURM.
 ON_WINDOWS = tests/reductions tests/storage tests/cli tests/runtime/test_raw_reads.py tests/test_system.py \
-	--ignore tests/cli/test_typed_values.py -k 'not test_nothing_stays_open'
+	--ignore tests/cli/test_typed_values.py
 
 test-wine: .venv-wine/installed
 	$(WINE) .venv-wine/python.exe -m pytest -p on_windows -rfE $(or $(ARGS),$(ON_WINDOWS))

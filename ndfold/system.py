@@ -32,6 +32,7 @@ if sys.platform == "win32":
     _PATIENCE = 2  # seconds for a reader or a virus scanner to close a file
     _EPOCH = 11_644_473_600 * 10**7  # 1970, in tenths of a microsecond since 1601
     _END_OF_FILE = 38  # an error's number
+    _LONGEST_FOLDER = 247  # characters in its path, unless the system's LongPathsEnabled is set
 
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
     _kernel.CreateFileW.restype = ctypes.c_void_p
@@ -100,6 +101,21 @@ define internal i64 @nanoseconds() nounwind {
             time.sleep(0.005)
         return call(*args)
 
+    def make_folder(path: str, mode: int = 0o777) -> None:
+        try:
+            patiently(os.mkdir, path, mode)
+        except FileNotFoundError:  # which is also how Windows refuses a long path
+            if len(path) <= _LONGEST_FOLDER or _has_long_paths():
+                raise
+            raise OSError(
+                f"Cannot make the folder {path}, because Windows allows its path only {_LONGEST_FOLDER} "
+                "characters. Use a shorter path, or turn on Windows's setting LongPathsEnabled."
+            ) from None
+
+    def _has_long_paths() -> bool:
+        ask = getattr(ctypes.WinDLL("ntdll"), "RtlAreLongPathsEnabled", None)  # from Windows 10
+        return ask is not None and bool(ask() & 0xFF)  # it returns one byte
+
     def opened(path: str, mode: str) -> BinaryIO:
         with suppress(PermissionError):
             return open(path, mode)  # type: ignore[return-value]
@@ -116,7 +132,7 @@ define internal i64 @nanoseconds() nounwind {
 
     def flush(path: str) -> None:
         if not os.path.isdir(path):
-            with open(path, "r+b") as file:
+            with opened(path, "r+b") as file:
                 os.fsync(file.fileno())
 
     def with_slashes(path: str) -> str:
@@ -138,7 +154,7 @@ define internal i64 @nanoseconds() nounwind {
         signal.raise_signal(number)  # os.kill would end the process at once
 
     def shield_children() -> None:
-        """A console sends Ctrl-C to all its processes."""
+        """Windows has no signal mask, so a child gets Ctrl-C until it ignores that itself."""
 
     def at_fork(**hooks: Callable[[], None]) -> None:
         """Windows has no fork."""
@@ -192,6 +208,10 @@ define internal i64 @nanoseconds() nounwind {{
     def patiently(call: Callable[..., T], *args: Any) -> T:
         """Make a call on a path that others may be using or removing. Windows refuses it meanwhile."""
         return call(*args)
+
+    def make_folder(path: str, mode: int = 0o777) -> None:
+        """As `os.mkdir`, and patiently. `FileNotFoundError` always means that there is no parent."""
+        os.mkdir(path, mode)
 
     def opened(path: str, mode: str) -> BinaryIO:
         """As `open`, and patiently."""

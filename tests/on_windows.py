@@ -21,9 +21,8 @@ KNOWN = {
     "test_safetensors.py::test_a_dtype_that_is_not_read": "safetensors is too old",
     "test_reading.py::test_safetensors": "safetensors is too old",
     "test_saving_datasets.py::test_over_its_own_source": "xarray keeps the file open, so the save is refused",
-    "test_a_file_that_h5py_holds_open_for_writing": "it is refused with another error",
-    "test_a_name_that_the_file_system_refuses": "it is refused with another error",
-    "test_a_source_changed_during_a_read[_truncated]": "it is refused with another error",
+    "test_a_file_that_h5py_holds_open_for_writing": "a file that h5py only reads cannot be replaced either",
+    "test_a_name_that_the_file_system_refuses": "the error says that the path is too long, and not the name",
     "test_the_temporary_directory_is_made": "a temporary file has a name while it is open",
 }
 

@@ -217,6 +217,28 @@ class TestIgnoringCase:
         np.testing.assert_equal(nf.compute(nf.open_all(path))[0], both)
 
 
+@pytest.mark.skipif(os.name != "nt", reason="only Windows has these limits")
+class TestOnWindows:
+    @pytest.mark.parametrize("name", ["a.", "a ", "g./a"])
+    def test_a_name_that_would_be_cut_short_is_refused(self, name):
+        with pytest.raises(ValueError, match="cannot tell"):
+            nf.save({name: VALUES}, "x.zarr")
+        assert not os.listdir()
+
+    @pytest.mark.parametrize("path", CHANGEABLE)
+    @pytest.mark.parametrize("length", [200, 215, 230])  # each has no room for another of the hidden folders
+    def test_a_long_path_is_an_error_and_no_endless_loop(self, path, length, monkeypatch):
+        def limited(path, *args, mkdir=os.mkdir):
+            (failing(errno.ENOENT) if len(path) >= 248 else mkdir)(path, *args)
+
+        os.mkdir(folder := os.path.abspath("d").ljust(length, "d"))
+        monkeypatch.setattr(os, "mkdir", limited)  # Wine has no such limit
+        monkeypatch.setattr(system, "_has_long_paths", lambda: False)
+        with pytest.raises(OSError, match="LongPathsEnabled"):
+            nf.save(VALUES, os.path.join(folder, path))
+        assert not os.listdir(folder)
+
+
 def raw_map(path):
     with open(path, "r+b") as file:
         return np.frombuffer(mmap.mmap(file.fileno(), 0), "i8")

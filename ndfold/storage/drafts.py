@@ -15,7 +15,7 @@ import dask.config
 from ndfold import system
 from ndfold.storage.location import hidden_beside, naming
 from ndfold.storage.locks import PAUSE, Claim, Lock, acquired, locked
-from ndfold.system import patiently
+from ndfold.system import make_folder, patiently
 
 LOCK = "lock"  # the file in a folder that stands for it
 
@@ -43,7 +43,7 @@ def turn_at(path: str) -> Iterator[None]:
     turn = os.path.join(hidden_beside(path, "partial"), "turn")
     while True:
         with suppress(FileExistsError):
-            patiently(os.mkdir, turn)
+            make_folder(turn)
         if (lock := _try_lock(turn)) is not None:
             break
         time.sleep(PAUSE)
@@ -66,13 +66,13 @@ def work_folder(target: str, label: str, moves_to: str | None = None) -> Iterato
     Folders that killed processes left for the same target are removed first.
     """
     shared = hidden_beside(target, "partial")
-    lock = None
-    with naming(label):
-        while lock is None:  # until it is locked, another writer may take it for abandoned
-            own = os.path.join(shared, uuid.uuid4().hex[:16])
-            _make(shared, own)
-            lock = _try_lock(own)
+    own, lock = "", None
     try:
+        with naming(label):
+            while lock is None:  # until it is locked, another writer may take it for abandoned
+                own = os.path.join(shared, uuid.uuid4().hex[:16])
+                _make(shared, own)
+                lock = _try_lock(own)
         with closing(lock):
             for other in set(patiently(os.listdir, shared)) - {os.path.basename(own)}:
                 with suppress(OSError):
@@ -99,9 +99,9 @@ def _try_lock(folder: str) -> Lock | None:
 def _make(shared: str, own: str) -> None:
     while True:
         with suppress(FileExistsError):
-            patiently(os.mkdir, shared)
+            make_folder(shared)
         try:
-            return patiently(os.mkdir, own, system.PRIVATE)  # what it holds may be private
+            return make_folder(own, system.PRIVATE)  # what it holds may be private
         except FileNotFoundError:
             if os.path.lexists(shared) and not os.path.isdir(shared):
                 raise

@@ -27,7 +27,7 @@ from ndfold.storage.location import Location
 from ndfold.storage.locks import locked
 from ndfold.storage.protocol import Stored
 from ndfold.storage.staging import Staged
-from ndfold.system import flush, patiently, rename
+from ndfold.system import flush, make_folder, patiently, rename
 
 VERSION = 1
 VALUES, PLAN, VERSIONS = "values", "plan.json", "versions.json"
@@ -125,7 +125,7 @@ def commit(
 
 def grow(destination: Destination, length: int, fill: Callable[[], None]) -> None:
     """Give the array so many rows. The caller holds it, and has finished any journal."""
-    patiently(os.mkdir, destination.journal)
+    make_folder(destination.journal)
     with ExitStack() as held:
         try:
             destination.grow(length, fill, held)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -18,19 +19,21 @@ import psutil
 
 from ndfold import system
 from ndfold.storage.location import hidden_beside
-from ndfold.system import patiently
+from ndfold.system import make_folder, patiently
 
 PAUSE = 0.01  # seconds between tries
 PATIENCE = 60  # seconds to wait on another host's claim, since its process may be dead
 _SHARED = "shared"
+_CLAIM = re.compile(r"(shared|sole)\.\w+\.\d+\.\d+\.\w+")
 
 
 class Claim:
-    """It holds if no rival's is there once it has been made. Rivals that come together both withdraw."""
+    """A process makes its claim, and then looks for rivals. If it finds one, it withdraws and tries again."""
 
     def __init__(self, path: str, shared: bool) -> None:
         self._path, self._folder, self._is_shared = path, hidden_beside(path, "claims"), shared
-        kind, started = _SHARED if shared else "sole", round(psutil.Process().create_time())
+        kind = _SHARED if shared else "sole"
+        started = round(psutil.Process().create_time())  # tells this process from a later one with its id
         self._name = f"{kind}.{_machine()}.{os.getpid()}.{started}.{uuid.uuid4().hex[:8]}"
 
     def take(self, wait: bool) -> None:
@@ -56,13 +59,13 @@ class Claim:
         """Make the claim, and give the name of one that is in its way."""
         while True:
             with suppress(FileExistsError), _undated(self._folder):
-                patiently(os.mkdir, self._folder)
+                make_folder(self._folder)
             with suppress(FileNotFoundError):  # the last holder has just removed the folder
-                patiently(os.mkdir, os.path.join(self._folder, self._name))
+                make_folder(os.path.join(self._folder, self._name))
                 if self._name in (names := patiently(os.listdir, self._folder)):
                     break
         for name in names:
-            if name == self._name or name.count(".") != self._name.count(".") or name.startswith("."):
+            if name == self._name or not _CLAIM.fullmatch(name):  # such as a file that a file manager left
                 continue
             if _is_dead(name):
                 with suppress(OSError):
@@ -110,7 +113,7 @@ def _undated(path: str) -> Iterator[None]:
 
 
 def acquired(path: str, mode: str, shared: bool = False, wait: bool = True) -> Lock | None:
-    """A file's lock, to be closed. It is None if another has that, or has replaced the file meanwhile."""
+    """Lock a file. Gives None if it was replaced meanwhile or, with no `wait`, if it is locked already."""
     file = system.opened(path, mode)
     lock: Lock = file
     try:

@@ -175,6 +175,9 @@ def test_nothing_stays_open_after_threads_or_workers(path, layout, client):
     for scheduler in (client, "threads"):
         assert_array_equal(x.sum(axis=0).compute(scheduler=scheduler), DATA.sum(axis=0))
     assert h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_FILE) <= before
+    if os.name == "nt":
+        os.unlink(path)  # which Windows refuses while any process has the file open
+        return
     for pid in [os.getpid(), *client.run(os.getpid).values()]:
         assert str(path) not in [file.path for file in psutil.Process(pid).open_files()]
 

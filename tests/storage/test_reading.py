@@ -168,15 +168,15 @@ def test_a_source_changed_after_opening(tmp_path, change):
 @pytest.mark.parametrize("change", [_rewritten, _truncated])
 def test_a_source_changed_during_a_read(tmp_path, monkeypatch, change):
     np.save(tmp_path / "x.npy", np.zeros(1000))
-    read_at = system.read_at
+    x, read_at = nf.open(tmp_path / "x.npy"), system.read_at
 
     def interrupted(*args):
         change(tmp_path / "x.npy")
         return read_at(*args)
 
     monkeypatch.setattr(system, "read_at", interrupted)
-    with pytest.raises(nf.SourceChangedError, match=r"x\.npy"):
-        nf.open(tmp_path / "x.npy").sum().compute()
+    with nf.options(backend="numpy"), pytest.raises(nf.SourceChangedError, match=r"x\.npy"):
+        x.sum().compute()
 
 
 def test_a_relative_path_survives_a_change_of_folder(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from ndfold.storage.formats.zarr.files import below, join
 from ndfold.storage.formats.zarr.nodes import ancestors
 from ndfold.storage.location import Location, naming
+from ndfold.system import make_folder
 
 
 def other_spelling(root: Location, name: str) -> str | None:
@@ -29,13 +30,17 @@ def _folded(part: str) -> str:
 
 def check_names(root: Location, names: Iterable[str], scratch: str) -> None:
     """Refuse names that the store's disk cannot have, or cannot tell apart, by trying them in `scratch`."""
-    os.mkdir(trial := join(scratch, "names"))
-    for name in sorted({each for given in names for each in (*ancestors(given), given)} - {""}):
+    make_folder(trial := join(scratch, "names"))
+    folders = sorted({each for given in names for each in (*ancestors(given), given)} - {""})
+    for name in folders:
         try:
             with naming(below(root, name).label):
-                os.mkdir(join(trial, name))
+                make_folder(join(trial, name))
         except FileExistsError:
             raise clash(root, name, other_spelling(Location(trial, trial), name) or "another name") from None
+    for name in folders:  # Windows makes a folder under another name, if this one ends in a dot or a space
+        if name.endswith((".", " ")) and (other := other_spelling(Location(trial, trial), name)):
+            raise clash(root, name, other)
 
 
 def clash(root: Location, name: str, other: str) -> ValueError:
