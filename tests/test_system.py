@@ -55,7 +55,7 @@ def written_in_every_way(path):
 def test_no_other_module_uses_what_a_system_lacks():
     lacked = re.compile(
         r"sys\.platform|os\.name\b|import (fcntl|resource|msvcrt)|/proc/|CDLL\(None|clock_gettime|st_ctime|"
-        r"os\.(pread|pwrite|fork|register_at_fork|sched_|kill|posix_|getuid)|signal\.(pthread|SIG(?!INT|TERM))"
+        r"os\.(pread|pwrite|fork|register_at_fork|sched_|kill|posix_|getuid)|signal\.(pthread|SIG(?!INT|TERM|_))"
     )
     paths = set(Path(nf.__file__).parent.rglob("*.py")) - {Path(system.__file__)}
     assert {path.name: found[0] for path in paths if (found := lacked.search(path.read_text("utf-8")))} == {}
