@@ -75,9 +75,9 @@ def batch_size(rows: int, features: int) -> int:
 
 
 def empty_heaps(queries: int, k: int) -> Tile:
-    """For each panel, a column for each query of k scores that different rows are sure to reach."""
-    heaps = np.full((_padded(queries) // PANEL, 2 ** k.bit_length() - 1, PANEL), np.inf, F32)
-    heaps[:, :k] = -np.inf
+    """For each panel, a row for each query of k scores that different rows are sure to reach."""
+    heaps = np.full((_padded(queries) // PANEL, PANEL, 2 ** k.bit_length() - 1), np.inf, F32)
+    heaps[..., :k] = -np.inf
     return heaps
 
 
@@ -133,10 +133,8 @@ class Screen:
         band, k = slice(rows.start, rows.stop), self._k
         for panel, first in enumerate(range(0, len(asked.values), PANEL)):
             some = slice(first, min(first + PANEL, len(asked.values)))
-            products, heap = (
-                self._data.values[band] @ asked.values[some].T,
-                heaps[panel, :k, : some.stop - first],
-            )
+            products = self._data.values[band] @ asked.values[some].T
+            heap = heaps[panel, : some.stop - first, :k].T
             low, high = self._bounds.of(
                 products, *self._data.measures[:, band, None], *asked.measures[:, some]
             )

@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeGuard
 from ndfold.ir.indexing import Box, Shape, axes_of, dense_strides, slowest_first, volume
 from ndfold.plan.fitting import depths, fit_tasks
 from ndfold.plan.plan import Plan
+from ndfold.plan.splitting import kept_by_search
 from ndfold.plan.union_find import UnionFind
 from ndfold.runtime.spilling import free_disk
 from ndfold.stages.halos import hull
@@ -39,6 +40,7 @@ LONG_ROW = 2**12  # in bytes
 GLANCE = 3  # blocks, by which a stage that reads raw files is first judged
 PIECE_BYTES = 2**23
 PIECES_PER_TASK = 4
+ROWS_PER_KEPT = 2**9  # each task of a search scores k rows several times over, so it must have many more
 USUAL_PIECES, MOST_PIECES = 2**12, 2**14  # past the first, pieces grow; past the second, nothing is shared
 LARGEST_WINDOW = 2**30  # in bytes; to fill more memory than this is slower than to read again
 DISK_SHARE = 4  # a spilled copy only saves time, so it takes at most this part of the free disk
@@ -267,10 +269,11 @@ def _narrowed(stage: MapReduce, cuts: Mapping[Stored, Cuts]) -> MapReduce:
         boxes = ((source, box) for source, box in each.needs(each.split.task_at(0.5)) if source in cuts)
         return len({(source, index) for source, box in boxes for index, _ in cells(cuts[source], box)})
 
-    pieces = spanned(stage)
+    pieces, fewest_rows = spanned(stage), ROWS_PER_KEPT * kept_by_search(stage.program)
     while pieces > PIECES_PER_TASK * len(cuts):
         split = stage.split
-        splits = filter(None, [split.halved(split.merged), *(split.halved([axis]) for axis in split.kept)])
+        merged = split.merged if volume(split.extent, split.merged) >= fewest_rows else []
+        splits = filter(None, [split.halved(merged), *(split.halved([axis]) for axis in split.kept)])
         options = [replace(stage, split=each) for each in splits if each.tasks <= MOST_PIECES]
         fewest, best = min(
             ((spanned(each), each) for each in options), key=itemgetter(0), default=(pieces, stage)

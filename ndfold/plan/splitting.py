@@ -60,7 +60,7 @@ def first_split(
 def _default_threshold(program: BlockProgram, sources: Sequence[Stored], threads: int, writes: bool) -> int:
     """A device is so much faster, and its blocks so much larger, that its tasks scale with them."""
     size, each, scale = math.prod(program.shape) // program.spread, TASKS_PER_THREAD, 1
-    kept = _kept_by_search(program)
+    kept = kept_by_search(program)
     if named(program.backend).memory_space.on_device:
         scale = max(math.prod(program.block) // program.spread // 2**20, 1)
     elif kept:
@@ -87,7 +87,7 @@ def _default_threshold(program: BlockProgram, sources: Sequence[Stored], threads
     return max(min(max(shared_out, least), most), 2 * size // USUAL_TASKS)
 
 
-def _kept_by_search(program: BlockProgram) -> int:
+def kept_by_search(program: BlockProgram) -> int:
     """The k of a search among rows that take several blocks, or 0. It is an axis, but adds little work."""
     calls = (i.attr for i in program.each_block.program.instructions if i.op is Op.LIBRARY)
     searches = (call for call in calls if call.search and call.folded & program.merged)

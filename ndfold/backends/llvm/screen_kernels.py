@@ -183,7 +183,7 @@ class _ScreenBuilder(_Builder):
 
     def __init__(self, kernel: ScreenKernel, processor: Processor) -> None:
         super().__init__(kernel.bounds, PANEL, processor)
-        self.levels = kernel.levels
+        self.levels, self.heap_size = kernel.levels, 2**kernel.levels - 1
         self.register, self.registers = (16, 4) if processor.avx512 else (8, 2)  # in lanes; for each row
         codes, measures, self.query_codes, self.query_measures, *rest = self.pointers(10)
         self.heaps, self.marks, self.counts, self.lasts, self.panel, self.products = rest
@@ -203,11 +203,9 @@ class _ScreenBuilder(_Builder):
             product = self.load_vector(self.at(self.products, F32, row, PANEL), F32)
             return self.inline(self.bounds.of, [product, *(self.measure(row, n) for n in "01"), *own])
 
-        heap = self.at(self.heaps, F32, panel, PANEL * (2**self.levels - 1))
-        [floor] = self.loop(
-            self.rows, 1, [self.load_vector(heap, F32)], lambda row, r: self.raised(heap, bounds(row)[0], *r)
+        floor = self.floor(
+            self.at(self.heaps, F32, panel, PANEL * self.heap_size), lambda row: bounds(row)[0]
         )
-        self.store_vector(heap, floor)
         marks = self.at(self.marks, I64, panel, self.marks_stride)
 
         def mark(row: str, running: Running) -> Running:
@@ -300,22 +298,37 @@ class _ScreenBuilder(_Builder):
 
     # Heaps
 
-    def raised(self, heap: str, assured: Vector, floor: Vector) -> Running:
-        """The tops of a panel's heaps, once they have taken what one more row is sure to reach."""
+    def floor(self, heaps: str, assured: Callable[[str], Vector]) -> Vector:
+        """The tops of a panel's heaps, once they have taken what each row is sure to reach."""
         if self.levels == 1:
-            return self.inline(_larger, [assured, floor])
+            tops = [self.load_vector(heaps, F32)]
+            [floor] = self.loop(self.rows, 1, tops, lambda row, r: self.inline(_larger, [assured(row), *r]))
+            self.store_vector(heaps, floor)
+            return floor
+        self.repeat(PANEL, lambda lane: self.copy_top(heaps, lane))
+        tops = [self.load_vector(self.panel, F32)]
+        return self.loop(self.rows, 1, tops, lambda row, r: self.raised(heaps, assured(row), *r))[0]
+
+    def copy_top(self, heaps: str, lane: str) -> None:
+        """The products are made by now, so the panel's room holds the tops side by side."""
+        top = self.element(self.at(heaps, F32, lane, self.heap_size), F32)
+        self.lines.append(f"store float {top}, ptr {self.at(self.panel, F32, lane)}")
+
+    def raised(self, heaps: str, assured: Vector, floor: Vector) -> Running:
         bits = self.bits(self.apply(Op.GREATER, BOOL, assured, floor))
 
         def replace(_: str, running: Running) -> Running:
             left = self.emit(f"extractelement {running[0]}, i64 0")
             lane = self.intrinsic("cttz.i64", "i64", [("i64", left), ("i1", "true")])
-            self.sink(self.at(heap, F32, lane), self.emit(f"extractelement {assured}, i64 {lane}"))
+            score = self.emit(f"extractelement {assured}, i64 {lane}")
+            self.sink(self.at(heaps, F32, lane, self.heap_size), score)
+            self.copy_top(heaps, lane)
             left = self.emit(f"and i64 {left}, {self.emit(f'sub i64 {left}, 1')}")
             return [Vector(self.emit(f"bitcast i64 {left} to <1 x i64>"), I64, 1)]
 
         count = self.intrinsic("ctpop.i64", "i64", [("i64", bits)])
         self.loop(count, 1, [Vector(self.emit(f"bitcast i64 {bits} to <1 x i64>"), I64, 1)], replace)
-        return [self.load_vector(heap, F32)]
+        return [self.load_vector(self.panel, F32)]
 
     def sink(self, heap: str, score: str) -> None:
         """Put a score in the place of one heap's top, with no branch."""
@@ -323,12 +336,12 @@ class _ScreenBuilder(_Builder):
         value = self.splat(score, F32)
         for _ in range(self.levels - 1):
             first = self.emit(f"add i64 {self.emit(f'shl i64 {node}, 1')}, 1")
-            place = self.at(heap, F32, first, PANEL)
-            left, right = (self.load_vector(self.at(place, F32, n, PANEL), F32) for n in range(2))
+            place = self.at(heap, F32, first)
+            left, right = (self.load_vector(self.at(place, F32, n), F32) for n in range(2))
             [child] = self.inline(_smaller, [right, left])
-            self.store_vector(self.at(heap, F32, node, PANEL), *self.inline(_smaller, [child, value]))
+            self.store_vector(self.at(heap, F32, node), *self.inline(_smaller, [child, value]))
             is_right = self.emit(f"bitcast {self.apply(Op.LESS, BOOL, right, left)} to i1")
             node = self.emit(f"add i64 {first}, {self.emit(f'zext i1 {is_right} to i64')}")
             [value] = self.inline(_larger, [child, value])
-        self.store_vector(self.at(heap, F32, node, PANEL), value)
+        self.store_vector(self.at(heap, F32, node), value)
         self.lanes = PANEL
