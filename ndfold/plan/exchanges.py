@@ -32,6 +32,7 @@ SMALLEST_SHUFFLE = 2**22  # in elements
 # Rows of a raw file are read one by one if they have so many bytes, and the system may keep the file in
 # memory. A file that is larger than that needs far longer ones, since each takes a seek.
 CACHED_ROW, CACHED_FILE, SEEKED_ROW = 2**7, 2**32, 2**16
+THIN_STEP = 8  # a slice with a longer step wants too little of a piece to have all of it sent
 KEPT_SHARE = 8  # rows that take this part of the memory limit are kept whole, and need no exchange
 MOST_PADDING = 1.5  # runs are as long as the longest, so a list that favours a few places is not exchanged
 
@@ -55,6 +56,7 @@ class ExchangeRewriter:
             return exprs
         wanted, merges = wanted_boxes(exprs), [x for x in nodes(*exprs) if x.op is Op.MERGE]
         merged: dict[Expr, Expr] = {}
+        thinned = set(nodes(*filter(_is_thin_slice, nodes(*exprs)))) if self._resources.is_cluster else set()
 
         def rule(old: Expr, args: list[Expr]) -> Expr:
             x = old.with_args(args)
@@ -63,7 +65,8 @@ class ExchangeRewriter:
             if x.op is Op.MERGE:
                 if old not in merged:  # one stage gives all the columns that are wanted
                     siblings = [y for y in merges if y.args == old.args]
-                    merged.update(zip(siblings, self._merged(args, siblings), strict=True))
+                    made = self._merged(args, siblings, not thinned.isdisjoint(siblings))
+                    merged.update(zip(siblings, made, strict=True))
                 return merged[old]
             # Other code may run only a few of an exported graph's tasks.
             if self._resources.is_exported or not _is_long_list(x):
@@ -77,7 +80,7 @@ class ExchangeRewriter:
         self.stages += self._stages_for(exprs, made)
         return made
 
-    def _merged(self, runs: Sequence[Expr], merges: Sequence[Expr]) -> list[Expr]:
+    def _merged(self, runs: Sequence[Expr], merges: Sequence[Expr], is_thinned: bool) -> list[Expr]:
         columns, spacing = self._made(*runs), merges[0].attr.spacing
         [samples] = self._made(indexed(source(columns[0]), np.s_[..., spacing - 1 :: spacing]))
         *lanes, count, run = columns[0].shape
@@ -86,7 +89,7 @@ class ExchangeRewriter:
         )
         piece, outputs = (
             run * min(max(share, 1), RUNS_PER_PIECE),
-            [exchange_output(x.shape, x.dtype, len(lanes)) for x in merges],
+            [exchange_output(x.shape, x.dtype, len(lanes), is_thinned) for x in merges],
         )
         given = [x.attr.column for x in merges]
         self.stages.append(MergeRuns(columns, outputs, len(lanes), piece, samples, given))
@@ -131,6 +134,10 @@ def _rows_first(x: Expr) -> list[int]:
     """The axes of what a list takes from: the one that it takes along, and then the rest as they lie."""
     axis, strides = x.attr.start, Layouts().of(x.args[0]).strides
     return [axis, *(k for k in slowest_first(strides) if k != axis)]
+
+
+def _is_thin_slice(x: Expr) -> bool:
+    return x.op is Op.VIEW and any(abs(each.source.step) > THIN_STEP for each in x.attr)
 
 
 def _is_long_list(x: Expr) -> bool:

@@ -47,9 +47,10 @@ class ExchangeSummary(NamedTuple):
         )
 
 
-def exchange_output(shape: Shape, dtype: DType, axis: int) -> Intermediate:
+def exchange_output(shape: Shape, dtype: DType, axis: int, is_thinned: bool = False) -> Intermediate:
+    """Readers take its pieces a block at a time, unless they want only a little of each."""
     output = Intermediate.exchanged(shape, dtype)
-    if math.prod(shape[:axis]) == 1:  # no reader cuts across the pieces, so it takes them a block at a time
+    if math.prod(shape[:axis]) == 1 and not is_thinned:
         output.order = None
     return output
 

@@ -154,6 +154,18 @@ def test_a_thin_mask_of_a_spilled_sort_is_read_a_block_at_a_time():
     assert total == np.arange(0, n, 1024).sum() and peak < 64 * MIB
 
 
+@pytest.mark.parametrize("function", ["sort", "argsort"])
+def test_a_worker_is_sent_only_its_part_of_a_thin_slice_of_a_sort(function, client, request):
+    with nf.options(memory_limit=2**26):
+        thin = getattr(nf, function)(nf.random(2**25, seed=0, dtype="f4"))[::1000]
+        assert thin.explain().peak_memory <= 2**26
+    request.getfixturevalue("short_runs")
+    values = np.random.default_rng(0).random(2000)
+    for key in np.s_[::100], np.s_[1500:3:-37]:
+        lazy = getattr(nf, function)(nf.asarray(values))[key]
+        np.testing.assert_array_equal(lazy.compute(), getattr(np, function)(values)[key])
+
+
 def test_long_vectors_are_searched_within_a_small_limit():
     table, x = nf.arange(10**8), nf.random(3 * 10**6, seed=0).astype("f4")
     with nf.options(memory_limit="128MiB"):
