@@ -1,5 +1,6 @@
 """A plan counts on the memory that the workers really have left."""
 
+import math
 import os
 
 import numpy as np
@@ -37,7 +38,8 @@ def test_a_small_worker_that_has_imported_xarray(tmp_path):
         assert [*client.run(os.getpid).values()] == [worker.pid], "it was restarted"
 
         until(lambda: not any(client.has_what().values()))
-        hold(client, 350 * MIB - worker.memory_info().rss)
+        cluster.workers[0].memory_manager.memory_terminate_fraction = math.inf  # so it is only paused
+        hold(client, 400 * MIB - worker.memory_info().rss)
         with pytest.raises(nf.ClusterError, match="paused every worker"):
             until(lambda: not budget())
 
