@@ -16,7 +16,9 @@ from ndfold.storage.formats import OpenRequest, dispatch
 from ndfold.storage.formats.zarr.files import LocalFiles
 from ndfold.storage.location import Location
 
-pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:.*stored chunk shape")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Consolidated metadata", "ignore:.*stored chunk shape", "ignore:Numcodecs codecs"
+)
 
 VALUES = np.arange(7 * 9 * 5, dtype="f4").reshape(7, 9, 5)
 KINDS = {
@@ -32,6 +34,23 @@ KINDS = {
     "v2": {"zarr_format": 2},
     "v2 Fortran": {"zarr_format": 2, "order": "F", "compressors": numcodecs.Blosc()},
     "v2 filtered": {"zarr_format": 2, "filters": numcodecs.Delta("f4")},
+    "v2 deflated": {
+        "zarr_format": 2,
+        "filters": [numcodecs.Shuffle(4), numcodecs.Zlib(), numcodecs.Fletcher32()],
+        "compressors": None,
+    },
+    "v2 packed": {
+        "zarr_format": 2,
+        "order": "F",
+        "filters": [numcodecs.FixedScaleOffset(0, 2, "f4", "i2"), numcodecs.Delta("i2", "i8")],
+        "compressors": numcodecs.Zlib(),
+    },
+    "v2 rounded": {"zarr_format": 2, "filters": numcodecs.BitRound(12), "compressors": numcodecs.GZip()},
+    "checksummed blosc": {"compressors": [BloscCodec(cname="lz4", shuffle="bitshuffle"), Crc32cCodec()]},
+    "deflated": {
+        "compressors": [{"name": f"numcodecs.{n}", "configuration": {}} for n in ("shuffle", "zlib")]
+    },
+    "filtered": {"filters": [{"name": "numcodecs.delta", "configuration": {"dtype": "f4"}}]},
     "v2 nested": {"zarr_format": 2, "chunk_key_encoding": {"name": "v2", "separator": "/"}},
 }
 
@@ -69,6 +88,19 @@ def test_each_encoding_is_read_and_stored_into(path, kind):
     nf.store(-x[region], path, region)
     expected[region] *= -1
     assert_array_equal(zarr.open_array(path)[...], expected)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "gzip" not in kind and "rounded" not in kind])
+def test_a_chunk_is_encoded_as_zarr_encodes_it(tmp_path, kind):
+    """gzip is left out, since it records the time."""
+    values, files = np.random.default_rng(0).integers(99, size=(4, 8, 3)).astype("f4"), []
+    for name in "ours.zarr", "theirs.zarr":
+        layout = {"shape": values.shape, "chunks": values.shape, "dtype": "f4"}
+        array = zarr.create_array(tmp_path / name, **layout, **KINDS[kind])
+        files.append(tmp_path / name / array.metadata.encode_chunk_key((0, 0, 0)))
+    array[...] = values
+    nf.store(values, tmp_path / "ours.zarr")
+    assert files[0].read_bytes() == files[1].read_bytes()
 
 
 @pytest.mark.parametrize("version", [2, 3])
@@ -126,7 +158,7 @@ def test_bad_metadata_is_refused(path, change):
         nf.open(path)
 
 
-@pytest.mark.parametrize("kind", ["v3", "raw", "blosc", "checksummed", "shards", "index first"])
+@pytest.mark.parametrize("kind", ["v3", "raw", "blosc", "checksummed", "deflated", "shards", "index first"])
 def test_a_truncated_chunk_is_named(path, kind):
     zarr.create_array(path, data=VALUES, chunks=(2, 4, 3), **KINDS[kind])
     chunk = path / "c/1/0/0"

@@ -92,6 +92,9 @@ class ZarrArray(Stored):
 class ZarrSource(ZarrArray):
     snapshot: Snapshot | zips.Folder
 
+    def __hash__(self) -> int:
+        return hash(self.location.path)  # which is quick, since each remote chunk takes a dozen
+
     @property
     def codec(self) -> ChunkCodec:
         return self.layout.chunk

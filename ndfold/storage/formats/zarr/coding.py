@@ -9,25 +9,21 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-import numcodecs  # type: ignore[import-untyped]
 import numpy as np
 import zarr
 from zarr.buffer.cpu import Buffer
-from zarr.storage import MemoryStore
+from zarr.storage import MemoryStore, StorePath
 
 from ndfold import transposing
 from ndfold.ir.dtypes import DType, supported
 from ndfold.ir.indexing import Shape, checked_shape
-from ndfold.storage.formats.filters import inflated
-from ndfold.storage.formats.zarr import zstd
+from ndfold.storage.formats.zarr.compression import Compression
 from ndfold.storage.formats.zarr.nodes import V2_ARRAY, V3, Document
-from ndfold.storage.protocol import Values
+from ndfold.storage.protocol import Values, byte_strides
 from ndfold.storage.remote.store import Data
 
-_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _DIGITS = re.compile("[0-9]+")
-# The v3 codecs whose bytes are those of the numcodecs codec of that name.
-_DIRECT = ("zstd", "blosc", "gzip", "numcodecs.zlib")
+_EVERY_CHUNK: Any = {"write_empty_chunks": True}
 NO_CHUNK = 2**64 - 1  # in a shard's index
 
 
@@ -36,7 +32,7 @@ def in_memory(document: Document, contents: dict[str, Any]) -> Any:
     version = document["zarr_format"]
     contents[V3 if version == 3 else V2_ARRAY] = Buffer.from_bytes(json.dumps(document).encode())
     array = zarr.open_array(MemoryStore(contents), mode="r+", zarr_format=version)
-    return array.with_config({"write_empty_chunks": True})
+    return array.with_config(_EVERY_CHUNK)
 
 
 def _one_chunk(document: Document, shape: Shape, **changes: Any) -> Document:
@@ -46,92 +42,59 @@ def _one_chunk(document: Document, shape: Shape, **changes: Any) -> Document:
 
 
 class ChunkCodec:
-    """Encodes and decodes whole chunks, given the metadata of an array that is one chunk.
-
-    Values that are only compressed skip the library's pipeline, which copies them once more on an
-    event loop that all threads share.
-    """
+    """Encodes and decodes whole chunks, given the metadata of an array that is one chunk."""
 
     def __init__(self, document: Document) -> None:
-        self._document, array = document, in_memory(document, {})
+        array = in_memory(document, {})
         self.shape: Shape = array.shape
         self.order = list(range(len(self.shape)))  # of the axes in the bytes, slowest first
         self.nbytes: int = math.prod(self.shape) * array.dtype.itemsize
-        self._key = array.metadata.encode_chunk_key((0,) * len(self.shape))
-        self._dtype, self._compressor, self.has_checksum = array.dtype, None, False
+        self._metadata, self._key = array.metadata, array.metadata.encode_chunk_key((0,) * len(self.shape))
+        self._dtype, self.has_checksum = array.dtype, False
+        self._compression: Compression | None = None  # without it, the library runs the codecs
         if document["zarr_format"] == 2:
             self.order = self.order[:: -1 if document["order"] == "F" else 1]
-            self._direct = not document.get("filters")
-            self._compressor = document.get("compressor") and numcodecs.get_codec(document["compressor"])
+            self._compression = Compression.of_v2(document, self.nbytes)
         else:
             codecs = [(codec["name"], codec.get("configuration", {})) for codec in _codecs(array)]
             if codecs[0][0] == "transpose":
                 self.order = list(codecs.pop(0)[1]["order"])
             (first, layout), *rest = codecs
             self.has_checksum = any(name in ("crc32c", "gzip") or how.get("checksum") for name, how in rest)
-            self._direct = first == "bytes" and len(rest) <= 1 and all(name in _DIRECT for name, _ in rest)
             self._dtype = array.dtype.newbyteorder(">" if layout.get("endian") == "big" else "<")
-            if self._direct and rest:
-                name, settings = rest[0]
-                settings = {} if name == "blosc" else settings  # which the two word differently
-                self._compressor = numcodecs.get_codec({**settings, "id": name.removeprefix("numcodecs.")})
-        self._name = self._compressor.codec_id if self._compressor else None
-        # A chunk's bytes and its values, and in the pipeline a stage's result and the assembled one.
-        copies = 2 if self._direct and self._name in (None, "zstd", "blosc") else 5
-        self.working_bytes: int = copies * self.nbytes
+            if first == "bytes":
+                self._compression = Compression.of_v3(rest, self.nbytes)
+        self._strides = byte_strides(self.shape, self._dtype, self.order)
+        # A chunk's bytes and its values, and at worst each step's input and result, and the assembled one.
+        self.working_bytes: int = (2 if self._compression and self._compression.is_lean else 5) * self.nbytes
 
     def decode(self, data: Data, out: Values | None = None) -> Values:
         """The values, which are `out` itself if the codec could put them there."""
-        if out is not None and self._compressor and self._fits(data, out):
-            self._compressor.decode(data, out.transpose(self.order).reshape(-1).view(np.uint8))
-            return out
-        # Blosc trusts its header, and would read past the end of a truncated chunk.
-        if self._name == "blosc" and not 16 <= int.from_bytes(data[12:16], "little") <= len(data):
-            raise ValueError("it is truncated")
-        if not self._direct:
-            return np.asarray(in_memory(self._document, {self._key: Buffer.from_bytes(bytes(data))})[...])
-        flat = self._decompressed(data)
-        if flat.size != self.nbytes:
-            raise ValueError(f"it holds {flat.size:,} bytes, not {self.nbytes:,}")
-        lengths = [self.shape[axis] for axis in self.order]
-        values: Values = flat.view(self._dtype).reshape(lengths).transpose(np.argsort(self.order))
-        return values
-
-    def _decompressed(self, data: Data) -> Values:
-        # A gzip member ends with its size, so this tells one member from several.
-        is_one_member = self._name == "gzip" and int.from_bytes(data[-4:], "little") == self.nbytes
-        if is_one_member or self._name == "zlib":
-            return inflated(data, self.nbytes, is_gzip=is_one_member)
-        return np.frombuffer(self._compressor.decode(data) if self._compressor else data, np.uint8)
-
-    def _fits(self, data: Data, out: Values) -> bool:
-        is_contiguous = out.transpose(self.order).flags.c_contiguous
-        alike = is_contiguous and (out.shape, out.dtype) == (self.shape, self._dtype)
-        # The codec does not say how much of `out` it filled, so the frame must.
-        return self._direct and self._name == "zstd" and alike and _zstd_size(data) == self.nbytes
+        if self._compression is None:
+            return np.asarray(self._library({self._key: Buffer.from_bytes(bytes(data))})[...])
+        if out is not None and (out.shape, out.dtype) == (self.shape, self._dtype):
+            ordered = out.transpose(self.order)
+            if ordered.flags.c_contiguous and self._compression.decoded_into(
+                data, ordered.ravel().view("u1")
+            ):
+                return out
+        return np.ndarray(self.shape, self._dtype, self._compression.decoded(data), strides=self._strides)
 
     def encode(self, values: Values) -> bytes:
-        if self._direct and self._name in (None, "zstd", "gzip", "zlib"):
-            ordered = values.transpose(self.order)
-            if not ordered.flags.c_contiguous or ordered.dtype != self._dtype:
-                transposing.copy(
-                    ordered := np.empty(ordered.shape, self._dtype), values.transpose(self.order)
-                )
-            flat = ordered.reshape(-1).view(np.uint8)
-            if self._name == "zstd":
-                return zstd.compressed(flat, self._compressor)
-            return bytes(self._compressor.encode(flat) if self._compressor else flat.data)
-        contents: dict[str, Any] = {}
-        in_memory(self._document, contents)[...] = values
-        return bytes(contents[self._key].to_bytes())
+        if self._compression is None:
+            contents: dict[str, Any] = {}
+            self._library(contents)[...] = values
+            return bytes(contents[self._key].to_bytes())
+        ordered = values.transpose(self.order)
+        if not ordered.flags.c_contiguous or ordered.dtype != self._dtype:
+            transposing.copy(ordered := np.empty(ordered.shape, self._dtype), values.transpose(self.order))
+        # Only in version 2 do the steps see the chunk's dtype and shape.
+        is_typed = self._metadata.zarr_format == 2
+        return self._compression.encoded(ordered if is_typed else ordered.reshape(-1).view("u1"))
 
-
-def _zstd_size(data: Data) -> int | None:
-    """The size that a frame declares, if it has no dictionary and uses four bytes, as from 65 KiB up."""
-    if len(data) < 10 or data[:4] != _ZSTD_MAGIC or data[4] & 0b1100_0011 != 0b1000_0000:
-        return None
-    start = 5 if data[4] & 0b0010_0000 else 6  # a single segment has no window byte
-    return int.from_bytes(data[start : start + 4], "little")
+    def _library(self, contents: dict[str, Any]) -> Any:
+        """As `in_memory`, without parsing the metadata again for each chunk."""
+        return zarr.Array(zarr.AsyncArray(self._metadata, StorePath(MemoryStore(contents)), _EVERY_CHUNK))
 
 
 def _codecs(array: Any) -> list[Document]:
