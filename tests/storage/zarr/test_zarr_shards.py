@@ -1,6 +1,8 @@
 """Saving in shards, and the codecs that skip the library's pipeline. The oracle is zarr."""
 
 import gzip
+import itertools
+import os
 import threading
 
 import numcodecs
@@ -13,6 +15,7 @@ from numpy.testing import assert_array_equal
 
 import ndfold as nf
 from ndfold.cli.main import main
+from ndfold.storage.formats.zarr import writers
 from ndfold.storage.formats.zarr.files import LocalFiles
 
 DATA = np.random.default_rng(0).normal(size=(50, 21))
@@ -115,14 +118,38 @@ def test_gzip_in_several_members(path):
     assert_array_equal(nf.open(path).compute(), DATA)
 
 
-@pytest.mark.parametrize("key", ["c/0/0", "c/9/0"])
-def test_a_write_that_fails_behind_its_task_fails_the_save(path, monkeypatch, key):
-    def failing(files, name, data, write=LocalFiles.write):
-        if name == key:
-            raise OSError("The disk is full")
-        write(files, name, data)
+def test_each_file_is_flushed_before_it_takes_a_chunks_place(path, monkeypatch):
+    nf.save(DATA, path, chunks=(5, -1))
+    flushed, moved = set(), []
 
-    monkeypatch.setattr(LocalFiles, "write", failing)
+    def fsync(file, flush=os.fsync):
+        flushed.add(os.fstat(file).st_ino)
+        flush(file)
+
+    def move_in(files, draft, key, move=LocalFiles.move_in):
+        flushed.remove(os.stat(draft).st_ino)
+        moved.append(key)
+        move(files, draft, key)
+
+    monkeypatch.setattr(writers, "BATCH_FILES", 3)
+    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(LocalFiles, "move_in", move_in)
+    nf.store(DATA[::-1], path)
+    assert_array_equal(zarr.open_array(path)[...], DATA[::-1])
+    assert sorted(moved) == [f"c/{n}/0" for n in range(10)]
+
+
+@pytest.mark.parametrize("step", ["drafted", "move_in"])
+@pytest.mark.parametrize("number", [0, 9])
+def test_a_write_that_fails_behind_its_task_fails_the_save(path, monkeypatch, step, number):
+    calls, method = itertools.count(), getattr(LocalFiles, step)
+
+    def failing(*args, **options):
+        if next(calls) == number:
+            raise OSError("The disk is full")
+        return method(*args, **options)
+
+    monkeypatch.setattr(LocalFiles, step, failing)
     threads = threading.active_count()
     with pytest.raises(OSError, match="The disk is full"):
         nf.save(DATA, path, chunks=(5, -1), scheduler="sync")

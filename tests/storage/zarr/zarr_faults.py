@@ -9,7 +9,6 @@ import sys
 import pytest
 
 import ndfold as nf
-from ndfold.storage.formats.zarr import targets
 from ndfold.storage.formats.zarr.files import RemoteFiles
 
 # A fork of a fresh interpreter, which has done the slow imports once.
@@ -33,7 +32,6 @@ def fresh(path, name):
 
 
 def reversed_in_place(path):
-    targets.MOST_WRITES = 1  # so that the chunks change in order
     nf.store(nf.open(path)[::-1], path, scheduler="sync")
 
 

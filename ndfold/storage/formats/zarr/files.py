@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import time
 import uuid
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from ndfold import system
 from ndfold.storage.location import Location
@@ -163,14 +163,28 @@ class LocalFiles(Files):
         return []
 
     def write(self, key: str, data: bytes) -> None:
-        draft, path = os.path.join(self._scratch, uuid.uuid4().hex), self._path(key)
-        try:
-            with open(draft, "xb") as file:
-                file.write(data)
+        self.move_in(self.drafted(data, is_flushed=True), key)
+
+    def drafted(self, data: bytes, is_flushed: bool) -> str:
+        """The path of a new file in the scratch folder. It must be flushed before `move_in` is given it."""
+        draft = os.path.join(self._scratch, uuid.uuid4().hex)
+        with self._removing_on_error(draft), open(draft, "xb") as file:
+            file.write(data)
+            if is_flushed:
                 file.flush()
                 os.fsync(file.fileno())
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+        return draft
+
+    def move_in(self, draft: str, key: str) -> None:
+        with self._removing_on_error(draft):
+            if not os.path.isdir(folder := os.path.dirname(path := self._path(key))):
+                os.makedirs(folder, exist_ok=True)
             system.rename(draft, path, replace=True)
+
+    @contextmanager
+    def _removing_on_error(self, draft: str) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             with suppress(OSError):
                 os.unlink(draft)

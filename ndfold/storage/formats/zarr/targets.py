@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import math
-import os
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -18,11 +15,10 @@ from ndfold.errors import FormatError
 from ndfold.ir.indexing import Box, Shape, as_slice
 from ndfold.storage.formats.zarr.arrays import ZarrArray
 from ndfold.storage.formats.zarr.coding import ChunkCodec
-from ndfold.storage.formats.zarr.files import Files, files_at
-from ndfold.storage.formats.zarr.nodes import ancestors
+from ndfold.storage.formats.zarr.files import LocalFiles, files_at
+from ndfold.storage.formats.zarr.writers import FileWriter, LocalWriter
 from ndfold.storage.pieces import overlaps, regular_cuts
 from ndfold.storage.protocol import Handle, Values
-from ndfold.system import flush
 
 MOST_WRITES = 16  # that a task has under way. Flushes that wait side by side share the disk's commits
 LOCAL_BYTES, REMOTE_BYTES = 2**21, 2**24  # of those writes, unless one file is larger
@@ -50,7 +46,9 @@ class ZarrTarget(ZarrArray):
         return chunk.nbytes + chunk.working_bytes + joining + self.writes * file
 
     def open(self) -> Handle:
-        return _ChunkWriter(self, files_at(self.location, self.scratch))
+        if isinstance(files := files_at(self.location, self.scratch), LocalFiles):
+            return _ChunkWriter(self, LocalWriter(files, self.writes))
+        return _ChunkWriter(self, FileWriter(files, self.writes))
 
     def holds(self, key: str, within: Any, values: Values) -> bool:
         """Whether part of a chunk has these very bits."""
@@ -65,11 +63,9 @@ class ZarrTarget(ZarrArray):
 class _ChunkWriter(Handle):
     """Encodes in the task's thread, and leaves the wait for a disk or a network to other threads."""
 
-    def __init__(self, target: ZarrTarget, files: Files) -> None:
+    def __init__(self, target: ZarrTarget, files: FileWriter) -> None:
         self._target, self._files, self._layout = target, files, target.layout
         self._cuts = regular_cuts(target.codec.shape, target.layout.chunk.shape)  # of one file
-        self._pool, self._pending = ThreadPoolExecutor(target.writes), deque[Future[None]]()
-        self._folders: set[str] = set()
 
     def write(self, box: Box, values: Values) -> None:
         for index, within, place, whole in self._target.pieces(box):
@@ -84,9 +80,7 @@ class _ChunkWriter(Handle):
                         new, inside, None if is_all else self._old_values(key, chunks.get(position))
                     )
                 chunks[position] = self._layout.chunk.encode(new)
-            self._wait(self._target.writes - 1)
-            self._pending.append(self._pool.submit(self._files.write, key, self._layout.joined(chunks)))
-            self._folders.update(ancestors(key))
+            self._files.write(key, self._layout.joined(chunks))
 
     def _extent(self, index: Shape, position: Shape) -> Shape:
         """How much of a chunk lies within the array, given its file's index and its own within that."""
@@ -102,7 +96,6 @@ class _ChunkWriter(Handle):
 
     def _old_chunks(self, key: str) -> dict[Shape, bytes]:
         """A file's chunks, still encoded, so that those which a write leaves alone cost only a copy."""
-        self._wait(0)
         data = self._files.read(key)
         with _needing_old():
             if data is None:
@@ -120,15 +113,8 @@ class _ChunkWriter(Handle):
                 return None
             return self._target.decoded(self._layout.chunk, key, data)
 
-    def _wait(self, left: int) -> None:
-        while len(self._pending) > left:
-            self._pending.popleft().result()
-
     def close(self) -> None:
-        with self._pool:
-            self._wait(0)
-            if (location := self._target.location).is_local:
-                list(self._pool.map(flush, (os.path.join(location.path, each) for each in self._folders)))
+        self._files.close()
 
 
 @contextmanager
