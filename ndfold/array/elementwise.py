@@ -21,11 +21,13 @@ from ndfold.array.base import (
 )
 from ndfold.array.dask_fallback import falls_to_dask, ours_or_dasks
 from ndfold.array.protocols import check_device
+from ndfold.errors import UnsupportedError
 from ndfold.ir import dtypes, node
 from ndfold.ir.dtypes import bounds, is_exact
 from ndfold.ir.node import broadcast
 from ndfold.ir.operations import narrowed, operate
 from ndfold.ir.ops import UFUNCS, Op
+from ndfold.ir.reinterpreting import reinterpreted
 from ndfold.reductions.products import matrix_product
 
 
@@ -168,3 +170,19 @@ class Elementwise(ArrayBase):
         if casting != "unsafe" and not np.can_cast(self.dtype, wanted, casting):
             raise TypeError(f"astype: {self.dtype} does not convert to {wanted} with casting={casting!r}.")
         return self if self.dtype == wanted and not copy else type(self)(node.cast(self._expr, wanted))
+
+    @falls_to_dask
+    def view(self, dtype: DTypeLike | None = None) -> Self:
+        """The same bytes as values of another dtype. Unlike NumPy's, the result is an independent array.
+
+        If the two dtypes differ in size, the last axis becomes longer or shorter.
+
+        Examples
+        --------
+        >>> nf.asarray([1.0, -2.0], dtype="bfloat16").view("uint16").compute()
+        array([16256, 49152], dtype=uint16)
+        """
+        given = self.dtype if dtype is None else np.dtype(dtype)
+        if not given.isnative:
+            raise UnsupportedError(f"view: {given} is not in this machine's byte order.")
+        return type(self)(reinterpreted(self._expr, dtypes.supported(given, "view")))
