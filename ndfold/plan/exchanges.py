@@ -28,7 +28,7 @@ from ndfold.storage.protocol import Values
 USUAL_SLICE, SHORTEST_RUN = 2**13, 2**19
 # A longer piece of a merge takes longer slices, and is large enough for the system to give it huge pages.
 RUNS_PER_PIECE, TASKS_PER_THREAD = 4, 4
-SMALLEST_SHUFFLE = 2**22  # in elements
+SMALLEST_SHUFFLE = LARGE_BLOCK + 1  # in elements. A single block reads its source only once
 # Rows of a raw file are read one by one if they have so many bytes, and the system may keep the file in
 # memory. A file that is larger than that needs far longer ones, since each takes a seek.
 CACHED_ROW, CACHED_FILE, SEEKED_ROW = 2**7, 2**32, 2**16
@@ -163,4 +163,4 @@ def _repays_an_exchange(x: Expr, wanted: Box) -> bool:
     # A block of a list that is nearly in order reads little more than its own rows.
     block = max(LARGE_BLOCK * len(positions) // size, 2)
     spans = [np.ptp(positions[start : start + block]) for start in range(0, len(positions), block)]
-    return bool(sum(spans) > 2 * rows.shape[axis])
+    return bool(sum(spans) > 1.5 * rows.shape[axis])

@@ -18,6 +18,8 @@ from ndfold.stages.sources import Boxes, Handles, VirtualSource
 from ndfold.storage.protocol import Stored, Values
 
 WINDOW = 2**20  # the most elements that are read at once in order to take some of them
+DENSE_GAP = 64  # between listed positions, on average. To read all that lies between is quicker than to sort
+SHORT_ROW = 64  # in bytes. The gaps between such rows are read even where the rows are read one by one
 MOST_LISTED = 2**17  # positions that a reshape lists at once
 # Reading this many elements takes about as long as starting a read does: of a file, memory or a formula.
 READ_COST, COPY_COST, COMPUTE_COST = 2**13, 2**16, 2**17
@@ -79,16 +81,21 @@ class Regrouped(VirtualSource):
         for part, _, positions in self._positions(box, Handles(sources, {})):
             if isinstance(positions, range):
                 spans = [positions]
-            elif (rows := self._rows(part, sources.__getitem__)) and (found := rows.spans(positions)):
+            elif (rows := self._rows(part, positions, sources.__getitem__)) and (
+                found := rows.spans(positions)
+            ):
                 spans = found
             else:
-                spans = [span for span, _ in self._windows(part, np.sort(positions))]
+                spans = [span for span, _ in self._windows(part, positions)]
             yield from ((self.parts[0], inner) for span in spans for inner, _ in self._runs(part, span))
 
     def row_traffic(self, box: Box, sources: Sequence[Stored]) -> tuple[int, int, int] | None:
         """If it reads listed rows of local files: the number of their source, the bytes and the calls."""
-        if rows := self._rows(box, sources.__getitem__):
-            traffic = rows.traffic(self.listed(box, Handles(sources, {})))
+        if not self.takes_rows:
+            return None
+        positions = self.listed(box, Handles(sources, {}))
+        if rows := self._rows(box, positions, sources.__getitem__):
+            traffic = rows.traffic(positions)
             return traffic and (rows.number, *traffic)
         return None
 
@@ -105,12 +112,19 @@ class Regrouped(VirtualSource):
             if not may_overlap(flat, values):
                 values[...] = flat.reshape(values.shape)
 
-    def _rows(self, box: Box, source_of: Callable[[int], Stored | None]) -> ListedRows | None:
-        return ListedRows.of(source_of, self.parts[0], box[self.axes.stop :]) if self.takes_rows else None
+    def _rows(
+        self, box: Box, positions: Values, source_of: Callable[[int], Stored | None]
+    ) -> ListedRows | None:
+        """The rows of local files, if it is quickest to sort the positions and read each row to its place."""
+        rest = box[self.axes.stop :]
+        is_short = math.prod(map(len, rest)) * self.dtype.itemsize <= SHORT_ROW
+        if not self.takes_rows or (is_short and self._one_window(box, positions)):
+            return None
+        return ListedRows.of(source_of, self.parts[0], rest)
 
     def _read_rows(self, box: Box, positions: Values, out: Values, handles: Handles) -> bool:
         """Whether that could be done. After a short read, `_gather` reads again and says what is wrong."""
-        if (rows := self._rows(box, handles.source)) is None:
+        if (rows := self._rows(box, positions, handles.source)) is None:
             return False
         gapless = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
         is_read = rows.read(positions, gapless, backends()[self.backend].recorder())
@@ -171,20 +185,30 @@ class Regrouped(VirtualSource):
             yield self._inner(box, group), slice(done, done + count)
             done += count
 
-    def _windows(self, box: Box, ascending: Values) -> Iterator[tuple[range, slice]]:
-        """Spans that hold the positions and skip the gaps worth skipping, each with the positions in it."""
-        others = math.prod(map(len, box)) // len(ascending)
-        longest = max(WINDOW // others, len(ascending))
-        longest = longest // self.chunk * self.chunk or longest
+    def _window_limits(self, box: Box, count: int) -> tuple[int, int]:
+        """For so many positions: the longest window, and the longest gap that is read rather than skipped."""
+        longest = max(WINDOW // (math.prod(map(len, box)) // count), count)
         lengths = [len(span) for span in self._inner(box, tuple(map(range, self.old)))]
         gap = max(self.read_cost // volume(lengths, self.faster), self.chunk)
-        first, last = int(ascending[0]), int(ascending[-1])
-        if last - first <= gap and first // longest == last // longest:
-            yield range(first, last + 1), slice(0, len(ascending))
+        return longest // self.chunk * self.chunk or longest, gap
+
+    def _one_window(self, box: Box, positions: Values) -> range | None:
+        """The span of all the positions, if they lie so close together that they need no sorting."""
+        (longest, gap), whole = self._window_limits(box, len(positions)), _hull(positions)
+        return whole if len(whole) <= min(longest, max(gap, min(gap, DENSE_GAP) * len(positions))) else None
+
+    def _windows(self, box: Box, positions: Values) -> Iterator[tuple[range, slice | Values]]:
+        """Spans that hold the positions and skip the gaps worth skipping, each with those that it holds."""
+        if whole := self._one_window(box, positions):
+            yield whole, slice(None)
             return
+        longest, gap = self._window_limits(box, len(positions))
+        order = np.argsort(positions) if (positions[1:] < positions[:-1]).any() else None
+        ascending = positions if order is None else positions[order]
         breaks = np.flatnonzero((np.diff(ascending) > gap) | np.diff(ascending // longest).astype(bool)) + 1
         for start, stop in itertools.pairwise(np.r_[0, breaks, len(ascending)]):
-            yield range(ascending[start], ascending[stop - 1] + 1), slice(start, stop)
+            some = slice(start, stop) if order is None else order[start:stop]
+            yield range(ascending[start], ascending[stop - 1] + 1), some
 
     def _fill_run(self, box: Box, positions: range, out: Values, handles: Handles) -> None:
         for inner, place in self._runs(box, positions):
@@ -192,26 +216,29 @@ class Regrouped(VirtualSource):
             handles.fill(self.parts[0], inner, part.reshape([*map(len, inner)]))  # which only splits an axis
 
     def _gather(self, box: Box, positions: Values, out: Values, handles: Handles) -> None:
-        axis, lying = self.axes.start, self._flat_order
-        order = np.argsort(positions) if (positions[1:] < positions[:-1]).any() else None
-        ascending = positions if order is None else positions[order]
-        for span, some in self._windows(box, ascending):
-            window = self._window(box, span, out, handles).transpose(lying)
-            is_all = some.stop - some.start == len(positions)
-            place = some if order is None or is_all else order[some]
-            taken = window.take(positions[place] - span.start, lying.index(axis))
-            out.transpose(lying)[(*[slice(None)] * lying.index(axis), place)] = taken
+        lying = self._flat_order
+        axis, whole = lying.index(self.axes.start), _hull(positions)
+        is_at_hand = self._view(box, whole, out, handles) is not None
+        for span, some in [(whole, slice(None))] if is_at_hand else self._windows(box, positions):
+            taken = (
+                self._window(box, span, out, handles)
+                .transpose(lying)
+                .take(positions[some] - span.start, axis)
+            )
+            out.transpose(lying)[(*[slice(None)] * axis, some)] = taken
+
+    def _view(self, box: Box, span: range, out: Values, handles: Handles) -> Values | None:
+        """As `_window`, if the source is such an array already."""
+        view = handles.get(self.parts[0]).view(self._inner(box, (span,))) if len(self.old) == 1 else None
+        if view is None or on_device(view) != on_device(out):
+            return None
+        return view if view.transpose(self._flat_order).flags.c_contiguous else None
 
     def _window(self, box: Box, span: range, out: Values, handles: Handles) -> Values:
         """A span of flat positions, with no gaps and with its axes lying as the source's do."""
-        axis, lying = self.axes.start, self._flat_order
-        view = handles.get(self.parts[0]).view(self._inner(box, (span,))) if len(self.old) == 1 else None
-        if (
-            view is not None
-            and on_device(view) == on_device(out)
-            and view.transpose(lying).flags.c_contiguous
-        ):
+        if (view := self._view(box, span, out, handles)) is not None:
             return view
+        axis, lying = self.axes.start, self._flat_order
         shape = (*out.shape[:axis], len(span), *out.shape[axis + 1 :])
         window = np.empty_like(out, shape=tuple(shape[k] for k in lying), order="C")
         window = window.transpose(np.argsort(lying).tolist())
@@ -230,6 +257,10 @@ class Regrouped(VirtualSource):
 
     def _inner(self, box: Box, group: Box) -> Box:
         return (*box[: self.axes.start], *group, *box[self.axes.stop :])
+
+
+def _hull(positions: Values) -> range:
+    return range(int(positions.min()), int(positions.max()) + 1)
 
 
 def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
