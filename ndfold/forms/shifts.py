@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import partial, reduce
+from typing import NamedTuple
 
 from ndfold.forms.monoids import on_arrays
 from ndfold.ir.dtypes import I64
@@ -20,9 +21,15 @@ from ndfold.ir.program import Instruction, trace
 from ndfold.ir.rearranging import arrays_in, with_leaves_changed
 from ndfold.reductions.declaration import traced
 
-MOST_SHIFTS = 16
-MOST_INSTRUCTIONS = 800  # in the fold, for all the elements
-SMALLEST_RESULT = 2**16  # in elements; a smaller one would not repay compiling
+
+class _Limit(NamedTuple):
+    shifts: int  # at the most
+    instructions: int  # at the most, in the fold of all the elements
+    elements: int  # of the result, at the least
+
+
+# Compiling takes longer with each shift and instruction, and only a large result repays it.
+LIMITS = _Limit(16, 800, 2**16), _Limit(64, 400, 2**20)
 
 
 def by_shifts(result: Expr) -> Expr | None:
@@ -30,12 +37,13 @@ def by_shifts(result: Expr) -> Expr | None:
     axes, operands = result.attr.axes, result.args
     spans = [range(n if axis in axes else 1) for axis, n in enumerate(operands[0].shape)]
     count = math.prod(map(len, spans))
-    if not 1 < count <= MOST_SHIFTS or math.prod(result.shape) < SMALLEST_RESULT or result.sparse:
+    if count < 2 or result.sparse or not (_has_windows(operands) or _is_stacked(operands, axes)):
         return None
-    programs = traced(result)
-    if not (_has_windows(operands) or _is_stacked(operands, axes)):
-        return None
-    if count * len(programs.fold.instructions) > MOST_INSTRUCTIONS:
+    programs, size = traced(result), math.prod(result.shape)
+    code = count * len(programs.fold.instructions)
+    if not any(
+        count <= each.shifts and code <= each.instructions and size >= each.elements for each in LIMITS
+    ):
         return None
     elements = []
     for place in itertools.product(*spans):

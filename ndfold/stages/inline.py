@@ -13,7 +13,7 @@ from ndfold.backends.interpreter import Buffer, Interpreter
 from ndfold.backends.memory_space import HOST
 from ndfold.backends.numpy.evaluate import constant
 from ndfold.devices import on_device
-from ndfold.ir.indexing import Box, IndexMap, Shape, footprint, locate, take
+from ndfold.ir.indexing import Box, IndexMap, footprint, locate, take
 from ndfold.ir.ops import NUMBERS, Op
 from ndfold.monitoring.meter import Counts
 from ndfold.runtime.tiles import TileAccess
@@ -21,6 +21,7 @@ from ndfold.stages import overlaps
 from ndfold.stages.blocks import BlockProgram
 from ndfold.stages.halos import BlockReads, tile_readers
 from ndfold.stages.map_reduce.batches import BlockBatches
+from ndfold.stages.map_reduce.in_place import read_in_place, unfolded_views
 from ndfold.stages.map_reduce.splitter import halves
 from ndfold.stages.sources import Boxes, Handles, VirtualSource, streams
 from ndfold.storage.pieces import Pieces
@@ -88,6 +89,7 @@ class Computed(VirtualSource):
         space = named(program.backend).memory_space
         accesses, readers = tile_readers(program.reads, program.groups, program.shape, handles, space)
         result = TileAccess(lambda: Pieces([(box, out)]), self.index_map, program.shape, space)
+        views = [] if space.on_device else unfolded_views(program)
         with space.workspace.scope():
             memory = space.workspace.take((program.each_block.scratch_bytes,))
             scratch = Buffer(memory, space.address(memory))
@@ -95,13 +97,13 @@ class Computed(VirtualSource):
             interpreter = Interpreter(program.each_block, named(program.backend), program.states, scratch)
             for block in self._left_over(box, batches, scratch):
                 place = result.place(block) if all(span.step == 1 for span in box) else None
-                strides: list[tuple[int, Shape]] = []
+                reads, strides = read_in_place(views, readers, block)
                 if program.each_block.walked and not space.on_device:
-                    strides += overlaps.read_strides(program, tuple(map(len, block)), handles)
+                    strides += tuple(overlaps.read_strides(program, tuple(map(len, block)), handles))
                     if place is None and (own := self._own_place(block, box, result)):
                         n, place = own
-                        strides.append((n, tuple(stride // place.itemsize for stride in place.strides)))
-                [tile] = interpreter.run(block, (), [place], readers, tuple(strides))
+                        strides += ((n, tuple(stride // place.itemsize for stride in place.strides)),)
+                [tile] = interpreter.run(block, (), [place], reads, strides)
                 if place is None:
                     tile = tile if on_device(out) else space.download(tile)
                     Pieces([(footprint(self.index_map, block), result.as_stored(tile))]).read(box, out)

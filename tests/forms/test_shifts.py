@@ -65,6 +65,15 @@ def test_a_stack_keeps_the_promises_of_accuracy(backend, elements, job, wanted):
     np.testing.assert_allclose(lazy.compute(), wanted, rtol=1e-14)
 
 
+def test_a_longer_filter_of_a_long_signal(tmp_path):
+    signal, taps = RNG.normal(size=2**20 + 99).astype("f4"), np.hamming(33).astype("f4")
+    np.save(tmp_path / "x.npy", signal)
+    valid, same = (np.convolve(nf.open(tmp_path / "x.npy"), taps, mode) for mode in ("valid", "same"))
+    assert not any(each.reductions for each in valid.explain().passes)
+    np.testing.assert_allclose(valid.compute(), np.convolve(signal, taps, "valid"), atol=1e-5)
+    np.testing.assert_allclose(same.compute(), np.convolve(signal, taps, "same"), atol=1e-5)
+
+
 @pytest.mark.parametrize("x", [VALUES, VALUES[0]], ids=["rows", "a vector"])
 def test_long_windows_along_the_last_axis_are_walked(x):
     lazy, view = windows(nf.asarray(x), 50, axis=-1), windows(x, 50, axis=-1)

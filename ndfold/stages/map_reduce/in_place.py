@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from ndfold.backends.fused_loop import FusedLoop
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from ndfold.backends.fused_loop import FusedLoop, Strides
+from ndfold.backends.interpreter import Reader
+from ndfold.ir.indexing import Box
 from ndfold.ir.ops import Op
 from ndfold.stages.blocks import BlockProgram
+from ndfold.storage.protocol import Values
 
 
 def unfolded_views(program: BlockProgram) -> list[tuple[int, int]]:
@@ -28,3 +35,19 @@ def unfolded_views(program: BlockProgram) -> list[tuple[int, int]]:
             for axis, source, window in program.reads[number].index_map
         )
     ]
+
+
+def read_in_place(
+    views: Sequence[tuple[int, int]], readers: Sequence[Reader], block: Box
+) -> tuple[list[Reader], Strides]:
+    """The readers for one block, of which these `views` give their places in the halo; and their strides."""
+    found, strides = list(readers), []
+    for n, number in views if all(block) else ():
+        tile = readers[number](block, None)
+        found[number] = partial(_given, tile)
+        strides.append((n, tuple([stride // tile.itemsize for stride in tile.strides])))
+    return found, tuple(strides)
+
+
+def _given(tile: Values, *_: Any) -> Values:
+    return tile

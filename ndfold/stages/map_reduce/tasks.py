@@ -7,7 +7,7 @@ import math
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
-from functools import cached_property, partial
+from functools import cached_property
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ from ndfold.runtime.tiles import TileAccess, write_all
 from ndfold.stages.halos import tile_readers
 from ndfold.stages.inline import Computed
 from ndfold.stages.map_reduce.batches import LONGEST, BlockBatches
-from ndfold.stages.map_reduce.in_place import unfolded_views
+from ndfold.stages.map_reduce.in_place import read_in_place, unfolded_views
 from ndfold.stages.map_reduce.memory import state_buffers, workspace_bytes
 from ndfold.stages.map_reduce.reading import task_fetches
 from ndfold.stages.map_reduce.spec import Sink, TaskSpec
@@ -232,12 +232,8 @@ class _Folding(_Task):
         box = self.program.elements(block)
         if self.program.only_copies and self.copied(box):
             return
-        reads, strides = list(self.reads), []
-        for n, number in self.within_halos if all(box) else ():
-            tile = reads[number](box, None)
-            reads[number] = partial(_given, tile)
-            strides.append((n, tuple([stride // tile.itemsize for stride in tile.strides])))
-        _produce(self.each_block, box, (state,), self.outputs, reads, tuple(strides))
+        reads, strides = read_in_place(self.within_halos, self.reads, box)
+        _produce(self.each_block, box, (state,), self.outputs, reads, strides)
 
     @cached_property
     def within_halos(self) -> list[tuple[int, int]]:
@@ -282,10 +278,6 @@ class _Merging(_Task):
         state = self.free.pop()
         assign(state.memory, rows[row])
         return state
-
-
-def _given(tile: Values, *_: Any) -> Values:
-    return tile
 
 
 def _produce(
