@@ -6,12 +6,22 @@ import signal
 import traceback
 from pathlib import Path
 
+import dask.config
 import pytest
 
 TESTS = Path(__file__).parent
 
 del _winapi.CopyFile2  # Wine 8 ends a process that calls it, and shutil does without
 del os.symlink  # Wine 8 only pretends to make one
+
+# Each look at a process is slow there, and an idle cluster's looks would take more time than the tests.
+dask.config.set(
+    {
+        "distributed.admin.system-monitor.interval": "1 minute",
+        "distributed.worker.memory.monitor-interval": "1 minute",
+        "distributed.worker.profile.enabled": False,
+    }
+)
 
 # Tests of which some cases fail there, by a part of their ids.
 KNOWN = {
