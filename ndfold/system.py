@@ -156,7 +156,7 @@ define internal i64 @nanoseconds() nounwind {
     def shield_children() -> None:
         """Windows has no signal mask, so a child gets Ctrl-C until it ignores that itself."""
 
-    def at_fork(**hooks: Callable[[], None]) -> None:
+    def at_fork(**hooks: Callable[[], object]) -> None:
         """Windows has no fork."""
 
 else:
@@ -255,7 +255,7 @@ define internal i64 @nanoseconds() nounwind {{
         resource_tracker.ensure_running()  # first, because starting it unblocks SIGINT
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
 
-    def at_fork(**hooks: Callable[[], None]) -> None:
+    def at_fork(**hooks: Callable[[], object]) -> None:
         os.register_at_fork(**hooks)
 
 
