@@ -9,12 +9,11 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from ndfold.errors import FormatError
+from ndfold.storage.formats.folders import TABLE_LOGS
 from ndfold.storage.location import Location, PathLike, together
 from ndfold.storage.remote import Store, connect, pinned
 
 _NUMBER = re.compile(r"((?<![0-9])[-+])?([0-9]+(?:\.[0-9]+)*)")
-_TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}  # which say what files a table has now
 
 
 def matching(given: PathLike, options: Mapping[str, Any] | None, needs_order: bool) -> list[Location]:
@@ -53,15 +52,9 @@ def matching(given: PathLike, options: Mapping[str, Any] | None, needs_order: bo
 
 def _parquet_parts(folder: str) -> list[str] | None:
     """The files of a table as Spark, Dask and pyarrow write one, or None if this is anything else."""
-    if not os.path.isdir(folder):
+    if not os.path.isdir(folder) or any(os.path.isdir(os.path.join(folder, log)) for log in TABLE_LOGS):
         return None
     parts: list[str] = []
-    for log, kind in _TABLE_LOGS.items():
-        if os.path.isdir(os.path.join(folder, log)):
-            raise FormatError(
-                f"{folder} is a {kind} table, whose folder also keeps the files of deleted and replaced "
-                f"rows. Get the list of its current files from {kind}'s library, and open that list."
-            )
     with os.scandir(folder) as entries:
         for entry in (each for each in entries if not each.name.startswith((".", "_"))):
             if entry.name.endswith(".parquet") and not entry.is_dir():

@@ -73,6 +73,13 @@ def already_exists(label: str) -> FileExistsError:
     )
 
 
+def check_not_web(location: Location) -> None:
+    if location.is_web:
+        raise ValueError(
+            f"{location.label}: a web server can only be read. Save to a path or an object store."
+        )
+
+
 def sized(path: str, size: int, label: str) -> LocalFile:
     """Make or extend a file to `size` bytes, to be filled by position."""
     with open(path, "ab") as file:
@@ -94,10 +101,7 @@ def published(
 
     A `dependent` draft is made from the old file. `based_on` is that file or None, and must stay so.
     """
-    if location.is_web:
-        raise ValueError(
-            f"{location.label}: a web server can only be read. Save to a path or an object store."
-        )
+    check_not_web(location)
     _check(location, overwrite, based_on, dependent)
     with scratch_for(location) as folder:
         draft = os.path.join(folder, "draft")

@@ -301,8 +301,10 @@ def test_a_folder_that_keeps_deleted_rows_is_refused(log, tmp_path):
     (tmp_path / "table" / log).mkdir(parents=True)
     for name in "old", "new":
         pq.write_table(pa.table({"x": [1.0]}), f"table/{name}.parquet")
-    with pytest.raises(nf.FormatError, match="deleted and replaced rows"):
-        nf.open("table")
+    (tmp_path / "table" / log / "0.json").touch()
+    for place in "table", f"local://{tmp_path.as_posix()}/table":
+        with pytest.raises(nf.FormatError, match="deleted and replaced rows"):
+            nf.open(place)
     assert nf.open(["table/new.parquet"]).shape == (1,)
 
 

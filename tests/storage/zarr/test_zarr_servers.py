@@ -217,3 +217,9 @@ def test_a_store_that_is_said_to_be_immutable_is_not_recorded(site, cache):
     assert not [path for _, path in site.requests if "/c/" in path]
     assert_array_equal(x.compute(), VALUES)
     assert cache or not [path for method, path in site.requests if method == "HEAD" and "/c/" in path]
+
+
+def test_saving_to_a_web_server_is_refused_before_any_request(site):
+    with pytest.raises(ValueError, match="a web server can only be read"):
+        nf.save(nf.ones(3), f"{site.url}/x.zarr")
+    assert not site.requests

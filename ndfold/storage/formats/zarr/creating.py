@@ -32,13 +32,14 @@ from ndfold.storage.formats.zarr.targets import ZarrTarget
 from ndfold.storage.location import Location
 from ndfold.storage.locks import locked
 from ndfold.storage.protocol import ArraySpec, Description, Stored
-from ndfold.storage.publish import already_exists, check_writable
+from ndfold.storage.publish import already_exists, check_not_web, check_writable
 
 
 @contextmanager
 def create(
     location: Location, arrays: Mapping[str | None, ArraySpec | SparseArraySpec], options: SaveOptions
 ) -> Iterator[dict[str | None, Stored]]:
+    check_not_web(location)
     root, inner = rooted(location)
     names = _names(location, inner, arrays)
     groups = {join(inner, name): encoded(attrs, location.label) for name, attrs in options.groups.items()}

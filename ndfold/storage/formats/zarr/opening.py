@@ -11,7 +11,7 @@ from dataclasses import replace
 from ndfold.errors import FormatError, SourceChangedError
 from ndfold.storage import journal
 from ndfold.storage.blobs import Blob
-from ndfold.storage.formats import Detail, Groups, Members, OpenRequest
+from ndfold.storage.formats import Detail, Groups, Members, OpenRequest, folders
 from ndfold.storage.formats.lookup import find_array
 from ndfold.storage.formats.text import TextError
 from ndfold.storage.formats.zarr import consolidated, coo, foreign, publishing, snapshots, text, zips
@@ -37,8 +37,6 @@ from ndfold.storage.formats.zarr.spelling import other_spelling
 from ndfold.storage.formats.zarr.storing import in_place, prepared
 from ndfold.storage.location import Location
 from ndfold.storage.protocol import Stored
-
-_SUFFIXES = (".npy", ".parquet", ".arrow", ".feather", ".safetensors", ".nc", ".h5", ".hdf5", ".zarr", ".npz")
 
 
 def members(request: OpenRequest) -> Members:
@@ -241,20 +239,10 @@ def _candidates(files: Files, name: str | None, stem: str, copied: Collection[st
     if (node := node_at(files, "")) is None:
         if not (names := list(filter(is_name, files.names("")))) and not os.path.isdir(location.path):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), location.label)
-        raise FormatError(
-            f"{location.label} is a folder, but no Zarr array or group. "
-            f"To join the files in it, give a pattern such as {location.child(_pattern(names)).label}."
-        )
+        raise folders.refusal(location, names)
     if node.is_array:
         return {stem: files}
     return {each: files.below(each) for each in array_names(files, copied)}
-
-
-def _pattern(names: list[str]) -> str:
-    """A glob for the arrays in a folder that holds these names."""
-    suffix = next((end for end in _SUFFIXES if any(name.endswith(end) for name in names)), None)
-    is_partitioned = any("=" in name for name in names)
-    return f"*{suffix}" if suffix else "**/*.parquet" if is_partitioned else "*.npy"
 
 
 def _check(node: Node, files: Files, name: str | None) -> None:

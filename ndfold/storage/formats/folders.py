@@ -1,0 +1,26 @@
+"""What to say of a folder that is neither a Zarr store nor a model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from ndfold.errors import FormatError
+from ndfold.storage.location import Location
+
+TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}  # which say what files a table has now
+_SUFFIXES = (".npy", ".parquet", ".arrow", ".feather", ".safetensors", ".nc", ".h5", ".hdf5", ".zarr", ".npz")
+
+
+def refusal(folder: Location, names: Collection[str]) -> FormatError:
+    """The error for opening a folder that holds these names."""
+    if kind := next((kind for log, kind in TABLE_LOGS.items() if log in names), None):
+        return FormatError(
+            f"{folder.label} is a {kind} table, whose folder also keeps the files of deleted and replaced "
+            f"rows. Get the list of its current files from {kind}'s library, and open that list."
+        )
+    usual = "**/*.parquet" if any("=" in name for name in names) else "*.npy"  # as in year=2024
+    pattern = next((f"*{end}" for end in _SUFFIXES if any(name.endswith(end) for name in names)), usual)
+    return FormatError(
+        f"{folder.label} is a folder, but no Zarr array or group. "
+        f"To join the files in it, give a pattern such as {folder.child(pattern).label}."
+    )
