@@ -10,18 +10,21 @@ from ndfold.array import Array, ArrayLike, as_lazy, expression
 from ndfold.ir import node
 from ndfold.ir.dtypes import I64
 from ndfold.ir.indexing import checked_axis
-from ndfold.ir.node import cast, scalar
-from ndfold.ir.operations import indexed
-from ndfold.ir.rearranging import reshape
+from ndfold.ir.node import Expr, cast, scalar
+from ndfold.ir.operations import indexed, positions
+from ndfold.ir.rearranging import looked_up_in_place, reshape
+from ndfold.plan.resident import is_resident
 from ndfold.reductions import order
 from ndfold.reductions.apply import reduced
+
+LONG_AXIS = 2**19  # of both the data and the indices, which then take several blocks along it
 
 take = function_of(Array.take, as_lazy)
 nonzero = function_of(Array.nonzero, asarray)  # it reads the data at once, so it needs no copy
 
 
 def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> Array:
-    """The values at `indices` along `axis`, as `numpy.take_along_axis` gives them, in one read of `x`.
+    """The values at `indices` along `axis`, as `numpy.take_along_axis` gives them. It stays lazy.
 
     Examples
     --------
@@ -43,6 +46,17 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) 
     if not data.shape[axis] and 0 not in index.shape:
         raise IndexError(f"take_along_axis: axis {axis} is empty.")
     index = node.where(index < 0, cast(index, I64) + scalar(data.shape[axis], I64), cast(index, I64))
+    if min(data.shape[axis], index.shape[axis]) > LONG_AXIS and not (data.sparse or is_resident([data])):
+        return Array(_looked_up_along(data, index, axis))
     whole = [slice(None)] * axis
     given = [indexed(data, (*whole, slice(None), None)), indexed(index, (*whole, None))]
     return Array(reduced(order.TakeAlongAxis(), given, None, axis, keepdims=False))
+
+
+def _looked_up_along(data: Expr, index: Expr, axis: int) -> Expr:
+    """By flat positions, so that an index meets only the block of the data that it names."""
+    is_within = (index >= 0) & (index < scalar(data.shape[axis], I64))
+    index = node.require(is_within, index, IndexError, "take_along_axis: an index is out of bounds.")
+    starts = indexed(positions(data.shape), (*[slice(None)] * axis, slice(1)))
+    flat = starts + index * scalar(math.prod(data.shape[axis + 1 :]), I64)
+    return looked_up_in_place(reshape(data, (math.prod(data.shape),)), flat)

@@ -23,7 +23,7 @@ from ndfold.ir.program import Instruction
 
 Tile = NDArray[Any]
 
-BY_BLAS = {LibraryName.MATMUL, LibraryName.NEAREST}
+BY_BLAS = {LibraryName.MATMUL, LibraryName.CORRELATE, LibraryName.NEAREST}
 
 _BATCH = 2**17  # elements; temporaries of this size stay in the cache
 _MARKS = 2**16  # the size of the table that sieves keys for many ranges at once
@@ -136,6 +136,23 @@ def _have_equal_bits(a: Tile, b: Tile) -> bool:
         return True
     first, second = (x.reshape(-1).view(f"u{min(x.itemsize, 8)}") for x in (a, b))
     return np.array_equal(first[:64], second[:64]) and np.array_equal(first, second)
+
+
+def _correlate(block: BlockPosition, taps: Tile, runs: Tile, starts: Tile, stops: Tile) -> list[Tile]:
+    """The sum of the taps times the values from each place on, in runs that lie along `across`.
+
+    A run has values only from its start to its stop. Where the taps would pass its end, the sum is 0.
+    """
+    taps, rows = block.spanning(taps).ravel().conj(), block.ranked(np.broadcast_to(runs, block.shape))
+    found, reach = np.zeros(rows.shape, rows.dtype), len(taps) - 1
+    for at in np.ndindex(rows.shape[:-1]):
+        start, stop = (np.broadcast_to(end, rows.shape[:-1])[at] for end in (starts, stops))
+        if stop - start == block.width:
+            sums = np.correlate(rows[at], taps)
+        else:
+            sums = np.correlate(rows[at][start:stop], taps, "full")[reach - start : block.width - start]
+        found[at][: len(sums)] = sums
+    return [block.unranked(found)]
 
 
 def _take(block: BlockPosition, x: Tile, index: Tile) -> list[Tile]:
@@ -332,6 +349,7 @@ class _Operation(NamedTuple):
 
 OPERATIONS = {
     LibraryName.MATMUL: _Operation(_matmul, 1, 0, 24),
+    LibraryName.CORRELATE: _Operation(_correlate, 3, 0, 64),
     LibraryName.TAKE: _Operation(_take, 0, 0, 40),
     LibraryName.SELECT: _Operation(_select, 2, 0, 32),
     LibraryName.SELECT_IN_WINDOWS: _Operation(_select_in_windows, 0, 0, 0),

@@ -15,10 +15,10 @@ from ndfold.forms.runs import sliced
 from ndfold.forms.sorting import argsort, sort, unsorted, with_positions
 from ndfold.ir.dtypes import BOOL, I64, is_exact
 from ndfold.ir.functions import not_equal
-from ndfold.ir.node import Expr, broadcast, cast, const, node, scalar, where
+from ndfold.ir.node import Expr, broadcast, cast, const, scalar, where
 from ndfold.ir.operations import indexed, positions, with_grid
 from ndfold.ir.ops import Op
-from ndfold.ir.rearranging import concat, materialized, reshape
+from ndfold.ir.rearranging import concat, looked_up_in_place, materialized, reshape
 from ndfold.plan.domain import LARGE_BLOCK
 from ndfold.reductions.apply import reduced
 from ndfold.reductions.extremes import Max
@@ -71,7 +71,7 @@ def _count_in_stretches(table: Expr, x: Expr, is_right: bool) -> Expr:
     count, x = (length - 1) // stretch, materialized(x)
     rows = reshape(sliced(table, 0, 0, count * stretch), (count, stretch))
     passed = materialized(search.applied(sliced(table, 0, stretch - 1, (count - 1) * stretch, stretch), x))
-    own = node(Op.LOOKUP, (rows, passed), table.dtype, None, (*x.shape, stretch))
+    own = looked_up_in_place(rows, passed)
     dtype = np.promote_types(table.dtype, x.dtype)
     theirs, sought = (masked_key(cast(each, dtype), None) for each in (own, indexed(x, (..., None))))
     within = reduced(Sum(), [theirs <= sought if is_right else theirs < sought], None, -1, keepdims=False)

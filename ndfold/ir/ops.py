@@ -173,6 +173,7 @@ class LibraryName(StrEnum):
     """The operations that a `LIBRARY` can be. `backends/library.py` defines them."""
 
     MATMUL = auto()
+    CORRELATE = auto()
     TAKE = auto()
     SELECT = auto()
     SELECT_IN_WINDOWS = auto()

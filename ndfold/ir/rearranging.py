@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ndfold.ir.attributes import Positions, Regroup, Windows
-from ndfold.ir.indexing import Shape, along, axes_of, checked_shape, point
+from ndfold.ir.indexing import Shape, along, axes_of, checked_shape, compose, point
 from ndfold.ir.node import Expr, broadcast, const, node, scalar, view
 from ndfold.ir.operations import positions, source
 from ndfold.ir.ops import Op
@@ -117,9 +117,14 @@ def insert(old: Expr, new: Expr, places: Expr) -> Expr:
 
 def looked_up(table: Expr, index: Expr) -> Expr:
     """``table[index]``, where the index is not known yet. The table is computed first, and kept."""
-    shape = checked_shape((*index.shape, *table.shape[1:]), itemsize=0)
     kept = table if table.op is Op.SOURCE and table.attr.in_memory else materialized(table)
-    return node(Op.LOOKUP, (kept, index), table.dtype, None, shape)
+    return looked_up_in_place(kept, index)
+
+
+def looked_up_in_place(table: Expr, index: Expr) -> Expr:
+    """As `looked_up`, but each block of the index reads the parts of the table that it names."""
+    shape = checked_shape((*index.shape, *table.shape[1:]), itemsize=0)
+    return node(Op.LOOKUP, (table, index), table.dtype, None, shape)
 
 
 def materialized(x: Expr) -> Expr:
@@ -172,5 +177,12 @@ def concat(parts: Sequence[Expr], axis: int) -> Expr:
         return broadcast(const(0, parts[0].dtype), shape)
     # Appending in a loop stays one level deep.
     flat = (each for p in parts for each in (p.args if p.op is Op.CONCAT and p.attr == axis else [p]))
-    args = tuple(part for part in flat if part.shape[axis])
+    args = tuple(_as_one_view(part) for part in flat if part.shape[axis])
     return args[0] if len(args) == 1 else node(Op.CONCAT, args, parts[0].dtype, axis, shape)
+
+
+def _as_one_view(x: Expr) -> Expr:
+    """A join reads one view of a source as it is, where a view of a view would take a program."""
+    while x.op is Op.VIEW and (inner := x.args[0]).op is Op.VIEW:
+        x = view(inner.args[0], compose(inner.attr, x.attr), x.shape)
+    return x

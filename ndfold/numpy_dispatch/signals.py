@@ -8,10 +8,19 @@ import numpy as np
 
 from ndfold.api import creation, elementwise, namespace, rearranging
 from ndfold.api.windows import sliding_window_view
-from ndfold.array import Array, ArrayLike, as_lazy
+from ndfold.array import Array, ArrayLike, as_lazy, expression
 from ndfold.array.views import sliced
 from ndfold.ir.dtypes import BOOL, is_exact
+from ndfold.ir.node import common_dtype
+from ndfold.ir.operations import indexed
+from ndfold.ir.rearranging import windows
 from ndfold.numpy_dispatch.calling import Function
+from ndfold.reductions.apply import reduced
+from ndfold.reductions.products import Correlation
+
+# A kernel is quicker than BLAS for a few taps. A block must hold them all, and a run as long beside them.
+FEW_TAPS, MOST_TAPS = 48, 2**19
+SHORTEST_RUN, RUN_PER_TAP = 2**16, 8
 
 
 def _convolve(a: ArrayLike, v: ArrayLike, /, mode: str = "full") -> Array:
@@ -40,6 +49,9 @@ def _filtered(signal: Array, taps: Array, mode: str) -> Array:
     if mode not in margins:
         raise ValueError(f"mode must be 'valid', 'same' or 'full', not {mode!r}.")
     before, after = margins[mode]
+    dtype = common_dtype(expression(signal), expression(taps))
+    if not is_exact(dtype) and FEW_TAPS < len(taps) <= MOST_TAPS:
+        return _filtered_in_runs(signal.todense().astype(dtype), taps.todense().astype(dtype), before, after)
     weights = taps.conj() if taps.dtype.kind == "c" else taps  # since vecdot conjugates them
 
     def end(part: Array, padding: tuple[int, int]) -> Array:
@@ -57,6 +69,20 @@ def _filtered(signal: Array, taps: Array, mode: str) -> Array:
         parts.append(end(signal[-reach:], (0, after)))
     result = rearranging.concat(parts)
     return result.astype(BOOL) if signal.dtype == taps.dtype == BOOL else result
+
+
+def _filtered_in_runs(signal: Array, taps: Array, before: int, after: int) -> Array:
+    """By BLAS, on overlapping runs of the signal. Each is told where its margins are, and skips them."""
+    reach = len(taps) - 1
+    length = len(signal) + before + after - reach
+    count = -(-length // min(max(SHORTEST_RUN, RUN_PER_TAP * reach), MOST_TAPS))
+    step = -(-length // count)
+    runs = windows(expression(signal), 0, count, step + reach, -before, step)
+    first = creation.arange(count)[:, None, None] * step - before
+    ends = (expression((end - first).clip(0, step + reach)) for end in (0, len(signal)))
+    given = [expression(taps[:, None]), indexed(runs, (slice(None), None)), *ends]
+    sums = Array(reduced(Correlation(), given, None, 1, keepdims=False))
+    return sums[:, :step].ravel()[:length].copy()
 
 
 def _unwrap(p: ArrayLike, discont: Any = None, axis: int = -1, period: Any = 2 * np.pi) -> Array:

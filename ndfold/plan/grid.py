@@ -30,6 +30,7 @@ STATE_SHARE = 4
 # take more if the block would otherwise read runs shorter than GROUP_RUN, and never more than the last.
 CACHED_STATES, GROUP_RUN, LARGEST_STATES = 2**21, 2**12, 2**28
 WALK_LANES = 16
+ELEMENTS_PER_SAVED_BYTE = 4
 
 
 class AccessPattern(NamedTuple):
@@ -91,9 +92,10 @@ def choose_grid(
     again = _cut_and_unseen(domain, inputs[0], block) if inputs and not domain.calls_library else []
     if again and not (output and output.storage_chunks):
         longer = _block(domain, order, reduced, {*fastest, *again}, alignments, elements)
-        block = (
-            longer if 2 * _bytes_read(domain, inputs, longer) <= _bytes_read(domain, inputs, block) else block
-        )
+        # A block that is no longer one stretch of the result takes a copy, which small savings do not repay.
+        copied = 0 if reduced or domain.whole else math.prod(domain.shape) // ELEMENTS_PER_SAVED_BYTE
+        if 2 * _bytes_read(domain, inputs, longer) + copied <= _bytes_read(domain, inputs, block):
+            block = longer
     for axis in domain.groups:
         kept = volume(block, domain.axes - reduced)
         parts = -(-domain.shape[axis] // max(LARGEST_STATES // domain.state_bytes // kept, 1))

@@ -261,6 +261,7 @@ def _job(
             fields = [varying[n] for n in state.results]
         if not merged and not is_segmented:
             values, programs = [programs.finished(values)], None
+    ranks = () if library_op and library_op.walks else trailing
     return Job(
         backend=backend,
         shape=tuple(domain.shape[axis] for axis in order),
@@ -275,7 +276,7 @@ def _job(
         ),
         names=names,
         fields=fields,
-        spread=max(volume(block if is_segmented else expr.shape, trailing), 1),
+        spread=max(volume(block if is_segmented else expr.shape, ranks), 1),
         leaf=leaf_blocks(domain, block, reduced) if is_segmented else 0,
         is_resident=on_device,
     )

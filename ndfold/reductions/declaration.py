@@ -113,6 +113,7 @@ class LibraryOp(Reduction):
 
     trailing: ClassVar[int] = 0  # axes of ranks or bins, which come last and are never cut
     counts: ClassVar[bool] = False  # only its state has the last axis, and its result has length 1 there
+    walks: ClassVar[bool] = False  # the last axis is one of data, so work grows with its length
     whole_slices: ClassVar[bool] = False  # its states cannot be merged, so a block must hold whole slices
 
     def whole_axes(self, reduced: Sequence[int]) -> Sequence[int]:

@@ -39,6 +39,23 @@ class BlockProduct(LibraryOp):
         return dtypes.summed(dtype)
 
 
+class Correlation(LibraryOp):
+    """Taps times the values from each place on, in runs along the last axis. BLAS sums it in float64."""
+
+    name, trailing, walks, whole_slices = "correlate", 1, True, True
+
+    def fold(self, tile: Tile, taps: Expr, runs: Expr, starts: Expr, stops: Expr) -> Expr:
+        wide = C128 if taps.dtype.kind == "c" else F64
+        given = [cast(taps, wide), cast(runs, wide), starts, stops]
+        return library_call(LibraryName.CORRELATE, given, [wide], across=True)[0]
+
+    def finish(self, state: Expr) -> Expr:
+        return state
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return dtypes.summed(dtype)
+
+
 def matrix_product(x: Expr, y: Expr) -> Expr:
     """``x @ y``, by NumPy's rules for shapes."""
     if not x.shape or not y.shape or x.shape[-1] != y.shape[-min(len(y.shape), 2)]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ndfold.devices import assign, on_device, to_device, to_host
+from ndfold.devices import assign, may_overlap, on_device, to_device, to_host
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Box, Shape, slowest_first
 from ndfold.stages.sources import Boxes, Handles, VirtualSource
@@ -33,10 +33,10 @@ class LookedUp(VirtualSource):
     index_dtype: DType
 
     def handle_bytes(self, box_bytes: int) -> int:
-        # A window and what is taken from it; and the index as it is read, as intp, and within a window.
+        # A window, what is taken from it and the rows with no gaps; and the index in several forms.
         indices = min(box_bytes // self.dtype.itemsize, math.prod(self.shape[: self.rank]))
         window = min(WINDOW, self.length * math.prod(self.shape[self.rank :]))
-        return max(box_bytes, window * self.dtype.itemsize) + box_bytes + 32 * indices
+        return max(box_bytes, window * self.dtype.itemsize) + 2 * box_bytes + 36 * indices
 
     @property
     def table_bytes(self) -> int:
@@ -73,14 +73,22 @@ class LookedUp(VirtualSource):
         if (table := handles.get(self.parts[0]).view((range(self.length), *rest))) is not None:
             _take(to_host(table), index, out)
             return
-        index = index.astype(np.intp, copy=False)
-        index = np.where(index < 0, index + self.length, index)
+        flat = out.reshape(index.size, *map(len, rest))
         count = 1 if self._reads_by_row(box) else max(WINDOW // math.prod(map(len, rest)), 1)
-        for number in np.unique(index // count).tolist():
-            span, chosen = range(self.length)[number * count :][:count], index // count == number
-            handles.fill(
-                self.parts[0], (span, *rest), window := np.empty([*map(len, (span, *rest))], out.dtype)
-            )
+        self._fill_by_windows(index.ravel().astype(np.intp, copy=False), rest, count, flat, handles)
+        if not may_overlap(flat, out):
+            assign(out, flat.reshape(out.shape))
+
+    def _fill_by_windows(self, index: Values, rest: Box, count: int, out: Values, handles: Handles) -> None:
+        """Read each window of `count` rows that the index names, once."""
+        index[index < 0] += self.length
+        numbers = (index // count).astype(np.min_scalar_type(self.length // count))
+        order = np.argsort(numbers, stable=True)  # a radix sort, of integers so narrow
+        numbers = numbers[order]
+        for chosen in np.split(order, np.flatnonzero(numbers[1:] != numbers[:-1]) + 1):
+            span = range(self.length)[index[chosen[0]] // count * count :][:count]
+            window = np.empty([*map(len, (span, *rest))], out.dtype)
+            handles.fill(self.parts[0], (span, *rest), window)
             out[chosen] = window[index[chosen] - span.start]
 
     def _index(self, box: Box, handles: Handles) -> Values:

@@ -138,3 +138,19 @@ def test_xarray_gets_orthogonal_and_pointwise_indexing():
 def test_misuse(misuse, error, message, no_compute):
     with pytest.raises(error, match=message):
         misuse(nf.ones((2, 3)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "taken", "axis"), [((900,), (700,), 0), ((90, 3), (70, 3), 0), ((1, 90), (3, 70), 1)]
+)
+def test_taking_along_a_long_axis(shape, taken, axis, tmp_path, monkeypatch):
+    monkeypatch.setattr("ndfold.api.indexing.LONG_AXIS", 8)
+    monkeypatch.setattr("ndfold.stages.lookup.WINDOW", 64)
+    rng = np.random.default_rng(0)
+    x, index = rng.random(shape), rng.integers(-shape[axis], shape[axis], taken)
+    np.save(tmp_path / "x.npy", np.asfortranarray(x))
+    for lazy in nf.asarray(x), nf.open(tmp_path / "x.npy") + 0:
+        found = nf.take_along_axis(lazy, nf.asarray(index, 32), axis)
+        np.testing.assert_array_equal(found.T.compute(), np.take_along_axis(x, index, axis).T)
+        with pytest.raises(IndexError, match="out of bounds"):
+            nf.take_along_axis(lazy, index * 0 + shape[axis], axis).compute()

@@ -113,3 +113,16 @@ def test_einsum_of_mixed_dtypes(subscripts):
         assert got.dtype == nf.sum(np.ones(1, np.result_type(*arrays))).dtype
         exact = np.einsum(subscripts, *(x.astype("f8") for x in arrays))
         assert_allclose(got, exact, rtol=2e-7 if got.dtype == "f4" else 1e-15)
+
+
+@pytest.mark.parametrize("mode", ["valid", "same", "full"])
+@pytest.mark.parametrize(("dtype", "length", "count"), [("f4", 700, 50), ("c16", 51, 500), ("f8", 60, 60)])
+def test_long_filters(mode, dtype, length, count, backend, monkeypatch):
+    monkeypatch.setattr("ndfold.numpy_dispatch.signals.SHORTEST_RUN", 16)
+    monkeypatch.setattr("ndfold.numpy_dispatch.signals.RUN_PER_TAP", 0)
+    rng = np.random.default_rng(0)
+    x, y = ((rng.random((n, 2)) @ [1, 1j if dtype == "c16" else 1]).astype(dtype) for n in (length, count))
+    x[3] = np.nan if dtype == "f4" else np.inf if dtype == "f8" else 0
+    for function in np.convolve, np.correlate:
+        found = function(nf.asarray(x), nf.asarray(y), mode)
+        np.testing.assert_allclose(found.compute(), function(x, y, mode), rtol=1e-6, strict=True)
