@@ -49,7 +49,7 @@ def _linspace(
     ends = [each if type(each) in PYTHON_NUMBERS else as_lazy(each) for each in (start, stop)]
     wide = namespace.result_type(*ends, 1.0)
     first, last = views.broadcast_arrays(*(as_lazy(each).astype(wide) for each in ends))
-    index = creation.arange(*checked_shape([num], "num"))[(..., *[None] * first.ndim)]
+    index = creation.arange(checked_shape([num], "num")[0])[(..., *[None] * first.ndim)]
     values: Any = index.astype(wide) * ((last - first) / max(num - bool(endpoint), 1)) + first
     if endpoint and num > 1:
         values = elementwise.where(index == num - 1, last, values)

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
-import dask
 import numpy as np
+from dask.delayed import delayed
 from numpy.typing import NDArray
 
 from ndfold.api import rearranging
@@ -30,10 +30,10 @@ def lstsq(a: ArrayLike, b: ArrayLike, /, rcond: float | None = None) -> tuple[Ar
     (m, n), dtype = matrix.shape, np.promote_types(floating(matrix.dtype), floating(wanted.dtype))
     both = rearranging.concat([matrix, wanted if wanted.ndim == 2 else wanted[:, None]], 1)
     given = chunked_whole("lstsq", both.astype(wide := np.promote_types(dtype, F64)), [1])
-    parts = [dask.delayed(_shortened)(n, each) for each in given.to_delayed().ravel()]
+    parts = [delayed(_shortened)(n, each) for each in given.to_delayed().ravel()]
     while len(parts) > 1:
-        parts = [dask.delayed(_shortened)(n, *parts[i : i + FAN_IN]) for i in range(0, len(parts), FAN_IN)]
-    found = dask.delayed(_solved)(parts[0], m, n, np.finfo(F64).eps * max(m, n) if rcond is None else rcond)
+        parts = [delayed(_shortened)(n, *parts[i : i + FAN_IN]) for i in range(0, len(parts), FAN_IN)]
+    found = delayed(_solved)(parts[0], m, n, np.finfo(F64).eps * max(m, n) if rcond is None else rcond)
     sides = both.shape[1] - n
     forms = [((n, sides), wide), ((sides if m > n else 0,), F64), ((), I32), ((min(m, n),), F64)]
     made = (dask_array().from_delayed(found[k], *form) for k, form in enumerate(forms))

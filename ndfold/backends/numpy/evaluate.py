@@ -90,7 +90,7 @@ def _apply(instruction: Instruction, args: Sequence[Any], out: Tile) -> None:
 
             scipy.special.erf(args[0], out=out)
         case Op.GCD:
-            np.gcd(*args, out=out)
+            np.gcd(args[0], args[1], out=out)
         case Op.REQUIRE:
             if not np.all(args[0]):
                 raise instruction.attr.error(instruction.attr.message)
