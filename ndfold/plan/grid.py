@@ -227,9 +227,9 @@ def _block(
     if domain.calls_library and free and free[0] == order[-1] and free[0] in reduced:
         factors = [space - {free[0]} for space in domain.spaces if free[0] in space]
         for axis in free:
-            beside = [volume(block, factor - {axis}) for factor in factors if axis in factor]
-            if 0 < len(beside) < len(factors):
-                grow(axis, large, max(large // PRODUCT_RUN // max(beside), 1))
+            others = [volume(block, factor - {axis}) for factor in factors if axis in factor]
+            if 0 < len(others) < len(factors):
+                grow(axis, large, max(large // PRODUCT_RUN // max(others), 1))
     for axis in free:
         if axis in reduced and volume(block, reduced) < MIN_DEPTH:
             deep = JOINT_BLOCK // 2 if any(alignment.length > 1 for alignment in alignments) else large
