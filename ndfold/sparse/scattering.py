@@ -104,11 +104,23 @@ def _segments(
 ) -> Segmentwise:
     """The reductions' states and then the `count` of entries, for the places from `first`."""
     states = [*_lifted(folded, values), simplified(count.lifted([const(True, BOOL)]))]
-    pairs, given = (
-        zip([*(each.monoid for each in folded), count], states, strict=True),
-        [place, scalar(first, I64)],
-    )
-    return Segmentwise([field for m, state in pairs for field in m.walked(Op.SEGMENT, state, given=given)])
+    monoids, given = [*(each.monoid for each in folded), count], [place, scalar(first, I64)]
+    fields = [
+        x for m, state in zip(monoids, states, strict=True) for x in m.walked(Op.SEGMENT, state, given=given)
+    ]
+    # One count serves all. That in the longest state is kept, since a state cannot be walked in part.
+    counts = sorted(filter(_is_count, fields), key=lambda x: len(x.attr.identity))
+    spare = [x for x in counts if len(x.attr.identity) == 1]
+    return Segmentwise([counts[-1] if x in spare else x for x in fields])
+
+
+def _is_count(field: Expr) -> bool:
+    """Whether a field of a segment starts at 0, and only ever adds 1."""
+    combine, identity, part = field.attr[:3]
+    merged, element = combine.instructions[combine.results[part]], field.args[2 + part]
+    added = [combine.instructions[n][::3] for n in merged.args] if merged.op is Op.ADD else []
+    is_sum = added == [(Op.ARGUMENT, part), (Op.ARGUMENT, len(identity) + part)]
+    return is_sum and element is const(1, field.dtype) and identity[part].value == 0
 
 
 def scattering_stages(

@@ -6,7 +6,7 @@ record of 64-bit slots. Several elements merge at once if their labels differ. T
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial, reduce
 
 from ndfold.backends.llvm.instructions import Vector
@@ -29,23 +29,27 @@ class RecordBuilder(WalkBuilder):
         return super().built(name)
 
     def walk(self) -> None:
-        homes = {self.body.field_of(self.body.code[n]): k for n, k in self.body.stores}
-
-        def copy(inward: bool, group: Integer) -> None:
-            for field, each in enumerate(self.body.identity):
-                ends = (
-                    WalkBuilder.state(self, homes[field], field, each.dtype, group),
-                    self.slot(group, field),
-                )
-                source, target = ends if inward else reversed(ends)
-                self.store_vector(target, self.load_vector(source, each.dtype))
-
-        self.repeat(self.words[0], partial(copy, True))
+        self.repeat(self.words[0], partial(self._copy, True), TOGETHER)
         whole = self.integer("and", self.rows, -TOGETHER)
         self.repeat(str(_RING - TOGETHER), lambda row: self._locate(row, row), TOGETHER)
         self.repeat(whole, partial(self._merge_some, self.integer("sub", whole, TOGETHER)), TOGETHER)
         self._merge_singly(whole, self.integer("sub", self.rows, whole))
-        self.repeat(self.words[0], partial(copy, False))
+        self.repeat(self.words[0], partial(self._copy, False), TOGETHER)
+
+    def _copy(self, inward: bool, first: Integer) -> None:
+        """Move some groups' states into their records, or back. The last few overlap those before."""
+        first = self.integer("smin", first, self.integer("sub", self.words[0], TOGETHER))
+        homes = {self.body.field_of(self.body.code[n]): k for n, k in self.body.stores}
+        dtypes = [each.dtype for each in self.body.identity]
+        fields = [WalkBuilder.state(self, homes[n], n, dtype, first) for n, dtype in enumerate(dtypes)]
+        records = [self.slot(self.integer("add", first, n), 0) for n in range(TOGETHER)]
+        self.lanes = TOGETHER
+        if inward:
+            self._write(records, list(map(self.load_vector, fields, dtypes)))
+        else:
+            for field, value in zip(fields, self._read(records), strict=True):
+                self.store_vector(field, value)
+        self.lanes = 1
 
     def slot(self, group: Integer, field: int) -> str:
         return self.pointer(self.buffers[0], self.stepped(str(field), group, str(self.kernel.record)), I64)
@@ -69,8 +73,9 @@ class RecordBuilder(WalkBuilder):
     def _merge_some(self, last: Integer, start: Integer) -> None:
         coming = self.integer("add", start, _RING - TOGETHER)
         self._locate(self.integer("smin", coming, last), coming)
-        for record in self._records(self.integer("sub", coming, TOGETHER)):
-            self.prefetch(record, "0", 8 * self.kernel.record)
+        if self.kernel.fetches_records:
+            for record in self._records(self.integer("sub", coming, TOGETHER)):
+                self.prefetch(record, "0", 8 * self.kernel.record)
         clashes = self.emit(f"load i64, ptr {self._in_ring(self.clashes, start)}")
         self.when(self.integer("within", clashes, 1), lambda: self._merge_at_once(start))
         self.when(clashes, lambda: self._merge_singly(start, str(TOGETHER)))
@@ -111,17 +116,24 @@ class RecordBuilder(WalkBuilder):
 
     def _merge_at_once(self, row: Integer) -> None:
         self.lanes, records = TOGETHER, self._records(row)
-        width, identity = min(self.kernel.record, LINE), self.body.identity
-        parts = [
-            [self.emit(f"getelementptr i64, ptr {record}, i64 {first}") for record in records]
-            for first in range(0, self.kernel.record, width)
-        ]
-        slots = [x for pointers in parts for x in self._loaded(pointers, width)]
-        old = [self._from_slot(x, each.dtype) for x, each in zip(slots, identity, strict=False)]
-        slots[: len(old)] = map(self._as_slot, self._merged(old, self._element(row)))
-        for n, pointers in enumerate(parts):
-            self._store(pointers, slots[n * width : (n + 1) * width])
+        self._write(records, self._merged(self._read(records), self._element(row)))
         self.lanes = 1
+
+    def _lines(self, records: Sequence[str]) -> Iterator[tuple[slice, list[str]]]:
+        """The slots in each cache line, and where that is in each record."""
+        width = min(self.kernel.record, LINE)
+        for first in range(0, self.kernel.record, width):
+            pointers = [self.emit(f"getelementptr i64, ptr {record}, i64 {first}") for record in records]
+            yield slice(first, first + width), pointers
+
+    def _read(self, records: Sequence[str]) -> list[Vector]:
+        slots = [x for part, at in self._lines(records) for x in self._loaded(at, part.stop - part.start)]
+        return [self._from_slot(x, each.dtype) for x, each in zip(slots, self.body.identity, strict=False)]
+
+    def _write(self, records: Sequence[str], state: Sequence[Vector]) -> None:
+        slots = [*map(self._as_slot, state), *[self.literal(0, I64)] * (self.kernel.record - len(state))]
+        for part, pointers in self._lines(records):
+            self._store(pointers, slots[part])
 
     def _loaded(self, pointers: Sequence[str], width: int) -> list[Vector]:
         """A vector for each of so many slots, from a record for each lane."""

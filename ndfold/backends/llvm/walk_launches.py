@@ -29,6 +29,7 @@ TOGETHER = 8  # elements that merge into their records at once
 LINE = 8  # slots of a record in a cache line
 _FEWEST_RECORDS = 256  # with fewer groups, the labels of so many elements often clash
 _ROWS_PER_RECORD = 8  # that it takes to pay for copying the states
+_CACHED_RECORDS = 3 * 2**18  # bytes. To fetch fewer ahead costs more than it saves
 
 
 class Spacing(Enum):
@@ -57,6 +58,7 @@ class WalkKernel(NamedTuple):
     down: tuple[int | None, ...]  # each operand's stride from row to row, if that is 0 or 1
     has_single_states: bool  # a segment has one state for each group
     record: int  # if not 0, the slots into which each of those is copied: see `record_kernel.py`
+    fetches_records: bool  # they are too many for the second-level cache
 
 
 def scratch_bytes(fused_loop: FusedLoop, block: Shape) -> int:
@@ -130,6 +132,7 @@ def arrange(
             tuple(stride if stride in (0, 1) else None for stride in rows.strides),
             has_single_states,
             _slots(body) if has_records else 0,
+            has_records and 8 * _slots(body) * words[0] > _CACHED_RECORDS,
         )
         strip = lanes if kernel.is_narrow else strip
         arguments = [*(loop.length for loop in others), count, rows.length, strip, *words]

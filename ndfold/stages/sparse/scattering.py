@@ -17,6 +17,7 @@ from ndfold.ir.indexing import Shape
 from ndfold.stages.sparse.batches import Columns, Factors, batch_slices
 from ndfold.stages.sparse.slices import Finisher, Slices
 from ndfold.storage.protocol import Values
+from ndfold.storage.sparse.entries import Coordinates
 
 
 class Scatterer:
@@ -44,20 +45,22 @@ class Scatterer:
         runs = [slice(start, min(start + step, self.size)) for start in range(0, self.size, step)]
         states = [[field[run] for field in earliest] for run in runs]
         for *later, stored in found:
-            counts += stored
+            counts += stored.astype(np.int64)
             for n, run in enumerate(runs):
                 pair = Columns((), run.stop - run.start, (), a=states[n], b=[field[run] for field in later])
                 states[n] = self.finisher.merge(backend, pair, pair.size)
+        if len(self.shape) > len(self.kept):  # the elements of other groups count as if they were entries
+            sizes = np.asarray(factors[-1][0], np.int64)[self.start : self.start + self.shape[0]]
+            counts.reshape(len(sizes), -1)[...] += self.finisher.length - sizes[:, None]
         arrays = [np.empty(self.size, dtype) for dtype in self.finisher.finish.dtypes]
         for run, state in zip(runs, states, strict=True):
-            # A background varies only along the kept axes, so any coordinate serves for the others.
-            first, *others = np.unravel_index(np.arange(run.start, run.stop), self.shape)
-            coords = [first + self.start, *others]
-            if len(coords) > len(self.kept):  # the elements of other groups count as if they were entries
-                counts[run] += self.finisher.length - np.asarray(factors[-1][0], np.int64)[coords.pop(0)]
-            places = dict(zip(self.kept, coords, strict=True))
-            keys = tuple(places.get(axis, np.zeros_like(counts[run])) for axis in range(self.rank))
-            slices = Slices(keys, state, counts[run], [])
+            slices = Slices(() if self.finisher.uniform else self._keys(run), state, counts[run], [])
             for array, result in zip(arrays, self.finisher.finished(backend, slices, factors), strict=True):
                 array[run] = result
         return [array.reshape(self.shape) for array in arrays]
+
+    def _keys(self, run: slice) -> Coordinates:
+        """A background varies only along the kept axes, so any coordinate serves for the others."""
+        first, *others = np.unravel_index(np.arange(run.start, run.stop), self.shape)
+        places = dict(zip(reversed(self.kept), reversed([first + self.start, *others]), strict=False))
+        return tuple(places.get(axis, np.zeros_like(first)) for axis in range(self.rank))
