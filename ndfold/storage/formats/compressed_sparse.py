@@ -99,6 +99,7 @@ class CompressedRows(Ordered):
     ) -> None:
         self.label, self._indptr, self._line = label, indptr, line  # what the file calls a row
         self._longest_row = 0
+        self._sound: set[int] = set()  # the pages that were found in order. A file that changes is an error
         self._kept = indptr.load() if indptr.shape[0] <= _POINTERS else None
         chunk = max((array.storage_chunks or (1,))[0] for array in (data, indices))
         page = max(sources.PAGE, min(_CHUNKS_PER_PAGE * chunk, _LARGE_PAGE), min(chunk, data.shape[0]))
@@ -140,7 +141,7 @@ class CompressedRows(Ordered):
         return found.astype(I64)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_kept": None}
+        return super().__getstate__() | {"_kept": None, "_sound": set()}
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -163,14 +164,22 @@ class CompressedRows(Ordered):
         offsets = self._pointers(start, stop) - span.start
         values, indices = (loaded(column, span) for column in self.columns[::-1])  # to check, while cached
         rows = Rows(start, offsets, self.fences[0].dtype)
+        ascends = page in self._sound or self._ascends(rows, indices)
+        entries = Entries((rows, indices.astype(self.fences[1].dtype, copy=False)), values)
+        if not ascends:
+            return canonical(entries, self.shape)
+        self._sound.add(page)
+        return entries
+
+    def _ascends(self, rows: Rows, indices: Values) -> bool:
+        """Whether the indices ascend in each row. It raises if one is out of bounds."""
         ascends = is_canonical((rows, indices))  # then only the ends of rows can be out of bounds
         extremes = indices.take([rows.offsets[:-1], rows.offsets[1:] - 1]) if ascends else indices
         if extremes.min() < 0 or extremes.max() >= self.shape[1]:
             wrong = ((indices < 0) | (indices >= self.shape[1])).argmax()
             cause = f"{self._line} {rows[wrong]:,} has the index {indices[wrong]}"
             raise _damaged(self.label, f"{cause}, and its length is {self.shape[1]:,}")
-        entries = Entries((rows, indices.astype(self.fences[1].dtype, copy=False)), values)
-        return entries if ascends else canonical(entries, self.shape)
+        return ascends
 
 
 class CompressedColumns(Unordered):

@@ -174,14 +174,14 @@ class _ChunkReader(DatasetReader):
         first, stop = span.start // length, -(-span.stop // length)
         if (index := self._index.get(stop - first, self._array.listed)) is None:
             return False
-        offsets, sizes = (index.places[name][first:stop] for name in ("offset", "size"))
-        if (sizes != nbytes).any() or offsets.min() < 0 or offsets.max() > self._array.blob.size - nbytes:
+        offsets, sizes = (index.places[name][first:stop].tolist() for name in ("offset", "size"))
+        if set(sizes) != {nbytes} or min(offsets) < 0 or max(offsets) > self._array.blob.size - nbytes:
             return False
         into, skipped = out.view(np.uint8).data, (span.start - first * length) * out.itemsize
-        breaks = np.flatnonzero(np.diff(offsets) != nbytes) + 1
-        for low, high in itertools.pairwise([0, *breaks.tolist(), stop - first]):
+        breaks = [n for n in range(1, len(offsets)) if offsets[n] != offsets[n - 1] + nbytes]
+        for low, high in itertools.pairwise([0, *breaks, stop - first]):
             part = into[max(low * nbytes - skipped, 0) : high * nbytes - skipped]
-            self._file.read(part, [int(offsets[low]) + (0 if low else skipped)], len(part))
+            self._file.read(part, [offsets[low] + (0 if low else skipped)], len(part))
         return True
 
     def _may_be_unfiltered(self, piece: _Piece) -> bool:
