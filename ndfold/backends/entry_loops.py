@@ -1,8 +1,8 @@
-"""The loops that move a sparse array's entries. They compute nothing, so all backends give the same bits."""
+"""The loops over a sparse array's entries that no program can express."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +10,14 @@ from numpy.typing import NDArray
 Vector = NDArray[Any]
 
 LONGEST_SORTED = 2**9  # entries. A longer run is quicker to sort by a call of its own
+SPARE = 16  # entries that a loop may write at once
 
 
 class EntryLoops:
-    """This base class uses NumPy. Every argument is a gapless vector. Only places in a table may be wild."""
+    """They only move entries, so all backends give the same bits. This base class uses NumPy.
+
+    Every argument is a gapless vector. Places in a table are clipped, and no other index is checked.
+    """
 
     def look_up(self, places: Vector, table: Vector, out: Vector) -> None:
         table.take(places, out=out, mode="clip")
@@ -36,7 +40,7 @@ class EntryLoops:
         """Copy some entries of each run, end to end, and note in `ends` how many there then are in all.
 
         The `chooser` is a mask of the entries, or else it has each column's new number or -1. The copies
-        need room for one more than is kept.
+        need room for `SPARE` more than are kept.
         """
         edges = np.append(0, np.cumsum(stops - starts))
         numbers = _numbers(starts, edges)
@@ -83,6 +87,20 @@ class EntryLoops:
         for own, places in zip(keys, found[1:], strict=True):
             places[...] = len(own)
             places[union.searchsorted(own)] = np.arange(len(own))
+
+
+class VectorLoops(Protocol):
+    """Those for a compressed matrix of float32 or float64, times a float64 vector, times ``scale[0]``.
+
+    Each takes the edges of the runs, the entries' places and values, the vector, the scale and the totals.
+    A total is a compensated sum, whose error is its imaginary part.
+    """
+
+    def sum_rows(self, *vectors: Vector) -> None:
+        """Set a total for each run. The places are in the vector."""
+
+    def add_columns(self, *vectors: Vector) -> None:
+        """The vector has a value for each run. The places are those of the totals to add to."""
 
 
 def _numbers(starts: Vector, edges: Vector) -> Vector:

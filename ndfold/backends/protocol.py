@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
 from typing import NamedTuple, Protocol
 
-from ndfold.backends.entry_loops import EntryLoops
+from ndfold.backends.entry_loops import EntryLoops, VectorLoops
 from ndfold.backends.fused_loop import FusedLoop
 from ndfold.backends.library_call import LibraryCall
 from ndfold.backends.memory_space import HOST, MemorySpace
@@ -92,6 +92,7 @@ class Backend:
     joins_loops = False  # its fused loops may use the results of their own folds
     memory_space: MemorySpace = HOST
     entry_loops = EntryLoops()  # for host memory, whichever its own is
+    vector_loops: VectorLoops | None = None
 
     def obstacle(self) -> str | None:
         """Why this backend cannot run here, or None if it can."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 
 import numpy as np
@@ -106,9 +107,10 @@ def reductions_stage(pattern: Pattern, reduces: Sequence[Expr], kept: int) -> Sp
     ]
     work = partial(tasks.reduced, reducer)
     assemble = partial(dense_results if is_dense else sparse_results, reducer)
-    return pattern.stage(
+    stage = pattern.stage(
         names, work, sizes, assemble, outputs, is_streamed=not is_dense, has_long_spans=is_dense
     )
+    return replace(stage, is_batchwise=True)
 
 
 def product_stages(pattern: Pattern, matrix: Expr, dtype: DType) -> Iterator[SparseStage]:

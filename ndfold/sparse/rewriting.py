@@ -17,7 +17,7 @@ from ndfold.errors import Message, Parameter
 from ndfold.forms.segments import Grouped
 from ndfold.ir.dtypes import is_exact
 from ndfold.ir.functions import isfinite
-from ndfold.ir.indexing import MAX_SIZE, along, axes_of
+from ndfold.ir.indexing import MAX_SIZE, along, axes_of, compose
 from ndfold.ir.node import Expr, broadcast, cast, const, view
 from ndfold.ir.operations import indexed, source, transpose
 from ndfold.ir.ops import Op
@@ -46,6 +46,12 @@ from ndfold.sparse.reducing import (
 )
 from ndfold.sparse.scattering import group_inputs, group_sizes, scattering_stages, scatters, scatters_groups
 from ndfold.sparse.selecting import Computed, sides_of, with_selections
+from ndfold.sparse.vector_products import (
+    kept_axes,
+    matrix_and_vector,
+    vector_product_order,
+    vector_product_stage,
+)
 from ndfold.stages.sparse.sharing import with_stage
 from ndfold.stages.sparse.sort import Sort
 from ndfold.stages.sparse.stage import SparseStage
@@ -136,14 +142,17 @@ class SparseRewriter:
         exprs = with_selections(exprs, self.kept, self._multiplies_sparsely)
         sources = (x for x in nodes(*exprs) if is_sparse_source(x) and not isinstance(x.attr, Intermediate))
         exprs = substituted(exprs, {x: source(self.ordered(x.attr)) for x in sources})
-        outer, left_dense = self._nonzero.copy(), set[Expr]()
+        outer, left_dense, unsound = self._nonzero.copy(), set[Expr](), set[Expr]()
         while ready := _ready(exprs, left_dense):
             self._settled = len(self.planner.stages)
             results: dict[Expr, Expr] = {}
             siblings: dict[Any, list[Expr]] = defaultdict(list)
             found: dict[Any, list[Expr]] = {}
+            doubts: dict[Expr, Expr] = {}
             for x in ready:
-                if isinstance(x.attr.reduction, MatMul) and (product := self._product(x)) is not None:
+                if x not in unsound and (quick := self._vector_product(x)) is not None:
+                    results[x], doubts[x] = quick
+                elif isinstance(x.attr.reduction, MatMul) and (product := self._product(x)) is not None:
                     results[x] = product
                 elif isinstance(x.attr.reduction, RANKED) and (ranked := self._ranked(x, found)) is not None:
                     results[x] = ranked
@@ -158,6 +167,10 @@ class SparseRewriter:
                     left_dense.add(x)
             for group in siblings.values():
                 results.update(zip(group, self._reductions(group), strict=True))
+            for x, doubt in doubts.items():  # only now, so that the stages could share their reads
+                if self.is_true(doubt):
+                    unsound.add(x)
+                    del results[x]
             exprs = substituted(exprs, results)
             self._nonzero, self._formulas = outer.copy(), {}  # or they would keep every earlier result alive
         return exprs
@@ -172,6 +185,8 @@ class SparseRewriter:
 
     def whole(self, x: Expr) -> Stored:
         """A dense expression as an array that is in memory, or that stages will make."""
+        while x.op is Op.VIEW and (inner := x.args[0]).op is Op.VIEW:  # they may undo one another
+            x = view(inner.args[0], compose(inner.attr, x.attr), x.shape)
         is_made = x.op is Op.SOURCE and (in_memory(x.attr) or isinstance(x.attr, Intermediate))
         return x.attr if is_made and not x.sparse else self.planner.add_intermediate(x, is_pinned=True)
 
@@ -309,6 +324,19 @@ class SparseRewriter:
             view(result, tuple(along(axis, range(x.shape[axis])) for axis in order[:kept]), x.shape)
             for x, result in zip(group, results, strict=True)
         ]
+
+    def _vector_product(self, reduce: Expr) -> list[Expr] | None:
+        """A matrix times a vector by the quick loop, and whether it takes the general reduction after all."""
+        if self.backend.vector_loops is None or not (sides := matrix_and_vector(reduce, self._supposed)):
+            return None
+        if has_a_full_factor(self._supposed(sides[:1])):
+            return None
+        if not is_zero((formula := self.analysed(sides[:1])).backgrounds[0]):
+            return None
+        pattern = self.pattern(formula, vector_product_order(formula, reduce))
+        result, doubt = self._results(vector_product_stage(pattern, sides[1], reduce))
+        [kept] = kept_axes(reduce)
+        return [view(result, (along(kept, range(reduce.shape[kept])),), reduce.shape), doubt]
 
     def _product(self, reduce: Expr) -> Expr | None:
         if len(reduce.shape) != 3 or not math.prod(reduce.args[0].shape):

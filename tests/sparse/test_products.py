@@ -1,6 +1,7 @@
-"""Products of two sparse matrices, and searches of sparse rows."""
+"""Products of a sparse matrix with another or with a vector, and searches of sparse rows."""
 
 from contextlib import nullcontext
+from fractions import Fraction
 
 import dask
 import numpy as np
@@ -87,3 +88,48 @@ def test_many_sparse_rows_are_searched_for_one_another():
         scores, places = nf.compute(*nf.nearest(rows, rows, 2))
     assert_same(scores, np.tile([1, 12 / 25], (side, 1)))
     assert_same(places, np.column_stack([np.arange(side), abs(np.arange(side) - 1)]))
+
+
+def either_way(dense, **options):
+    """The matrix, stored by rows and by columns."""
+    return [
+        nf.coo(x[x != 0], np.argwhere(x != 0), x.shape, **options).transpose(axes)
+        for x, axes in ((dense, (0, 1)), (dense.T, (1, 0)))
+    ]
+
+
+@pytest.mark.parametrize("chunks", [7, None])
+@pytest.mark.parametrize(
+    ("scale", "factor"), [(1, 1), (2.0**500, 2.0**470), (2.0**-540, 2.0**-540), (2.0**-1000, 2.0**1000)]
+)
+def test_a_product_with_a_vector_is_rounded_once(scale, factor, chunks):
+    rng = np.random.default_rng(4)
+    dense = rng.integers(-99, 99, (6, 40)) * (rng.random((6, 40)) < [[0], [0.1], [0], [0.5], [1], [1]]) * 1.0
+    dense[4, [0, -1]], vector = (2.0**60, -(2.0**60)), np.full(40, 3 * factor)
+    dense *= scale
+    expected = [float(sum(map(Fraction, row)) * Fraction(vector[0])) for row in dense]
+    for s in either_way(dense, chunks=chunks):
+        assert (s @ vector).compute().tolist() == dask.compute(nf.vecdot(vector, s))[0].tolist() == expected
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("value", [1, np.inf, np.nan])
+def test_a_product_with_a_vector_has_numpys_nans(value, dtype):
+    dense, vector = np.array([[1, 0, 0], [0, 0, 0], [-2, 3, 0]], dtype), np.array([2, 3, value], dtype)
+    holed = np.where(dense == 1, value, dense).astype(dtype)
+    with np.errstate(invalid="ignore"):
+        for matrix, given in (dense, vector), (holed, np.ones(3, dtype)):
+            for s in either_way(matrix):
+                assert_same((s @ given).compute(), (matrix * given).sum(axis=1))
+
+
+def test_products_with_long_vectors_share_a_read(tmp_path):
+    rng = np.random.default_rng(5)
+    given = scipy.sparse.random_array((70_000, 70_000), density=2e-5, format="csr", rng=rng)
+    nf.save(nf.asarray(given), tmp_path / "s.zarr")
+    s, vector = nf.open(tmp_path / "s.zarr"), rng.random(70_000)
+    both = s @ vector + vector @ s
+    assert (
+        sum(each.bytes_read for each in both.explain().passes if hasattr(each, "entries")) == given.nnz * 16
+    )
+    assert_same(both.compute(), given @ vector + vector @ given)

@@ -26,7 +26,7 @@ class LLVMBackend(Backend):
     name = "llvm"
     priority = 10
     generates_code = True
-    entry_loops = CompiledLoops()
+    entry_loops = vector_loops = CompiledLoops()
     block_elements = 2**20  # 4 MiB of float32: Python's share is small, and later loops still hit the cache
 
     def obstacle(self) -> str | None:

@@ -6,18 +6,27 @@ None of them branches on an entry, since a processor could not predict that.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from ndfold.backends.entry_loops import LONGEST_SORTED
-from ndfold.backends.llvm.functions import FunctionEmitter, Running
-from ndfold.backends.llvm.instructions import Processor, Vector
-from ndfold.ir.dtypes import BOOL, I64, DType
-from ndfold.ir.indexing import MAX_SIZE
+import numpy as np
 
-_LANES = 16  # keys that are compared at once, which gives an i16
+from ndfold.backends.entry_loops import LONGEST_SORTED, SPARE
+from ndfold.backends.llvm.functions import FunctionEmitter, Running
+from ndfold.backends.llvm.instructions import Processor, Vector, suffix
+from ndfold.ir.dtypes import BOOL, F32, F64, I64, DType
+from ndfold.ir.folds import FOLDS
+from ndfold.ir.indexing import MAX_SIZE
+from ndfold.ir.ops import FoldName, Op
+
+_LANES = SPARE  # their flags make an i16
+_SUMMED = 8  # the lanes of a row's total
+_ADD = FOLDS[FoldName.COMPENSATED_SUM].combine
+_CACHED = 2**16  # elements of a vector that stay in the second-level cache
+_SCATTERED = 64  # how many entries early to fetch from a longer one
 _UNROLLED = 8  # entries in a turn of a loop
 _STREAMED = 2048  # how far ahead to fetch what is read in order, in bytes
-_AHEAD, _FETCHED = 8, 256  # the start of a run is fetched so many runs early, and so many bytes of it
+_AHEAD, _FETCHED = 8, 64  # the start of a run is fetched so many runs early, and so many entries of it
 
 
 class EntryKernel(NamedTuple):
@@ -43,6 +52,10 @@ class _Array(NamedTuple):
         """Values are only moved, so each is an integer of its size."""
         return f"i{8 * self.dtype.itemsize}"
 
+    @property
+    def lane_dtype(self) -> DType:
+        return self.dtype if self.dtype in (F32, F64) else np.dtype(f"i{self.dtype.itemsize}")
+
 
 class _Count(Vector):
     type = "i64"
@@ -62,10 +75,12 @@ class _EntryBuilder(FunctionEmitter):
         found, widen = self.get(array, n), "sext" if array.dtype.kind == "i" else "zext"
         return found if array.bits == "i64" else self.emit(f"{widen} {array.bits} {found} to i64")
 
+    def clipped(self, table: _Array, places: _Array, n: str) -> str:
+        """A place in a table. The places may be a user's, who can change them after their check."""
+        return self.intrinsic("umin.i64", "i64", [("i64", self.index(places, n)), ("i64", table.last)])
+
     def found(self, table: _Array, places: _Array, n: str) -> str:
-        """The places may be a user's, who can change them after their check. So they are clipped."""
-        ends = [("i64", self.index(places, n)), ("i64", table.last)]
-        return self.get(table, self.intrinsic("umin.i64", "i64", ends))
+        return self.get(table, self.clipped(table, places, n))
 
     def put_index(self, array: _Array, n: str, index: str) -> None:
         self.put(array, n, index if array.bits == "i64" else self.emit(f"trunc i64 {index} to {array.bits}"))
@@ -109,6 +124,51 @@ class _EntryBuilder(FunctionEmitter):
         so_far, rest = self.counting(whole, start, several, _UNROLLED), self.plus(first, whole)
         return self.counting(left, so_far, lambda n, old: turn(self.plus(rest, n), old))
 
+    def lanes_below(self, stop: str, start: str) -> str:
+        """As the bits of an integer."""
+        left = [("i64", self.emit(f"sub i64 {stop}, {start}")), ("i64", "0")]
+        left = [("i64", self.intrinsic("smax.i64", "i64", left)), ("i64", str(self.lanes))]
+        past = self.emit(f"shl i64 1, {self.intrinsic('smin.i64', 'i64', left)}")
+        return self.emit(f"trunc i64 {self.plus(past, -1)} to i{self.lanes}")
+
+    def as_flags(self, bits: str) -> Vector:
+        return self.vector(f"bitcast i{self.lanes} {bits} to {self.vector_type(BOOL)}", BOOL)
+
+    def trues(self, flags: Vector) -> str:
+        bits = f"i{flags.lanes}"
+        count = self.intrinsic(f"ctpop.{bits}", bits, [(bits, self.emit(f"bitcast {flags} to {bits}"))])
+        return self.emit(f"zext {bits} {count} to i64")
+
+    def put_kept(self, out: _Array, n: str, values: Vector, is_kept: Vector) -> None:
+        """With AVX-512, a register at a time. LLVM's general intrinsic crashes on a longer vector."""
+        lanes = 64 // values.dtype.itemsize
+        for x, flags in zip(self.pieces(values, lanes), self.pieces(is_kept, lanes), strict=True):
+            args = [(x.type, x.text), (x.type, x.text), (flags.type, flags.text)]
+            packed = self.intrinsic(f"x86.avx512.mask.compress.{suffix(x.dtype, lanes)}", x.type, args)
+            self.store_vector(self.at(out, n), x._replace(text=packed))
+            n = self.plus(n, self.trues(flags))
+
+    def vector_at(self, array: _Array, n: str, inside: Vector) -> Vector:
+        """Its elements from `n`. Lanes that are not `inside` get 0."""
+        dtype, start = array.lane_dtype, self.at(array, n)
+        vector = self.vector_type(dtype)
+        self.prefetch(start, str(_STREAMED), self.lanes * dtype.itemsize)
+        args = [("ptr", start), ("i32", "1"), (inside.type, inside.text), (vector, "zeroinitializer")]
+        found = self.intrinsic(f"masked.load.{suffix(dtype, self.lanes)}.p0", vector, args)
+        return Vector(found, dtype, self.lanes)
+
+    def gathered(self, table: _Array, places: Vector, inside: Vector) -> Vector:
+        """As `found`, in the lanes that are `inside`. The others get 0."""
+        ends = places, self.retyped(self.splat(table.last, I64), places.dtype)
+        clipped = self.intrinsic(
+            f"umin.{suffix(places.dtype, self.lanes)}", places.type, [(x.type, x.text) for x in ends]
+        )
+        pointers = self.emit(f"getelementptr {table.bits}, ptr {table.start}, {places.type} {clipped}")
+        dtype, vector = table.lane_dtype, self.vector_type(table.lane_dtype)
+        args = [(f"<{self.lanes} x ptr>", pointers), ("i32", "1"), (inside.type, inside.text)]
+        name = f"masked.gather.{suffix(dtype, self.lanes)}.v{self.lanes}p0"
+        return Vector(self.intrinsic(name, vector, [*args, (vector, "zeroinitializer")]), dtype, self.lanes)
+
     def look_up(self, count: str, places: _Array, table: _Array, out: _Array) -> None:
         def entry(n: str, unused: str) -> str:
             self.put(out, n, self.found(table, places, n))
@@ -120,7 +180,7 @@ class _EntryBuilder(FunctionEmitter):
         def copy(n: str) -> None:
             later = [("i64", self.plus(n, _AHEAD)), ("i64", starts.last)]
             coming = self.index(starts, self.intrinsic("smin.i64", "i64", later))
-            self.prefetch(self.at(source, coming), "0", _FETCHED)
+            self.prefetch(self.at(source, coming), "0", _FETCHED * source.dtype.itemsize)
             first, length = self.run(edges, n)
             ends = [("ptr", self.at(out, first)), ("ptr", self.at(source, self.index(starts, n)))]
             nbytes = self.emit(f"mul i64 {length}, {out.dtype.itemsize}")
@@ -143,10 +203,26 @@ class _EntryBuilder(FunctionEmitter):
             self.put(new_values, kept, self.get(values, n))
             return self.plus(kept, self.emit(f"zext i1 {is_kept} to i64"))
 
+        def several(first: str, length: str, n: str, kept: str) -> str:
+            here, inside = self.plus(first, n), self.as_flags(self.lanes_below(length, n))
+            found = self.vector_at(columns, here, inside)
+            if chooser.dtype == BOOL:
+                is_kept = self.retyped(self.vector_at(chooser, here, inside), BOOL)
+            else:
+                found = self.gathered(chooser, found, inside)
+                is_kept = self.apply(Op.GREATER_EQUAL, BOOL, found, self.literal(0, found.dtype))
+            is_kept = self.apply(Op.BITWISE_AND, BOOL, is_kept, inside)
+            self.put_kept(new_columns, kept, found, is_kept)
+            self.put_kept(new_values, kept, self.vector_at(values, here, inside), is_kept)
+            return self.plus(kept, self.trues(is_kept))
+
         def run(number: str, kept: str) -> str:
             first = self.index(starts, number)
             length = self.emit(f"sub i64 {self.index(stops, number)}, {first}")
-            kept = self.streaming(first, length, [columns, values], kept, entry)
+            if self.processor.avx512 and values.dtype.itemsize in (4, 8):
+                kept = self.counting(length, kept, partial(several, first, length), _LANES)
+            else:
+                kept = self.streaming(first, length, [columns, values], kept, entry)
             self.put_index(ends, number, kept)
             return kept
 
@@ -157,13 +233,6 @@ class _EntryBuilder(FunctionEmitter):
         edges, keys, values, new_keys, new_values = arrays
         vector, flags = self.vector_type(keys.dtype), self.vector_type(BOOL)
 
-        def lanes_below(stop: str, start: str) -> str:
-            """As the bits of an integer."""
-            left = [("i64", self.emit(f"sub i64 {stop}, {start}")), ("i64", "0")]
-            left = [("i64", self.intrinsic("smax.i64", "i64", left)), ("i64", str(_LANES))]
-            past = self.emit(f"shl i64 1, {self.intrinsic('smin.i64', 'i64', left)}")
-            return self.emit(f"trunc i64 {self.plus(past, -1)} to i16")
-
         def run(number: str) -> None:
             first, length = self.run(edges, number)
 
@@ -171,8 +240,10 @@ class _EntryBuilder(FunctionEmitter):
                 key = self.get(keys, self.plus(first, n))
 
                 def passed(start: str, so_far: str) -> str:
-                    inside, own = lanes_below(length, start), self.splat(key, keys.dtype)
-                    mask = self.emit(f"bitcast i16 {inside} to {flags}")
+                    mask, own = (
+                        self.as_flags(self.lanes_below(length, start)).text,
+                        self.splat(key, keys.dtype),
+                    )
                     where = [("ptr", self.at(keys, self.plus(first, start))), ("i32", "1"), (flags, mask)]
                     others = self.intrinsic(
                         f"masked.load.v{_LANES}{keys.bits}.p0", vector, [*where, (vector, own.text)]
@@ -181,10 +252,10 @@ class _EntryBuilder(FunctionEmitter):
                         self.emit(f"bitcast {flags} {self.emit(f'icmp {how} {own}, {others}')} to i16")
                         for how in ("sgt", "eq")
                     )
-                    earlier = self.emit(f"and i16 {equal}, {lanes_below(n, start)}")
-                    before = self.emit(f"or i16 {less}, {earlier}")
-                    count = self.intrinsic("ctpop.i16", "i16", [("i16", before)])
-                    return self.plus(so_far, self.emit(f"zext i16 {count} to i64"))
+                    earlier = self.emit(f"and i16 {equal}, {self.lanes_below(n, start)}")
+                    return self.plus(
+                        so_far, self.trues(self.as_flags(self.emit(f"or i16 {less}, {earlier}")))
+                    )
 
                 found = self.counting(length, first, passed, _LANES)
                 self.put(new_keys, found, key)
@@ -245,3 +316,65 @@ class _EntryBuilder(FunctionEmitter):
             return found.text
 
         self.counting(runs, "0", run)
+
+    def sum_rows(self, count: str, *arrays: _Array) -> None:
+        edges, places, values, vector, scale, totals = arrays
+        self.lanes = _SUMMED
+        factor, zero = self.scalar(self.get(scale, "0"), F64), self.literal(0, F64)
+
+        flags = (self.emit(f"icmp sge i64 {x.last}, {n}") for x, n in ((vector, _CACHED), (places, _SUMMED)))
+        is_long = self.emit(f"zext i1 {self.emit('and i1 ' + ', '.join(flags))} to i64")
+
+        def fetch(here: str) -> None:
+            ends = [("i64", self.plus(here, _SCATTERED)), ("i64", self.plus(places.last, -_SUMMED))]
+            start = self.intrinsic("smin.i64", "i64", ends)
+            for n in range(_SUMMED):
+                self.prefetch(self.at(vector, self.index(places, self.plus(start, n))), "0", 1)
+
+        def run(number: str) -> None:
+            first, length = self.run(edges, number)
+
+            def several(n: str, total: Running) -> Running:
+                here, inside = self.plus(first, n), self.as_flags(self.lanes_below(length, n))
+                self.each(is_long, lambda _: fetch(here))
+                found = self.gathered(vector, self.vector_at(places, here, inside), inside)
+                lifted = self.apply(Op.MULTIPLY, F64, found, factor)
+                return self.added(total, self.vector_at(values, here, inside), lifted)
+
+            total = self.loop(length, self.lanes, [zero, zero], several)
+            while self.lanes > 1:
+                self.lanes //= 2
+                low, high = zip(*(self.pieces(x, self.lanes) for x in total), strict=True)
+                total = self.inline(_ADD, [*low, *high])
+            self.store_vector(self.at(totals, number), self.shuffled(total[0], [0, 1], total[1].text))
+
+        self.each(edges.last, run)
+
+    def add_columns(self, count: str, *arrays: _Array) -> None:
+        edges, places, values, vector, scale, totals = arrays
+        self.lanes = 1
+
+        def run(number: str) -> None:
+            given = self.load_vector(self.at(vector, number), F64), self.load_vector(scale.start, F64)
+            (first, length), lifted = self.run(edges, number), self.apply(Op.MULTIPLY, F64, *given)
+
+            def entry(n: str) -> None:
+                n = self.plus(first, n)
+                later = self.intrinsic(
+                    "smin.i64", "i64", [("i64", self.plus(n, _SCATTERED)), ("i64", places.last)]
+                )
+                self.prefetch(self.at(totals, self.index(places, later)), "0", 1)
+                high = self.at(totals, self.clipped(totals, places, n))
+                parts = high, self.emit(f"getelementptr double, ptr {high}, i64 1")
+                value = self.load_vector(self.at(values, n), values.dtype)
+                total = self.added([self.load_vector(part, F64) for part in parts], value, lifted)
+                for part, new in zip(parts, total, strict=True):
+                    self.store_vector(part, new)
+
+            self.each(length, entry)
+
+        self.each(edges.last, run)
+
+    def added(self, total: Running, value: Vector, factor: Vector) -> Running:
+        term = self.apply(Op.MULTIPLY, F64, self.retyped(value, F64), factor)
+        return self.inline(_ADD, [*total, term, self.literal(-0.0, F64)])

@@ -1,4 +1,4 @@
-"""The `EntryLoops`, as calls of compiled kernels."""
+"""The `EntryLoops` and the `VectorLoops`, as calls of compiled kernels."""
 
 from __future__ import annotations
 
@@ -34,3 +34,5 @@ class CompiledLoops(EntryLoops):
     sort_runs = _compiled("sort_runs")
     deal = _compiled("deal")
     merge_runs = _compiled("merge_runs")
+    sum_rows = _compiled("sum_rows")
+    add_columns = _compiled("add_columns")

@@ -60,6 +60,8 @@ class Columns:
         self.coords, self.size, self.factors, self.named = coords, size, factors, named
 
     def between(self, start: int, stop: int) -> Columns:
+        if stop - start == self.size:
+            return Columns(self.coords, self.size, self.factors, **self.named)
         named = {kind: [each[start:stop] for each in group] for kind, group in self.named.items()}
         return Columns(tuple(c[start:stop] for c in self.coords), stop - start, self.factors, **named)
 
@@ -108,10 +110,11 @@ def batches(
     """The union of the operands' positions, with each operand's value at each. No batch is empty."""
     step = max(most // len(read), 1)
     if len(read) == 1:
-        edges = [[*range(0, read[0].size, step), read[0].size]]
-    else:
-        cuts = {tuple(int(c[i]) for c in each.coords) for each in read for i in range(step, each.size, step)}
-        edges = [[0, *(search(each.coords, key) for key in sorted(cuts)), each.size] for each in read]
+        whole = Columns(read[0].coords, read[0].size, factors, operand=[read[0].values])
+        yield from (whole.between(n, min(n + step, whole.size)) for n in range(0, whole.size, step))
+        return
+    cuts = {tuple(int(c[i]) for c in each.coords) for each in read for i in range(step, each.size, step)}
+    edges = [[0, *(search(each.coords, key) for key in sorted(cuts)), each.size] for each in read]
     for spans in zip(*map(itertools.pairwise, edges), strict=True):
         pieces = [each.select(slice(*span)) for each, span in zip(read, spans, strict=True)]
         coords, operands = _aligned(pieces, fills, shape)

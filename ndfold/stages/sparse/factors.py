@@ -63,7 +63,7 @@ class Factor(NamedTuple):
     def values(self) -> Values | Table:
         array, shape = self.array, self.shape
         if isinstance(array, InMemory):
-            return np.asarray(array.values, array.dtype)
+            return np.asarray(array.values, array.dtype, order="C")
         assert isinstance(array, Sparse)
         pages = seen(array.ordered(0), self.part, shape)
         if not self.is_searched:

@@ -22,15 +22,26 @@ class _Pair(NamedTuple):
     works: tuple[Work, Work]
     assembles: tuple[Assemble, Assemble]
     factors: int
+    is_batchwise: bool  # the first work gives the same if it is called for each batch
 
     def _own(self, number: int) -> slice:
         return slice(self.factors, None) if number else slice(self.factors)
 
     def work(self, backend: Backend, some: Iterable[Columns]) -> Iterator[tuple[int, Any]]:
-        span = list(some)
-        for number, work in enumerate(self.works):
-            for result in work(backend, (columns.with_factors(self._own(number)) for columns in span)):
-                yield number, result
+        """The first work takes each batch on its way to the second if it can, while that is in the cache."""
+        found = list[tuple[int, Any]]()
+
+        def run(number: int, batches: Iterable[Columns]) -> None:
+            own = (columns.with_factors(self._own(number)) for columns in batches)
+            found.extend([(number, result) for result in self.works[number](backend, own)])
+
+        def passing() -> Iterator[Columns]:
+            for batches in ([each] for each in some) if self.is_batchwise else [list(some)]:
+                run(0, batches)
+                yield from batches
+
+        run(1, passing())
+        return iter(found)
 
     def assemble(self, backend: Backend, factors: Factors, found: Iterator[tuple[int, Any]]) -> list[Any]:
         results, values = list(found), list[Any]()
@@ -57,15 +68,19 @@ def _reading(stage: SparseStage) -> tuple[Any, ...]:
 
 
 def _together(a: SparseStage, b: SparseStage) -> SparseStage:
-    pair = _Pair((a.work, b.work), (a.assemble, b.assemble), len(a.factors))
-    span = a.longest_span * sum(min(x.page, x.most_entries) * x.entry_bytes for x, _ in a.operands)
+    names = list(dict.fromkeys([*a.names, *b.names]))
+    a, b = (a, b) if a.is_batchwise or not b.is_batchwise else (b, a)
+    pair = _Pair((a.work, b.work), (a.assemble, b.assemble), len(a.factors), a.is_batchwise)
+    pages = 0 if a.is_batchwise else a.longest_span
+    span = pages * sum(min(x.page, x.most_entries) * x.entry_bytes for x, _ in a.operands)
     _, task, *others = map(sum, zip(a.sizes, b.sizes, strict=True))
     return replace(
         a,
-        names=list(dict.fromkeys([*a.names, *b.names])),
+        names=names,
         factors=[*a.factors, *b.factors],
         work=pair.work,
         sizes=Sizes(a.sizes.batch, task + span, *others),
         assemble=pair.assemble,
         outputs=[*a.outputs, *b.outputs],
+        is_batchwise=a.is_batchwise and b.is_batchwise,
     )

@@ -92,6 +92,7 @@ class SparseStage(Stage):
     remote: bool
     is_streamed: bool = False
     longest_span: int = 1
+    is_batchwise: bool = False  # its work may be called for each batch, rather than for each span
 
     memory_use = (
         "the sparse blocks in progress and their dense operands",

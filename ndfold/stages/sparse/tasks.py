@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -54,6 +55,7 @@ def run_spans(spec: SparseSpec, spans: Sequence[Span], *values: Any) -> list[Any
 
 def _batches(spec: SparseSpec, span: Span, factors: Factors) -> Iterator[Columns]:
     for parts in span:
+        _keep_freed(sum(min(x.page, x.nnz) * x.entry_bytes for x, _, _ in parts))
         start = perf_counter()
         read = [part.read(spec.shape) for part in parts]
         THREAD.counts.read_seconds += perf_counter() - start
@@ -63,12 +65,21 @@ def _batches(spec: SparseSpec, span: Span, factors: Factors) -> Iterator[Columns
             yield columns
 
 
+@lru_cache(maxsize=16)
+def _keep_freed(nbytes: int) -> None:
+    """Have one page's memory serve the next, rather than go back to the system and be cleared again.
+
+    glibc keeps up to twice the largest block that it has seen freed. This one is never touched.
+    """
+    np.empty(2 * nbytes, np.uint8)
+
+
 def _runs(some: Iterable[Columns], kept: int, backend: Backend) -> Iterator[tuple[Columns, Values]]:
     for columns in some:
         yield from columns.runs(kept, batch_slices(backend))
 
 
-def _values(program: Columnwise, backend: Backend, columns: Columns) -> Values:
+def entry_values(program: Columnwise, backend: Backend, columns: Columns) -> Values:
     """The value of each entry. These may be a source's own, so they must not be changed."""
     return columns(program.names[0]) if program.only_copies else program(backend, columns, columns.size)[0]
 
@@ -78,7 +89,7 @@ def evaluated(program: Columnwise, fill: Any, backend: Backend, some: Iterable[C
     for columns in some:
         first, *others = columns.coords
         coords = (compressed(first), *others) if others else columns.coords
-        yield without(Entries(coords, _values(program, backend, columns)), fill)
+        yield without(Entries(coords, entry_values(program, backend, columns)), fill)
 
 
 def reduced(
@@ -113,7 +124,7 @@ def multiplied(
     for columns in some:
         matrices = [np.ascontiguousarray(values) for values, _ in columns.factors[-count:]]
         for run, offsets in columns.runs(len(columns.coords) - 1, batch_slices(backend)):
-            values, (*rows, inner) = _values(program, backend, run), run.coords
+            values, (*rows, inner) = entry_values(program, backend, run), run.coords
             products = [np.zeros((len(offsets) - 1, m.shape[1]), m.dtype) for m in matrices]
             for matrix, product in zip(matrices, products, strict=True):
                 _add_product(backend, False, offsets, np.asarray(inner), values, matrix, product)
@@ -129,7 +140,7 @@ def multiplied_by_columns(
         matrices = [np.asarray(values) for values, _ in columns.factors[-count:]]
         totals = totals or [_aligned_zeros((length, m.shape[1]), m.dtype) for m in matrices]
         for run, offsets in columns.runs(1, batch_slices(backend)):
-            values, [inner] = _values(program, backend, run), keys_at(run.coords[:1], offsets[:-1])
+            values, [inner] = entry_values(program, backend, run), keys_at(run.coords[:1], offsets[:-1])
             for matrix, total in zip(matrices, totals, strict=True):
                 _add_product(backend, True, offsets, run.coords[1], values, matrix[as_index(inner)], total)
     if totals:

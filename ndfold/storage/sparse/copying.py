@@ -15,7 +15,7 @@ import numpy as np
 from dask.system import CPU_COUNT
 
 from ndfold.backends.discovery import RUNNING, choose
-from ndfold.backends.entry_loops import LONGEST_SORTED, EntryLoops
+from ndfold.backends.entry_loops import LONGEST_SORTED, SPARE, EntryLoops
 from ndfold.settings import Settings
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.rows import index_dtype
@@ -60,7 +60,7 @@ def in_shares(work: Callable[[int, int], T], size: int) -> list[T]:
     """What `work` gives for spans that cover so many entries, in no order. All threads take some."""
     if (count := size // SMALLEST_SHARE) <= 2:
         return [work(0, size)]  # as for a page, whose task has a thread already
-    count = min(count, MOST_SHARES)
+    count = min(count + count % 2, MOST_SHARES)
     spans = iter(list(itertools.pairwise(size * n // count for n in range(count + 1))))
 
     def some() -> list[T]:
@@ -128,7 +128,9 @@ def kept_in_runs(starts: Values, stops: Values, chooser: Values, *entries: Value
     """The edges, columns and values of what `EntryLoops.copy_kept` keeps of some runs of `entries`."""
     columns, values = entries
     size, edges = int((stops - starts).sum()), np.zeros(len(starts) + 1, starts.dtype)
-    copies = [np.empty(size + 1, x.dtype) for x in (columns if chooser.dtype == bool else chooser, values)]
+    copies = [
+        np.empty(size + SPARE, x.dtype) for x in (columns if chooser.dtype == bool else chooser, values)
+    ]
     given = [*map(np.ascontiguousarray, (starts, stops, chooser, columns, values)), edges[1:], *copies]
     _loops(size).copy_kept(*given)
     for each in copies:
