@@ -17,6 +17,7 @@ import ndfold as nf
 from ndfold.storage.formats import OpenRequest, dispatch, hdf5_decoding, hdf5_index, hdf5_library
 from ndfold.storage.location import Location
 from ndfold.storage.remote import ahead
+from ndfold.storage.remote.web import Web
 
 DATA = np.random.default_rng(0).normal(0, 900, (23, 17, 9))
 CHUNKS = (5, 7, 3)
@@ -229,3 +230,14 @@ def test_remote_chunks_are_asked_for_before_they_are_read(site, tmp_path, monkey
     monkeypatch.setattr(hdf5_decoding._ChunkReader, "_read_run", noting)
     assert_array_equal((librarys + ours).sum(axis=0).compute(), 2 * values.sum(axis=0))
     assert max(were_pending) > 0
+
+
+def test_remote_columns_are_read_without_the_chunks_beside_them(site, monkeypatch):
+    values = np.random.default_rng(0).random((1024, 256), "f4")
+    with h5py.File(site.folder / "x.h5", "w") as file:
+        file.create_dataset("x", data=values, chunks=(256, 16), compression="gzip")
+    x, sizes, get = nf.open(f"{site.url}/x.h5"), [], Web._get
+    assert x[0, 0].item() == values[0, 0]  # which lists the chunks
+    monkeypatch.setattr(Web, "_get", lambda web, path, span: sizes.append(span[1]) or get(web, path, span))
+    assert_array_equal(x[:, :16].compute(), values[:, :16])
+    assert sum(sizes) < values.nbytes // 4

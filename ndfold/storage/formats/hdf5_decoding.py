@@ -217,12 +217,16 @@ def _end(run: list[_Piece]) -> int:
 
 
 def _runs(pieces: Iterable[_Piece], blob: Blob) -> Iterator[list[_Piece]]:
-    """The pieces in groups whose chunks follow one another closely enough to be read at once."""
+    """The pieces in groups whose chunks follow one another closely enough to be read at once.
+
+    A gap is no longer than a chunk, or else each strip of columns would download all the chunks beside it.
+    """
     run: list[_Piece] = []
     for piece in pieces:
         if run:
             gap, length = piece.offset - _end(run), piece.offset + piece.size - run[0].offset
-            if not 0 <= gap <= blob.max_gap or length > blob.staging_bytes:
+            longest_gap = min(blob.max_gap, max(piece.size, Blob.max_gap))
+            if not 0 <= gap <= longest_gap or length > blob.staging_bytes:
                 yield run
                 run = []
         run.append(piece)
