@@ -132,6 +132,16 @@ def test_indices_that_change_after_their_check_reach_no_other_memory(wild, eithe
     s = nf.asarray(given)
     given.indices[5] = wild
     with nf.options(backend="llvm"):
-        for lazy in s @ np.ones(4), s @ np.ones((4, 2)), s.T @ np.ones((4, 2)), s.sum(axis=0):
+        factors = np.ones(4), np.ones((4, 2)), np.ones((4, 2), complex)
+        for lazy in s.sum(axis=0), *(x @ factor for x in (s, s.T) for factor in factors):
             assert np.isfinite(lazy.compute()).all()
         assert s[:, [0, 3]].nnz in (8, 9)
+        assert (s @ s).to_scipy().sum() == 64
+
+
+@pytest.mark.parametrize("part", ["data", "col"])
+def test_a_coo_matrix_whose_parts_differ_in_length_is_refused(part):
+    given = scipy.sparse.coo_array(np.ones((3, 3))).T
+    setattr(given, part, getattr(given, part)[:2])
+    with pytest.raises(ValueError, match="damaged"):
+        nf.asarray(given)

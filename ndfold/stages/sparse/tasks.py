@@ -27,6 +27,8 @@ from ndfold.storage.sparse.entries import Coordinates, Entries, as_index, index_
 from ndfold.storage.sparse.handles import kept_open
 from ndfold.storage.sparse.rows import compressed
 
+_LARGEST_KEPT = 30 * 2**20  # glibc takes no notice of a block of over 32 MiB
+
 # Given the backend and the batches of one span, it yields results.
 Work = Callable[[Backend, Iterable[Columns]], Iterator[Any]]
 
@@ -55,7 +57,8 @@ def run_spans(spec: SparseSpec, spans: Sequence[Span], *values: Any) -> list[Any
 
 def _batches(spec: SparseSpec, span: Span, factors: Factors) -> Iterator[Columns]:
     for parts in span:
-        _keep_freed(sum(min(x.page, x.nnz) * x.entry_bytes for x, _, _ in parts))
+        if not spec.context.frugal:
+            _keep_freed(sum(min(x.page, x.nnz) * x.entry_bytes for x, _, _ in parts if x.whole is None))
         start = perf_counter()
         read = [part.read(spec.shape) for part in parts]
         THREAD.counts.read_seconds += perf_counter() - start
@@ -71,7 +74,7 @@ def _keep_freed(nbytes: int) -> None:
 
     glibc keeps up to twice the largest block that it has seen freed. This one is never touched.
     """
-    np.empty(2 * nbytes, np.uint8)
+    np.empty(min(4 * nbytes, _LARGEST_KEPT), np.uint8)
 
 
 def _runs(some: Iterable[Columns], kept: int, backend: Backend) -> Iterator[tuple[Columns, Values]]:
@@ -165,13 +168,12 @@ def _add_product(
     """Add the product of a compressed matrix and a dense one to `total`, in its dtype."""
     dtype, width = index_dtype(max(len(places), len(total), len(matrix))), total.shape[1]
     offsets, places = (np.ascontiguousarray(each, dtype) for each in (offsets, places))
-    values = np.ascontiguousarray(values, total.dtype)
+    values, last = np.ascontiguousarray(values, total.dtype), len(total if by_columns else matrix) - 1
     if total.dtype == F64 and (launch := backend.sparse_multiplier(by_columns, dtype, width)):
         arrays = offsets, places, values, np.ascontiguousarray(matrix), total
-        last = len(total if by_columns else matrix) - 1
         launch(array.array("q", [*map(backend.memory_space.address, arrays), len(offsets) - 1, last]))
     else:
         from scipy.sparse import csc_array, csr_array  # only now: it is slow to import
 
         compressed = csc_array if by_columns else csr_array
-        total += compressed((values, places, offsets), (len(total), len(matrix))) @ matrix
+        total += compressed((values, places.clip(0, last), offsets), (len(total), len(matrix))) @ matrix

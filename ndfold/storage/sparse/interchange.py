@@ -36,6 +36,11 @@ def checked_coordinates(coords: Coordinates, shape: Shape, owner: str, first: in
 def from_columns(values: Any, coords: Coordinates, shape: Any, fill: Any, page: int | None = None) -> Ordered:
     lengths = sparse_shape(shape)
     values = np.ascontiguousarray(values, supported(values.dtype, "values"))
+    if len(coords) != len(lengths) or values.ndim != 1 or any(c.size != values.size for c in coords):
+        raise ValueError(
+            f"The sparse array is damaged: it has {values.size:,} values, and "
+            f"{[c.size for c in coords]} indices along the axes of shape {lengths}."
+        )
     typed = _fill_value(fill, values.dtype)
     entries = Entries(checked_coordinates(coords, lengths, "indices"), values)
     entries = canonical(entries, lengths)

@@ -180,7 +180,7 @@ def _renumbered(rows: Any, numbers: Values) -> Values | Rows:
     """Rows that get these ascending `numbers`, still compressed unless most would be empty."""
     first, stop = int(numbers[0]), int(numbers[-1]) + 1
     if stop - first > ROWS_PER_ENTRY * len(rows):
-        return numbers.take(rows)
+        return looked_up(numbers, np.asarray(rows))
     counts = np.zeros(stop - first, I64)
     counts[numbers - first] = np.diff(rows.searchsorted(np.arange(len(numbers) + 1)))
     return Rows.of_counts(first, counts, numbers.dtype)
@@ -190,7 +190,8 @@ def _csr(values: Values, columns: Values, edges: Values, width: int) -> Any:
     from scipy.sparse import csr_array  # only now: it is slow to import
 
     dtype = index_dtype(max(len(values), width))
-    given = values, columns.astype(dtype, copy=False), edges.astype(dtype, copy=False)
+    # SciPy checks no index, and a user can change those of a shared matrix.
+    given = values, columns.clip(0, width - 1).astype(dtype, copy=False), edges.astype(dtype, copy=False)
     return csr_array(given, (len(edges) - 1, width))
 
 
