@@ -26,9 +26,10 @@ test-slurm: .venv/installed-dev
 	unshare --net --pid --fork --kill-child --mount-proc sh -c '$(BIN)/python -m pytest tests/clusters/on_slurm.py $(ARGS); exit $$?'
 
 # Windows's Python, with Debian's wine and wine64, and micromamba.
+# ndfold is not installed there, so the processes that tests start find it by PYTHONPATH.
 # With OpenBLAS's later kernels, NumPy's own matrix product crashes there.
 WINE = OPENBLAS_CORETYPE=Sandybridge WINEPREFIX=$(CURDIR)/.venv-wine/prefix WINEDEBUG=-all \
-	WINEDLLOVERRIDES='ucrtbase=n,b;mscoree,mshtml=' wine
+	PYTHONPATH=Z:$(CURDIR) WINEDLLOVERRIDES='ucrtbase=n,b;mscoree,mshtml=' wine
 # The file that is left out needs SSH and SLURM.
 ON_WINDOWS = tests/reductions tests/storage tests/cli tests/runtime/test_raw_reads.py tests/test_system.py \
 	--ignore tests/cli/test_typed_values.py
