@@ -37,7 +37,7 @@ def test_a_pass_takes_few_requests_and_notices_a_change(site, name):
             rows = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
             return feather.write_feather(pa.table({"x": rows}), site.folder / name)
         with h5py.File(site.folder / name, "w") as file:
-            layout = {"compression": "lzf"} if name == "lzf.h5" else {"chunks": (1, values.shape[1])}
+            layout = {"chunks": (1, values.shape[1]), "compression": "lzf" if name == "lzf.h5" else None}
             file.create_dataset("x", data=values, **layout)
 
     write(VALUES)

@@ -14,6 +14,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import ndfold as nf
+from ndfold.storage import blobs
 from ndfold.storage.formats import OpenRequest, dispatch, hdf5_decoding, hdf5_index, hdf5_library
 from ndfold.storage.location import Location
 from ndfold.storage.remote import ahead
@@ -218,8 +219,8 @@ def test_netcdf_with_records_that_a_variable_lacks(site, tmp_path, anywhere, whe
 def test_remote_chunks_are_asked_for_before_they_are_read(site, tmp_path, monkeypatch):
     values = np.random.default_rng(0).integers(0, 999, (12, 2**13))
     with h5py.File(tmp_path / "site" / "x.h5", "w") as file:
-        for name in "gzip", "lzf":
-            file.create_dataset(name, data=values, chunks=(1, 2**13), compression=name)
+        for name, width in ("gzip", 2**13), ("lzf", 2**10):
+            file.create_dataset(name, data=values, chunks=(1, width), compression=name)
     ours, librarys = (nf.open(f"{site.url}/x.h5", name, chunks=(1, -1)) for name in ("gzip", "lzf"))
     were_pending, read_run = [], hdf5_decoding._ChunkReader._read_run
 
@@ -232,12 +233,26 @@ def test_remote_chunks_are_asked_for_before_they_are_read(site, tmp_path, monkey
     assert max(were_pending) > 0
 
 
-def test_remote_columns_are_read_without_the_chunks_beside_them(site, monkeypatch):
-    values = np.random.default_rng(0).random((1024, 256), "f4")
+@pytest.mark.parametrize("compression", ["gzip", "lzf"])
+def test_remote_columns_are_read_without_the_chunks_beside_them(site, monkeypatch, compression):
+    values = np.random.default_rng(0).random((1024, 256), "f4").round(2)
     with h5py.File(site.folder / "x.h5", "w") as file:
-        file.create_dataset("x", data=values, chunks=(256, 16), compression="gzip")
+        file.create_dataset("x", data=values, chunks=(256, 16), compression=compression)
     x, sizes, get = nf.open(f"{site.url}/x.h5"), [], Web._get
     assert x[0, 0].item() == values[0, 0]  # which lists the chunks
+    monkeypatch.setattr(blobs, "_GROWTH", 1)  # so that the headers take little of this small file
     monkeypatch.setattr(Web, "_get", lambda web, path, span: sizes.append(span[1]) or get(web, path, span))
     assert_array_equal(x[:, :16].compute(), values[:, :16])
     assert sum(sizes) < values.nbytes // 4
+
+
+@pytest.mark.parametrize("filters", [{"compression": "lzf", "shuffle": True}, {"scaleoffset": 0}])
+def test_remote_chunks_that_only_the_library_decodes(site, anywhere, filters):
+    values = np.random.default_rng(0).integers(0, 999, (250, 170))
+    with h5py.File(site.folder / "x.h5", "w", userblock_size=512) as file:
+        dataset = file.create_dataset("x", (330, 170), ">i4", chunks=(100, 64), fillvalue=7, **filters)
+        dataset[:250] = values
+        expected = dataset[...]
+    x = nf.open(f"{site.url}/x.h5")
+    assert_array_equal(x.compute(), expected)
+    assert_array_equal(x[::-7, 60:130:3].compute(), expected[::-7, 60:130:3])

@@ -47,15 +47,20 @@ def _filters(dataset: h5py.Dataset) -> list[tuple[int, tuple[int, ...]]]:
     return [(code, settings) for code, _, settings, _ in found]
 
 
-def is_decodable(dataset: h5py.Dataset) -> bool:
+def _has_own_filters(dataset: h5py.Dataset) -> bool:
+    """Whether its filters can all be undone here."""
+    filters, shuffle = _filters(dataset), (SHUFFLE, (dataset.dtype.itemsize,))
+    is_known = all(code in (DEFLATE, FLETCHER32) or (code, how) == shuffle for code, how in filters)
+    return is_known and len({code for code, _ in filters}) == len(filters)
+
+
+def is_decodable(dataset: h5py.Dataset, blob: Blob) -> bool:
+    """Remote chunks are worth fetching ahead even if only the library can undo their filters."""
     if not dataset.chunks or not has_plain_type(dataset):
         return False
-    filters, itemsize = _filters(dataset), dataset.dtype.itemsize
-    codes = [code for code, _ in filters]
     return (
-        all(code in (DEFLATE, FLETCHER32) or (code, how) == (SHUFFLE, (itemsize,)) for code, how in filters)
-        and len(set(codes)) == len(codes)
-        and math.prod(dataset.chunks) * itemsize in CHUNK_BYTES
+        (blob.is_remote or _has_own_filters(dataset))
+        and math.prod(dataset.chunks) * dataset.dtype.itemsize in CHUNK_BYTES
         and 0 < math.prod(hdf5_index.grid_of(dataset)) <= hdf5_index.MOST_CHUNKS
         and hdf5_index.can_be_listed(dataset)
     )
@@ -69,6 +74,7 @@ class ChunkedDataset(LibraryDataset):
     def __init__(self, dataset: h5py.Dataset, *others: Any) -> None:
         super().__init__(dataset, *others)
         self.filters = [code for code, _ in _filters(dataset)]
+        self.has_own_filters = _has_own_filters(dataset)
         self.stored_dtype, self.grid = np.dtype(dataset.dtype.str), hdf5_index.grid_of(dataset)
         self.opening = uuid.uuid4().bytes  # a coarse clock may give a rewritten file its old version
         self.is_remote = self.blob.is_remote
@@ -199,12 +205,18 @@ class _ChunkReader(DatasetReader):
         data = np.empty(_end(run) - start, np.uint8)
         self._file.read(data.data, [start], len(data))
         for piece in run:
-            try:
-                values = self._array.decoded(data[piece.offset - start :][: piece.size], piece.skipped)
-            except ValueError as error:
-                raise self._damaged(piece, str(error)) from None
+            values = self._decoded(piece, data[piece.offset - start :][: piece.size])
             out[piece.place] = values[tuple(map(as_slice, piece.within))]
             self._last = {piece.chunk: values}
+
+    def _decoded(self, piece: _Piece, data: Values) -> Values:
+        if not self._array.has_own_filters:
+            axes = zip(piece.chunk, self._array.storage_chunks, strict=True)
+            return self._library.chunk(tuple(slice(i * k, (i + 1) * k) for i, k in axes), piece.offset, data)
+        try:
+            return self._array.decoded(data, piece.skipped)
+        except ValueError as error:
+            raise self._damaged(piece, str(error)) from None
 
     def _damaged(self, piece: _Piece, cause: str) -> FormatError:
         self.close()  # the chunks of a file that was rewritten only seem damaged

@@ -9,8 +9,9 @@ from __future__ import annotations
 import gc
 import importlib
 import math
+import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
@@ -71,11 +72,26 @@ class _NetworkGuard:
             yield
 
 
+class _Stream:
+    """A file for the library, which takes a chunk from `fetched` if that has the bytes at its offset."""
+
+    def __init__(self, file: Any, fetched: Mapping[int, Values]) -> None:
+        self._file, self._fetched = file, fetched
+        self.read, self.seek, self.tell = file.read, file.seek, file.tell
+
+    def readinto(self, buffer: Any) -> int:
+        if (data := self._fetched.get(self.tell())) is None or len(data) != len(buffer):
+            return int(self._file.readinto(buffer))
+        memoryview(buffer).cast("B")[:] = data.data
+        self.seek(len(data), os.SEEK_CUR)
+        return len(data)
+
+
 @contextmanager
-def _file(blob: Blob, cached: int) -> Iterator[h5py.File]:
+def _file(blob: Blob, cached: int, fetched: Mapping[int, Values] = {}) -> Iterator[h5py.File]:
     with blob.stream(is_buffered=True) as stream:
         with translated(blob.label):
-            file = h5py.File(stream, "r", rdcc_nbytes=cached)
+            file = h5py.File(_Stream(stream, fetched) if blob.is_remote else stream, "r", rdcc_nbytes=cached)
         with file:
             config = file.id.get_mdc_config()
             config.set_initial_size = True
@@ -176,9 +192,10 @@ class DatasetReader(Handle):
 
 class OpenDataset(DatasetReader):
     def __init__(self, array: LibraryDataset) -> None:
-        self._array = array
+        self._array, self._fetched = array, dict[int, Values]()
         with _NetworkGuard.around(array.blob), ExitStack() as stack, translated(array.label):
-            self._dataset = stack.enter_context(_file(array.blob, array.chunk_bytes))[array.path]
+            file = stack.enter_context(_file(array.blob, array.chunk_bytes, self._fetched))
+            self._dataset = file[array.path]
             check_filters(self._dataset, array.label)
             self._closing = stack.pop_all()
 
@@ -191,3 +208,12 @@ class OpenDataset(DatasetReader):
 
     def read_inside(self, box: Box, out: Values) -> None:
         out[...] = self.call(itemgetter(tuple(map(as_slice, box))))
+
+    def chunk(self, place: tuple[slice, ...], offset: int, data: Values) -> Values:
+        """The values of a chunk, whose bytes have been fetched from that offset."""
+        self._fetched[offset] = data
+        try:
+            values: Values = self.call(itemgetter(place))
+        finally:
+            self._fetched.clear()
+        return values

@@ -210,7 +210,7 @@ def _array(blob: Blob, path: bytes, dataset: h5py.Dataset, lengths: Lengths, lab
     check_filters(dataset, label)
     if (offset := _offset(dataset, shape)) is None:
         fill = _fill(dataset, dtype) if shape != dataset.shape else None
-        kind_of_array = ChunkedDataset if is_decodable(dataset) else LibraryDataset
+        kind_of_array = ChunkedDataset if is_decodable(dataset, blob) else LibraryDataset
         return kind_of_array(dataset, blob, path, shape, dtype, fill, label)
     stored = Strided.dense(blob, offset, shape, np.dtype(dataset.dtype.str), label)
     if offset + stored.nbytes > blob.size:
