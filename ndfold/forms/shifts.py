@@ -51,7 +51,8 @@ def by_shifts(result: Expr) -> Expr | None:
         elements.append(with_leaves_changed(operands, [], partial(_viewed, seen=seen, shape=result.shape)))
         if _has_windows(elements[-1]):
             return None
-    state = programs.fold.call(list(zip(*elements, strict=True)), partial(_for_each_element, count))
+    given: list[Sequence[Expr]] = list(zip(*elements, strict=True))
+    state = programs.fold.call(given, partial(_for_each_element, count))
     [value] = programs.finish.call([field[0] for field in state], on_arrays)
     return broadcast(value, result.shape)
 

@@ -28,9 +28,8 @@ def reinterpreted(x: Expr, dtype: DType) -> Expr:
     if not x.shape and "c" in (x.dtype.kind, dtype.kind):
         return reshape(reinterpreted(reshape(x, (1,)), dtype), ())
     if x.dtype.kind == "c":
-        is_real = positions((2,)) < 1
-        parts = (indexed(part(x), (..., None)) for part in (real, imag))
-        return reinterpreted(_joined(where(is_real, *parts)), dtype)
+        first, second = (indexed(part(x), (..., None)) for part in (real, imag))
+        return reinterpreted(_joined(where(positions((2,)) < 1, first, second)), dtype)
     if dtype.kind == "c":
         return elementwise(Op.COMPLEX, _dealt(reinterpreted(x, dtypes.real(dtype)), 2), dtype)
     words = _resized(_as(x, unsigned(x.dtype)), unsigned(dtype))
