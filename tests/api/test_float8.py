@@ -106,3 +106,10 @@ def test_on_a_cluster(client, dtype):
 def test_a_number_beyond_the_range_compares_as_itself(dtype):
     x = nf.asarray([1, 2], dtype=dtype)
     assert all(nf.compute(*(each.all() for each in (x < 10**39, x > -1e9, x != 1e39, x < np.inf))))
+
+
+def test_a_view_keeps_every_bit(dtype):
+    codes = np.arange(256, dtype=np.uint8)
+    small = nf.asarray(codes).view(dtype)
+    assert small.compute().tobytes() == codes.tobytes()
+    np.testing.assert_array_equal(small.view("u4").compute(), codes.view("u4"), strict=True)

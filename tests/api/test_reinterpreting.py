@@ -5,7 +5,7 @@ import pytest
 
 import ndfold as nf
 
-DTYPES = ["u1", "float8_e4m3fn", "i2", "f2", "bfloat16", "f4", "i8", "f8", "c8", "c16"]
+DTYPES = ["u1", "i2", "f2", "bfloat16", "f4", "i8", "f8", "c8", "c16"]
 BYTES = np.random.default_rng(0).integers(0, 256, (40, 160), np.uint8)  # among them, NaNs of both kinds
 
 
