@@ -76,7 +76,9 @@ class BlockProgram:
         return tuple(range((span[0] + p) // n, (span[-1] + p) // n + 1) for span, p, n in ends)
 
     def blocks_of(self, axis: int, span: range) -> list[range]:
-        """A gapless span of positions, cut where blocks end."""
+        """A gapless span of positions, cut where blocks end. A reduction of no elements still takes a block."""
+        if not span:
+            return [span]
         first, last = ((end + self.phase[axis]) // self.block[axis] for end in (span[0], span[-1]))
         edges = [span.start, *(self.edge(axis, n + 1) for n in range(first, last)), span.stop]
         return [range(a, b) for a, b in itertools.pairwise(edges)]

@@ -125,7 +125,7 @@ class Computed(VirtualSource):
     def _left_over(self, box: Box, batches: BlockBatches, state: Buffer) -> Iterator[Box]:
         """Like `_blocks`, but for those that `batches` runs meanwhile. Their reader counts what is read."""
         program, domain = self.program, self._domain(box)
-        if not batches.possible or footprint(self.index_map, domain) != box:
+        if not batches.possible or not all(domain) or footprint(self.index_map, domain) != box:
             yield from self._blocks(box)
             return
         pending = [program.touched(domain)]

@@ -133,3 +133,11 @@ def test_products_with_long_vectors_share_a_read(tmp_path):
         sum(each.bytes_read for each in both.explain().passes if hasattr(each, "entries")) == given.nnz * 16
     )
     assert_same(both.compute(), given @ vector + vector @ given)
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_result_of_no_terms_can_be_reshaped_and_listed(is_sparse):
+    x = nf.coo(np.zeros(0), np.zeros((0, 2), int), (20, 0)) if is_sparse else nf.asarray(np.zeros((20, 0)))
+    for lazy, value in (x @ x.T[:, :1], 0.0), (x.prod(axis=1, keepdims=True), 1.0):
+        assert_same(lazy.reshape(4, 5).compute(), np.full((4, 5), value))
+        assert_same(lazy[[2, 1, 2]][:, [0]].compute(), np.full((3, 1), value))
