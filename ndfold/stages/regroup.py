@@ -116,11 +116,8 @@ class Regrouped(VirtualSource):
         self, box: Box, positions: Values, source_of: Callable[[int], Stored | None]
     ) -> ListedRows | None:
         """The rows of local files, if it is quickest to sort the positions and read each row to its place."""
-        rest = box[self.axes.stop :]
-        is_short = math.prod(map(len, rest)) * self.dtype.itemsize <= SHORT_ROW
-        if not self.takes_rows or (is_short and self._one_window(box, positions)):
-            return None
-        return ListedRows.of(source_of, self.parts[0], rest)
+        rows = ListedRows.of(source_of, self.parts[0], box[self.axes.stop :]) if self.takes_rows else None
+        return None if rows and rows.stride <= SHORT_ROW and self._one_window(box, positions) else rows
 
     def _read_rows(self, box: Box, positions: Values, out: Values, handles: Handles) -> bool:
         """Whether that could be done. After a short read, `_gather` reads again and says what is wrong."""

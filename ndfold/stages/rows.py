@@ -107,6 +107,7 @@ class ListedRows(NamedTuple):
     source: Stored
     rest: Box
     seen: range  # the rows of `source` that the list counts
+    stride: int  # the bytes between two of those, in the first file
 
     @classmethod
     def of(cls, source_of: Callable[[int], Stored | None], number: int, rest: Box) -> ListedRows | None:
@@ -123,9 +124,11 @@ class ListedRows(NamedTuple):
             box = footprint(index_map, (seen, *rest))
             number, seen, rest = source.parts[0], box[0], box[1:]
             source = source_of(number)
+        first = source
         if isinstance(source, Joined) and not source.layout.axis and not source.layout.stack:
-            return cls(number, source, rest, seen) if RowLayout.of(source.parts[0], rest) else None
-        return cls(number, source, rest, seen) if source and RowLayout.of(source, rest) else None
+            first = source.parts[0]
+        layout = RowLayout.of(first, rest)
+        return cls(number, source, rest, seen, layout.stride * seen.step) if source and layout else None
 
     def by_file(self, ascending: Values) -> list[FileRows] | None:
         """None if some lie in a file that is not raw, or has another dtype. It overwrites the list."""
