@@ -53,7 +53,8 @@ class ScriptNanny(Nanny):
     _main_module = _MainModule()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"worker_class": ScriptWorker})
+        kwargs["worker_class"] = ScriptWorker
+        super().__init__(*args, **kwargs)
 
     async def instantiate(self) -> Status:
         system.shield_children()  # while they start. This is the cluster's own thread

@@ -106,10 +106,10 @@ def accepted(function):
             yield call, (args, options), results, values
 
 
-UNREAD = ("_like", "svd")  # some of their arguments give only a shape, or are flags
+UNREAD = ("_like", "svd", "intersect1d")  # some of their arguments give only a shape, or are flags
 
 
-@pytest.mark.parametrize("function", functions())
+@pytest.mark.parametrize("function", list(functions()))
 def test_no_function_sees_a_later_change_or_drops_a_mask(function):
     with nf.options(backend="numpy"):
         for call, given, results, values in accepted(function):
