@@ -76,7 +76,7 @@ class BlockProgram:
         return tuple(range((span[0] + p) // n, (span[-1] + p) // n + 1) for span, p, n in ends)
 
     def blocks_of(self, axis: int, span: range) -> list[range]:
-        """A gapless span of positions, cut where blocks end. A reduction of no elements still takes a block."""
+        """A gapless span of positions, cut where blocks end. An empty one still takes a block."""
         if not span:
             return [span]
         first, last = ((end + self.phase[axis]) // self.block[axis] for end in (span[0], span[-1]))
