@@ -22,13 +22,13 @@ from ndfold.array.base import (
 from ndfold.array.dask_fallback import falls_to_dask, ours_or_dasks
 from ndfold.array.protocols import check_device
 from ndfold.errors import UnsupportedError
+from ndfold.forms.products import matrix_product
 from ndfold.ir import dtypes, node
 from ndfold.ir.dtypes import bounds, is_exact
 from ndfold.ir.node import broadcast
 from ndfold.ir.operations import narrowed, operate
 from ndfold.ir.ops import UFUNCS, Op
 from ndfold.ir.reinterpreting import reinterpreted
-from ndfold.reductions.products import matrix_product
 
 
 def _unary(op: Op) -> Callable[[ArrayT], ArrayT]:

@@ -15,6 +15,7 @@ from ndfold.array import Array, ArrayLike, Axis, array_of, as_lazy, expression
 from ndfold.array.elementwise import operands
 from ndfold.array.protocols import NUMPY_UFUNCS, SPECIAL_UFUNCS
 from ndfold.errors import UnsupportedError
+from ndfold.forms.products import matrix_product
 from ndfold.ir import functions, node
 from ndfold.ir.dtypes import BOOL, F32, F64, supported
 from ndfold.ir.indexing import checked_axes
@@ -23,7 +24,6 @@ from ndfold.ir.operations import definite, narrowed, operate
 from ndfold.ir.ops import UFUNCS, Op
 from ndfold.numpy_dispatch.calling import into
 from ndfold.numpy_dispatch.composed_ufuncs import COMPOSED_UFUNCS
-from ndfold.reductions.products import matrix_product
 
 # Ufuncs that are an op of the table, applied to the dtypes that they resolve.
 _SAME_AS = {np.fabs: Op.ABSOLUTE, np.degrees: Op.RAD2DEG, np.radians: Op.DEG2RAD, np.float_power: Op.POWER}

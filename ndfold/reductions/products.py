@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from ndfold.ir import dtypes
-from ndfold.ir.dtypes import C128, F64, DType, is_exact
+from ndfold.ir.dtypes import C128, F64, DType
 from ndfold.ir.functions import widened
-from ndfold.ir.node import Expr, apply, cast, common_dtype
-from ndfold.ir.operations import indexed, squeeze
+from ndfold.ir.node import Expr, apply, cast
 from ndfold.ir.ops import LibraryName, Op
-from ndfold.reductions.apply import reduced
 from ndfold.reductions.declaration import LibraryOp, State, Tile, library_call
 from ndfold.reductions.pairs import VecDot
 
@@ -54,18 +52,3 @@ class Correlation(LibraryOp):
 
     def result_dtype(self, dtype: DType) -> DType:
         return dtypes.summed(dtype)
-
-
-def matrix_product(x: Expr, y: Expr) -> Expr:
-    """``x @ y``, by NumPy's rules for shapes."""
-    if not x.shape or not y.shape or x.shape[-1] != y.shape[-min(len(y.shape), 2)]:
-        raise ValueError(f"matmul needs arrays whose inner lengths agree, not {x.shape} and {y.shape}.")
-    dtype, whole = common_dtype(x, y), slice(None)
-    is_row, is_column = len(x.shape) == 1, len(y.shape) == 1
-    a = indexed(cast(x, dtype), (..., None, whole, None) if is_row else (..., whole, None))
-    b = indexed(cast(y, dtype), (..., None, whole, None if is_column else whole))
-    plain = is_exact(dtype) or x.sparse or y.sparse or min(a.shape[-3], *b.shape[-2:]) < 2
-    product = reduced(MatMul() if plain else BlockProduct(), [a, b], None, -2, keepdims=True)
-    rank = len(product.shape)
-    dropped = range(rank - 3 if is_row else rank - 2, rank if is_column else rank - 1)
-    return squeeze(cast(product, dtype) if dtype == dtypes.BOOL else product, dropped)

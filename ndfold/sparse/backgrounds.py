@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
+from ndfold.forms.products import matrix_product
 from ndfold.ir.dtypes import F64, I64, DType, is_exact
 from ndfold.ir.functions import equal, isfinite, isnan, ldexp, maximum, minimum, not_equal
 from ndfold.ir.node import Expr, broadcast, cast, const, scalar, where
@@ -18,7 +19,7 @@ from ndfold.reductions import pairs, sums
 from ndfold.reductions.apply import reduced
 from ndfold.reductions.declaration import Reduction, Tile
 from ndfold.reductions.extremes import Max
-from ndfold.reductions.products import MatMul, matrix_product
+from ndfold.reductions.products import MatMul
 from ndfold.reductions.totals import Total, checked_integer, total_of_products, total_of_squares
 from ndfold.sparse.excess import excess_total, outweighing_total
 from ndfold.sparse.formula import Formula, is_zero, raised, varying

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from ndfold.forms.products import matrix_product
 from ndfold.ir.dtypes import F64, DType
 from ndfold.ir.functions import clip, equal, not_equal
 from ndfold.ir.node import Expr, cast, where
@@ -12,7 +13,6 @@ from ndfold.ir.rearranging import reshape
 from ndfold.reductions.apply import reduced
 from ndfold.reductions.declaration import Reduction
 from ndfold.reductions.extremes import AbsMax
-from ndfold.reductions.products import matrix_product
 from ndfold.reductions.sums import Norm2
 from ndfold.sparse.recognizing import looks_sparse
 

@@ -25,6 +25,8 @@ SHIFTED = {
     "positions": lambda x: windows(x, 3, axis=1).argmax(axis=2),
     "a variance": lambda x: windows(x, 3, axis=1).var(axis=2),
     "float64 taps": lambda x: np.einsum("ijk,k", windows(x, 5, axis=0), np.hamming(5)),
+    "taps by a product": lambda x: windows(x, 5, axis=1) @ np.hamming(5),
+    "a vector times a stack": lambda x: KERNEL[0] @ np.stack([x, x[::-1], 2 * x], axis=1),
     "a transposed stack": lambda x: np.tensordot(KERNEL[0], np.stack([x, x[::-1], 2 * x]), 1),
 }
 OTHERS = {
