@@ -16,8 +16,8 @@ def matrix_product(x: Expr, y: Expr) -> Expr:
         raise ValueError(f"matmul needs arrays whose inner lengths agree, not {x.shape} and {y.shape}.")
     dtype, whole = common_dtype(x, y), slice(None)
     is_row, is_column = len(x.shape) == 1, len(y.shape) == 1
-    a = indexed(cast(x, dtype), (..., None, whole, None) if is_row else (..., whole, None))
-    b = indexed(cast(y, dtype), (..., None, whole, None if is_column else whole))
+    a = cast(indexed(x, (..., None, whole, None) if is_row else (..., whole, None)), dtype)
+    b = cast(indexed(y, (..., None, whole, None if is_column else whole)), dtype)
     plain = is_exact(dtype) or x.sparse or y.sparse or min(a.shape[-3], *b.shape[-2:]) < 2
     reduce = reduced_along if 1 in (a.shape[-3], b.shape[-1]) and not (x.sparse or y.sparse) else reduced
     product = reduce(MatMul() if plain else BlockProduct(), [a, b], None, -2, keepdims=True)

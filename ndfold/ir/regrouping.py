@@ -40,6 +40,8 @@ def regrouped(x: Expr, how: Regroup) -> Expr:
     """The same values as `regroup_node`, with the regrouping as far down as is worthwhile."""
     if x.sparse:
         return regroup_node(x, how)
+    while x.op is Op.VIEW and x.args[0].op is Op.VIEW:  # or each reshape in a loop would walk all of them
+        x = _as_one_view(x)
     rule = cache(_Rules().of)
 
     def below(step: Step) -> Sequence[Step]:
@@ -93,7 +95,7 @@ class _Rules:
         if axes_of(x.attr).isdisjoint(changed):  # it is the same all along them, as a vector of means is
             return (), lambda: view(arg, tuple(moved), shape)
         if arg.op is Op.VIEW:
-            return [(view(arg.args[0], compose(arg.attr, x.attr), x.shape), how)], _same
+            return [(_as_one_view(x), how)], _same
         if arg.op in FORMULA_OPS:
             steps = [(view(each, x.attr, x.shape), how) for each in arg.args]
             return steps, lambda *args: arg.with_args(args, shape)
@@ -175,6 +177,11 @@ def _keeps(reduce: Expr, axis: int) -> bool:
 def _within(listed: Positions, span: range) -> Positions:
     """Positions in a slice, as positions in what it is a slice of."""
     return listed if (span.start, span.step) == (0, 1) else Positions(span.start + span.step * listed.values)
+
+
+def _as_one_view(x: Expr) -> Expr:
+    [inner] = x.args
+    return view(inner.args[0], compose(inner.attr, x.attr), x.shape)
 
 
 def _viewed(x: Expr) -> Expr:
