@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench test-release test-dask-cuda test-slurm test-wine test-aarch64 test-gpu bench-gpu bench-cores
+.PHONY: demo test lint bench test-release test-versions test-dask-cuda test-slurm test-wine test-aarch64 test-gpu bench-gpu bench-cores
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -13,6 +13,10 @@ test: .venv/installed-dev
 # Before a release: what is committed is cloned and installed in new environments, and the examples of 0.2.0 are run.
 test-release: .venv/installed-dev | $(BIN)/uv
 	$(BIN)/python -m pytest tests/release/installing.py tests/release/earlier_examples.py $(ARGS)
+
+# Before a release too, with micromamba: the oldest and the newest releases of other packages.
+test-versions:
+	.ci/versions $(ARGS)
 
 # dask-cuda pins Dask, so it gets an environment of its own. That has no llvmlite or Numba, which it must not need.
 test-dask-cuda: | $(BIN)/uv

@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 import sys
+from functools import cache
 from importlib.util import find_spec
 
 import dask
@@ -18,6 +19,28 @@ EMULATION = "gpu.emulation.everywhere"
 GRACE = 30  # seconds that a test has to act on its alarm
 
 jit.KEPT_KERNELS = 2**14  # tests that are far apart share kernels, and compiling is much of their time
+
+# The tests of the kernels' own arithmetic. The rest use `QuickCompiler`, unless pytest is given --tuned.
+OF_KERNELS = (
+    "tests/backends/",
+    "tests/api/test_elementwise.py",
+    "tests/api/test_float8.py",
+    "tests/forms/test_every_reduction.py::test_the_whole_registry",
+    "tests/reductions/test_nearest.py",
+    "tests/reductions/test_oracles.py",
+    "tests/runtime/test_raw_reads.py",
+    "tests/test_",
+)
+
+
+class QuickCompiler(jit.Compiler):
+    """Compiles the same kernels at LLVM's lowest level, which takes a quarter of the time."""
+
+    def _compile(self, kernel):
+        return self._loader.load(jit.source_of(kernel, "kernel", self.processor), jit.QUICK, "kernel")
+
+
+quick_compiler = cache(QuickCompiler)
 
 
 class MissingPackages:
@@ -77,6 +100,7 @@ class TimeLimit:
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run only what uses a GPU, and fail without one")
+    parser.addoption("--tuned", action="store_true", help="compile every test's kernels as users get them")
     parser.addoption("--time-limit", type=float, default=120, help="seconds for each test, with --gpu")
 
 
@@ -105,6 +129,14 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # the modules and the tests last for the session, so no collection need look at them again
+
+
+@pytest.fixture(autouse=True)
+def quick_kernels(request):
+    with pytest.MonkeyPatch.context() as patch:  # a test may undo its own patches
+        if not (request.config.getoption("tuned") or request.node.nodeid.startswith(OF_KERNELS)):
+            patch.setattr(jit, "compiler", quick_compiler)
+        yield
 
 
 @pytest.fixture(params=[name for name, each in backends().items() if each.obstacle() is None])

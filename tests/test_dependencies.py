@@ -48,7 +48,7 @@ def test_a_plain_install_has_clusters_and_urls():
 
 @pytest.mark.parametrize("group", ["required", *sorted(EXTRAS.keys() - {"dev", "cuda12", "cuda13"})])
 def test_every_requirement_starts_with_a_lower_bound(group):
-    """That is the form in which .ci/run finds the releases to test."""
+    """That is the form in which .ci/versions finds the releases to test."""
     texts = PROJECT["dependencies"] if group == "required" else PROJECT["optional-dependencies"][group]
     for text in texts:
         assert text.startswith((f"{Requirement(text).name}>=", "ndfold["))
