@@ -38,6 +38,8 @@ class Loader:
 
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
+        # At the level `QUICK`, LLVM's fast selector ends the process on some of AVX-512's masks of one lane.
+        llvm.set_option("ndfold", "-fast-isel=false")
         for name, function in system.NATIVE_CALLS.items():
             llvm.add_symbol(f"system.{name}", ctypes.cast(function, ctypes.c_void_p).value)
         features = llvm.get_host_cpu_features().flatten() if features is None else features
