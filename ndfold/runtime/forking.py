@@ -2,7 +2,7 @@
 
 A fork copies only the thread that calls it. The child would wait for ever on another thread's locks, and on
 pools whose threads it does not have. So a fork waits for a moment at which no task runs, and the child
-starts with free locks and no pools.
+starts with free locks, no pools and no cluster.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+import dask.config
 import dask.threaded
 
 from ndfold import system
@@ -61,6 +62,8 @@ def _in_child() -> None:
     _running[:] = [thread for thread in _running if thread == threading.get_ident()]
     dask.threaded.pools.clear()
     dask.threaded.default_pool = None
+    if dask.config.get("scheduler", None) == "dask.distributed":  # a client's event loop is a thread too
+        dask.config.config["scheduler"] = "threads"
     for lock in _shared_locks():
         lock._at_fork_reinit()
 

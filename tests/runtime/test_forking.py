@@ -44,3 +44,25 @@ def test_a_forked_child_can_compute(parent, tmp_path):
     command = [sys.executable, "-c", PROGRAM, str(tmp_path / "x.h5"), parent]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert not done.returncode, done.stderr
+
+
+BESIDE_A_CLUSTER = """
+import faulthandler, os, sys
+import ndfold as nf
+
+with nf.cluster("laptop", n_workers=1):
+    if not (child := os.fork()):
+        faulthandler.dump_traceback_later(30, exit=True)
+        os._exit(0 if nf.arange(10).sum().compute() == 45 else 1)
+    status = os.waitpid(child, 0)[1]
+    assert nf.arange(10).sum().compute() == 45
+sys.exit(bool(status))
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no fork")
+def test_a_forked_child_leaves_the_cluster_to_its_parent():
+    done = subprocess.run(
+        [sys.executable, "-c", BESIDE_A_CLUSTER], capture_output=True, text=True, timeout=120
+    )
+    assert not done.returncode, done.stderr
