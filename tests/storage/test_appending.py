@@ -353,6 +353,7 @@ def test_only_the_holder_of_the_lock_writes_into_the_array(path, client, monkeyp
     assert_holds(path, DATA)
 
 
+@needs_sigkill
 def test_zarr_may_repeat_an_append_that_was_killed():
     for step in itertools.count():
         nf.append(DATA[:4], path := os.path.abspath(f"{step}.zarr"), chunks=(4, 6))
