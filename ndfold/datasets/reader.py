@@ -67,6 +67,8 @@ class Reader:
             options.pop("engine", None)
         if kind == "zarr":
             options.setdefault("engine", "zarr")
+        elif kind == "hdf5" and not is_remote:
+            options.setdefault("lock", _unshared_lock())
         if is_remote and kind not in ("zarr", "netcdf3"):
             dataset = self._open_stream(location, options)
         else:
@@ -91,6 +93,17 @@ class Reader:
             closing.callback(dataset._close)
             dataset.set_close(closing.pop_all().close)
         return dataset
+
+
+def _unshared_lock() -> Any:
+    """xarray's usual locks, as a new object.
+
+    Given its own object, xarray would reuse any handle that is open on the path, though the file there may
+    have been replaced since. The old coordinates would then label the new values.
+    """
+    from xarray.backends import locks
+
+    return locks.combine_locks([locks.NETCDFC_LOCK, locks.HDF5_LOCK])
 
 
 def _remote_store(location: Location, arrays: Mapping[str, Stored]) -> Any:

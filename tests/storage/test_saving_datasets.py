@@ -219,9 +219,11 @@ def test_over_its_own_source(path, opened):
         return data.isel(time=slice(None, 0, -1)).isel(lat=0, drop=True) * 2
 
     getattr(weather(), "to_zarr" if path == "out.zarr" else "to_netcdf")(path)
-    with pytest.raises(FileExistsError, match="overwrite=True"):
-        nf.save(changed(opened(path)), path)
-    nf.save(changed(opened(path)), path, overwrite=True)
+    with opened(path) as source:
+        with pytest.raises(FileExistsError, match="overwrite=True"):
+            nf.save(changed(source), path)
+        nf.save(changed(source), path, overwrite=True)
+        assert_identical(nf.open_dataset(path).compute(), changed(weather()))  # while the old file is open
     assert_identical(read(path), changed(weather()))
     assert os.listdir() == [path]
 
