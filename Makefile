@@ -48,7 +48,7 @@ test-wine: .venv-wine/installed
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge --platform win-64 python=3.12
 	rm $(@D)/DLLs/_wmi.pyd
 	$(FOREIGN_WHEELS) --python-platform windows --target $(@D)/Lib/site-packages \
-		--extra xarray --extra arrow --extra hdf5plugin --extra sparse --extra slurm safetensors==0.4.2
+		--extra xarray --extra arrow --extra hdf5plugin --extra sparse --extra slurm --extra s3 safetensors==0.4.2
 	echo 'import time; time.time = lambda *, fine=time.time: round(fine(), 3)' > $(@D)/Lib/site-packages/clock.pth
 	$(WINE) winecfg -v win10
 	touch $@

@@ -30,9 +30,11 @@ KNOWN = {
     "test_safetensors.py::test_each_dtype": "safetensors is too old",
     "test_safetensors.py::test_a_dtype_that_is_not_read": "safetensors is too old",
     "test_reading.py::test_safetensors": "safetensors is too old",
-    "test_saving_datasets.py::test_over_its_own_source": "xarray keeps the file open, so the save is refused",
+    "test_over_its_own_source[<lambda>-out.nc]": "xarray keeps the file open, so the save is refused",
     "test_a_file_that_h5py_holds_open_for_writing": "a file that h5py only reads cannot be replaced either",
     "test_a_name_that_the_file_system_refuses": "the error says that the path is too long, and not the name",
+    "test_a_map_shows_its_own_values": "a file that is mapped cannot be replaced",
+    "test_a_cluster_stays_up_until_it_is_stopped": "SIGTERM ends a process at once, with status 1",
     "test_the_temporary_directory_is_made": "a temporary file has a name while it is open",
 }
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from argparse import Namespace
 from collections.abc import Mapping
 
@@ -27,7 +26,7 @@ def source(args: Namespace) -> Model | None:
     folder, *others = map(pinned, files.places(args, args.inputs))
     if others or dispatch.format_of(folder) != "model_folder":
         return None
-    model, inside = Model.at(folder), os.path.join(files.output(args).path, "")
+    model, inside = Model.at(folder), files.output(args).child("").path
     if not folder.child("").path.startswith(inside):  # then OUT may lie within IN, and is no part of it
         return model._replace(others=[n for n in model.others if not folder.child(n).path.startswith(inside)])
     return model
