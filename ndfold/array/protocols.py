@@ -63,7 +63,9 @@ class Protocols(ArrayBase):
         if any(map(takes_priority, (*inputs, *options.get("out", ())))):
             return NotImplemented
         if "out" in options:
-            options["out"] = options["out"][0]
+            if ufunc.nout > 1:
+                raise TypeError(f"{ufunc.__name__} on a lazy array does not take out=. Use nf.store.")
+            [options["out"]] = options["out"]
         if method != "__call__" and ours is None:
             advice = "Use groupby to combine elements by a label, or call .compute() first."
             raise TypeError(f"The method {method!r} of numpy.{ufunc.__name__} has no lazy form. {advice}")

@@ -79,6 +79,7 @@ def _lcm(x: Array, y: Array) -> Array:
 
 COMPOSED_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
     np.heaviside: _heaviside,
+    np.divmod: divmod,
     np.modf: _modf,
     np.logaddexp2: _logaddexp2,
     np.bitwise_count: _bitwise_count,

@@ -55,10 +55,13 @@ def _resolved(
     return [coerce(x, supported(each), Op.SCALAR) for x, each in zip(given, takes, strict=False)]
 
 
-def _called(ufunc: np.ufunc, given: list[Operand], dtype: Any, casting: Any) -> Expr:
+def _called(ufunc: np.ufunc, given: list[Operand], dtype: Any, casting: Any) -> Any:
+    """A lazy array, or a tuple of them."""
+    if ufunc in COMPOSED_UFUNCS:
+        return COMPOSED_UFUNCS[ufunc](*map(Array, _resolved(ufunc, given, dtype, casting)))
     if dtype is not None or ufunc in _SAME_AS:
         given = [*_resolved(ufunc, given, dtype, casting)]
-    return operate(_OPS[ufunc], *given)
+    return Array(operate(_OPS[ufunc], *given))
 
 
 def call(
@@ -71,11 +74,13 @@ def call(
     order: Any = None,  # a lazy array has no layout, and no subclass to keep
     subok: Any = None,
 ) -> Any:
-    given = operands(None if isinstance(out, Array) else out, *inputs)
-    result = _called(ufunc, given, dtype, casting)
-    if out is not None and casting == "unsafe":
+    found = _called(ufunc, operands(None if isinstance(out, Array) else out, *inputs), dtype, casting)
+    if out is None:  # NumPy then leaves the values outside `where` unset
+        return found
+    result = expression(found)
+    if casting == "unsafe":
         result = coerce(result, supported(out.dtype, "out"))
-    if where is not True and out is not None:  # without `out`, NumPy leaves the other values unset
+    if where is not True:
         [mask] = operands(None, where)
         result = node.where(
             definite(mask), narrowed(result, supported(out.dtype), "out"), expression(out, share=True)
@@ -137,17 +142,6 @@ def _outer(ufunc: np.ufunc, x: ArrayLike, y: ArrayLike, **options: Any) -> Any:
     return call(ufunc, expand_dims(a, range(a.ndim, a.ndim + b.ndim)), b, **options)
 
 
-def _divmod(x: ArrayLike, y: ArrayLike, **options: Any) -> Any:
-    return NotImplemented if options else (np.floor_divide(x, y), np.remainder(x, y))
-
-
-def _composed(ufunc: np.ufunc, *inputs: Any, out: Any = None, **options: Any) -> Any:
-    if options or (out is not None and ufunc.nout > 1):
-        raise UnsupportedError(f"ndfold's own {ufunc.__name__} takes no options.")
-    result = COMPOSED_UFUNCS[ufunc](*map(Array, _resolved(ufunc, operands(None, *inputs))))
-    return result if out is None else into(result, out)
-
-
 def _special(function: Callable[[Expr], Expr], ufunc: np.ufunc, x: ArrayLike, **options: Any) -> Array:
     given = expression(as_lazy(x))
     takes, _ = ufunc.resolve_dtypes((given.dtype, None))
@@ -157,14 +151,12 @@ def _special(function: Callable[[Expr], Expr], ufunc: np.ufunc, x: ArrayLike, **
 
 
 SPECIAL_UFUNCS.update(erf=partial(_special, functions.erf), expit=partial(_special, functions.logistic))
-NUMPY_UFUNCS.update({(ufunc, "__call__"): partial(call, ufunc) for ufunc in _OPS})
-NUMPY_UFUNCS.update({(ufunc, "outer"): partial(_outer, ufunc) for ufunc in _OPS})
+NUMPY_UFUNCS.update({(ufunc, "__call__"): partial(call, ufunc) for ufunc in (*_OPS, *COMPOSED_UFUNCS)})
+NUMPY_UFUNCS.update({(ufunc, "outer"): partial(_outer, ufunc) for ufunc in (*_OPS, *COMPOSED_UFUNCS)})
 NUMPY_UFUNCS.update({(ufunc, "reduce"): partial(reduce, ufunc) for ufunc in _REDUCTIONS})
 # The first result of hypot's is the first element, and not its norm.
 NUMPY_UFUNCS.update(
     {(each, "accumulate"): partial(_accumulate, each) for each in _REDUCTIONS.keys() - {np.hypot}}
 )
-NUMPY_UFUNCS.update({(ufunc, "__call__"): partial(_composed, ufunc) for ufunc in COMPOSED_UFUNCS})
 NUMPY_UFUNCS[np.matmul, "__call__"] = _matmul
 NUMPY_UFUNCS[np.vecdot, "__call__"] = _vecdot
-NUMPY_UFUNCS[np.divmod, "__call__"] = _divmod

@@ -64,6 +64,8 @@ np.histogram_bin_edges(m, 4); np.nan_to_num(h * 1, copy=False); np.cumsum(m, 1, 
 np.intersect1d(n, i); np.intersect1d(h, v); np.setdiff1d(h, v); np.setdiff1d(v, n, True); np.setxor1d(n, i)
 np.lexsort((v, n)); np.lexsort(i); np.lexsort((m, h, i), axis=0); np.lexsort((m, i * 1j, i > 0))
 np.lexsort((n[:0], n[:0])); np.angle(m + 1j * i, True)
+np.heaviside(i, 1, dtype="f4"); np.gcd(n, 6, out=n * 0 + 9, where=n > 0); np.lcm.outer(n, i)
+np.divmod(i, 3, dtype="f8")[1]; np.logaddexp2(m, m, out=i * 0, casting="unsafe")
 """
 
 
@@ -101,6 +103,7 @@ def test_agrees_with_numpy_and_is_not_delegated(call):
         ("np.interp(m, [0, 1], [1])", ValueError, "one length"),
         ("np.histogram2d(v, m)[0]", ValueError, "one length"),
         ("np.histogram2d(h[0], h[1])[0]", ValueError, "not finite"),
+        ("np.modf(m, out=(None, np.empty((5, 7))))", TypeError, "does not take out="),
         ("np.diag(t)", ValueError, "vector or a matrix"),
         ("np.cov(m, aweights=v)", ValueError, "negative"),
         ("np.cov(m, fweights=abs(v))", TypeError, "whole"),
