@@ -12,12 +12,17 @@ from ndfold.ir.dtypes import I64
 from ndfold.ir.indexing import checked_axis
 from ndfold.ir.node import Expr, cast, scalar
 from ndfold.ir.operations import indexed, positions
-from ndfold.ir.rearranging import looked_up_in_place, reshape
-from ndfold.plan.resident import is_resident
+from ndfold.ir.rearranging import looked_up, looked_up_in_place, reshape
+from ndfold.ir.regrouping import FORMULA_OPS
+from ndfold.ir.rewriting import nodes
+from ndfold.plan.lowering import EARLIER
+from ndfold.plan.resident import is_on_device
 from ndfold.reductions import order
 from ndfold.reductions.apply import reduced
 
 LONG_AXIS = 2**19  # of both the data and the indices, which then take several blocks along it
+# Each of those may go through all of the data, which is kept if it is computed or has so few elements.
+LONGEST_KEPT = 2**27
 
 take = function_of(Array.take, as_lazy)
 nonzero = function_of(Array.nonzero, asarray)  # it reads the data at once, so it needs no copy
@@ -46,7 +51,7 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) 
     if not data.shape[axis] and 0 not in index.shape:
         raise IndexError(f"take_along_axis: axis {axis} is empty.")
     index = node.where(index < 0, cast(index, I64) + scalar(data.shape[axis], I64), cast(index, I64))
-    if min(data.shape[axis], index.shape[axis]) > LONG_AXIS and not (data.sparse or is_resident([data])):
+    if min(data.shape[axis], index.shape[axis]) > LONG_AXIS and not (data.sparse or is_on_device([data])):
         return Array(_looked_up_along(data, index, axis))
     whole = [slice(None)] * axis
     given = [indexed(data, (*whole, slice(None), None)), indexed(index, (*whole, None))]
@@ -59,4 +64,6 @@ def _looked_up_along(data: Expr, index: Expr, axis: int) -> Expr:
     index = node.require(is_within, index, IndexError, "take_along_axis: an index is out of bounds.")
     starts = indexed(positions(data.shape), (*[slice(None)] * axis, slice(1)))
     flat = starts + index * scalar(math.prod(data.shape[axis + 1 :]), I64)
-    return looked_up_in_place(reshape(data, (math.prod(data.shape),)), flat)
+    table = reshape(data, (math.prod(data.shape),))
+    is_kept = table.shape[0] <= LONGEST_KEPT or any(x.op in (*FORMULA_OPS, *EARLIER) for x in nodes(table))
+    return (looked_up if is_kept else looked_up_in_place)(table, flat)

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ndfold.array.base import ArrayBase, ArrayLike, ArrayT, Axis, expression
 from ndfold.array.labels import counts_digits, known_labels, with_checked_labels
@@ -34,7 +35,7 @@ from ndfold.ir.rearranging import concat, reshape
 from ndfold.ir.rewriting import substituted
 from ndfold.plan.domain import LARGE_BLOCK
 from ndfold.plan.layout import Layouts
-from ndfold.plan.resident import is_resident
+from ndfold.plan.resident import is_on_device
 from ndfold.reductions import order
 from ndfold.reductions.apply import Form, included, reduced
 from ndfold.reductions.quantile_methods import METHODS, position_of, rank_of
@@ -42,9 +43,10 @@ from ndfold.reductions.sums import Sum
 from ndfold.sparse.recognizing import looks_sparse
 
 MAX_QUANTILES = 2**14  # in one call; each has bins of its own
-_BINS = 2**18  # how many bins one block counts in, over all its slices and ranks
+_BINS = 2**19  # how many bins one block counts in, over all its slices and ranks
 _WIDEST_DIGIT, _MOST_READS = 16, 3
 _LONGEST_SELECTED = 2 * LARGE_BLOCK  # a slice that one block holds
+_LARGEST_SORTED = 2**33  # elements; more reads of a larger array cost less than its copies on disk
 _RUN = 128  # how many slices a block takes, where they are adjacent in memory
 
 
@@ -116,7 +118,9 @@ def _neighbours(
     fits = length <= _LONGEST_SELECTED
     if looks_sparse(x):  # an exchange would visit every element
         counts = not fits
-    elif is_resident([x]):  # the other ways would take it off its device
+    elif not fits and math.prod(x.shape) > _LARGEST_SORTED:
+        counts = True
+    elif is_on_device([x]):  # the other ways would take it off its device
         counts = is_split or length * together > _LONGEST_SELECTED
     else:
         counts = is_quick and (is_split or not fits)
@@ -167,6 +171,18 @@ def _interpolated(
     return node.where(count > 0, value, order.no_value(dtype))
 
 
+def checked_fractions(q: Any, dtype: DType, name: str) -> NDArray[Any]:
+    """`q` as an array, if values of this dtype have such quantiles."""
+    fractions = numpy_array(q, "q")
+    if dtype.kind == "c":
+        raise TypeError(f"{name} is not defined for {dtype}. Take the real part or the magnitude first.")
+    if fractions.dtype.kind not in "biuf" or not ((fractions >= 0) & (fractions <= 1)).all():
+        raise ValueError(f"q must be between 0 and 1, not {q!r:.80}. Divide a percentile by 100.")
+    if fractions.size > MAX_QUANTILES:
+        raise ValueError(f"q has {fractions.size:,} values, and the limit is {MAX_QUANTILES:,}.")
+    return fractions
+
+
 def _quantiles(
     data: ArrayT,
     q: Any,
@@ -177,13 +193,7 @@ def _quantiles(
     name: str,
     method: str,
 ) -> ArrayT:
-    x, fractions = data._expr, numpy_array(q, "q")
-    if x.dtype.kind == "c":
-        raise TypeError(f"{name} is not defined for {x.dtype}. Take the real part or the magnitude first.")
-    if fractions.dtype.kind not in "biuf" or not ((fractions >= 0) & (fractions <= 1)).all():
-        raise ValueError(f"q must be between 0 and 1, not {q!r:.80}. Divide a percentile by 100.")
-    if fractions.size > MAX_QUANTILES:
-        raise ValueError(f"q has {fractions.size:,} values, and the limit is {MAX_QUANTILES:,}.")
+    x, fractions = data._expr, checked_fractions(q, data.dtype, name)
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f"method must be one of {', '.join(METHODS)}, not {method!r:.80}.")
     axis = SlidingWindows(x.shape, axis.axis, MAX_SIZE, 0, 1) if isinstance(axis, Prefixes) else axis

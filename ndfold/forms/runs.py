@@ -17,10 +17,9 @@ from ndfold.ir.node import Expr, cast, node, scalar
 from ndfold.ir.operations import indexed
 from ndfold.ir.ops import Op
 from ndfold.ir.rearranging import windows, with_leaves_changed
-from ndfold.ir.rewriting import nodes
 from ndfold.plan.domain import LARGE_BLOCK
 from ndfold.plan.layout import LARGEST_WALK, WALKED_RUN, Layouts
-from ndfold.plan.resident import is_resident
+from ndfold.plan.resident import is_on_device
 
 FEWEST_LANES = 4  # a walk with fewer waits for each merge before it can start the next
 USUAL_LANES = 16
@@ -49,7 +48,7 @@ def room_along(operands: Sequence[Expr], axis: int, least: int = 1) -> Room:
     unit, n = min(layout.storage_chunks[axis], shape[axis]), shape[axis]
     if chosen := layout.chunks[axis]:
         return Room(chosen >= n, chosen, chosen, 2 * chosen, 1)
-    if n <= DEVICE_AXIS and _is_on_device(operands):
+    if n <= DEVICE_AXIS and is_on_device(operands):
         return Room(True, n, n, n, 1)
     if chunk * max(least, unit) > max(LARGEST_WALK, chunk * unit):
         chunk, faster = 1, max(faster, chunk)
@@ -60,11 +59,6 @@ def room_along(operands: Sequence[Expr], axis: int, least: int = 1) -> Room:
     longest = LARGEST_WALK // max(chunk, min(faster, WALKED_RUN // 8), USUAL_LANES)
     usual = min(LARGE_BLOCK // across, SHORTEST_RUN)
     return Room(n == unit or (has_lanes and fits), usual, long, longest, unit if chunk > 1 else 1)
-
-
-def _is_on_device(operands: Sequence[Expr]) -> bool:
-    sources = (x.attr for x in nodes(*operands) if x.op is Op.SOURCE)
-    return any(source.is_whole_on_device for source in sources) and is_resident(operands)
 
 
 class Runs(NamedTuple):

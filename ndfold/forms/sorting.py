@@ -73,6 +73,17 @@ def with_positions(x: Expr, axis: int) -> list[Expr]:
     return [cast(where(signed & 1, -abs(values), values), x.dtype), signed >> 1]
 
 
+def with_values(x: Expr, values: Expr, axis: int) -> list[Expr]:
+    """Two real arrays, in the order of the first. Ties are in no set order, and -0.0 becomes 0.0."""
+    keys, carried = (masked_key(_together(each, axis), None) for each in (x, values))
+    if key_bits(x.dtype) + (shift := key_bits(values.dtype)) > 64:
+        keys, carried = _sorted([keys, carried], axis)
+    else:
+        [words] = _sorted([cast(keys, U64) << shift | cast(carried, U64)], axis)
+        keys, carried = words >> shift, words & (1 << shift) - 1
+    return [cast(value_of(key, each.dtype), each.dtype) for key, each in ((keys, x), (carried, values))]
+
+
 def unsorted(integers: Expr, limit: int, order: Expr) -> Expr:
     """A vector of integers from 0 up to `limit`, each moved to the position that `order` has beside it."""
     return _pairs(cast(order, U64), (order.shape[0] - 1).bit_length(), integers, limit, 0)[1]

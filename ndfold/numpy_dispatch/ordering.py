@@ -14,6 +14,7 @@ from ndfold.forms.sorting import lexsort
 from ndfold.interop.intake import numpy_array
 from ndfold.ir.indexing import checked_axis
 from ndfold.numpy_dispatch.calling import Function
+from ndfold.numpy_dispatch.weighting import weighted_quantile
 from ndfold.reductions.order import masked_key, value_of
 
 # A partition selects its first or last few, if they are at most so many, and this share of the axis.
@@ -76,10 +77,15 @@ def _quantiles(whole: int, skipna: bool) -> Function:
         overwrite_input: bool = False,
         method: str = "linear",
         keepdims: bool = False,
+        weights: ArrayLike = None,
     ) -> Array:
         # A Python number stays one, so that it leaves the dtype to `x`.
-        fractions = q if type(q) in (int, float) else numpy_array(q, "q")
-        return sorting.quantile(x, fractions / whole, axis, method=method, keepdims=keepdims, skipna=skipna)
+        fractions = (q if type(q) in (int, float) else numpy_array(q, "q")) / whole
+        if weights is None:
+            return sorting.quantile(x, fractions, axis, method=method, keepdims=keepdims, skipna=skipna)
+        if method != "inverted_cdf":
+            raise ValueError(f"Weights need method='inverted_cdf', not {method!r:.80}.")
+        return weighted_quantile(as_lazy(x), fractions, axis, weights, keepdims, skipna)
 
     return function
 

@@ -7,18 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ndfold.api import (
-    creation,
-    cumulative,
-    namespace,
-    reductions,
-    views,
-)
-from ndfold.array import Array, ArrayLike, Axis, as_lazy
-from ndfold.ir.dtypes import F64, floating, is_exact
-from ndfold.ir.indexing import checked_axes, volume
+from ndfold.api import cumulative, reductions
+from ndfold.array import Array, ArrayLike, Axis
 from ndfold.numpy_dispatch.calling import Function, checked
 from ndfold.numpy_dispatch.ufuncs import reduce
+from ndfold.numpy_dispatch.weighting import average
 
 
 def _folding(ufunc: np.ufunc, **preset: Any) -> Function:
@@ -33,30 +26,6 @@ def _nanarg(find: Function, x: ArrayLike, axis: Axis = None, keepdims: bool = Fa
 
 def _ptp(x: ArrayLike, axis: Axis = None, keepdims: bool = False) -> Any:
     return reductions.max(x, axis, keepdims=keepdims) - reductions.min(x, axis, keepdims=keepdims)
-
-
-def _average(
-    x: ArrayLike, axis: Axis = None, weights: ArrayLike = None, returned: bool = False, keepdims: bool = False
-) -> Any:
-    values = as_lazy(x)
-    axes = checked_axes(axis, values.ndim)
-    if weights is None:
-        mean = values.mean(axes, keepdims=keepdims)
-        return (mean, creation.full_like(mean, volume(values.shape, axes))) if returned else mean
-    scales = as_lazy(weights)
-    if scales.shape != values.shape:
-        if axis is None or scales.shape != tuple(values.shape[k] for k in axes):
-            raise ValueError(
-                f"average: weights of shape {scales.shape} fit neither {values.shape} nor axis {axis}."
-            )
-        scales = views.moveaxis(
-            views.expand_dims(scales, range(len(axes), values.ndim)), range(len(axes)), axes
-        )
-    dtype = floating(namespace.result_type(values, scales, F64 if is_exact(values.dtype) else values))
-    total = scales.astype(dtype).sum(axes, keepdims=keepdims)
-    mean = scales.astype(dtype).conj().vecdot(values, axes, keepdims=keepdims) / total
-    mean = checked(mean, total != 0, ZeroDivisionError, "average: the weights of a slice sum to zero.")
-    return (mean, views.broadcast_to(total, mean.shape)) if returned else mean
 
 
 STATISTICS: dict[Function, Function] = {
@@ -74,7 +43,7 @@ STATISTICS: dict[Function, Function] = {
     np.nanvar: partial(reductions.var, skipna=True),
     np.nanstd: partial(reductions.std, skipna=True),
     np.ptp: _ptp,
-    np.average: _average,
+    np.average: average,
     np.cumsum: cumulative.cumsum,
     np.cumprod: cumulative.cumprod,
     np.nancumsum: partial(cumulative.cumsum, skipna=True),

@@ -9,7 +9,7 @@ from ndfold.backends.schedule import InPlace
 from ndfold.ir.indexing import IndexMap, Shape, axes_of, tile_strides
 from ndfold.ir.node import Expr
 from ndfold.ir.ops import Op
-from ndfold.ir.rewriting import walk
+from ndfold.ir.rewriting import nodes, walk
 from ndfold.plan.lowering import EARLIER
 from ndfold.stages.lookup import suits_a_device
 from ndfold.storage.protocol import Stored
@@ -32,6 +32,12 @@ def is_resident(arrays: Iterable[Stored | Expr]) -> bool:
     ]
     largest = max([size for size, _ in sizes], default=0)
     return all(on_device for size, on_device in sizes if size * _SMALL_SHARE >= largest)
+
+
+def is_on_device(operands: Sequence[Expr]) -> bool:
+    """As `is_resident`, but not for generated data and earlier results, which are wherever the backend is."""
+    sources = (x.attr for x in nodes(*operands) if x.op is Op.SOURCE)
+    return any(source.is_whole_on_device for source in sources) and is_resident(operands)
 
 
 def _is_made_on_host(x: Expr) -> bool:

@@ -145,12 +145,19 @@ def test_misuse(misuse, error, message, no_compute):
 )
 def test_taking_along_a_long_axis(shape, taken, axis, tmp_path, monkeypatch):
     monkeypatch.setattr("ndfold.api.indexing.LONG_AXIS", 8)
+    monkeypatch.setattr("ndfold.api.indexing.LONGEST_KEPT", 8)
     monkeypatch.setattr("ndfold.stages.lookup.WINDOW", 64)
     rng = np.random.default_rng(0)
     x, index = rng.random(shape), rng.integers(-shape[axis], shape[axis], taken)
     np.save(tmp_path / "x.npy", np.asfortranarray(x))
-    for lazy in nf.asarray(x), nf.open(tmp_path / "x.npy") + 0:
+    for lazy in nf.asarray(x), nf.open(tmp_path / "x.npy"), nf.open(tmp_path / "x.npy") + 0:
         found = nf.take_along_axis(lazy, nf.asarray(index, 32), axis)
         np.testing.assert_array_equal(found.T.compute(), np.take_along_axis(x, index, axis).T)
         with pytest.raises(IndexError, match="out of bounds"):
             nf.take_along_axis(lazy, index * 0 + shape[axis], axis).compute()
+
+
+def test_generated_data_is_not_taken_by_pairs_of_blocks():
+    n = 2**26
+    plan = nf.take_along_axis(nf.random(n), nf.arange(n)[::-1]).max().explain()
+    assert [each.shape for each in plan.passes] == [(n,), (n,)]

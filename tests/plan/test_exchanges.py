@@ -322,3 +322,8 @@ def test_a_long_table_is_read_once(tmp_path, no_compute):
     for lazy in np.searchsorted(table, x), np.isin(x, table):
         with nf.options(memory_limit="16GiB"):
             assert lazy.sum().explain().bytes_read < 1.01 * (table.nbytes + x.nbytes)
+
+
+def test_quantiles_down_the_columns_of_a_product_take_few_passes():
+    product = nf.random((100_000, 64)) @ np.ones((64, 128))
+    assert len(np.median(product, axis=0).explain().passes) <= 4

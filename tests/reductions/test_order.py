@@ -107,6 +107,14 @@ def test_passes_and_memory(no_compute):
     assert len(plan((10**9,), None).passes) == 3
     assert plan((10**12,), None).peak_memory < 2**27
     assert plan((10**8, 1000), 0).peak_memory < 2**28
+    assert len(plan((10**7, 200), 0).passes) == 4
+
+
+@pytest.mark.parametrize("rows", [8 * 10**6, 10**8, 10**9])
+def test_long_columns_are_never_too_many_to_sort(rows, no_compute):
+    deciles = nf.random((rows, 1000), seed=0).quantile(np.arange(1, 10) / 10, 0)
+    with nf.options(memory_limit="2GiB"):
+        assert deciles.explain(scheduler="sync").peak_memory < 2**31
 
 
 def test_short_slices_are_selected_inside_a_block(no_compute):
