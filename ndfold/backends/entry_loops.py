@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 Vector = NDArray[Any]
 
-LONGEST_SORTED = 2**9  # entries. A longer run is quicker to sort by a call of its own
+LONGEST_SORTED = 2**6  # entries. A longer run is quicker to sort by a call of its own
 SPARE = 16  # entries that a loop may write at once
 
 
@@ -53,7 +53,7 @@ class EntryLoops:
     def sort_runs(
         self, edges: Vector, keys: Vector, values: Vector, new_keys: Vector, new_values: Vector
     ) -> None:
-        """Sort each run by its integer keys. What a run of over `LONGEST_SORTED` is left with is unknown."""
+        """Sort each run by its integer keys. A run of over `LONGEST_SORTED` may be passed over."""
         span, runs = slice(edges[0], edges[-1]), np.repeat(np.arange(len(edges) - 1), np.diff(edges))
         order = np.lexsort((keys[span], runs))
         new_keys[span], new_values[span] = keys[span][order], values[span][order]

@@ -163,12 +163,26 @@ def sorted_in_rows(offsets: Values, keys: Values, values: Values) -> list[Values
 
     def sort(low: int, high: int) -> None:
         edges = offsets[low : high + 1]
-        is_long = np.diff(edges) > LONGEST_SORTED
+        is_long, span = np.diff(edges) > LONGEST_SORTED, slice(edges[0], edges[-1])
+        if is_long.any():
+            starts, stops = ((ends[is_long] - edges[0]).tolist() for ends in (edges[:-1], edges[1:]))
+            order = _order_in_runs(keys[span], map(slice, starts, stops))
+            copies[0][span], copies[1][span] = keys[span].take(order), values[span].take(order)
         if not is_long.all():
             loops.sort_runs(edges, keys, values, *copies)
-        for row in map(slice, edges[:-1][is_long].tolist(), edges[1:][is_long].tolist()):
-            order = keys[row].argsort()
-            copies[0][row], copies[1][row] = keys[row].take(order), values[row].take(order)
 
     _by_runs(sort, offsets)
     return copies
+
+
+def _order_in_runs(keys: Values, runs: Iterable[slice]) -> Values:
+    """The order that sorts these runs of `keys`, and leaves the rest in place."""
+    order = np.arange(len(keys), dtype=np.int64)
+    if keys.itemsize > 4 or len(keys) > 2**32:
+        for run in runs:
+            order[run] = keys[run].argsort() + run.start
+        return order
+    order |= keys.astype(np.int64) << 32  # a plain sort is twice as quick
+    for run in runs:
+        order[run].sort()
+    return order & 2**32 - 1
