@@ -20,10 +20,11 @@ from ndfold.array.subscripts import check_fits
 from ndfold.array.summaries import label_totals
 from ndfold.errors import ImplicitComputeError, MemoryLimitError
 from ndfold.execution.computation import Computation
+from ndfold.execution.entries import sparse_entries
 from ndfold.execution.pinning import keep_values
 from ndfold.forms.sorting import sort, unsorted, with_positions
 from ndfold.ir.dtypes import I64, unsigned
-from ndfold.ir.indexing import checked_axis
+from ndfold.ir.indexing import MAX_SIZE, checked_axis
 from ndfold.ir.node import Expr, broadcast, cast
 from ndfold.ir.rearranging import looked_up
 from ndfold.reductions.apply import reduced
@@ -31,6 +32,7 @@ from ndfold.reductions.order import Distinct, masked_key
 from ndfold.runtime.scheduler import current
 from ndfold.settings import Settings
 from ndfold.storage.pieces import tile_shape
+from ndfold.storage.sparse.entries import differs
 
 SAMPLE = 2**17  # elements
 # A tally has room for so many times the values in the sample, within these limits.
@@ -97,13 +99,34 @@ def _memory_limit() -> int:
 
 def _tallied(array: Array, equal_nan: bool) -> _Tally | None:
     """The distinct values, unless there are many."""
-    x = comparable(array).todense()
-    corner = x[tuple(map(slice, tile_shape(x.shape, None, range(x.ndim), SAMPLE)))] if x.size > SAMPLE else x
-    seen = _Tally(*np.unique(corner.compute(), return_counts=True))
-    tally = seen if corner is x else _in_a_table(x, seen.values) or _in_a_list(x, len(seen.values))
+    x = comparable(array)
+    tally = _of_stored_values(x) or _of_elements(x.todense())
     if tally is None or equal_nan or tally.counts[tally.values != tally.values].sum() < 2:
         return tally
     return None  # each NaN is a value of its own
+
+
+def _of_stored_values(x: Array) -> _Tally | None:
+    """Those of a sparse array, if they fit in memory."""
+    if not x.is_sparse or (found := sparse_entries(expression(x))) is None:
+        return None
+    if x.size > MAX_SIZE:
+        raise OverflowError(f"unique counts in int64, which cannot hold the size of shape {x.shape}.")
+    like, batches = found
+    parts, count, room = [np.array([like.fill])], 0, _memory_limit() // (KEPT_SHARE * 8)
+    for batch in batches:
+        parts.append(batch.values)
+        if (count := count + batch.size) > room:
+            return None
+    values, counts = np.unique(np.concatenate(parts), return_counts=True)
+    counts[~differs(values, like.fill)] += x.size - count - 1
+    return _Tally(values[counts > 0], counts[counts > 0])
+
+
+def _of_elements(x: Array) -> _Tally | None:
+    corner = x[tuple(map(slice, tile_shape(x.shape, None, range(x.ndim), SAMPLE)))] if x.size > SAMPLE else x
+    seen = _Tally(*np.unique(corner.compute(), return_counts=True))
+    return seen if corner is x else _in_a_table(x, seen.values) or _in_a_list(x, len(seen.values))
 
 
 def _in_a_table(x: Array, sample: NDArray[Any]) -> _Tally | None:
@@ -146,8 +169,8 @@ def _kept(*columns: Expr) -> list[Array]:
 
 def _starts_a_value(ordered: Array, equal_nan: bool) -> Array:
     before, after = ordered[:-1], ordered[1:]
-    differs = (before != after) & (before == before) if equal_nan else before != after
-    return concat([array_of([True]), differs])
+    changes = (before != after) & (before == before) if equal_nan else before != after
+    return concat([array_of([True]), changes])
 
 
 def _counts(is_first: Array) -> Array:

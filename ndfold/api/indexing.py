@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from ndfold.api.creation import asarray
 from ndfold.api.from_methods import function_of
 from ndfold.array import Array, ArrayLike, as_lazy, expression
+from ndfold.array.reshaping import LONGEST_LIST
 from ndfold.ir import node
 from ndfold.ir.dtypes import I64
 from ndfold.ir.indexing import checked_axis
@@ -19,6 +22,8 @@ from ndfold.plan.lowering import EARLIER
 from ndfold.plan.resident import is_on_device
 from ndfold.reductions import order
 from ndfold.reductions.apply import reduced
+from ndfold.settings import Settings
+from ndfold.sparse.recognizing import looks_sparse
 
 LONG_AXIS = 2**19  # of both the data and the indices, which then take several blocks along it
 # Each of those may go through all of the data, which is kept if it is computed or has so few elements.
@@ -29,7 +34,9 @@ nonzero = function_of(Array.nonzero, asarray)  # it reads the data at once, so i
 
 
 def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) -> Array:
-    """The values at `indices` along `axis`, as `numpy.take_along_axis` gives them. It stays lazy.
+    """The values at `indices` along `axis`, as `numpy.take_along_axis` gives them.
+
+    It stays lazy, except that lazy indices into a sparse array are computed now.
 
     Examples
     --------
@@ -50,12 +57,23 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) 
         )
     if not data.shape[axis] and 0 not in index.shape:
         raise IndexError(f"take_along_axis: axis {axis} is empty.")
+    count = math.prod(
+        m if k == axis else max(n, m) for k, (n, m) in enumerate(zip(data.shape, index.shape, strict=True))
+    )
+    if count <= LONGEST_LIST and looks_sparse(data) and not Settings.current().prevent_unpack:
+        return _of_sparse(Array(data), Array(index), axis)
     index = node.where(index < 0, cast(index, I64) + scalar(data.shape[axis], I64), cast(index, I64))
     if min(data.shape[axis], index.shape[axis]) > LONG_AXIS and not (data.sparse or is_on_device([data])):
         return Array(_looked_up_along(data, index, axis))
     whole = [slice(None)] * axis
     given = [indexed(data, (*whole, slice(None), None)), indexed(index, (*whole, None))]
     return Array(reduced(order.TakeAlongAxis(), given, None, axis, keepdims=False))
+
+
+def _of_sparse(data: Array, index: Array, axis: int) -> Array:
+    """Only the stored values are searched, which needs the indices now."""
+    grids = np.indices([1 if k == axis else n for k, n in enumerate(data.shape)], sparse=True)
+    return data[(*grids[:axis], index, *grids[axis + 1 :])].todense()
 
 
 def _looked_up_along(data: Expr, index: Expr, axis: int) -> Expr:

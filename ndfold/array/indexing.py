@@ -6,7 +6,6 @@ looks up the result of a reduction.
 
 from __future__ import annotations
 
-import math
 from typing import Any, Generic, Self
 
 import numpy as np
@@ -129,12 +128,8 @@ def _gathered(selection: Selection[ArrayT]) -> ArrayT:
         for axis, listed in enumerate(lists):
             view = type(view)(rearranging.take(expression(view), listed, axis))
         return moved(view, len(lists), 0, place).copy()
-    lengths = view.shape[: len(indices)]
-    if len(indices) > 1:
-        view = view.reshape(math.prod(lengths), *view.shape[len(indices) :])
-    flat = np.ravel_multi_index(indices, lengths) if len(indices) > 1 and indices[0].size else indices[0]
-    taken = type(view)(rearranging.take(expression(view), np.asarray(flat), 0))
-    return moved(taken, flat.ndim, 0, selection.place).copy()
+    taken = type(view)(rearranging.at_points(expression(view), indices))
+    return moved(taken, indices[0].ndim, 0, place).copy()
 
 
 def _crossed(indices: list[Indices]) -> list[Indices] | None:

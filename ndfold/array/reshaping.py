@@ -13,9 +13,13 @@ from ndfold.array.dask_fallback import falls_to_dask
 from ndfold.array.views import Views, broadcast_to, expand_dims, moveaxis
 from ndfold.interop.intake import numpy_array
 from ndfold.ir import rearranging
-from ndfold.ir.indexing import Shape, checked_axis, checked_shape
+from ndfold.ir.indexing import MAX_SIZE, Shape, checked_axis, checked_shape
+from ndfold.sparse.recognizing import looks_sparse
 
 ArrayT = TypeVar("ArrayT", bound="Reshaping")
+
+LONGEST_LIST = 2**24  # of positions that are made for a sparse array
+MOST_JOINED = 16  # copies of one; more are listed
 
 
 class Reshaping(Views):
@@ -85,6 +89,10 @@ class Reshaping(Views):
         """
         matrices = moveaxis(self, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
         n = min(matrices.shape[-2:])
+        if matrices.ndim == 2 and _is_listed(self, n):
+            return type(self)(rearranging.at_points(matrices._expr, [np.arange(n)] * 2))
+        if n * n > MAX_SIZE:
+            raise ValueError(f"The diagonal has {n:,} elements, and the limit is {math.isqrt(MAX_SIZE):,}.")
         return matrices[..., :n, :n].reshape(*matrices.shape[:-2], n * n)[..., :: n + 1].copy()
 
 
@@ -100,10 +108,20 @@ def _resolved(shape: ShapeLike, x: ArrayBase) -> Shape:
     return tuple(lengths)
 
 
+def _is_listed(x: ArrayBase, length: int) -> bool:
+    """Whether to make an axis by a list of its positions, which costs only a sparse array's stored values."""
+    return 0 < length <= LONGEST_LIST and looks_sparse(x._expr)
+
+
 def repeated_along(x: ArrayT, axis: int, times: int, inner: bool) -> ArrayT:
     """`x` repeated along `axis`: each element in turn if `inner`, and otherwise the whole."""
     if times == 1:
         return x.copy()
+    if not inner and 0 < times <= MOST_JOINED and looks_sparse(x._expr):
+        return type(x)(rearranging.concat([x._expr] * times, axis))
+    if _is_listed(x, x.shape[axis] * times):
+        listed = (np.repeat if inner else np.tile)(np.arange(x.shape[axis]), times)
+        return type(x)(rearranging.take(x._expr, listed, axis))
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     pair = (x.shape[axis], times) if inner else (times, x.shape[axis])
     repeated = broadcast_to(expand_dims(x, axis + 1 if inner else axis), (*before, *pair, *after))

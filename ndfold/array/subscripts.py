@@ -24,6 +24,7 @@ from ndfold.runtime.scheduler import free_memory
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.sparse.recognizing import looks_sparse
+from ndfold.storage.sparse.interchange import is_foreign
 
 ArrayT = TypeVar("ArrayT", bound="Indexable")
 Indices = NDArray[np.intp]
@@ -39,9 +40,11 @@ class Indexable(Reshaping, Elementwise, Reductions):
 
 def is_basic(part: Any) -> bool:
     """Whether this part of a subscript is basic indexing, and not a mask or an array of indices."""
-    return not isinstance(part, (ArrayBase, list, tuple, range, bool, np.bool_)) and not (
-        hasattr(part, "__array__") and (np.ndim(part) or getattr(part, "dtype", None) == np.bool_)
-    )
+    if isinstance(part, (ArrayBase, list, tuple, range, bool, np.bool_)):
+        return False
+    if hasattr(part, "__array__"):
+        return not (np.ndim(part) or getattr(part, "dtype", None) == np.bool_)
+    return not (hasattr(part, "nnz") and is_foreign(part))
 
 
 def memory_limit() -> int:

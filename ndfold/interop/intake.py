@@ -40,6 +40,10 @@ def from_data(data: Any, owner: str, share: bool = False) -> Expr:
     """Any library's array, or what `numpy.asarray` takes, as a source."""
     if isinstance(data, str | os.PathLike):
         raise UnsupportedError(f"{owner}: {data!r} is not of a numeric dtype. To read a file, use nf.open.")
+    if isinstance(data, getattr(sys.modules.get("anndata"), "AnnData", ())):
+        raise UnsupportedError(
+            f"{owner} is an AnnData, which holds several matrices. Pass one, such as its .X."
+        )
     if is_foreign(data):
         stored, transposed = from_foreign(data if share else data.copy())
         return transpose(source(stored), (1, 0)) if transposed else source(stored)

@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ndfold.ir.attributes import Positions, Regroup, Windows
-from ndfold.ir.indexing import Shape, along, axes_of, checked_shape, compose, point
+from ndfold.ir.indexing import MAX_SIZE, Shape, along, axes_of, checked_shape, compose, point
 from ndfold.ir.node import Expr, broadcast, const, node, scalar, view
 from ndfold.ir.operations import positions, source
 from ndfold.ir.ops import Op
@@ -94,6 +95,24 @@ def take(x: Expr, indices: NDArray[Any], axis: int) -> Expr:
     if not 0 <= indices.min() <= indices.max() < x.shape[axis]:
         raise IndexError(f"An index is out of bounds for axis {axis} with size {x.shape[axis]}.")
     return regrouped(x, Regroup(axis, (x.shape[axis],), indices.shape, Positions(indices)))
+
+
+def at_points(x: Expr, indices: Sequence[NDArray[Any]]) -> Expr:
+    """``x[*indices]``, for valid indices of one shape."""
+    count = len(indices)
+    if count == 1:
+        return take(x, indices[0], 0)
+    if not indices[0].size:
+        return broadcast(scalar(0, x.dtype), (*indices[0].shape, *x.shape[count:]))
+    if math.prod(x.shape[:count]) > MAX_SIZE:  # the positions that are named have fewer combinations
+        distinct, indices = zip(*(np.unique(each, return_inverse=True) for each in indices), strict=True)
+        for axis, listed in enumerate(distinct):
+            x = take(x, listed, axis)
+    lengths = x.shape[:count]
+    flat = np.asarray(np.ravel_multi_index(indices, lengths))
+    if x.sparse and count == len(x.shape):  # where a reshape would copy every entry
+        return regroup_node(x, Regroup(0, lengths, flat.shape, Positions(flat)))
+    return take(reshape(x, (math.prod(lengths), *x.shape[count:])), flat, 0)
 
 
 def take_in_place(x: Expr, indices: NDArray[Any], axis: int) -> Expr:

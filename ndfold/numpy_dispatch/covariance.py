@@ -20,7 +20,6 @@ def _variables(given: ArrayLike, rowvar: bool) -> Array:
     x = as_lazy(given)
     if x.ndim > 2:
         raise ValueError(f"cov takes a vector or a matrix, not shape {x.shape}.")
-    x = x.todense()
     return x.reshape(1, -1) if x.ndim < 2 else x if rowvar else x.T
 
 
@@ -45,6 +44,7 @@ def _covariances(x: Array, ddof: int, weights: Array | None = None) -> Array:
         return creation.full((len(x), len(x)), np.nan, np.promote_types(x.dtype, F64)).squeeze()
     parts = rearranging.concat([x.real, x.imag]) if x.dtype.kind == "c" else x
     found = covariances(expression(parts), ddof, None if weights is None else expression(weights))
+    found = expression(Array(found).todense()) if found.sparse else found
     if parts is x:
         return Array(found).squeeze()
     blocks = Array(materialized(found)).reshape(2, len(x), 2, len(x))

@@ -186,7 +186,8 @@ def _job(
     """The job that computes `expr` or, given `reduce`, that reduction of expressions like it."""
     if math.prod(expr.shape) > MAX_SIZE:  # only a sparse array can be so large
         raise MemoryLimitError(
-            f"This would make every element of shape {expr.shape}, which is past the limit of 2**63."
+            "This work visits every element of a sparse array, and their number is past the limit of 2**63. "
+            "Take a slice of the array first."
         )
     lowering = Lowering(expr.shape, layouts)
     index_map, reduced = identity(expr.shape), frozenset[int]()

@@ -26,6 +26,7 @@ from ndfold.ir.rewriting import nodes, substituted
 from ndfold.plan.planner import Planner
 from ndfold.reductions.apply import reduced
 from ndfold.reductions.conditions import AnyTrue
+from ndfold.reductions.covariance import Covariance
 from ndfold.reductions.declaration import LibraryOp
 from ndfold.reductions.pairs import VecDot
 from ndfold.reductions.products import MatMul
@@ -33,6 +34,7 @@ from ndfold.runtime.backend_choice import selected
 from ndfold.runtime.scheduler import Scheduler, free_memory
 from ndfold.sizes import size_text
 from ndfold.sparse.backgrounds import is_summed, multiplied_apart, reduced_apart
+from ndfold.sparse.covariance import from_products
 from ndfold.sparse.formula import Formula, analysed, is_zero, of_a_product, varying
 from ndfold.sparse.pattern import Pattern
 from ndfold.sparse.ranking import RANKED, by_ranks, can_rank, keys_of, ranking_order, ranking_stage
@@ -158,6 +160,8 @@ class SparseRewriter:
                     results[x] = ranked
                 elif isinstance(x.attr.reduction, Grouped) and (grouped := self._grouped(x)) is not None:
                     results[x] = grouped
+                elif isinstance(x.attr.reduction, Covariance) and (cov := self._covariance(x)) is not None:
+                    results[x] = cov
                 elif operands := self._operands(x):
                     siblings[x.args[0].shape, x.attr.axes, operands, scatters(self._inputs([x]), x)].append(x)
                 elif (apart := self._apart(x)) is not None:
@@ -292,6 +296,17 @@ class SparseRewriter:
         axes = [len(formula.shape), *(axis for axis in order if axis not in reduce.attr.axes)]
         result = concat([self._results(stage)[0] for stage in stages], 0)
         return view(result, tuple(along(axis, range(reduce.shape[axis])) for axis in axes), reduce.shape)
+
+    def _covariance(self, reduce: Expr) -> Expr | None:
+        if len(reduce.args) > 2:  # it has weights
+            return None
+        variables = sides_of(reduce)[0]
+        if has_a_full_factor(self._supposed([variables])):
+            return None
+        if not (formula := self.analysed([variables])).operands or not is_zero(formula.backgrounds[0]):
+            return None
+        found = from_products(variables, reduce.attr.reduction.ddof, self._any_true)
+        return None if found is None else _as_reduced(self.rewritten([found])[0], swapped=False)
 
     def _apart(self, reduce: Expr) -> Expr | None:
         """The same result from reductions that suit sparsity, if its background is all that did not."""

@@ -18,9 +18,10 @@ from ndfold.ir.rewriting import nodes, rewrite, walk
 from ndfold.reductions.products import MatMul
 from ndfold.sparse.formula import Formula, analysed, is_constant, is_zero, value_of
 from ndfold.stages.stage import Intermediate
+from ndfold.storage.sparse.entries import nothing
 from ndfold.storage.sparse.products import Product
-from ndfold.storage.sparse.selections import Concatenated, Part, Reshaped, Taken
-from ndfold.storage.sparse.sources import Sparse
+from ndfold.storage.sparse.selections import Concatenated, Part, Picked, Reshaped, Taken
+from ndfold.storage.sparse.sources import Ordered, Sparse
 
 # Given a load, an axis of its domain and positions along that, it gives the box that the load sees of them.
 Taker = Callable[[Load, int, Positions], Expr]
@@ -65,6 +66,8 @@ def with_selections(exprs: Sequence[Expr], keeper: Keeper, multiplies: Multiplie
             found = _multiplied(x, part, multiplies)
         elif x.attr.listed is None:
             found = _reshaped(x, part)
+        elif len(x.attr.old) == len(x.args[0].shape) > 1:
+            found = _picked(x, part)
         else:
             found = _listed(x, taker)
             found = _listed_of_result(x, keeper) if found is None else found
@@ -79,7 +82,7 @@ def _selects(x: Expr) -> bool:
         return all(arg.sparse for arg in x.args) and len(shape) == 3 and min(shape[::2]) > 1 and shape[1] > 0
     if not x.sparse or x.op is not Op.REGROUP:
         return x.sparse and x.op is Op.CONCAT
-    return len(x.attr.new) > 0 and (len(x.attr.old) == 1 or x.attr.listed is None)
+    return len(x.attr.new) > 0 and (len(x.attr.old) in (1, len(x.args[0].shape)) or x.attr.listed is None)
 
 
 def _stays_dense(x: Expr) -> bool:
@@ -131,11 +134,20 @@ def _listed_of_result(x: Expr, keeper: Keeper) -> Expr | None:
         return None
     axis, positions = x.attr.start, x.attr.listed.values.reshape(-1)
     taken = Taken(kept, list(map(range, kept.shape)), axis, positions)
-    return source(
-        taken
-        if len(x.attr.new) == 1
-        else Reshaped(Part.of(taken), axis, positions.shape, x.attr.new, x.dtype)
-    )
+    return _shaped_as(x, taken)
+
+
+def _picked(x: Expr, part_of: Callable[[Expr], Part | None]) -> Expr | None:
+    if (part := part_of(x.args[0])) is None:
+        return None
+    return _shaped_as(x, Picked(part, x.attr.listed.values.reshape(-1), x.dtype))
+
+
+def _shaped_as(x: Expr, listed: Sparse) -> Expr:
+    """The source of `x`, from one that has its list along a single axis."""
+    start, _, new, _ = x.attr
+    is_flat = len(new) == 1
+    return source(listed if is_flat else Reshaped(Part.of(listed), start, (math.prod(new),), new, x.dtype))
 
 
 def _taken(load: Load, axis: int, listed: Positions) -> Expr:
@@ -158,14 +170,24 @@ def _reshaped(x: Expr, part_of: Callable[[Expr], Part | None]) -> Expr | None:
 
 
 def _joined(x: Expr, part_of: Callable[[Expr], Part | None]) -> Expr | None:
-    """One source, if the parts are sparse and have the same fill value."""
-    if not all(arg.sparse for arg in x.args):
+    """One source, if the parts are sparse or constant, and have the same fill value."""
+    blanks = {arg: _blank(arg) for arg in x.args if not arg.sparse}
+    if not all(blanks.values()):
         return None
-    parts = [part for arg in x.args if (part := part_of(arg)) is not None]
+    parts = [part for arg in x.args if (part := blanks.get(arg) or part_of(arg)) is not None]
     fills = [np.asarray(part.array.fill).astype(x.dtype) for part in parts]
     if len(parts) < len(x.args) or len({fill.tobytes() for fill in fills}) > 1:
         return None
     return source(Concatenated(parts, x.attr, x.shape, x.dtype, parts[0].array.fill))
+
+
+def _blank(x: Expr) -> Part | None:
+    """An array that is one number throughout, as a sparse one with no entries."""
+    if any(not each.args and not is_constant(each) for each in nodes(x)):
+        return None
+    if not is_constant(fill := analysed([x], lambda _: False).backgrounds[0]):
+        return None
+    return Part.of(Ordered.from_entries(nothing(x.shape, x.dtype), x.shape, value_of(fill)))
 
 
 def sides_of(product: Expr) -> list[Expr]:

@@ -35,6 +35,14 @@ PROGRAMS = {
     "a table of rows": lambda x, _: x[[[6, 2], [1, 6]]],
     "one row again and again": lambda x, _: x[6:][[0, 0]],
     "points": lambda x, _: x[[6, 2, 6], [1, 3, 0]],
+    "a table of points": lambda x, _: x[[[6], [2], [0]], [[1, 3], [0, 6], [2, 2]]],
+    "points of a view": lambda x, _: x[::-2, 1:].T[[0, 5, 3, 3], [0, 0, 2, 3]],
+    "points of a result": lambda x, _: (x * WEIGHTS + x.T)[[6, 2, 6], [1, 3, 0]],
+    "a diagonal": lambda x, _: x.diagonal(-2),
+    "tiled": lambda x, _: np.tile(x * 2, (2, 17)),
+    "repeated": lambda x, _: x.repeat(3, axis=1).repeat(2),
+    "padded": lambda x, _: np.pad(x, ((1, 2), (0, 3))),
+    "padded with its edges": lambda x, _: np.pad(x, 2, mode="reflect"),
 }
 
 
@@ -110,3 +118,67 @@ def test_joins_promote_and_need_one_fill_value():
     for lazy, expected in (nf.concat([b, c]), np.concatenate([y, z])), (b.todense()[[2, 0]], y[[2, 0]]):
         assert not lazy.is_sparse
         assert_same(lazy.compute(), expected)
+
+
+@pytest.mark.parametrize("shape", [(40,), (9, 30), (60, 2), (5, 4, 6), (3, 1, 4, 5)])
+@pytest.mark.parametrize("density", [0, 0.1, 0.9])
+def test_points_in_memory_and_in_a_file(shape, density, tmp_path):
+    rng = np.random.default_rng(5)
+    s, dense = mirrored(rng, shape, fill=1.5, density=density)
+    nf.save(s, tmp_path / "s.zarr", chunks=7)
+    points = tuple(rng.integers(-n, n, 50) for n in shape)
+    for x in s, nf.open(tmp_path / "s.zarr"):
+        assert_stays_sparse(x[points], dense[points])
+        assert_stays_sparse(x.T[points[::-1]], dense[points])
+        assert_same(x[..., -1][points[:-1]].compute(), dense[..., -1][points[:-1]])
+        assert_same(dask.compute(x[points])[0], dense[points])
+
+
+def test_points_of_a_vast_array():
+    s = nf.coo([1, 2, 3], [[0, 5], [10**11, 5], [10**11, 10**11]], (10**12, 10**12))
+    assert_same(s[[10**11, 7, 0, 10**11], [5, 5, 5, 10**11]].compute(), [2, 0, 1, 3])
+    assert_same(s[s > 1].compute(), [2, 3])
+    with pytest.raises(ValueError, match="diagonal has 1,000,000,000,000 elements"):
+        s.trace()
+
+
+def test_a_mask_from_scipy():
+    s, dense = mirrored(np.random.default_rng(6), (5, 6))
+    assert_same(s[s.to_scipy("csr") > 0].compute(), dense[dense > 0])
+
+
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_take_along_axis_searches_the_stored_values(axis):
+    s, dense = mirrored(np.random.default_rng(7), (6, 8))
+    lazy, known = (x.argmax(axis, keepdims=True) for x in (s, dense))
+    lazy, known = (lazy.ravel(), known.ravel()) if axis is None else (lazy, known)
+    for given, index in (lazy, known), (-known, -known):
+        found = np.take_along_axis(s, given, axis)
+        assert not found.is_sparse
+        assert "take_along_axis" not in str(found.explain())
+        assert_same(found.compute(), np.take_along_axis(dense, index, axis))
+    with pytest.raises(IndexError):
+        np.take_along_axis(s, known + 48, axis).compute()
+    with nf.options(prevent_unpack=True):
+        found = np.take_along_axis(s, lazy, axis)
+    assert_same(found.compute(), np.take_along_axis(dense, known, axis))
+
+
+def test_padding_with_another_value_is_dense():
+    s, dense = mirrored(np.random.default_rng(8), (3, 4), fill=2.0)
+    assert_stays_sparse(np.pad(s, 1, constant_values=2), np.pad(dense, 1, constant_values=2))
+    assert not np.pad(s, 1).is_sparse
+    assert_same(np.pad(s, 1).compute(), np.pad(dense, 1))
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [("f4", 0), ("f8", np.nan), ("i2", 3), ("?", 0), ("c16", 0)])
+@pytest.mark.parametrize("density", [0, 0.4, 1])
+def test_unique_counts_the_fill_value(dtype, fill, density):
+    s, dense = mirrored(np.random.default_rng(9), (2, 20), dtype, fill, density)
+    with never_densified():
+        found = np.unique(s, return_counts=True)
+    for lazy, expected in zip(found, np.unique(dense, return_counts=True), strict=True):
+        assert_same(np.asarray(lazy), expected)
+    options = {"return_index": True, "return_inverse": True}
+    for lazy, expected in zip(np.unique(s, **options), np.unique(dense, **options), strict=True):
+        assert_same(np.asarray(lazy), expected)

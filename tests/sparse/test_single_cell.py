@@ -38,3 +38,9 @@ def test_the_example(where, request, tmp_path, monkeypatch):
     assert not cells.all() and len(seen) < 200 and genes.tolist() == seen[variable].tolist()
     expected = [logged[labels[cells] == n][:, variable].mean(axis=0) for n in range(3)]
     np.testing.assert_allclose(means, expected, rtol=1e-5)
+
+
+def test_an_anndata_object_is_not_a_matrix():
+    anndata = pytest.importorskip("anndata")
+    with pytest.raises(TypeError, match=r"Pass one, such as its \.X"):
+        nf.asarray(anndata.AnnData(np.ones((3, 2))))

@@ -90,6 +90,30 @@ def search(coords: Coordinates, key: Key, after: bool = False) -> int:
     return high if after else low
 
 
+def located(entries: Entries, points: Coordinates) -> tuple[Values, Values]:
+    """Which of the points are among sorted entries, and where. All of them are searched for at once."""
+    first, *others = entries.coords
+    low, high = first.searchsorted(points[0]), first.searchsorted(points[0], "right")
+    for axis, (column, wanted) in enumerate(zip(others, points[1:], strict=True), 1):
+        low = _bisected(column, wanted, low, high, np.less)
+        if axis < len(others):
+            high = _bisected(column, wanted, low, high, np.less_equal)
+    which = np.flatnonzero(low < high)
+    if others:
+        which = which[others[-1].take(low.take(which)) == points[-1].take(which)]
+    return which, low.take(which)
+
+
+def _bisected(column: Values, wanted: Values, low: Values, high: Values, is_before: np.ufunc) -> Values:
+    """In each ascending run of `column`, the first place whose value is not before the wanted one."""
+    low, count = low.astype(np.intp), (high - low).astype(np.intp)
+    for _ in range(int(count.max(initial=0)).bit_length()):
+        half = count >> 1
+        low += (count - half) * is_before(column.take(low + half, mode="clip"), wanted)
+        count = half
+    return low
+
+
 def starts(coords: Coordinates, size: int) -> Values:
     """Where each run of equal coordinates begins, and then `size`."""
     if len(coords) == 1 and isinstance(rows := coords[0], Rows):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +13,8 @@ import numpy as np
 from ndfold.ir.dtypes import I64, DType
 from ndfold.ir.indexing import IndexMap, Shape, along, identity
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.copying import in_turns
-from ndfold.storage.sparse.entries import Entries, flat, index_dtype, keeps_order, seen_through
+from ndfold.storage.sparse.copying import in_turns, threads
+from ndfold.storage.sparse.entries import Entries, flat, index_dtype, keeps_order, located, seen_through
 from ndfold.storage.sparse.filtering import Choice, Filtered, filtered, rows_of
 from ndfold.storage.sparse.rows import Rows
 from ndfold.storage.sparse.sorting import in_order, spooled
@@ -172,10 +172,7 @@ class Taken(Derived):
         pages = self._part._replace(array=array).pages
         if self._axis or not isinstance(array, Ordered):
             return dict.fromkeys(pages, slice(None))
-        firsts = array.fences[0].astype(self._positions.dtype)
-        starts = self._ascending.searchsorted(firsts)
-        stops = np.append(self._ascending.searchsorted(firsts[1:], "right"), len(self._positions))
-        return {page: slice(starts[page], stops[page]) for page in pages if starts[page] < stops[page]}
+        return _pages_with(array, pages, self._ascending)
 
     @property
     def source_bytes(self) -> int:  # type: ignore[override]
@@ -268,6 +265,59 @@ class Taken(Derived):
             elif entries.size:
                 for which, places in _expanded(np.arange(entries.size), firsts[at], counts[at]):
                     yield entries.select(which).with_coordinates(axis, self._places.take(places))
+
+
+class Picked(Derived):
+    """A vector of single elements of a part, at these flat `positions` in it."""
+
+    action = "choosing from"
+
+    def __init__(self, part: Part, positions: Values, dtype: DType) -> None:
+        super().__init__([part], positions.shape, dtype, part.array.fill, part.array.label)
+        self._positions, self.source_bytes = positions, part.bytes_read
+
+    @property
+    def most_entries(self) -> int:
+        return len(self._positions)
+
+    @property
+    def _is_in_order(self) -> bool:
+        array = self._parts[0].array
+        return isinstance(array, Ordered) and array.whole is not None
+
+    def _batches(self, memory: int) -> Iterator[Entries]:
+        array, count = self._parts[0].array.ordered(memory), len(self._positions)
+        places = np.arange(count, dtype=index_dtype(count))
+        if (whole := array.whole) is not None:
+            batches = (places[start : start + BATCH] for start in range(0, count, BATCH))
+            return in_turns(partial(self._among, whole), batches, threads())
+        rows = self._points(places)[0]
+        order = places.take(rows.argsort())
+        pages = _pages_with(array, self._parts[0]._replace(array=array).pages, rows.take(order))
+        return (self._among(array.page_entries(page), order[some]) for page, some in pages.items())
+
+    def _points(self, places: Values) -> list[Values]:
+        """Where these elements of the vector lie in the part's array."""
+        array, index_map, shape = self._parts[0]
+        seen = np.unravel_index(self._positions.take(places), shape)
+        return [
+            np.full(len(places), span.start, index_dtype(n))
+            if axis is None
+            else (span.start + span.step * seen[axis]).astype(index_dtype(n))
+            for (axis, span, _), n in zip(index_map, array.shape, strict=True)
+        ]
+
+    def _among(self, entries: Entries, places: Values) -> Entries:
+        which, found = located(entries, tuple(self._points(places)))
+        return Entries((places.take(which),), entries.values.take(found).astype(self.dtype, copy=False))
+
+
+def _pages_with(array: Ordered, pages: range, ascending: Values) -> dict[int, slice]:
+    """Those of the pages that may hold some of these first coordinates, each with its part of them."""
+    firsts = array.fences[0].astype(ascending.dtype)
+    starts = ascending.searchsorted(firsts)
+    stops = np.append(ascending.searchsorted(firsts[1:], "right"), len(ascending))
+    return {page: slice(starts[page], stops[page]) for page in pages if starts[page] < stops[page]}
 
 
 def _bytes_read(array: Sparse, pages: Sequence[range]) -> int:
