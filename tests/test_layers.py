@@ -15,6 +15,7 @@ LAYERS = [
     "environment",
     "sizes",
     "transposing",
+    "ordering",
     "devices",
     "settings",
     "ir",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -96,13 +97,21 @@ def roll(x: ArrayLike, /, shift: Axes, axis: Axes | None = None) -> Array:
     rolled = as_lazy(x).copy()
     if axis is None:
         return reshape(roll(rolled.ravel(), shift, 0), rolled.shape, copy=True)
+    shifts = Counter[int]()
     for places, along in np.broadcast(numpy_array(shift, "shift"), axis):
-        along = checked_axis(along, rolled.ndim)
-        if split := -operator.index(places) % max(rolled.shape[along], 1):
-            rolled = concat(
-                [sliced(rolled, along, slice(split, None)), sliced(rolled, along, slice(split))], along
-            )
+        shifts[checked_axis(along, rolled.ndim)] += operator.index(places)
+    splits = [(k, split) for k, n in sorted(shifts.items()) if (split := -n % max(rolled.shape[k], 1))]
+    while splits:  # each axis doubles the parts
+        rolled, splits = _swapped(rolled, splits[:2]), splits[2:]
     return rolled
+
+
+def _swapped(x: Array, splits: Sequence[tuple[int, int]]) -> Array:
+    """With the two sides of a position changing places, along some axes. Each part is a slice of `x`."""
+    if not splits:
+        return x
+    (axis, split), *others = splits
+    return concat([_swapped(sliced(x, axis, side), others) for side in np.s_[split:, :split]], axis)
 
 
 def tile(x: ArrayLike, repetitions: ShapeLike, /) -> Array:

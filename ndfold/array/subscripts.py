@@ -110,11 +110,12 @@ def checked_indices(indices: ArrayLike, length: int, axis: int) -> Indices:
     given = np.asarray(indices)
     if given.size and given.dtype.kind not in "iu":
         raise IndexError(f"An array of indices must hold integers or booleans, not {given.dtype}.")
-    for end in (int(given.min()), int(given.max())) if given.size else ():
+    ends = (int(given.min()), int(given.max())) if given.size else ()
+    for end in ends:
         if not -length <= end < length:
             raise IndexError(f"Index {end} is out of bounds for axis {axis} with size {length}.")
-    signed = given.astype(np.intp)
-    return np.add(signed, length, out=signed, where=signed < 0)
+    signed = given.astype(np.intp)  # a copy, since the caller may change the list
+    return np.add(signed, length, out=signed, where=signed < 0) if ends and ends[0] < 0 else signed
 
 
 class Selection(NamedTuple, Generic[ArrayT]):

@@ -13,6 +13,7 @@ import numpy as np
 from ndfold.backends.discovery import backends
 from ndfold.devices import assign, may_overlap, on_device
 from ndfold.ir.indexing import Box, Shape, as_slice, dense_strides, locate, slowest_first, volume
+from ndfold.ordering import stable_order
 from ndfold.stages.rows import SPAN_BYTES, ListedRows
 from ndfold.stages.sources import Boxes, Handles, VirtualSource
 from ndfold.storage.protocol import Stored, Values
@@ -200,7 +201,7 @@ class Regrouped(VirtualSource):
             yield whole, slice(None)
             return
         longest, gap = self._window_limits(box, len(positions))
-        order = np.argsort(positions) if (positions[1:] < positions[:-1]).any() else None
+        order = stable_order(positions) if (positions[1:] < positions[:-1]).any() else None
         ascending = positions if order is None else positions[order]
         breaks = np.flatnonzero((np.diff(ascending) > gap) | np.diff(ascending // longest).astype(bool)) + 1
         for start, stop in itertools.pairwise(np.r_[0, breaks, len(ascending)]):

@@ -12,6 +12,7 @@ import numpy as np
 from ndfold import system
 from ndfold.backends.protocol import Recorder
 from ndfold.ir.indexing import Box, footprint
+from ndfold.ordering import stable_order
 from ndfold.stages.inline import Viewed
 from ndfold.storage.blobs import LocalFile
 from ndfold.storage.joined import Joined
@@ -169,7 +170,7 @@ class ListedRows(NamedTuple):
 
     def read(self, positions: Values, out: Values, recorder: Recorder | None) -> bool:
         """Fill the gapless `out`. False if the rows cannot be read in this way, or a read fell short."""
-        places = np.argsort(positions)
+        places = stable_order(positions)
         if (files := self.by_file(positions[places])) is None:
             return False
         for stored, layout, some, own in files:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ndfold.ir.dtypes import BOOL, C128, F64, I32, I64, DType, is_exact
 from ndfold.ir.indexing import MAX_SIZE, IndexMap, Shape, dense_strides
+from ndfold.ordering import stable_order
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.copying import (
     dealt,
@@ -182,15 +183,9 @@ def flat(coords: Coordinates, shape: Shape, size: int) -> Values:
 
 def ordering(coords: Coordinates, shape: Shape) -> Values:
     """The stable order that sorts `coords`."""
-    size = len(coords[0])
-    spare = size.bit_length()
-    if math.prod(shape) << spare > MAX_SIZE:
-        return np.lexsort(coords[::-1] if math.prod(shape) > MAX_SIZE else [flat(coords, shape, size)])
-    # With each entry's number in the low bits, a plain sort, which is much the faster, is stable.
-    packed = flat(coords, shape, size) << spare | np.arange(size)
-    packed.sort()
-    packed &= 2**spare - 1
-    return packed
+    if math.prod(shape) > MAX_SIZE:
+        return np.lexsort(coords[::-1])
+    return stable_order(flat(coords, shape, len(coords[0])))
 
 
 def canonical(entries: Entries, shape: Shape, keep_last: bool = False) -> Entries:

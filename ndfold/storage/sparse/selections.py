@@ -12,6 +12,7 @@ import numpy as np
 
 from ndfold.ir.dtypes import I64, DType
 from ndfold.ir.indexing import IndexMap, Shape, along, identity
+from ndfold.ordering import stable_order
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.copying import in_turns, threads
 from ndfold.storage.sparse.entries import Entries, flat, index_dtype, keeps_order, located, seen_through
@@ -161,7 +162,7 @@ class Taken(Derived):
     @cached_property
     def _places(self) -> Values:
         """The order that sorts the positions."""
-        return np.argsort(self._positions, stable=True).astype(index_dtype(len(self._positions)))
+        return stable_order(self._positions).astype(index_dtype(len(self._positions)))
 
     @cached_property
     def _ascending(self) -> Values:
@@ -292,7 +293,7 @@ class Picked(Derived):
             batches = (places[start : start + BATCH] for start in range(0, count, BATCH))
             return in_turns(partial(self._among, whole), batches, threads())
         rows = self._points(places)[0]
-        order = places.take(rows.argsort())
+        order = places.take(stable_order(rows))
         pages = _pages_with(array, self._parts[0]._replace(array=array).pages, rows.take(order))
         return (self._among(array.page_entries(page), order[some]) for page, some in pages.items())
 
