@@ -22,9 +22,8 @@ def _entries(x: ArrayLike, what: str, scheduler: Any = None) -> tuple[Sparse, It
     if found is None:
         raise ValueError(
             f"{what} needs a sparse array, and this one is dense, or no longer has one fill value. "
-            "A reduction's result is dense, and so is a sum or a join with a dense array: use compute(). "
-            "So is an array whose zeros meet NaN, an infinity or a zero divisor, which "
-            "nf.where(total == 0, 1, total) avoids."
+            "That happens when a dense array is added or joined to it, or its zeros meet NaN, an infinity "
+            "or a zero divisor, which nf.where(total == 0, 1, total) avoids."
         )
     return found
 

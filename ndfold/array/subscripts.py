@@ -79,6 +79,8 @@ def true_positions(mask: Indexable | NDArray[np.bool_]) -> tuple[Indices, ...]:
     if not isinstance(mask, Indexable):
         return mask.nonzero()
     check_unpacking(mask)
+    if not mask.size:
+        return tuple(np.empty((mask.ndim, 0), np.intp))
     batch = max(memory_limit() // BATCH_SHARE, 1)
     whole = (
         np.asarray(mask) if mask.size <= batch and not looks_sparse(mask._expr) else None

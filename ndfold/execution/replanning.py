@@ -94,6 +94,9 @@ class Replanner(SparseRewriter):
         [expr] = with_selections([expr], self.kept, self.multiplies)
         is_copied = any(x.op is Op.SOURCE and isinstance(x.attr, Derived) for x in nodes(expr))
         [expr] = self.rewritten([expr])
+        if not expr.sparse:  # all that was sparse has been reduced, as in a product with one row
+            like = Sparse(expr.shape, expr.dtype, 0, "sparse result")
+            return like, self._sifted(expr, like)
         formula = self.analysed([expr])
         if not formula.operands or not is_constant(formula.backgrounds[0]):
             return None

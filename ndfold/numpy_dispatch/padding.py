@@ -14,7 +14,6 @@ from ndfold.api import (
 from ndfold.array import Array, ArrayLike, array_of, expression
 from ndfold.array.dask_fallback import in_dask
 from ndfold.array.views import sliced
-from ndfold.ir.dtypes import is_exact
 from ndfold.ir.rearranging import materialized
 
 _PAD_STATISTICS = {"maximum": "max", "minimum": "min", "mean": "mean", "median": "median"}
@@ -35,7 +34,7 @@ def pad(x: ArrayLike, /, pad_width: Any, mode: str = "constant", kwargs: Any = N
         return _pad_with_ramps(array, widths, **options)
     if mode == "empty":
         return rearranging.pad(array, widths.tolist(), **options)
-    return in_dask(np.pad, array, tuple(map(tuple, widths.tolist())), mode, **options)
+    return in_dask(np.pad, array.todense(), tuple(map(tuple, widths.tolist())), mode, **options)
 
 
 def _pad_with_statistics(x: Array, widths: Any, mode: str, stat_length: Any = None) -> Array:
@@ -43,14 +42,18 @@ def _pad_with_statistics(x: Array, widths: Any, mode: str, stat_length: Any = No
     if (lengths < 1).any():
         raise ValueError(f"pad: a {mode} needs at least one value, so stat_length must be positive.")
     for axis, (first, last) in enumerate(lengths.tolist()):
+        if not widths[axis].any():
+            continue
         ends = []
         for part, width in zip((slice(first), slice(-last, None)), widths[axis].tolist(), strict=True):
             found = getattr(sliced(x, axis, part), _PAD_STATISTICS[mode])(axis, keepdims=True)
             if axis < x.ndim - 1:  # the later axes' statistics would each compute it again
                 found = Array(materialized(expression(found)))
-            ends.append((found.round() if is_exact(x.dtype) else found).astype(x.dtype).repeat(width, axis))
+            ends.append(
+                (found.round() if x.dtype.kind in "iu" else found).astype(x.dtype).repeat(width, axis)
+            )
         x = rearranging.concat([ends[0], x, ends[1]], axis)
-    return x
+    return x.copy()
 
 
 def _pad_with_ramps(x: Array, widths: Any, end_values: Any = 0) -> Array:

@@ -182,3 +182,25 @@ def test_unique_counts_the_fill_value(dtype, fill, density):
     options = {"return_index": True, "return_inverse": True}
     for lazy, expected in zip(np.unique(s, **options), np.unique(dense, **options), strict=True):
         assert_same(np.asarray(lazy), expected)
+
+
+def test_a_mask_of_an_empty_array():
+    s = nf.coo(np.zeros(0), np.zeros((0, 2), int), (4, 0))
+    assert_same(s[s < 2].compute(), np.zeros(0))
+
+
+@pytest.mark.parametrize("mode", ["maximum", "minimum", "mean", "median"])
+@pytest.mark.parametrize("dtype", ["?", "i2", "c16"])
+def test_padding_with_statistics(dtype, mode):
+    s, dense = mirrored(np.random.default_rng(10), (4, 6), dtype)
+    if (dtype, mode) != ("c16", "median"):  # which dask.array lacks
+        assert_same(np.pad(s, 1, mode).compute(), np.pad(dense, 1, mode))
+    assert np.pad(s.real[:, :0], ((1, 1), (0, 0)), mode).shape == (6, 0)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 4), (3, 1), (1, 1)])
+def test_a_product_with_one_line_has_stored_values(rows, columns):
+    rng = np.random.default_rng(11)
+    (a, x), (b, y) = (mirrored(rng, shape, density=0.6) for shape in [(rows, 5), (5, columns)])
+    assert_same((a @ b).to_scipy("csr").toarray(), x @ y)
+    assert_same(b.sum(axis=0, keepdims=True).to_scipy().toarray(), y.sum(axis=0, keepdims=True))
