@@ -7,7 +7,10 @@ present expression, and a write to it rebinds the parent.
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from weakref import ref
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -24,13 +27,23 @@ from ndfold.sparse.assigning import assigned
 Strides = tuple[int, ...]
 
 
+class SliceCopy(NamedTuple):
+    """An assignment of one slice of an array to another, with the root's expression before and after it."""
+
+    source: IndexMap
+    target: IndexMap
+    before: ref[Expr]
+    after: ref[Expr]
+
+
 class Binding:
     """The expression of an array that is not a view."""
 
-    __slots__ = ("expr",)
+    __slots__ = ("expr", "last_copy")
 
     def __init__(self, expr: Expr) -> None:
         self.expr = expr
+        self.last_copy: SliceCopy | None = None
 
     def current(self) -> Expr:
         return self.expr
@@ -66,7 +79,8 @@ class View(Binding):
     __slots__ = ("parent", "root", "root_expr")
 
     def __init__(self, parent: Binding, expr: Expr) -> None:
-        self.parent, self.expr = parent, expr
+        super().__init__(expr)
+        self.parent = parent
         self.root: Binding = parent.root if isinstance(parent, View) else parent
         self.root_expr = self.root.expr
 
@@ -139,6 +153,27 @@ class SliceView(View):
             and other.parent is self.parent
             and (other.index_map, other.expr.shape) == (self.index_map, self.expr.shape)
         )
+
+    @contextmanager
+    def refusing_a_swap(self, value: Binding) -> Iterator[None]:
+        """Wrap the assignment of `value` to this view, and refuse it if it ends ``a, b = b, a``.
+
+        The first half of such a swap overwrites what the second would save, so it is undone too.
+        NumPy's `shuffle` swaps like that in any array but its own.
+        """
+        if not isinstance(value, SliceView) or value.parent is not self.parent:
+            yield
+            return
+        before = self.root.expr
+        first_half = SliceCopy(self.index_map, value.index_map, ref(value.root_expr), ref(before))
+        if value.root_expr is not before and self.parent.last_copy == first_half:
+            self.root.expr = value.root_expr
+            raise ValueError(
+                "Swapping two slices would lose one, because they are views. The array is unchanged. "
+                "To swap, write x[[i, j]] = x[[j, i]]. To shuffle, write x = x[rng.permutation(len(x))]."
+            )
+        yield
+        self.parent.last_copy = SliceCopy(value.index_map, self.index_map, ref(before), ref(self.root.expr))
 
     def strides(self) -> Strides:
         found = [0] * len(self.expr.shape)

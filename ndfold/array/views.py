@@ -82,12 +82,14 @@ class Views(ArrayBase):
         return type(self)(part if part.expr.shape or any(each is ... for each in parts) else part.expr)
 
     def __setitem__(self, key: Any, value: ArrayLike) -> None:
-        # ``x[key] += y`` ends by assigning the view, which has already written through, to itself.
-        if not (
-            isinstance(value, ArrayBase)
-            and self._binding.sliced(*subscript(key, self.shape)).is_same(value._binding)
-        ):
+        if not isinstance(value, ArrayBase):
             self._binding.assign(key, operand(value, "value"))
+            return
+        part = self._binding.sliced(*subscript(key, self.shape))
+        # ``x[key] += y`` ends by assigning the view, which has already written through, to itself.
+        if not part.is_same(value._binding):
+            with part.refusing_a_swap(value._binding):
+                self._binding.assign(key, operand(value, "value"))
 
 
 def sliced(x: ArrayT, axis: int, part: int | slice) -> ArrayT:
