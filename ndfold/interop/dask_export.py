@@ -30,8 +30,8 @@ from ndfold.runtime.partitions import Partitioned, PieceFormat, join
 from ndfold.runtime.scheduler import foreseen
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
+from ndfold.sparse.one_graph import OneGraphRewriter
 from ndfold.sparse.recognizing import looks_sparse
-from ndfold.sparse.rewriting import OneGraphRewriter
 from ndfold.stages.map_reduce.stage import MapReduce
 from ndfold.stages.stage import Request, Stage
 from ndfold.storage.pieces import Pieces, regular_cuts
