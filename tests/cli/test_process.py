@@ -18,6 +18,8 @@ import ndfold as nf
 
 MODULE = [sys.executable, "-m", "ndfold"]
 PATIENCE = 120  # seconds, after which the command has hung
+# Only site-packages counts, since another environment may have left its metadata in the checkout.
+IS_INSTALLED = any(distributions(name="ndfold", path=[sysconfig.get_path("purelib")]))
 
 
 @contextmanager
@@ -50,7 +52,7 @@ def long_work():
     os.unlink("zeros.npy")
 
 
-@pytest.mark.skipif(not any(distributions(name="ndfold")), reason="ndfold is not installed")
+@pytest.mark.skipif(not IS_INSTALLED, reason="ndfold is not installed")
 def test_the_installed_script():
     with started("--version", [Path(sysconfig.get_path("scripts"), "ndfold")]) as process:
         assert finished(process) == (0, f"ndfold {nf.__version__}\n".encode(), b"")
