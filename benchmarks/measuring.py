@@ -2,9 +2,11 @@
 
 import multiprocessing
 import operator
+import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from unittest import mock
 
 from ndfold.backends.discovery import named
 
@@ -62,7 +64,10 @@ def without_result(call):
 
 def in_fresh_process(function, *args):
     """Call `function` in a new interpreter, which has imported its module and compiled nothing."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with (
+        mock.patch.dict(os.environ, NDFOLD_KERNEL_CACHE="off"),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
         return pool.submit(function, *args).result()
 
 

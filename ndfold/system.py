@@ -135,6 +135,9 @@ define internal i64 @nanoseconds() nounwind {
             with opened(path, "r+b") as file:
                 os.fsync(file.fileno())
 
+    def is_private(status: os.stat_result) -> bool:
+        return True  # the status does not say. What lies in a user's profile is private
+
     def with_slashes(path: str) -> str:
         return re.sub("^/(?=[A-Za-z]:)", "", path.replace("\\", "/"))  # as in file:///C:/x
 
@@ -232,6 +235,10 @@ define internal i64 @nanoseconds() nounwind {{
         except OSError as error:
             if error.errno not in _REFUSALS or not os.path.isdir(path):
                 raise
+
+    def is_private(status: os.stat_result) -> bool:
+        """Whether a file or a folder is closed to all other users."""
+        return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
 
     def with_slashes(path: str) -> str:
         """A local path whose parts are divided as a URL's are."""

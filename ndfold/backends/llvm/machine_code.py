@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ndfold import system
+from ndfold.backends.llvm import disk_cache
 from ndfold.backends.llvm.instructions import Processor
 
 # LLVM's levels of code generation. The first compiles four times as soon, and gives the same bits.
@@ -39,7 +40,7 @@ class Loader:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         # At the level `QUICK`, LLVM's fast selector ends the process on some of AVX-512's masks of one lane.
-        llvm.set_option("ndfold", "-fast-isel=false")
+        llvm.set_option("ndfold", option := "-fast-isel=false")
         for name, function in system.NATIVE_CALLS.items():
             llvm.add_symbol(f"system.{name}", ctypes.cast(function, ctypes.c_void_p).value)
         features = llvm.get_host_cpu_features().flatten() if features is None else features
@@ -48,6 +49,7 @@ class Loader:
         has_half = "+f16c" in features or triple.startswith(("aarch64", "arm64"))
         self.processor = Processor(has_half, "+avx512f" in features)
         self._llvm, self._target = llvm, llvm.Target.from_triple(triple)
+        self._setup = f"{llvm.llvm_version_info} {option} {triple} {self.cpu} {features}"
         self._machines = {
             level: self._target.create_target_machine(self.cpu, features, opt=level, jit=True)
             for level in (QUICK, TUNED)
@@ -59,13 +61,17 @@ class Loader:
     def load(self, source: str, level: int, *functions: str) -> MachineCode:
         llvm = self._llvm
         self._unused_engines.clear()
-        # LLVM frees constants only with their context, and machine code only with its engine.
-        with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-            module.verify()
-            object_file = self._machines[level].emit_object(module)
+        object_file = disk_cache.cached(f"{self._setup} {level} {source}", lambda: self._emit(source, level))
+        # LLVM frees machine code only with its engine.
         machine = self._target.create_target_machine(jit=True)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
         code = MachineCode({name: engine.get_function_address(name) for name in functions})
         weakref.finalize(code, self._unused_engines.append, engine)
         return code
+
+    def _emit(self, source: str, level: int) -> bytes:
+        # LLVM frees constants only with their context.
+        with self._llvm.create_context() as context, self._llvm.parse_assembly(source, context) as module:
+            module.verify()
+            return bytes(self._machines[level].emit_object(module))
