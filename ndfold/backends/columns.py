@@ -148,14 +148,19 @@ class Segmentwise(_ColumnProgram):
         for field, each in zip(fields, self._identity, strict=True):
             field[...] = each.value
         states = [Buffer(state, space.address(state))]
-        for block, some in itertools.groupby(batches, lambda batch: _block(slices, batch.size)):
-            planned = self.schedule(backend, *block)
-            with space.workspace.scope():
-                scratch = space.workspace.take((planned.scratch_bytes,))
-                interpreter = Interpreter(planned, backend, layout, Buffer(scratch, space.address(scratch)))
-                for batch in some:
-                    interpreter.run((range(slices), range(batch.size)), states, (), self._reads(batch))
+        for batch in batches:
+            self._merge(backend, batch, slices, layout, states)
         return [fields[n] for n in self._numbers]
+
+    def _merge(
+        self, backend: Backend, batch: Batch, slices: int, layout: StateLayout, states: Sequence[Buffer]
+    ) -> None:
+        """An interpreter holds the last tiles of each shape, so one for all batches would hold them all."""
+        planned, space = self.schedule(backend, slices, batch.size), backend.memory_space
+        with space.workspace.scope():
+            scratch = space.workspace.take((planned.scratch_bytes,))
+            interpreter = Interpreter(planned, backend, layout, Buffer(scratch, space.address(scratch)))
+            interpreter.run((range(slices), range(batch.size)), states, (), self._reads(batch))
 
 
 def _tile(batch: Batch, name: Any, _: Box, spare: Column) -> Column:

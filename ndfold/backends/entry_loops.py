@@ -22,6 +22,10 @@ class EntryLoops:
     def look_up(self, places: Vector, table: Vector, out: Vector) -> None:
         table.take(places, out=out, mode="clip")
 
+    def fill_runs(self, values: Vector, edges: Vector, out: Vector) -> None:
+        """Fill ``out[edges[n] : edges[n + 1]]`` with ``values[n]``. The edges span `out`."""
+        out[...] = np.repeat(values, np.diff(edges))
+
     def copy_runs(self, starts: Vector, edges: Vector, source: Vector, out: Vector) -> None:
         """Fill ``out[edges[n] : edges[n + 1]]`` with the run of `source` that begins at ``starts[n]``."""
         source.take(_numbers(starts, edges), out=out[edges[0] : edges[-1]], mode="clip")

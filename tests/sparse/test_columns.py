@@ -1,7 +1,9 @@
 """Reductions and products across the stored order, which take no sort."""
 
+import weakref
 from unittest import mock
 
+import h5py
 import numpy as np
 import pytest
 import scipy.sparse
@@ -11,6 +13,8 @@ from ndfold.backends import llvm
 from ndfold.backends.llvm import walk_launches
 from ndfold.sparse import pattern, scattering
 from ndfold.stages.sparse import partitions
+from ndfold.storage.formats.compressed_sparse import CompressedRows
+from ndfold.storage.sparse import sources
 from tests.sparse.mirrors import assert_same, mirrored, never_densified, scattered
 
 
@@ -117,3 +121,36 @@ def test_of_two_sparse_matrices_the_smaller_is_made_dense():
     with nf.options(memory_limit="200MiB"):
         np.testing.assert_allclose((s[:20] @ s.T).compute(), wanted, rtol=1e-14)
         np.testing.assert_allclose((s @ s[:20].T).compute(), wanted.T, rtol=1e-14)
+
+
+def test_a_task_down_the_columns_holds_one_page_at_a_time(tmp_path, monkeypatch):
+    page, rng = 2**15, np.random.default_rng(7)
+    matrix = scipy.sparse.random_array((3000, 1000), density=0.33, format="csr", rng=rng)
+    with h5py.File(tmp_path / "x.h5ad", "w") as file:  # its pages are whole rows, so their sizes differ
+        file.create_group("X").attrs.update({"encoding-type": "csr_matrix", "shape": matrix.shape})
+        file["X"].update({name: getattr(matrix, name) for name in ("data", "indices", "indptr")})
+    monkeypatch.setattr(sources, "PAGE", page)
+    monkeypatch.setattr(pattern, "PAGE", page)
+    held, read = weakref.WeakValueDictionary(), CompressedRows.page_entries
+    counts = []
+
+    def noted(self, number):
+        counts.append(len(held))
+        held[number] = (entries := read(self, number)).values
+        return entries
+
+    monkeypatch.setattr(CompressedRows, "page_entries", noted)
+    with nf.options(threads=1):
+        np.testing.assert_allclose(nf.open(tmp_path / "x.h5ad", "X").var(0), matrix.toarray().var(0))
+    assert len(counts) > 28
+    assert max(counts) <= 1
+
+
+@pytest.mark.parametrize("dtype", ["?", "i2", "f4", "f8", "c16"])
+def test_each_entry_gets_the_factor_of_its_row(dtype, backend):
+    rng = np.random.default_rng(8)
+    dense = rng.integers(1, 5, (900, 40)) * (rng.random((900, 40)) < rng.random((900, 1)) * 1.4 - 0.2)
+    factors = rng.integers(0, 9, (900, 1)).astype(dtype)
+    s = nf.asarray(scipy.sparse.csr_array(dense))
+    np.testing.assert_array_equal((s * factors).sum(axis=0), (dense * factors).sum(axis=0))
+    np.testing.assert_array_equal((s[7:] * factors[7:]).sum(axis=0), (dense * factors)[7:].sum(axis=0))

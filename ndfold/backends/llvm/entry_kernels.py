@@ -176,6 +176,18 @@ class _EntryBuilder(FunctionEmitter):
 
         self.streaming("0", count, [places, out], "0", entry)
 
+    def fill_runs(self, count: str, values: _Array, edges: _Array, out: _Array) -> None:
+        def run(number: str) -> None:
+            value = self.get(values, number)
+
+            def entry(n: str, unused: str) -> str:
+                self.put(out, n, value)
+                return unused
+
+            self.streaming(*self.run(edges, number), [], "0", entry)
+
+        self.each(count, run)
+
     def copy_runs(self, count: str, starts: _Array, edges: _Array, source: _Array, out: _Array) -> None:
         def copy(n: str) -> None:
             later = [("i64", self.plus(n, _AHEAD)), ("i64", starts.last)]

@@ -87,8 +87,7 @@ class Columns:
         if kind == "number":
             return values.reshape(1)  # type: ignore[union-attr]
         if kind == "vector" and not isinstance(values, Table) and self.size:
-            coords, vector = self.coords[moving[0]], values.reshape(-1)
-            return coords.spread(vector) if isinstance(coords, Rows) else looked_up(vector, coords, spare)
+            return looked_up(values.reshape(-1), self.coords[moving[0]], spare)
         index: Any = tuple(0 if p.axis is None else _within(self.coords[p.axis], p.window) for p in index_map)
         return np.broadcast_to(
             values.at(index, self.size) if isinstance(values, Table) else values[index], self.size

@@ -18,7 +18,7 @@ from ndfold.backends.discovery import RUNNING, choose
 from ndfold.backends.entry_loops import LONGEST_SORTED, SPARE, EntryLoops
 from ndfold.settings import Settings
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.rows import index_dtype
+from ndfold.storage.sparse.rows import Rows, index_dtype
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -91,11 +91,15 @@ def end_to_end(parts: Sequence[Values]) -> Values:
     return result
 
 
-def looked_up(table: Values, places: Values, out: Values | None = None) -> Values:
+def looked_up(table: Values, places: Values | Rows, out: Values | None = None) -> Values:
     """``table[places]``, for places within it. It goes into `out`, if that suits."""
     if out is None or (out.dtype, len(out)) != (table.dtype, len(places)):
         out = np.empty(len(places), table.dtype)
-    _loops(len(places)).look_up(np.ascontiguousarray(places), np.ascontiguousarray(table), out)
+    loops, table = _loops(len(places)), np.ascontiguousarray(table)
+    if isinstance(places, Rows):
+        loops.fill_runs(table[places.first : places.stop], np.ascontiguousarray(places.offsets), out)
+    else:
+        loops.look_up(np.ascontiguousarray(places), table, out)
     return out
 
 

@@ -70,10 +70,6 @@ class Rows(NDArrayOperatorsMixin):
         """Where each of those begins, and where the last one ends."""
         return np.append(self.offsets.take(self.filled), I64.type(self.size))
 
-    def spread(self, per_row: Values) -> Values:
-        """For each entry, the value that its row has in a vector of them all."""
-        return np.repeat(per_row[self.first : self.stop], self.counts)
-
     def among(self, ascending: Values) -> Rows:
         """The rows of the entries that have these numbers."""
         return Rows(self.first, ascending.searchsorted(self.offsets), self.dtype)
