@@ -26,6 +26,10 @@ def jobs(values):
     yield abs(x).entropy(), entr(abs(exact)).sum()
     yield x.argmax(axis=1), exact.argmax(axis=1)
     yield x * x, values * values
+    for width in 3, 10:  # short rows
+        rows = np.resize(values, (70, width))
+        yield nf.asarray(rows) * rows[0], rows * rows[0]
+        yield nf.asarray(rows).max(axis=1), rows.max(axis=1)
     for op in "floor", "ceil", "rint", "trunc":
         yield getattr(nf, op)(x.astype("f8" if values.itemsize == 8 else "f4")), getattr(np, op)(exact)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ndfold.backends.fused_loop import FusedLoop, cost, tile_inputs
-from ndfold.backends.llvm.loop_nest import LANES
+from ndfold.backends.llvm.loop_nest import LANES, SCATTERED
 from ndfold.backends.protocol import OFFSETS, Address
 from ndfold.ir.indexing import Shape, volume
 
@@ -32,10 +32,12 @@ def in_panels(
 ) -> Iterator[PanelRun]:
     """Panels are cut along the block's slowest axis, wherever neighbouring fused loops keep that axis."""
     axis = next((axis for axis, n in enumerate(shape) if n > 1 and OFFSETS not in addresses), -1)
+    # Rows of a few elements are taken a column at a time, so even one fused loop makes several passes.
+    passes = shape[-1] if shape and 1 < shape[-1] < SCATTERED else 1
     for keeps, group in itertools.groupby(fused_loops, lambda each: axis in each.axes - each.reduced):
         run = list(group)
         sizes = [volume(shape, fused_loop.axes) for fused_loop in run]
-        if not keeps or sum(size > PANEL_ELEMENTS for size in sizes) < 2:
+        if not keeps or passes * sum(size > PANEL_ELEMENTS for size in sizes) < 2:
             yield from (PanelRun(fused_loop, shape, addresses) for fused_loop in run)
             continue
         rows = max(PANEL_ELEMENTS * shape[axis] // max(sizes), -(-shape[axis] // _MAX_PANELS))

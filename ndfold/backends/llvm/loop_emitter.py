@@ -19,6 +19,11 @@ Offsets = list[str]  # for each tile, in elements, and then for each index
 Mask = Vector | None  # which lanes count, at the end of a row
 
 
+def _flags(values: list[bool]) -> tuple[str, str]:
+    """A constant mask, as an argument."""
+    return f"<{len(values)} x i1>", f"<{', '.join(f'i1 {int(each)}' for each in values)}>"
+
+
 class LoopEmitter(FunctionEmitter):
     def __init__(self, kernel: LLVMKernel, processor: Processor) -> None:
         super().__init__(kernel.lanes, processor)
@@ -162,10 +167,20 @@ class LoopEmitter(FunctionEmitter):
     def spaced(self, pointer: str, stride: int, dtype: DType) -> Vector:
         """Load values with their gaps, but nothing past the last, and shuffle the gaps out."""
         wanted, lanes = range(0, self.lanes * stride, stride), self.lanes * stride
-        run, bits = f"<{lanes} x {element_type(dtype)}>", (f"i1 {int(i <= wanted[-1])}" for i in range(lanes))
-        args = [("ptr", pointer), ("i32", "1"), (f"<{lanes} x i1>", f"<{', '.join(bits)}>"), (run, "poison")]
+        run, flags = f"<{lanes} x {element_type(dtype)}>", _flags([i <= wanted[-1] for i in range(lanes)])
+        args = [("ptr", pointer), ("i32", "1"), flags, (run, "poison")]
         text = self.intrinsic(f"masked.load.{suffix(dtype, lanes)}.p0", run, args)
         return self.shuffled(Vector(text, dtype, lanes), wanted)
+
+    def store_spaced(self, pointer: str, stride: int, value: Vector) -> None:
+        """Shuffle gaps in between the values, and leave the memory in those as it is."""
+        lanes = range(self.lanes * stride)
+        run, flags = (
+            self.shuffled(value, [i // stride for i in lanes]),
+            _flags([not i % stride for i in lanes]),
+        )
+        args = [(run.type, run.text), ("ptr", pointer), ("i32", "1"), flags]
+        self.intrinsic(f"masked.store.{suffix(run.dtype, run.lanes)}.p0", "void", args)
 
     def store(self, k: int, offset: str, value: Vector, mask: Mask) -> None:
         value, spacing = self.retyped(value, in_memory(value.dtype)), self.kernel.spacing[k]
@@ -177,6 +192,8 @@ class LoopEmitter(FunctionEmitter):
             self.lines.append(f"store {element_type(value.dtype)} {first}, ptr {pointer}, align 1")
         elif spacing == ADJACENT and mask is None:
             self.store_vector(pointer, value)
+        elif ADJACENT < spacing < SCATTERED and mask is None:
+            self.store_spaced(pointer, spacing, value)
         else:
             end, args = self.masked(k, pointer, value.dtype, mask)
             name = "store" if spacing == ADJACENT else "scatter"

@@ -19,7 +19,7 @@ from ndfold.ir.program import ENTRIES, SLICES, Instruction
 # LLVM splits vectors to suit the host, which gives it independent chains to overlap. Four of them
 # are a fifth faster than two, so a fold takes more lanes in an iteration than its running values have.
 LANES, RUNNING_LANES, WIDE_LANES = 32, 16, 64
-FEW_LANES = 8  # for little work, such as merging states: it compiles sooner
+FEW_LANES = 8  # for short rows, and for little work such as merging states, which then compiles sooner
 
 BAND = 4  # rows that a fold down columns takes at once
 LONG_ROW = 2**13  # in bytes; a next band of these would crowd the first cache, so each row fetches for itself
@@ -27,10 +27,11 @@ LONG_ROW = 2**13  # in bytes; a next band of these would crowd the first cache, 
 # How far ahead to fetch, in bytes. The processor's own prefetcher is a tenth slower.
 _AHEAD = 4096
 
-# In units of the work on one vector: moving its lanes one by one, and folding them together.
+# In units of the work on one vector: shuffling its lanes, moving them one by one, and folding them together.
+_SHUFFLE_COST = 0.3
 _GATHER_COST = 2
-_LANE_FOLD_COST = 6
-_SHORT_SLICE = 64  # entries. In ragged slices that are shorter on average, fewer lanes are quicker
+_LANE_FOLD_COST = 0.375
+_SHORT_SLICE = 64  # elements. To fold a shorter slice, fewer lanes are quicker
 
 # How far apart a tile's values for neighbouring lanes lie. Short of SCATTERED, that is their stride.
 BACKWARD, SAME, ADJACENT, SCATTERED = -1, 0, 1, 5
@@ -70,12 +71,17 @@ def arrange(
     tiles, loops = len(fused_loop.operands), merged_loops(fused_loop, shape)
     folds = any(instruction.op is Op.FOLD for instruction in fused_loop.body)
     per_slice = math.prod(loop.length for loop in loops if loop.reduced)
+    narrow = all(i.dtype.itemsize < 8 for i in fused_loop.body if i.op in (Op.TILE, Op.COUNTER))
+
+    def is_short(loop: Loop) -> bool:
+        return loop.length < (_SHORT_SLICE if loop.reduced else 2 * FEW_LANES + 1 if narrow else LANES)
 
     def cost(loop: Loop) -> float:
-        waste = -(-loop.length // LANES) * LANES / max(loop.length, 1)
-        gathers = sum(stride > 1 for stride in loop.strides[:tiles])
+        lanes = FEW_LANES if is_short(loop) else LANES
+        waste = -(-loop.length // lanes) * lanes / max(loop.length, 1)
+        moves = sum(_SHUFFLE_COST if n < SCATTERED else _GATHER_COST for n in loop.strides[:tiles] if n > 1)
         lane_fold = _LANE_FOLD_COST * LANES / max(per_slice, 1) if loop.reduced else 0
-        return waste * (1 + _GATHER_COST * gathers) + lane_fold
+        return waste * (1 + moves) + lane_fold
 
     single = Loop(1, False, (0,) * (tiles + len(fused_loop.indices)))
     lane = loops.pop(min(reversed(range(len(loops))), key=lambda i: cost(loops[i]))) if loops else single
@@ -85,15 +91,16 @@ def arrange(
     nest = [*kept, *reduced, lane]
 
     spacing = tuple(min(stride, SCATTERED) for stride in lane.strides[:tiles])
-    if lane.reduced:
-        narrow = all(i.dtype.itemsize < 8 for i in fused_loop.body if i.op in (Op.TILE, Op.COUNTER))
+    if lane.reduced and is_short(lane):
+        lanes, iteration_lanes = FEW_LANES, 2 * FEW_LANES
+    elif lane.reduced:
         lanes = RUNNING_LANES
         iteration_lanes = WIDE_LANES if wide and narrow and SCATTERED not in spacing else LANES
     elif lane.length == 1:
         lanes = iteration_lanes = 1
     else:
         minor = OFFSETS not in addresses and LANES * volume(shape, fused_loop.axes) <= math.prod(shape)
-        lanes = iteration_lanes = FEW_LANES if minor or lane.length <= FEW_LANES else LANES
+        lanes = iteration_lanes = FEW_LANES if minor or is_short(lane) else LANES
 
     ahead = [_AHEAD] * len(lane.strides)
     for k, dtype in tile_inputs(fused_loop.body):
