@@ -3,6 +3,7 @@
 import base64
 import json
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -16,6 +17,7 @@ import ndfold as nf
 from ndfold import system
 from ndfold.cli.main import main
 from ndfold.storage.formats.arrow import columns, prefixes
+from ndfold.storage.formats.arrow.values import RowFormat, from_column
 
 ROWS, WIDTH = 600, 7
 
@@ -324,3 +326,54 @@ def test_a_column_with_numbers_in_only_some_files_is_not_dropped():
     pq.write_table(pa.table({"x": [None], "n": [2]}), "part1.parquet")
     with pytest.raises(nf.FormatError, match=r"part1.parquet\['x'\] has the type null.*exclude=\['x'\]"):
         nf.open_all("part*.parquet")
+
+
+def test_the_row_labels_of_dask_are_given_only_by_name():
+    dd.from_pandas(pd.DataFrame({"x": [1.0, 2.0, 3.0]}), 2).to_parquet("table")
+    assert nf.open("table").compute().tolist() == [1, 2, 3]
+    assert nf.open("table", "__null_dask_index__").compute().tolist() == [0, 1, 2]
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The bytes behind each batch of rows that is turned into an array, with pieces of the usual size."""
+    sizes, values = [], RowFormat.values
+    monkeypatch.setattr(columns, "PIECE_BYTES", 2**20)
+    monkeypatch.setattr(
+        RowFormat,
+        "values",
+        lambda self, rows, first: sizes.append(rows.get_total_buffer_size()) or values(self, rows, first),
+    )
+    return sizes
+
+
+@pytest.mark.parametrize("write", [pq.write_table, WRITERS["arrow"]])
+def test_a_short_first_list_does_not_have_a_ragged_column_decoded_whole(write, decoded):
+    offsets = np.cumsum([0, 2, *[2000] * 3000])
+    write(pa.table({"t": pa.ListArray.from_arrays(offsets, np.ones(offsets[-1], "int32"))}), "table")
+    with pytest.raises(nf.FormatError, match="a list of length 2,000, and the first has 2"):
+        nf.open("table").sum().compute()
+    assert 0 < max(decoded) < 2**23
+
+
+def test_a_long_row_is_read_without_its_neighbours(decoded):
+    v = np.random.default_rng(0).random((8, 2**17))
+    WRITERS["arrow"](pa.table({"e": pa.FixedSizeListArray.from_arrays(v.ravel(), v.shape[1])}), "table")
+    assert_array_equal(nf.open("table")[7].compute(), v[7])
+    assert decoded == [v[7].nbytes]
+
+
+def test_the_length_of_lists_is_found_past_many_nulls(written):
+    expected = np.vstack([np.full((2500, WIDTH), np.nan, "float32"), vectors()])
+    column = pa.concat_arrays([pa.nulls(2500, pa.list_(pa.float32())), lists(vectors())])
+    check(nf.open(written(e=column)), expected)
+
+
+def test_asarray_joins_many_small_chunks():
+    large = np.zeros(2**13)
+    column = pa.chunked_array([*np.arange(600.0)[:, None], large, [None], [7.0]])
+    assert len(from_column(column, "data")) == 5
+    x, large[:] = nf.asarray(column), 1
+    assert_array_equal(x.compute(), [*range(600), *large, np.nan, 7])
+    with pytest.raises(ValueError, match="row 600 has a null"):
+        nf.asarray(pa.chunked_array([*np.arange(600)[:, None], [None]]))

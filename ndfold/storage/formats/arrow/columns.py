@@ -23,8 +23,9 @@ Read = Callable[[int, int], memoryview]  # given a position in the file and a co
 PIECE_BYTES = 2**20  # of values that are decoded at once, so that they are copied from the cache
 _PIECE_COPIES = 12  # Parquet's levels and integers take up to 8 bytes for each value, in buffers that double
 _FIRST_ROWS = 16  # that are looked at together, for the length of lists
-_CHECKED_ROWS = 256  # the same, where all lists should be empty
-_PANDAS_INDEX = re.compile(r"__index_level_\d+__")  # the row labels that pandas adds, as after a filter
+_LATER_ROWS = 1024  # the same, past first rows that are null or empty
+# The row labels that pandas adds, as after a filter, and that Dask always adds.
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 
 @contextmanager
@@ -54,6 +55,14 @@ def reading(blob: Blob) -> Iterator[Read]:
         yield read
 
 
+def most_rows(rows: int, values: int) -> int:
+    """How many to decode at once, of rows that have so many values in all.
+
+    A piece is measured by the first row, and those of a ragged column may be far longer.
+    """
+    return max(PIECE_BYTES // 2 * rows // max(values, 1), 1)
+
+
 class Cursor:
     """Reads a column's rows from an open file. Going forward is the quickest."""
 
@@ -79,7 +88,7 @@ class Column(Stored):
         self.strides = byte_strides(self.shape, self.dtype)
         # No task reads a column of empty lists, so none would find that a later list is not empty.
         if 0 in rows.shape:
-            self.piece, row = _CHECKED_ROWS, 0
+            row = 0
             for some in self._first_rows(length):
                 row += len(rows.values(some, row))
         self.piece = max(PIECE_BYTES // self.row_bytes, 1)
@@ -90,10 +99,12 @@ class Column(Stored):
 
     def _first_rows(self, length: int) -> Iterator[pa.Array]:
         with reading(self.blob) as read:
-            cursor, row = self.cursor(read), 0
-            while row < length:
-                yield (rows := cursor.rows(row, row + self.piece))
-                row += len(rows)
+            row = 0
+            for piece, stop in (_FIRST_ROWS, min(_FIRST_ROWS, length)), (_LATER_ROWS, length):
+                self.piece, cursor = piece, self.cursor(read)  # a cursor keeps the piece that it began with
+                while row < stop:
+                    yield (rows := cursor.rows(row, row + self.piece))
+                    row += len(rows)
 
     @property
     def row_bytes(self) -> int:

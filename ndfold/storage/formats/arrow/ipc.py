@@ -21,6 +21,7 @@ from ndfold.storage.formats.arrow.columns import (
     Cursor,
     Read,
     columns,
+    most_rows,
     reading,
     translated,
 )
@@ -142,28 +143,29 @@ class _Rows(Cursor):
         edges = self._column.edges
         if (batch := bisect.bisect(edges, start) - 1) != self._batch:
             self._batch, self._buffers = batch, {}
-        return self._items(0, start - edges[batch], min(stop, edges[batch + 1]) - edges[batch])
+        (rows, _), (values, _) = (nodes := self._column.parts[batch].nodes)[0], nodes[-1]
+        stop = min(stop, edges[batch + 1], start + 2 * most_rows(rows, values))
+        return self._items(0, start - edges[batch], stop - edges[batch])
 
     def _items(self, depth: int, start: int, stop: int) -> pa.Array:
         """Some of the batch's items of the column's type at that depth."""
         kind, (count, nulls) = self._column.types[depth], self._column.parts[self._batch].nodes[depth]
         if not 0 <= start <= stop <= count:
             raise ValueError("its offsets lie outside its values")
-        first = start - start % 8  # so that bits are whole bytes
-        buffers, children = [self._bits(depth, 0, first, stop, 1) if nulls else None], []
+        buffers, children = [self._bits(depth, 0, start, stop, 1) if nulls else None], []
         if isinstance(kind, pa.StructType):
-            children = [self._items(depth + 1, first, stop)]
+            children = [self._items(depth + 1, start, stop)]
             kind = pa.struct([("", children[0].type)])
         elif isinstance(kind, pa.FixedSizeListType):
-            children = [self._items(depth + 1, first * kind.list_size, stop * kind.list_size)]
+            children = [self._items(depth + 1, start * kind.list_size, stop * kind.list_size)]
             kind = pa.list_(children[0].type, kind.list_size)
         elif isinstance(kind, pa.ListType | pa.LargeListType):
-            offsets = self._offsets(depth, first, stop) if count else np.zeros(1, I64)
+            offsets = self._offsets(depth, start, stop) if count else np.zeros(1, I64)
             children = [self._items(depth + 1, int(offsets[0]), int(offsets[-1]))]
             kind, buffers = pa.large_list(children[0].type), [*buffers, pa.py_buffer(offsets - offsets[0])]
         else:
-            buffers.append(self._bits(depth, 1, first, stop, kind.bit_width))
-        return pa.Array.from_buffers(kind, stop - first, buffers, children=children or None)[start - first :]
+            buffers.append(self._bits(depth, 1, start, stop, kind.bit_width))
+        return pa.Array.from_buffers(kind, stop - start, buffers, children=children or None)
 
     def _offsets(self, depth: int, start: int, stop: int) -> Values:
         dtype = I64 if isinstance(self._column.types[depth], pa.LargeListType) else I32
@@ -184,4 +186,8 @@ class _Rows(Cursor):
                 if is_compressed
                 else _Buffer(read, position, size)
             )
-        return pa.py_buffer(self._buffers[depth, number].part(start * width // 8, -(-stop * width // 8)))
+        data = self._buffers[depth, number].part(start * width // 8, -(-stop * width // 8))
+        if skipped := start * width % 8:
+            bits = np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")
+            data = np.packbits(bits[skipped:], bitorder="little").data
+        return pa.py_buffer(data)

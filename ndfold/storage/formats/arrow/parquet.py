@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from ndfold.errors import FormatError
 from ndfold.storage.blobs import Blob, LocalFile
 from ndfold.storage.formats import Members, OpenRequest
-from ndfold.storage.formats.arrow.columns import Column, Cursor, Read, columns, reading, translated
+from ndfold.storage.formats.arrow.columns import Column, Cursor, Read, columns, most_rows, reading, translated
 from ndfold.storage.formats.arrow.pages import Chunk, Page, PageIndex
 from ndfold.storage.formats.arrow.plain import PlainRows
 from ndfold.storage.formats.arrow.values import Leaf, RowFormat, is_list, leaves, stored_type
@@ -132,13 +132,26 @@ class _Spliced(io.RawIOBase):
 class _Rows(Cursor):
     def __init__(self, column: ParquetColumn, read: Read) -> None:
         self._column, self._read = column, read
-        self._spliced, self._file = _Spliced(read, column.blob.size), None
+        self._spliced = _Spliced(read, column.blob.size)
         self._group_rows = self._held = range(0)  # those of the row group at hand, and of its last batch
         self._batch: pa.Array = None
 
     @cached_property
     def _footer(self) -> pq.FileMetaData:
         return _footer(self._column.blob)
+
+    @cached_property
+    def _reader(self) -> pq.ParquetReader:
+        """A `ParquetFile` would list all the columns of a wide table again for each one that is read."""
+        reader = pq.ParquetReader()
+        reader.open(
+            self._spliced,
+            metadata=self._footer,
+            buffer_size=_buffer_size(self._column.blob),
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        return reader
 
     def _enter(self, row: int) -> None:
         """Turn to the row group that has this row."""
@@ -185,16 +198,10 @@ class _Rows(Cursor):
             self._index().skipped(row - first, self._read) if is_far else (0, range(0))
         )
         self._held, self._spliced.stop = range(first + passed, first + passed), self._chunk.stop
-        file = self._file = self._file or pq.ParquetFile(
-            self._spliced,
-            metadata=self._footer,
-            buffer_size=_buffer_size(column.blob),
-            pre_buffer=False,
-            page_checksum_verification=True,
-        )
         rows = -(-column.piece // 2)  # so that it goes little past a page that is not plain
+        rows = min(rows, most_rows(self._chunk.rows, self._chunk.levels))
         # By its number, since a name with a dot in it could mean a column or a field.
-        batches: Iterator[pa.RecordBatch] = file.reader.iter_batches(
+        batches: Iterator[pa.RecordBatch] = self._reader.iter_batches(
             rows, [self._group], [column.number], use_threads=False
         )
         return batches

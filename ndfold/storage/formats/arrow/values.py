@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from ndfold.storage.protocol import Values
 
 _DTYPES = {pa.from_numpy_dtype(dtype): dtype for dtype in map(np.dtype, "?bhilBHILefd")}
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_SMALL_CHUNK = 2**15  # bytes, which are copied sooner than a chunk of them is planned for
+_JOINED_CHUNKS = 256  # small ones at once. A column with no more chunks than this is left as it is
 
 
 def stored_type(kind: pa.DataType) -> pa.DataType:
@@ -152,5 +155,15 @@ def from_column(column: object, owner: str) -> list[Values]:
         rows = RowFormat.of(leaf.types, chunked.chunks, owner)
     except FormatError as error:
         raise TypeError(str(error)) from None
-    firsts = itertools.accumulate(map(len, chunked.chunks), initial=0)
-    return list(map(rows.values, chunked.chunks, firsts)) or [np.empty((0, *rows.shape), rows.dtype)]
+    chunks = chunked.chunks
+    if len(chunks) > _JOINED_CHUNKS:
+        chunks = list(_joined(chunks, math.prod(rows.shape) * rows.dtype.itemsize))
+    firsts = itertools.accumulate(map(len, chunks), initial=0)
+    return list(map(rows.values, chunks, firsts)) or [np.empty((0, *rows.shape), rows.dtype)]
+
+
+def _joined(chunks: Iterable[pa.Array], row_bytes: int) -> Iterator[pa.Array]:
+    """The chunks, with each run of small ones copied into fewer."""
+    for is_small, run in itertools.groupby(chunks, lambda chunk: len(chunk) * row_bytes < _SMALL_CHUNK):
+        while some := list(itertools.islice(run, _JOINED_CHUNKS if is_small else 1)):
+            yield pa.concat_arrays(some) if len(some) > 1 else some[0]
