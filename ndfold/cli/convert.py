@@ -39,6 +39,7 @@ from ndfold.storage.protocol import Description
 from ndfold.storage.variables import Variable
 
 _NAMED = 10  # members that a message lists
+_POSITIONS = ("indices", "indptr", "shape")  # the members of a sparse matrix that say where its values are
 
 
 _EPILOG = """\
@@ -163,7 +164,11 @@ def _convert(args: Namespace, kind: str, found: Variables) -> None:
 
 
 def _cast(args: Namespace, arrays: dict[str, Variable], others: dict[str, Opaque | Text]) -> set[str]:
+    """The arrays to cast. Those that place a sparse matrix's values count only if --cast names them."""
     has_opaque = any(isinstance(each, Opaque) for each in others.values())
+    matrices = compressed_sparse.candidates(arrays)
+    kept = {posixpath.join(group, part) for group in matrices for part in _POSITIONS} - set(args.cast)
+    arrays = {name: each for name, each in arrays.items() if name not in kept}
     return set() if args.dtype is None else casting.chosen(arrays, args.dtype, args.cast, has_opaque)
 
 

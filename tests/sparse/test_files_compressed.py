@@ -200,6 +200,17 @@ def test_commands(capsys):
     assert main(["diff", "a.h5ad", "a.zarr"]) == 0
 
 
+@pytest.mark.parametrize("flags", ["--dtype float16 --cast X", "--dtype int16", "--dtype int16 --cast X/*"])
+def test_a_cast_leaves_the_indices_alone(flags):
+    matrix = sp.csr_array(counts().astype("int32"))
+    write("a.h5ad", matrix)
+    assert main(["convert", "a.h5ad", "a.zarr", *flags.split()]) == 0
+    copy = zarr.open_group("a.zarr")["X"]
+    assert_array_equal(copy["data"][:], matrix.data.astype(flags.split()[1]), strict=True)
+    for part in "indices", "indptr":
+        assert_array_equal(copy[part][:], getattr(matrix, part), strict=True)
+
+
 def test_a_wrong_name_lists_the_matrix():
     write("a.h5ad", sp.csr_array(counts()))
     with pytest.raises(ValueError, match=r"It has: 'X'\.$"):
