@@ -146,3 +146,22 @@ def test_from_an_object_store(ndfold, s3):  # noqa: F811
     assert ndfold(f"convert {bucket}/model fetched {flags}") == (0, "", "")
     assert files_in("fetched").keys() == files_in("model").keys() - set(STALE)
     assert "cannot appear whole" in ndfold(f"convert model {bucket}/copy {flags}").err
+
+
+def test_weights_that_are_not_the_models_are_copied(ndfold):
+    own = ["adapter_model.safetensors", "model-mtp.safetensors"]
+    repeated = ["model.fp16-00001-of-00002.safetensors", "pytorch_model-00001-of-00002.bin"]
+    for name in own + repeated:
+        save_file({name: np.ones(2)}, f"model/{name}")
+    assert ndfold("convert model copy --dtype bfloat16") == (0, "", "")
+    old, new = files_in("model"), files_in("copy")
+    assert new.keys() == old.keys() - {*STALE, *repeated}
+    assert all(new[name] == old[name] for name in own)
+
+
+def test_an_adapter_is_converted_without_its_pickle(ndfold):
+    os.mkdir("lora")
+    save_file(TENSORS, "lora/adapter_model.safetensors")
+    Path("lora/adapter_model.bin").touch()
+    assert ndfold("convert lora copy --dtype float64") == (0, "", "")
+    assert os.listdir("copy") == ["adapter_model.safetensors"]

@@ -29,9 +29,10 @@ WEIGHTS = tuple(
 )
 _PICKLED = ("pytorch_model.bin", f"pytorch_model.bin{_INDEX}")
 # The weights, in these formats and in others. A copy of those would not have been converted.
+# A shard's number or a variant such as ".fp16" may follow. Any other ending is that of other weights.
 _ALL_WEIGHTS = re.compile(
     r"(onnx|openvino|coreml|original)/.*|[^/]*\.(gguf|onnx|onnx_data|tflite)"
-    r"|((diffusion_)?pytorch_|tf_|flax_|rust_|adapter_)?(model|consolidated)([-.][^/]*)?"
+    r"|((diffusion_)?pytorch_|tf_|flax_|rust_|adapter_)?(model|consolidated)((\.|-\d)[^/]*)?"
     r"\.(safetensors|bin|pth|h5|msgpack|ot)(\.index(\.\w+)?\.json)?"
 )
 _CONFIG = "config.json"
@@ -103,9 +104,15 @@ class Model(NamedTuple):
         others = [
             name
             for name in _files_in(folder)
-            if name not in shards and not _ALL_WEIGHTS.fullmatch(name) and not _is_private(name)
+            if name not in shards and not _repeats(name, place.name) and not _is_private(name)
         ]
         return cls(folder, place.name, index, shards, others)
+
+
+def _repeats(name: str, weights: str) -> bool:
+    """Whether a file has these weights in another form. An adapter beside its model has its own."""
+    is_another = name.startswith("adapter_") and not weights.startswith("adapter_")
+    return bool(_ALL_WEIGHTS.fullmatch(name)) and not is_another
 
 
 def _is_private(name: str) -> bool:
