@@ -165,3 +165,29 @@ def test_an_adapter_is_converted_without_its_pickle(ndfold):
     Path("lora/adapter_model.bin").touch()
     assert ndfold("convert lora copy --dtype float64") == (0, "", "")
     assert os.listdir("copy") == ["adapter_model.safetensors"]
+
+
+@pytest.mark.parametrize("name", ["tiny.gguf", "tiny.npz", "tiny.PT"])
+def test_the_name_of_a_file_makes_no_folder(ndfold, name):
+    assert "to say which format to save" in ndfold(f"convert model {name}").err
+    assert not os.path.exists(name)
+
+
+def test_a_folder_above_the_model_says_where_to_look(ndfold):
+    os.makedirs("models--org--tiny/snapshots/abc")
+    os.makedirs("pipeline/unet")
+    Path("pipeline/model_index.json").write_text("{}")
+    for folder, advice in ("models--org--tiny", "folder of one revision"), ("pipeline", "each of its models"):
+        assert advice in ndfold(f"convert {folder} copy").err
+        with pytest.raises(nf.FormatError, match=advice):
+            nf.open_all(folder)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows does not replace the current folder")
+def test_replacing_the_current_folder_is_noted(ndfold, monkeypatch):
+    os.mkdir(here := os.path.abspath("here"))
+    monkeypatch.chdir(here)
+    status, _, err = ndfold("convert ../model .")
+    os.chdir(here)
+    assert (status, err.endswith("cd .\n")) == (0, True)
+    np.testing.assert_equal(load_file(FIRST), SHARDS[FIRST])

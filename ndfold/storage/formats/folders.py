@@ -18,7 +18,17 @@ def refusal(folder: Location, names: Collection[str]) -> FormatError:
             f"{folder.label} is a {kind} table, whose folder also keeps the files of deleted and replaced "
             f"rows. Get the list of its current files from {kind}'s library, and open that list."
         )
-    usual = "**/*.parquet" if any("=" in name for name in names) else "*.npy"  # as in year=2024
+    if "model_index.json" in names:
+        return FormatError(
+            f"{folder.label} is a diffusers pipeline, with a folder for each of its models. Give one."
+        )
+    if "snapshots" in names and folder.name.startswith("models--"):
+        return FormatError(
+            f"{folder.label} is the Hugging Face cache of a model. "
+            f"Give the folder of one revision, in {folder.child('snapshots').label}."
+        )
+    has_partitions = any("=" in name or name.isdigit() for name in names)  # as in year=2024, or 2024
+    usual = "**/*.parquet" if has_partitions else "*.npy"
     pattern = next((f"*{end}" for end in _SUFFIXES if any(name.endswith(end) for name in names)), usual)
     return FormatError(
         f"{folder.label} is a folder, but no Zarr array or group. "
