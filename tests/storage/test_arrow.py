@@ -377,3 +377,10 @@ def test_asarray_joins_many_small_chunks():
     assert_array_equal(x.compute(), [*range(600), *large, np.nan, 7])
     with pytest.raises(ValueError, match="row 600 has a null"):
         nf.asarray(pa.chunked_array([*np.arange(600)[:, None], [None]]))
+
+
+@pytest.mark.parametrize("write", [pl.DataFrame.write_parquet, pl.DataFrame.write_ipc])
+def test_a_type_that_pyarrow_lacks_is_not_called_damage(write):
+    write(pl.DataFrame({"wide": pl.Series([1], dtype=pl.Int128), "x": [1.5]}), "table")
+    with pytest.raises(nf.FormatError, match=r"pyarrow cannot read \(Integers with more than 64 bits"):
+        nf.open("table", "x")

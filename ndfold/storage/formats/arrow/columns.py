@@ -35,6 +35,11 @@ def translated(label: str) -> Iterator[None]:
         yield
     except (FormatError, SourceChangedError, MemoryError):
         raise
+    except pa.ArrowNotImplementedError as error:
+        raise FormatError(
+            f"{label} holds something that pyarrow cannot read ({str(error).strip():.300}). "
+            "Write the table again without it."
+        ) from None
     except (pa.ArrowException, OSError, ValueError, LookupError, TypeError, struct.error) as error:
         if isinstance(error, OSError) and (error.errno or type(error) is not OSError or "://" in str(error)):
             raise  # the file could not be reached
