@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
+from ndfold import system
 from ndfold.storage.formats.folders import TABLE_LOGS
 from ndfold.storage.location import Location, PathLike, together
 from ndfold.storage.remote import Store, connect, pinned
@@ -24,7 +25,7 @@ def matching(given: PathLike, options: Mapping[str, Any] | None, needs_order: bo
     """
     pattern = Location.of(given, options)
     if pattern.is_local and (parts := _parquet_parts(os.path.expanduser(pattern.label))):
-        return together(Location.of(name, options) for name in sorted(parts, key=natural))
+        return together(Location.of(name, options) for name in sorted(parts, key=_in_table))
     if not re.search(r"[*?[]", pattern.label):
         return [pattern]
     if pattern.is_local:
@@ -47,6 +48,8 @@ def matching(given: PathLike, options: Mapping[str, Any] | None, needs_order: bo
                 f"{pattern.label}: the order of {Location.of(first).label} and {Location.of(other).label} "
                 "depends on whether their numbers have signs and decimal points. Pass a list of paths."
             )
+    if pattern.is_local:
+        names = [part for name in names for part in sorted(_parquet_parts(name) or [name], key=_in_table)]
     return together(Location.of(name, options) for name in names)
 
 
@@ -64,6 +67,12 @@ def _parquet_parts(folder: str) -> list[str] | None:
             else:
                 return None
     return parts
+
+
+def _in_table(path: str) -> tuple[str, Any]:
+    """Partitions come in the order of their text, so that rows match those of pyarrow, pandas and Polars."""
+    folder, name = os.path.split(system.with_slashes(path))
+    return f"{folder}/", natural(name)
 
 
 def _url(pattern: Location, store: Store, path: str) -> str:

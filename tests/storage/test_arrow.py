@@ -290,12 +290,27 @@ def test_a_folder_of_partitions_is_one_array(capsys):
     table = pa.table({"day": np.arange(ROWS) // 50, "e": lists(vectors())})
     pq.write_to_dataset(table, "table", partition_cols=["day"], use_threads=False)
     open("table/_SUCCESS", "w").close()
-    assert_array_equal(nf.open("table").compute(), vectors())
+    assert_array_equal(nf.open("table").compute(), pq.read_table("table")["e"].to_pylist())
     assert main(["describe", "table", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["e"]["shape"] == [ROWS, WIDTH]
     open("table/day=3/more.csv", "w").close()
     with pytest.raises(nf.FormatError, match=r"is a folder.* table/\*\*/\*\.parquet"):
         nf.open("table")
+
+
+def test_partitions_come_in_the_order_of_other_readers():
+    keys = {"month": np.arange(48) % 12 + 1, "kind": ["a"] * 24 + ["a-b"] * 24}
+    pd.DataFrame({"x": np.arange(48.0), **keys}).to_parquet("table", partition_cols=list(keys))
+    assert nf.open("table").compute().tolist() == pd.read_parquet("table").x.tolist()
+    assert nf.open("table").compute().tolist() == pl.read_parquet("table")["x"].to_list()
+    assert nf.open("table/month=[23]").compute().tolist() == [25, 37, 1, 13, 26, 38, 2, 14]
+
+
+def test_numbered_parts_come_in_the_order_of_their_writer(tmp_path):
+    (tmp_path / "table").mkdir()
+    for n in range(12):
+        pq.write_table(pa.table({"x": [n]}), f"table/part.{n}.parquet")
+    assert nf.open("table").compute().tolist() == list(range(12))
 
 
 @pytest.mark.parametrize("log", ["_delta_log", ".hoodie"])
