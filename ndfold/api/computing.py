@@ -20,8 +20,8 @@ def compute(*arrays: Any, scheduler: Any = None, num_workers: int | None = None)
     Parameters
     ----------
     *arrays
-        Lazy arrays, xarray's DataArrays and Datasets, or lists, tuples and dicts that hold them.
-        Anything else is passed through.
+        Lazy arrays, dask arrays, xarray's DataArrays and Datasets, or lists, tuples and dicts that hold
+        them. Anything else is passed through.
     scheduler : optional
         A Dask scheduler's name, or a client. By default, the active client or else threads.
     num_workers : int, optional
@@ -67,7 +67,7 @@ def computed_together(
 
 
 def _replaced(nested: Any, replace: Any) -> Any:
-    if isinstance(nested, Array):
+    if isinstance(nested, Array) or is_dask_array(nested):
         return replace(nested)
     if is_xarray(nested):
         return with_converted_data(nested, replace)

@@ -173,3 +173,12 @@ def test_map_blocks():
     np.testing.assert_array_equal(medians.compute(), np.median(VALUES, axis=0))
     with pytest.raises(TypeError, match="function first"):
         nf.map_blocks(x, np.sin)
+
+
+def test_compute_takes_what_was_left_to_dask():
+    x = nf.arange(3)
+    left = x.astype("f4", order="C")
+    assert repr(nf.compute(left)) == repr((np.arange(3, dtype="f4"),))
+    assert repr(nf.compute({"left": left, "ours": x.sum()})) == repr(
+        ({"left": np.arange(3, dtype="f4"), "ours": np.int64(3)},)
+    )
