@@ -13,7 +13,6 @@ from ndfold.errors import MemoryLimitError, Message, Parameter
 from ndfold.interop import dask_export, dask_import, intake
 from ndfold.interop.dask_import import DaskArray
 from ndfold.ir.indexing import Shape, slowest_first
-from ndfold.ir.node import Expr
 from ndfold.ir.rewriting import nodes
 from ndfold.plan.explain import delegated
 from ndfold.plan.layout import Layouts
@@ -54,12 +53,14 @@ def chunked_whole(name: str, x: ArrayBase, axes: Sequence[int], growth: float = 
 
     Our own plan reads each chunk from the sources, where a rechunk would keep all of `x` in memory.
     """
-    expr = expression(x)
-    return dask_export.to_dask(expr, _chunk_shape(name, expr, axes, growth) if x.size else x.shape)
+    return dask_export.to_dask(expression(x), chunk_shape(name, x, axes, growth))
 
 
-def _chunk_shape(name: str, x: Expr, axes: Sequence[int], growth: float) -> Shape:
-    resources, layout = foreseen(Settings.current()).resources, Layouts().of(x)
+def chunk_shape(name: str, x: ArrayBase, axes: Sequence[int], growth: float) -> Shape:
+    """That of the chunks of `chunked_whole`."""
+    if not x.size:
+        return x.shape
+    resources, layout = foreseen(Settings.current()).resources, Layouts().of(expression(x))
     cost = math.ceil(COPIES * x.dtype.itemsize * max(growth, 1))
     least = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
     if math.prod(least) * cost > resources.memory_limit:

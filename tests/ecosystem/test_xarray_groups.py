@@ -163,6 +163,40 @@ def test_the_rest_works_as_on_a_dask_array(program):
     xr.testing.assert_allclose(got, in_memory(program), check_dim_order=False)
 
 
+WHOLE_SLICES = """\
+d.interpolate_na('time')
+d.rank('time')
+d.polyfit('time', 2, full=True)
+d[0, :, 0].polyfit('time', 1, cov=True)
+d.fillna(0).polyfit('time', 2, full=True)
+d.fillna(0).polyfit('lat', 2, full=True)
+d.where(d.lat > 0).polyfit('time', 1, full=True)
+ds.polyfit('time', 1, w=np.arange(52))
+xr.apply_ufunc(np.vecdot, d.fillna(0), n, input_core_dims=[['time']] * 2, dask='parallelized')""".splitlines()
+
+
+@pytest.mark.parametrize("where", ["threads", "client"])
+@pytest.mark.parametrize("program", WHOLE_SLICES)
+def test_a_dimension_need_not_be_in_one_chunk(program, where, request):
+    if where == "client":
+        request.getfixturevalue("client")
+    got = run(program, lazy().chunk(time=10, lon=3).assign_coords(EAGER.coords)).compute()
+    xr.testing.assert_allclose(got, run(program, EAGER))
+
+
+def test_whole_slices_are_in_chunks_that_fit():
+    seen, maps = [], xr.DataArray(nf.ones((500, 100, 100), chunks=(5, -1, -1)), dims=("time", "y", "x"))
+
+    def total(x):
+        seen.append(x.nbytes)
+        return x.sum(-1)
+
+    with nf.options(memory_limit="64MiB"):
+        options = {"input_core_dims": [["time"]], "dask": "parallelized", "output_dtypes": [float]}
+        assert (xr.apply_ufunc(total, maps, **options).values == 500).all()
+    assert 0 < max(seen) < 2**23
+
+
 @pytest.mark.parametrize("name", ["mean", "count", "max", "first"])
 def test_groups_by_lazy_labels(name):
     def program(ds):
