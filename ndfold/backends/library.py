@@ -204,7 +204,7 @@ def _sort_pairs(block: BlockPosition, keys: Tile, *carried: Tile) -> list[Tile]:
     assign(block.unranked(rows), keys)
     keys, order = sorting.sorted_with_order(rows)
     spread = (np.broadcast_to(x, (*x.shape[:-1], block.width)) for x in map(block.ranked, carried))
-    return [block.unranked(x) for x in (keys, *(np.take_along_axis(x, order, -1) for x in spread))]
+    return [block.unranked(x) for x in (keys, *(sorting.in_order(x, order) for x in spread))]
 
 
 def _tally(block: BlockPosition, keys: Tile, base: Tile) -> list[Tile]:

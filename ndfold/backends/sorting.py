@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -46,10 +47,17 @@ def sort_in_place(values: NDArray[Any]) -> None:
 def sorted_with_order(keys: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
     """Integers or complex numbers in order, and where each was. A slice has fewer than 2**31."""
     order = np.argsort(keys, stable=keys.dtype.kind == "c")
-    keys = np.take_along_axis(keys, order, -1)
+    keys = in_order(keys, order)
     if keys.dtype.kind != "c" and not (rises := keys[..., 1:] != keys[..., :-1]).all():
         # Ties are put back in their order, by sorting on the number of each key and then on its place.
         order[..., 1:] |= np.cumsum(rises, -1) << 32
         order.sort()
         order &= 2**32 - 1
     return keys, order
+
+
+def in_order(values: NDArray[Any], order: NDArray[np.intp]) -> NDArray[Any]:
+    """As `numpy.take_along_axis` along the last axis, and about three times as fast."""
+    *slices, n = values.shape
+    starts = np.arange(math.prod(slices)).reshape(*slices, 1) * n
+    return values.take(order + starts if starts.size > 1 else order)

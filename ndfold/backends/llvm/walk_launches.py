@@ -101,9 +101,10 @@ def arrange(
     body, (rows, others, starts, words) = WalkBody.of(fused_loop), WalkLoops.of(fused_loop, shape)
     dtypes, is_segment = body.tile_dtypes, body.op is Op.SEGMENT
     kept = [n for n, loop in enumerate(others) if not loop.reduced]
+    enough = 2 if body.op is Op.SCAN and not is_costly(body) else 4  # adjacent lanes, to beat staged ones
     # A segment's states are changed in place, so their lanes must be adjacent.
     chosen = max(
-        reversed(kept[-1:] if is_segment else kept), key=lambda n: min(others[n].length, 4), default=None
+        reversed(kept[-1:] if is_segment else kept), key=lambda n: min(others[n].length, enough), default=None
     )
     across = Loop(1, False, (0,) * len(starts)) if chosen is None else others.pop(chosen)
     others = others or [Loop(1, False, (0,) * len(starts))]
