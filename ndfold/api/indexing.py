@@ -10,24 +10,19 @@ from ndfold.api.creation import asarray
 from ndfold.api.from_methods import function_of
 from ndfold.array import Array, ArrayLike, as_lazy, expression
 from ndfold.array.reshaping import LONGEST_LIST
+from ndfold.array.subscripts import memory_limit
+from ndfold.forms.lookups import repays_a_lookup, taken_along
 from ndfold.ir import node
 from ndfold.ir.dtypes import I64
 from ndfold.ir.indexing import checked_axis
-from ndfold.ir.node import Expr, cast, scalar
-from ndfold.ir.operations import indexed, positions
-from ndfold.ir.rearranging import looked_up, looked_up_in_place, reshape
-from ndfold.ir.regrouping import FORMULA_OPS
-from ndfold.ir.rewriting import nodes
-from ndfold.plan.lowering import EARLIER
+from ndfold.ir.node import cast, scalar
+from ndfold.ir.operations import indexed
+from ndfold.ir.rearranging import reshape
 from ndfold.plan.resident import is_on_device
 from ndfold.reductions import order
 from ndfold.reductions.apply import reduced
 from ndfold.settings import Settings
 from ndfold.sparse.recognizing import looks_sparse
-
-LONG_AXIS = 2**19  # of both the data and the indices, which then take several blocks along it
-# Each of those may go through all of the data, which is kept if it is computed or has so few elements.
-LONGEST_KEPT = 2**27
 
 take = function_of(Array.take, as_lazy)
 nonzero = function_of(Array.nonzero, asarray)  # it reads the data at once, so it needs no copy
@@ -63,8 +58,8 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, /, axis: int | None = -1) 
     if count <= LONGEST_LIST and looks_sparse(data) and not Settings.current().prevent_unpack:
         return _of_sparse(Array(data), Array(index), axis)
     index = node.where(index < 0, cast(index, I64) + scalar(data.shape[axis], I64), cast(index, I64))
-    if min(data.shape[axis], index.shape[axis]) > LONG_AXIS and not (data.sparse or is_on_device([data])):
-        return Array(_looked_up_along(data, index, axis))
+    if count and repays_a_lookup(data, index, axis) and not (data.sparse or is_on_device([data])):
+        return Array(taken_along(data, index, axis, memory_limit()))
     whole = [slice(None)] * axis
     given = [indexed(data, (*whole, slice(None), None)), indexed(index, (*whole, None))]
     return Array(reduced(order.TakeAlongAxis(), given, None, axis, keepdims=False))
@@ -74,14 +69,3 @@ def _of_sparse(data: Array, index: Array, axis: int) -> Array:
     """Only the stored values are searched, which needs the indices now."""
     grids = np.indices([1 if k == axis else n for k, n in enumerate(data.shape)], sparse=True)
     return data[(*grids[:axis], index, *grids[axis + 1 :])].todense()
-
-
-def _looked_up_along(data: Expr, index: Expr, axis: int) -> Expr:
-    """By flat positions, so that an index meets only the block of the data that it names."""
-    is_within = (index >= 0) & (index < scalar(data.shape[axis], I64))
-    index = node.require(is_within, index, IndexError, "take_along_axis: an index is out of bounds.")
-    starts = indexed(positions(data.shape), (*[slice(None)] * axis, slice(1)))
-    flat = starts + index * scalar(math.prod(data.shape[axis + 1 :]), I64)
-    table = reshape(data, (math.prod(data.shape),))
-    is_kept = table.shape[0] <= LONGEST_KEPT or any(x.op in (*FORMULA_OPS, *EARLIER) for x in nodes(table))
-    return (looked_up if is_kept else looked_up_in_place)(table, flat)

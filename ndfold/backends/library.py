@@ -159,7 +159,12 @@ def _take(block: BlockPosition, x: Tile, index: Tile) -> list[Tile]:
     """The values at `index` along the folded axis, and whether they are in this block."""
     rows, local = block.rows(x), index[..., None] - block.start
     found = (local >= 0) & (local < rows.shape[-1])
-    return [np.take_along_axis(rows, np.where(found, local, 0), -1)[..., 0], found[..., 0]]
+    if rows.flags.c_contiguous:  # flat positions are several times as quick as an index for each axis
+        starts = np.arange(0, rows.size, rows.shape[-1]).reshape(*rows.shape[:-1], 1)
+        values = rows.take(local + starts, mode="clip")
+    else:
+        values = np.take_along_axis(rows, np.where(found, local, 0), -1)
+    return [values[..., 0], found[..., 0]]
 
 
 def _select(block: BlockPosition, keys: Tile, *ranks: Tile) -> list[Tile]:

@@ -39,12 +39,7 @@ def count_before(table: Expr, x: Expr, is_right: bool) -> Expr:
     """How many of a sorted vector's values are less than each element or, if `is_right`, no greater."""
     length, size = table.shape[0], math.prod(x.shape)
     is_few = size <= min(length // ELEMENTS_PER_SOUGHT, MOST_IN_STRETCHES)
-    if (
-        is_few
-        and length > LARGE_BLOCK
-        and _is_raw_file(table)
-        and "c" not in (table.dtype.kind, x.dtype.kind)
-    ):
+    if is_few and length > LARGE_BLOCK and is_raw_file(table) and "c" not in (table.dtype.kind, x.dtype.kind):
         return _count_in_stretches(table, x, is_right)
     if not _repays_a_sort(length, size):
         if length > LARGE_BLOCK and size > MOST_SOUGHT:
@@ -57,7 +52,7 @@ def count_before(table: Expr, x: Expr, is_right: bool) -> Expr:
     return reshape(sliced(counts, 0, length, None) if is_right else sliced(counts, 0, 0, size), x.shape)
 
 
-def _is_raw_file(x: Expr) -> bool:
+def is_raw_file(x: Expr) -> bool:
     """Whether any element can be read by itself."""
     while x.op is Op.VIEW:
         x = x.args[0]

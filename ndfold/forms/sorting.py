@@ -10,10 +10,11 @@ import numpy as np
 from ndfold.forms.blocks import with_slices_together
 from ndfold.forms.runs import Runs, positions_along, sliced, whole_along
 from ndfold.ir.attributes import LibraryPart, Merge
-from ndfold.ir.dtypes import F32, I64, NARROW, U64, DType, bounds, is_exact
+from ndfold.ir.dtypes import F32, I64, NARROW, U64, DType, bounds, is_exact, unsigned
 from ndfold.ir.node import Expr, apply, cast, const, elementwise, node, where
 from ndfold.ir.operations import transpose, with_grid
 from ndfold.ir.ops import LibraryName, Op
+from ndfold.ir.reinterpreting import reinterpreted
 from ndfold.plan.exchanges import run_length
 from ndfold.reductions.order import key_bits, masked_key, value_of
 
@@ -87,6 +88,21 @@ def with_values(x: Expr, values: Expr, axis: int) -> list[Expr]:
 def unsorted(integers: Expr, limit: int, order: Expr) -> Expr:
     """A vector of integers from 0 up to `limit`, each moved to the position that `order` has beside it."""
     return _pairs(cast(order, U64), (order.shape[0] - 1).bit_length(), integers, limit, 0)[1]
+
+
+def sorted_positions(x: Expr, limit: int) -> list[Expr]:
+    """A vector of integers from 0 up to `limit` in order, and where each was."""
+    keys, order = _pairs(cast(x, U64), (limit - 1).bit_length(), positions_along(x.shape, 0), x.shape[0], 0)
+    return [cast(keys, I64), order]
+
+
+def put_back(values: Expr, order: Expr) -> Expr:
+    """As `unsorted`, for values of any dtype. They keep their bits."""
+    if values.dtype.itemsize > 4:
+        return _sorted([order, values], 0)[1]
+    words = reinterpreted(values, unsigned(values.dtype))
+    moved = unsorted(words, 2 ** (8 * words.dtype.itemsize), order)
+    return reinterpreted(cast(moved, words.dtype), values.dtype)
 
 
 def _pairs(keys: Expr, bits: int, integers: Expr, limit: int, axis: int) -> list[Expr]:

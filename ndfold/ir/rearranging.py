@@ -140,10 +140,10 @@ def looked_up(table: Expr, index: Expr) -> Expr:
     return looked_up_in_place(kept, index)
 
 
-def looked_up_in_place(table: Expr, index: Expr) -> Expr:
+def looked_up_in_place(table: Expr, index: Expr, ascends: bool = False) -> Expr:
     """As `looked_up`, but each block of the index reads the parts of the table that it names."""
     shape = checked_shape((*index.shape, *table.shape[1:]), itemsize=0)
-    return node(Op.LOOKUP, (table, index), table.dtype, None, shape)
+    return node(Op.LOOKUP, (table, index), table.dtype, ascends, shape)
 
 
 def materialized(x: Expr) -> Expr:

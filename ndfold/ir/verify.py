@@ -33,7 +33,7 @@ class Level(Enum):
         Op.COMPRESS: int,  # the length of a run
         Op.STITCH: attributes.Windows,
         Op.INSERT: _NOTHING,
-        Op.LOOKUP: _NOTHING,
+        Op.LOOKUP: bool,  # whether the index is a vector that ascends
         Op.WHOLE: int,  # the axis
         Op.LIBRARY: attributes.LibraryPart,  # it folds nothing, and walks `across` an axis
         Op.GRID: tuple,  # the block's shape

@@ -278,7 +278,8 @@ class _Sources:
         if x.op is Op.LOOKUP:
             table, index = x.args
             on_device = self._backend.memory_space.on_device and suits_a_device(table.shape)
-            return LookedUp(*form, parts, table.shape[0], len(index.shape), index.dtype, on_device=on_device)
+            length, rank = table.shape[0], len(index.shape)
+            return LookedUp(*form, parts, length, rank, index.dtype, x.attr, on_device=on_device)
         if x.op is Op.CONCAT:
             edges = tuple(itertools.accumulate((arg.shape[x.attr] for arg in x.args), initial=0))
             cuts = tuple(edges if axis == x.attr else (0, n) for axis, n in enumerate(x.shape))

@@ -31,6 +31,7 @@ class LookedUp(VirtualSource):
     length: int
     rank: int
     index_dtype: DType
+    ascends: bool  # the index is a vector in order
 
     def handle_bytes(self, box_bytes: int) -> int:
         # A window, what is taken from it and the rows with no gaps; and the index in several forms.
@@ -54,14 +55,22 @@ class LookedUp(VirtualSource):
         yield self.parts[1], box[: self.rank]
 
     def reads(self, box: Box, sources: Sequence[Stored]) -> Boxes:
-        """Which few rows the index names is not known yet, so the first ones stand for them."""
-        rows = math.prod(map(len, box[: self.rank])) if self._reads_by_row(box) else self.length
-        yield self.parts[0], (range(min(rows, self.length)), *box[self.rank :])
+        """Which few rows the index names is not known yet, so the first ones stand for them.
+
+        An index in order is taken to be evenly spread.
+        """
+        rows = range(self.length)
+        if self.ascends:
+            count = self.shape[0]
+            rows = rows[box[0][0] * self.length // count : -(-(box[0][-1] + 1) * self.length // count)]
+        elif self._reads_by_row(box):
+            rows = rows[: math.prod(map(len, box[: self.rank]))]
+        yield self.parts[0], (rows, *box[self.rank :])
         yield self.parts[1], box[: self.rank]
 
     def _reads_by_row(self, box: Box) -> bool:
         table = self.length * math.prod(map(len, box[self.rank :]))
-        return math.prod(map(len, box[: self.rank])) * READ_COST <= table
+        return not self.ascends and math.prod(map(len, box[: self.rank])) * READ_COST <= table
 
     def fill(self, box: Box, out: Values, handles: Handles) -> None:
         index, rest = self._index(box[: self.rank], handles), box[self.rank :]
@@ -80,16 +89,18 @@ class LookedUp(VirtualSource):
             assign(out, flat.reshape(out.shape))
 
     def _fill_by_windows(self, index: Values, rest: Box, count: int, out: Values, handles: Handles) -> None:
-        """Read each window of `count` rows that the index names, once."""
+        """Of each window of `count` rows, read once the stretch that the index names."""
         index[index < 0] += self.length
         numbers = (index // count).astype(np.min_scalar_type(self.length // count))
         order = np.argsort(numbers, stable=True)  # a radix sort, of integers so narrow
         numbers = numbers[order]
         for chosen in np.split(order, np.flatnonzero(numbers[1:] != numbers[:-1]) + 1):
-            span = range(self.length)[index[chosen[0]] // count * count :][:count]
+            rows = index[chosen]
+            span = range(int(rows.min()), int(rows.max()) + 1)
+            rows -= span.start
             window = np.empty([*map(len, (span, *rest))], out.dtype)
             handles.fill(self.parts[0], (span, *rest), window)
-            out[chosen] = window[index[chosen] - span.start]
+            out[chosen] = window.take(rows, 0)
 
     def _index(self, box: Box, handles: Handles) -> Values:
         handles.fill(self.parts[1], box, index := np.empty([*map(len, box)], self.index_dtype))

@@ -140,12 +140,17 @@ def test_misuse(misuse, error, message, no_compute):
         misuse(nf.ones((2, 3)))
 
 
+SHORT_AXES = dict.fromkeys(["LONG_AXIS", "LONG_SLOW_AXIS", "FEW_INDICES", "LARGE_BLOCK"], 8)
+KEPT, SORTED = {"WIDEST_REACH": 8}, {"WIDEST_REACH": 8, "KEPT_SHARE": 2**60}
+
+
+@pytest.mark.parametrize("way", [{}, KEPT, SORTED], ids=["in place", "kept", "sorted"])
 @pytest.mark.parametrize(
     ("shape", "taken", "axis"), [((900,), (700,), 0), ((90, 3), (70, 3), 0), ((1, 90), (3, 70), 1)]
 )
-def test_taking_along_a_long_axis(shape, taken, axis, tmp_path, monkeypatch):
-    monkeypatch.setattr("ndfold.api.indexing.LONG_AXIS", 8)
-    monkeypatch.setattr("ndfold.api.indexing.LONGEST_KEPT", 8)
+def test_taking_along_a_long_axis(shape, taken, axis, way, tmp_path, monkeypatch):
+    for name, value in {**SHORT_AXES, **way}.items():
+        monkeypatch.setattr(f"ndfold.forms.lookups.{name}", value)
     monkeypatch.setattr("ndfold.stages.lookup.WINDOW", 64)
     rng = np.random.default_rng(0)
     x, index = rng.random(shape), rng.integers(-shape[axis], shape[axis], taken)
@@ -155,6 +160,35 @@ def test_taking_along_a_long_axis(shape, taken, axis, tmp_path, monkeypatch):
         np.testing.assert_array_equal(found.T.compute(), np.take_along_axis(x, index, axis).T)
         with pytest.raises(IndexError, match="out of bounds"):
             nf.take_along_axis(lazy, index * 0 + shape[axis], axis).compute()
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "f2", "f4", "i4", "f8", "c8", "c16"])
+def test_values_that_are_sorted_back_keep_their_bits(dtype, monkeypatch):
+    for name, value in {**SHORT_AXES, **SORTED}.items():
+        monkeypatch.setattr(f"ndfold.forms.lookups.{name}", value)
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 2 if dtype == "?" else 256, 16 * 200, "u1").view(dtype)
+    index = rng.integers(0, len(x), 600_000)  # more than one run
+    found = nf.take_along_axis(nf.concat([x[:9], x[9:]]), index).compute()
+    assert found.dtype == x.dtype and found.tobytes() == x[index].tobytes()
+
+
+def test_scattered_indices_read_data_that_does_not_fit_a_few_times(tmp_path):
+    n = 2**28
+    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", "f8", (n,))  # it is never read
+    sums = []
+    for limit in "512MiB", "64GiB":
+        with nf.options(memory_limit=limit):
+            index = nf.arange(n) * 2654435761 % n
+            sums.append(nf.take_along_axis(nf.open(tmp_path / "x.npy"), index).sum().explain())
+    assert sums[0].bytes_read < 100 * n
+    assert sums[0].passes[-1].block == sums[1].passes[-1].block
+
+
+def test_a_tall_matrix_is_not_taken_by_pairs_of_blocks():
+    x = nf.random((2**18, 64))
+    plan = nf.take_along_axis(x, nf.zeros(x.shape, dtype=int), 0).max().explain()
+    assert all(len(each.shape) <= 2 for each in plan.passes)
 
 
 def test_generated_data_is_not_taken_by_pairs_of_blocks():
