@@ -17,6 +17,7 @@ from ndfold.ir.rearranging import take
 from ndfold.ir.rewriting import nodes, rewrite, walk
 from ndfold.reductions.products import MatMul
 from ndfold.sparse.formula import Formula, analysed, is_constant, is_zero, value_of
+from ndfold.sparse.slice_joins import as_listed
 from ndfold.stages.stage import Intermediate
 from ndfold.storage.sparse.entries import nothing
 from ndfold.storage.sparse.products import Product
@@ -60,6 +61,8 @@ def with_selections(exprs: Sequence[Expr], keeper: Keeper, multiplies: Multiplie
         x = x.with_args(args)
         if not _selects(x):
             return x
+        if x.op is Op.CONCAT and (listed := as_listed(x)) is not None:
+            return rewrite([listed], rule)[0]
         if x.op is Op.CONCAT:
             found = _joined(x, part)
         elif x.op is Op.REDUCE:

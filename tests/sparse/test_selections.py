@@ -13,6 +13,7 @@ from tests.sparse.mirrors import assert_same, mirrored, never_densified
 
 WEIGHTS = np.arange(1.0, 8)
 MASK = np.array([1, 0, 1, 1, 0, 0, 1], bool)
+SLICES = np.s_[2:5, 6:, ::-2, :1, 5:1:-1, 1::3] * 3
 # Each takes an array of shape (7, 7), and its library's `concat`.
 PROGRAMS = {
     "rows": lambda x, _: x[[6, 0, 3, 3, -1, 6]],
@@ -29,6 +30,14 @@ PROGRAMS = {
     "columns joined": lambda x, join: join([x[::-1], x.T[:, 2:]], axis=1),
     "stacked": lambda x, join: join([x[None], x.T[None]])[:, [6, 2]],
     "results joined": lambda x, join: join([x * 2, x * x.sum(axis=1, keepdims=True), x]),
+    "many slices joined": lambda x, join: join([x[some, 1:] for some in SLICES]),
+    "many columns joined": lambda x, join: join([x.T[::-1, some] for some in SLICES], axis=1),
+    "many rows stacked": lambda x, join: join([(x[n % 7] * 2)[:, None] for n in range(20)], axis=1),
+    "many results joined": lambda x, join: join([x[s] * WEIGHTS[s, None] * WEIGHTS + x.T[s] for s in SLICES]),
+    "many slices of a result": lambda x, join: join([(x * x.sum(axis=1, keepdims=True))[s] for s in SLICES]),
+    "many slices side by side": lambda x, join: join([x[n % 5 :][:2] for n in range(20)], axis=1),
+    "many unlike results": lambda x, join: join([x[some] * n for n, some in enumerate(SLICES)]),
+    "many elements joined": lambda x, join: join([x[n % 7, n % 5, None] for n in range(20)]),
     "flattened": lambda x, _: x.reshape(-1),
     "a view reshaped": lambda x, _: x.T[1:, :4].reshape(2, 2, 6),
     "a result reshaped": lambda x, _: (x * WEIGHTS + x.T)[1:].reshape(14, 3)[[13, 2]],
@@ -204,3 +213,12 @@ def test_a_product_with_one_line_has_stored_values(rows, columns):
     (a, x), (b, y) = (mirrored(rng, shape, density=0.6) for shape in [(rows, 5), (5, columns)])
     assert_same((a @ b).to_scipy("csr").toarray(), x @ y)
     assert_same(b.sum(axis=0, keepdims=True).to_scipy().toarray(), y.sum(axis=0, keepdims=True))
+
+
+def test_a_join_of_many_slices_reads_each_page_once():
+    s, dense = mirrored(np.random.default_rng(0), (200, 9), chunks=300)
+    joined = nf.concat([abs(s[n : n + 2]) for n in range(0, 200, 4)])
+    with mock.patch.object(Ordered, "page_entries", autospec=True, side_effect=Ordered.page_entries) as read:
+        found = joined.to_scipy("csr")
+    assert read.call_count < 10
+    assert_same(found.toarray(), abs(dense[np.arange(200) % 4 < 2]))
