@@ -51,7 +51,7 @@ class UniqueAll(NamedTuple):
 
 class _Tally(NamedTuple):
     values: NDArray[Any]
-    counts: NDArray[Any]
+    counts: Callable[[], NDArray[Any]]  # they are often not wanted
     inverse: Array | None = None  # if there is a quicker way to it than a search
 
 
@@ -59,7 +59,7 @@ def counted(x: ArrayLike, equal_nan: bool) -> tuple[Array, Callable[[], Array]]:
     """The values, and a function that counts them. It is quicker than `distinct`, which sorts positions."""
     array = _to_be_read(x)
     if (tally := _tallied(array, equal_nan)) is not None:
-        return array_of(tally.values).astype(array.dtype), partial(array_of, tally.counts)
+        return array_of(tally.values).astype(array.dtype), lambda: array_of(tally.counts())
     [ordered] = _kept(sort(expression(array.ravel()), 0))
     is_first = _starts_a_value(ordered, equal_nan)
     return ordered[is_first], partial(_counts, is_first)
@@ -73,7 +73,7 @@ def distinct(x: ArrayLike, equal_nan: bool) -> UniqueAll:
             inverse = array_of(values).searchsorted(array).clip(max=len(values) - 1)
         first = arange(array.size)
         first = first.groupby(inverse.ravel(), groups=len(values)).min() if array.size else first
-        return UniqueAll(array_of(values).astype(array.dtype), first, inverse, array_of(counts))
+        return UniqueAll(array_of(values).astype(array.dtype), first, inverse, array_of(counts()))
     ordered, order = _kept(*with_positions(expression(array.ravel()), 0))
     is_first = _starts_a_value(ordered, equal_nan)
     inverse = Array(unsorted(expression(is_first.cumsum() - 1), array.size, expression(order)))
@@ -101,9 +101,9 @@ def _tallied(array: Array, equal_nan: bool) -> _Tally | None:
     """The distinct values, unless there are many."""
     x = comparable(array)
     tally = _of_stored_values(x) or _of_elements(x.todense())
-    if tally is None or equal_nan or tally.counts[tally.values != tally.values].sum() < 2:
+    if tally is None or equal_nan or not (is_nan := tally.values != tally.values).any():
         return tally
-    return None  # each NaN is a value of its own
+    return tally if tally.counts()[is_nan].sum() < 2 else None  # each NaN is a value of its own
 
 
 def _of_stored_values(x: Array) -> _Tally | None:
@@ -113,20 +113,32 @@ def _of_stored_values(x: Array) -> _Tally | None:
     if x.size > MAX_SIZE:
         raise OverflowError(f"unique counts in int64, which cannot hold the size of shape {x.shape}.")
     like, batches = found
-    parts, count, room = [np.array([like.fill])], 0, _memory_limit() // (KEPT_SHARE * 8)
+    parts, count, room = list[NDArray[Any]](), 0, _memory_limit() // (KEPT_SHARE * 8)
     for batch in batches:
         parts.append(batch.values)
         if (count := count + batch.size) > room:
             return None
-    values, counts = np.unique(np.concatenate(parts), return_counts=True)
-    counts[~differs(values, like.fill)] += x.size - count - 1
-    return _Tally(values[counts > 0], counts[counts > 0])
+    fills = min(x.size - count, 1)  # one stands for all the elements that have no entry
+    ordered = np.concatenate([*parts, np.full(fills, like.fill)])
+    ordered.sort()
+    is_first = np.ones(len(ordered) + 1, bool)  # and the end
+    np.not_equal(ordered[1:], ordered[:-1], out=is_first[1:-1])
+    if (ordered[-1:] != ordered[-1:]).any():  # NaNs come last, and count as one value
+        is_first[1:-1] &= ordered[:-1] == ordered[:-1]
+    values = ordered if is_first.all() else ordered[is_first[:-1]]
+
+    def counts() -> NDArray[Any]:
+        found = np.diff(np.flatnonzero(is_first))
+        found[~differs(values, like.fill)] += x.size - count - fills
+        return found
+
+    return _Tally(values, counts)
 
 
 def _of_elements(x: Array) -> _Tally | None:
     corner = x[tuple(map(slice, tile_shape(x.shape, None, range(x.ndim), SAMPLE)))] if x.size > SAMPLE else x
-    seen = _Tally(*np.unique(corner.compute(), return_counts=True))
-    return seen if corner is x else _in_a_table(x, seen.values) or _in_a_list(x, len(seen.values))
+    seen, counts = np.unique(corner.compute(), return_counts=True)
+    return _Tally(seen, lambda: counts) if corner is x else _in_a_table(x, seen) or _in_a_list(x, len(seen))
 
 
 def _in_a_table(x: Array, sample: NDArray[Any]) -> _Tally | None:
@@ -142,7 +154,8 @@ def _in_a_table(x: Array, sample: NDArray[Any]) -> _Tally | None:
     counts = label_totals(Array, expression(labels.ravel()), span, None).compute()
     found = np.flatnonzero(counts)
     inverse = looked_up(expression(np.cumsum(counts > 0) - 1), expression(labels))
-    return _Tally((found.astype(integers.dtype) + low).astype(x.dtype), counts[found], Array(inverse))
+    values = (found.astype(integers.dtype) + low).astype(x.dtype)
+    return _Tally(values, lambda: counts[found], Array(inverse))
 
 
 def _in_a_list(x: Array, sampled: int) -> _Tally | None:
@@ -153,7 +166,7 @@ def _in_a_list(x: Array, sampled: int) -> _Tally | None:
     with suppress(MemoryLimitError):
         values, counts = run([reduced(Distinct(each), [spread], None, axes, False) for each in (False, True)])
         if not counts[-1]:
-            return _Tally(values[counts > 0], counts[counts > 0])
+            return _Tally(values[counts > 0], lambda: counts[counts > 0])
     return None
 
 
