@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -284,7 +284,9 @@ class _Sources:
             edges = tuple(itertools.accumulate((arg.shape[x.attr] for arg in x.args), initial=0))
             cuts = tuple(edges if axis == x.attr else (0, n) for axis, n in enumerate(x.shape))
             on_device = all(self.arrays[part].on_device for part in parts)
-            return Concatenated(*form, parts, x.attr, cuts, on_device=on_device)
+            viewed = [view.parts[0] for part in parts if isinstance(view := self.arrays[part], Viewed)]
+            has_slices = any(n > 1 and self.arrays[k].max_gap for k, n in Counter(viewed).items())
+            return Concatenated(*form, parts, x.attr, cuts, has_slices, on_device=on_device)
         start, old, new, listed = x.attr
         parts += (self._number(listed),) if listed else ()  # which the plan cache has made a source
         layout, group = self._layouts.of(x.args[0]), range(start, start + len(old))

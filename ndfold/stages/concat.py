@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ndfold.devices import on_device
 from ndfold.ir.indexing import Box
+from ndfold.stages.joined_slices import BAND_BYTES, JoinedSlices
 from ndfold.stages.regroup import Regrouped
 from ndfold.stages.sources import Boxes, Handles, VirtualSource, streams
 from ndfold.storage.pieces import Cuts, overlaps
@@ -26,15 +28,21 @@ class _Share(NamedTuple):
 class Concatenated(VirtualSource):
     axis: int
     cuts: Cuts
+    has_slices: bool  # some parts are views of one raw file
 
     def streams(self, sources: Sequence[Stored | None]) -> bool:
         return all(streams(sources, part) for part in self.parts)
+
+    def handle_bytes(self, box_bytes: int) -> int:
+        return min(BAND_BYTES, 2 * self.nbytes) if self.has_slices else 0
 
     def needs(self, box: Box, sources: Sequence[Stored]) -> Boxes:
         return ((part, within) for part, within, _ in self._shares(box))
 
     def reads(self, box: Box, sources: Sequence[Stored]) -> Boxes:
         shares, handles = list(self._shares(box)), Handles(sources, {})
+        if slices := self._slices(shares, handles):
+            return ((slices.number, band) for band, _ in slices.bands())
         repeats = self._repeats(shares, handles)
         return ((part, within) for n, (part, within, _) in enumerate(shares) if n not in repeats)
 
@@ -48,12 +56,21 @@ class Concatenated(VirtualSource):
     def fill(self, box: Box, out: Values, handles: Handles) -> None:
         shares = list(self._shares(box))
         before: list[Any] = [slice(None)] * self.axis
+        if not on_device(out) and (slices := self._slices(shares, handles)):
+            slices.fill([out[(*before, *share.place)] for share in shares], handles)
+            return
+        # Constant margins come last. They would touch every page of a new array long before it is filled.
+        shares.sort(key=lambda share: not getattr(handles.source(share.part), "parts", True))
         repeats = self._repeats(shares, handles)
         for n, (part, within, place) in enumerate(shares):
             if n not in repeats:
                 handles.fill(part, within, out[(*before, *place)])
         for n, positions in repeats.items():
             out[(*before, *shares[n].place)] = out[(*before, positions)]
+
+    def _slices(self, shares: Sequence[_Share], handles: Handles) -> JoinedSlices | None:
+        parts = [(part, within) for part, within, _ in shares]
+        return JoinedSlices.of(parts, self.axis, handles) if self.has_slices else None
 
     def _repeats(self, shares: Sequence[_Share], handles: Handles) -> dict[int, Values]:
         """The shares that only repeat another, as a pad's margins do, with where in the box that has them.

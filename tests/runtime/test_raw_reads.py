@@ -70,3 +70,31 @@ def test_views_within_a_halo_are_used_where_they_lie(tmp_path, order):
     for chunks in None, (64, 100), (1, -1):
         found = stencil(nf.open(tmp_path / "x.npy", chunks=chunks)).compute()
         np.testing.assert_array_equal(found, stencil(values))
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("dtype", ["f4", ">i2"])
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda x: np.roll(x, (2, 7, 30), (0, 1, 2)),
+        lambda x: np.roll(x, 9, 1)[::-1, 3:, ::2],
+        lambda x: np.roll(x[1::2, 5:, 3:], 30, 2).T,
+        lambda x: np.roll(x, 30, 2)[..., ::3] + 1,
+        lambda x: np.concatenate([x[..., 1::2], x[..., ::2], x[..., 5:6]], 2),
+        lambda x: np.concatenate([x[1:, :, 9:], x[:-1, :, :9]], 2),
+        lambda x: np.concatenate([x[..., :8:-1], x[..., :9]], 2),
+    ],
+)
+def test_slices_of_a_file_side_by_side(tmp_path, monkeypatch, job, dtype, order):
+    monkeypatch.setattr("ndfold.stages.joined_slices.BAND_BYTES", 2**12)
+    monkeypatch.setattr("ndfold.stages.joined_slices.FEWEST_ROWS", 2)
+    values = np.arange(6 * 50 * 80).reshape(6, 50, 80).astype(dtype, order)
+    np.save(tmp_path / "x.npy", values)
+    np.testing.assert_array_equal(job(nf.open(tmp_path / "x.npy")).compute(), job(values))
+
+
+def test_a_rolled_file_is_read_once(tmp_path):
+    np.save(tmp_path / "x.npy", values := np.ones((3, 2000, 200), "f4"))
+    rolled = np.roll(nf.open(tmp_path / "x.npy"), (5, 100), (1, 2))
+    assert rolled.explain().bytes_read < 1.01 * values.nbytes
