@@ -124,6 +124,7 @@ _RULES: list[tuple[list[Op], str, Callable[..., Expr]]] = [
     ([Op.ARCTANH], "f", hyperbolic.arctanh),
     ([Op.POWER], "f", exp_log.single_power),
     ([Op.ERF], "f", error_function.erf),
+    ([Op.ERFC], "f", error_function.erfc),
     ([Op.LOGADDEXP], "f", logaddexp),
     ([Op.HYPOT], "f", polar.hypot),
     ([Op.ARCSIN], "f", polar.arcsin),

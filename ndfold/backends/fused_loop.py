@@ -26,6 +26,7 @@ _COSTS = {
     **dict.fromkeys([Op.SINH, Op.COSH, Op.TANH], 20),
     **dict.fromkeys([Op.ARCSINH, Op.ARCCOSH, Op.ARCTANH], 45),
     Op.ERF: 35,
+    Op.ERFC: 50,
     **dict.fromkeys([Op.SIN, Op.COS, Op.TAN], 30),
     **dict.fromkeys([Op.ARCSIN, Op.ARCCOS, Op.ARCTAN, Op.ARCTAN2], 35),
     Op.HYPOT: 20,

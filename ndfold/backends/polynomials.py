@@ -16,10 +16,14 @@ PI = Decimal("3.1415926535897932384626433832795028841971693993751058209749445923
 _DIGITS = 80
 
 
-def interpolated(function: Callable[[Decimal], Decimal], width: float, terms: int) -> list[float]:
-    """The polynomial that meets `function` at the Chebyshev points between 0 and `width`."""
+def interpolated(
+    function: Callable[[Decimal], Decimal], width: float, terms: int, start: float = 0
+) -> list[float]:
+    """The polynomial that meets `function` at the Chebyshev points of the `width` from `start`."""
     with localcontext(Context(prec=_DIGITS)):
-        points = [Decimal(width * math.sin(math.pi * (k + 0.5) / (2 * terms)) ** 2) for k in range(terms)]
+        points = [
+            Decimal(start + width * math.sin(math.pi * (k + 0.5) / (2 * terms)) ** 2) for k in range(terms)
+        ]
         differences = [function(point) for point in points]
         for order in range(1, terms):  # Newton's divided differences
             for k in reversed(range(order, terms)):

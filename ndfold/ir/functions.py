@@ -38,6 +38,10 @@ def erf(x: Expr) -> Expr:
     return elementwise(Op.ERF, [x], x.dtype)
 
 
+def erfc(x: Expr) -> Expr:
+    return elementwise(Op.ERFC, [x], x.dtype)
+
+
 def logistic(x: Expr) -> Expr:
     """``1 / (1 + exp(-x))``, arranged so that nothing overflows."""
     small = exp_nonpositive(-abs(x))

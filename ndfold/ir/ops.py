@@ -95,6 +95,7 @@ class Op(StrEnum):
     EXP_NONPOSITIVE = auto()
     LOG_FINITE = auto()
     ERF = auto()  # of a float32 or a float64
+    ERFC = auto()  # likewise
     GCD = auto()  # of unsigned integers
 
     # Elementwise ops that only code generators use

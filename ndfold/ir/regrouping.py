@@ -20,7 +20,7 @@ from ndfold.ir.rewriting import rewrite, walk
 
 FORMULA_OPS = {
     *UFUNCS,
-    *(Op.ERF, Op.GCD, Op.CAST, Op.BITCAST, Op.WHERE, Op.REAL, Op.IMAG, Op.COMPLEX, Op.REQUIRE),
+    *(Op.ERF, Op.ERFC, Op.GCD, Op.CAST, Op.BITCAST, Op.WHERE, Op.REAL, Op.IMAG, Op.COMPLEX, Op.REQUIRE),
 }
 SHORT_LIST = 8  # a list is short if its axis is so many times as long
 # A list moves down to at most so many arrays, or if it is short so many, since each is then read by itself.

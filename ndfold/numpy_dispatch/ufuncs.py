@@ -1,4 +1,4 @@
-"""NumPy's ufuncs on lazy arrays, and SciPy's erf and expit. Any other is left to dask.array."""
+"""NumPy's ufuncs on lazy arrays, and SciPy's erf, erfc and expit. Any other is left to dask.array."""
 
 from __future__ import annotations
 
@@ -150,7 +150,11 @@ def _special(function: Callable[[Expr], Expr], ufunc: np.ufunc, x: ArrayLike, **
     return Array(function(node.cast(given, takes)))
 
 
-SPECIAL_UFUNCS.update(erf=partial(_special, functions.erf), expit=partial(_special, functions.logistic))
+SPECIAL_UFUNCS.update(
+    erf=partial(_special, functions.erf),
+    erfc=partial(_special, functions.erfc),
+    expit=partial(_special, functions.logistic),
+)
 NUMPY_UFUNCS.update({(ufunc, "__call__"): partial(call, ufunc) for ufunc in (*_OPS, *COMPOSED_UFUNCS)})
 NUMPY_UFUNCS.update({(ufunc, "outer"): partial(_outer, ufunc) for ufunc in (*_OPS, *COMPOSED_UFUNCS)})
 NUMPY_UFUNCS.update({(ufunc, "reduce"): partial(reduce, ufunc) for ufunc in _REDUCTIONS})

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from api.test_elementwise import assert_same, check_together, edges, pairs
 from backends.test_exp_log import samples
-from scipy.special import erf, expit
+from scipy.special import erf, erfc, expit
 
 import ndfold as nf
 
@@ -15,6 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 # The largest error allowed, in units in the last place of the exact result.
 ULPS = {np.tanh: 3, np.expm1: 2, np.sin: 2, np.cos: 2, expit: 3, erf: 2, np.tan: 3.5, np.exp2: 1.5}
 ULPS |= dict.fromkeys([np.sinh, np.cosh, np.arcsinh, np.arccosh, np.arctanh], 3)
+ULPS[erfc] = 5
 ULPS |= dict.fromkeys([np.arcsin, np.arccos, np.arctan], 2.5)
 WIDER = {"f4": np.float64, "f8": np.longdouble}
 floats = pytest.mark.parametrize("dtype", WIDER)
@@ -41,7 +42,7 @@ def test_the_whole_range(left_to_numpy, dtype):
     quarter_turns = rng.integers(2**23, size=2000) * (np.pi / 2)
     near = rng.uniform(-2, 2, 2000), np.log(np.finfo(dtype).max) + rng.uniform(-1, 1, 200)
     x = np.concatenate([samples(dtype, 5000), edges(np.dtype(dtype)), quarter_turns, *near], dtype=dtype)
-    functions = [each for each in ULPS if (each, dtype) != (erf, "f8")]  # SciPy has no wider erf
+    functions = [each for each in ULPS if dtype == "f4" or each not in (erf, erfc)]  # SciPy has none wider
     for function, actual in zip(functions, nf.compute(*(f(nf.asarray(x)) for f in functions)), strict=True):
         assert actual.dtype == dtype
         assert_within(ULPS[function], actual, function(widened(x)), function.__name__)
@@ -71,14 +72,27 @@ def test_float64_erf_against_mpmath(left_to_numpy):
 
 
 @floats
+def test_erfc_against_mpmath(left_to_numpy, dtype):
+    x = np.concatenate(
+        [np.random.default_rng(0).uniform(-7, 28, 900), np.geomspace(1e-20, 1, 50)], dtype=dtype
+    )
+    with mpmath.workprec(100):
+        for given, actual in zip(x.tolist(), erfc(nf.asarray(x)).compute(), strict=True):
+            assert abs(float(actual) - mpmath.erfc(given)) / float(np.spacing(actual)) <= ULPS[erfc], given
+    assert erfc(nf.asarray(np.array([0, np.inf, -np.inf], dtype))).compute().tolist() == [1, 0, 2]
+    assert not left_to_numpy
+
+
+@floats
 def test_scipys_functions_on_every_backend(backend, dtype):
     x = edges(np.dtype(dtype))
-    got = nf.compute(erf(nf.asarray(x)), expit(nf.asarray(x)))
+    got = nf.compute(erf(nf.asarray(x)), expit(nf.asarray(x)), erfc(nf.asarray(x)))
+    assert_same(got[2], erfc(x), "exp")
     assert_same(got[0], erf(x), "exp")
     assert_same(got[1], expit(x.astype("f8")).astype(dtype), "exp")
 
 
-@pytest.mark.parametrize("function", [erf, expit])
+@pytest.mark.parametrize("function", [erf, erfc, expit])
 def test_scipys_dtypes(function, no_compute):
     for dtype in bool, "i1", "u2", "i8", "f2", ml_dtypes.bfloat16, "f4", "f8":
         x = np.ones(2, dtype)

@@ -89,7 +89,7 @@ def test_functions_of_dask_array(call, both):
         *("z.blocks[1, 1:]", "z.topk(2)", "z.moment(3)", "z.view('i8')", "z.to_delayed()[1, 0]"),
         *("z.sum(0, split_every=2)", "z.std(0, None, True)", "z.reshape(-1, merge_chunks=False)"),
         *("z.astype('i8').astype('M8[D]')", "(z > 0) * np.timedelta64(3, 's')", "np.where(z > 0, 'a', 'b')"),
-        *("scipy.special.erfc(z)", "z.map_blocks(lambda b: b.astype(str))"),
+        *("scipy.special.erfcx(z)", "z.map_blocks(lambda b: b.astype(str))"),
         "scipy.special.erf(z * 1j)",
         "np.histogram2d(z[0], z[1], [np.arange(3)] * 2)[0]",
     ],

@@ -85,10 +85,10 @@ def _apply(instruction: Instruction, args: Sequence[Any], out: Tile) -> None:
             np.maximum(np.log(args[0], out=out), out.dtype.type(-1000), out=out)
         case Op.MULTIPLY_ADD:
             np.add(np.multiply(args[0], args[1], out=out), args[2], out=out)
-        case Op.ERF:
+        case Op.ERF | Op.ERFC:
             import scipy.special  # only now, since it is slow to import
 
-            scipy.special.erf(args[0], out=out)
+            (scipy.special.erf if instruction.op is Op.ERF else scipy.special.erfc)(args[0], out=out)
         case Op.GCD:
             np.gcd(args[0], args[1], out=out)
         case Op.REQUIRE:

@@ -21,7 +21,8 @@ _DOUBLE = {F32: F64, C64: C128}
 _UNIT = np.float64(2.0**-149)  # the bits of a subnormal count these
 _LEAST_NORMAL = 2**23  # in such units
 _TEMPORARIES = (BOOL, U32, F64)
-_COMPUTING = {*UFUNCS, Op.ERF, Op.CAST, Op.EXP_NONPOSITIVE, Op.LOG_FINITE}  # the other ops only move bits
+# The other ops only move bits.
+_COMPUTING = {*UFUNCS, Op.ERF, Op.ERFC, Op.CAST, Op.EXP_NONPOSITIVE, Op.LOG_FINITE}
 
 
 def at_risk(instruction: Instruction, takes: Sequence[DType]) -> bool:

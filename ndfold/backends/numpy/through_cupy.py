@@ -36,6 +36,7 @@ _DIFFERENT = {
     Op.RIGHT_SHIFT: ("i", "u"),
     Op.NEXTAFTER: ("narrow",),  # from an infinity, and between zeros
     Op.ERF: ("f",),  # it is not among NumPy's functions
+    Op.ERFC: ("f",),
 }
 _PLAIN_SHIFTS = {Op.SHIFT_UP: Op.LEFT_SHIFT, Op.SHIFT_DOWN: Op.RIGHT_SHIFT}
 
