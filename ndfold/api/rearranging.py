@@ -18,8 +18,8 @@ from ndfold.array.reshaping import repeated_along
 from ndfold.array.views import expand_dims, sliced
 from ndfold.interop.intake import numpy_array
 from ndfold.ir import rearranging
-from ndfold.ir.indexing import checked_axis, checked_shape
-from ndfold.ir.node import cast, common_dtype
+from ndfold.ir.indexing import checked_axis, checked_shape, subscript
+from ndfold.ir.node import cast, common_dtype, view
 
 ravel = function_of(Array.ravel, as_lazy)
 repeat = function_of(Array.repeat, as_lazy)
@@ -83,7 +83,9 @@ def stack(arrays: Iterable[ArrayLike], /, axis: int = 0) -> Array:
     if len(shapes := dict.fromkeys(x.shape for x in parts)) > 1:
         raise ValueError(f"stack needs arrays of one shape, not {' and '.join(map(str, list(shapes)[:2]))}.")
     axis = checked_axis(axis, parts[0].ndim + 1)
-    return concat([expand_dims(x, axis) for x in parts], axis)
+    [shape] = shapes  # so one index map serves all the parts, which may be thousands
+    seen, widened = subscript((*[slice(None)] * axis, None), shape)
+    return concat([Array(view(expression(x), seen, widened)) for x in parts], axis)
 
 
 def roll(x: ArrayLike, /, shift: Axes, axis: Axes | None = None) -> Array:
