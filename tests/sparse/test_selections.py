@@ -222,3 +222,11 @@ def test_a_join_of_many_slices_reads_each_page_once():
         found = joined.to_scipy("csr")
     assert read.call_count < 10
     assert_same(found.toarray(), abs(dense[np.arange(200) % 4 < 2]))
+
+
+def test_a_list_from_a_slice_that_leaves_a_page_empty():
+    dense = np.zeros((8, 4, 3))
+    dense[:, :, 0] = dense[7, :, 2] = 1, 2, 3, 4
+    at = np.argwhere(dense)
+    s = nf.coo(dense[tuple(at.T)], at, dense.shape, chunks=8)
+    assert_stays_sparse(s[..., 1:][:, [3, 0, 2]], dense[..., 1:][:, [3, 0, 2]])

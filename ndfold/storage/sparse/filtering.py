@@ -114,6 +114,8 @@ class Choice:
 
 def filtered(entries: Entries, choices: Sequence[Choice]) -> Entries:
     """The entries that every axis's choice keeps. That of the first axis gives no `numbers`."""
+    if not entries.size:
+        return Entries(tuple(np.empty(0, choice.dtype) for choice in choices), entries.values)
     rows, left = entries.coords[0], dict(enumerate(choices))
     if isinstance(rows, Rows):
         places, is_kept = _searched(left.pop(0).kept, rows.numbers)
