@@ -16,6 +16,11 @@ JOBS = {
     "transposed": lambda x: (x[:1000] + x[:1000].T).sum(),
     "left to numpy": lambda x: nf.cbrt(x[::2, ::-1].astype("f8")).prod(),
     "large result": lambda x: x * 2,
+    "rolled": lambda x: nf.roll(x, (5, 300), (0, 1)).max(),
+    "taken along rows": lambda x: nf.take_along_axis(x, (x * 999).astype("i4")).max(),
+    "taken from a long vector": lambda x: nf.take_along_axis(
+        x, (x.ravel() * (x.size - 9)).astype("i4"), None
+    ).max(),
 }
 
 
