@@ -5,6 +5,7 @@ from unittest import mock
 import dask
 import numpy as np
 import pytest
+import scipy.sparse
 
 import ndfold as nf
 from ndfold.storage.sparse import selections
@@ -230,3 +231,19 @@ def test_a_list_from_a_slice_that_leaves_a_page_empty():
     at = np.argwhere(dense)
     s = nf.coo(dense[tuple(at.T)], at, dense.shape, chunks=8)
     assert_stays_sparse(s[..., 1:][:, [3, 0, 2]], dense[..., 1:][:, [3, 0, 2]])
+
+
+@pytest.mark.parametrize("page", [7, 500, 2**19])
+def test_every_few_rows_and_rows_side_by_side(page):
+    rng = np.random.default_rng(page)
+    a, b = (rng.integers(1, 9, (90, 70)) * (rng.random((90, 70)) < 0.6) for _ in range(2))
+    a[:4] = a[40:55] = b[50:60] = b[-3:] = 0
+    s, t = (nf.asarray(scipy.sparse.csr_array(each), chunks=page) for each in (a, b))
+    for rows in np.s_[::2, 3:80:7, 41:54:3, 5::100, 88::2, 70:2:-3]:
+        np.testing.assert_array_equal(s[rows].to_scipy("csr").toarray(), a[rows])
+        np.testing.assert_array_equal(s[rows, 5::3].T.sum(1), a[rows, 5::3].sum(0))
+        np.testing.assert_array_equal(s[rows].compute(), a[rows])
+    for join in (lambda x, y: np.hstack([x, y, x[:, :9]])), (lambda x, y: np.hstack([x[::2], y[:45, ::-1]])):
+        found = join(s, t).to_scipy("csr")
+        assert scipy.sparse.csr_array((found.data, found.indices, found.indptr)).has_canonical_format
+        np.testing.assert_array_equal(found.toarray(), join(a, b))

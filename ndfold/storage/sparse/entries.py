@@ -13,6 +13,7 @@ from ndfold.ir.indexing import MAX_SIZE, IndexMap, Shape, dense_strides
 from ndfold.ordering import stable_order
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.copying import (
+    copied_runs,
     dealt,
     end_to_end,
     in_shares,
@@ -25,6 +26,7 @@ from ndfold.storage.sparse.rows import ROWS_PER_ENTRY, Rows, index_dtype as inde
 Coordinates = tuple[Any, ...]  # an array for each axis. Where they are in order, the first may be `Rows`
 Key = tuple[int, ...]  # one position; a shorter one stands for the first that begins so
 
+_SHORTEST_RUN = 4  # entries, on average. Shorter rows are as quick to move an entry at a time
 _SAMPLE = 2**12  # so many entries show most disorder
 
 
@@ -78,6 +80,31 @@ def concatenated(parts: Sequence[Entries]) -> Entries:
     rows = joined(firsts)
     *coords, values = end_to_end(firsts) if rows is None else rows, *map(end_to_end, others)
     return Entries(tuple(coords), values)
+
+
+def rows_of(entries: Entries, starts: Values, counts: Values, first: int, dtype: DType) -> Entries:
+    """Runs of entries whose first coordinate is compressed, as the rows from `first`."""
+    edges = np.zeros(len(counts) + 1, I64)
+    np.cumsum(counts, out=edges[1:])
+    *others, values = copied_runs(starts, edges, [*entries.coords[1:], entries.values])
+    return Entries((Rows(first, edges, dtype), *others), values)
+
+
+def interleaved(parts: Sequence[Entries], length: int) -> Entries:
+    """The parts together. Compressed ones are put row by row, if their rows are long enough to repay that."""
+    parts = [part for part in parts if part.size] or parts
+    rows, size = [part.coords[0] for part in parts], sum(part.size for part in parts)
+    if not all(part.is_compressed for part in parts) or joined(rows) is not None:
+        return concatenated(parts)
+    if _SHORTEST_RUN * max(length, sum(len(each.offsets) for each in rows)) > size:
+        return concatenated(parts)
+    numbers, counts = np.concatenate([x.numbers for x in rows]), np.concatenate([x.counts for x in rows])
+    order = stable_order(numbers)
+    firsts, edges = np.cumsum(counts) - counts, np.append(0, np.cumsum(counts[order]))
+    moved = end_to_end([part.coords[1] for part in parts]), end_to_end([part.values for part in parts])
+    columns, values = copied_runs(firsts[order], edges, moved)
+    offsets = edges[numbers[order].searchsorted(np.arange(length + 1))]
+    return Entries((Rows(0, offsets, index_dtype(length)), columns), values)
 
 
 def search(coords: Coordinates, key: Key, after: bool = False) -> int:
@@ -234,6 +261,9 @@ def seen_through(entries: Entries, index_map: IndexMap, shape: Shape) -> Entries
     if index_map and isinstance(rows := entries.coords[0], Rows) and (source := index_map[0].source):
         low, high = sorted((source[0], source[-1]))
         entries = entries.select(slice(int(rows.searchsorted(low)), int(rows.searchsorted(high, "right"))))
+    if index_map and isinstance(rows := entries.coords[0], Rows) and index_map[0].source.step > 1:
+        entries = _every_few_rows(entries, source := index_map[0].source)
+        index_map = (index_map[0]._replace(source=range(len(source))), *index_map[1:])
     inside: Any = True
     for column, (_, source, _) in zip(entries.coords, index_map, strict=True):
         if not source:
@@ -262,6 +292,17 @@ def seen_through(entries: Entries, index_map: IndexMap, shape: Shape) -> Entries
             column = np.asarray(column) if axis and isinstance(column, Rows) else column
             coords[axis] = column.astype(index_dtype(shape[axis]), copy=False)
     return Entries(tuple(coords), entries.values)
+
+
+def _every_few_rows(entries: Entries, wanted: range) -> Entries:
+    """Some compressed rows, numbered by their places among those `wanted`."""
+    rows = entries.coords[0]
+    first, stop = (
+        len(range(wanted.start, min(end, wanted.stop), wanted.step)) for end in (rows.first, rows.stop)
+    )
+    numbers = wanted.start + wanted.step * np.arange(first, stop)
+    firsts = rows.searchsorted(numbers)
+    return rows_of(entries, firsts, rows.searchsorted(numbers, "right") - firsts, first, rows.dtype)
 
 
 def differs(values: Values, fill: Any) -> Values:

@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from ndfold.ir.dtypes import I64, DType
+from ndfold.ir.dtypes import I64
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.copying import copied_runs, looked_up
-from ndfold.storage.sparse.entries import Coordinates, Entries, nothing
+from ndfold.storage.sparse.copying import looked_up
+from ndfold.storage.sparse.entries import Coordinates, Entries, nothing, rows_of
 from ndfold.storage.sparse.rows import Rows, index_dtype
 from ndfold.storage.sparse.sources import Ordered
 
@@ -133,11 +133,3 @@ def filtered(entries: Entries, choices: Sequence[Choice]) -> Entries:
             places = choice.renumbered(entries.coords[axis])
             entries = entries.with_coordinates(axis, places).where(places >= 0)
     return entries
-
-
-def rows_of(entries: Entries, starts: Values, counts: Values, first: int, dtype: DType) -> Entries:
-    """Runs of entries whose first coordinate is compressed, as the rows from `first`."""
-    edges = np.zeros(len(counts) + 1, I64)
-    np.cumsum(counts, out=edges[1:])
-    *others, values = copied_runs(starts, edges, [*entries.coords[1:], entries.values])
-    return Entries((Rows(first, edges, dtype), *others), values)

@@ -70,7 +70,8 @@ class Product(Derived):
     def _in_band(self, left: Part, right: Part, columns: range, memory: int) -> Iterator[Entries]:
         entries = concatenated([nothing(right.shape, right.array.dtype), *_within(right, columns)])
         if entries.size:
-            band = _Band(canonical(entries, right.shape), right.shape, self)
+            rows = max(entries.size, min(left.most_entries, memory // TERM_BYTES))
+            band = _Band(canonical(entries, right.shape), right.shape, self, rows)
             del entries
             most = max(min(memory // (TERM_BYTES * threads()), MOST_TERMS), 1)
             runs = (run for rows in _whole_rows(left.batches(0)) for run in band.runs(rows, most))
@@ -117,14 +118,15 @@ def _whole_rows(batches: Iterable[Entries]) -> Iterator[Entries]:
 class _Band:
     """Columns of the right matrix, for a product `like` this. Empty lines are left out, if they abound."""
 
-    def __init__(self, entries: Entries, shape: Shape, like: Sparse) -> None:
+    def __init__(self, entries: Entries, shape: Shape, like: Sparse, most_rows: int) -> None:
+        """Beyond `most_rows`, the empty rows are left out, and each of the others has to be searched for."""
         (rows, columns), values = entries
         self._like, dtype, (length, width) = like, like.dtype, shape
         self._rows = self._columns = None
         if width > entries.size:
             self._columns, columns = np.unique(columns, return_inverse=True)
             width = len(self._columns)
-        if length > entries.size:
+        if length > most_rows:
             edges = starts((rows,), entries.size)
             [self._rows] = keys_at((rows,), edges[:-1])
         else:

@@ -15,8 +15,16 @@ from ndfold.ir.indexing import IndexMap, Shape, along, identity
 from ndfold.ordering import stable_order
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.copying import in_turns, threads
-from ndfold.storage.sparse.entries import Entries, flat, index_dtype, keeps_order, located, seen_through
-from ndfold.storage.sparse.filtering import Choice, Filtered, filtered, rows_of
+from ndfold.storage.sparse.entries import (
+    Entries,
+    flat,
+    index_dtype,
+    keeps_order,
+    located,
+    rows_of,
+    seen_through,
+)
+from ndfold.storage.sparse.filtering import Choice, Filtered, filtered
 from ndfold.storage.sparse.rows import Rows
 from ndfold.storage.sparse.sorting import in_order, spooled
 from ndfold.storage.sparse.sources import PAGE, Ordered, Sparse

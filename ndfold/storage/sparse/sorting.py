@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import shutil
 import tempfile
@@ -26,6 +27,7 @@ from ndfold.storage.sparse.entries import (
     canonical,
     concatenated,
     index_dtype,
+    interleaved,
     nothing,
     ordering,
     search,
@@ -89,9 +91,8 @@ def in_order(batches: Iterable[Entries], like: Sparse, memory: int, page: int | 
             runs.append(spooled([_drained(pending, shape, like.dtype)], like, 0, run_page))
             count = 0
     if not runs:
-        return Ordered.from_entries(
-            canonical(concatenated(pending), shape), shape, like.fill, page, like.label
-        )
+        entries = canonical(interleaved(pending, math.prod(shape[:1])), shape)
+        return Ordered.from_entries(entries, shape, like.fill, page, like.label)
     runs.append(spooled([_drained(pending, shape, like.dtype)], like, 0, run_page))
     while len(runs) > MERGED_AT_ONCE:
         # Only neighbours are merged, so that values are summed in the order in which they came.
