@@ -77,6 +77,7 @@ def warm(client):
 
 
 def _on_little_data():
+    os.environ["NDFOLD_KERNEL_CACHE"] = "off"  # or most of LLVM might not be loaded yet
     with tempfile.TemporaryDirectory() as folder, dask.config.set(scheduler="sync"):
         np.save(path := Path(folder, "x.npy"), np.eye(16, dtype=np.float32))
         for job in JOBS.values():

@@ -1,11 +1,8 @@
-import atexit
 import faulthandler
 import gc
 import os
-import shutil
 import signal
 import sys
-import tempfile
 from functools import cache
 from importlib.util import find_spec
 
@@ -21,9 +18,8 @@ from ndfold.backends.llvm import jit
 EMULATION = "gpu.emulation.everywhere"
 GRACE = 30  # seconds that a test has to act on its alarm
 
-if "PYTEST_XDIST_WORKER" not in os.environ:  # a run's processes share a cache, which starts empty
-    os.environ["NDFOLD_KERNEL_CACHE"] = tempfile.mkdtemp(prefix="ndfold-kernels-")
-    atexit.register(shutil.rmtree, os.environ["NDFOLD_KERNEL_CACHE"], ignore_errors=True)
+# LLVM's pages load when it first compiles, so a cache would make a process's memory depend on earlier tests.
+os.environ["NDFOLD_KERNEL_CACHE"] = "off"
 
 jit.KEPT_KERNELS = 2**14  # tests that are far apart share kernels, and compiling is much of their time
 

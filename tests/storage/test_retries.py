@@ -53,10 +53,14 @@ def test_a_permanent_error_is_not_retried(site, anywhere, status, kind):
 
 @pytest.mark.parametrize("name", ["x.npy", "x.npz", "x.h5", "x.zarr"])
 def test_a_failure_at_any_step_of_an_open_is_reported_as_that(site, name):
+    def steps():
+        """An open also asks for the files of Zarr 2. It does not wait for those, so they may come last."""
+        return sum("/.z" not in path for _, path in site.requests)
+
     nf.open(f"{site.url}/{name}")
-    for step in range(len(site.requests)):
+    for step in range(steps()):
         site.requests.clear()
-        site.fault = lambda *_, step=step: 503 if len(site.requests) > step else None
+        site.fault = lambda *_, step=step: 503 if steps() > step else None
         with pytest.raises(ConnectionError, match="HTTP status 503"):
             nf.open(f"{site.url}/{name}")
 
