@@ -29,7 +29,7 @@ from ndfold.ir.program import ENTRIES
 from ndfold.ir.rewriting import nodes, substituted
 from ndfold.plan.planner import Planner
 from ndfold.runtime.scheduler import Scheduler
-from ndfold.sparse import rewriting
+from ndfold.sparse import planning
 from ndfold.sparse.formula import Formula, is_constant, value_of
 from ndfold.sparse.rewriting import SparseRewriter
 from ndfold.sparse.selecting import Computed, with_selections
@@ -101,7 +101,7 @@ class Replanner(SparseRewriter):
         if not formula.operands or not is_constant(formula.backgrounds[0]):
             return None
         like = Sparse(expr.shape, expr.dtype, value_of(formula.backgrounds[0]), formula.operands[0][0].label)
-        if math.prod(expr.shape) == 1 or rewriting.has_a_full_factor(formula):
+        if math.prod(expr.shape) == 1 or planning.has_a_full_factor(formula):
             return like, self._sifted(expr, like)
         if (array := _only_array(formula)) is not None:
             leave_out = partial(without, fill=like.fill) if array.may_store_fill else lambda entries: entries
@@ -122,7 +122,7 @@ class Replanner(SparseRewriter):
     def _sifted(self, expr: Expr, like: Sparse) -> Iterator[Entries]:
         """Its entries, picked out of one dense box after another."""
         room = self.planner.resources.memory_limit // (BOX_COPIES * like.entry_bytes)
-        elements = max(min(room, rewriting.LARGEST_FULL_FACTOR), 1)
+        elements = max(min(room, planning.LARGEST_FULL_FACTOR), 1)
         for box in slabs(like, elements):
             index_map = tuple(along(axis, span) for axis, span in enumerate(box))
             values = self._values(view(expr, index_map, tuple(map(len, box))))

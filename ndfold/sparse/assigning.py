@@ -18,8 +18,8 @@ from ndfold.ir.rewriting import nodes
 from ndfold.plan.layout import Layouts
 from ndfold.plan.lowering import Lowering
 from ndfold.sparse.formula import is_constant, value_of
+from ndfold.sparse.planning import in_memory
 from ndfold.sparse.recognizing import is_sparse_source, looks_sparse
-from ndfold.sparse.rewriting import in_memory
 from ndfold.storage.sparse.edits import Edited, Edits
 from ndfold.storage.sparse.entries import Entries, Key, index_dtype
 from ndfold.storage.sparse.sorting import between

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ndfold as nf
-from ndfold.sparse import rewriting
+from ndfold.sparse import planning
 from tests.sparse.mirrors import assert_same, assert_sparse, mirrored, never_densified
 
 pytestmark = pytest.mark.filterwarnings("ignore:(invalid value|divide by zero):RuntimeWarning")
@@ -65,7 +65,7 @@ def test_what_becomes_dense_is_still_right(pair, name):
 
 @pytest.mark.parametrize("slab", [4, 13])
 def test_a_large_dense_factor_is_streamed(pair, monkeypatch, slab):
-    monkeypatch.setattr(rewriting, "LARGEST_FULL_FACTOR", slab)
+    monkeypatch.setattr(planning, "LARGEST_FULL_FACTOR", slab)
     (s, _), (dense, _), factor = *pair, np.outer(U, V)
     product = (s * factor + 1).to_sparse()
     assert (product.nnz, product.fill_value) == (np.count_nonzero(dense), 1)

@@ -10,7 +10,7 @@ import ndfold as nf
 from ndfold.backends.workspace import WORKSPACE
 from ndfold.monitoring import meter
 from ndfold.runtime.budgets import worker_budget
-from ndfold.sparse import rewriting
+from ndfold.sparse import planning
 from ndfold.storage.sparse.sources import Ordered
 from tests.sparse.mirrors import assert_same, never_densified, scattered
 
@@ -124,7 +124,7 @@ def test_a_reduction_too_large_to_list_is_sparse(tmp_path):
 
 
 def test_densifying_that_only_the_data_shows_is_announced(monkeypatch):
-    monkeypatch.setattr(rewriting, "LARGEST_CHECK", 5)
+    monkeypatch.setattr(planning, "LARGEST_CHECK", 5)
     s = nf.coo([1.0], [[0, 1]], (3, 3))
     with pytest.warns(UserWarning, match=r"max has to visit every element of sparse \(3, 3\)"):
         assert np.isnan((s / s.sum(axis=1, keepdims=True)).max().compute())
