@@ -10,7 +10,7 @@ from ndfold.stages.map_reduce.stage import MapReduce
 from ndfold.storage.protocol import Stored
 
 # In bytes, for one task and for one worker. Half of it is under way, which fills a fast link.
-TASK_ROOM, WORKER_ROOM = 2**27, 2**29
+TASK_ROOM, WORKER_ROOM = 2**28, 2**29
 SMALL_ROOM = 2**23  # holds all the requests that can be under way, if they are for little
 SMALL_ARRAY = 2**22  # in bytes; it takes no longer to arrive than a request takes to start
 GROUP_ARRAYS = 1024
