@@ -46,6 +46,8 @@ def cases(data):
     yield "int8", np.tile((base * 100).astype("i1"), (4, 1)), reductions()
     yield "rows of 3", flat[: flat.size // 3 * 3].reshape(-1, 3), reductions(1)
     yield "columns of 3", flat[: flat.size // 3 * 3].reshape(-1, 3), reductions(0)
+    yield "columns of 10", flat[: flat.size // 10 * 10].reshape(-1, 10), reductions(0)
+    yield "rows of 64", flat.reshape(-1, 64), reductions(1)
     yield "rows of 10 million", flat[: flat.size // long * long].reshape(-1, long), reductions(1)
     yield "Fortran order", base.T, reductions(1)
     yield "a middle axis", base.reshape(rows, 64, 64), reductions(1)
