@@ -14,6 +14,7 @@ from ndfold.storage.formats.folders import TABLE_LOGS
 from ndfold.storage.location import Location, PathLike, together
 from ndfold.storage.remote import Store, connect, pinned
 
+_PARTITIONED = re.compile(r"(|.*?/)(?:[^/=]*=[^/]*/)+[^/]*\.parquet")  # the group is the table
 _NUMBER = re.compile(r"((?<![0-9])[-+])?([0-9]+(?:\.[0-9]+)*)")
 
 
@@ -41,15 +42,18 @@ def matching(given: PathLike, options: Mapping[str, Any] | None, needs_order: bo
         names = [_url(fixed, store, path) for path in store.glob(store.root)]
     if not names:
         raise FileNotFoundError(f"No file matches {pattern.label}.")
-    names.sort(key=natural)
+    owners: dict[str, str] = {}  # with `**`, a file may match both itself and through its folders
+    for name in sorted(names, key=natural):
+        for part in (_parquet_parts(name) if pattern.is_local else None) or [name]:
+            owners.setdefault(part, _owner(part, name))
+    names = sorted(set(owners.values()), key=natural)
     for first, other in zip(names, _by_value(names), strict=True):
         if needs_order and first != other:
             raise ValueError(
                 f"{pattern.label}: the order of {Location.of(first).label} and {Location.of(other).label} "
                 "depends on whether their numbers have signs and decimal points. Pass a list of paths."
             )
-    if pattern.is_local:
-        names = [part for name in names for part in sorted(_parquet_parts(name) or [name], key=_in_table)]
+    names = sorted(owners, key=lambda part: (natural(owners[part]), _in_table(part)))
     return together(Location.of(name, options) for name in names)
 
 
@@ -67,6 +71,12 @@ def _parquet_parts(folder: str) -> list[str] | None:
             else:
                 return None
     return parts
+
+
+def _owner(path: str, match: str) -> str:
+    """What places a file among a glob's matches: its match, or its table if the match is a part of that."""
+    partitioned = _PARTITIONED.fullmatch(system.with_slashes(path))
+    return min(match, partitioned[1], key=len) if partitioned else match
 
 
 def _in_table(path: str) -> tuple[str, Any]:

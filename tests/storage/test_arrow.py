@@ -306,6 +306,19 @@ def test_partitions_come_in_the_order_of_other_readers():
     assert nf.open("table/month=[23]").compute().tolist() == [25, 37, 1, 13, 26, 38, 2, 14]
 
 
+@pytest.mark.parametrize("glob", ["*", "month=*/", "**", "*/*/*.parquet", "**/*.parquet"])
+def test_a_glob_of_partitions_gives_each_row_once_and_in_that_order(glob):
+    keys = {"month": np.arange(48) % 12 + 1, "level": np.tile([-10, -1, 2], 16)}
+    pd.DataFrame({"x": np.arange(48.0), **keys}).to_parquet("table", partition_cols=list(keys))
+    assert nf.open(f"table/{glob}").compute().tolist() == pd.read_parquet("table").x.tolist()
+
+
+def test_a_glob_of_tables_takes_them_in_natural_order():
+    for n in 1, 2, 10:
+        pd.DataFrame({"x": [n, -n], "key": [10, 2]}).to_parquet(f"run{n}", partition_cols=["key"])
+    assert nf.open("run*").compute().tolist() == [1, -1, 2, -2, 10, -10]
+
+
 def test_numbered_parts_come_in_the_order_of_their_writer(tmp_path):
     (tmp_path / "table").mkdir()
     for n in range(12):
