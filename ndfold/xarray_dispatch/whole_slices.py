@@ -16,6 +16,8 @@ from ndfold.xarray_dispatch.variables import is_lazy
 
 Function = Callable[..., Any]
 
+BAND_ELEMENTS = 2**16  # of the slices that are fitted at once, so that their copies stay in the cache
+
 
 def applied(original: Function, func: Function, *args: Any, **options: Any) -> Any:
     """`apply_ufunc`, which refuses a core dimension that is in several chunks."""
@@ -48,17 +50,33 @@ def fitted(original: Function, lhs: Any, rhs: Any, rcond: float | None = None, s
 
 
 def _solved(least_squares: Function, lhs: Any, rcond: float | None, rhs: NDArray[Any]) -> NDArray[Any]:
-    """The coefficients, and then the residuals. Only the slices that have gaps are left to xarray."""
+    """The coefficients, and then the residuals. Only gaps and a deficient rank are left to xarray.
+
+    Each slice is solved by itself. One product for all would round by how many there are, which follows
+    the memory limit.
+    """
     columns, found = rhs.reshape(len(rhs), -1), np.full((lhs.shape[1] + 1, rhs[0].size), np.nan)
     gaps = np.isnan(columns)
-    is_left = ~gaps.all(axis=0)
-    if len(lhs) > lhs.shape[1] == np.linalg.matrix_rank(lhs, rtol=rcond):
-        q, r = np.linalg.qr(lhs)
-        projected = q.T @ columns
-        errors = q @ projected
-        errors -= columns
-        found[:-1], found[-1] = np.linalg.solve(r, projected), np.einsum("ij,ij->j", errors, errors)
-        is_left &= gaps.any(axis=0)
-    if is_left.any():
+    has_gaps = gaps.any(axis=0)
+    if len(lhs) >= lhs.shape[1] == np.linalg.matrix_rank(lhs, rtol=rcond):
+        (q, r), count = np.linalg.qr(lhs), max(BAND_ELEMENTS // len(lhs), 1)
+        for start in range(0, columns.shape[1], count):
+            band = slice(start, start + count)
+            found[:-1, band], found[-1, band] = _projected(q, r, columns[:, band])
+        if len(lhs) == lhs.shape[1]:
+            found[-1] = np.nan  # as in xarray, an exact fit has no residuals
+    else:
+        for k in np.flatnonzero(~has_gaps):
+            one = slice(k, k + 1)
+            found[:-1, one], found[-1, one] = least_squares(lhs, columns[:, one], rcond, skipna=True)
+    if (is_left := has_gaps & ~gaps.all(axis=0)).any():
         found[:-1, is_left], found[-1, is_left] = least_squares(lhs, columns[:, is_left], rcond, skipna=True)
     return found.reshape(-1, *rhs.shape[1:])
+
+
+def _projected(q: NDArray[Any], r: NDArray[Any], columns: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The coefficients and residuals, from the QR factors. A stack of vectors takes a product for each."""
+    vectors = np.array(columns.T, np.float64, order="C")[..., None]
+    projected = np.ascontiguousarray(q.T) @ vectors
+    vectors -= np.asfortranarray(q) @ projected
+    return np.linalg.solve(r, projected)[..., 0].T, np.vecdot(vectors[..., 0], vectors[..., 0])

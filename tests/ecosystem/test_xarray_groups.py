@@ -184,6 +184,19 @@ def test_a_dimension_need_not_be_in_one_chunk(program, where, request):
     xr.testing.assert_allclose(got, run(program, EAGER))
 
 
+@pytest.mark.parametrize("times", [np.arange(2000), np.arange(2000) % 2], ids=["full rank", "deficient"])
+@pytest.mark.filterwarnings("ignore:Polyfit may be poorly conditioned")
+def test_the_memory_limit_changes_no_bit_of_a_fit(times):
+    values, found = np.random.default_rng(0).standard_normal((2000, 1503)), []
+    for limit in "64MiB", "100MiB", "2GiB":
+        with nf.options(memory_limit=limit, threads=1):
+            x = xr.DataArray(nf.asarray(values), {"time": times}, ("time", "x"))
+            found.append(x.polyfit("time", 2).polyfit_coefficients.values)
+    assert len({each.tobytes() for each in found}) == 1
+    expected = x.copy(data=values).polyfit("time", 2).polyfit_coefficients
+    np.testing.assert_allclose(found[0], expected, rtol=1e-6)
+
+
 def test_whole_slices_are_in_chunks_that_fit():
     seen, maps = [], xr.DataArray(nf.ones((500, 100, 100), chunks=(5, -1, -1)), dims=("time", "y", "x"))
 
