@@ -52,6 +52,14 @@ def test_older_x86_64_is_right(dtype, features, monkeypatch):
             np.testing.assert_allclose(got.astype("f8"), wanted.astype("f8"), rtol=1e-6)
 
 
+@pytest.mark.parametrize("avx512", [False, True])
+@pytest.mark.parametrize("width", [7, 10, 15])
+def test_short_rows_of_bytes_are_masked_only_with_avx512(width, avx512, monkeypatch):
+    monkeypatch.setattr(jit.compiler(), "processor", Processor(has_half=True, avx512=avx512))
+    job = nf.asarray(np.ones((50_000, width), "u1")).argmax(axis=1)
+    assert ("llvm.masked.gather" in str(job.explain(backend="llvm", source=True).source)) != avx512
+
+
 @pytest.mark.parametrize(
     ("triple", "cpu", "register"),
     [

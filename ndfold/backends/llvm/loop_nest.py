@@ -72,6 +72,8 @@ def arrange(
     folds = any(instruction.op is Op.FOLD for instruction in fused_loop.body)
     per_slice = math.prod(loop.length for loop in loops if loop.reduced)
     narrow = all(i.dtype.itemsize < 8 for i in fused_loop.body if i.op in (Op.TILE, Op.COUNTER))
+    # Only AVX-512 can load bytes under a mask. Elsewhere the end of a row takes a branch for each lane.
+    byte_tiles = 0 if wide else sum(dtype.itemsize == 1 for _, dtype in tile_inputs(fused_loop.body))
 
     def is_short(loop: Loop) -> bool:
         return loop.length < (_SHORT_SLICE if loop.reduced else 2 * FEW_LANES + 1 if narrow else LANES)
@@ -81,7 +83,8 @@ def arrange(
         waste = -(-loop.length // lanes) * lanes / max(loop.length, 1)
         moves = sum(_SHUFFLE_COST if n < SCATTERED else _GATHER_COST for n in loop.strides[:tiles] if n > 1)
         lane_fold = _LANE_FOLD_COST * LANES / max(per_slice, 1) if loop.reduced else 0
-        return waste * (1 + moves) + lane_fold
+        masked = -(-(loop.length % (2 * lanes if loop.reduced else lanes)) // lanes) * lanes
+        return waste * (1 + moves) + lane_fold + _GATHER_COST * byte_tiles * masked / max(loop.length, 1)
 
     single = Loop(1, False, (0,) * (tiles + len(fused_loop.indices)))
     lane = loops.pop(min(reversed(range(len(loops))), key=lambda i: cost(loops[i]))) if loops else single
