@@ -46,3 +46,11 @@ def test_rows_of_ten_or_more_are_not_gathered(width, job):
     source = str(job(nf.asarray(np.ones((50_000, width), "f4"))).explain(source=True))
     assert "llvm.masked.load" in source
     assert "llvm.masked.gather" not in source and "llvm.masked.scatter" not in source
+
+
+@pytest.mark.parametrize(("dtype", "is_gathered"), [("f4", False), ("f8", True)])
+def test_a_long_fold_of_wide_values_does_not_follow_short_rows(dtype, is_gathered):
+    a = np.random.default_rng(0).random((20_000, 5, 6)).astype(dtype)
+    job = nf.asarray(a).sum((0, 2))
+    assert ("llvm.masked.gather" in str(job.explain(source=True))) == is_gathered
+    np.testing.assert_allclose(job.compute(), a.sum((0, 2), "f8"), rtol=1e-6)

@@ -79,7 +79,9 @@ def arrange(
         return loop.length < (_SHORT_SLICE if loop.reduced else 2 * FEW_LANES + 1 if narrow else LANES)
 
     def cost(loop: Loop) -> float:
-        lanes = FEW_LANES if is_short(loop) else LANES
+        # A long fold of 64-bit values waits on its one running vector, so few lanes save it nothing.
+        waits = loop.reduced and not narrow and per_slice >= _SHORT_SLICE * loop.length
+        lanes = FEW_LANES if is_short(loop) and not waits else LANES
         waste = -(-loop.length // lanes) * lanes / max(loop.length, 1)
         moves = sum(_SHUFFLE_COST if n < SCATTERED else _GATHER_COST for n in loop.strides[:tiles] if n > 1)
         lane_fold = _LANE_FOLD_COST * LANES / max(per_slice, 1) if loop.reduced else 0
