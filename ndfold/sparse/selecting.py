@@ -61,8 +61,6 @@ def with_selections(exprs: Sequence[Expr], keeper: Keeper, multiplies: Multiplie
         x = x.with_args(args)
         if not _selects(x):
             return x
-        if x.op is Op.CONCAT and (listed := as_listed(x)) is not None:
-            return rewrite([listed], rule)[0]
         if x.op is Op.CONCAT:
             found = _joined(x, part)
         elif x.op is Op.REDUCE:
@@ -76,7 +74,14 @@ def with_selections(exprs: Sequence[Expr], keeper: Keeper, multiplies: Multiplie
             found = _listed_of_result(x, keeper) if found is None else found
         return x if found is None else found
 
-    return rewrite(exprs, rule)
+    # Apart from `rule`, which would be a reference cycle if it named itself, and keep every source alive.
+    def listing_first(x: Expr, args: list[Expr]) -> Expr:
+        if x.op is Op.CONCAT and _selects(join := x.with_args(args)):
+            listed = as_listed(join)
+            return rule(x, args) if listed is None else rewrite([listed], rule)[0]
+        return rule(x, args)
+
+    return rewrite(exprs, listing_first)
 
 
 def _selects(x: Expr) -> bool:

@@ -1,5 +1,7 @@
 """Lists of positions, masks and joins keep an array sparse."""
 
+import gc
+import tracemalloc
 from unittest import mock
 
 import dask
@@ -247,3 +249,16 @@ def test_every_few_rows_and_rows_side_by_side(page):
         found = join(s, t).to_scipy("csr")
         assert scipy.sparse.csr_array((found.data, found.indices, found.indptr)).has_canonical_format
         np.testing.assert_array_equal(found.toarray(), join(a, b))
+
+
+def test_a_join_is_freed_without_the_garbage_collector():
+    s = nf.asarray(scipy.sparse.random_array((20_000, 1000), density=0.02, format="csr", rng=0))
+    np.hstack([s, s]).to_scipy("csr")  # it compiles
+    gc.disable()
+    tracemalloc.start()
+    try:
+        size = np.hstack([s, s]).to_scipy("csr").data.nbytes
+        assert tracemalloc.get_traced_memory()[0] < size / 2
+    finally:
+        tracemalloc.stop()
+        gc.enable()
