@@ -34,7 +34,10 @@ def run_graph(
         if isinstance(array, Persisted):
             clients.check_held(array.graph, scheduler.client)
     summary = summarized(plan, graph, targets, is_watched=scheduler.client is not None)
-    return scheduler.run(graph.tasks, keys, graph.limiter, summary, keep)
+    results = scheduler.run(graph.tasks, keys, graph.limiter, summary, keep)
+    if scheduler.client is None:
+        graph.release()
+    return results
 
 
 def summarized(plan: Plan, graph: Graph, targets: Iterable[Stored] = (), is_watched: bool = True) -> Summary:

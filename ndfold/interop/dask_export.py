@@ -75,13 +75,7 @@ class Export:
     @cached_property
     def keys(self) -> list[Any]:
         """Those of the chunks, in lists that nest as the axes do."""
-
-        def within(key: tuple[Any, ...], axis: int) -> Any:
-            if axis == len(self.chunks):
-                return key
-            return [within((*key, n), axis + 1) for n in range(len(self.chunks[axis]))]
-
-        return within((self.name,), 0) if self.chunks else [(self.name,)]
+        return _nested_keys((self.name,), self.chunks) if self.chunks else [(self.name,)]
 
     def array(self) -> DaskArray:
         meta = np.empty((0,) * len(self.chunks), self.expr.dtype)
@@ -214,3 +208,7 @@ def assembled(chunks: list[Any], made: Partitioned) -> Any:
 def unboxed(values: Values) -> Any:
     """A NumPy scalar at rank 0."""
     return values if values.ndim else values[()]
+
+
+def _nested_keys(first: tuple[Any, ...], chunks: Sequence[Sequence[int]]) -> Any:
+    return [_nested_keys((*first, n), chunks[1:]) for n in range(len(chunks[0]))] if chunks else first

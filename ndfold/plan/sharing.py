@@ -139,8 +139,9 @@ def _shared_read(
 
 def _reading_copies(stage: MapReduce, copies: Mapping[Stored, Intermediate]) -> MapReduce:
     def beneath(source: Regrouped | Viewed) -> Stored:
-        part = stage.sources[source.parts[0]]
-        return beneath(part) if isinstance(part, Viewed) else part
+        while isinstance(part := stage.sources[source.parts[0]], Viewed):
+            source = part
+        return part
 
     def changed(source: Stored) -> Stored:
         if isinstance(source, Regrouped) and (copy := copies.get(beneath(source))):

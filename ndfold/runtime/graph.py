@@ -59,6 +59,7 @@ class Graph:
         self._parts: dict[Key, list[Key]] = defaultdict(list)  # the tasks that cut each piece
         self._all_threads = threads * (1 if resources.is_exported else resources.workers)
         self._is_exported = resources.is_exported
+        self._own: list[Task | DataNode] = []  # the others belong to dask arrays
         self._verified: dict[Checksummed, Key] = {}
 
     def name(self, owner: Hashable, prefix: str) -> str:
@@ -71,11 +72,24 @@ class Graph:
     def add(self, key: Key, function: Any, *args: Any, inputs: Iterable[Key] = ()) -> Key:
         """A task that calls `function` with `args`, and then the results of the tasks `inputs`."""
         self.tasks[key] = Task(key, function, *args, *map(TaskRef, inputs))
+        self._own.append(self.tasks[key])
         return key
 
     def add_value(self, key: Key, value: Any) -> Key:
         self.tasks[key] = DataNode(key, value)
+        self._own.append(self.tasks[key])
         return key
+
+    def release(self) -> None:
+        """Empty the tasks, once they have run in this process.
+
+        Dask's ordering leaves them in a reference cycle, which would keep users' arrays until a collection.
+        """
+        for task in self._own:
+            if isinstance(task, Task):
+                task.args = ()
+            else:
+                task.value = None
 
     def add_barrier(self, key: Key, awaited: Iterable[Key]) -> Key:
         """A task that ends after the `awaited` ones, and gives None."""

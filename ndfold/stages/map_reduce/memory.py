@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeGuard
 
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import IndexMap, Shape, axes_of, footprint, volume
+from ndfold.ir.rewriting import rewrite
 from ndfold.stages.blocks import BlockProgram
 from ndfold.stages.concat import Concatenated
 from ndfold.stages.halos import Read
@@ -20,6 +20,8 @@ from ndfold.stages.stage import Intermediate, Residence
 from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import Persisted, cells, largest_cell
 from ndfold.storage.protocol import Stored
+
+_Read = tuple[int, int]  # the number of a source, and how many of its elements
 
 
 def state_buffers(program: BlockProgram, blocks: Shape) -> int:
@@ -48,17 +50,15 @@ def virtual_bytes(sources: Sequence[Stored], on_device: bool) -> int:
 def _nested(sources: Sequence[Stored], own: Callable[[VirtualSource], int]) -> int:
     """The most that virtual sources hold at once. Only those that are nested add up."""
 
-    @cache
-    def nested(number: int) -> int:
+    def parts(number: int) -> Sequence[int]:
+        return source.parts if isinstance(source := sources[number], VirtualSource) else ()
+
+    def held(number: int, within: list[int]) -> int:
         source = sources[number]
-        return (
-            own(source) + max(map(nested, source.parts), default=0)
-            if isinstance(source, VirtualSource)
-            else 0
-        )
+        return own(source) + max(within, default=0) if isinstance(source, VirtualSource) else 0
 
     is_any = any(isinstance(source, VirtualSource) for source in sources)
-    return max(map(nested, range(len(sources)))) if is_any else 0
+    return max(rewrite(range(len(sources)), held, parts)) if is_any else 0
 
 
 def waiting_bytes(split: Split, threads: int, trees: int = 1) -> int:
@@ -74,21 +74,23 @@ def waiting_bytes(split: Split, threads: int, trees: int = 1) -> int:
 def handle_bytes(program: BlockProgram, sources: Sequence[Stored]) -> int:
     """What the open sources allocate. Virtual ones keep nothing between reads, so only nested ones add up."""
     handles: dict[int, int] = {}
-    passing: dict[tuple[int, int], int] = {}
 
-    def while_reading(number: int, elements: int) -> int:
-        source = sources[number]
-        elements = min(elements, math.prod(source.shape))
-        if (number, elements) not in passing:
-            own = source.handle_bytes(elements * source.dtype.itemsize)
-            if isinstance(source, VirtualSource):
-                own += max((while_reading(*each) for each in source.largest_reads(elements)), default=0)
-            else:
-                handles[number], own = max(own, handles.get(number, 0)), 0
-            passing[number, elements] = own
-        return passing[number, elements]
+    def clipped(reads: Iterable[_Read]) -> list[_Read]:
+        return [(number, min(elements, math.prod(sources[number].shape))) for number, elements in reads]
 
-    virtual = max([while_reading(*each) for each in program.largest_reads()], default=0)
+    def within(read: _Read) -> list[_Read]:
+        source = sources[read[0]]
+        return clipped(source.largest_reads(read[1])) if isinstance(source, VirtualSource) else []
+
+    def while_reading(read: _Read, nested: list[int]) -> int:
+        source = sources[number := read[0]]
+        own = source.handle_bytes(read[1] * source.dtype.itemsize)
+        if isinstance(source, VirtualSource):
+            return own + max(nested, default=0)
+        handles[number] = max(own, handles.get(number, 0))
+        return 0
+
+    virtual = max(rewrite(clipped(program.largest_reads()), while_reading, within), default=0)
     return virtual + sum(sorted(handles.values())[-MAX_OPEN:]) + sum(group.nbytes for group in program.groups)
 
 
@@ -101,8 +103,14 @@ def device_bytes(program: BlockProgram, sources: Sequence[Stored]) -> int:
 def _device_copy_bytes(program: BlockProgram, sources: Sequence[Stored]) -> int:
     """What virtual sources allocate on a device, beside its workspace. Most may copy what they read there."""
 
-    @cache
-    def while_reading(number: int, elements: int, into_device: bool) -> int:
+    def within(read: tuple[int, int, bool]) -> list[tuple[int, int, bool]]:
+        number, elements, into_device = read
+        if not isinstance(source := sources[number], VirtualSource):
+            return []
+        return [(*each, into_device and source.on_device) for each in source.largest_reads(elements)]
+
+    def while_reading(read: tuple[int, int, bool], nested: list[int]) -> int:
+        number, elements, into_device = read
         source = sources[number]
         if not isinstance(source, VirtualSource):
             return 0
@@ -116,9 +124,9 @@ def _device_copy_bytes(program: BlockProgram, sources: Sequence[Stored]) -> int:
         else:
             parts = ((sources[part], n) for part, n in reads)
             own = max((n * x.dtype.itemsize for x, n in parts if x.on_device), default=0)
-        return own + max((while_reading(*each, into_device) for each in reads), default=0)
+        return own + max(nested, default=0)
 
-    return max([while_reading(*each, True) for each in program.largest_reads()], default=0)
+    return max(rewrite([(*each, True) for each in program.largest_reads()], while_reading, within), default=0)
 
 
 def is_on_device(source: Stored, remote: bool) -> bool:
