@@ -15,7 +15,7 @@ def both(job, path):
 def jobs(data):
     matrix = data.matrix(0.25)
     tokens = data.derived("tokens", matrix, lambda x: (x.ravel() * 50_000).astype("uint16"))
-    vector = data.derived("vector", matrix, lambda x: x.ravel()[: x.size // 4])
+    vector = data.derived("short-vector", matrix, lambda x: x.ravel()[: x.size // 4])
     return {
         "medians of columns": sides(lambda x: np.median(x, axis=0), matrix),
         "medians of rows": row_by_row(lambda x: np.median(x, axis=1), matrix),
