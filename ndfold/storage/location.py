@@ -178,6 +178,8 @@ class Location:
                 raise reported from None
             finally:
                 reported.__context__ = None  # a worker would send it along, if it could be pickled
+                error.__traceback__ = None  # these two would keep the callers' arrays in reference cycles
+                del reported
 
     def cause_of(self, error: BaseException) -> BaseException:
         """The real cause of an error. fsspec reports every failure of a web server as a missing file."""
@@ -244,6 +246,7 @@ def naming(label: str) -> Iterator[None]:
     except OSError as error:
         if not error.errno:
             raise
+        error.__traceback__ = None  # from Python 3.12, a reference cycle that holds the callers' arrays
         raise OSError(error.errno, os.strerror(error.errno), label) from None
 
 

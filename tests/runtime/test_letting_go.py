@@ -47,11 +47,12 @@ def test_an_array_is_freed_with_its_last_name(name):
     assert alive() is None
 
 
-@pytest.mark.parametrize("suffix", ["npy", "zarr", "h5", "safetensors"])
-def test_a_saved_array_is_freed(suffix, tmp_path):
+@pytest.mark.parametrize("path", ["x.npy", "x.zarr", "x.h5", "x.safetensors", "memory://letting-go/x.npy"])
+def test_a_saved_array_is_freed(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     values = np.ones((20_000, 64))
     alive = weakref.ref(values)
-    nf.save(nf.asarray(values) if suffix == "npy" else {"x": nf.asarray(values)}, tmp_path / f"x.{suffix}")
+    nf.save(nf.asarray(values) if path.endswith("npy") else {"x": nf.asarray(values)}, path, overwrite=True)
     del values
     assert alive() is None
 
