@@ -57,7 +57,7 @@ def chunked_whole(name: str, x: ArrayBase, axes: Sequence[int], growth: float = 
 
 
 def chunk_shape(name: str, x: ArrayBase, axes: Sequence[int], growth: float) -> Shape:
-    """That of the chunks of `chunked_whole`."""
+    """A shape for chunks of `x` that are whole along `axes` and fit in memory. See `chunked_whole`."""
     if not x.size:
         return x.shape
     resources, layout = foreseen(Settings.current()).resources, Layouts().of(expression(x))

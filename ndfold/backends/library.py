@@ -159,9 +159,8 @@ def _take(block: BlockPosition, x: Tile, index: Tile) -> list[Tile]:
     """The values at `index` along the folded axis, and whether they are in this block."""
     rows, local = block.rows(x), index[..., None] - block.start
     found = (local >= 0) & (local < rows.shape[-1])
-    if rows.flags.c_contiguous:  # flat positions are several times as quick as an index for each axis
-        starts = np.arange(0, rows.size, rows.shape[-1]).reshape(*rows.shape[:-1], 1)
-        values = rows.take(local + starts, mode="clip")
+    if rows.flags.c_contiguous:  # or a flat take would first copy them
+        values = sorting.take_in_rows(rows, local, mode="clip")
     else:
         values = np.take_along_axis(rows, np.where(found, local, 0), -1)
     return [values[..., 0], found[..., 0]]
@@ -209,7 +208,7 @@ def _sort_pairs(block: BlockPosition, keys: Tile, *carried: Tile) -> list[Tile]:
     assign(block.unranked(rows), keys)
     keys, order = sorting.sorted_with_order(rows)
     spread = (np.broadcast_to(x, (*x.shape[:-1], block.width)) for x in map(block.ranked, carried))
-    return [block.unranked(x) for x in (keys, *(sorting.in_order(x, order) for x in spread))]
+    return [block.unranked(x) for x in (keys, *(sorting.take_in_rows(x, order) for x in spread))]
 
 
 def _tally(block: BlockPosition, keys: Tile, base: Tile) -> list[Tile]:
@@ -316,8 +315,7 @@ def _in_order(entries: Sequence[Tile], k: int) -> list[Tile]:
         found = (words[..., :k] & last).view(np.int64)
         return [~(words[..., :k] >> 32).astype(keys.dtype), np.where(found == last, MAX_SIZE, found)]
     order = np.lexsort((found, ~keys))[..., :k]
-    starts = np.arange(0, keys.size, keys.shape[-1]).reshape(*order.shape[:-1], 1)
-    return [x.take(order + starts) for x in entries]
+    return [sorting.take_in_rows(x, order) for x in entries]
 
 
 def _distinct(block: BlockPosition, x: Tile) -> list[Tile]:

@@ -47,7 +47,7 @@ def sort_in_place(values: NDArray[Any]) -> None:
 def sorted_with_order(keys: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
     """Integers or complex numbers in order, and where each was. A slice has fewer than 2**31."""
     order = np.argsort(keys, stable=keys.dtype.kind == "c")
-    keys = in_order(keys, order)
+    keys = take_in_rows(keys, order)
     if keys.dtype.kind != "c" and not (rises := keys[..., 1:] != keys[..., :-1]).all():
         # Ties are put back in their order, by sorting on the number of each key and then on its place.
         order[..., 1:] |= np.cumsum(rises, -1) << 32
@@ -56,8 +56,11 @@ def sorted_with_order(keys: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp
     return keys, order
 
 
-def in_order(values: NDArray[Any], order: NDArray[np.intp]) -> NDArray[Any]:
-    """As `numpy.take_along_axis` along the last axis, and about three times as fast."""
+def take_in_rows(values: NDArray[Any], places: NDArray[np.intp], mode: Any = "raise") -> NDArray[Any]:
+    """As `numpy.take_along_axis` along the last axis, and about three times as fast.
+
+    Only the flat position is checked or, as `mode` says, clipped. So a place past its row reads another row.
+    """
     *slices, n = values.shape
     starts = np.arange(math.prod(slices)).reshape(*slices, 1) * n
-    return values.take(order + starts if starts.size > 1 else order)
+    return values.take(places + starts if starts.size > 1 else places, mode=mode)

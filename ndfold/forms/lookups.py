@@ -31,7 +31,7 @@ KEPT_SHARE = 4  # a raw file is kept in memory if it takes this part of the limi
 
 def repays_a_lookup(data: Expr, index: Expr, axis: int) -> bool:
     """Whether to try every index on every block along the axis would take longer."""
-    order = _lying(data)
+    order = _axis_order(data)
     is_fastest = volume(data.shape, order[order.index(axis) + 1 :]) == 1
     return (
         data.shape[axis] > (LONG_AXIS if is_fastest else LONG_SLOW_AXIS) and index.shape[axis] > FEW_INDICES
@@ -42,12 +42,12 @@ def taken_along(data: Expr, index: Expr, axis: int, memory_limit: int) -> Expr:
     """The values at an int64 `index`, which fails if it is negative."""
     is_within = (index >= 0) & (index < scalar(data.shape[axis], I64))
     index = require(is_within, index, IndexError, "take_along_axis: an index is out of bounds.")
-    order, size = _lying(data), math.prod(data.shape)
+    order, size = _axis_order(data), math.prod(data.shape)
     rows, step = transpose(data, order), volume(data.shape, order[order.index(axis) + 1 :])
     starts = sliced(transpose(positions(rows.shape), np.argsort(order).tolist()), axis, 0, 1)
     table, flat = reshape(rows, (size,)), starts + index * scalar(step, I64)
     is_long = math.prod(flat.shape) > LARGE_BLOCK
-    reach = data.shape[axis] * step if _lying(flat) == order else size
+    reach = data.shape[axis] * step if _axis_order(flat) == order else size
     is_in_memory = table.op is Op.SOURCE and table.attr.in_memory
     fits = size * data.dtype.itemsize <= memory_limit // KEPT_SHARE
     if is_in_memory or not is_long or reach * data.dtype.itemsize <= WIDEST_REACH:
@@ -63,6 +63,6 @@ def taken_along(data: Expr, index: Expr, axis: int, memory_limit: int) -> Expr:
     return exchanged(found, range(len(flat.shape)))
 
 
-def _lying(x: Expr) -> list[int]:
+def _axis_order(x: Expr) -> list[int]:
     """Its axes, slowest first."""
     return slowest_first(Layouts().of(x).strides)

@@ -17,7 +17,7 @@ import numpy as np
 from ndfold.ir import dtypes, ops
 from ndfold.ir.attributes import Failure
 from ndfold.ir.dtypes import BF16, BOOL, F16, F32, F64, NARROW, U32, DType
-from ndfold.ir.indexing import IndexMap, Shape, along, broadcast_shapes, identity
+from ndfold.ir.indexing import IndexMap, Shape, along, broadcast_shapes, compose, identity
 from ndfold.ir.ops import Op
 
 
@@ -107,6 +107,13 @@ def view(x: Expr, index_map: IndexMap, shape: Shape) -> Expr:
     if shape == x.shape and index_map == identity(shape):
         return x
     return node(Op.VIEW, (x,), x.dtype, index_map, shape)
+
+
+def as_one_view(x: Expr) -> Expr:
+    """The same values, with a view of views made into one view, or none if they undo one another."""
+    while x.op is Op.VIEW and (inner := x.args[0]).op is Op.VIEW:
+        x = view(inner.args[0], compose(inner.attr, x.attr), x.shape)
+    return x
 
 
 def broadcast(x: Expr, shape: Shape) -> Expr:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ndfold.ir.attributes import Positions, Regroup, Windows
-from ndfold.ir.indexing import MAX_SIZE, Shape, along, axes_of, checked_shape, compose, point
-from ndfold.ir.node import Expr, broadcast, const, node, scalar, view
+from ndfold.ir.indexing import MAX_SIZE, Shape, along, axes_of, checked_shape, point
+from ndfold.ir.node import Expr, as_one_view, broadcast, const, node, scalar, view
 from ndfold.ir.operations import positions, source
 from ndfold.ir.ops import Op
 from ndfold.ir.regrouping import FORMULA_OPS, regroup_node, regrouped
@@ -196,12 +196,6 @@ def concat(parts: Sequence[Expr], axis: int) -> Expr:
         return broadcast(const(0, parts[0].dtype), shape)
     # Appending in a loop stays one level deep.
     flat = (each for p in parts for each in (p.args if p.op is Op.CONCAT and p.attr == axis else [p]))
-    args = tuple(_as_one_view(part) for part in flat if part.shape[axis])
+    # A join reads one view of a source as it is, where a view of a view would take a program.
+    args = tuple(as_one_view(part) for part in flat if part.shape[axis])
     return args[0] if len(args) == 1 else node(Op.CONCAT, args, parts[0].dtype, axis, shape)
-
-
-def _as_one_view(x: Expr) -> Expr:
-    """A join reads one view of a source as it is, where a view of a view would take a program."""
-    while x.op is Op.VIEW and (inner := x.args[0]).op is Op.VIEW:
-        x = view(inner.args[0], compose(inner.attr, x.attr), x.shape)
-    return x

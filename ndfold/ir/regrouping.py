@@ -14,7 +14,7 @@ import numpy as np
 
 from ndfold.ir.attributes import Positions, Regroup
 from ndfold.ir.indexing import Shape, along, axes_of, checked_shape, compose, identity
-from ndfold.ir.node import Expr, node, view
+from ndfold.ir.node import Expr, as_one_view, node, view
 from ndfold.ir.ops import UFUNCS, Op
 from ndfold.ir.rewriting import rewrite, walk
 
@@ -40,8 +40,7 @@ def regrouped(x: Expr, how: Regroup) -> Expr:
     """The same values as `regroup_node`, with the regrouping as far down as is worthwhile."""
     if x.sparse:
         return regroup_node(x, how)
-    while x.op is Op.VIEW and x.args[0].op is Op.VIEW:  # or each reshape in a loop would walk all of them
-        x = _as_one_view(x)
+    x = as_one_view(x)  # or each reshape in a loop would walk all of them
     rule = cache(_Rules().of)
 
     def below(step: Step) -> Sequence[Step]:
@@ -95,7 +94,7 @@ class _Rules:
         if axes_of(x.attr).isdisjoint(changed):  # it is the same all along them, as a vector of means is
             return (), lambda: view(arg, tuple(moved), shape)
         if arg.op is Op.VIEW:
-            return [(_as_one_view(x), how)], _same
+            return [(_without_inner_view(x), how)], _same
         if arg.op in FORMULA_OPS:
             steps = [(view(each, x.attr, x.shape), how) for each in arg.args]
             return steps, lambda *args: arg.with_args(args, shape)
@@ -179,7 +178,7 @@ def _within(listed: Positions, span: range) -> Positions:
     return listed if (span.start, span.step) == (0, 1) else Positions(span.start + span.step * listed.values)
 
 
-def _as_one_view(x: Expr) -> Expr:
+def _without_inner_view(x: Expr) -> Expr:
     [inner] = x.args
     return view(inner.args[0], compose(inner.attr, x.attr), x.shape)
 

@@ -13,8 +13,8 @@ from ndfold.backends.protocol import Backend
 from ndfold.errors import Message, Parameter
 from ndfold.ir.dtypes import is_exact
 from ndfold.ir.functions import isfinite
-from ndfold.ir.indexing import axes_of, compose
-from ndfold.ir.node import Expr, view
+from ndfold.ir.indexing import axes_of
+from ndfold.ir.node import Expr, as_one_view
 from ndfold.ir.operations import source
 from ndfold.ir.ops import Op
 from ndfold.ir.rewriting import nodes
@@ -114,8 +114,7 @@ class SparsePlanner:
 
     def whole(self, x: Expr) -> Stored:
         """A dense expression as an array that is in memory, or that stages will make."""
-        while x.op is Op.VIEW and (inner := x.args[0]).op is Op.VIEW:  # they may undo one another
-            x = view(inner.args[0], compose(inner.attr, x.attr), x.shape)
+        x = as_one_view(x)
         is_made = x.op is Op.SOURCE and (in_memory(x.attr) or isinstance(x.attr, Intermediate))
         return x.attr if is_made and not x.sparse else self.planner.add_intermediate(x, is_pinned=True)
 

@@ -74,7 +74,7 @@ def with_selections(exprs: Sequence[Expr], keeper: Keeper, multiplies: Multiplie
             found = _listed_of_result(x, keeper) if found is None else found
         return x if found is None else found
 
-    # Apart from `rule`, which would be a reference cycle if it named itself, and keep every source alive.
+    # If `rule` did this, it would refer to itself, and that reference cycle would keep every source alive.
     def listing_first(x: Expr, args: list[Expr]) -> Expr:
         if x.op is Op.CONCAT and _selects(join := x.with_args(args)):
             listed = as_listed(join)

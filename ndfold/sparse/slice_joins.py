@@ -10,8 +10,8 @@ from functools import cache
 
 import numpy as np
 
-from ndfold.ir.indexing import AxisMap, IndexMap, along, axes_of, compose, identity
-from ndfold.ir.node import Expr, view
+from ndfold.ir.indexing import AxisMap, IndexMap, along, axes_of, identity
+from ndfold.ir.node import Expr, as_one_view, view
 from ndfold.ir.ops import Op
 from ndfold.ir.rearranging import take
 from ndfold.ir.regrouping import FORMULA_OPS
@@ -45,12 +45,8 @@ def as_listed(join: Expr) -> Expr | None:
 
 def _seen(x: Expr) -> tuple[Expr, IndexMap]:
     """What lies beneath its views, and how it sees that."""
-    if x.op is not Op.VIEW:
-        return x, identity(x.shape)
-    index_map, x = x.attr, x.args[0]
-    while x.op is Op.VIEW:
-        index_map, x = compose(x.attr, index_map), x.args[0]
-    return x, index_map
+    x = as_one_view(x)
+    return (x.args[0], x.attr) if x.op is Op.VIEW else (x, identity(x.shape))
 
 
 def _operands(parts: Parts) -> Sequence[Parts]:

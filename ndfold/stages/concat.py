@@ -69,8 +69,9 @@ class Concatenated(VirtualSource):
             out[(*before, *shares[n].place)] = out[(*before, positions)]
 
     def _slices(self, shares: Sequence[_Share], handles: Handles) -> JoinedSlices | None:
-        parts = [(part, within) for part, within, _ in shares]
-        return JoinedSlices.of(parts, self.axis, handles) if self.has_slices else None
+        if not self.has_slices:
+            return None
+        return JoinedSlices.of([(part, within) for part, within, _ in shares], self.axis, handles)
 
     def _repeats(self, shares: Sequence[_Share], handles: Handles) -> dict[int, Values]:
         """The shares that only repeat another, as a pad's margins do, with where in the box that has them.

@@ -14,7 +14,7 @@ import numpy as np
 from ndfold.ir.indexing import Box, Shape, along, as_slice, footprint, slowest_first, take, volume
 from ndfold.stages.inline import Viewed
 from ndfold.stages.sources import Handles, is_raw
-from ndfold.storage.pieces import cells, regular_cuts
+from ndfold.storage.pieces import cells, regular_cuts, tile_shape
 from ndfold.storage.protocol import Values
 
 BAND_BYTES = 2**20  # it stays in the cache, and repays the Python that it takes
@@ -48,14 +48,11 @@ class JoinedSlices(NamedTuple):
             return None
         whole = range(min(span[0] for span in spans), max(span[-1] for span in spans) + 1)
         hull, order = (*boxes[0][:axis], whole, *boxes[0][axis + 1 :]), slowest_first(source.strides)
-        band, room = [1] * len(hull), BAND_BYTES // source.dtype.itemsize
-        for k in reversed(order):
-            band[k] = max(min(len(hull[k]), room), 1)
-            room //= len(hull[k])
+        band = tile_shape(tuple(map(len, hull)), None, order, BAND_BYTES // source.dtype.itemsize)
         rows = volume(band, order[: order.index(axis)])
         if rows < FEWEST_ROWS or sum(map(len, spans)) < LEAST_USED * len(whole):
             return None
-        return cls(number, hull, axis, spans, order, tuple(band))
+        return cls(number, hull, axis, spans, order, band)
 
     def bands(self) -> Iterator[tuple[Box, Box]]:
         """Each band's box, and its place in the hull."""

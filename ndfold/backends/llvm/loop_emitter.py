@@ -175,10 +175,8 @@ class LoopEmitter(FunctionEmitter):
     def store_spaced(self, pointer: str, stride: int, value: Vector) -> None:
         """Shuffle gaps in between the values, and leave the memory in those as it is."""
         lanes = range(self.lanes * stride)
-        run, flags = (
-            self.shuffled(value, [i // stride for i in lanes]),
-            _flags([not i % stride for i in lanes]),
-        )
+        run = self.shuffled(value, [i // stride for i in lanes])
+        flags = _flags([not i % stride for i in lanes])
         args = [(run.type, run.text), ("ptr", pointer), ("i32", "1"), flags]
         self.intrinsic(f"masked.store.{suffix(run.dtype, run.lanes)}.p0", "void", args)
 

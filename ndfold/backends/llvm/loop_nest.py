@@ -76,7 +76,9 @@ def arrange(
     byte_tiles = 0 if wide else sum(dtype.itemsize == 1 for _, dtype in tile_inputs(fused_loop.body))
 
     def is_short(loop: Loop) -> bool:
-        return loop.length < (_SHORT_SLICE if loop.reduced else 2 * FEW_LANES + 1 if narrow else LANES)
+        if loop.reduced:
+            return loop.length < _SHORT_SLICE
+        return loop.length <= 2 * FEW_LANES if narrow else loop.length < LANES
 
     def cost(loop: Loop) -> float:
         # A long fold of 64-bit values waits on its one running vector, so few lanes save it nothing.

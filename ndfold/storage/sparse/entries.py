@@ -21,7 +21,7 @@ from ndfold.storage.sparse.copying import (
     sorted_in_rows,
     true_places,
 )
-from ndfold.storage.sparse.rows import ROWS_PER_ENTRY, Rows, index_dtype as index_dtype, joined
+from ndfold.storage.sparse.rows import ROWS_PER_ENTRY, Rows, are_in_order, index_dtype as index_dtype, joined
 
 Coordinates = tuple[Any, ...]  # an array for each axis. Where they are in order, the first may be `Rows`
 Key = tuple[int, ...]  # one position; a shorter one stands for the first that begins so
@@ -94,7 +94,7 @@ def interleaved(parts: Sequence[Entries], length: int) -> Entries:
     """The parts together. Compressed ones are put row by row, if their rows are long enough to repay that."""
     parts = [part for part in parts if part.size] or parts
     rows, size = [part.coords[0] for part in parts], sum(part.size for part in parts)
-    if not all(part.is_compressed for part in parts) or joined(rows) is not None:
+    if not all(part.is_compressed for part in parts) or are_in_order(rows):
         return concatenated(parts)
     if _SHORTEST_RUN * max(length, sum(len(each.offsets) for each in rows)) > size:
         return concatenated(parts)

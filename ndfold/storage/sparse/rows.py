@@ -135,13 +135,17 @@ def compressed(ascending: Any) -> Any:
     return Rows(first, np.append(offsets, len(ascending)), ascending.dtype)
 
 
+def are_in_order(parts: Sequence[Rows]) -> bool:
+    """Whether they still ascend when put end to end."""
+    return all(a.stop - 1 <= b.first for a, b in itertools.pairwise(parts))
+
+
 def joined(parts: Sequence[Any]) -> Rows | None:
     """Compressed rows end to end, if they then still ascend and stay the smaller form."""
     if not parts or not all(isinstance(part, Rows) for part in parts):
         return None
     first, stop = parts[0].first, parts[-1].stop
-    ascends = all(a.stop - 1 <= b.first for a, b in itertools.pairwise(parts))
-    if not ascends or stop - first > ROWS_PER_ENTRY * sum(map(len, parts)):
+    if not are_in_order(parts) or stop - first > ROWS_PER_ENTRY * sum(map(len, parts)):
         return None
     counts = np.zeros(stop - first, I64)
     for part in parts:
