@@ -15,6 +15,7 @@ from ndfold.array.base import ArrayBase, ArrayLike, ArrayT, Axis, expression
 from ndfold.array.labels import counts_digits, known_labels, with_checked_labels
 from ndfold.array.reductions import mask_of
 from ndfold.errors import Message, Parameter
+from ndfold.forms.best import best
 from ndfold.forms.blocks import with_slices_together
 from ndfold.forms.buckets import in_buckets
 from ndfold.forms.digits import neighbours_by_digits
@@ -308,7 +309,7 @@ class Order(ArrayBase):
         data, k = self._expr, operator.index(k)
         if axis is None:
             data, axis = reshape(data, (math.prod(data.shape),)), 0
-        rank, axis = len(data.shape), checked_axis(axis, len(data.shape))
+        axis = checked_axis(axis, len(data.shape))
         if not 0 <= k <= data.shape[axis]:
             raise ValueError(
                 Message(
@@ -316,13 +317,5 @@ class Order(ArrayBase):
                     f" must be from 0 to {data.shape[axis]}, the length of axis {axis}, not {k}.",
                 )
             )
-        swapped = [{axis: rank, rank: axis}.get(each, each) for each in range(rank + 1)]
-        spread = broadcast(_with_axes(data, 1), (*data.shape, k))
-        values, places = (
-            squeeze(
-                transpose(reduced(order.TopK(bool(largest), wanted), [spread], None, axis, True), swapped),
-                [rank],
-            )
-            for wanted in (False, True)
-        )
+        values, places = best(data, k, axis, bool(largest))
         return type(self)(values), type(self)(places)

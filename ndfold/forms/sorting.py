@@ -74,6 +74,13 @@ def with_positions(x: Expr, axis: int) -> list[Expr]:
     return [cast(where(signed & 1, -abs(values), values), x.dtype), signed >> 1]
 
 
+def keys_with_positions(keys: Expr, axis: int) -> list[Expr]:
+    """Unsigned keys in order, and where each was."""
+    order, bits = positions_along(keys.shape, axis), key_bits(keys.dtype)
+    ascending, order = _pairs(_together(keys, axis), bits, order, keys.shape[axis], axis)
+    return [cast(ascending, keys.dtype), order]
+
+
 def with_values(x: Expr, values: Expr, axis: int) -> list[Expr]:
     """Two real arrays, in the order of the first. Ties are in no set order, and -0.0 becomes 0.0."""
     keys, carried = (masked_key(_together(each, axis), None) for each in (x, values))

@@ -18,6 +18,7 @@ LARGE_BLOCK = 2**20
 # The most that it grows to for the sake of several stored chunks at once.
 JOINT_BLOCK = 2**23
 _ROWS = 64  # with fewer, BLAS waits for memory
+FOLDED_PER_KEPT, MANY_KEPT, MOST_SCORES_PER_KEPT = 8, 2**7, 2**10  # for `keep_best`
 
 
 def _shortest_run(result: int) -> int:
@@ -36,6 +37,9 @@ class Domain:
     chunks: dict[int, int] = field(default_factory=dict)
     calls_library: bool = False  # BLAS or a selection takes whole tiles
     bins: Axes = frozenset()  # a state that has these axes is kept well below the size of a block
+    ranks: Axes = frozenset()  # those of the best few scores. Work does not grow with their length
+    least_folded: int = 0  # the elements of each slice that a block takes, even if that makes it large
+    is_full: bool = False  # a block has no room for another axis
     groups: Axes = frozenset()  # the axis of a segment's groups, unless there is only one
     state_bytes: int = 0  # of one group at one position
 
@@ -49,6 +53,18 @@ class Domain:
         self.groups, self.state_bytes = self.axes & {axis}, state_bytes
         self.axes -= self.groups
         self.spaces = [self.axes]
+
+    def keep_best(self, shape: Shape, reduced: Sequence[int], seen: IndexMap) -> None:
+        """Of the scores along an array's first `reduced` axis, as many are kept as its last axis is long.
+
+        If those are many, a reduction that makes the scores is left to an earlier job, unless its result
+        would dwarf this one.
+        """
+        k, n = shape[-1], shape[reduced[0]]
+        self.ranks |= axes_of(seen[-1:])
+        if axes_of(tuple(seen[axis] for axis in reduced)) - self.whole:
+            self.least_folded = FOLDED_PER_KEPT * k * volume(shape, reduced[1:])
+        self.is_full |= k >= MANY_KEPT and n <= MOST_SCORES_PER_KEPT * k
 
     def walk(self, shape: Shape, axis: int, seen: IndexMap, layout: Layout, must: bool) -> bool:
         """Have blocks hold the whole of one axis of an array, if they `must` or if that fits."""
@@ -96,6 +112,8 @@ class Domain:
             placed[k] = next(unused, len(lengths))
             if placed[k] == len(lengths):
                 lengths.append(shape[k])
+        if self.is_full and len(lengths) > len(self.shape):
+            return None
         # Cutting an axis that the result is broadcast along would repeat the work in each block.
         whole = (
             self.whole | set(placed.values()) | (self.axes - used) | axes_of(tuple(kept[k] for k in uncut))

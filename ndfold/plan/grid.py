@@ -241,4 +241,7 @@ def _block(
     for axis in free:
         # Contiguous data comes first, up to a large block, wherever slower axes have grown.
         grow(axis, min(large if volume(block, order[: order.index(axis)]) > 1 else target, most))
+    for axis in free:
+        if axis in reduced and volume(block, reduced) < domain.least_folded:
+            grow(axis, JOINT_BLOCK // 2, domain.least_folded // volume(block, reduced - {axis}))
     return block

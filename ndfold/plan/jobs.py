@@ -207,6 +207,8 @@ def _job(
         domain.spaces = operand_axes(reduce)
         domain.whole = set(domain.axes & {*trailing, *library_op.whole_axes(reduce.attr.axes)})
         domain.bins = frozenset(trailing)
+        if library_op.keeps_best:
+            domain.keep_best(expr.shape, reduce.attr.axes, index_map)
     values = lowering.lower([expr] if reduce is None else reduce.args)
     domain, lowered = lowering.domain, nodes(*values)
     domain.calls_library = (library_op is not None and not is_segmented) or any(
@@ -262,7 +264,7 @@ def _job(
             fields = [varying[n] for n in state.results]
         if not merged and not is_segmented:
             values, programs = [programs.finished(values)], None
-    ranks = () if library_op and library_op.walks else trailing
+    ranks = domain.ranks.union(() if library_op and library_op.walks else trailing)
     return Job(
         backend=backend,
         shape=tuple(domain.shape[axis] for axis in order),
@@ -277,7 +279,7 @@ def _job(
         ),
         names=names,
         fields=fields,
-        spread=max(volume(block if is_segmented else expr.shape, ranks), 1),
+        spread=max(volume(block if is_segmented else domain.shape, ranks), 1),
         leaf=leaf_blocks(domain, block, reduced) if is_segmented else 0,
         is_resident=on_device,
     )

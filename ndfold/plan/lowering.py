@@ -197,6 +197,8 @@ class Lowering:
             inner = tuple(
                 along(placed[k], range(n)) if k in placed else index_map[k] for k, n in enumerate(shape)
             )
+            if is_library and reduction.keeps_best:
+                self.domain.keep_best(shape, axes, inner)
             return [(arg, inner) for arg in expr.args], lambda *args: _finished(expr, args, inner)
 
         # An earlier stage computes just the slices that are wanted.

@@ -19,6 +19,7 @@ from ndfold.ir.ops import ELEMENTWISE, Op
 from ndfold.ir.program import Program, arguments, flatten
 from ndfold.ir.rearranging import with_leaves_changed
 from ndfold.ir.rewriting import rewrite
+from ndfold.plan.domain import MANY_KEPT
 from ndfold.reductions import extremes, pairs, products, sums
 from ndfold.reductions.apply import reduced
 from ndfold.reductions.declaration import Reduction, traced_for
@@ -28,6 +29,7 @@ from ndfold.reductions.order import TopK
 # These were measured. With fewer queries, rows, values in those rows, or rows for each one that is kept,
 # it is as quick to score every pair.
 FEWEST_QUERIES, FEWEST_ROWS, FEWEST_VALUES, ROWS_PER_KEPT = 4, 12, 256, 4
+ROWS_PER_MANY_KEPT = 32  # for a large k, whose scores are then made apart from the selection
 MOST_FEATURES = 2**17  # so that a block holds several whole rows
 # Where BLAS gives the scores anyway, only selection is saved, and that matters in fewer cases.
 PRODUCT_SIDE, PRODUCT_FEATURES, PRODUCT_ROWS_PER_KEPT = 64, 2**10, 256
@@ -147,7 +149,8 @@ def _pays(scores: Expr, rows: int, queries: int, features: int, k: int) -> bool:
     if isinstance(scores.attr.reduction, products.BlockProduct):
         is_wide = min(rows, queries) >= PRODUCT_SIDE
         return is_wide and features <= PRODUCT_FEATURES and rows >= PRODUCT_ROWS_PER_KEPT * (k - 1)
-    return queries >= FEWEST_QUERIES and rows >= max(FEWEST_ROWS, FEWEST_VALUES / features, ROWS_PER_KEPT * k)
+    per_kept = ROWS_PER_KEPT if k < MANY_KEPT else ROWS_PER_MANY_KEPT
+    return queries >= FEWEST_QUERIES and rows >= max(FEWEST_ROWS, FEWEST_VALUES / features, per_kept * k)
 
 
 def _along_only(x: Expr, axes: Axes) -> Expr:

@@ -115,6 +115,7 @@ class LibraryOp(Reduction):
     counts: ClassVar[bool] = False  # only its state has the last axis, and its result has length 1 there
     walks: ClassVar[bool] = False  # the last axis is one of data, so work grows with its length
     whole_slices: ClassVar[bool] = False  # its states cannot be merged, so a block must hold whole slices
+    keeps_best: ClassVar[bool] = False  # a merge sorts its ranks, so a block should fold many times as many
 
     def whole_axes(self, reduced: Sequence[int]) -> Sequence[int]:
         """Those of the `reduced` axes that blocks must not cut."""

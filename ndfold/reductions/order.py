@@ -58,6 +58,17 @@ def masked_key(x: Expr, mask: Expr | None) -> Expr:
     return key if is_exact(x.dtype) else where(isnan(x), last, key)
 
 
+def merit_of(x: Expr, largest: bool) -> Expr:
+    """Keys that are greatest for the largest values, or for the smallest. NaN has the least."""
+    key = key_of(x) if largest else ~key_of(x)
+    return key if is_exact(x.dtype) else where(isnan(x), 0, key)
+
+
+def value_of_merit(key: Expr, dtype: DType, largest: bool) -> Expr:
+    value = value_of(key if largest else ~key, dtype)
+    return value if is_exact(dtype) else where(equal(key, 0), float("nan"), value)
+
+
 def _nans(tile: Tile, x: Expr) -> Expr:
     return const(0, I64) if is_exact(x.dtype) else tile.count(isnan(x))
 
@@ -165,15 +176,14 @@ class NextDigit(FirstDigit):
 
 @dataclass(frozen=True)
 class TopK(LibraryOp):
-    """The keys or the positions of the best values along one axis. NaN has the worst key."""
+    """The keys or the positions of the best values along one axis."""
 
-    name, takes_complex, trailing = "top_k", False, 1
+    name, takes_complex, trailing, keeps_best = "top_k", False, 1, True
     largest: bool
     positions: bool
 
     def fold(self, tile: Tile, x: Expr) -> State:
-        key = key_of(x) if self.largest else ~key_of(x)
-        key = key if is_exact(x.dtype) else where(isnan(x), 0, key)
+        key = merit_of(x, self.largest)
         keys, positions = library_call(LibraryName.TOP, [key], [key.dtype, I64], across=True)
         return State(keys=keys, positions=positions, dtype=x.dtype)
 
@@ -187,8 +197,7 @@ class TopK(LibraryOp):
     def finish(self, state: State) -> Expr:
         if self.positions:
             return state.positions  # type: ignore[no-any-return]
-        value = value_of(state.keys if self.largest else ~state.keys, state.dtype)
-        return value if is_exact(state.dtype) else where(equal(state.keys, 0), float("nan"), value)
+        return value_of_merit(state.keys, state.dtype, self.largest)
 
     def result_dtype(self, dtype: DType) -> DType:
         return I64 if self.positions else dtype

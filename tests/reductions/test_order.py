@@ -141,8 +141,10 @@ def test_along_time_in_zarr(tmp_path, client):
         np.testing.assert_array_equal(x - x.median(0), values - np.median(values, 0))
 
 
+@pytest.mark.parametrize("most_merged", [2**20, 0], ids=["merged", "sorted"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_top_k_is_a_stable_sort(dtype, backend):
+def test_top_k_is_a_stable_sort(dtype, most_merged, backend, monkeypatch):
+    monkeypatch.setattr("ndfold.forms.best.MOST_MERGED", most_merged)
     rng = np.random.default_rng(DTYPES.index(dtype))
     for _ in range(5):
         values, largest = drawn(rng, dtype, nans=True), bool(rng.integers(2))
@@ -156,6 +158,30 @@ def test_top_k_is_a_stable_sort(dtype, backend):
         np.testing.assert_array_equal(places, order, strict=True)
         assert best.dtype == dtype
         np.testing.assert_array_equal(wide(best), np.take_along_axis(wide(values), order, axis))
+
+
+def test_millions_of_the_best_come_from_a_sort():
+    values, k = np.random.default_rng(0).integers(0, 1000, 3_000_000).astype("f4"), 2**20 + 1
+    values[::7] = np.nan
+    best = nf.top_k(values, k)
+    assert all("top_k" not in each.reductions for each in nf.explain(*best).passes)
+    order = np.argsort(-values, stable=True)[:k]
+    np.testing.assert_equal(nf.compute(*best), (values[order], order))
+
+
+@pytest.mark.parametrize("rows", [5_000, 200_000])
+def test_many_of_the_best_scores_are_chosen_after_the_scores_are_made(rows):
+    scores = nf.manhattan_distance(nf.random((rows, 64), seed=0), nf.random((300, 1, 64), seed=1), axis=-1)
+    few, many = ([each.reductions for each in nf.explain(*scores.top_k(k)).passes] for k in (10, 1000))
+    assert few == [("top_k",)]
+    assert many == [("manhattan_distance",), ("top_k",)]
+
+
+def test_many_of_the_best_probabilities_take_one_read_and_no_more_tasks():
+    probabilities = nf.random((4096, 50_000), seed=0).softmax()
+    few, many = (nf.explain(*probabilities.top_k(k)) for k in (2, 500))
+    assert len(many.passes) == 1
+    assert many.tasks <= 2 * few.tasks
 
 
 @pytest.mark.parametrize("key", [3, np.s_[:2], np.s_[1:], np.s_[::-1]], ids=str)
