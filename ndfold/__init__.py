@@ -1,6 +1,6 @@
 """Fused, compiled reductions and buffer ops on arrays larger than memory, on Dask."""
 
-from ndfold.importing import collector_paused as _collector_paused
+from ndfold.collector import collector_paused as _collector_paused
 
 with _collector_paused():  # this imports nearly everything, and fills NumPy's tables
     from ndfold.numpy_dispatch import functions as _numpy_functions  # noqa: F401

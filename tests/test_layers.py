@@ -9,7 +9,7 @@ import ndfold
 PACKAGE = Path(ndfold.__file__).parent
 LAYERS = [
     "version",
-    "importing",
+    "collector",
     "system",
     "errors",
     "environment",

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
+from ndfold.collector import collector_slowed
 from ndfold.storage.remote.store import Reply
 from ndfold.storage.remote.waiting import REQUESTS, started
 
@@ -68,7 +69,8 @@ class _Window:
 
     def refill(self, is_wanted: Callable[[Part], bool]) -> list[_Batch]:
         """Take on more parts. It waits until there is room for many, since neighbours may share requests."""
-        if self._is_full or 4 * self._used > 3 * self.room or 4 * len(self.batches) > 3 * REQUESTS:
+        has_room = self.room - self._used >= min(self.room // 4, 2 * LONGEST_RUN)
+        if self._is_full or not has_room or 4 * len(self.batches) > 3 * REQUESTS:
             return []
         old, filling = len(self.batches), dict[tuple[Origin, str], _Batch]()
         taken = set[Part]()
@@ -180,7 +182,8 @@ def reading_ahead(expected: Iterable[Part], room: int) -> Iterator[None]:
     """Have the handles that this thread opens read through one `ReadAhead`."""
     before = _current.set(ahead := ReadAhead(expected, room))
     try:
-        yield
+        with collector_slowed():
+            yield
     finally:
         _current.reset(before)
         ahead.close()

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeVar
 
+from ndfold.collector import collector_slowed
 from ndfold.storage.location import CONNECTIONS, Location
 
 T = TypeVar("T")
@@ -45,7 +46,8 @@ async def gathered(request: Callable[[T], Awaitable[U]], items: Sequence[T]) -> 
 
     workers = [asyncio.create_task(work()) for _ in items[:REQUESTS]]
     try:
-        await asyncio.gather(*workers)
+        with collector_slowed():
+            await asyncio.gather(*workers)
     finally:
         for worker in workers:
             worker.cancel()
