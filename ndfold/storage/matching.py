@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ndfold.errors import FormatError, Message, Parameter, Remedy
 from ndfold.storage.comparing import same_values
-from ndfold.storage.formats import Detail, Members, NotNumericError, OpenRequest, dispatch
+from ndfold.storage.formats import Detail, Members, NotNumericError, OpenRequest, dispatch, table_parts
 from ndfold.storage.formats.lookup import find_array
 from ndfold.storage.formats.units import is_time, text
 from ndfold.storage.location import Location
@@ -38,6 +38,7 @@ def variable(
         locations,
         locations,
     )
+    files, locations = _end_to_end(files, locations, axis, stack)
     if name is not None and 0 < sum(name.strip("/") in found for found in files) < len(files):
         return _among_all(locations, name.strip("/"), axis, stack, detail)  # the files may be shards
     parts = [find_array(found, name, each.label) for found, each in zip(files, locations, strict=True)]
@@ -73,6 +74,18 @@ def variable(
     return joined
 
 
+def _end_to_end(
+    files: list[Members], locations: Sequence[Location], axis: int, stack: bool
+) -> tuple[list[Members], Sequence[Location]]:
+    """Where rows are joined, tables that have none are left out, and null columns follow the others."""
+    if axis or stack:
+        return files, locations
+    if kept := [n for n, file in enumerate(files) if not table_parts.is_empty(file)]:
+        files, locations = [files[n] for n in kept], [locations[n] for n in kept]
+    table_parts.fill_null_columns(files)
+    return files, locations
+
+
 def _among_all(locations: Sequence[Location], name: str, axis: int, stack: bool, detail: Detail) -> Variable:
     if isinstance(found := variables(locations, axis, stack, detail)[name], ValueError):
         raise found
@@ -85,6 +98,7 @@ def variables(
     """Every member of the files, by name. Those of one name are joined."""
     detail = max(detail, Detail.JOINING) if len(locations) > 1 else detail
     files = for_each(lambda location: listed(location, detail), locations, locations)
+    files, locations = _end_to_end(files, locations, axis, stack)
     along = None if stack or len(files) == 1 else _joined_dimension(files[0], axis)
     # The other dimensions of the arrays that are joined must be the same in every file.
     dimensions = [each.description.dimensions or () for each in arrays_in(files[0]).values()]

@@ -351,8 +351,8 @@ def test_the_row_labels_of_pandas_are_given_only_by_name():
 
 def test_a_column_with_numbers_in_only_some_files_is_not_dropped():
     pq.write_table(pa.table({"x": [1.0], "n": [1]}), "part0.parquet")
-    pq.write_table(pa.table({"x": [None], "n": [2]}), "part1.parquet")
-    with pytest.raises(nf.FormatError, match=r"part1.parquet\['x'\] has the type null.*exclude=\['x'\]"):
+    pq.write_table(pa.table({"x": ["a"], "n": [2]}), "part1.parquet")
+    with pytest.raises(nf.FormatError, match=r"part1.parquet\['x'\] has the type string.*exclude=\['x'\]"):
         nf.open_all("part*.parquet")
 
 

@@ -14,8 +14,8 @@ import pyarrow as pa
 from ndfold.errors import FormatError, SourceChangedError
 from ndfold.ir.indexing import Box, as_slice, checked_shape
 from ndfold.storage.blobs import Blob, LocalFile
-from ndfold.storage.formats import Members
 from ndfold.storage.formats.arrow.values import Leaf, RowFormat
+from ndfold.storage.formats.table_parts import TablePart
 from ndfold.storage.protocol import Description, Handle, Stored, Values, byte_strides
 
 Read = Callable[[int, int], memoryview]  # given a position in the file and a count of bytes
@@ -146,17 +146,23 @@ class _OpenColumn(Handle):
                 del values  # they may keep a large page alive while the next is read
 
 
-def columns(blob: Blob, leaves: Sequence[Leaf], name: str | None, opened: Callable[[int], Column]) -> Members:
+def columns(
+    blob: Blob, leaves: Sequence[Leaf], rows: int, name: str | None, opened: Callable[[int], Column]
+) -> TablePart:
     """The column of that name or else all of them. `opened` is given the number of a leaf."""
-    counts, found = Counter(leaf.name for leaf in leaves), Members()
+    counts, found = Counter(leaf.name for leaf in leaves), TablePart(blob.label, rows)
     for number, leaf in enumerate(leaves):
         if leaf.name != name and (name in counts or _PANDAS_INDEX.fullmatch(leaf.name)):
             continue
         try:
             if counts[leaf.name] > 1:
                 raise FormatError(f"{blob.label} has several columns named {leaf.name!r}. Rename them.")
+            if leaf.is_null:
+                found.null_columns.add(leaf.name)
             with translated(blob.label):
-                found[leaf.name] = opened(number).described(Description(leaf.name))
+                found[leaf.name] = column = opened(number).described(Description(leaf.name))
+            if column.row_format.is_null:
+                found.null_columns.add(leaf.name)
         except FormatError as error:
             found[leaf.name] = type(error)(str(error))
     return found

@@ -50,7 +50,7 @@ def members(blob: Blob, request: OpenRequest) -> Members:
         parts = [_part(batch, leaf, firsts[tuple(batch.extra_buffers)]) for batch in batches]
         return IpcColumn(blob, leaf, [batch.rows for batch in batches], parts)
 
-    return columns(blob, found, request.name, opened)
+    return columns(blob, found, sum(batch.rows for batch in batches), request.name, opened)
 
 
 def _first_buffers(types: dict[int, pa.DataType], extra: Sequence[int]) -> list[int]:

@@ -35,7 +35,8 @@ def members(blob: Blob, request: OpenRequest) -> Members:
         found = leaves(footer.schema.to_arrow_schema())
         if footer.num_row_groups and found and (other := footer.row_group(0).column(0).file_path):
             raise FormatError(f"{blob.label} only describes other files, such as {other}. Open those.")
-    return columns(blob, found, request.name, lambda number: ParquetColumn(blob, found[number], number))
+        rows = sum(footer.row_group(group).num_rows for group in range(footer.num_row_groups))
+    return columns(blob, found, rows, request.name, lambda number: ParquetColumn(blob, found[number], number))
 
 
 @lru_cache(maxsize=4)

@@ -14,6 +14,7 @@ from ndfold.errors import FormatError
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Shape
 from ndfold.storage.formats import NotNumericError, UnfitRowError, UnsupportedNumbersError
+from ndfold.storage.formats.table_parts import unfit_null
 from ndfold.storage.protocol import Values
 
 _DTYPES = {pa.from_numpy_dtype(dtype): dtype for dtype in map(np.dtype, "?bhilBHILefd")}
@@ -36,6 +37,11 @@ class Leaf(NamedTuple):
     name: str
     types: tuple[pa.DataType, ...]  # from the column's own down to that of the values
     nodes: tuple[int, ...]  # the place of each among all the table's types, taken depth first
+
+    @property
+    def is_null(self) -> bool:
+        """Whether its type says that every row is null. pandas writes that type if it finds no value."""
+        return pa.types.is_null(self.types[-1]) and not any(is_list(stored_type(t)) for t in self.types)
 
 
 def leaves(fields: Iterable[pa.Field]) -> list[Leaf]:
@@ -64,11 +70,15 @@ class RowFormat(NamedTuple):
     dtype: DType
     lengths: Shape  # of its lists, outermost first
     shape: Shape  # the same, unless it is a tensor, whose values are one list
+    is_null: bool  # no row has a list to give the length
 
     @classmethod
     def of(cls, types: Sequence[pa.DataType], parts: Iterable[pa.Array], label: str) -> RowFormat:
         """A list that may have any length takes that of the first. `parts` are read only to find that."""
         *containers, last = map(stored_type, types)
+        if pa.types.is_null(last):
+            held = "empty lists or nulls" if any(map(is_list, containers)) else "nulls"
+            raise NotNumericError(f"{label} has no values but {held}, so it has no dtype.")
         is_plain = all(is_list(each) or isinstance(each, pa.StructType) for each in containers)
         is_tensor = isinstance(types[0], pa.FixedShapeTensorType)
         is_permuted = is_tensor and (order := types[0].permutation or []) != sorted(order)
@@ -84,7 +94,7 @@ class RowFormat(NamedTuple):
             found = itertools.zip_longest(lengths, _first_lengths(part))
             lengths = [first if known is None else known for known, first in found]
         shape = tuple(n or 0 for n in lengths)
-        return cls(label, dtype, shape, tuple(types[0].shape) if is_tensor else shape)
+        return cls(label, dtype, shape, tuple(types[0].shape) if is_tensor else shape, lengths[:1] == [None])
 
     def values(self, rows: pa.Array, first: int) -> Values:
         """Some rows, of which the first has that number. They share their memory if they have no nulls."""
@@ -98,8 +108,7 @@ class RowFormat(NamedTuple):
         items = _unwrapped(items)
         is_valid = _numbers(items.is_valid()) if items.null_count else None
         if is_valid is not None and self.dtype.kind != "f":
-            problem = f"a null, which {self.dtype} cannot hold. Fill it, or cast the column to floats."
-            raise _Misfit(is_valid.argmin(), problem)
+            raise _Misfit(is_valid.argmin(), unfit_null(self.dtype))
         if not lengths:
             numbers = _numbers(items)
             return numbers if is_valid is None else np.where(is_valid, numbers, np.nan)
