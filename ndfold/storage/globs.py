@@ -15,6 +15,10 @@ from ndfold.storage.location import Location, PathLike, together
 from ndfold.storage.remote import Store, connect, pinned
 
 _PARTITIONED = re.compile(r"(|.*?/)(?:[^/=]*=[^/]*/)+[^/]*\.parquet")  # the group is the table
+# What Hadoop, Spark, Databricks and Dask leave beside the files that they write.
+_BOOKKEEPING = re.compile(
+    r"_SUCCESS|_temporary|_(common_|spark_)?metadata|_(started|committed)_\w+|[._].*\.crc"
+)
 _NUMBER = re.compile(r"((?<![0-9])[-+])?([0-9]+(?:\.[0-9]+)*)")
 
 
@@ -42,6 +46,7 @@ def matching(given: PathLike, options: Mapping[str, Any] | None, needs_order: bo
         names = [_url(fixed, store, path) for path in store.glob(store.root)]
     if not names:
         raise FileNotFoundError(f"No file matches {pattern.label}.")
+    names = [name for name in names if not _is_bookkeeping(name, pattern)] or names
     owners: dict[str, str] = {}  # with `**`, a file may match both itself and through its folders
     for name in sorted(names, key=natural):
         for part in (_parquet_parts(name) if pattern.is_local else None) or [name]:
@@ -55,6 +60,12 @@ def matching(given: PathLike, options: Mapping[str, Any] | None, needs_order: bo
             )
     names = sorted(owners, key=lambda part: (natural(owners[part]), _in_table(part)))
     return together(Location.of(name, options) for name in names)
+
+
+def _is_bookkeeping(match: str, pattern: Location) -> bool:
+    """Whether a wildcard matched a writer's own file or folder. The pattern may still spell one out."""
+    matched, spelled = (set(system.with_slashes(each).split("/")) for each in (match, pattern.path))
+    return any(map(_BOOKKEEPING.fullmatch, matched - spelled))
 
 
 def _parquet_parts(folder: str) -> list[str] | None:

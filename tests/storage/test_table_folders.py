@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -102,3 +103,30 @@ def test_a_file_of_empty_lists_is_named():
     write([FRAME, FRAME.assign(e=[[], []])])
     with pytest.raises(nf.FormatError, match=r"part.1.parquet\['e'\] has no values but empty lists"):
         nf.open_all("table")
+
+
+@pytest.mark.parametrize("glob", ["table", "table/*", "table/**", "table/**/*.parquet", "local://{}/table/*"])
+def test_a_glob_passes_over_what_writers_leave_beside_the_files(glob, tmp_path):
+    dd.from_pandas(pd.DataFrame({"x": np.arange(12.0)}), 12).to_parquet("table", write_metadata_file=True)
+    assert Path("table/_metadata").exists() and Path("table/_common_metadata").exists()
+    for name in "_SUCCESS", "._SUCCESS.crc", ".part.0.parquet.crc", "_started_71", "_committed_71":
+        Path("table", name).touch()
+    Path("table/_temporary/0").mkdir(parents=True)
+    FRAME[["x"]].to_parquet("table/_temporary/0/part.0.parquet")
+    assert nf.open(glob.format(tmp_path.as_posix())).compute().tolist() == list(range(12))
+
+
+def test_a_glob_keeps_other_names_with_an_underscore_and_those_that_it_spells():
+    Path("_temporary").mkdir()
+    for n, name in enumerate(["_a", "b"]):
+        np.save(f"_temporary/{name}.npy", [n])
+    Path("_temporary/_SUCCESS").touch()
+    assert nf.open("_temporary/*").compute().tolist() == [0, 1]
+
+
+def test_a_glob_does_not_pass_over_the_log_of_deleted_rows():
+    write([FRAME])
+    Path("table/_delta_log").mkdir()
+    Path("table/_delta_log/0.json").touch()
+    with pytest.raises(nf.FormatError, match="_delta_log is the log of a Delta Lake table"):
+        nf.open("table/*", "x")

@@ -13,10 +13,11 @@ _SUFFIXES = (".npy", ".parquet", ".arrow", ".feather", ".safetensors", ".nc", ".
 
 def refusal(folder: Location, names: Collection[str]) -> FormatError:
     """The error for opening a folder that holds these names."""
-    if kind := next((kind for log, kind in TABLE_LOGS.items() if log in names), None):
+    if kind := next((kind for log, kind in TABLE_LOGS.items() if log in (*names, folder.name)), None):
+        what = "the log of a" if folder.name in TABLE_LOGS else "a"
         return FormatError(
-            f"{folder.label} is a {kind} table, whose folder also keeps the files of deleted and replaced "
-            f"rows. Get the list of its current files from {kind}'s library, and open that list."
+            f"{folder.label} is {what} {kind} table, whose folder also keeps the files of deleted and "
+            f"replaced rows. Get the list of its current files from {kind}'s library, and open that list."
         )
     if "model_index.json" in names:
         return FormatError(
