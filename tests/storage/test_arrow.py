@@ -2,6 +2,9 @@
 
 import base64
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import dask.dataframe as dd
 import numpy as np
@@ -347,6 +350,49 @@ def test_the_row_labels_of_pandas_are_given_only_by_name():
     assert nf.open("part1.parquet", "__index_level_0__").compute().tolist() == [0, 2, 3]
     with pytest.raises(TypeError, match="as text, not 0"):
         nf.open("part1.parquet", 0)
+
+
+def pandas_types():
+    columns = {
+        "age": pd.interval_range(0, ROWS),
+        "month": pd.period_range("2020", periods=ROWS, freq="M"),
+        "kind": pd.Categorical(["a"] * ROWS),
+        "x": np.arange(ROWS) / 2,
+    }
+    return pd.DataFrame(columns, index=pd.interval_range(0.0, ROWS))
+
+
+@pytest.mark.parametrize("writer", ["parquet", "groups", "arrow", "stream"])
+def test_the_types_of_pandas(writer):
+    WRITERS[writer](pa.Table.from_pandas(frame := pandas_types()), "table")
+    expected = {"age.left": frame.age.array.left, "age.right": frame.age.array.right, "x": frame.x}
+    found = nf.open_all("table")
+    assert list(found) == list(expected)
+    for name, x in found.items():
+        check(x, expected[name].to_numpy())
+    problems = {"age": "It has: 'age.left', 'age.right'", "month": "periods of time", "kind": "dictionary"}
+    for name, problem in problems.items():
+        with pytest.raises(ValueError, match=problem):
+            nf.open("table", name)
+
+
+def test_the_types_of_pandas_are_the_same_to_a_process_without_it(tmp_path):
+    pandas_types().to_parquet("table")
+    command = [sys.executable, "-m", "ndfold", "describe", tmp_path / "table", "--json"]
+    done = subprocess.run(
+        command, cwd=Path(nf.__file__).parents[1], capture_output=True, text=True, check=True
+    )
+    assert list(json.loads(done.stdout)) == ["age.left", "age.right", "x"]
+    assert "['month'] holds periods of time" in done.stderr
+
+
+@pytest.mark.parametrize("writer", ["lz4", "stream"])
+def test_categories_of_intervals_are_not_called_damage(writer):
+    frame = pd.DataFrame({"bin": pd.cut([1.5, 2.5], 2), "x": [1.5, 2.5]})
+    WRITERS[writer](pa.Table.from_pandas(frame), "table")
+    assert nf.open("table").compute().tolist() == [1.5, 2.5]
+    with pytest.raises(nf.FormatError, match=r"\['bin'\] has the type dictionary<values=struct<left"):
+        nf.open("table", "bin")
 
 
 def test_a_column_with_numbers_in_only_some_files_is_not_dropped():

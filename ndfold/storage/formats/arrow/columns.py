@@ -24,8 +24,8 @@ PIECE_BYTES = 2**20  # of values that are decoded at once, so that they are copi
 _PIECE_COPIES = 12  # Parquet's levels and integers take up to 8 bytes for each value, in buffers that double
 _FIRST_ROWS = 16  # that are looked at together, for the length of lists
 _LATER_ROWS = 1024  # the same, past first rows that are null or empty
-# The row labels that pandas adds, as after a filter, and that Dask always adds.
-_PANDAS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+# The row labels that pandas adds, as after a filter, and that Dask always adds. Intervals have two fields.
+_PANDAS_INDEX = re.compile(r"(__index_level_\d+__|__null_dask_index__)(\.left|\.right)?")
 
 
 @contextmanager
@@ -88,7 +88,7 @@ class Column(Stored):
     def __init__(self, blob: Blob, leaf: Leaf, length: int) -> None:
         self.blob, self.label, self.token = blob, f"{blob.label}[{leaf.name!r}]", (blob, leaf.nodes)
         self.piece = _FIRST_ROWS  # the number of rows that are decoded at once
-        self.row_format = rows = RowFormat.of(leaf.types, self._first_rows(length), self.label)
+        self.row_format = rows = RowFormat.of(leaf, self._first_rows(length), self.label)
         self.shape, self.dtype = checked_shape((length, *rows.shape), self.label), rows.dtype
         self.strides = byte_strides(self.shape, self.dtype)
         # No task reads a column of empty lists, so none would find that a later list is not empty.

@@ -33,9 +33,9 @@ _NOT_COMPRESSED = b"\xff" * 8  # in the place of a buffer's full size
 
 
 def members(blob: Blob, request: OpenRequest) -> Members:
-    with translated(blob.label), blob.stream() as stream, reading(blob) as read:
+    with translated(blob.label), reading(blob) as read:
         is_file = read(0, len(messages.MAGIC)) == messages.MAGIC
-        schema = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(stream).schema
+        schema = messages.schema(read, blob.size, is_file)
         batches = messages.of_file(read, blob) if is_file else list(messages.of_stream(read, blob.size))
         found = leaves(schema)
         types = {

@@ -22,6 +22,7 @@ MAGIC = b"ARROW1"
 _CONTINUATION = -1  # which has preceded the length of a header since Arrow 0.15
 _RECORD_BATCH = 3  # a kind of message
 _CODECS = ("lz4", "zstd")
+_INTERVAL = b"\x0f\0\0\0pandas.interval"  # a FlatBuffer's text follows its length
 
 
 class _Table(NamedTuple):
@@ -84,14 +85,26 @@ def _check_byte_order(schema: _Table | None) -> None:
         raise ValueError("it has no schema, or is big-endian")
 
 
+def _footer(read: Read, size: int) -> memoryview:
+    """The end of a file, from the start of its footer."""
+    end = size - 4 - len(MAGIC)
+    [length] = struct.unpack("<i", read(end, 4))
+    return read(end - length, size - end + length)
+
+
+def schema(read: Read, size: int, is_file: bool) -> pa.Schema:
+    """Intervals are given as plain records, since pandas's type raises for the categories of `pandas.cut`."""
+    header = MAGIC + b"\0\0" + _footer(read, size) if is_file else bytes(read(0, _message(read, 0)[1]))
+    header = header.replace(_INTERVAL, _INTERVAL.upper())
+    return (pa.ipc.open_file if is_file else pa.ipc.open_stream)(header).schema
+
+
 def of_file(read: Read, blob: Blob) -> list[Batch]:
     def batch_at(start: int) -> Batch:
         with reading(blob) as own:
             return _batch(*_message(own, start))
 
-    end = blob.size - 4 - len(MAGIC)
-    [length] = struct.unpack("<i", read(end, 4))
-    footer = _root(read(end - length, length))
+    footer = _root(_footer(read, blob.size))
     _check_byte_order(footer.table(1))
     return list((at_once if blob.is_remote else map)(batch_at, footer.vector(3, 3)[:, 0].tolist()))
 

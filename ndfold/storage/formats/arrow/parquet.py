@@ -51,6 +51,13 @@ def _footer(blob: Blob) -> pq.FileMetaData:
     return footer
 
 
+@lru_cache(maxsize=4)
+def _untyped_footer(blob: Blob) -> pq.FileMetaData:
+    """The footer with Arrow's types hidden. pyarrow reads no single field of an extension type's record."""
+    _footer(blob).write_metadata_file(written := io.BytesIO())
+    return pq.read_metadata(io.BytesIO(written.getvalue().replace(b"ARROW:schema", b"ARROW:hidden")))
+
+
 def _chunk(footer: pq.FileMetaData, group: int, number: int) -> Chunk:
     rows, chunk = footer.row_group(group).num_rows, footer.row_group(group).column(number)
     start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
@@ -67,7 +74,8 @@ class ParquetColumn(Column):
         footer = _footer(blob)
         groups = list(map(footer.row_group, range(footer.num_row_groups)))
         self.number, self.edges = number, list(itertools.accumulate((g.num_rows for g in groups), initial=0))
-        kinds = map(stored_type, leaf.types)
+        kinds = list(map(stored_type, leaf.types))
+        self.is_field = any(isinstance(kind, pa.StructType) for kind in kinds)
         self.is_fixed = all(isinstance(kind, pa.FixedSizeListType) for kind in kinds if is_list(kind))
         super().__init__(blob, leaf, self.edges[-1])
         # A remote file would take two requests for each page, and is no faster than pyarrow in any case.
@@ -82,7 +90,7 @@ class ParquetColumn(Column):
         buffered = min(_buffer_size(blob), largest)
         self.held_bytes = _PAGE_COPIES * (page + dictionary) + 2 * buffered
         self.held_bytes += blob.buffer_bytes(max(buffered, page, dictionary))
-        self.held_bytes += _FOOTER_COPIES * footer.serialized_size
+        self.held_bytes += _FOOTER_COPIES * footer.serialized_size * (2 if self.is_field else 1)
 
     def _first_pages(self, group: int) -> tuple[int, int]:
         """The full sizes of a chunk's dictionary, and of its first page of values."""
@@ -147,7 +155,7 @@ class _Rows(Cursor):
         reader = pq.ParquetReader()
         reader.open(
             self._spliced,
-            metadata=self._footer,
+            metadata=_untyped_footer(self._column.blob) if self._column.is_field else self._footer,
             buffer_size=_buffer_size(self._column.blob),
             pre_buffer=False,
             page_checksum_verification=True,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,7 @@ class Leaf(NamedTuple):
     name: str
     types: tuple[pa.DataType, ...]  # from the column's own down to that of the values
     nodes: tuple[int, ...]  # the place of each among all the table's types, taken depth first
+    is_period: bool = False  # its integers stand for pandas's spans of time
 
     @property
     def is_null(self) -> bool:
@@ -48,15 +49,21 @@ def leaves(fields: Iterable[pa.Field]) -> list[Leaf]:
     """The leaves of a table, in the order in which files hold them."""
     numbers = itertools.count()
 
-    def below(above: Leaf, kind: pa.DataType) -> Iterator[Leaf]:
-        leaf = Leaf(above.name, (*above.types, kind), (*above.nodes, next(numbers)))
-        if not (kind := stored_type(kind)).num_fields:
+    def below(above: Leaf, own: pa.Field) -> Iterator[Leaf]:
+        leaf = Leaf(above.name, (*above.types, own.type), (*above.nodes, next(numbers)), _is_period(own))
+        if not (kind := stored_type(own.type)).num_fields:
             yield leaf
         for field in map(kind.field, range(kind.num_fields)):
             name = leaf.name if isinstance(kind, LISTS) else f"{leaf.name}.{field.name}"
-            yield from below(leaf._replace(name=name), field.type)
+            yield from below(leaf._replace(name=name), field)
 
-    return [leaf for field in fields for leaf in below(Leaf(field.name, (), ()), field.type)]
+    return [leaf for field in fields for leaf in below(Leaf(field.name, (), ()), field)]
+
+
+def _is_period(field: pa.Field) -> bool:
+    """Until pandas has registered its types with pyarrow, only the metadata names them."""
+    named = (field.metadata or {}).get(b"ARROW:extension:name")
+    return named == b"pandas.period" or getattr(field.type, "extension_name", None) == "pandas.period"
 
 
 class _Misfit(Exception):
@@ -73,9 +80,11 @@ class RowFormat(NamedTuple):
     is_null: bool  # no row has a list to give the length
 
     @classmethod
-    def of(cls, types: Sequence[pa.DataType], parts: Iterable[pa.Array], label: str) -> RowFormat:
+    def of(cls, leaf: Leaf, parts: Iterable[pa.Array], label: str) -> RowFormat:
         """A list that may have any length takes that of the first. `parts` are read only to find that."""
-        *containers, last = map(stored_type, types)
+        *containers, last = map(stored_type, types := leaf.types)
+        if leaf.is_period:
+            raise NotNumericError(f"{label} holds periods of time, which ndfold does not compute on.")
         if pa.types.is_null(last):
             held = "empty lists or nulls" if any(map(is_list, containers)) else "nulls"
             raise NotNumericError(f"{label} has no values but {held}, so it has no dtype.")
@@ -161,7 +170,7 @@ def from_column(column: object, owner: str) -> list[Values]:
     if others:
         raise TypeError(f"{owner} holds records of several fields. Pass one field.")
     try:
-        rows = RowFormat.of(leaf.types, chunked.chunks, owner)
+        rows = RowFormat.of(leaf, chunked.chunks, owner)
     except FormatError as error:
         raise TypeError(str(error)) from None
     chunks = chunked.chunks
