@@ -7,7 +7,7 @@ from argparse import ArgumentTypeError, Namespace
 from typing import Any
 
 import ndfold as nf
-from ndfold.cli import files
+from ndfold.cli import files, stacks
 from ndfold.cli.arguments import Parser, add_settings
 from ndfold.cli.differences import Difference, Operand, sizes
 from ndfold.cli.formatting import cell, shape_text, strict_json
@@ -68,17 +68,24 @@ def run(args: Namespace) -> int:
     verdicts = {name: _verdict(*pair) for name, pair in pairs.items()}
     compared = {name: pair for name, pair in pairs.items() if verdicts[name] is None}
     tensors = {
-        name: Difference(Operand.of(a, args.decode), Operand.of(b, args.decode))
+        name: (a, b)
         for name, (a, b) in compared.items()
         if isinstance(a, Variable) and isinstance(b, Variable)
     }
     contents = {name: _differing_bytes(*pair) for name, pair in compared.items() if name not in tensors}
-    found, unequal = nf.compute(
-        {name: each.tallies(args.rtol, args.atol) | each.norms() for name, each in tensors.items()}, contents
+    groups = stacks.alike(tensors)
+    lazy = (_difference([tensors[name] for name in group], args.decode) for group in groups)
+    computed, unequal = nf.compute(
+        [each.tallies(args.rtol, args.atol) | each.norms() for each in lazy], contents
     )
+    found = {
+        name: values if len(group) == 1 else _taken(values, place)
+        for group, values in zip(groups, computed, strict=True)
+        for place, name in enumerate(group)
+    }
     # The ratio of two norms may be ordinary although either is beyond float64.
     vast = [name for name, each in found.items() if math.isinf(sum(sizes(each["norms"])))]
-    [shrunk] = nf.compute({name: tensors[name].norms(_SHRINK) for name in vast})
+    [shrunk] = nf.compute({name: _difference([tensors[name]], args.decode).norms(_SHRINK) for name in vast})
     verdicts |= {name: "differs" if differs else "equal" for name, differs in unequal.items()}
     records = {}
     for name, (a, b) in pairs.items():
@@ -89,6 +96,20 @@ def run(args: Namespace) -> int:
         records[name] = {"status": None, **sides, **dict.fromkeys(_FIGURES, math.nan), **figures}
     print(strict_json(records) if args.json else _as_table(records))
     return int(any(record["status"] not in _AGREED for record in records.values()))
+
+
+def _difference(pairs: list[tuple[Variable, Variable]], decode: bool) -> Difference:
+    """That of one pair, or of several that are stacked, whose figures then have a value for each."""
+    is_stack, sides = len(pairs) > 1, zip(*pairs, strict=True)
+    a, b = (Operand.of(stacks.stacked(side) if is_stack else side[0], decode) for side in sides)
+    return Difference(a, b, tuple(range(1, a.values.ndim)) if is_stack else None)
+
+
+def _taken(figures: Any, place: int) -> Any:
+    """One tensor's figures, out of those of its stack."""
+    if isinstance(figures, dict):
+        return {key: _taken(each, place) for key, each in figures.items()}
+    return [_taken(each, place) for each in figures] if isinstance(figures, list | tuple) else figures[place]
 
 
 def _pairs(args: Namespace) -> dict[str, Pair]:

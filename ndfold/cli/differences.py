@@ -33,7 +33,8 @@ class Operand(NamedTuple):
 
 
 class Difference:
-    def __init__(self, a: Operand, b: Operand) -> None:
+    def __init__(self, a: Operand, b: Operand, axis: tuple[int, ...] | None = None) -> None:
+        self._axis = axis
         self._x, self._y = _wide(a.values), _wide(b.values)
         self._finite = nf.isfinite(self._x) & nf.isfinite(self._y)
         scale = a.packing[0]
@@ -42,22 +43,22 @@ class Difference:
             self._gap = self._gap * float(scale)
 
     def tallies(self, rtol: float, atol: float) -> dict[str, Any]:
-        gap, x, y, finite = self._gap, self._x, self._y, self._finite
+        gap, x, y, finite, axis = self._gap, self._x, self._y, self._finite, self._axis
         matched = (x == y) | (nf.isnan(x) & nf.isnan(y))
         return {
-            "outside": nf.count_nonzero(finite & (abs(gap) > (atol + abs(rtol * y) if rtol else atol))),
-            "nonfinite": nf.count_nonzero(~finite & ~matched),
-            "max_diff": nf.absmax(nf.where(finite, gap, 0)),
+            "outside": nf.count_nonzero(finite & (abs(gap) > (atol + abs(rtol * y) if rtol else atol)), axis),
+            "nonfinite": nf.count_nonzero(~finite & ~matched, axis),
+            "max_diff": nf.absmax(nf.where(finite, gap, 0), axis),
         }
 
     def norms(self, scale: float = 1) -> dict[str, Any]:
         """The norm of the difference, and both sides' norms and cosine for each real or imaginary part."""
-        x, y = self._x, self._y
+        x, y, axis = self._x, self._y, self._axis
         gap, x, y = (self._gap, x, y) if scale == 1 else (x * scale - y * scale, x * scale, y * scale)
         gap, x, y = (nf.where(self._finite, each, 0) for each in (gap, x, y))
         parts = [(x.real, y.real), (x.imag, y.imag)] if "c" in (x.dtype.kind, y.dtype.kind) else [(x, y)]
-        each = [(nf.norm2(p), nf.norm2(q), nf.cosine_similarity(p, q)) for p, q in parts]
-        return {"norms": (nf.norm2(gap), each)}
+        each = [(nf.norm2(p, axis), nf.norm2(q, axis), nf.cosine_similarity(p, q, axis)) for p, q in parts]
+        return {"norms": (nf.norm2(gap, axis), each)}
 
 
 def sizes(norms: Any) -> tuple[float, float, float]:

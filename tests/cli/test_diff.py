@@ -2,6 +2,7 @@ import json
 import re
 from pathlib import Path
 
+import h5py
 import ml_dtypes
 import numpy as np
 import pytest
@@ -40,6 +41,25 @@ def assert_figures(record, expected, name=""):
     status, *figures = (record[key] for key in KEYS)
     assert status == expected[0], name
     np.testing.assert_allclose(np.array(figures, float), np.array(expected[1:], float), 1e-13, err_msg=name)
+
+
+def test_tensors_of_one_form_are_planned_together_and_keep_their_own_figures(ndfold, monkeypatch):
+    cases = {f"{name} {copy}": case for name, case in CASES.items() for copy in range(3)}
+    for side, file in enumerate(["a.safetensors", "b.safetensors"]):
+        save_file({name: np.asarray(case[side]) for name, case in cases.items()}, file)
+    planned, compute = [], nf.compute
+    monkeypatch.setattr(nf, "compute", lambda *lazy: planned.append(len(lazy[0])) or compute(*lazy))
+    records = json.loads(ndfold("diff a.safetensors b.safetensors --json").out)
+    assert planned[0] < len(CASES)
+    for name, (*_, expected) in cases.items():
+        assert_figures(records[name], expected, name)
+
+
+def test_arrays_of_one_form_may_have_different_units(ndfold):
+    with h5py.File("a.h5", "w") as file:
+        for units in "m", "s":
+            file.create_dataset(units, data=[1.0, 2.0]).attrs["units"] = units
+    assert ndfold("diff a.h5 a.h5").status == 0
 
 
 def test_awkward_values(ndfold):
