@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,18 @@ from ndfold.array import expression
 from ndfold.cli import files
 from ndfold.execution.merging import labels
 from ndfold.ir import dtypes
-from ndfold.ir.node import require
+from ndfold.ir.node import Expr, require
 from ndfold.storage.formats import cf
 from ndfold.storage.formats.units import is_time
 from ndfold.storage.variables import Variable
 
 # What GPTQ, AWQ, MLX, compressed-tensors and bitsandbytes call the factors of quantised weights.
 _SCALES = re.compile(r"(?!logit_)(\w+_)?scales?(_inv)?|absmax|SCB")
+_REREAD = 2**20  # bytes of an array that take about as long to read again as a cast takes to plan
+
+
+class CastError(ValueError):
+    """Values do not fit in the dtype that they are cast to."""
 
 
 def chosen(
@@ -66,13 +72,36 @@ def _is_quantised(arrays: Mapping[str, Variable], names: set[str]) -> bool:
     return has_scales or (len(cast) > 1 and bool(cast & dtypes.FLOAT8))
 
 
-def checked(x: nf.Array, dtype: np.dtype[Any], name: str) -> nf.Array:
+def checked(x: nf.Array, dtype: np.dtype[Any], name: str | None) -> nf.Array:
     """`x` cast, with an error in the same pass where that does more than round."""
     result = x.astype(dtype)
     if dtype == x.dtype or (dtype not in dtypes.NARROW and np.can_cast(x.dtype, dtype)):
         return result
-    message = f"{name!r} has values that do not fit in {dtype}. Choose a wider --dtype."
-    return nf.Array(require(expression(_fits(x, dtype)), expression(result), ValueError, message))
+    return nf.Array(require(expression(_fits(x, dtype)), expression(result), CastError, _misfit(name, dtype)))
+
+
+def _misfit(name: str | None, dtype: np.dtype[Any]) -> str:
+    subject = "An array" if name is None else repr(name)
+    return f"{subject} has values that do not fit in {dtype}. Choose a wider --dtype."
+
+
+def is_named_later(array: Variable) -> bool:
+    """Whether to leave the name to `naming`. A message is part of a plan, so named casts share none."""
+    return array.stored.nbytes <= _REREAD
+
+
+@contextmanager
+def naming(casts: Mapping[str, Expr]) -> Iterator[None]:
+    """If one of these casts, which have no names, fails, find which by reading them again."""
+    try:
+        yield
+    except CastError:
+        for name, cast in casts.items():
+            try:
+                nf.Array(cast).compute()
+            except CastError:
+                raise CastError(_misfit(name, cast.dtype)) from None
+        raise
 
 
 def _fits(x: nf.Array, dtype: np.dtype[Any]) -> nf.Array:

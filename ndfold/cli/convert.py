@@ -5,14 +5,15 @@ from __future__ import annotations
 import posixpath
 import shlex
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 import ndfold as nf
 from ndfold.array import expression
-from ndfold.cli import casting, combining, files, merging, models
+from ndfold.cli import casting, combining, files, merging, models, stacks
 from ndfold.cli.arguments import Parser, add_settings
 from ndfold.cli.messages import in_flags
 from ndfold.cli.terminal import note
@@ -99,11 +100,8 @@ def _convert_model(args: Namespace, model: Model) -> None:
     found = matching.variables([model.folder], detail=Detail.COPYING)
     arrays, others = _members(args, "safetensors", found, model.others)
     cast = _cast(args, arrays, others)
-    values = {
-        name: _copy(array, name, "safetensors", args.decode, args.dtype if name in cast else None)[0]
-        for name, array in arrays.items()
-    }
-    models.write(args, model, {**values, **others})
+    with _copies(args, "safetensors", arrays, cast) as copies:
+        models.write(args, model, {name: values for name, (values, _) in copies.items()} | others)
 
 
 def _convert_dataset(args: Namespace, kind: str) -> None:
@@ -152,15 +150,35 @@ def _convert(args: Namespace, kind: str, found: Variables) -> None:
     described = {name: each.description for name, each in values.items() if isinstance(each, Text)}
     # In place, an array that would not change is left as it is, with its compression and all.
     is_partial = bool(cast) and args.chunks is args.shards is None and not args.replace and _in_place(args)
+    if is_partial:
+        arrays = {name: each for name, each in arrays.items() if name in cast or names[name] != name}
+    with _copies(args, kind, arrays, cast) as copies:
+        for name, copy in copies.items():
+            values[names[name]], described[names[name]] = copy
+        contents, replace = Contents(values, described, {} if None in values else groups), args.replace
+        if not replace:
+            contents, replace = merging.fitted(args, kind, contents)
+        files.write(args, contents, replace, files.chunking(args))
+
+
+@contextmanager
+def _copies(
+    args: Namespace, kind: str, arrays: dict[str, Variable], cast: set[str]
+) -> Iterator[dict[str, tuple[Expr | Opaque, Description]]]:
+    """What to write for each array, within a block that names the array if its cast fails."""
+    dtypes = {name: args.dtype if name in cast else None for name in arrays}
+    # In place, nothing is read before the save begins, or a change in between would be lost.
+    ready = stacks.as_bytes(arrays, dtypes) if kind == "safetensors" and not _in_place(args) else {}
+    copies, unnamed = dict[str, tuple[Expr | Opaque, Description]](), {}
     for name, array in arrays.items():
-        if is_partial and name not in cast and names[name] == name:
-            continue
-        dtype = args.dtype if name in cast else None
-        values[names[name]], described[names[name]] = _copy(array, name, kind, args.decode, dtype)
-    contents, replace = Contents(values, described, {} if None in values else groups), args.replace
-    if not replace:
-        contents, replace = merging.fitted(args, kind, contents)
-    files.write(args, contents, replace, files.chunking(args))
+        if name in ready:
+            copies[name] = ready[name], array.description
+        elif name in cast and casting.is_named_later(array):
+            unnamed[name], _ = copies[name] = _copy(array, None, kind, args.decode, args.dtype)
+        else:
+            copies[name] = _copy(array, name, kind, args.decode, dtypes[name])
+    with casting.naming(unnamed):
+        yield copies
 
 
 def _cast(args: Namespace, arrays: dict[str, Variable], others: dict[str, Opaque | Text]) -> set[str]:
@@ -271,7 +289,7 @@ def _names(args: Namespace, kind: str, names: list[str], groups: Groups) -> dict
 
 
 def _copy(
-    array: Variable, name: str, kind: str, decode: bool, dtype: np.dtype[Any] | None
+    array: Variable, name: str | None, kind: str, decode: bool, dtype: np.dtype[Any] | None
 ) -> tuple[Expr, Description]:
     """The values to write, and what to say about them.
 

@@ -5,12 +5,23 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
+import numpy as np
+
+import ndfold as nf
+from ndfold.cli import casting
+from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import MAX_RANK
+from ndfold.runtime.scheduler import current
+from ndfold.settings import Settings
+from ndfold.storage.formats import Opaque
+from ndfold.storage.formats.safetensors import CODES
+from ndfold.storage.memory import InMemory
 from ndfold.storage.protocol import Description
 from ndfold.storage.strided import Strided
 from ndfold.storage.variables import Variable
 
 _SMALL = 2**16  # bytes
+_SHARE = 32  # tensors that wait in memory to be written take one part in so many of the limit
 
 
 def alike(arrays: Mapping[str, Sequence[Variable]]) -> list[list[str]]:
@@ -32,3 +43,24 @@ def _form(array: Variable) -> Hashable | None:
 
 def stacked(arrays: Sequence[Variable]) -> Variable:
     return Variable([each.stored for each in arrays], stack=True)
+
+
+def as_bytes(arrays: Mapping[str, Variable], dtypes: Mapping[str, DType | None]) -> dict[str, Opaque]:
+    """The arrays that stack, each cast to its dtype, as bytes that safetensors writes with no plan."""
+    room, lazy = current(Settings.current()).resources.memory_limit // _SHARE, {}
+    for dtype in dict.fromkeys(dtypes.values()):
+        for names in alike({name: [each] for name, each in arrays.items() if dtypes[name] is dtype}):
+            if len(names) > 1:
+                x = nf.Array(stacked([arrays[name] for name in names]).values())
+                x = x if dtype is None else casting.checked(x, dtype, None)
+                if x.dtype in CODES and x.nbytes <= room:
+                    lazy[tuple(names)], room = x, room - x.nbytes
+    try:
+        computed = nf.compute(*lazy.values())
+    except casting.CastError:  # taken alone, the tensor will be named
+        return {}
+    return {
+        name: Opaque(CODES[stack.dtype], stack.shape[1:], InMemory(content))
+        for names, stack in zip(lazy, computed, strict=True)
+        for name, content in zip(names, np.ravel(stack).view(np.uint8).reshape(len(names), -1), strict=True)
+    }

@@ -38,7 +38,7 @@ DTYPES: dict[str, DType] = {
     "F8_E5M2FNUZ": E5M2FNUZ,
     "F8_E8M0": E8M0,
 }
-_CODES = {dtype: code for code, dtype in DTYPES.items()}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 class _HeaderEntry(NamedTuple):
@@ -184,9 +184,9 @@ def _entry_for(name: str, array: ArraySpec | Opaque, label: str) -> _HeaderEntry
         raise ValueError(f"{label}: safetensors reserves the name {_METADATA!r}. Choose another.")
     if isinstance(array, Opaque):
         return _HeaderEntry(array.code, array.shape, array.content.nbytes)
-    if array.dtype not in _CODES:
+    if array.dtype not in CODES:
         raise TypeError(f"{label}: safetensors cannot hold the dtype {array.dtype}. Use astype, or .npy.")
-    return _HeaderEntry(_CODES[array.dtype], array.shape, math.prod(array.shape) * array.dtype.itemsize)
+    return _HeaderEntry(CODES[array.dtype], array.shape, math.prod(array.shape) * array.dtype.itemsize)
 
 
 def _lay_out(
@@ -216,9 +216,7 @@ def _content(blob: Blob, tensor: _HeaderEntry) -> Stored:
 
 
 def _copy(content: Stored, target: Stored) -> None:
-    buffer = np.empty(min(content.nbytes, _COPIED_BYTES), np.uint8)
-    with content.open() as reader, target.open() as writer:
+    with target.open() as writer:
         for start in range(0, content.nbytes, _COPIED_BYTES):
             span = range(content.nbytes)[start : start + _COPIED_BYTES]
-            reader.read((span,), buffer[: len(span)])
-            writer.write((span,), buffer[: len(span)])
+            writer.write((span,), content.load((span,)))
