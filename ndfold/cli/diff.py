@@ -78,11 +78,7 @@ def run(args: Namespace) -> int:
     computed, unequal = nf.compute(
         [each.tallies(args.rtol, args.atol) | each.norms() for each in lazy], contents
     )
-    found = {
-        name: values if len(group) == 1 else _taken(values, place)
-        for group, values in zip(groups, computed, strict=True)
-        for place, name in enumerate(group)
-    }
+    found = stacks.by_name(groups, computed)
     # The ratio of two norms may be ordinary although either is beyond float64.
     vast = [name for name, each in found.items() if math.isinf(sum(sizes(each["norms"])))]
     [shrunk] = nf.compute({name: _difference([tensors[name]], args.decode).norms(_SHRINK) for name in vast})
@@ -103,13 +99,6 @@ def _difference(pairs: list[tuple[Variable, Variable]], decode: bool) -> Differe
     is_stack, sides = len(pairs) > 1, zip(*pairs, strict=True)
     a, b = (Operand.of(stacks.stacked(side) if is_stack else side[0], decode) for side in sides)
     return Difference(a, b, tuple(range(1, a.values.ndim)) if is_stack else None)
-
-
-def _taken(figures: Any, place: int) -> Any:
-    """One tensor's figures, out of those of its stack."""
-    if isinstance(figures, dict):
-        return {key: _taken(each, place) for key, each in figures.items()}
-    return [_taken(each, place) for each in figures] if isinstance(figures, list | tuple) else figures[place]
 
 
 def _pairs(args: Namespace) -> dict[str, Pair]:

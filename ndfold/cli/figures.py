@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import numpy as np
 import ndfold as nf
 from ndfold.array import expression
 from ndfold.array.summaries import statistics
+from ndfold.cli import stacks
 from ndfold.cli.distributions import DistributionOptions, distributions
 from ndfold.ir.indexing import MAX_RANK, MAX_SIZE, Axes, Shape, volume
 from ndfold.ir.operations import source
@@ -66,16 +66,13 @@ def described(
 ) -> dict[str, TensorSummary]:
     """One computation finds the moments and the quantiles. Histograms need those, and take a second."""
     axes = chosen or {name: frozenset(range(x.ndim)) for name, x in tensors.items()}
-    groups = _alike(tensors) if chosen is None else [[name] for name in tensors]
+    groups = stacks.grouped({name: _form(x) if chosen is None else None for name, x in tensors.items()})
     lazy = [_statistics([tensors[name] for name in group], axes[group[0]]) for group in groups]
     spreads = distributions(tensors, axes, options)
     computed, first = nf.compute(lazy, {name: spread.first() for name, spread in spreads.items()})
 
-    found: dict[str, Figures] = {}
-    for group, values in zip(groups, computed, strict=True):
-        for place, name in enumerate(group):
-            own = values if len(group) == 1 else {key: value[place] for key, value in values.items()}
-            found[name] = _completed(tensors[name], axes[name], own)
+    moments = stacks.by_name(groups, computed)
+    found = {name: _completed(x, axes[name], moments[name]) for name, x in tensors.items()}
     [second] = nf.compute(
         {name: spread.second(found[name] | first[name]) for name, spread in spreads.items()}
     )
@@ -84,15 +81,11 @@ def described(
     return {name: TensorSummary(x, axes[name], found[name]) for name, x in tensors.items()}
 
 
-def _alike(tensors: dict[str, nf.Array]) -> list[list[str]]:
-    """Groups of tensors that can be stacked. A checkpoint repeats a few shapes, so each is planned once."""
-    groups = defaultdict(list)
-    for name, x in tensors.items():
-        expr = expression(x)
-        plain = expr.op is Op.SOURCE and not (expr.attr.sparse or expr.attr.storage_chunks)
-        fits = x.size > 1 and x.ndim < MAX_RANK
-        groups[(x.shape, x.dtype, expr.attr.strides) if plain and fits else name].append(name)
-    return list(groups.values())
+def _form(x: nf.Array) -> Hashable | None:
+    """Equal for tensors that can be stacked. A checkpoint repeats a few shapes, so each is planned once."""
+    expr = expression(x)
+    plain = expr.op is Op.SOURCE and not (expr.attr.sparse or expr.attr.storage_chunks)
+    return (x.shape, x.dtype, expr.attr.strides) if plain and x.size > 1 and x.ndim < MAX_RANK else None
 
 
 def _statistics(group: list[nf.Array], axes: Axes) -> dict[str, nf.Array]:

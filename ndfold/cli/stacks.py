@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,13 +25,33 @@ _SMALL = 2**16  # bytes
 _SHARE = 32  # tensors that wait in memory to be written take one part in so many of the limit
 
 
+def grouped(forms: Mapping[str, Hashable | None]) -> list[list[str]]:
+    """The names that have each form. One that has None is alone."""
+    groups = defaultdict[Hashable, list[str]](list)
+    for name, form in forms.items():
+        groups[name if form is None else form].append(name)
+    return list(groups.values())
+
+
+def by_name(groups: Sequence[Sequence[str]], figures: Sequence[Any]) -> dict[str, Any]:
+    """Each tensor's figures, given those of each group. A group of several was computed as a stack."""
+    return {
+        name: values if len(group) == 1 else _taken(values, place)
+        for group, values in zip(groups, figures, strict=True)
+        for place, name in enumerate(group)
+    }
+
+
+def _taken(figures: Any, place: int) -> Any:
+    if isinstance(figures, dict):
+        return {key: _taken(each, place) for key, each in figures.items()}
+    return [_taken(each, place) for each in figures] if isinstance(figures, list | tuple) else figures[place]
+
+
 def alike(arrays: Mapping[str, Sequence[Variable]]) -> list[list[str]]:
     """The names in groups whose first arrays can be stacked, and their second ones, and so on."""
-    groups = defaultdict[Hashable, list[str]](list)
-    for name, own in arrays.items():
-        forms = tuple(map(_form, own))
-        groups[name if None in forms else forms].append(name)
-    return list(groups.values())
+    forms = {name: tuple(map(_form, own)) for name, own in arrays.items()}
+    return grouped({name: None if None in own else own for name, own in forms.items()})
 
 
 def _form(array: Variable) -> Hashable | None:

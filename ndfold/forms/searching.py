@@ -53,10 +53,10 @@ def count_before(table: Expr, x: Expr, is_right: bool) -> Expr:
 
 
 def is_raw_file(x: Expr) -> bool:
-    """Whether any element can be read by itself."""
+    """Whether it is one, or a view of one."""
     while x.op is Op.VIEW:
         x = x.args[0]
-    return x.op is Op.SOURCE and bool(x.attr.max_gap and x.attr.files)
+    return x.op is Op.SOURCE and x.attr.is_raw
 
 
 def _count_in_stretches(table: Expr, x: Expr, is_right: bool) -> Expr:

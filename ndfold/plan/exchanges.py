@@ -157,7 +157,7 @@ def _repays_an_exchange(x: Expr, wanted: Box) -> bool:
     if is_in_memory or not is_slowest or 2 * math.prod(map(len, wanted)) < size:
         return False
     row = size // len(positions) * x.dtype.itemsize
-    is_raw = is_stored and all(each.in_memory or (each.files and not each.storage_chunks) for each in sources)
+    is_raw = is_stored and all(each.in_memory or each.is_raw for each in sources)
     if is_raw and (row >= (CACHED_ROW if layout.weight <= CACHED_FILE else SEEKED_ROW)):
         return False
     # A block of a list that is nearly in order reads little more than its own rows.

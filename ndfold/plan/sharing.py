@@ -96,11 +96,6 @@ def _is_file(source: Stored) -> bool:
     return not (source.in_memory or source.sparse or is_ours) and source.nbytes >= SMALLEST_SOURCE
 
 
-def _is_raw(source: Stored) -> bool:
-    """Whether it is local and needs no decoding, so that a copy on disk is no quicker to read."""
-    return bool(source.max_gap and source.files)
-
-
 def _shared_read(
     stages: Sequence[MapReduce], budget: int, plan: Plan
 ) -> tuple[SharedRead, dict[Stage, Stage]] | None:
@@ -153,7 +148,7 @@ def _reading_copies(stage: MapReduce, copies: Mapping[Stored, Intermediate]) -> 
 
 def _worth_spilling(repeats: Mapping[Stored, _Repeat], on_disk: int) -> int:
     """The bytes of the sources if they are costly to read again and the disk has room, and otherwise 0."""
-    if any(map(_is_raw, repeats)) or any(each.times < SPILLING_PAYS for each in repeats.values()):
+    if any(source.is_raw or each.times < SPILLING_PAYS for source, each in repeats.items()):
         return 0
     nbytes = sum(math.prod(map(len, each.box)) * source.dtype.itemsize for source, each in repeats.items())
     return nbytes if DISK_SHARE * (on_disk + nbytes) <= free_disk() else 0
@@ -176,7 +171,7 @@ def _repeated(stages: Sequence[MapReduce]) -> dict[Stored, _Repeat]:
     for source, each in readers.items():
         if source in boxes:
             box, once = _once(source, boxes[source])
-            least = LEAST_RAW_SAVING if _is_raw(source) else LEAST_SAVING
+            least = LEAST_RAW_SAVING if source.is_raw else LEAST_SAVING
             if costs[source] - once > least * sum(totals[stage] for stage in each):
                 found[source] = _Repeat(box, costs[source] / once)
     return found
@@ -188,7 +183,7 @@ def _may_read_again(stage: MapReduce) -> Iterable[Stored]:
     if _takes_long_rows(stage):
         return []
     if program.groups or len(stage.sources) > len(stage.inputs):  # halos, or virtual sources
-        is_raw = all(source.in_memory or _is_raw(source) for source in stage.inputs)
+        is_raw = all(source.in_memory or source.is_raw for source in stage.inputs)
         return [] if is_raw and blocks > GLANCE and not _seems_to_repeat(stage) else stage.inputs
     counts = Counter(read.source for read in program.reads)
     return [

@@ -95,7 +95,7 @@ def kept_by_search(program: BlockProgram) -> int:
 
 
 def _all_raw(sources: Iterable[Stored]) -> bool:
-    return all(isinstance(s, Intermediate | InMemory) or (s.files and not s.storage_chunks) for s in sources)
+    return all(isinstance(s, Intermediate | InMemory) or s.is_raw for s in sources)
 
 
 def _plain_effort(program: BlockProgram, sources: Sequence[Stored]) -> int | None:

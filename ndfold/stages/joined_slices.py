@@ -13,7 +13,7 @@ import numpy as np
 
 from ndfold.ir.indexing import Box, Shape, along, as_slice, footprint, slowest_first, take, volume
 from ndfold.stages.inline import Viewed
-from ndfold.stages.sources import Handles, is_raw
+from ndfold.stages.sources import Handles, is_strided_file
 from ndfold.storage.pieces import cells, regular_cuts, tile_shape
 from ndfold.storage.protocol import Values
 
@@ -44,7 +44,7 @@ class JoinedSlices(NamedTuple):
         if len(numbers) != 1 or len({box[:axis] + box[axis + 1 :] for box in boxes}) > 1:
             return None
         [number], spans = numbers, [box[axis] for box in boxes]
-        if (source := handles.source(number)) is None or not is_raw(source):
+        if (source := handles.source(number)) is None or not is_strided_file(source):
             return None
         whole = range(min(span[0] for span in spans), max(span[-1] for span in spans) + 1)
         hull, order = (*boxes[0][:axis], whole, *boxes[0][axis + 1 :]), slowest_first(source.strides)

@@ -77,10 +77,10 @@ def streams(sources: Sequence[Stored | None], number: int) -> bool:
     """As `VirtualSource.streams`, for any source."""
     if isinstance(source := sources[number], VirtualSource):
         return source.streams(sources)
-    return source is not None and is_raw(source)
+    return source is not None and is_strided_file(source)
 
 
-def is_raw(source: Stored) -> bool:
+def is_strided_file(source: Stored) -> bool:
     return isinstance(source, Strided) and bool(source.files)
 
 
@@ -138,7 +138,7 @@ class Handles:
         if number not in self._opened:
             if len(self._opened) == MAX_OPEN:
                 self._opened.popitem()[1].close()
-            recorder = self._recorder if is_raw(source) else None
+            recorder = self._recorder if is_strided_file(source) else None
             self._opened[number] = RawHandle(source, recorder, self.buffer) if recorder else source.open()
         return self._opened[number]
 

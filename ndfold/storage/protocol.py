@@ -125,6 +125,11 @@ class Stored:
         """The local files or folders that hold its values."""
         return ()
 
+    @property
+    def is_raw(self) -> bool:
+        """Whether it is local and needs no decoding, so that any element can be read by itself."""
+        return bool(self.max_gap and self.files)
+
     def may_read(self, path: str) -> bool:
         """Whether reading it may read this local file, or something in this folder."""
         if (files := self.files) and ANY_FILE in (path, *files):

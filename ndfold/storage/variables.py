@@ -30,8 +30,6 @@ class Variable:
     """An array whose `parts` lie end to end along `axis` or, with `stack`, along a new axis there."""
 
     def __init__(self, parts: Sequence[Stored], axis: int = 0, stack: bool = False) -> None:
-        if axis == 0 and not stack:  # a table with no rows cannot tell how long its lists are
-            parts = [part for part in parts if part.shape[:2] != (0, 0)] or parts
         self.parts, self._axis, self._stack = parts, axis, stack
         check_agreement(parts)
         self.stored = self._joined(parts)

@@ -49,6 +49,14 @@ def test_a_damaged_file_is_replaced(folder, damage):
     assert disk_cache.cached("key", lambda: b"third") == b"second"
 
 
+def test_a_file_that_cannot_be_read_or_written_costs_only_a_compilation(folder):
+    disk_cache.cached("key", lambda: b"first")
+    [file] = folder.iterdir()
+    file.unlink()
+    file.mkdir()  # which stops even the superuser
+    assert disk_cache.cached("key", lambda: b"second") == b"second"
+
+
 def test_keys_that_share_a_file_get_their_own_code(folder, monkeypatch):
     monkeypatch.setattr(disk_cache, "_DIGITS", 1)
     for key in [*map(str, range(100))] * 2:
