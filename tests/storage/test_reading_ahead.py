@@ -192,6 +192,16 @@ def test_any_part_is_given_whatever_was_expected(seed):
     ahead.close()
 
 
+def test_a_large_window_is_kept_full():
+    parts = [Part(Numbers(len), str(n), n, 2**22) for n in range(100)]
+    expected = iter(parts)
+    ahead = ReadAhead(expected, 2**28)  # which holds 31 of them
+    for part in parts[:6]:
+        assert list(ahead.read([part], 0)) == [part.place]
+    assert next(expected).place > 31 + 4
+    ahead.close()
+
+
 def test_parts_that_are_passed_over_do_not_stop_the_reading_ahead():
     parts = [Part(Numbers(len), str(n), n, 2**18) for n in range(400)]
     expected = iter(parts)
