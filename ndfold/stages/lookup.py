@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,11 +11,13 @@ import numpy as np
 from ndfold.devices import assign, may_overlap, on_device, to_device, to_host
 from ndfold.ir.dtypes import DType
 from ndfold.ir.indexing import Box, Shape, slowest_first
+from ndfold.stages.rows import SPAN_BYTES, ListedRows
 from ndfold.stages.sources import Boxes, Handles, VirtualSource
 from ndfold.storage.protocol import Stored, Values
 
 WINDOW = 2**20  # the most elements that are read at once from a table that is not whole in memory
 READ_COST = 2**14  # a read takes as long to start as to take so many elements
+RAW_READ_COST = 2**8  # the same, for a raw file's rows, whose neighbours share a call
 BATCH = 2**16  # indices that are widened at once, and stay in the cache
 
 
@@ -37,7 +39,7 @@ class LookedUp(VirtualSource):
         # A window, what is taken from it and the rows with no gaps; and the index in several forms.
         indices = min(box_bytes // self.dtype.itemsize, math.prod(self.shape[: self.rank]))
         window = min(WINDOW, self.length * math.prod(self.shape[self.rank :]))
-        return max(box_bytes, window * self.dtype.itemsize) + 2 * box_bytes + 36 * indices
+        return max(box_bytes, window * self.dtype.itemsize, SPAN_BYTES) + 2 * box_bytes + 56 * indices
 
     @property
     def table_bytes(self) -> int:
@@ -63,14 +65,18 @@ class LookedUp(VirtualSource):
         if self.ascends:
             count = self.shape[0]
             rows = rows[box[0][0] * self.length // count : -(-(box[0][-1] + 1) * self.length // count)]
-        elif self._reads_by_row(box):
+        elif self._reads_by_row(box) or self._listed_rows(box, sources.__getitem__):
             rows = rows[: math.prod(map(len, box[: self.rank]))]
         yield self.parts[0], (rows, *box[self.rank :])
         yield self.parts[1], box[: self.rank]
 
-    def _reads_by_row(self, box: Box) -> bool:
+    def _reads_by_row(self, box: Box, cost: int = READ_COST) -> bool:
         table = self.length * math.prod(map(len, box[self.rank :]))
-        return not self.ascends and math.prod(map(len, box[: self.rank])) * READ_COST <= table
+        return not self.ascends and math.prod(map(len, box[: self.rank])) * cost <= table
+
+    def _listed_rows(self, box: Box, source_of: Callable[[int], Stored | None]) -> ListedRows | None:
+        is_few = self._reads_by_row(box, RAW_READ_COST)
+        return ListedRows.of(source_of, self.parts[0], box[self.rank :]) if is_few else None
 
     def fill(self, box: Box, out: Values, handles: Handles) -> None:
         index, rest = self._index(box[: self.rank], handles), box[self.rank :]
@@ -83,14 +89,17 @@ class LookedUp(VirtualSource):
             _take(to_host(table), index, out)
             return
         flat = out.reshape(index.size, *map(len, rest))
-        count = 1 if self._reads_by_row(box) else max(WINDOW // math.prod(map(len, rest)), 1)
-        self._fill_by_windows(index.ravel().astype(np.intp, copy=False), rest, count, flat, handles)
+        index = index.ravel().astype(np.intp, copy=False)
+        index[index < 0] += self.length
+        listed = self._listed_rows(box, handles.source)
+        if not (listed and listed.read(index, flat, handles.recorder)):
+            count = 1 if self._reads_by_row(box) else max(WINDOW // math.prod(map(len, rest)), 1)
+            self._fill_by_windows(index, rest, count, flat, handles)
         if not may_overlap(flat, out):
             assign(out, flat.reshape(out.shape))
 
     def _fill_by_windows(self, index: Values, rest: Box, count: int, out: Values, handles: Handles) -> None:
         """Of each window of `count` rows, read once the stretch that the index names."""
-        index[index < 0] += self.length
         numbers = (index // count).astype(np.min_scalar_type(self.length // count))
         order = np.argsort(numbers, stable=True)  # a radix sort, of integers so narrow
         numbers = numbers[order]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ndfold.backends.discovery import backends
-from ndfold.devices import assign, may_overlap, on_device
+from ndfold.devices import may_overlap, on_device
 from ndfold.ir.indexing import Box, Shape, as_slice, dense_strides, locate, slowest_first, volume
 from ndfold.ordering import stable_order
 from ndfold.stages.rows import SPAN_BYTES, ListedRows
@@ -122,13 +122,8 @@ class Regrouped(VirtualSource):
 
     def _read_rows(self, box: Box, positions: Values, out: Values, handles: Handles) -> bool:
         """Whether that could be done. After a short read, `_gather` reads again and says what is wrong."""
-        if (rows := self._rows(box, positions, handles.source)) is None:
-            return False
-        gapless = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
-        is_read = rows.read(positions, gapless, backends()[self.backend].recorder())
-        if is_read and gapless is not out:
-            assign(out, gapless)
-        return is_read
+        rows = self._rows(box, positions, handles.source)
+        return rows is not None and rows.read(positions, out, backends()[self.backend].recorder())
 
     def listed(self, box: Box, handles: Handles) -> Values:
         """The positions that a box of a take shows."""

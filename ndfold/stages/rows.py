@@ -11,6 +11,7 @@ import numpy as np
 
 from ndfold import system
 from ndfold.backends.protocol import Recorder
+from ndfold.devices import assign
 from ndfold.ir.indexing import Box, footprint
 from ndfold.ordering import stable_order
 from ndfold.stages.inline import Viewed
@@ -169,13 +170,16 @@ class ListedRows(NamedTuple):
         return sum(nbytes), sum(calls)
 
     def read(self, positions: Values, out: Values, recorder: Recorder | None) -> bool:
-        """Fill the gapless `out`. False if the rows cannot be read in this way, or a read fell short."""
+        """Fill `out`. False if the rows cannot be read in this way, or a read fell short."""
         places = stable_order(positions)
         if (files := self.by_file(positions[places])) is None:
             return False
+        gapless = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
         for stored, layout, some, own in files:
             with stored.open() as handle:
                 extent = handle.extent((range(1), *self.rest))
-                if not extent or not layout.read(*extent[:2], own, places[some], out, recorder):
+                if not extent or not layout.read(*extent[:2], own, places[some], gapless, recorder):
                     return False
+        if gapless is not out:
+            assign(out, gapless)
         return True

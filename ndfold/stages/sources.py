@@ -114,7 +114,7 @@ class Handles:
     def __init__(
         self, sources: Sequence[Stored | None], given: Mapping[int, Handle], recorder: Recorder | None = None
     ) -> None:
-        self._sources, self._given, self._recorder = sources, given, recorder
+        self._sources, self._given, self.recorder = sources, given, recorder
         self._opened: dict[int, Handle] = {}
         self.keeps_all_open = len(sources) <= MAX_OPEN
 
@@ -138,7 +138,7 @@ class Handles:
         if number not in self._opened:
             if len(self._opened) == MAX_OPEN:
                 self._opened.popitem()[1].close()
-            recorder = self._recorder if is_strided_file(source) else None
+            recorder = self.recorder if is_strided_file(source) else None
             self._opened[number] = RawHandle(source, recorder, self.buffer) if recorder else source.open()
         return self._opened[number]
 

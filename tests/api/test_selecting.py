@@ -185,6 +185,23 @@ def test_scattered_indices_read_data_that_does_not_fit_a_few_times(tmp_path):
     assert sums[0].passes[-1].block == sums[1].passes[-1].block
 
 
+@pytest.mark.parametrize(("axis", "taken"), [(1, (40, 1)), (1, (1, 1)), (0, (3, 40))])
+def test_few_values_of_a_raw_file_are_read_alone(axis, taken, backend, tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.random((40, 2**15) if axis else (2**15, 40), "f4")
+    np.save(tmp_path / "x.npy", x)
+    index, lazy = rng.integers(-x.shape[axis], x.shape[axis], taken), nf.open(tmp_path / "x.npy")
+    found = nf.take_along_axis(lazy, nf.asarray(index) + 0, axis)
+    np.testing.assert_array_equal(found.compute(), np.take_along_axis(x, index, axis), strict=True)
+    assert found.explain().bytes_read < x.nbytes // 16
+    with pytest.raises(IndexError, match="out of bounds"):
+        nf.take_along_axis(lazy, index * 0 + x.shape[axis], axis).compute()
+    with open(tmp_path / "x.npy", "r+b") as file:
+        file.truncate(1000)
+    with pytest.raises(nf.SourceChangedError):
+        found.compute()
+
+
 def test_a_tall_matrix_is_not_taken_by_pairs_of_blocks():
     x = nf.random((2**18, 64))
     plan = nf.take_along_axis(x, nf.zeros(x.shape, dtype=int), 0).max().explain()
