@@ -43,6 +43,7 @@ from ndfold.stages.regroup import READ_COST
 
 SMALL_MASK = 2**16  # the positions of a mask up to this size are listed, which takes one pass fewer
 LONG_INDEX = 2**20
+RARE = 64
 
 
 class Indexing(Indexable):
@@ -162,7 +163,10 @@ def _compressed(x: ArrayT, mask: Indexable | NDArray[np.bool_]) -> ArrayT:
     rows, room = expression(x.reshape(mask.size, *x.shape[mask.ndim :])), memory_limit() // BATCH_SHARE
     found = counted(expression(mask), x.size // mask.size, room)
     # Rows that lie far apart are quicker to read one by one, and their list is no longer than the totals.
-    if x.size > mask.size and found.total * READ_COST <= x.size and 8 * found.total <= room:
+    is_listed = x.size > mask.size and found.total * READ_COST <= x.size
+    # So are the few values that a known mask selects, which may each stand for a row, as in a column.
+    is_listed |= found.mask.op is Op.SOURCE and found.total * RARE <= mask.size
+    if is_listed and 8 * found.total <= room:
         return type(x)(rearranging.take(rows, found.positions(), 0))
     return type(x)(found.selected(rows))
 

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ndfold.ir.attributes import Positions, Regroup, Windows
-from ndfold.ir.indexing import MAX_SIZE, Shape, along, axes_of, checked_shape, point
+from ndfold.ir.indexing import MAX_SIZE, Shape, along, axes_of, checked_shape, identity, point
 from ndfold.ir.node import Expr, as_one_view, broadcast, const, node, scalar, view
 from ndfold.ir.operations import positions, source
-from ndfold.ir.ops import Op
-from ndfold.ir.regrouping import FORMULA_OPS, regroup_node, regrouped
+from ndfold.ir.ops import ELEMENTWISE, Op
+from ndfold.ir.regrouping import regroup_node, regrouped
 from ndfold.ir.rewriting import rewrite, walk
 
 # A stage reads these as it reads a source.
@@ -22,7 +22,7 @@ REARRANGEMENTS = (Op.REGROUP, Op.CONCAT, Op.WINDOWS, Op.STITCH, Op.COMPRESS, Op.
 
 
 def _operands(x: Expr) -> Sequence[Expr]:
-    return x.args if x.op in FORMULA_OPS else ()
+    return x.args if x.op in ELEMENTWISE else ()
 
 
 def _with_leaves(formula: Expr, leaves: Mapping[Expr, Expr], shape: Shape) -> Expr:
@@ -82,7 +82,7 @@ def _with_reshaped_leaves(root: Expr, shape: Shape) -> Expr | None:
             leaves[x] = positions(shape)
         elif x.op is Op.SOURCE and (stored := x.attr.reshaped(shape)) is not None:
             leaves[x] = source(stored)
-        elif x.op not in FORMULA_OPS and not _is_number(x):
+        elif x.op not in ELEMENTWISE and not _is_number(x):
             return None
     return _with_leaves(root, leaves, shape)
 
@@ -104,6 +104,8 @@ def at_points(x: Expr, indices: Sequence[NDArray[Any]]) -> Expr:
         return take(x, indices[0], 0)
     if not indices[0].size:
         return broadcast(scalar(0, x.dtype), (*indices[0].shape, *x.shape[count:]))
+    if x.op is Op.VIEW and not x.sparse and (found := _points_beneath(x, indices)) is not None:
+        return found
     if math.prod(x.shape[:count]) > MAX_SIZE:  # the positions that are named have fewer combinations
         distinct, indices = zip(*(np.unique(each, return_inverse=True) for each in indices), strict=True)
         for axis, listed in enumerate(distinct):
@@ -113,6 +115,20 @@ def at_points(x: Expr, indices: Sequence[NDArray[Any]]) -> Expr:
     if x.sparse and count == len(x.shape):  # where a reshape would copy every entry
         return regroup_node(x, Regroup(0, lengths, flat.shape, Positions(flat)))
     return take(reshape(x, (math.prod(lengths), *x.shape[count:])), flat, 0)
+
+
+def _points_beneath(x: Expr, indices: Sequence[NDArray[Any]]) -> Expr | None:
+    """Points of a view, as a view of points. Flat positions in the view would be read one at a time."""
+    count, shape = len(indices), indices[0].shape
+    leading = max((k + 1 for k, p in enumerate(x.attr) if p.axis in range(count)), default=0)
+    if leading < 2 or any(p.axis not in (None, *range(count)) for p in x.attr[:leading]):
+        return None
+    beneath = [
+        np.full(shape, p.source.start) if p.axis is None else p.source.start + p.source.step * indices[p.axis]
+        for p in x.attr[:leading]
+    ]
+    rest = (p if p.axis is None else p._replace(axis=p.axis - count + len(shape)) for p in x.attr[leading:])
+    return view(at_points(x.args[0], beneath), (*identity(shape), *rest), (*shape, *x.shape[count:]))
 
 
 def take_in_place(x: Expr, indices: NDArray[Any], axis: int) -> Expr:
@@ -169,7 +185,7 @@ def windows(x: Expr, axis: int, count: int, length: int, start: int = 0, step: i
 
 def arrays_in(formulas: Sequence[Expr]) -> list[Expr]:
     """What some elementwise formulas are made from, other than numbers."""
-    return [x for x in walk(formulas, _operands) if x.op not in FORMULA_OPS and not _is_number(x)]
+    return [x for x in walk(formulas, _operands) if x.op not in ELEMENTWISE and not _is_number(x)]
 
 
 def with_leaves_changed(

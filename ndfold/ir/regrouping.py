@@ -15,13 +15,9 @@ import numpy as np
 from ndfold.ir.attributes import Positions, Regroup
 from ndfold.ir.indexing import Shape, along, axes_of, checked_shape, compose, identity
 from ndfold.ir.node import Expr, as_one_view, node, view
-from ndfold.ir.ops import UFUNCS, Op
+from ndfold.ir.ops import ELEMENTWISE, Op
 from ndfold.ir.rewriting import rewrite, walk
 
-FORMULA_OPS = {
-    *UFUNCS,
-    *(Op.ERF, Op.ERFC, Op.GCD, Op.CAST, Op.BITCAST, Op.WHERE, Op.REAL, Op.IMAG, Op.COMPLEX, Op.REQUIRE),
-}
 SHORT_LIST = 8  # a list is short if its axis is so many times as long
 # A list moves down to at most so many arrays, or if it is short so many, since each is then read by itself.
 MOST_TAKEN, MOST_TAKEN_BY_FEW = 4, 32
@@ -65,7 +61,7 @@ class _Rules:
     def of(self, x: Expr, how: Regroup) -> Rule | None:
         """How a regrouping passes through a node, if it does."""
         shape, start, added = _shape(x, how), how.start, len(how.new) - len(how.old)
-        if x.op in FORMULA_OPS:
+        if x.op in ELEMENTWISE:
             return [(arg, how) for arg in x.args], lambda *args: x.with_args(args, shape)
         if x.op is Op.VIEW:
             return self._of_view(x, how, shape)
@@ -81,7 +77,11 @@ class _Rules:
             return _of_windows(x, how)
         if x.op is Op.COMPRESS and not start:
             return _of_selection(x, how)
-        if x.op is Op.REDUCE and not added and _is_short(how) and _keeps(x, start):
+        if added or not _is_short(how):
+            return None
+        if x.op is Op.UPDATE:
+            return _of_update(x, how)
+        if _keeps(x, start):
             return steps, lambda *args: x.with_args(args, shape)
         return None
 
@@ -95,14 +95,15 @@ class _Rules:
             return (), lambda: view(arg, tuple(moved), shape)
         if arg.op is Op.VIEW:
             return [(_without_inner_view(x), how)], _same
-        if arg.op in FORMULA_OPS:
+        is_broadcast = len(axes_of(x.attr)) < sum(n > 1 for n in x.shape)
+        # A broadcast stays on top if it can, since it tells the planner how small an operand's tiles are.
+        if arg.op in ELEMENTWISE and not (how.listed and len(changed) == 1 and is_broadcast):
             steps = [(view(each, x.attr, x.shape), how) for each in arg.args]
             return steps, lambda *args: arg.with_args(args, shape)
         if how.listed is None or len(changed) != 1:
             return None
         [k] = [k for k, p in enumerate(x.attr) if p.axis == how.start]
         inner = Regroup(k, (arg.shape[k],), how.new, self._within(how.listed, x.attr[k].source))
-        is_broadcast = len(axes_of(x.attr)) < sum(n > 1 for n in x.shape)
         is_slice = not is_broadcast and math.prod(x.shape) < math.prod(arg.shape)
         if is_slice and self.of(arg, inner) is None:  # an exchange of its rows then moves only the slice
             return None
@@ -124,6 +125,17 @@ def _of_regroup(x: Expr, first: Regroup, how: Regroup) -> Rule | None:
     if not first.old or _stride(x, inner.start) < _stride(x, first.start):
         return None
     return [(x, inner)], lambda taken: regroup_node(taken, outer)
+
+
+def _of_update(x: Expr, how: Regroup) -> Rule | None:
+    """An assignment to every position along the listed axis, as to a column."""
+    (base, value), region, [count] = x.args, x.attr, how.new
+    axis, span, _ = region[how.start]
+    if axis is None or span != range(how.old[0]):
+        return None
+    region = (*region[: how.start], along(axis, range(count)), *region[how.start + 1 :])
+    steps = [(base, how), (value, how._replace(start=axis))]
+    return steps, lambda *args: node(Op.UPDATE, args, x.dtype, region, _shape(x, how))
 
 
 def _of_windows(x: Expr, how: Regroup) -> Rule | None:
@@ -167,10 +179,20 @@ def _is_short(how: Regroup) -> bool:
     return how.listed is not None and SHORT_LIST * how.listed.values.size <= how.old[0]
 
 
-def _keeps(reduce: Expr, axis: int) -> bool:
-    """Whether a reduction's slices are apart along an axis. Ranks and bins lie along the last ones."""
-    reduction, axes, _ = reduce.attr
-    return axis not in axes and axis < len(reduce.shape) - getattr(reduction, "trailing", 0)
+def _keeps(x: Expr, axis: int) -> bool:
+    """Whether it does the same work at each position along an axis, with no regard to the others."""
+    match x.op:
+        case Op.REDUCE:  # ranks and bins lie along the last axes
+            return axis not in x.attr.axes and axis < len(x.shape) - getattr(x.attr.reduction, "trailing", 0)
+        case Op.SCAN | Op.WINDOW:
+            return axis not in x.attr.axes
+        case Op.LIBRARY:
+            return axis not in x.attr.across
+        case Op.WHOLE:
+            return bool(axis != x.attr)
+        case Op.INDEX:
+            return axis not in dict(x.attr.steps)
+    return False
 
 
 def _within(listed: Positions, span: range) -> Positions:

@@ -12,9 +12,8 @@ import numpy as np
 
 from ndfold.ir.indexing import AxisMap, IndexMap, along, axes_of, identity
 from ndfold.ir.node import Expr, as_one_view, view
-from ndfold.ir.ops import Op
+from ndfold.ir.ops import ELEMENTWISE, Op
 from ndfold.ir.rearranging import take
-from ndfold.ir.regrouping import FORMULA_OPS
 from ndfold.ir.rewriting import rewrite, walk
 
 FEWEST_PARTS = 16
@@ -52,7 +51,7 @@ def _seen(x: Expr) -> tuple[Expr, IndexMap]:
 def _operands(parts: Parts) -> Sequence[Parts]:
     """Their operands, if the parts are the same elementwise op of different ones."""
     first = _seen(parts[0])[0]
-    if first.op not in FORMULA_OPS:
+    if first.op not in ELEMENTWISE:
         return ()
     seen = list(map(_seen, parts))
     is_alike = all((x.op, x.dtype, x.attr) == (first.op, first.dtype, first.attr) for x, _ in seen)

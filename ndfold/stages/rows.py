@@ -119,7 +119,8 @@ class ListedRows(NamedTuple):
         seen = range(source.shape[0])
         if isinstance(source, Viewed):
             index_map, shape = source.index_map, source.shape
-            if [(p.axis, p.window) for p in index_map] != list(enumerate(map(range, shape))):
+            kept = [(p.axis, p.window) for p in index_map if p.axis is not None]
+            if index_map[0].axis != 0 or kept != list(enumerate(map(range, shape))):
                 return None
             if any(p.source.step < 0 for p in index_map):
                 return None
