@@ -53,6 +53,7 @@ HOOKS = [
     Hook("xarray.core.duck_array_ops:push", "windows:filled"),
     Hook("xarray.computation.apply_ufunc:apply_variable_ufunc", "whole_slices:applied"),
     Hook("xarray.core.duck_array_ops:least_squares", "whole_slices:fitted"),
+    Hook("xarray.core.missing:interpolate_variable", "interpolation:interpolated", ("_floatize_x",)),
     *_methods([_ROLLING("DataArray")], _REDUCTIONS, "windows:of_array", "center dim min_periods obj window"),
     *_methods([_ROLLING("Dataset")], _REDUCTIONS, "windows:of_dataset", "obj rollings"),
     *_methods(_GROUPED, f"{_REDUCTIONS} all any first last quantile", "groups:reduced", _GROUPS),

@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from dask.base import is_dask_collection
 
 from ndfold.array import Array
@@ -46,7 +47,24 @@ class _Orthogonal(Array):
         parts = key if isinstance(key, tuple) else (key,)
         if not all(map(is_basic, parts)) and sum(not isinstance(part, slice) for part in parts) > 1:
             raise NotImplementedError("Orthogonal indexing takes one axis at a time.")
-        return Array(self._binding)[key]
+        found = Array(self._binding)[tuple(map(_as_slice, parts, self.shape))]
+        return found if all(map(is_basic, parts)) else found.copy()
+
+
+def _as_slice(part: Any, length: int) -> Any:
+    """Consecutive positions, which `sortby` lists for a monotonic coordinate, as a slice. It reads faster."""
+    if not (
+        isinstance(part, np.ndarray)
+        and part.ndim == 1
+        and len(part) > 1
+        and 0 <= part.min() <= part.max() < length
+    ):
+        return part
+    first, last = int(part[0]), int(part[-1])
+    step = 1 if first < last else -1
+    if (np.diff(part) != step).any():
+        return part
+    return slice(first, last + step if last + step >= 0 else None, step)
 
 
 def indexed(original: Function, self: Any, key: Any) -> Any:
