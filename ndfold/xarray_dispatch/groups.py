@@ -6,6 +6,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from dask.base import is_dask_collection
 
 from ndfold.api.creation import arange
 from ndfold.array import Array, as_lazy
+from ndfold.array.slices import Slices
+from ndfold.forms.group_prefixes import GroupPrefixes
 from ndfold.xarray_dispatch.variables import is_lazy
 from ndfold.xarray_dispatch.windows import keeps_attributes
 
@@ -29,8 +32,7 @@ _ENDS_OF_PERIODS = {(_RESAMPLED, "first"), (_RESAMPLED, "last")}
 def reduced(name: str, original: Function, grouped: Any, *args: Any, **kwargs: Any) -> Any:
     """A reduction of groups. xarray itself takes the variables that are not lazy, or lack a dimension."""
     given, codes = grouped._original_obj, grouped.encoded.codes
-    is_array = isinstance(given, xarray.DataArray)
-    lazy = {key: x for key, x in ({given.name: given} if is_array else given).items() if is_lazy(x)}
+    lazy = {key: x for key, x in _named(given).items() if is_lazy(x)}
     if not lazy:
         return original(grouped, *args, **kwargs)
     options = inspect.signature(original).bind(grouped, *args, **kwargs).arguments
@@ -44,16 +46,28 @@ def reduced(name: str, original: Function, grouped: Any, *args: Any, **kwargs: A
         return original(grouped, *args, **kwargs)
 
     results = {key: _variable(name, grouped, x.variable, dims, options) for key, x in lazy.items()}
+    coords = _coordinates(grouped, dims, options.get("q"))
+    return _assembled(grouped, results, coords, keeps, lambda rest: original(rest, *args, **kwargs))
+
+
+def _named(x: xarray.DataArray | xarray.Dataset) -> Any:
+    return {x.name: x} if isinstance(x, xarray.DataArray) else x
+
+
+def _assembled(
+    grouped: Any, results: dict[Any, Any], coords: Any, keeps: bool | None, theirs: Function
+) -> Any:
+    """An object of our results for some variables, and of what `theirs` makes of the groups of the rest."""
+    given = grouped._original_obj
     if not keeps_attributes(keeps):
         for each in results.values():
             each.attrs = {}
-    coords = _coordinates(grouped, dims, options.get("q"))
     attrs = given.attrs if keeps_attributes(keeps) else None
-    if is_array:
+    if isinstance(given, xarray.DataArray):
         return xarray.DataArray(results[given.name], coords, name=given.name, attrs=attrs)
-    if len(lazy) < len(given):
-        rest = original(_of(grouped, lambda x: x.drop_vars(lazy)), *args, **kwargs)
-        results |= {key: rest.variables[key] for key in rest}
+    if len(results) < len(given):
+        rest = theirs(_of(grouped, lambda x: x.drop_vars(results)))
+        results = results | {key: rest.variables[key] for key in rest}
     return xarray.Dataset({key: results[key] for key in given if key in results}, coords, attrs)
 
 
@@ -166,6 +180,29 @@ def _is_at_end(name: str, x: Array, labels: Any, axes: tuple[int, ...], groups: 
     places = np.where(x == x, places, np.nan) if skipna and x.dtype.kind not in "biu" else places
     ends = getattr(places.groupby(labels, axes, groups), "min" if name == "first" else "max")(skipna=True)
     return places == np.moveaxis(np.moveaxis(ends, axes[0], 0)[labels], range(len(axes)), axes)
+
+
+def accumulated(name: str, original: Function, grouped: Any, dim: Any = None, **options: Any) -> Any:
+    """`cumsum` or `cumprod` within groups that lie along one dimension, and whose labels are in memory."""
+    given, codes = grouped._original_obj, grouped.encoded.codes
+    lazy, along = {key: x for key, x in _named(given).items() if is_lazy(x)}, set(codes.dims)
+    is_known = (
+        options.keys() <= {"skipna", "keep_attrs"}
+        and _dimensions(dim, given, codes) == along
+        and all(along <= set(x.dims) for x in _data(given))
+    )
+    if not (lazy and is_known) or codes.ndim > 1 or is_dask_collection(codes):
+        return original(grouped, dim, **options)
+
+    def scanned(x: Any) -> Any:
+        form = GroupPrefixes(x.shape, x.get_axis_num(codes.dims[0]), codes.values)
+        reduction = getattr(Slices(x.data, form, name), name.removeprefix("cum"))
+        return xarray.Variable(x.dims, reduction(skipna=options.get("skipna") is not False), x.attrs)
+
+    results, theirs = {key: scanned(x) for key, x in lazy.items()}, partial(original, dim=dim, **options)
+    found = _assembled(grouped, results, given.coords, options.get("keep_attrs"), theirs)
+    # flox, which has no `cumprod`, puts the dimension last.
+    return found.transpose(..., *codes.dims) if name == "cumsum" else found
 
 
 def combined(_name: str, original: Function, grouped: Any, other: Any, *args: Any, **options: Any) -> Any:

@@ -1,7 +1,8 @@
-"""xarray's `rolling`, `cumulative`, `ffill` and `bfill`."""
+"""xarray's `rolling`, `rolling_exp`, `cumulative`, `ffill` and `bfill`."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 import xarray
 
 from ndfold.api.windows import ffill, sliding_window_view
-from ndfold.array import Array
+from ndfold.array import Array, expression
+from ndfold.forms.decaying import decaying_mean
 from ndfold.xarray_dispatch.variables import is_lazy
 
 Function = Callable[..., Any]
@@ -60,3 +62,28 @@ def of_dataset(
     found = {key: getattr(each, name)(keep_attrs=keeps, **options) for key, each in rolling.rollings.items()}
     rest = dataset if keeps else dataset.drop_attrs(deep=False).map(lambda x: x.drop_attrs(deep=False))
     return rest.assign(found)
+
+
+def decayed(original: Function, rolling: Any, keep_attrs: bool | None = None) -> Any:
+    """The `mean` of `rolling_exp`."""
+    given, dim = rolling.obj, rolling.dim
+    found: Any
+    if isinstance(given, xarray.Dataset) and any(map(is_lazy, given.values())):
+        means = {key: _on(rolling, x).mean(keep_attrs=True) for key, x in given.items() if dim in x.dims}
+        found = given.assign(means).transpose(*given.dims)
+    elif isinstance(given, xarray.DataArray) and is_lazy(given) and given.size and given.dtype.kind in "biuf":
+        x = expression(
+            given.data.astype(np.float32 if given.dtype in (np.float16, np.float32) else np.float64)
+        )
+        mean = decaying_mean(x, given.get_axis_num(dim), rolling.alpha, rolling.min_weight)
+        found = xarray.DataArray(Array(mean), given.coords, given.dims, given.name, given.attrs)
+    else:
+        return original(rolling, keep_attrs)
+    return found if keeps_attributes(keep_attrs) else found.drop_attrs()
+
+
+def _on(rolling: Any, x: xarray.DataArray) -> Any:
+    """The same windows of another array."""
+    other = copy.copy(rolling)
+    other.obj = x
+    return other

@@ -53,7 +53,7 @@ def run(program, ds):
 def in_memory(program):
     """By xarray's own code. Its accelerators would take seconds to compile."""
     # With flox, these have their dimensions in another order, and keep scalar coordinates.
-    by_flox = "quantile" in program or "groupby([" in program or "Unique" in program
+    by_flox = any(word in program for word in ("quantile", "groupby([", "Unique", "cumsum"))
     with xr.set_options(use_flox=by_flox, use_numbagg=False, use_bottleneck="fill(" in program):
         return run(program, EAGER)
 
@@ -102,6 +102,18 @@ ds[['heat', 'days']].groupby('kind').quantile([0.1, 0.9])
 ds[['heat', 'days']].resample(time='YS').max()
 ds.groupby('time.season').mean()
 ds.groupby('kind') - ds.groupby('kind').mean()
+d.groupby('time.year').cumsum()
+d.groupby('kind').cumsum('time', skipna=False)
+d.groupby(['time.year', 'kind']).cumsum()
+d.groupby_bins('lon', [0.5, 2.5]).cumsum()
+d.groupby_bins('lat', [-10, 90]).cumsum()
+d.resample(time='MS').cumsum()
+d.resample(time='QS').cumprod(keep_attrs=False)
+n.groupby('time.season').cumsum()
+(d > 280).groupby('time.month').cumsum()
+ds[['heat', 'days']].groupby('kind').cumsum()
+ds.assign(days=n.compute()).drop_vars('height').resample(time='YS').cumsum()
+d.isel(lat=[2, 1, 0], lon=[1, 2]).sortby('lat')
 d.rolling(time=4, center=True, min_periods=2).std(ddof=1)
 d.rolling(time=99, center=True, min_periods=30).mean(keep_attrs=False)
 d.rolling(time=3, lon=2, min_periods=2).mean()
@@ -140,10 +152,9 @@ def test_it_runs_on_our_stages_with_flox_or_without(program):
 BY_DASK = """\
 d.idxmax('time')
 d[0, :, 1].idxmin()
-d.interp(lat=[-10, 20])
+d.fillna(0).interp(lat=[-10, 20], method='quadratic')
 d.interpolate_na('time')
 d.fillna(d.time.dt.dayofyear).rolling(time=3).argmax()
-d.groupby('kind').cumsum()
 d.groupby('kind').mean('lon')
 d.groupby('kind').map(lambda x: x - x.mean())
 d.map_blocks(lambda x: x + 1)
@@ -229,6 +240,64 @@ def test_groups_neither_drift_nor_wrap():
     assert grouped(np.full(400_000, 288.15, np.float32)).mean().values == np.float32(288.15)
     with pytest.raises(OverflowError):
         grouped(np.full(8, 2**62)).sum().compute()
+
+
+@pytest.mark.parametrize("chunks", [None, (7, 2)])
+@pytest.mark.parametrize("is_sorted", [True, False])
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i2"])
+def test_running_sums_start_again_in_each_group(backend, chunks, is_sorted, dtype):
+    rng = np.random.default_rng(1)
+    values, labels = rng.integers(-9, 9, (60, 5)).astype(dtype), rng.integers(0, 4, 60)
+    labels = np.sort(labels)[::-1] if is_sorted else labels
+    if dtype != "i2":
+        values[[3, 20, 41], [0, 1, 2]] = np.inf, np.nan, 2.0**100
+    wanted = np.empty(values.shape, values.cumsum().dtype)
+    for label in range(4):
+        wanted[labels == label] = np.nancumsum(values[labels == label], 0)
+    d = xr.DataArray(nf.asarray(values, chunks=chunks), {"k": ("n", labels)}, ("n", "m"))
+    with nf.options(backend=backend):
+        np.testing.assert_array_equal(d.groupby("k").cumsum().T.values, wanted, strict=True)
+
+
+def test_only_a_groups_own_running_sum_can_overflow():
+    d = xr.DataArray(nf.full(4, 2**62), {"k": ("n", [0, 1, 2, 3])}, "n")
+    assert d.groupby("k").cumsum().values.tolist() == [2**62] * 4
+    with pytest.raises(OverflowError):
+        d.groupby(d.k // 2).cumsum().compute()
+
+
+def test_consecutive_positions_give_a_copy():
+    d = lazy().heat
+    taken = d.isel(time=[0, 1, 2])
+    taken += 1
+    xr.testing.assert_identical(d.compute(), EAGER.heat)
+    with pytest.raises(IndexError):
+        d.isel(lat=[1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "d.rolling_exp(time=10).mean()",
+        "d.rolling_exp(time=1).mean(keep_attrs=False)",
+        "d.rolling_exp(lon=0.3, window_type='alpha', min_weight=0.5).mean()",
+        "d.astype('f4').rolling_exp(time=4, window_type='halflife').mean()",
+        "d.where(d.time != d.time[2], np.inf).rolling_exp(time=3).mean()",
+        "n.rolling_exp(time=5).mean()",
+        "n.astype('i8').rolling_exp(time=5).mean()",
+        "ds.rolling_exp(time=5).mean()",
+    ],
+)
+@pytest.mark.parametrize("chunks", [-1, 9])
+def test_exponential_means(program, chunks, backend):
+    ds = EAGER.copy(data={key: nf.asarray(x.values, chunks=chunks) for key, x in EAGER.items()})
+    with nf.options(prevent_unpack=True, backend=backend):
+        got, wanted = run(program, ds), run(program, EAGER)
+        assert not (got.heat if isinstance(got, xr.Dataset) else got).data.explain().delegated
+        got = got.compute()
+    xr.testing.assert_allclose(got, wanted, rtol=1e-6)
+    xr.testing.assert_identical(xr.zeros_like(got), xr.zeros_like(wanted))
+    assert getattr(got, "dtype", None) == getattr(wanted, "dtype", None)
 
 
 def test_a_dataset_is_computed_in_one_plan():
