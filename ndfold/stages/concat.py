@@ -42,9 +42,10 @@ class Concatenated(VirtualSource):
     def reads(self, box: Box, sources: Sequence[Stored]) -> Boxes:
         shares, handles = list(self._shares(box)), Handles(sources, {})
         if slices := self._slices(shares, handles):
-            return ((slices.number, band) for band, _ in slices.bands())
+            yield from ((slices.number, band) for band, _ in slices.bands())
+            shares = [share for n, share in enumerate(shares) if n not in slices.spans]
         repeats = self._repeats(shares, handles)
-        return ((part, within) for n, (part, within, _) in enumerate(shares) if n not in repeats)
+        yield from ((part, within) for n, (part, within, _) in enumerate(shares) if n not in repeats)
 
     def view(self, box: Box, handles: Handles) -> Values | None:
         found = list(itertools.islice(self._shares(box), 2)) if self.on_device else []
@@ -58,7 +59,7 @@ class Concatenated(VirtualSource):
         before: list[Any] = [slice(None)] * self.axis
         if not on_device(out) and (slices := self._slices(shares, handles)):
             slices.fill([out[(*before, *share.place)] for share in shares], handles)
-            return
+            shares = [share for n, share in enumerate(shares) if n not in slices.spans]
         # Constant margins come last. They would touch every page of a new array long before it is filled.
         shares.sort(key=lambda share: not getattr(handles.source(share.part), "parts", True))
         repeats = self._repeats(shares, handles)

@@ -1,4 +1,4 @@
-"""Slices of the same rows of a raw file that a join puts side by side, as a roll does.
+"""Slices of the same rows of a raw file that a join puts side by side, as a roll or an insertion does.
 
 Each slice alone would take a call for every row, or read the others' bytes as gaps. So the rows are read
 whole, a band at a time, and dealt out.
@@ -6,7 +6,8 @@ whole, a band at a time, and dealt out.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,29 +29,29 @@ class JoinedSlices(NamedTuple):
     number: int
     hull: Box
     axis: int
-    spans: Sequence[range]
+    spans: Mapping[int, range]  # by the place of each slice among the join's parts
     order: Sequence[int]  # the source's axes, slowest first
     band: Shape
 
     @classmethod
     def of(cls, parts: Sequence[tuple[int, Box]], axis: int, handles: Handles) -> JoinedSlices | None:
-        """If these boxes of some sources are such slices."""
-        numbers, boxes = set[int](), list[Box]()
-        for part, box in parts if len(parts) > 1 else ():
-            if not isinstance(view := handles.source(part), Viewed) or not _only_slices(view):
-                return None
-            numbers.add(view.parts[0])
-            boxes.append(footprint(view.index_map, box))
-        if len(numbers) != 1 or len({box[:axis] + box[axis + 1 :] for box in boxes}) > 1:
+        """Those of these boxes of some sources that are such slices, of the source that has the most."""
+        slices = defaultdict[int, dict[int, Box]](dict)
+        for n, (part, box) in enumerate(parts):
+            if isinstance(view := handles.source(part), Viewed) and _only_slices(view):
+                slices[view.parts[0]][n] = footprint(view.index_map, box)
+        number, boxes = max(slices.items(), key=lambda item: len(item[1]), default=(0, {}))
+        rest = {(box[:axis], box[axis + 1 :]) for box in boxes.values()}
+        if len(boxes) < 2 or len(rest) > 1:
             return None
-        [number], spans = numbers, [box[axis] for box in boxes]
         if (source := handles.source(number)) is None or not is_strided_file(source):
             return None
-        whole = range(min(span[0] for span in spans), max(span[-1] for span in spans) + 1)
-        hull, order = (*boxes[0][:axis], whole, *boxes[0][axis + 1 :]), slowest_first(source.strides)
+        [(before, after)], spans = rest, {n: box[axis] for n, box in boxes.items()}
+        whole = range(min(span[0] for span in spans.values()), max(span[-1] for span in spans.values()) + 1)
+        hull, order = (*before, whole, *after), slowest_first(source.strides)
         band = tile_shape(tuple(map(len, hull)), None, order, BAND_BYTES // source.dtype.itemsize)
         rows = volume(band, order[: order.index(axis)])
-        if rows < FEWEST_ROWS or sum(map(len, spans)) < LEAST_USED * len(whole):
+        if rows < FEWEST_ROWS or sum(map(len, spans.values())) < LEAST_USED * len(whole):
             return None
         return cls(number, hull, axis, spans, order, band)
 
@@ -60,15 +61,15 @@ class JoinedSlices(NamedTuple):
         return ((tuple(map(take, self.hull, place)), place) for _, place in cells(cuts))
 
     def fill(self, outs: Sequence[Values], handles: Handles) -> None:
-        """Fill an array for each slice."""
+        """Fill the slices' arrays, among `outs`, which has one for each of the join's parts."""
         axis, start = self.axis, self.hull[self.axis].start
         buffer = np.empty([self.band[k] for k in self.order], outs[0].dtype).transpose(np.argsort(self.order))
-        own = [(*[slice(None)] * axis, slice(r.start - start, r[-1] + 1 - start, r.step)) for r in self.spans]
+        own = [(outs[n], slice(r.start - start, r[-1] + 1 - start, r.step)) for n, r in self.spans.items()]
         for box, place in self.bands():
             handles.fill(self.number, box, band := buffer[tuple(slice(len(span)) for span in box)])
             rows = tuple(slice(None) if k == axis else as_slice(span) for k, span in enumerate(place))
-            for out, columns in zip(outs, own, strict=True):
-                out[rows] = band[columns]
+            for out, columns in own:
+                out[rows] = band[(*[slice(None)] * axis, columns)]
 
 
 def _only_slices(view: Viewed) -> bool:

@@ -84,6 +84,9 @@ def test_views_within_a_halo_are_used_where_they_lie(tmp_path, order):
         lambda x: np.concatenate([x[..., 1::2], x[..., ::2], x[..., 5:6]], 2),
         lambda x: np.concatenate([x[1:, :, 9:], x[:-1, :, :9]], 2),
         lambda x: np.concatenate([x[..., :8:-1], x[..., :9]], 2),
+        lambda x: np.insert(x, [5, 5, 70], [1, 2, 3], 2),
+        lambda x: np.insert(x, 20, x[:, 0], 1)[:, 3:],
+        lambda x: np.concatenate([x[..., :9] * 2, x[..., 9:], x[..., [3, 1]], x[..., :9]], 2),
     ],
 )
 def test_slices_of_a_file_side_by_side(tmp_path, monkeypatch, job, dtype, order):
@@ -98,3 +101,10 @@ def test_a_rolled_file_is_read_once(tmp_path):
     np.save(tmp_path / "x.npy", values := np.ones((3, 2000, 200), "f4"))
     rolled = np.roll(nf.open(tmp_path / "x.npy"), (5, 100), (1, 2))
     assert rolled.explain().bytes_read < 1.01 * values.nbytes
+
+
+def test_a_file_with_an_inserted_column_is_read_once_into_its_place(tmp_path):
+    np.save(tmp_path / "x.npy", values := np.ones((6000, 200), "f4"))
+    plan = np.insert(nf.open(tmp_path / "x.npy"), 5, 0, axis=1).explain()
+    assert plan.bytes_read < 1.01 * values.nbytes
+    assert "shared read" not in str(plan)
