@@ -154,11 +154,17 @@ class Elementwise(ArrayBase):
 
     @falls_to_dask
     def astype(
-        self, dtype: DTypeLike, *, copy: bool = True, casting: Any = "unsafe", device: str | None = None
+        self,
+        dtype: DTypeLike,
+        *,
+        copy: bool = True,
+        casting: Any = "unsafe",
+        order: str = "K",
+        device: str | None = None,
     ) -> Self:
         """The values converted as by `numpy.ndarray.astype`.
 
-        With ``copy=False``, an array that has the dtype already is returned itself.
+        With ``copy=False``, an array that has the dtype already is returned itself. `order` is ignored.
 
         Examples
         --------

@@ -177,8 +177,8 @@ def test_map_blocks():
 
 def test_compute_takes_what_was_left_to_dask():
     x = nf.arange(3)
-    left = x.astype("f4", order="C")
-    assert repr(nf.compute(left)) == repr((np.arange(3, dtype="f4"),))
+    left = x.astype("m8[s]")
+    assert repr(nf.compute(left)) == repr((np.arange(3, dtype="m8[s]"),))
     assert repr(nf.compute({"left": left, "ours": x.sum()})) == repr(
-        ({"left": np.arange(3, dtype="f4"), "ours": np.int64(3)},)
+        ({"left": np.arange(3, dtype="m8[s]"), "ours": np.int64(3)},)
     )
