@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from ndfold.api import creation, elementwise, grids, indexing, namespace, rearranging, views
-from ndfold.array import Array, ArrayLike, as_lazy
+from ndfold.array import Array, ArrayLike, Axis, as_lazy
+from ndfold.array.base import check_unpacking
+from ndfold.array.computing import computed
+from ndfold.array.subscripts import pin_random_values
 from ndfold.array.views import sliced
 from ndfold.errors import UnsupportedError
 from ndfold.ir.dtypes import F64, I64, floating, is_exact
-from ndfold.ir.indexing import MAX_SIZE, checked_axis, checked_shape
+from ndfold.ir.indexing import MAX_SIZE, checked_axes, checked_axis, checked_shape
 from ndfold.numpy_dispatch.calling import PYTHON_NUMBERS, Function, checked
 
 # By whether the result is float64: where the two series of i0 meet, and the terms that each then needs.
@@ -139,6 +142,39 @@ def _horner(terms: Iterable[Any], x: Array) -> Any:
     return reduce(lambda y, term: y * x + term, terms, creation.zeros_like(x))
 
 
+def vander(x: ArrayLike, N: int | None = None, increasing: bool = False) -> Array:
+    """By repeated squaring, which is several times as fast as a power."""
+    values = as_lazy(x)
+    if values.ndim != 1:
+        raise ValueError(f"vander takes a vector, not shape {values.shape}.")
+    [count] = checked_shape([len(values) if N is None else N], "N")
+    square: Any = values.astype(np.promote_types(values.dtype, I64))[:, None]
+    exponents = creation.arange(count)[:: 1 if increasing else -1]
+    powers = creation.ones((len(values), count), square.dtype)
+    for bit in range(max(count - 1, 0).bit_length()):
+        powers, square = (
+            elementwise.where(exponents & 1 << bit != 0, powers * square, powers),
+            square * square,
+        )
+    return powers
+
+
+def _trim_zeros(x: Array, trim: str = "fb", axis: Axis = None) -> Array:
+    """It reads the data now, since the ends give the shape."""
+    sides, axes = trim.lower(), checked_axes(axis, x.ndim)
+    if sides not in ("f", "b", "fb", "bf"):
+        raise ValueError(f"trim must be 'f', 'b' or 'fb', not {trim!r}.")
+    key = [slice(0) if k in axes else slice(None) for k in range(x.ndim)]
+    if axes and x.size:
+        check_unpacking(x)
+        pin_random_values(x, x)
+        used = [x.any((*range(k), *range(k + 1, x.ndim))) for k in axes]
+        has_any, *zeros = computed([x.any(), *(each[::step].argmax() for each in used for step in (1, -1))])
+        for k, before, after in zip(axes, zeros[::2], zeros[1::2], strict=True) if has_any else ():
+            key[k] = slice(before if "f" in sides else 0, x.shape[k] - after if "b" in sides else None)
+    return x[(*key, ...)]
+
+
 def _piecewise(x: ArrayLike, condlist: Any, funclist: Sequence[Any], /) -> Any:
     if any(map(callable, funclist)):
         raise UnsupportedError("ndfold's own piecewise takes numbers, and not functions.")
@@ -177,6 +213,8 @@ COMPOSED: dict[Function, Function] = {
     np.i0: _i0,
     np.linspace: _linspace,
     np.polyval: lambda p, x, /: _horner(as_lazy(p), as_lazy(x)),
+    np.vander: vander,
+    np.trim_zeros: _trim_zeros,
     np.ediff1d: _ediff1d,
     np.trapezoid: _trapezoid,
     np.diag: _diag,

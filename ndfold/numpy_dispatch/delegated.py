@@ -12,7 +12,7 @@ from ndfold.array.delegating import chunk_bytes, chunked_whole, from_delegate, s
 from ndfold.interop.dask_import import dask_array
 from ndfold.ir.indexing import checked_axis
 from ndfold.numpy_dispatch.calling import Function
-from ndfold.numpy_dispatch.least_squares import lstsq
+from ndfold.numpy_dispatch.least_squares import lstsq, polyfit
 
 
 def _apply_along_axis(
@@ -35,6 +35,7 @@ def _apply_along_axis(
 
 DELEGATED: dict[Function, Function] = {
     np.linalg.lstsq: lstsq,
+    np.polyfit: polyfit,
     np.apply_along_axis: _apply_along_axis,
     **{getattr(np.fft, name): getattr(fft, name) for name in fft.__all__ if not name.endswith("freq")},
     **{getattr(np.linalg, name): getattr(linalg, name) for name in linalg.__all__},

@@ -1,4 +1,4 @@
-"""`numpy.linalg.lstsq` in one read, by a tall-and-skinny QR.
+"""`numpy.linalg.lstsq` in one read, by a tall-and-skinny QR, and `numpy.polyfit` on top of it.
 
 dask.array's own has no `rcond`, and gives no solution where the columns depend on one another.
 """
@@ -11,11 +11,12 @@ import numpy as np
 from dask.delayed import delayed
 from numpy.typing import NDArray
 
-from ndfold.api import rearranging
-from ndfold.array import Array, ArrayLike
+from ndfold.api import linalg, rearranging
+from ndfold.array import Array, ArrayLike, as_lazy
 from ndfold.array.delegating import chunk_bytes, chunked_whole, from_delegate
 from ndfold.interop.dask_import import dask_array
 from ndfold.ir.dtypes import F64, I32, floating, real
+from ndfold.numpy_dispatch.compositions import vander
 
 FAN_IN = 8
 
@@ -43,6 +44,45 @@ def lstsq(a: ArrayLike, b: ArrayLike, /, rcond: float | None = None) -> tuple[Ar
     )
     solution = solution[:, 0] if wanted.ndim == 1 else solution
     return solution.astype(dtype), residuals.astype(real(dtype)), rank, sizes.astype(real(dtype))
+
+
+def polyfit(
+    x: ArrayLike,
+    y: ArrayLike,
+    deg: int,
+    /,
+    rcond: float | None = None,
+    full: bool = False,
+    w: ArrayLike = None,
+    cov: bool | str = False,
+) -> Any:
+    """As in NumPy, the powers of `x` are scaled to length 1 before `rcond` judges their rank."""
+    points, values, weights = as_lazy(x) + 0.0, as_lazy(y), as_lazy(1.0 if w is None else w)
+    count, terms = points.size, int(deg) + 1
+    if deg < 0:
+        raise ValueError(f"polyfit: deg must be at least 0, not {deg}.")
+    lengths = {points.shape, values.shape[:1], points.shape if w is None else weights.shape}
+    if not count or lengths != {(count,)} or values.ndim > 2:
+        raise TypeError(
+            "polyfit needs x and w to be vectors of one length above 0, and y to be a vector or a matrix "
+            f"with as many rows. x has shape {points.shape}, and y has {values.shape}."
+        )
+    rcond = count * np.finfo(points.dtype).eps if rcond is None else rcond
+    powers, columns = vander(points, terms) * weights[..., None], (..., *[None] * (values.ndim - 1))
+    scales = powers.norm2(0)
+    scaled = powers / scales
+    solution, residuals, rank, sizes = lstsq(scaled, values * weights[columns], rcond)
+    coefficients = solution / scales[columns]
+    if full:
+        return coefficients, residuals, rank, sizes, rcond
+    if not cov:
+        return coefficients
+    unscaled = (linalg.inv(scaled.T @ scaled) / scales / scales[:, None])[columns]
+    if cov == "unscaled":
+        return coefficients, unscaled
+    if count <= terms:
+        raise ValueError(f"polyfit: a covariance of {terms} coefficients needs more than {count} points.")
+    return coefficients, unscaled * (residuals / (count - terms))
 
 
 def _shortened(n: int, *parts: NDArray[Any]) -> NDArray[Any]:

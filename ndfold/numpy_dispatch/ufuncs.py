@@ -17,13 +17,14 @@ from ndfold.array.protocols import NUMPY_UFUNCS, SPECIAL_UFUNCS
 from ndfold.errors import UnsupportedError
 from ndfold.forms.products import matrix_product
 from ndfold.ir import functions, node
-from ndfold.ir.dtypes import BOOL, F32, F64, supported
+from ndfold.ir.dtypes import BOOL, F32, F64, DType, supported
 from ndfold.ir.indexing import checked_axes
 from ndfold.ir.node import Expr, Operand, coerce
 from ndfold.ir.operations import definite, narrowed, operate
 from ndfold.ir.ops import UFUNCS, Op
 from ndfold.numpy_dispatch.calling import into
 from ndfold.numpy_dispatch.composed_ufuncs import COMPOSED_UFUNCS
+from ndfold.numpy_dispatch.stretches import reduced_at
 
 # Ufuncs that are an op of the table, applied to the dtypes that they resolve.
 _SAME_AS = {np.fabs: Op.ABSOLUTE, np.degrees: Op.RAD2DEG, np.radians: Op.DEG2RAD, np.float_power: Op.POWER}
@@ -120,12 +121,30 @@ def reduce(
 
 def _accumulate(ufunc: np.ufunc, x: ArrayLike, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
     given = as_lazy(x)
-    dtype = out.dtype if dtype is None and out is not None else dtype
-    wanted = supported(ufunc.accumulate(np.empty(0, given.dtype), dtype=dtype).dtype, ufunc.__name__)
+    wanted = _result_dtype(ufunc, given, dtype, out)
     if given.size:
-        prefixes = given.astype(wanted).cumulative(axis)
-        given = _REDUCTIONS[_OF_BOOLEANS.get(ufunc, ufunc) if wanted == BOOL else ufunc](prefixes)
+        given = _reduction(ufunc, wanted)(given.astype(wanted).cumulative(axis))
     return into(given.astype(wanted), out)
+
+
+def _reduceat(
+    ufunc: np.ufunc, x: ArrayLike, indices: ArrayLike, axis: int = 0, dtype: Any = None, out: Any = None
+) -> Any:
+    given = as_lazy(x)
+    wanted = _result_dtype(ufunc, given, dtype, out)
+    return into(
+        reduced_at(_reduction(ufunc, wanted), given.astype(wanted), indices, axis).astype(wanted), out
+    )
+
+
+def _result_dtype(ufunc: np.ufunc, x: Array, dtype: Any, out: Any) -> DType:
+    """That of `accumulate`, and of `reduceat`."""
+    dtype = out.dtype if dtype is None and out is not None else dtype
+    return supported(ufunc.accumulate(np.empty(0, x.dtype), dtype=dtype).dtype, ufunc.__name__)
+
+
+def _reduction(ufunc: np.ufunc, dtype: DType) -> Callable[..., Array]:
+    return _REDUCTIONS[_OF_BOOLEANS.get(ufunc, ufunc) if dtype == BOOL else ufunc]
 
 
 def _vecdot(x: ArrayLike, y: ArrayLike, axis: int = -1, keepdims: bool = False, out: Any = None) -> Any:
@@ -159,8 +178,8 @@ NUMPY_UFUNCS.update({(ufunc, "__call__"): partial(call, ufunc) for ufunc in (*_O
 NUMPY_UFUNCS.update({(ufunc, "outer"): partial(_outer, ufunc) for ufunc in (*_OPS, *COMPOSED_UFUNCS)})
 NUMPY_UFUNCS.update({(ufunc, "reduce"): partial(reduce, ufunc) for ufunc in _REDUCTIONS})
 # The first result of hypot's is the first element, and not its norm.
-NUMPY_UFUNCS.update(
-    {(each, "accumulate"): partial(_accumulate, each) for each in _REDUCTIONS.keys() - {np.hypot}}
-)
+_ACCUMULATING = _REDUCTIONS.keys() - {np.hypot}
+NUMPY_UFUNCS.update({(ufunc, "accumulate"): partial(_accumulate, ufunc) for ufunc in _ACCUMULATING})
+NUMPY_UFUNCS.update({(ufunc, "reduceat"): partial(_reduceat, ufunc) for ufunc in _ACCUMULATING})
 NUMPY_UFUNCS[np.matmul, "__call__"] = _matmul
 NUMPY_UFUNCS[np.vecdot, "__call__"] = _vecdot

@@ -66,6 +66,15 @@ np.lexsort((v, n)); np.lexsort(i); np.lexsort((m, h, i), axis=0); np.lexsort((m,
 np.lexsort((n[:0], n[:0])); np.angle(m + 1j * i, True)
 np.heaviside(i, 1, dtype="f4"); np.gcd(n, 6, out=n * 0 + 9, where=n > 0); np.lcm.outer(n, i)
 np.divmod(i, 3, dtype="f8")[1]; np.logaddexp2(m, m, out=i * 0, casting="unsafe")
+m.astype("f4", order="F"); np.vander(v); np.vander(i[0], 9, True); np.vander(m[0] * 1j, 3); np.vander(h[0], 2)
+np.vander(v, 0); np.vander(n > 0, 1); np.trim_zeros(n); np.trim_zeros(np.pad(h[0], 2), "B")
+np.trim_zeros(np.pad(i, 2)); np.trim_zeros(np.pad(t, 1), "f", (0, -1)); np.trim_zeros(m * 0, "f", 1)
+np.trim_zeros(n[:0]); np.add.reduceat(m, [0, 2]); np.add.reduceat(i, [1, 2, 6], axis=-1)
+np.add.reduceat(v, [0, 4, 1, 5, 5, 2]); np.add.reduceat(n > 0, [0, 3]); np.add.reduceat(m, [3], dtype="f4")
+np.maximum.reduceat(h, [0, 3, 3, 4], 1); np.minimum.reduceat(i, [4, 0, 2]); np.fmax.reduceat(h, [0, 1, 3])
+np.multiply.reduceat(t, [0, 2], 1); np.logical_or.reduceat(i, [1, 2]); np.add.reduceat(m, np.arange(0))
+np.add.reduceat(m, [1, 3, 5], 1); np.minimum.reduceat(n, [4, 2, 0]); np.add.reduceat(v, [2, 2, 2])
+np.add.reduceat(m[:, :0], [0, 1]); np.logical_xor.reduceat(n, [0, 3]); np.logaddexp.reduceat(m, [0, 4])
 """
 
 
@@ -77,7 +86,7 @@ def lazy_arrays(chunks=None):
     "call", [each.strip() for line in CALLS.split("\n") for each in line.split(";") if each]
 )
 def test_agrees_with_numpy_and_is_not_delegated(call):
-    reads_at_once = re.match(r"np\.(union|intersect|set|tril_indices)", call)
+    reads_at_once = re.match(r"np\.(union|intersect|set|tril_indices|trim_zeros)", call)
     with nf.options(backend="numpy", prevent_unpack=not reads_at_once):
         lazy, wanted = eval(call, lazy_arrays(2)), eval(call, {"np": np, **ARRAYS})
         assert not lazy.explain().delegated
@@ -104,6 +113,15 @@ def test_agrees_with_numpy_and_is_not_delegated(call):
         ("np.histogram2d(v, m)[0]", ValueError, "one length"),
         ("np.histogram2d(h[0], h[1])[0]", ValueError, "not finite"),
         ("np.modf(m, out=(None, np.empty((5, 7))))", TypeError, "does not take out="),
+        ("np.vander(m)", ValueError, "vector"),
+        ("np.trim_zeros(n, 'x')", ValueError, "trim must"),
+        ("np.add.reduceat(v, [0, 7])", IndexError, "from 0 to 6"),
+        ("np.add.reduceat(v, [-1])", IndexError, "from 0 to 6"),
+        ("np.add.reduceat(v, [0.5])", TypeError, "integers"),
+        ("np.polyfit(v, m, 1)", TypeError, "as many rows"),
+        ("np.polyfit(v, n, 1, w=n[:3])", TypeError, "one length"),
+        ("np.polyfit(v, n, -1)", ValueError, "at least 0"),
+        ("np.polyfit(v[:2], n[:2], 1, cov=True)", ValueError, "more than 2 points"),
         ("np.diag(t)", ValueError, "vector or a matrix"),
         ("np.cov(m, aweights=v)", ValueError, "negative"),
         ("np.cov(m, fweights=abs(v))", TypeError, "whole"),
@@ -121,6 +139,24 @@ def test_bad_arguments(call, error, words):
 )
 def test_other_dtypes_are_left_to_dask(call):
     np.testing.assert_array_equal(eval(call, lazy_arrays()).compute(), eval(call, {"np": np, **ARRAYS}))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "[np.polyfit(v, n, 2)]",
+        "[np.polyfit(np.arange(5) + 2000, m, 1, w=m[:, 0])]",
+        "np.polyfit(n, m.T, 2, full=True)",
+        "np.polyfit(m[0], v, 2, w=n + 1, cov=True)",
+        "np.polyfit(m[0], i.T, 1, cov=True)",
+        "np.polyfit(m[0], m.T, 3, cov='unscaled')",
+    ],
+)
+def test_polynomial_fits(call):
+    with nf.options(backend="numpy", prevent_unpack=True):
+        found = nf.compute(*eval(call, lazy_arrays(3)))
+    for got, wanted in zip(found, eval(call, {"np": np, **ARRAYS}), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-9, atol=1e-12, strict=True)
 
 
 @pytest.mark.parametrize("axis", [None, 0, 1])

@@ -140,9 +140,9 @@ def test_out():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        ("np.vander(v)", TypeError, "numpy.vander has no lazy form"),
+        ("np.roots(v)", TypeError, "numpy.roots has no lazy form"),
         ("np.add.at(m, 0, 1)", TypeError, "'at'"),
-        ("np.maximum.reduceat(m, [0, 2])", TypeError, "no lazy form. Use groupby"),
+        ("np.subtract.reduceat(m, [0, 2])", TypeError, "no lazy form. Use groupby"),
         ("np.subtract.reduce(m)", TypeError, "reduce"),
         ("np.frexp(m, out=(m, m))", TypeError, "frexp"),
         ("np.take(m, [0], mode='fold')", ValueError, "mode must"),
