@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xarray
-from dask.base import compute, is_dask_collection
+from dask.base import compute
 from numpy.typing import NDArray
 from xarray.core import missing
 
-from ndfold.array import Array
-from ndfold.xarray_dispatch.variables import is_lazy
+from ndfold.xarray_dispatch.variables import is_at_hand, is_lazy
 
 Function = Callable[..., Any]
 
@@ -58,7 +57,7 @@ def interpolated(
 
 def _axes(coordinates: Mapping[Hashable, Any]) -> dict[Hashable, Axis] | None:
     """None unless every coordinate is at hand and holds numbers or times, and every old one ascends."""
-    if not all(_is_at_hand(each.data) for pair in coordinates.values() for each in pair):
+    if not all(is_at_hand(each.data) for pair in coordinates.values() for each in pair):
         return None
     pairs = [[each.data for each in pair] for pair in coordinates.values()]
     loaded, axes = compute(*pairs, scheduler="sync", optimize_graph=False), {}
@@ -73,13 +72,6 @@ def _axes(coordinates: Mapping[Hashable, Any]) -> dict[Hashable, Axis] | None:
             return None
         axes[dim] = Axis(grid, new.astype(dtype))
     return axes
-
-
-def _is_at_hand(data: Any) -> bool:
-    """Whether it needs no computing. Beside lazy data, xarray wraps a coordinate by Dask's `from_array`."""
-    if not is_dask_collection(data):
-        return True
-    return not isinstance(data, Array) and data.npartitions == 1 and data.name.startswith("array-")
 
 
 def _nearest(values: xarray.Variable, axes: Mapping[Hashable, Axis]) -> xarray.Variable:

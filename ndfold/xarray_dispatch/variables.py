@@ -7,10 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import xarray
 from dask.base import is_dask_collection
 
-from ndfold.array import Array
+from ndfold.array import Array, expression
 from ndfold.array.subscripts import is_basic
+from ndfold.ir.rearranging import looked_up
 
 Function = Callable[..., Any]
 
@@ -18,6 +20,13 @@ Function = Callable[..., Any]
 def is_lazy(x: Any) -> bool:
     """Whether a DataArray or a Variable holds one of our arrays. It loads no other."""
     return is_dask_collection(x) and isinstance(x.data, Array)
+
+
+def is_at_hand(data: Any) -> bool:
+    """Whether it needs no computing. Beside lazy data, xarray wraps a coordinate by Dask's `from_array`."""
+    if not is_dask_collection(data):
+        return True
+    return not isinstance(data, Array) and data.npartitions == 1 and data.name.startswith("array-")
 
 
 def chunk_manager(original: Function, *args: Any) -> Any:
@@ -70,7 +79,21 @@ def _as_slice(part: Any, length: int) -> Any:
 def indexed(original: Function, self: Any, key: Any) -> Any:
     """xarray gives a dask array all its orthogonal indices, and takes one at a time if they are refused."""
     if not is_lazy(self):
-        return original(self, key)
+        return _looked_up(self, *key) if _is_a_lookup(self, key) else original(self, key)
     found = original(self.copy(deep=False, data=_Orthogonal(self.data._binding)), key)
     found.data = Array(found.data._binding)
     return found
+
+
+def _is_a_lookup(x: Any, key: Any) -> bool:
+    """Whether a lazy index takes from a coordinate of numbers, as it does in `idxmax`."""
+    if not (isinstance(key, tuple) and len(key) == x.ndim == 1 and is_dask_collection(x) and x.size):
+        return False
+    [index] = key
+    is_ours = isinstance(index, xarray.Variable) and is_lazy(index) and index.dtype.kind == "i"
+    return is_ours and x.dtype.kind in "biuf" and is_at_hand(x.data)
+
+
+def _looked_up(x: xarray.Variable, index: xarray.Variable) -> xarray.Variable:
+    found = looked_up(expression(x.data.compute(scheduler="sync")), expression(index.data))
+    return xarray.Variable(index.dims, Array(found), x.attrs, x.encoding)
