@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ndfold.api.rearranging import concat
 from ndfold.array import Array, ArrayLike
@@ -12,6 +13,10 @@ from ndfold.array.subscripts import pin_random_values
 from ndfold.array.views import sliced
 from ndfold.interop.intake import numpy_array
 from ndfold.ir.indexing import checked_axis
+from ndfold.ir.operations import source
+from ndfold.storage.scattered import Scattered
+
+MOST_LISTED = 2**26  # labels. To make them by a scan takes half as long again
 
 
 def reduced_at(reduction: Callable[..., Array], x: Array, indices: ArrayLike, axis: int) -> Array:
@@ -36,5 +41,13 @@ def reduced_at(reduction: Callable[..., Array], x: Array, indices: ArrayLike, ax
         x = sliced(x, axis, slice(starts[0], None))
     else:  # the stretches overlap, so their positions are listed
         x = x.take(np.arange(counts.sum()) + (starts + counts - counts.cumsum()).repeat(counts), axis)
-    labels = np.arange(len(starts), dtype=np.min_scalar_type(len(starts))).repeat(counts)
-    return reduction(x.groupby(labels, axis, len(starts)))
+    return reduction(x.groupby(_labels(counts), axis, len(starts)))
+
+
+def _labels(counts: NDArray[np.intp]) -> ArrayLike:
+    """Each stretch's number, for each of its positions. Many are made as they are needed."""
+    ends, dtype = counts.cumsum(), np.min_scalar_type(len(counts))
+    if ends[-1] <= MOST_LISTED:
+        return np.arange(len(counts), dtype=dtype).repeat(counts)
+    is_start = Scattered((int(ends[-1]),), ends[:-1], np.ones(len(ends) - 1, bool), False)
+    return Array(source(is_start)).cumsum(0)

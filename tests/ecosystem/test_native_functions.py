@@ -134,6 +134,14 @@ def test_bad_arguments(call, error, words):
         eval(call, lazy_arrays()).compute()
 
 
+@pytest.mark.parametrize("starts", [[3], [1, 2, 40, 41, 90], [50, 7, 7, 99, 0]])
+def test_the_stretches_of_a_long_axis_need_no_list_of_labels(starts, monkeypatch):
+    monkeypatch.setattr("ndfold.numpy_dispatch.stretches.MOST_LISTED", 0)
+    values = np.random.default_rng(0).integers(100, size=(2, 100))
+    found = np.add.reduceat(nf.asarray(values), starts, axis=1)
+    np.testing.assert_array_equal(found.compute(), np.add.reduceat(values, starts, axis=1), strict=True)
+
+
 @pytest.mark.parametrize(
     "call", ["np.choose(n, np.arange(4).astype('M8[D]'))", "np.pad(m * 1j, 1, 'maximum')"]
 )
