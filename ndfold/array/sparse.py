@@ -14,6 +14,7 @@ from ndfold.ir.operations import transpose
 from ndfold.ir.ops import Op
 from ndfold.sparse.recognizing import looks_sparse
 from ndfold.storage.sparse.entries import Entries, index_dtype
+from ndfold.storage.sparse.rows import row_starts
 from ndfold.storage.sparse.sources import Ordered, Sparse
 
 
@@ -49,7 +50,7 @@ def to_scipy(x: ArrayLike, format: str = "coo", *, scheduler: Any = None) -> Any
     coords, values = gathered(like, batches)
     if format == "csr" and len(coords) == 2:  # they are in its order already
         rows, columns = coords
-        offsets = rows.searchsorted(np.arange(like.shape[0] + 1, dtype=rows.dtype))
+        offsets = row_starts(rows, range(like.shape[0] + 1))
         made = csr_array((values, columns, offsets.astype(index_dtype(len(rows)), copy=False)), like.shape)
         made.has_canonical_format = True
         return made

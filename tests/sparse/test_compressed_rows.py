@@ -7,7 +7,7 @@ import scipy.sparse
 
 import ndfold as nf
 from ndfold.storage.sparse import copying
-from ndfold.storage.sparse.rows import Rows, joined
+from ndfold.storage.sparse.rows import Rows, joined, row_starts
 from tests.sparse.mirrors import assert_same, mirrored, never_densified
 
 
@@ -26,6 +26,9 @@ def test_rows_behave_as_the_array_does():
     assert (rows.min(), rows.max(), rows[2]) == (6, 14, 13)
     assert_same(np.asarray(joined([rows[:2], rows[2:3], rows[3:]])), array)
     assert joined([rows[2:], rows[:2]]) is None
+    assert [rows[n] for n in range(-6, 6)] == [*array, *array]
+    for span in (range(a, b) for a in range(18) for b in range(a, 19)):
+        assert row_starts(rows, span).tolist() == array.searchsorted(span).tolist()
 
 
 @pytest.mark.parametrize("seed", range(6))

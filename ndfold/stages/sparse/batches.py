@@ -20,7 +20,7 @@ from ndfold.ir.rewriting import rewrite
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.copying import looked_up, merged_runs
 from ndfold.storage.sparse.entries import Coordinates, Entries, flat, ordering, search, starts
-from ndfold.storage.sparse.rows import ROWS_PER_ENTRY, Rows, compressed
+from ndfold.storage.sparse.rows import ROWS_PER_ENTRY, Rows, compressed, row_starts
 
 # They bound a task's scratch memory. Where a slice is cut decides its last bits, so they never
 # follow the memory limit. Below these sizes, Python takes longer than the kernels.
@@ -148,7 +148,7 @@ def _merged(pieces: list[Entries], fills: Sequence[Any]) -> tuple[Coordinates, l
     first, last = min(int(each.min()) for each in rows), max(int(each.max()) for each in rows)
     if last - first > ROWS_PER_ENTRY * sum(map(len, rows)):
         return None
-    edges, *others = (each.searchsorted(np.arange(first, last + 2)) for each in rows)
+    edges, *others = (row_starts(each, range(first, last + 2)) for each in rows)
     columns, operands = pieces[0].coords[1], [pieces[0].values]
     for own_edges, piece in zip(others, pieces[1:], strict=True):
         edges, columns, old, new = merged_runs(edges, own_edges, columns, piece.coords[1])

@@ -26,7 +26,7 @@ from ndfold.storage.sparse.entries import (
     starts,
     without,
 )
-from ndfold.storage.sparse.rows import ROWS_PER_ENTRY, Rows, index_dtype
+from ndfold.storage.sparse.rows import ROWS_PER_ENTRY, Rows, index_dtype, row_starts
 from ndfold.storage.sparse.selections import Derived, Part
 from ndfold.storage.sparse.sorting import in_order, sorting_bytes, spooled
 from ndfold.storage.sparse.sources import PAGE, Ordered, Sparse
@@ -130,7 +130,7 @@ class _Band:
             edges = starts((rows,), entries.size)
             [self._rows] = keys_at((rows,), edges[:-1])
         else:
-            edges = rows.searchsorted(np.arange(length + 1, dtype=rows.dtype))
+            edges = row_starts(rows, range(length + 1))
         wide = dtype if is_exact(dtype) else C128 if dtype.kind == "c" else F64
         self._matrix = _csr(values.astype(wide, copy=False), columns, edges, width)
         self._counts = np.diff(edges)
@@ -184,7 +184,7 @@ def _renumbered(rows: Any, numbers: Values) -> Values | Rows:
     if stop - first > ROWS_PER_ENTRY * len(rows):
         return looked_up(numbers, np.asarray(rows))
     counts = np.zeros(stop - first, I64)
-    counts[numbers - first] = np.diff(rows.searchsorted(np.arange(len(numbers) + 1)))
+    counts[numbers - first] = np.diff(row_starts(rows, range(len(numbers) + 1)))
     return Rows.of_counts(first, counts, numbers.dtype)
 
 

@@ -89,6 +89,8 @@ class Rows(NDArrayOperatorsMixin):
         )
 
     def __getitem__(self, which: Any) -> Any:
+        if isinstance(which, int):
+            return self.dtype.type(self.first + self._row_of(range(self.size)[which]))
         if not isinstance(which, slice):
             return self.take(np.flatnonzero(which) if np.asarray(which).dtype == bool else which)
         start, stop, step = which.indices(self.size)
@@ -131,8 +133,19 @@ def compressed(ascending: Any) -> Any:
         return np.asarray(ascending)
     if isinstance(ascending, Rows):
         return ascending
-    offsets = ascending.searchsorted(np.arange(first, stop, dtype=ascending.dtype))
+    offsets = row_starts(ascending, range(first, stop))
     return Rows(first, np.append(offsets, len(ascending)), ascending.dtype)
+
+
+def row_starts(ascending: Values | Rows, rows: range) -> Values:
+    """For each of some consecutive rows, how many coordinates come before it."""
+    if not isinstance(ascending, Rows):
+        return ascending.searchsorted(np.arange(rows.start, rows.stop, dtype=ascending.dtype))
+    starts = np.empty(len(rows), ascending.offsets.dtype)
+    before = max(ascending.first - rows.start, 0)
+    own = ascending.offsets[max(rows.start - ascending.first, 0) : max(rows.stop - ascending.first, 0)]
+    starts[:before], starts[before : before + len(own)], starts[before + len(own) :] = 0, own, ascending.size
+    return starts
 
 
 def are_in_order(parts: Sequence[Rows]) -> bool:
@@ -142,15 +155,19 @@ def are_in_order(parts: Sequence[Rows]) -> bool:
 
 def joined(parts: Sequence[Any]) -> Rows | None:
     """Compressed rows end to end, if they then still ascend and stay the smaller form."""
-    if not parts or not all(isinstance(part, Rows) for part in parts):
+    if not parts or not all(isinstance(part, Rows) and part.size for part in parts):
         return None
     first, stop = parts[0].first, parts[-1].stop
     if not are_in_order(parts) or stop - first > ROWS_PER_ENTRY * sum(map(len, parts)):
         return None
-    counts = np.zeros(stop - first, I64)
-    for part in parts:
-        counts[part.first - first : part.stop - first] += part.counts
-    return Rows.of_counts(first, counts, np.result_type(*(part.dtype for part in parts)))
+    edges = list(itertools.accumulate(map(len, parts), initial=0))
+    offsets, done = np.empty(stop - first + 1, index_dtype(edges[-1])), first
+    for part, edge in zip(parts, edges, strict=False):  # a row that two parts share starts in the first
+        own = offsets[done - first : part.stop - first]
+        np.add(row_starts(part, range(done, part.stop)), edge, out=own, dtype=own.dtype)
+        done = part.stop
+    offsets[-1] = edges[-1]
+    return Rows(first, offsets, np.result_type(*(part.dtype for part in parts)))
 
 
 class StoredRows(Stored, Handle):
