@@ -62,6 +62,10 @@ class EntryLoops:
         order = np.lexsort((keys[span], runs))
         new_keys[span], new_values[span] = keys[span][order], values[span][order]
 
+    def count(self, rows: Vector, counts: Vector) -> None:
+        """Add to the table of `counts` how many entries each row has."""
+        counts += np.bincount(rows.clip(0, len(counts) - 1), minlength=len(counts))
+
     def deal(
         self,
         rows: Vector,
@@ -71,9 +75,10 @@ class EntryLoops:
         new_columns: Vector,
         new_values: Vector,
     ) -> None:
-        """Put the entries in their rows, in the order in which they come. The `starts` may be changed."""
-        order = rows.argsort(stable=True)
-        new_columns[...], new_values[...] = columns.take(order), values.take(order)
+        """Put the entries in their rows, in the order in which they come. The table `starts` may change."""
+        self.count(rows, counts := np.zeros_like(starts))
+        order, places = rows.argsort(stable=True), _numbers(starts, np.append(0, np.cumsum(counts)))
+        new_columns[places], new_values[places] = columns.take(order), values.take(order)
 
     def merge_runs(
         self, a_edges: Vector, b_edges: Vector, a: Vector, b: Vector, ends: Vector, *found: Vector

@@ -30,19 +30,18 @@ from ndfold.ir.rewriting import nodes, substituted
 from ndfold.plan.planner import Planner
 from ndfold.runtime.scheduler import Scheduler
 from ndfold.sparse import planning
-from ndfold.sparse.formula import Formula, is_constant, value_of
+from ndfold.sparse.formula import is_constant, value_of
 from ndfold.sparse.rewriting import SparseRewriter
 from ndfold.sparse.selecting import Computed, with_selections
 from ndfold.stages.sparse import tasks
-from ndfold.stages.sparse.partitions import is_whole
 from ndfold.stages.sparse.stage import PARTITIONS_PER_THREAD, Sizes, SparseStage
 from ndfold.stages.stage import Intermediate
 from ndfold.storage.memory import InMemory
 from ndfold.storage.pieces import slabs
 from ndfold.storage.protocol import Stored, Values
 from ndfold.storage.sparse.copying import in_turns
-from ndfold.storage.sparse.entries import Entries, differs, index_dtype, without
-from ndfold.storage.sparse.selections import Derived
+from ndfold.storage.sparse.entries import Entries, canonical, differs, index_dtype, keeps_order, without
+from ndfold.storage.sparse.selections import Derived, Part
 from ndfold.storage.sparse.sorting import spooled
 from ndfold.storage.sparse.sources import Ordered, Sparse
 
@@ -103,13 +102,10 @@ class Replanner(SparseRewriter):
         like = Sparse(expr.shape, expr.dtype, value_of(formula.backgrounds[0]), formula.operands[0][0].label)
         if math.prod(expr.shape) == 1 or planning.has_a_full_factor(formula):
             return like, self._sifted(expr, like)
-        if (array := _only_array(formula)) is not None:
-            leave_out = partial(without, fill=like.fill) if array.may_store_fill else lambda entries: entries
-            if is_copied and (whole := array.whole) is not None:  # it was made for this result alone
-                return like, iter([leave_out(whole)])
-            most = self.sorting_room // 2 // max(array.handle_bytes(0), 1)
-            pages = range(len(array.fences[0]))
-            return like, in_turns(lambda page: leave_out(array.page_entries(page)), pages, most)
+        if formula.values[0].op is Op.LOAD:
+            moved = self._moved(Part(*formula.operands[0], expr.shape), is_copied)
+            if moved is not None:
+                return like, moved
         pattern = self.pattern(formula, [axis for axis, n in enumerate(expr.shape) if n != 1])
         program = Columnwise(pattern.columns(formula.values, ENTRIES), ENTRIES)
         returned = (n * like.entry_bytes for n in (pattern.partition_entries, pattern.entries))
@@ -118,6 +114,20 @@ class Replanner(SparseRewriter):
         stage = self._with_factors_found(pattern.stage([], work, sizes, list, [], is_streamed=True))
         found = self._stream(stage, [factor.values() for factor in stage.factors])
         return like, (_with_all_axes(each, pattern.order, expr.shape) for each in found)
+
+    def _moved(self, part: Part, is_copied: bool) -> Iterator[Entries] | None:
+        """The entries of a view, if this process has them at hand. Tasks would have nothing to compute."""
+        if not isinstance(array := part.array, Ordered) or not array.is_process_local:
+            return None
+        leave_out = partial(without, fill=array.fill) if array.may_store_fill else lambda entries: entries
+        if is_copied and part.is_whole and (whole := array.whole) is not None:
+            return iter([leave_out(whole)])  # it was made for this result alone
+        if (seen := part.at_once(self.sorting_room)) is not None:
+            return iter([leave_out(seen if keeps_order(part.index_map) else canonical(seen, part.shape))])
+        if not part.is_whole:
+            return None
+        most = self.sorting_room // 2 // max(array.handle_bytes(0), 1)
+        return in_turns(lambda page: leave_out(array.page_entries(page)), range(len(array.fences[0])), most)
 
     def _sifted(self, expr: Expr, like: Sparse) -> Iterator[Entries]:
         """Its entries, picked out of one dense box after another."""
@@ -175,13 +185,6 @@ class Replanner(SparseRewriter):
                 gathered = run_graph(self.scheduler, plan, graph, keys, is_announced=bool(start))
             yield from itertools.chain.from_iterable(gathered)
             del gathered  # before the next window runs
-
-
-def _only_array(formula: Formula) -> Ordered | None:
-    """The array that it is, if that is in this process. Tasks would then have nothing to compute."""
-    (array, index_map), shape = formula.operands[0], formula.shape
-    is_array = formula.values[0].op is Op.LOAD and is_whole(array, index_map, shape)
-    return array if is_array and isinstance(array, Ordered) and array.is_process_local else None
 
 
 def _with_all_axes(entries: Entries, order: Sequence[int], shape: Shape) -> Entries:

@@ -6,14 +6,14 @@ import pytest
 import scipy.sparse
 
 import ndfold as nf
-from ndfold.storage.sparse import copying
+from ndfold.storage.sparse import copying, loops, selections
 from ndfold.storage.sparse.rows import Rows, joined, row_starts
 from tests.sparse.mirrors import assert_same, mirrored, never_densified
 
 
 @pytest.fixture(params=[0, 2**30], ids=["compiled", "numpy"])
 def either_loops(request, monkeypatch):
-    monkeypatch.setattr(copying, "FEWEST_COMPILED", request.param)
+    monkeypatch.setattr(loops, "FEWEST_COMPILED", request.param)
 
 
 def test_rows_behave_as_the_array_does():
@@ -110,12 +110,51 @@ def test_repeated_entries_are_summed_after_they_are_dealt(either_loops):
     assert found.nnz == np.count_nonzero(dense)
 
 
-@pytest.mark.parametrize("make", [lambda s: s, lambda s: nf.concat([s, s[:0]]), lambda s: s[:, [0, 1, 2]]])
-def test_a_result_shares_no_buffer_with_its_source(make):
-    given = scipy.sparse.csr_array(np.ones((2, 3)))
-    found = make(nf.asarray(given)).to_scipy("csr")
-    for part in ("data", "indices", "indptr"):
-        assert not np.shares_memory(getattr(found, part), getattr(given, part))
+VIEWS = {
+    "whole": lambda s: s,
+    "rows": lambda s: s[2:-3],
+    "every other row": lambda s: s[1::2],
+    "reversed rows": lambda s: s[::-1],
+    "every third row back": lambda s: s[-2:1:-3],
+    "reversed columns": lambda s: s[:, ::-1],
+    "some columns": lambda s: s[::-2, 3:9],
+    "transpose": lambda s: s.T,
+    "transposed rows": lambda s: s[::-2].T,
+    "one row": lambda s: s[-1:],
+    "one row as a vector": lambda s: s[-1],
+    "new axis": lambda s: s[:, None],
+}
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_views_in_memory(view, has_room, either_loops, monkeypatch, tmp_path):
+    monkeypatch.setattr(copying, "SMALLEST_SHARE", 8)
+    monkeypatch.setattr(selections, "WHOLE_SHARE", 1 if has_room else 2**60)
+    s, dense = mirrored(np.random.default_rng(4), (17, 12), chunks=16)
+    with never_densified():
+        found = view(s).to_scipy()
+        nf.save(view(s), tmp_path / "s.zarr", chunks=9)
+    assert_same(np.array(found.coords, np.intp), np.array(view(dense).nonzero()))
+    assert_same(found.toarray(), view(dense))
+    assert_same(nf.open(tmp_path / "s.zarr").compute(), view(dense))
+
+
+@pytest.mark.parametrize("format", ["csr", "csc", "coo"])
+@pytest.mark.parametrize(
+    "make", [*VIEWS.values(), lambda s: nf.concat([s, s[:0]]), lambda s: s[:, range(12)], lambda s: s * 2]
+)
+def test_a_result_shares_no_buffer_with_its_source(make, format):
+    given = scipy.sparse.csr_array(np.ones((8, 12)))
+    kept = make(nf.asarray(given)).persist()
+    for lazy in make(nf.asarray(given)), kept, kept.T:
+        found = lazy.to_scipy(format if lazy.ndim == 2 else "coo")
+        for part in found.data, *(found.coords if found.format == "coo" else (found.indices, found.indptr)):
+            part[...] = 0
+    assert_same(given.toarray(), np.ones((8, 12)))
+    expected = make(nf.ones((8, 12))).compute()
+    given.data[...] = 5
+    assert_same(kept.compute(), expected)
 
 
 def test_a_shared_matrix_whose_entries_have_moved_is_an_error():
@@ -139,6 +178,7 @@ def test_indices_that_change_after_their_check_reach_no_other_memory(wild, eithe
         for lazy in s.sum(axis=0), *(x @ factor for x in (s, s.T) for factor in factors):
             assert np.isfinite(lazy.compute()).all()
         assert s[:, [0, 3]].nnz in (8, 9)
+        assert s.T.to_scipy("csr").nnz in (15, 16)
         assert (s @ s).to_scipy().sum() == 64
 
 

@@ -278,14 +278,22 @@ class _EntryBuilder(FunctionEmitter):
 
         self.each(edges.last, run)
 
+    def taken(self, counts: _Array, rows: _Array, n: str) -> str:
+        """The count of an entry's row, which then goes up by one."""
+        found = self.index(counts, row := self.clipped(counts, rows, n))
+        self.put_index(counts, row, self.plus(found, 1))
+        return found
+
+    def count(self, count: str, rows: _Array, counts: _Array) -> None:
+        self.streaming("0", count, [rows], "0", lambda n, _: self.taken(counts, rows, n))
+
     def deal(self, count: str, *arrays: _Array) -> None:
         rows, starts, columns, values, new_columns, new_values = arrays
 
         def entry(n: str, unused: str) -> str:
             later = [("i64", self.plus(n, 2 * _AHEAD)), ("i64", rows.last)]
-            coming = self.index(starts, self.index(rows, self.intrinsic("smin.i64", "i64", later)))
-            place = self.index(starts, row := self.index(rows, n))
-            self.put_index(starts, row, self.plus(place, 1))
+            coming = self.index(starts, self.clipped(starts, rows, self.intrinsic("smin.i64", "i64", later)))
+            place = self.taken(starts, rows, n)
             for source, out in (columns, new_columns), (values, new_values):
                 self.prefetch(self.at(out, coming), "0", 1)
                 self.put(out, place, self.get(source, n))

@@ -33,6 +33,7 @@ class CompiledLoops(EntryLoops):
     copy_runs = _compiled("copy_runs")
     copy_kept = _compiled("copy_kept")
     sort_runs = _compiled("sort_runs")
+    count = _compiled("count")
     deal = _compiled("deal")
     merge_runs = _compiled("merge_runs")
     sum_rows = _compiled("sum_rows")

@@ -7,17 +7,16 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import cache
+from functools import cache, reduce
 from typing import TypeVar
 
 import numpy as np
 from dask.system import CPU_COUNT
 
-from ndfold.backends.discovery import RUNNING, choose
-from ndfold.backends.entry_loops import LONGEST_SORTED, SPARE, EntryLoops
+from ndfold.backends.entry_loops import LONGEST_SORTED, SPARE
 from ndfold.settings import Settings
 from ndfold.storage.protocol import Values
+from ndfold.storage.sparse.loops import loops_for
 from ndfold.storage.sparse.rows import Rows, index_dtype
 
 S = TypeVar("S")
@@ -25,20 +24,6 @@ T = TypeVar("T")
 
 SMALLEST_SHARE = 2**18  # entries; to move fewer is quicker than to wake a thread
 MOST_SHARES = 64
-FEWEST_COMPILED = 2**13  # entries; fewer are not worth a kernel that may have to be compiled first
-
-
-def _loops(size: int) -> EntryLoops:
-    """Those for so many entries. They run on the CPU, even if a device's backend is asked for."""
-    if size < FEWEST_COMPILED:
-        return EntryLoops()
-    if (backend := RUNNING.get()) is None:
-        settings = Settings.current()
-        backend = choose(
-            settings if settings.backend == "numpy" else replace(settings, backend=None),
-            lambda each: "it has a device" if each.memory_space.on_device else each.obstacle(),
-        )
-    return backend.entry_loops
 
 
 def threads() -> int:
@@ -56,11 +41,11 @@ def in_turns(work: Callable[[S], T], items: Iterable[S], most: int) -> Iterator[
     yield from (future.result() for future in running)
 
 
-def in_shares(work: Callable[[int, int], T], size: int) -> list[T]:
-    """What `work` gives for spans that cover so many entries, in no order. All threads take some."""
+def in_shares(work: Callable[[int, int], T], size: int, most: int = MOST_SHARES) -> list[T]:
+    """What `work` gives for up to `most` spans that cover so many entries, in no order. All threads help."""
     if (count := size // SMALLEST_SHARE) <= 2:
         return [work(0, size)]  # as for a page, whose task has a thread already
-    count = min(count + count % 2, MOST_SHARES)
+    count = min(count + count % 2, most)
     spans = iter(list(itertools.pairwise(size * n // count for n in range(count + 1))))
 
     def some() -> list[T]:
@@ -95,7 +80,7 @@ def looked_up(table: Values, places: Values | Rows, out: Values | None = None) -
     """``table[places]``, for places within it. It goes into `out`, if that suits."""
     if out is None or (out.dtype, len(out)) != (table.dtype, len(places)):
         out = np.empty(len(places), table.dtype)
-    loops, table = _loops(len(places)), np.ascontiguousarray(table)
+    loops, table = loops_for(len(places)), np.ascontiguousarray(table)
     if isinstance(places, Rows):
         loops.fill_runs(table[places.first : places.stop], np.ascontiguousarray(places.offsets), out)
     else:
@@ -117,7 +102,7 @@ def _by_runs(work: Callable[[int, int], None], edges: Values) -> None:
 
 def copied_runs(starts: Values, edges: Values, columns: Sequence[Values]) -> list[Values]:
     """Each column's runs that begin at `starts`, end to end, where they lie between `edges`."""
-    loops, starts = _loops(edges[-1]), np.ascontiguousarray(starts, np.int64)
+    loops, starts = loops_for(edges[-1]), np.ascontiguousarray(starts, np.int64)
     pairs = [(np.ascontiguousarray(column), np.empty(edges[-1], column.dtype)) for column in columns]
 
     def copy(low: int, high: int) -> None:
@@ -136,18 +121,32 @@ def kept_in_runs(starts: Values, stops: Values, chooser: Values, *entries: Value
         np.empty(size + SPARE, x.dtype) for x in (columns if chooser.dtype == bool else chooser, values)
     ]
     given = [*map(np.ascontiguousarray, (starts, stops, chooser, columns, values)), edges[1:], *copies]
-    _loops(size).copy_kept(*given)
+    loops_for(size).copy_kept(*given)
     for each in copies:
         each.resize(edges[-1], refcheck=False)  # in place, which gives the rest back
     return [edges, *copies]
 
 
-def dealt(rows: Values, columns: Values, values: Values) -> list[Values]:
-    """The offsets, columns and values of entries that are put in their rows, and keep their order there."""
-    given = list(map(np.ascontiguousarray, (rows, columns, values)))
-    offsets = np.append(0, np.cumsum(np.bincount(given[0]))).astype(index_dtype(len(rows)))
-    copies = [np.empty_like(each) for each in given[1:]]
-    _loops(len(rows)).deal(given[0], offsets.copy(), *given[1:], *copies)
+def dealt(length: int, *entries: Values) -> list[Values]:
+    """The offsets, columns and values of `entries` that are put in so many rows, each in their old order."""
+    rows, *given = map(np.ascontiguousarray, entries)
+    loops, dtype, copies = loops_for(len(rows)), index_dtype(len(rows)), list(map(np.empty_like, given))
+    most = max(min(threads(), len(rows) // length), 1)  # each share has a count for every row
+
+    def count(start: int, stop: int) -> tuple[int, Values]:
+        loops.count(rows[start:stop], counts := np.zeros(length, dtype))
+        return start, counts
+
+    shares, offsets = dict(in_shares(count, len(rows), most)), np.zeros(length + 1, dtype)
+    np.cumsum(reduce(np.add, shares.values()), out=offsets[1:], dtype=dtype)
+    places = offsets[:-1].copy()
+    for start in sorted(shares):  # its counts give way to its first place in each row
+        shares[start], places = places, places + shares[start]
+
+    def deal(start: int, stop: int) -> None:
+        loops.deal(rows[start:stop], shares[start], *(each[start:stop] for each in given), *copies)
+
+    in_shares(deal, len(rows), most)
     return [offsets, *copies]
 
 
@@ -156,13 +155,13 @@ def merged_runs(a_edges: Values, b_edges: Values, a: Values, b: Values) -> list[
     size = len(a) + len(b)
     edges, dtype = np.zeros(len(a_edges), np.int64), index_dtype(size)
     found = [np.empty(size + 1, each) for each in (a.dtype, dtype, dtype)]
-    _loops(size).merge_runs(a_edges, b_edges, *(np.append(x, x[:1]) for x in (a, b)), edges[1:], *found)
+    loops_for(size).merge_runs(a_edges, b_edges, *(np.append(x, x[:1]) for x in (a, b)), edges[1:], *found)
     return [edges, *(each[: edges[-1]] for each in found)]
 
 
 def sorted_in_rows(offsets: Values, keys: Values, values: Values) -> list[Values]:
     """Copies in which each row's signed `keys` ascend, with their `values`. Equal keys come in any order."""
-    loops, (offsets, keys, values) = _loops(len(keys)), map(np.ascontiguousarray, (offsets, keys, values))
+    loops, (offsets, keys, values) = loops_for(len(keys)), map(np.ascontiguousarray, (offsets, keys, values))
     copies = [np.empty_like(keys), np.empty_like(values)]
 
     def sort(low: int, high: int) -> None:

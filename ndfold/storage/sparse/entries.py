@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -220,7 +221,7 @@ def canonical(entries: Entries, shape: Shape, keep_last: bool = False) -> Entrie
     if is_canonical(entries.coords):
         return entries
     if len(shape) == 2 and not entries.is_compressed and shape[0] <= ROWS_PER_ENTRY * entries.size:
-        offsets, columns, values = dealt(entries.coords[0], entries.coords[1], entries.values)
+        offsets, columns, values = dealt(shape[0], *entries.coords, entries.values)
         entries = Entries((Rows(0, offsets, index_dtype(shape[0])), columns), values)
         if is_canonical(entries.coords):  # as in a transpose
             return entries
@@ -257,23 +258,23 @@ def keeps_order(index_map: IndexMap) -> bool:
 
 
 def seen_through(entries: Entries, index_map: IndexMap, shape: Shape) -> Entries:
-    """The entries that a space of this `shape` sees, at its own coordinates, in the same order."""
+    """The entries that a space of this `shape` sees, at its own coordinates, in order if it `keeps_order`."""
     if index_map and isinstance(rows := entries.coords[0], Rows) and (source := index_map[0].source):
         low, high = sorted((source[0], source[-1]))
         entries = entries.select(slice(int(rows.searchsorted(low)), int(rows.searchsorted(high, "right"))))
-    if index_map and isinstance(rows := entries.coords[0], Rows) and index_map[0].source.step > 1:
+    if index_map and isinstance(rows := entries.coords[0], Rows) and index_map[0].source.step != 1:
         entries = _every_few_rows(entries, source := index_map[0].source)
         index_map = (index_map[0]._replace(source=range(len(source))), *index_map[1:])
-    inside: Any = True
+    conditions = []
     for column, (_, source, _) in zip(entries.coords, index_map, strict=True):
         if not source:
             return nothing(shape, entries.values.dtype)
         low, high = sorted((source[0], source[-1]))
         if column.size and (column.min() < low or column.max() > high):
-            inside = inside & (column >= low) & (column <= high)
+            conditions += [column >= low, column <= high]
         if len(source) > 1 and abs(source.step) > 1:
-            inside = inside & ((column - low) % abs(source.step) == 0)
-    entries = entries if inside is True else entries.where(inside)
+            conditions.append((column - low) % abs(source.step) == 0)
+    entries = entries.where(reduce(np.logical_and, conditions)) if conditions else entries
     coords = [np.broadcast_to(I32.type(0), entries.size)] * len(shape)
     for column, (axis, source, window) in zip(entries.coords, index_map, strict=True):
         if axis is not None:
@@ -297,9 +298,8 @@ def seen_through(entries: Entries, index_map: IndexMap, shape: Shape) -> Entries
 def _every_few_rows(entries: Entries, wanted: range) -> Entries:
     """Some compressed rows, numbered by their places among those `wanted`."""
     rows = entries.coords[0]
-    first, stop = (
-        len(range(wanted.start, min(end, wanted.stop), wanted.step)) for end in (rows.first, rows.stop)
-    )
+    ends = (rows.first, rows.stop) if wanted.step > 0 else (rows.stop - 1, rows.first - 1)
+    first, stop = (min(len(range(wanted.start, end, wanted.step)), len(wanted)) for end in ends)
     numbers = wanted.start + wanted.step * np.arange(first, stop)
     firsts = rows.searchsorted(numbers)
     return rows_of(entries, firsts, rows.searchsorted(numbers, "right") - firsts, first, rows.dtype)

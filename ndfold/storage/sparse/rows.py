@@ -14,6 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from ndfold.ir.dtypes import I32, I64, DType
 from ndfold.ir.indexing import Box
 from ndfold.storage.protocol import Handle, Stored, Values
+from ndfold.storage.sparse.loops import loops_for
 
 ROWS_PER_ENTRY = 2  # where more rows than this are empty, coordinates are smaller than offsets
 SEARCH_COST = 16  # of finding one entry's row, over that of writing it out among all the others
@@ -81,7 +82,10 @@ class Rows(NDArrayOperatorsMixin):
         return self.size
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Values:
-        return np.repeat(np.asarray(self.numbers, dtype), self.counts)
+        out = np.empty(self.size, dtype or self.dtype)
+        numbers = np.arange(self.first, self.stop, dtype=out.dtype)
+        loops_for(self.size).fill_runs(numbers, np.ascontiguousarray(self.offsets), out)
+        return out
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return getattr(ufunc, method)(

@@ -63,11 +63,22 @@ class Part(NamedTuple):
     def seen(self, entries: Entries) -> Entries:
         return entries if self.is_whole else seen_through(entries, self.index_map, self.shape)
 
+    def at_once(self, memory: int) -> Entries | None:
+        """All its entries, if they are whole rows in memory and there is room to work on them together."""
+        array = self.array
+        if not isinstance(array, Ordered) or (whole := array.whole) is None:
+            return None
+        has_whole_rows = tuple(len(each.source) for each in self.index_map[1:]) == array.shape[1:]
+        is_quick = self.is_whole or (has_whole_rows and isinstance(whole.coords[0], Rows))
+        if not is_quick or WHOLE_SHARE * self.most_entries * array.entry_bytes > memory:
+            return None
+        return self.seen(whole.select(slice(None)))  # views, which no result takes for its own
+
     def batches(self, memory: int) -> Iterator[Entries]:
         array = self.array.ordered(memory)
-        if (whole := array.whole) is not None and self.is_whole and WHOLE_SHARE * whole.nbytes <= memory:
-            return iter([whole.select(slice(None))])  # views, which no result takes for its own
-        return (self.seen(array.page_entries(page)) for page in self._replace(array=array).pages)
+        if (entries := (part := self._replace(array=array)).at_once(memory)) is not None:
+            return iter([entries])
+        return (self.seen(array.page_entries(page)) for page in part.pages)
 
 
 class Derived(Sparse):
