@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 Vector = NDArray[Any]
 
-LONGEST_SORTED = 2**6  # entries. A longer run is quicker to sort by a call of its own
+LONGEST_SORTED = 2**8  # entries. A longer run is quicker to sort by a call of its own
 SPARE = 16  # entries that a loop may write at once
 
 

@@ -62,7 +62,7 @@ def test_copies_that_threads_share(dtype, monkeypatch, either_loops):
 @pytest.mark.parametrize("dtype", ["i4", "i8"])
 def test_rows_of_any_length_are_sorted(dtype, either_loops):
     rng = np.random.default_rng(3)
-    lengths = [0, 1, 15, 16, 17, 0, 512, 513, 2, 700, 0]
+    lengths = [0, 1, 15, 16, 17, 31, 32, 33, 100, 256, 257, 0, 512, 513, 2, 700, 0]
     offsets, keys = np.cumsum([0, *lengths]), rng.integers(-300, 300, sum(lengths)).astype(dtype)
     found, order = copying.sorted_in_rows(offsets, keys, np.arange(len(keys)))
     assert_same(found, np.concatenate([np.sort(row) for row in np.split(keys, offsets[1:-1])]))

@@ -20,6 +20,7 @@ from ndfold.ir.indexing import MAX_SIZE
 from ndfold.ir.ops import FoldName, Op
 
 _LANES = SPARE  # their flags make an i16
+_RANKED_BYTES = 128  # of the keys whose places are found together
 _SUMMED = 8  # the lanes of a row's total
 _ADD = FOLDS[FoldName.COMPENSATED_SUM].combine
 _CACHED = 2**16  # elements of a vector that stay in the second-level cache
@@ -72,8 +73,11 @@ class _EntryBuilder(FunctionEmitter):
         self.lines.append(f"store {array.bits} {value}, ptr {self.at(array, n)}, align 1")
 
     def index(self, array: _Array, n: str) -> str:
-        found, widen = self.get(array, n), "sext" if array.dtype.kind == "i" else "zext"
-        return found if array.bits == "i64" else self.emit(f"{widen} {array.bits} {found} to i64")
+        return self.widened(self.get(array, n), array)
+
+    def widened(self, element: str, array: _Array) -> str:
+        widen = "sext" if array.dtype.kind == "i" else "zext"
+        return element if array.bits == "i64" else self.emit(f"{widen} {array.bits} {element} to i64")
 
     def clipped(self, table: _Array, places: _Array, n: str) -> str:
         """A place in a table. The places may be a user's, who can change them after their check."""
@@ -87,6 +91,9 @@ class _EntryBuilder(FunctionEmitter):
 
     def plus(self, a: str, b: str | int) -> str:
         return self.emit(f"add i64 {a}, {b}")
+
+    def least(self, a: str, b: str | int) -> str:
+        return self.intrinsic("smin.i64", "i64", [("i64", a), ("i64", str(b))])
 
     def run(self, edges: _Array, n: str) -> tuple[str, str]:
         """Where a run starts, and its length."""
@@ -127,8 +134,7 @@ class _EntryBuilder(FunctionEmitter):
     def lanes_below(self, stop: str, start: str) -> str:
         """As the bits of an integer."""
         left = [("i64", self.emit(f"sub i64 {stop}, {start}")), ("i64", "0")]
-        left = [("i64", self.intrinsic("smax.i64", "i64", left)), ("i64", str(self.lanes))]
-        past = self.emit(f"shl i64 1, {self.intrinsic('smin.i64', 'i64', left)}")
+        past = self.emit(f"shl i64 1, {self.least(self.intrinsic('smax.i64', 'i64', left), self.lanes)}")
         return self.emit(f"trunc i64 {self.plus(past, -1)} to i{self.lanes}")
 
     def as_flags(self, bits: str) -> Vector:
@@ -190,8 +196,7 @@ class _EntryBuilder(FunctionEmitter):
 
     def copy_runs(self, count: str, starts: _Array, edges: _Array, source: _Array, out: _Array) -> None:
         def copy(n: str) -> None:
-            later = [("i64", self.plus(n, _AHEAD)), ("i64", starts.last)]
-            coming = self.index(starts, self.intrinsic("smin.i64", "i64", later))
+            coming = self.index(starts, self.least(self.plus(n, _AHEAD), starts.last))
             self.prefetch(self.at(source, coming), "0", _FETCHED * source.dtype.itemsize)
             first, length = self.run(edges, n)
             ends = [("ptr", self.at(out, first)), ("ptr", self.at(source, self.index(starts, n)))]
@@ -241,40 +246,40 @@ class _EntryBuilder(FunctionEmitter):
         self.counting(count, "0", run)
 
     def sort_runs(self, count: str, *arrays: _Array) -> None:
-        """An entry's place is the number of those that go before it, which are counted in vectors."""
+        """An entry's place is the number of those that go before it, which is counted for many at once."""
         edges, keys, values, new_keys, new_values = arrays
-        vector, flags = self.vector_type(keys.dtype), self.vector_type(BOOL)
+        self.lanes, dtype = _RANKED_BYTES // keys.dtype.itemsize, keys.dtype
+        zero, one = self.literal(0, dtype), self.literal(1, dtype)
 
         def run(number: str) -> None:
             first, length = self.run(edges, number)
 
-            def place(n: str) -> None:
-                key = self.get(keys, self.plus(first, n))
+            def several(start: str, nothing: Running) -> Running:
+                here = self.plus(first, start)
+                own = self.vector_at(keys, here, self.as_flags(self.lanes_below(length, start)))
+                # How far each lane's entry comes after the one that it is compared with.
+                distances = self.retyped(self.counter(start, "1"), dtype)
 
-                def passed(start: str, so_far: str) -> str:
-                    mask, own = (
-                        self.as_flags(self.lanes_below(length, start)).text,
-                        self.splat(key, keys.dtype),
-                    )
-                    where = [("ptr", self.at(keys, self.plus(first, start))), ("i32", "1"), (flags, mask)]
-                    others = self.intrinsic(
-                        f"masked.load.v{_LANES}{keys.bits}.p0", vector, [*where, (vector, own.text)]
-                    )
-                    less, equal = (
-                        self.emit(f"bitcast {flags} {self.emit(f'icmp {how} {own}, {others}')} to i16")
-                        for how in ("sgt", "eq")
-                    )
-                    earlier = self.emit(f"and i16 {equal}, {self.lanes_below(n, start)}")
-                    return self.plus(
-                        so_far, self.trues(self.as_flags(self.emit(f"or i16 {less}, {earlier}")))
-                    )
+                def compare(n: str, running: Running) -> Running:
+                    (ranks, after), key = running, self.splat(self.get(keys, self.plus(first, n)), dtype)
+                    less, equal = (self.apply(op, BOOL, key, own) for op in (Op.LESS, Op.EQUAL))
+                    tie = self.apply(Op.BITWISE_AND, BOOL, equal, self.apply(Op.GREATER, BOOL, after, zero))
+                    is_before = self.apply(Op.BITWISE_OR, BOOL, less, tie)
+                    ranks = self.select(is_before, self.apply(Op.ADD, dtype, ranks, one), ranks)
+                    return [ranks, self.apply(Op.SUBTRACT, dtype, after, one)]
 
-                found = self.counting(length, first, passed, _LANES)
-                self.put(new_keys, found, key)
-                self.put(new_values, found, self.get(values, self.plus(first, n)))
+                def move(lane: str) -> None:
+                    rank = self.emit(f"extractelement {ranks}, i64 {lane}")
+                    place = self.plus(first, self.widened(rank, keys))
+                    for source, out in (keys, new_keys), (values, new_values):
+                        self.put(out, place, self.get(source, self.plus(here, lane)))
+
+                ranks = self.loop(length, 1, [zero, distances], compare)[0]
+                self.each(self.least(self.emit(f"sub i64 {length}, {start}"), self.lanes), move)
+                return nothing
 
             is_short = self.emit(f"icmp sle i64 {length}, {LONGEST_SORTED}")
-            self.each(self.emit(f"select i1 {is_short}, i64 {length}, i64 0"), place)
+            self.loop(self.emit(f"select i1 {is_short}, i64 {length}, i64 0"), self.lanes, [], several)
 
         self.each(edges.last, run)
 
@@ -291,8 +296,8 @@ class _EntryBuilder(FunctionEmitter):
         rows, starts, columns, values, new_columns, new_values = arrays
 
         def entry(n: str, unused: str) -> str:
-            later = [("i64", self.plus(n, 2 * _AHEAD)), ("i64", rows.last)]
-            coming = self.index(starts, self.clipped(starts, rows, self.intrinsic("smin.i64", "i64", later)))
+            later = self.least(self.plus(n, 2 * _AHEAD), rows.last)
+            coming = self.widened(self.found(starts, rows, later), starts)
             place = self.taken(starts, rows, n)
             for source, out in (columns, new_columns), (values, new_values):
                 self.prefetch(self.at(out, coming), "0", 1)
@@ -321,7 +326,7 @@ class _EntryBuilder(FunctionEmitter):
                 found, *at = (each.text for each in running)
                 are_left = [self.emit(f"icmp slt i64 {n}, {stop}") for n, stop in zip(at, stops, strict=True)]
                 keys = [chosen(are_left[k], self.index(x, at[k]), MAX_SIZE) for k, x in enumerate((a, b))]
-                least = self.intrinsic("smin.i64", "i64", [("i64", key) for key in keys])
+                least = self.least(*keys)
                 self.put_index(columns, found, least)
                 moved = [advanced(found, self.emit(f"or i1 {are_left[0]}, {are_left[1]}"))]
                 for k in range(2):
@@ -346,8 +351,7 @@ class _EntryBuilder(FunctionEmitter):
         is_long = self.emit(f"zext i1 {self.emit('and i1 ' + ', '.join(flags))} to i64")
 
         def fetch(here: str) -> None:
-            ends = [("i64", self.plus(here, _SCATTERED)), ("i64", self.plus(places.last, -_SUMMED))]
-            start = self.intrinsic("smin.i64", "i64", ends)
+            start = self.least(self.plus(here, _SCATTERED), self.plus(places.last, -_SUMMED))
             for n in range(_SUMMED):
                 self.prefetch(self.at(vector, self.index(places, self.plus(start, n))), "0", 1)
 
@@ -380,9 +384,7 @@ class _EntryBuilder(FunctionEmitter):
 
             def entry(n: str) -> None:
                 n = self.plus(first, n)
-                later = self.intrinsic(
-                    "smin.i64", "i64", [("i64", self.plus(n, _SCATTERED)), ("i64", places.last)]
-                )
+                later = self.least(self.plus(n, _SCATTERED), places.last)
                 self.prefetch(self.at(totals, self.index(places, later)), "0", 1)
                 high = self.at(totals, self.clipped(totals, places, n))
                 parts = high, self.emit(f"getelementptr double, ptr {high}, i64 1")

@@ -181,11 +181,7 @@ def as_index(ascending: Values) -> Values | slice:
 def is_canonical(coords: Coordinates) -> bool:
     """Whether coordinates ascend, with none repeated."""
     *slower, last = *coords[:-1], np.asarray(coords[-1])
-    if (
-        len(last) > _SAMPLE
-        and not isinstance(coords[0], Rows)
-        and not is_canonical(tuple(c[:_SAMPLE] for c in coords))
-    ):
+    if len(last) > _SAMPLE and not is_canonical(tuple(c[:_SAMPLE] for c in coords)):
         return False
     if len(slower) == 1 and isinstance(rows := slower[0], Rows):
         descends = last[1:] <= last[:-1]
