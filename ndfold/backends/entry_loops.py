@@ -26,9 +26,9 @@ class EntryLoops:
         """Fill ``out[edges[n] : edges[n + 1]]`` with ``values[n]``. The edges span `out`."""
         out[...] = np.repeat(values, np.diff(edges))
 
-    def copy_runs(self, starts: Vector, edges: Vector, source: Vector, out: Vector) -> None:
-        """Fill ``out[edges[n] : edges[n + 1]]`` with the run of `source` that begins at ``starts[n]``."""
-        source.take(_numbers(starts, edges), out=out[edges[0] : edges[-1]], mode="clip")
+    def copy_runs(self, starts: Vector, places: Vector, edges: Vector, source: Vector, out: Vector) -> None:
+        """Copy runs from `starts` in `source` to `places` in `out`. They are as long as those of `edges`."""
+        out[_numbers(places, edges)] = source.take(_numbers(starts, edges), mode="clip")
 
     def copy_kept(
         self,

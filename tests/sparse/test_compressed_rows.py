@@ -101,6 +101,18 @@ def test_transposes_sums_and_joins_of_matrices(dtype, either_loops):
     assert_same(joined_up.toarray(), np.hstack([dense_a, dense_c.T]))
 
 
+@pytest.mark.parametrize("has_room", [True, False])
+def test_matrices_side_by_side_are_joined_a_row_at_a_time(has_room, either_loops, monkeypatch):
+    monkeypatch.setattr(copying, "SMALLEST_SHARE", 8)
+    monkeypatch.setattr(selections, "WHOLE_SHARE", 1 if has_room else 2**60)
+    rng = np.random.default_rng(5)
+    (a, dense_a), (b, dense_b) = (mirrored(rng, (9, 30), dtype, chunks=50) for dtype in ("f4", "f8"))
+    found = nf.concat([a, b[::-1], a[:, :7]], axis=1).to_scipy("csr")
+    expected = scipy.sparse.csr_array(np.hstack([dense_a, dense_b[::-1], dense_a[:, :7]]))
+    for part in ("data", "indices", "indptr"):
+        assert_same(getattr(found, part), getattr(expected, part))
+
+
 def test_repeated_entries_are_summed_after_they_are_dealt(either_loops):
     rng = np.random.default_rng(9)
     indices, values, dense = rng.integers(0, 6, (200, 2)), rng.integers(-2, 3, 200), np.zeros((7, 6), int)
@@ -142,7 +154,14 @@ def test_views_in_memory(view, has_room, either_loops, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("format", ["csr", "csc", "coo"])
 @pytest.mark.parametrize(
-    "make", [*VIEWS.values(), lambda s: nf.concat([s, s[:0]]), lambda s: s[:, range(12)], lambda s: s * 2]
+    "make",
+    [
+        *VIEWS.values(),
+        lambda s: nf.concat([s, s[:0]]),
+        lambda s: nf.concat([s, s[:, :0]], axis=1),
+        lambda s: s[:, range(12)],
+        lambda s: s * 2,
+    ],
 )
 def test_a_result_shares_no_buffer_with_its_source(make, format):
     given = scipy.sparse.csr_array(np.ones((8, 12)))

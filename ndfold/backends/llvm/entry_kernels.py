@@ -194,13 +194,14 @@ class _EntryBuilder(FunctionEmitter):
 
         self.each(count, run)
 
-    def copy_runs(self, count: str, starts: _Array, edges: _Array, source: _Array, out: _Array) -> None:
+    def copy_runs(self, count: str, *arrays: _Array) -> None:
+        starts, places, edges, source, out = arrays
+
         def copy(n: str) -> None:
             coming = self.index(starts, self.least(self.plus(n, _AHEAD), starts.last))
             self.prefetch(self.at(source, coming), "0", _FETCHED * source.dtype.itemsize)
-            first, length = self.run(edges, n)
-            ends = [("ptr", self.at(out, first)), ("ptr", self.at(source, self.index(starts, n)))]
-            nbytes = self.emit(f"mul i64 {length}, {out.dtype.itemsize}")
+            ends = [("ptr", self.at(x, self.index(at, n))) for x, at in ((out, places), (source, starts))]
+            nbytes = self.emit(f"mul i64 {self.run(edges, n)[1]}, {out.dtype.itemsize}")
             self.intrinsic("memcpy.p0.p0.i64", "void", [*ends, ("i64", nbytes), ("i1", "false")])
 
         self.each(count, copy)

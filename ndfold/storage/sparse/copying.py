@@ -100,17 +100,19 @@ def _by_runs(work: Callable[[int, int], None], edges: Values) -> None:
     in_shares(lambda *span: work(*edges.searchsorted(np.array(span, edges.dtype))), int(edges[-1]))
 
 
-def copied_runs(starts: Values, edges: Values, columns: Sequence[Values]) -> list[Values]:
-    """Each column's runs that begin at `starts`, end to end, where they lie between `edges`."""
-    loops, starts = loops_for(edges[-1]), np.ascontiguousarray(starts, np.int64)
-    pairs = [(np.ascontiguousarray(column), np.empty(edges[-1], column.dtype)) for column in columns]
+def copy_runs(
+    starts: Values, places: Values, edges: Values, columns: Sequence[Values], outs: Sequence[Values]
+) -> None:
+    """As `EntryLoops.copy_runs`, from each column to one of `outs`."""
+    loops = loops_for(edges[-1])
+    starts, places, edges = (np.ascontiguousarray(each, np.int64) for each in (starts, places, edges))
+    pairs = [(np.ascontiguousarray(x, out.dtype), out) for x, out in zip(columns, outs, strict=True)]
 
     def copy(low: int, high: int) -> None:
         for pair in pairs:
-            loops.copy_runs(starts[low:high], edges[low : high + 1], *pair)
+            loops.copy_runs(starts[low:high], places[low:high], edges[low : high + 1], *pair)
 
     _by_runs(copy, edges)
-    return [copies for _, copies in pairs]
 
 
 def kept_in_runs(starts: Values, stops: Values, chooser: Values, *entries: Values) -> list[Values]:

@@ -14,7 +14,7 @@ from ndfold.ir.indexing import MAX_SIZE, IndexMap, Shape, dense_strides
 from ndfold.ordering import stable_order
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.copying import (
-    copied_runs,
+    copy_runs,
     dealt,
     end_to_end,
     in_shares,
@@ -87,7 +87,9 @@ def rows_of(entries: Entries, starts: Values, counts: Values, first: int, dtype:
     """Runs of entries whose first coordinate is compressed, as the rows from `first`."""
     edges = np.zeros(len(counts) + 1, I64)
     np.cumsum(counts, out=edges[1:])
-    *others, values = copied_runs(starts, edges, [*entries.coords[1:], entries.values])
+    columns = *entries.coords[1:], entries.values
+    *others, values = outs = [np.empty(edges[-1], column.dtype) for column in columns]
+    copy_runs(starts, edges, edges, columns, outs)
     return Entries((Rows(first, edges, dtype), *others), values)
 
 
@@ -99,13 +101,16 @@ def interleaved(parts: Sequence[Entries], length: int) -> Entries:
         return concatenated(parts)
     if _SHORTEST_RUN * max(length, sum(len(each.offsets) for each in rows)) > size:
         return concatenated(parts)
-    numbers, counts = np.concatenate([x.numbers for x in rows]), np.concatenate([x.counts for x in rows])
-    order = stable_order(numbers)
-    firsts, edges = np.cumsum(counts) - counts, np.append(0, np.cumsum(counts[order]))
-    moved = end_to_end([part.coords[1] for part in parts]), end_to_end([part.values for part in parts])
-    columns, values = copied_runs(firsts[order], edges, moved)
-    offsets = edges[numbers[order].searchsorted(np.arange(length + 1))]
-    return Entries((Rows(0, offsets, index_dtype(length)), columns), values)
+    offsets = np.zeros(length + 1, I64)
+    for each in rows:
+        offsets[each.first + 1 : each.stop + 1] += each.counts
+    places = np.cumsum(offsets, out=offsets).copy()  # of each row's next entry
+    moved = [(part.coords[1], part.values) for part in parts]
+    outs = [np.empty(size, np.result_type(*{x.dtype for x in same})) for same in zip(*moved, strict=True)]
+    for each, columns in zip(rows, moved, strict=True):
+        copy_runs(each.offsets, own := places[each.first : each.stop], each.offsets, columns, outs)
+        own += each.counts
+    return Entries((Rows(0, offsets, index_dtype(length)), outs[0]), outs[1])
 
 
 def search(coords: Coordinates, key: Key, after: bool = False) -> int:

@@ -13,7 +13,7 @@ from ndfold.ir.dtypes import I64
 from ndfold.storage.joined import JoinLayout, check_unrounded
 from ndfold.storage.protocol import Stored
 from ndfold.storage.sparse.entries import Entries
-from ndfold.storage.sparse.rows import Rows, index_dtype
+from ndfold.storage.sparse.rows import index_dtype, shifted
 from ndfold.storage.sparse.sorting import Unordered
 from ndfold.storage.sparse.sources import Ordered
 
@@ -105,5 +105,5 @@ class JoinedPages(Ordered):
         part, start, dtype = self._parts[number], self._rows[number], self.fences[0].dtype
         (rows, *others), values = part.page_entries(own)
         check_unrounded(values, self.dtype, part.label)
-        moved = rows.moved(start, dtype) if isinstance(rows, Rows) else rows.astype(dtype) + start
+        moved = shifted(rows, start, dtype)
         return Entries((moved, *others), values.astype(self.dtype, copy=False))

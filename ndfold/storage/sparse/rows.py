@@ -141,6 +141,12 @@ def compressed(ascending: Any) -> Any:
     return Rows(first, np.append(offsets, len(ascending)), ascending.dtype)
 
 
+def shifted(coords: Values | Rows, distance: int, dtype: DType) -> Any:
+    if isinstance(coords, Rows):
+        return coords.moved(distance, dtype)
+    return np.add(coords, distance, dtype=dtype) if distance else coords.astype(dtype, copy=False)
+
+
 def row_starts(ascending: Values | Rows, rows: range) -> Values:
     """For each of some consecutive rows, how many coordinates come before it."""
     if not isinstance(ascending, Rows):

@@ -25,7 +25,7 @@ from ndfold.storage.sparse.entries import (
     seen_through,
 )
 from ndfold.storage.sparse.filtering import Choice, Filtered, filtered
-from ndfold.storage.sparse.rows import Rows
+from ndfold.storage.sparse.rows import Rows, shifted
 from ndfold.storage.sparse.sorting import in_order, spooled
 from ndfold.storage.sparse.sources import PAGE, Ordered, Sparse
 
@@ -131,9 +131,7 @@ class Concatenated(Derived):
         for part in self._parts:
             for coords, values in part.batches(memory):
                 dtype, column = index_dtype(self.shape[axis]), coords[axis]
-                moved = (
-                    column.moved(start, dtype) if isinstance(column, Rows) else column.astype(dtype) + start
-                )
+                moved = shifted(column, start, dtype)
                 yield Entries(coords, values.astype(self.dtype, copy=False)).with_coordinates(axis, moved)
             start += part.shape[axis]
 
