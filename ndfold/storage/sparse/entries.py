@@ -210,6 +210,16 @@ def flat(coords: Coordinates, shape: Shape, size: int) -> Values:
     return positions
 
 
+def unflat(positions: Values, shape: Shape) -> list[Values]:
+    """As `numpy.unravel_index`, which is several times slower than NumPy's division by one number."""
+    coords = []
+    for n in shape[:0:-1]:
+        quotients = positions // n
+        coords.append((positions - quotients * n).astype(index_dtype(n)))
+        positions = quotients
+    return [positions.astype(index_dtype(shape[0])), *reversed(coords)]
+
+
 def ordering(coords: Coordinates, shape: Shape) -> Values:
     """The stable order that sorts `coords`."""
     if math.prod(shape) > MAX_SIZE:

@@ -23,6 +23,7 @@ from ndfold.storage.sparse.entries import (
     located,
     rows_of,
     seen_through,
+    unflat,
 )
 from ndfold.storage.sparse.filtering import Choice, Filtered, filtered
 from ndfold.storage.sparse.rows import Rows, shifted
@@ -158,8 +159,7 @@ class Reshaped(Derived):
     def _batches(self, memory: int) -> Iterator[Entries]:
         for entries in self._parts[0].batches(memory):
             coords = list(entries.coords)
-            moved = np.unravel_index(flat(entries.coords[self._axes], self._old, entries.size), self._new)
-            coords[self._axes] = (c.astype(index_dtype(n)) for c, n in zip(moved, self._new, strict=True))
+            coords[self._axes] = unflat(flat(entries.coords[self._axes], self._old, entries.size), self._new)
             yield Entries(tuple(coords), entries.values.astype(self.dtype, copy=False))
 
 
