@@ -99,10 +99,10 @@ class EntryLoops:
 
 
 class VectorLoops(Protocol):
-    """Those for a compressed matrix of float32 or float64, times a float64 vector, times ``scale[0]``.
+    """Those that multiply a compressed matrix of float32 or float64: its edges, places and values come first.
 
-    Each takes the edges of the runs, the entries' places and values, the vector, the scale and the totals.
-    A total is a compensated sum, whose error is its imaginary part.
+    For a product with a float64 vector, there follow the vector, a scale for it in ``scale[0]``, and the
+    totals. A total is a compensated sum, whose error is its imaginary part.
     """
 
     def sum_rows(self, *vectors: Vector) -> None:
@@ -110,6 +110,13 @@ class VectorLoops(Protocol):
 
     def add_columns(self, *vectors: Vector) -> None:
         """The vector has a value for each run. The places are those of the totals to add to."""
+
+    def multiply_rows(self, *vectors: Vector) -> None:
+        """Multiply by a second such matrix, both of float64. Each sum takes its terms in order.
+
+        After the matrices comes a table with -1 for each column, which is changed. The last three get where
+        each row of the product ends, its columns in no order, and its values. They need room for one more.
+        """
 
 
 def _numbers(starts: Vector, edges: Vector) -> Vector:

@@ -30,6 +30,21 @@ def test_a_product_has_the_dense_ones_values(dtype):
         assert_same(found.toarray(), dense.compute(), 1e-5 if dtype == "f2" else 1e-12)
 
 
+@pytest.mark.parametrize("density", [0.002, 0.05, 0.6])
+@pytest.mark.parametrize("most", [7, 2**20])
+def test_a_product_has_scipys_entries(backend, density, most, monkeypatch):
+    monkeypatch.setattr(products, "MOST_TERMS", most)
+    rng = np.random.default_rng(2)
+    a, b = (
+        scipy.sparse.random_array(n, density=density, format="csr", rng=rng) for n in ((70, 90), (90, 300))
+    )
+    for each in a, b:
+        each.data = rng.choice([-1.0, 1.0, 2.0], each.nnz)  # so that some sums cancel
+    found, expected = (nf.asarray(a) @ b).to_scipy("csr"), (a @ b).sorted_indices()
+    for part in ("data", "indices", "indptr"):
+        assert_same(getattr(found, part), getattr(expected, part))
+
+
 def test_a_vast_product_costs_only_its_terms(tmp_path):
     side = 10**12
     s = nf.coo([2.0, 3.0, 5.0, -6.0], [[7, 1], [7, side - 1], [side - 2, 1], [9, 4]], (side, side))

@@ -92,6 +92,12 @@ class _EntryBuilder(FunctionEmitter):
     def plus(self, a: str, b: str | int) -> str:
         return self.emit(f"add i64 {a}, {b}")
 
+    def advanced(self, n: str, flag: str) -> str:
+        return self.plus(n, self.emit(f"zext i1 {flag} to i64"))
+
+    def chosen(self, flag: str, a: str, b: str | int) -> str:
+        return self.emit(f"select i1 {flag}, i64 {a}, i64 {b}, !unpredictable !{{}}")
+
     def least(self, a: str, b: str | int) -> str:
         return self.intrinsic("smin.i64", "i64", [("i64", a), ("i64", str(b))])
 
@@ -219,7 +225,7 @@ class _EntryBuilder(FunctionEmitter):
                 is_kept = self.emit(f"icmp sge {chooser.bits} {column}, 0")
             self.put(new_columns, kept, column)
             self.put(new_values, kept, self.get(values, n))
-            return self.plus(kept, self.emit(f"zext i1 {is_kept} to i64"))
+            return self.advanced(kept, is_kept)
 
         def several(first: str, length: str, n: str, kept: str) -> str:
             here, inside = self.plus(first, n), self.as_flags(self.lanes_below(length, n))
@@ -313,12 +319,6 @@ class _EntryBuilder(FunctionEmitter):
         runs = a_edges.last
         spares = [self.index(edges, runs) for edges in (a_edges, b_edges)]
 
-        def chosen(flag: str, x: str, y: str | int) -> str:
-            return self.emit(f"select i1 {flag}, i64 {x}, i64 {y}, !unpredictable !{{}}")
-
-        def advanced(n: str, flag: str) -> Vector:
-            return _Count(self.plus(n, self.emit(f"zext i1 {flag} to i64")), I64, 1)
-
         def run(number: str, so_far: str) -> str:
             firsts, lengths = zip(*(self.run(edges, number) for edges in (a_edges, b_edges)), strict=True)
             stops = list(map(self.plus, firsts, lengths))
@@ -326,16 +326,18 @@ class _EntryBuilder(FunctionEmitter):
             def turn(_: str, running: Running) -> Running:
                 found, *at = (each.text for each in running)
                 are_left = [self.emit(f"icmp slt i64 {n}, {stop}") for n, stop in zip(at, stops, strict=True)]
-                keys = [chosen(are_left[k], self.index(x, at[k]), MAX_SIZE) for k, x in enumerate((a, b))]
+                keys = [
+                    self.chosen(are_left[k], self.index(x, at[k]), MAX_SIZE) for k, x in enumerate((a, b))
+                ]
                 least = self.least(*keys)
                 self.put_index(columns, found, least)
-                moved = [advanced(found, self.emit(f"or i1 {are_left[0]}, {are_left[1]}"))]
+                moved = [self.advanced(found, self.emit(f"or i1 {are_left[0]}, {are_left[1]}"))]
                 for k in range(2):
                     is_least = self.emit(f"icmp sle i64 {keys[k]}, {keys[1 - k]}")
                     is_taken = self.emit(f"and i1 {are_left[k]}, {is_least}")
-                    self.put_index(places[k], found, chosen(is_taken, at[k], spares[k]))
-                    moved.append(advanced(at[k], is_taken))
-                return moved
+                    self.put_index(places[k], found, self.chosen(is_taken, at[k], spares[k]))
+                    moved.append(self.advanced(at[k], is_taken))
+                return [_Count(n, I64, 1) for n in moved]
 
             found = self.loop(self.plus(*lengths), 1, [_Count(n, I64, 1) for n in (so_far, *firsts)], turn)[0]
             self.put_index(ends, number, found.text)
@@ -397,6 +399,42 @@ class _EntryBuilder(FunctionEmitter):
             self.each(length, entry)
 
         self.each(edges.last, run)
+
+    def multiply_rows(self, count: str, *arrays: _Array) -> None:
+        """Gustavson's method. `slots` has each column's latest place, which is stale if before this row."""
+        edges, places, values, right_edges, right_columns, right_values, slots, ends, columns, sums = arrays
+        self.lanes, right_rows = 1, right_edges._replace(last=self.plus(right_edges.last, -1))
+
+        def number(array: _Array, n: str) -> Vector:
+            return self.load_vector(self.at(array, n), F64)
+
+        def right_row(n: str, ahead: int) -> str:
+            return self.clipped(right_rows, places, self.least(self.plus(n, ahead), places.last))
+
+        def run(row: str, row_start: str) -> str:
+            def entry(n: str, size: str) -> str:
+                self.prefetch(self.at(right_edges, right_row(n := self.plus(first, n), 2 * _AHEAD)), "0", 1)
+                coming = self.index(right_edges, right_row(n, _AHEAD))
+                for array in right_columns, right_values:
+                    self.prefetch(self.at(array, coming), "0", _LANES * array.dtype.itemsize)
+                factor, (start, terms) = number(values, n), self.run(right_edges, right_row(n, 0))
+                return self.counting(terms, size, lambda k, old: term(factor, self.plus(start, k), old))
+
+            def term(factor: Vector, n: str, size: str) -> str:
+                slot = self.index(slots, column := self.clipped(slots, right_columns, n))
+                is_new = self.emit(f"icmp slt i64 {slot}, {row_start}")
+                self.put(sums, size, "0")
+                self.put_index(columns, size, column)
+                self.put_index(slots, column, place := self.chosen(is_new, size, slot))
+                product = self.apply(Op.MULTIPLY, F64, factor, number(right_values, n))
+                self.store_vector(self.at(sums, place), self.apply(Op.ADD, F64, number(sums, place), product))
+                return self.least(self.advanced(size, is_new), sums.last)
+
+            first, length = self.run(edges, row)
+            self.put_index(ends, row, size := self.counting(length, row_start, entry))
+            return size
+
+        self.counting(edges.last, "0", run)
 
     def added(self, total: Running, value: Vector, factor: Vector) -> Running:
         term = self.apply(Op.MULTIPLY, F64, self.retyped(value, F64), factor)

@@ -38,3 +38,4 @@ class CompiledLoops(EntryLoops):
     merge_runs = _compiled("merge_runs")
     sum_rows = _compiled("sum_rows")
     add_columns = _compiled("add_columns")
+    multiply_rows = _compiled("multiply_rows")

@@ -25,8 +25,7 @@ from ndfold.ir.program import SLICES
 from ndfold.stages.sparse.batches import Columns, Factors
 from ndfold.stages.sparse.tasks import entry_values
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.entries import starts
-from ndfold.storage.sparse.rows import Rows
+from ndfold.storage.sparse.entries import lines
 
 LIFT = np.array([2.0**100])
 
@@ -48,7 +47,7 @@ class VectorProduct(NamedTuple):
 
     def by_rows(self, backend: Backend, batches: Iterable[Columns]) -> Iterator[Sums]:
         for columns in batches:
-            rows, offsets = _lines(columns)
+            rows, offsets = lines(columns.coords[0])
             totals = np.empty(len(offsets) - 1, C128)
             self._multiply(backend, False, columns, offsets, np.asarray(columns.factors[-1][0]), totals)
             first, last = (rows.start, rows.stop - 1) if isinstance(rows, slice) else rows[[0, -1]].tolist()
@@ -68,8 +67,8 @@ class VectorProduct(NamedTuple):
         """For a matrix that is stored a column at a time. It gives a total for every row."""
         totals = np.zeros(self.length, C128)
         for columns in batches:
-            lines, offsets = _lines(columns)
-            self._multiply(backend, True, columns, offsets, np.asarray(columns.factors[-1][0])[lines], totals)
+            which, offsets = lines(columns.coords[0])
+            self._multiply(backend, True, columns, offsets, np.asarray(columns.factors[-1][0])[which], totals)
         yield totals
 
     def from_columns(self, backend: Backend, factors: Factors, found: Iterator[Values]) -> list[Values]:
@@ -92,14 +91,6 @@ class VectorProduct(NamedTuple):
         is_sound = np.isfinite(lifted).all() and np.isfinite(np.asarray(factors[-1][0])).all()
         lifted *= 1 / LIFT[0]
         return [lifted.astype(self.dtype, copy=False), np.asarray(not is_sound)]
-
-
-def _lines(columns: Columns) -> tuple[slice | Values, Values]:
-    """The rows or columns that a batch has, and where each begins."""
-    if isinstance(lines := columns.coords[0], Rows):
-        return slice(lines.first, lines.stop), lines.offsets
-    offsets = starts((lines,), columns.size)
-    return lines[offsets[:-1]], offsets
 
 
 @cache

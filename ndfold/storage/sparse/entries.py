@@ -169,6 +169,14 @@ def starts(coords: Coordinates, size: int) -> Values:
     return places
 
 
+def lines(ascending: Values | Rows) -> tuple[slice | Values, Values]:
+    """The rows that these coordinates span, and the edges of each. Only a slice has empty ones."""
+    if isinstance(ascending, Rows):
+        return slice(ascending.first, ascending.stop), ascending.offsets
+    edges = starts((ascending,), len(ascending))
+    return ascending[edges[:-1]], edges
+
+
 def keys_at(coords: Coordinates, firsts: Values) -> Coordinates:
     """The coordinates of each run, given where all of them begin."""
     if len(coords) == 1 and isinstance(rows := coords[0], Rows):

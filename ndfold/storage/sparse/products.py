@@ -1,4 +1,4 @@
-"""The product of two sparse matrices, a few rows at a time. SciPy does the arithmetic."""
+"""The product of two sparse matrices, a few rows at a time. A compiled loop or SciPy multiplies them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,12 +21,14 @@ from ndfold.storage.sparse.entries import (
     concatenated,
     keeps_order,
     keys_at,
+    lines,
     nothing,
     search,
     starts,
     without,
 )
-from ndfold.storage.sparse.rows import ROWS_PER_ENTRY, Rows, index_dtype, row_starts
+from ndfold.storage.sparse.loops import host_backend
+from ndfold.storage.sparse.rows import Rows, compressed, index_dtype, row_starts, shifted
 from ndfold.storage.sparse.selections import Derived, Part
 from ndfold.storage.sparse.sorting import in_order, sorting_bytes, spooled
 from ndfold.storage.sparse.sources import PAGE, Ordered, Sparse
@@ -115,6 +117,30 @@ def _whole_rows(batches: Iterable[Entries]) -> Iterator[Entries]:
         yield concatenated(pending)
 
 
+class _Matrix(NamedTuple):
+    """Compressed rows, each of which lies between two `edges`."""
+
+    edges: Values
+    columns: Values
+    values: Values
+    width: int
+
+    def for_scipy(self) -> Any:
+        from scipy.sparse import csr_array  # only now: it is slow to import
+
+        dtype = index_dtype(max(len(self.values), self.width))
+        # SciPy checks no index, and a user can change those of a shared matrix.
+        indices = (x.astype(dtype, copy=False) for x in (self.columns.clip(0, self.width - 1), self.edges))
+        return csr_array((self.values, *indices), (len(self.edges) - 1, self.width))
+
+
+class _Run(NamedTuple):
+    """Whole rows of the left matrix, whose columns are a band's rows."""
+
+    entries: Entries
+    terms: int
+
+
 class _Band:
     """Columns of the right matrix, for a product `like` this. Empty lines are left out, if they abound."""
 
@@ -132,42 +158,71 @@ class _Band:
         else:
             edges = row_starts(rows, range(length + 1))
         wide = dtype if is_exact(dtype) else C128 if dtype.kind == "c" else F64
-        self._matrix = _csr(values.astype(wide, copy=False), columns, edges, width)
-        self._counts = np.diff(edges)
+        self._matrix = _Matrix(
+            edges, np.ascontiguousarray(columns), np.ascontiguousarray(values, wide), width
+        )
+        self._counts, self._loops = np.diff(edges), host_backend().vector_loops if wide == F64 else None
 
-    def runs(self, left: Entries, most: int) -> Iterator[Entries]:
-        """Whole rows of the left matrix that give about `most` terms. Their columns are the band's rows."""
+    def runs(self, left: Entries, most: int) -> Iterator[_Run]:
+        """Whole rows of the left matrix that give about `most` terms."""
         if self._rows is not None:
             places = self._rows.searchsorted(left.coords[1])
             left = left.with_coordinates(1, places).where(
                 self._rows.take(places, mode="clip") == left.coords[1]
             )
-        if left.size:
+        counts = looked_up(self._counts, left.coords[1])
+        if (total := int(counts.sum())) < left.size:  # many give no term, and cannot be foreseen one by one
+            left = left.where(counts > 0)
+            counts = looked_up(self._counts, left.coords[1])
+        if total > most:
             firsts = starts(left.coords[:1], left.size)[:-1]
-            terms = np.cumsum(np.add.reduceat(looked_up(self._counts, left.coords[1]), firsts, dtype=I64))
+            terms = np.cumsum(np.add.reduceat(counts, firsts, dtype=I64))
             cuts = firsts[1:][np.diff((terms - 1) // most) > 0].tolist()
-            yield from (left.select(slice(*span)) for span in itertools.pairwise([0, *cuts, left.size]))
+            for span in itertools.starmap(slice, itertools.pairwise([0, *cuts, left.size])):
+                yield _Run(left.select(span), int(counts[span].sum()))
+        elif total:
+            yield _Run(left, total)
 
-    def product(self, run: Entries) -> Entries:
-        like, right, edges = self._like, self._matrix, starts(run.coords[:1], run.size)
-        left = _csr(run.values.astype(right.dtype, copy=False), run.coords[1], edges, right.shape[0])
-        found = left @ right
-        if is_exact(like.dtype) and _largest(left) * self._largest * np.diff(edges).max() > 2.0**62:
-            rounded = left.astype(F64) @ right.astype(F64)
-            check_unwrapped((rounded - found.astype(F64)).data, like.dtype)
-        [numbers] = keys_at(run.coords[:1], edges[:-1])
-        columns = found.indices if self._columns is None else looked_up(self._columns, found.indices)
+    def product(self, run: _Run) -> Entries:
+        like, ((rows, columns), values) = self._like, run.entries
+        numbers, edges = lines(compressed(rows))
+        left = _Matrix(
+            edges, columns, values.astype(self._matrix.values.dtype, copy=False), len(self._counts)
+        )
+        edges, columns, values, _ = self._multiplied(left, run.terms)
+        columns = columns if self._columns is None else looked_up(self._columns, columns)
         columns = columns.astype(index_dtype(like.shape[1]), copy=False)
         with np.errstate(all="ignore"):
-            values = found.data.astype(like.dtype, copy=False)
-        (rows, columns), values = without(
-            canonical(Entries((Rows(0, found.indptr, numbers.dtype), columns), values), like.shape), like.fill
-        )
-        return Entries((_renumbered(rows, numbers), columns), values)
+            found = Entries((Rows(0, edges, rows.dtype), columns), values.astype(like.dtype, copy=False))
+        found = without(canonical(found, like.shape), like.fill)
+        if isinstance(numbers, slice):
+            return found.with_coordinates(0, compressed(shifted(found.coords[0], numbers.start, rows.dtype)))
+        return found.with_coordinates(0, looked_up(numbers, found.coords[0]))
+
+    def _multiplied(self, left: _Matrix, terms: int) -> _Matrix:
+        """The columns of each row come in any order."""
+        right, count = self._matrix, len(left.edges) - 1
+        if self._loops is None:
+            found = (a := left.for_scipy()) @ (b := self._for_scipy)
+            if is_exact(found.dtype) and _largest(a) * self._largest * np.diff(left.edges).max() > 2.0**62:
+                check_unwrapped((a.astype(F64) @ b.astype(F64) - found.astype(F64)).data, found.dtype)
+            return _Matrix(found.indptr, found.indices, found.data, right.width)
+        room = min(terms, count * right.width) + 1
+        edges, slots = np.zeros(count + 1, index_dtype(room)), np.full(right.width, -1, index_dtype(room))
+        columns, values = np.empty(room, index_dtype(right.width)), np.empty(room, F64)
+        given = map(np.ascontiguousarray, left[:3])
+        self._loops.multiply_rows(*given, *right[:3], slots, edges[1:], columns, values)
+        for each in columns, values:
+            each.resize(edges[-1], refcheck=False)  # in place, which gives the rest back
+        return _Matrix(edges, columns, values, right.width)
+
+    @cached_property
+    def _for_scipy(self) -> Any:
+        return self._matrix.for_scipy()
 
     @cached_property
     def _largest(self) -> float:
-        return _largest(self._matrix)
+        return _largest(self._for_scipy)
 
 
 def check_unwrapped(differences: Values, dtype: DType) -> None:
@@ -176,25 +231,6 @@ def check_unwrapped(differences: Values, dtype: DType) -> None:
         raise OverflowError(
             f"An integer sum does not fit {dtype}. For a rounded result, use astype('float64') first."
         )
-
-
-def _renumbered(rows: Any, numbers: Values) -> Values | Rows:
-    """Rows that get these ascending `numbers`, still compressed unless most would be empty."""
-    first, stop = int(numbers[0]), int(numbers[-1]) + 1
-    if stop - first > ROWS_PER_ENTRY * len(rows):
-        return looked_up(numbers, np.asarray(rows))
-    counts = np.zeros(stop - first, I64)
-    counts[numbers - first] = np.diff(row_starts(rows, range(len(numbers) + 1)))
-    return Rows.of_counts(first, counts, numbers.dtype)
-
-
-def _csr(values: Values, columns: Values, edges: Values, width: int) -> Any:
-    from scipy.sparse import csr_array  # only now: it is slow to import
-
-    dtype = index_dtype(max(len(values), width))
-    # SciPy checks no index, and a user can change those of a shared matrix.
-    given = values, columns.clip(0, width - 1).astype(dtype, copy=False), edges.astype(dtype, copy=False)
-    return csr_array(given, (len(edges) - 1, width))
 
 
 def _largest(matrix: Any) -> float:
