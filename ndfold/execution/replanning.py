@@ -30,7 +30,7 @@ from ndfold.ir.rewriting import nodes, substituted
 from ndfold.plan.planner import Planner
 from ndfold.runtime.scheduler import Scheduler
 from ndfold.sparse import planning
-from ndfold.sparse.formula import is_constant, value_of
+from ndfold.sparse.formula import Formula, is_constant, value_of
 from ndfold.sparse.rewriting import SparseRewriter
 from ndfold.sparse.selecting import Computed, with_selections
 from ndfold.stages.sparse import tasks
@@ -79,6 +79,11 @@ class Replanner(SparseRewriter):
         like, batches = found
         return spooled(batches, like, self.sorting_room // 2)
 
+    def multiplies(self, left: Expr, right: Expr) -> bool:
+        """A look at values that lie in memory is much quicker than a graph for each side."""
+        parts = [_as_part(self._supposed([x])) for x in (left, right)]
+        return all(part and part.is_plainly_finite for part in parts) or super().multiplies(left, right)
+
     def streamed(self, stage: SparseStage) -> Sequence[Stored]:
         stage = self._with_factors_found(stage)
         factors = [(factor.values(), factor.index_map) for factor in stage.factors]
@@ -102,16 +107,14 @@ class Replanner(SparseRewriter):
         like = Sparse(expr.shape, expr.dtype, value_of(formula.backgrounds[0]), formula.operands[0][0].label)
         if math.prod(expr.shape) == 1 or planning.has_a_full_factor(formula):
             return like, self._sifted(expr, like)
-        if formula.values[0].op is Op.LOAD:
-            moved = self._moved(Part(*formula.operands[0], expr.shape), is_copied)
-            if moved is not None:
-                return like, moved
+        if (part := _as_part(formula)) and (moved := self._moved(part, is_copied)):
+            return like, moved
         pattern = self.pattern(formula, [axis for axis, n in enumerate(expr.shape) if n != 1])
         program = Columnwise(pattern.columns(formula.values, ENTRIES), ENTRIES)
-        returned = (n * like.entry_bytes for n in (pattern.partition_entries, pattern.entries))
-        work = partial(tasks.evaluated, program, like.fill)
-        sizes = Sizes(*pattern.task([program], 1), *returned)
-        stage = self._with_factors_found(pattern.stage([], work, sizes, list, [], is_streamed=True))
+        work, span = partial(tasks.evaluated, program, like.fill), pattern.streamed_span(like.entry_bytes)
+        returned = (n * like.entry_bytes for n in (span * pattern.partition_entries, pattern.entries))
+        stage = pattern.stage([], work, Sizes(*pattern.task([program], 1), *returned), list, [])
+        stage = self._with_factors_found(replace(stage, is_streamed=True, longest_span=span))
         found = self._stream(stage, [factor.values() for factor in stage.factors])
         return like, (_with_all_axes(each, pattern.order, expr.shape) for each in found)
 
@@ -185,6 +188,11 @@ class Replanner(SparseRewriter):
                 gathered = run_graph(self.scheduler, plan, graph, keys, is_announced=bool(start))
             yield from itertools.chain.from_iterable(gathered)
             del gathered  # before the next window runs
+
+
+def _as_part(formula: Formula) -> Part | None:
+    """The view of a sparse array that it is, if it computes nothing."""
+    return Part(*formula.operands[0], formula.shape) if formula.values[0].op is Op.LOAD else None
 
 
 def _with_all_axes(entries: Entries, order: Sequence[int], shape: Shape) -> Entries:

@@ -17,7 +17,7 @@ from ndfold.sparse.formula import Formula
 from ndfold.stages.sparse.batches import as_columns, batch_entries, batch_slices
 from ndfold.stages.sparse.factors import Factor
 from ndfold.stages.sparse.partitions import pages_seen, span_count
-from ndfold.stages.sparse.stage import Assemble, Sizes, SparseStage
+from ndfold.stages.sparse.stage import PARTITIONS_PER_THREAD, Assemble, Sizes, SparseStage
 from ndfold.stages.sparse.tasks import Work
 from ndfold.stages.stage import Intermediate
 from ndfold.storage.protocol import Stored
@@ -28,6 +28,7 @@ ENTRY_TEMPORARIES = 32  # bytes that NumPy takes for each entry of a batch, and 
 STATE_COPIES = 6  # of the slices' states: of entries and of backgrounds, before and after doubling
 UNSTREAMED_BYTES = 2**24  # so much can always be sent with one graph, or wait in it
 UNSTREAMED_SHARE = 4  # and so can this part of the memory limit
+STREAMED_SHARE = 8  # of the memory limit, for the entries that tasks of several pages return
 LONGEST_SPAN = 8  # pages in a task, if it has much to do besides
 FEW_VECTORS = 1  # whose values for a batch fit among its temporaries
 _AT_HAND = ("operand", "stored", "coordinate", "number")  # the kinds of column that a batch need not gather
@@ -84,6 +85,15 @@ class Pattern:
         copied = STATE_COPIES * slices * sum(dtype.itemsize for dtype in programs[0].dtypes)
         # An arena that has to grow is held together with what spilled from it.
         return batch, pages + ENTRY_TEMPORARIES * (1 + gathers) * entries + 2 * scratch + allocated + copied
+
+    def streamed_span(self, entry_bytes: int) -> int:
+        """How many pages a task takes if it returns their entries: enough to need few graphs, if they fit."""
+        resources = self.resources
+        tasks = PARTITIONS_PER_THREAD * resources.threads
+        room = resources.memory_limit // (
+            STREAMED_SHARE * tasks * max(self.partition_entries, 1) * entry_bytes
+        )
+        return 1 if resources.remote else max(min(-(-self.pages // tasks), room, self.longest_span), 1)
 
     def stage(
         self,

@@ -76,6 +76,7 @@ def test_a_product_keeps_numpys_infinities_and_refuses_to_wrap():
         assert_same((s @ s).compute(), s.compute() @ s.compute())
     with pytest.raises(ValueError, match="infinity"):
         (s @ s).to_scipy()
+    assert (s[1:] @ s[1:].T).to_scipy().data.tolist() == [1]  # the infinity is only in the same page
     t = nf.coo([2**62, 2**62 - 1], [[0, 0], [0, 1]], (2, 2))
     assert (t @ nf.coo([1, 1], [[0, 0], [1, 0]], (2, 2))).to_scipy().data.tolist() == [2**63 - 1]
     with pytest.raises(OverflowError):

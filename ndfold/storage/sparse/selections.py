@@ -61,6 +61,13 @@ class Part(NamedTuple):
     def is_whole(self) -> bool:
         return (self.array.shape, self.index_map) == (self.shape, identity(self.shape))
 
+    @property
+    def is_plainly_finite(self) -> bool:
+        """Whether its pages are in memory, and all their values are finite."""
+        if not isinstance(array := self.array, Ordered) or array.whole is None:
+            return False
+        return all(np.isfinite(array.page_entries(page).values).all() for page in self.pages)
+
     def seen(self, entries: Entries) -> Entries:
         return entries if self.is_whole else seen_through(entries, self.index_map, self.shape)
 
