@@ -91,15 +91,15 @@ class Columnwise(_ColumnProgram):
         return hash(self._program)
 
     def __call__(
-        self, backend: Backend, batch: Batch, slices: int, offsets: Column | None = None
+        self, backend: Backend, batch: Batch, slices: int, offsets: Column | None = None, *outs: Column
     ) -> list[Column]:
-        """Compute the results. Without `offsets`, `slices` is their length, whichever axis they have."""
+        """Compute the results, into any `outs`. Without `offsets`, `slices` is their length."""
         per_entry = self._axes == ENTRIES
         entries = slices if per_entry else 0
         if offsets is not None:
             entries = int(offsets[-1])
         planned, workspace = self.schedule(backend, slices, entries), backend.memory_space.workspace
-        results = [np.empty(entries if per_entry else slices, dtype) for dtype in self.dtypes]
+        results = [*outs] or [np.empty(entries if per_entry else slices, dtype) for dtype in self.dtypes]
         with workspace.scope():
             scratch = workspace.take((planned.scratch_bytes,))
             buffer = Buffer(scratch, backend.memory_space.address(scratch))

@@ -12,6 +12,7 @@ from ndfold.ir.node import Expr
 from ndfold.runtime.scheduler import current, free_memory
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
+from ndfold.storage.sparse.copying import end_to_end
 from ndfold.storage.sparse.entries import Entries, concatenated, nothing
 from ndfold.storage.sparse.rows import Rows
 from ndfold.storage.sparse.sources import Sparse
@@ -38,8 +39,10 @@ def gathered(like: Sparse, batches: Iterator[Entries]) -> Entries:
                     Remedy.SAVE_SPARSE_RESULT,
                 )
             )
-    if len(parts) == 1 and all(
-        isinstance(c, Rows) or c.flags.owndata for c in (*parts[0].coords, parts[0].values)
-    ):
-        return parts[0]  # whereas a source gives views
-    return concatenated([nothing(like.shape, like.dtype), *parts])
+    coords, values = concatenated([part for part in parts if part.size] or [nothing(like.shape, like.dtype)])
+    return Entries(tuple(map(_owned, coords)), _owned(values))
+
+
+def _owned(column: Any) -> Any:
+    """A source gives only views, which are copied. `Rows` may be shared, since no user gets hold of them."""
+    return column if isinstance(column, Rows) or column.flags.owndata else end_to_end([column])

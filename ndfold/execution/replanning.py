@@ -31,6 +31,8 @@ from ndfold.plan.planner import Planner
 from ndfold.runtime.scheduler import Scheduler
 from ndfold.sparse import planning
 from ndfold.sparse.formula import Formula, is_constant, value_of
+from ndfold.sparse.pattern import Pattern
+from ndfold.sparse.recognizing import is_sparse_source
 from ndfold.sparse.rewriting import SparseRewriter
 from ndfold.sparse.selecting import Computed, with_selections
 from ndfold.stages.sparse import tasks
@@ -96,7 +98,7 @@ class Replanner(SparseRewriter):
     def entries(self, expr: Expr) -> tuple[Sparse, Iterator[Entries]] | None:
         """An array like `expr`, and its entries in order, if it has one fill value."""
         [expr] = with_selections([expr], self.kept, self.multiplies)
-        is_copied = any(x.op is Op.SOURCE and isinstance(x.attr, Derived) for x in nodes(expr))
+        is_copied = all(isinstance(x.attr, Derived) for x in nodes(expr) if is_sparse_source(x))
         [expr] = self.rewritten([expr])
         if not expr.sparse:  # all that was sparse has been reduced, as in a product with one row
             like = Sparse(expr.shape, expr.dtype, 0, "sparse result")
@@ -109,14 +111,30 @@ class Replanner(SparseRewriter):
             return like, self._sifted(expr, like)
         if (part := _as_part(formula)) and (moved := self._moved(part, is_copied)):
             return like, moved
-        pattern = self.pattern(formula, [axis for axis, n in enumerate(expr.shape) if n != 1])
-        program = Columnwise(pattern.columns(formula.values, ENTRIES), ENTRIES)
-        work, span = partial(tasks.evaluated, program, like.fill), pattern.streamed_span(like.entry_bytes)
+        order = [axis for axis, n in enumerate(expr.shape) if n != 1]
+        batches = self._evaluated(self.pattern(formula, order), like)
+        return like, (_with_all_axes(each, order, expr.shape) for each in batches)
+
+    def _evaluated(self, pattern: Pattern, like: Sparse) -> Iterator[Entries]:
+        """The entries that tasks compute. Those of one array in memory go straight to their places."""
+        program = Columnwise(pattern.columns(pattern.formula.values, ENTRIES), ENTRIES)
+        span = pattern.streamed_span(like.entry_bytes)
         returned = (n * like.entry_bytes for n in (span * pattern.partition_entries, pattern.entries))
-        stage = pattern.stage([], work, Sizes(*pattern.task([program], 1), *returned), list, [])
-        stage = self._with_factors_found(replace(stage, is_streamed=True, longest_span=span))
-        found = self._stream(stage, [factor.values() for factor in stage.factors])
-        return like, (_with_all_axes(each, pattern.order, expr.shape) for each in found)
+        sizes, work = (
+            Sizes(*pattern.task([program], 1), *returned),
+            partial(tasks.evaluated, program, like.fill),
+        )
+        stage = replace(pattern.stage([], work, sizes, list, []), is_streamed=True, longest_span=span)
+        stage = self._with_factors_found(stage)
+        factors, part = [factor.values() for factor in stage.factors], Part(*stage.operands[0], stage.shape)
+        is_alone = len(stage.operands) == 1 and part.is_whole and not stage.remote
+        if not is_alone or (whole := part.at_once(self.sorting_room)) is None:
+            return self._stream(stage, factors)
+        made = whole._replace(values=np.empty(whole.size, like.dtype))
+        stage.work = partial(tasks.evaluated_into, program, like.fill, whole.values, made.values)
+        stage.sizes = sizes._replace(returned=0, result=made.values.nbytes)
+        has_fill = list(self._stream(stage, factors))
+        return iter([without(made, like.fill) if any(has_fill) else made])
 
     def _moved(self, part: Part, is_copied: bool) -> Iterator[Entries] | None:
         """The entries of a view, if this process has them at hand. Tasks would have nothing to compute."""

@@ -6,6 +6,8 @@ import pytest
 import scipy.sparse
 
 import ndfold as nf
+from ndfold.sparse import pattern
+from ndfold.stages.sparse import batches
 from ndfold.storage.sparse import copying, loops, selections
 from ndfold.storage.sparse.rows import Rows, joined, row_starts
 from tests.sparse.mirrors import assert_same, mirrored, never_densified
@@ -150,6 +152,21 @@ def test_views_in_memory(view, has_room, either_loops, monkeypatch, tmp_path):
     assert_same(np.array(found.coords, np.intp), np.array(view(dense).nonzero()))
     assert_same(found.toarray(), view(dense))
     assert_same(nf.open(tmp_path / "s.zarr").compute(), view(dense))
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+@pytest.mark.parametrize("shape", [(40, 30), (300,), (6, 5, 7), (1, 50), (30, 1, 9)])
+def test_values_that_tasks_compute_for_one_array(backend, shape, has_room, monkeypatch):
+    monkeypatch.setattr(selections, "WHOLE_SHARE", 1 if has_room else 2**60)
+    monkeypatch.setattr(pattern, "PAGE", 16)  # so that a task takes several pages
+    monkeypatch.setattr(batches, "BATCH_ENTRIES", 24)
+    rng = np.random.default_rng(6)
+    (s, dense), weights = mirrored(rng, shape, chunks=16), rng.integers(0, 3, shape[-1])
+    for work in (lambda x: x * 2, lambda x: x > 0.5, lambda x: x * weights, lambda x: x[None].astype("f4")):
+        with never_densified():
+            found = work(s).to_scipy()
+        assert_same(np.array(found.coords, np.intp), np.array(work(dense).nonzero()))
+        assert_same(found.toarray(), work(dense))
 
 
 @pytest.mark.parametrize("format", ["csr", "csc", "coo"])

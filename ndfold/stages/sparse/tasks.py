@@ -23,7 +23,15 @@ from ndfold.stages.sparse.batches import Columns, Factors, batch_slices, batches
 from ndfold.stages.sparse.partitions import Span
 from ndfold.stages.sparse.slices import Reducer, Slices
 from ndfold.storage.protocol import Values
-from ndfold.storage.sparse.entries import Coordinates, Entries, as_index, index_dtype, keys_at, without
+from ndfold.storage.sparse.entries import (
+    Coordinates,
+    Entries,
+    as_index,
+    has_fill,
+    index_dtype,
+    keys_at,
+    without,
+)
 from ndfold.storage.sparse.handles import kept_open
 from ndfold.storage.sparse.rows import compressed
 
@@ -93,6 +101,20 @@ def evaluated(program: Columnwise, fill: Any, backend: Backend, some: Iterable[C
         first, *others = columns.coords
         coords = (compressed(first), *others) if others else columns.coords
         yield without(Entries(coords, entry_values(program, backend, columns)), fill)
+
+
+def evaluated_into(
+    program: Columnwise, fill: Any, operand: Values, out: Values, backend: Backend, some: Iterable[Columns]
+) -> Iterator[bool]:
+    """Put the result for each of one `operand`'s values at its place in `out`, and say if any is the fill.
+
+    Both are in this process's memory, so a batch's values are a view of the operand's.
+    """
+    for columns in some:
+        start = (columns(("operand", 0)).ctypes.data - operand.ctypes.data) // operand.itemsize
+        assert 0 <= start <= len(out) - columns.size
+        program(backend, columns, columns.size, None, values := out[start : start + columns.size])
+        yield has_fill(values, fill)
 
 
 def reduced(
