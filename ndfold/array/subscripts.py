@@ -24,6 +24,7 @@ from ndfold.runtime.scheduler import free_memory
 from ndfold.settings import Settings
 from ndfold.sizes import size_text
 from ndfold.sparse.recognizing import looks_sparse
+from ndfold.storage.sparse.entries import without
 from ndfold.storage.sparse.interchange import is_foreign
 
 ArrayT = TypeVar("ArrayT", bound="Indexable")
@@ -96,8 +97,7 @@ def true_positions(mask: Indexable | NDArray[np.bool_]) -> tuple[Indices, ...]:
     if whole is not None:
         return np.unravel_index(np.flatnonzero(whole), mask.shape)  # several times as quick as `nonzero`
     if looks_sparse(mask._expr) and (found := sparse_entries(expression(mask))) and not found[0].fill:
-        coords, values = gathered(*found)
-        return tuple(axis[values].astype(np.intp) for axis in coords)
+        return tuple(np.asarray(axis, np.intp) for axis in without(gathered(*found), False).coords)
     flat, filled, start = np.empty(count, np.intp), 0, 0
     for part in _batches(mask, batch):
         if filled == count:
