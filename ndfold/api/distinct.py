@@ -20,7 +20,7 @@ from ndfold.array.subscripts import check_fits
 from ndfold.array.summaries import label_totals
 from ndfold.errors import ImplicitComputeError, MemoryLimitError
 from ndfold.execution.computation import Computation
-from ndfold.execution.entries import sparse_entries
+from ndfold.execution.entries import first_positions, sparse_entries
 from ndfold.execution.pinning import keep_values
 from ndfold.forms.sorting import sort, unsorted, with_positions
 from ndfold.ir.dtypes import I64, unsigned
@@ -72,7 +72,10 @@ def distinct(x: ArrayLike, equal_nan: bool) -> UniqueAll:
         if inverse is None:  # a complex NaN may come after the one that stands for them all
             inverse = array_of(values).searchsorted(array).clip(max=len(values) - 1)
         first = arange(array.size)
-        first = first.groupby(inverse.ravel(), groups=len(values)).min() if array.size else first
+        if array.is_sparse and (found := sparse_entries(expression(comparable(array)))):
+            first = array_of(first_positions(*found, values))
+        elif array.size:
+            first = first.groupby(inverse.ravel(), groups=len(values)).min()
         return UniqueAll(array_of(values).astype(array.dtype), first, inverse, array_of(counts()))
     ordered, order = _kept(*with_positions(expression(array.ravel()), 0))
     is_first = _starts_a_value(ordered, equal_nan)

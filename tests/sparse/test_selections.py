@@ -188,12 +188,32 @@ def test_padding_with_another_value_is_dense():
 def test_unique_counts_the_fill_value(dtype, fill, density):
     s, dense = mirrored(np.random.default_rng(9), (2, 20), dtype, fill, density)
     with never_densified():
-        found = np.unique(s, return_counts=True)
-    for lazy, expected in zip(found, np.unique(dense, return_counts=True), strict=True):
-        assert_same(np.asarray(lazy), expected)
+        found = [np.asarray(each) for each in np.unique(s, return_index=True, return_counts=True)]
+    for each, expected in zip(found, np.unique(dense, return_index=True, return_counts=True), strict=True):
+        assert_same(each, expected)
     options = {"return_index": True, "return_inverse": True}
     for lazy, expected in zip(np.unique(s, **options), np.unique(dense, **options), strict=True):
         assert_same(np.asarray(lazy), expected)
+
+
+@pytest.mark.parametrize("gap", [0, 1, 3, 4, 7, 8])
+def test_unique_finds_the_first_element_with_no_entry(gap):
+    dense = np.insert(np.array([5, 2, 2, 9, 5, 1, 1, 9]), gap, 0).reshape(3, 3)
+    s = nf.coo(dense[dense != 0], np.argwhere(dense), dense.shape, chunks=4)
+    for lazy, expected in (s, dense), (s.T, dense.T), (s + 1, dense + 1):
+        with never_densified():
+            found = np.asarray(np.unique(lazy, return_index=True)[1])
+        assert_same(found, np.unique(expected, return_index=True)[1])
+
+
+@pytest.mark.parametrize("dtype", ["f4", "?"])
+def test_nonzero_leaves_out_stored_zeros(dtype):
+    given = scipy.sparse.random_array((30, 20), density=0.3, format="csr", rng=11).astype(dtype)
+    s = nf.asarray(given)
+    given.data[::3] = 0
+    with never_densified():
+        found = nf.compute(*np.nonzero(s))
+    assert_same(np.array(found), np.array(given.toarray().nonzero()))
 
 
 def test_a_mask_of_an_empty_array():
