@@ -22,6 +22,14 @@ class EntryLoops:
     def look_up(self, places: Vector, table: Vector, out: Vector) -> None:
         table.take(places, out=out, mode="clip")
 
+    def bisect(self, wanted: Vector, starts: Vector, stops: Vector, column: Vector, out: Vector) -> None:
+        """In each ascending run of `column`, find the first place whose value is not below the wanted one."""
+        out[...], count = starts, stops - starts
+        for _ in range(int(count.max(initial=0)).bit_length()):
+            half = count >> 1
+            out += (count - half) * (column.take(out + half, mode="clip") < wanted)
+            count = half
+
     def fill_runs(self, values: Vector, edges: Vector, out: Vector) -> None:
         """Fill ``out[edges[n] : edges[n + 1]]`` with ``values[n]``. The edges span `out`."""
         out[...] = np.repeat(values, np.diff(edges))

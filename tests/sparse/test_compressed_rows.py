@@ -73,6 +73,16 @@ def test_rows_of_any_length_are_sorted(dtype, either_loops):
     assert_same(np.sort(order), np.arange(len(keys)))
 
 
+@pytest.mark.parametrize("shape", [(12, 70), (5, 4, 9)])
+def test_every_element_is_found_by_its_position(shape, either_loops):
+    rng = np.random.default_rng(12)
+    s, dense = mirrored(rng, shape)
+    points = np.unravel_index(rng.permutation(dense.size), shape)
+    with never_densified():
+        found = s[points].persist()
+    assert_same(found.compute(), dense[points])
+
+
 def test_a_chosen_zero_is_dropped():
     given = scipy.sparse.csr_array(([1.0, 0.0, 2.0], [0, 1, 1], [0, 2, 3]), (2, 2))
     assert nf.asarray(given)[[0, 0]].to_scipy("csr").data.tolist() == [1, 1]

@@ -188,6 +188,25 @@ class _EntryBuilder(FunctionEmitter):
 
         self.streaming("0", count, [places, out], "0", entry)
 
+    def bisect(self, count: str, *arrays: _Array) -> None:
+        wanted, starts, stops, column, out = arrays
+
+        def search(n: str) -> None:
+            coming = self.index(starts, self.least(self.plus(n, 2 * _AHEAD), starts.last))
+            self.prefetch(self.at(column, coming), "0", _FETCHED // 2 * column.dtype.itemsize)
+            key, first = self.index(wanted, n), self.index(starts, n)
+            length = self.emit(f"sub i64 {self.index(stops, n)}, {first}")
+
+            def halve(turn: str, low: str) -> str:
+                left, half = (self.emit(f"lshr i64 {length}, {bits}") for bits in (turn, self.plus(turn, 1)))
+                is_below = self.emit(f"icmp slt i64 {self.index(column, self.plus(low, half))}, {key}")
+                return self.chosen(is_below, self.plus(low, self.emit(f"sub i64 {left}, {half}")), low)
+
+            zeros = self.intrinsic("ctlz.i64", "i64", [("i64", length), ("i1", "false")])
+            self.put_index(out, n, self.counting(self.emit(f"sub i64 64, {zeros}"), first, halve))
+
+        self.each(count, search)
+
     def fill_runs(self, count: str, values: _Array, edges: _Array, out: _Array) -> None:
         def run(number: str) -> None:
             value = self.get(values, number)

@@ -29,6 +29,7 @@ def _compiled(loop: str) -> Callable[..., None]:
 
 class CompiledLoops(EntryLoops):
     look_up = _compiled("look_up")
+    bisect = _compiled("bisect")
     fill_runs = _compiled("fill_runs")
     copy_runs = _compiled("copy_runs")
     copy_kept = _compiled("copy_kept")

@@ -88,6 +88,13 @@ def looked_up(table: Values, places: Values | Rows, out: Values | None = None) -
     return out
 
 
+def bisected(column: Values, wanted: Values, low: Values, high: Values) -> Values:
+    """What `EntryLoops.bisect` finds."""
+    wanted, low, high, column = map(np.ascontiguousarray, (wanted, low, high, column))
+    loops_for(len(wanted)).bisect(wanted, low, high, column, found := np.empty(len(wanted), np.intp))
+    return found
+
+
 def true_places(mask: Values) -> Values:
     """As `numpy.flatnonzero`, which is several times slower on a mask that is 1% to 10% true."""
     if not len(mask) // 64 < (count := np.count_nonzero(mask)) <= len(mask) // 10:

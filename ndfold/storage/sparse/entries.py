@@ -14,6 +14,7 @@ from ndfold.ir.indexing import MAX_SIZE, IndexMap, Shape, dense_strides
 from ndfold.ordering import stable_order
 from ndfold.storage.protocol import Values
 from ndfold.storage.sparse.copying import (
+    bisected,
     copy_runs,
     dealt,
     end_to_end,
@@ -129,23 +130,13 @@ def located(entries: Entries, points: Coordinates) -> tuple[Values, Values]:
     first, *others = entries.coords
     low, high = first.searchsorted(points[0]), first.searchsorted(points[0], "right")
     for axis, (column, wanted) in enumerate(zip(others, points[1:], strict=True), 1):
-        low = _bisected(column, wanted, low, high, np.less)
+        low = bisected(column, wanted, low, high)
         if axis < len(others):
-            high = _bisected(column, wanted, low, high, np.less_equal)
+            high = bisected(column, wanted + 1, low, high)
     which = np.flatnonzero(low < high)
     if others:
         which = which[others[-1].take(low.take(which)) == points[-1].take(which)]
     return which, low.take(which)
-
-
-def _bisected(column: Values, wanted: Values, low: Values, high: Values, is_before: np.ufunc) -> Values:
-    """In each ascending run of `column`, the first place whose value is not before the wanted one."""
-    low, count = low.astype(np.intp), (high - low).astype(np.intp)
-    for _ in range(int(count.max(initial=0)).bit_length()):
-        half = count >> 1
-        low += (count - half) * is_before(column.take(low + half, mode="clip"), wanted)
-        count = half
-    return low
 
 
 def starts(coords: Coordinates, size: int) -> Values:

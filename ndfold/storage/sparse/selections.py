@@ -324,11 +324,11 @@ class Picked(Derived):
     def _points(self, places: Values) -> list[Values]:
         """Where these elements of the vector lie in the part's array."""
         array, index_map, shape = self._parts[0]
-        seen = np.unravel_index(self._positions.take(places), shape)
+        seen = unflat(self._positions.take(places), shape)
         return [
             np.full(len(places), span.start, index_dtype(n))
             if axis is None
-            else (span.start + span.step * seen[axis]).astype(index_dtype(n))
+            else (span.start + span.step * seen[axis].astype(I64)).astype(index_dtype(n))
             for (axis, span, _), n in zip(index_map, array.shape, strict=True)
         ]
 
