@@ -120,10 +120,8 @@ class Replanner(SparseRewriter):
         program = Columnwise(pattern.columns(pattern.formula.values, ENTRIES), ENTRIES)
         span = pattern.streamed_span(like.entry_bytes)
         returned = (n * like.entry_bytes for n in (span * pattern.partition_entries, pattern.entries))
-        sizes, work = (
-            Sizes(*pattern.task([program], 1), *returned),
-            partial(tasks.evaluated, program, like.fill),
-        )
+        sizes = Sizes(*pattern.task([program], 1), *returned)
+        work = partial(tasks.evaluated, program, like.fill)
         stage = replace(pattern.stage([], work, sizes, list, []), is_streamed=True, longest_span=span)
         stage = self._with_factors_found(stage)
         factors, part = [factor.values() for factor in stage.factors], Part(*stage.operands[0], stage.shape)
