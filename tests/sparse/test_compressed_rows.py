@@ -1,11 +1,14 @@
 """Compressed rows and filtered pages, against the coordinates that they stand for."""
 
+import platform
+
 import dask
 import numpy as np
 import pytest
 import scipy.sparse
 
 import ndfold as nf
+from ndfold.backends.llvm import jit
 from ndfold.sparse import pattern
 from ndfold.stages.sparse import batches
 from ndfold.storage.sparse import copying, loops, selections
@@ -81,6 +84,17 @@ def test_every_element_is_found_by_its_position(shape, either_loops):
     with never_densified():
         found = s[points].persist()
     assert_same(found.compute(), dense[points])
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it runs x86-64 code")
+def test_the_loops_need_no_wide_vectors(monkeypatch):
+    baseline = jit.Compiler("x86-64", "")
+    monkeypatch.setattr(jit, "compiler", lambda: baseline)
+    monkeypatch.setattr(loops, "FEWEST_COMPILED", 0)
+    s, dense = mirrored(np.random.default_rng(13), (50, 40), chunks=None)
+    with nf.options(backend="llvm"):
+        assert_same((s @ s[::-1].T).to_scipy().toarray(), dense @ dense[::-1].T)
+        assert_same(s.diagonal().compute(), dense.diagonal())
 
 
 def test_a_chosen_zero_is_dropped():

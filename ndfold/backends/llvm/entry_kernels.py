@@ -15,35 +15,33 @@ from ndfold.backends.entry_loops import LONGEST_SORTED, SPARE
 from ndfold.backends.llvm.functions import FunctionEmitter, Running
 from ndfold.backends.llvm.instructions import Processor, Vector, suffix
 from ndfold.ir.dtypes import BOOL, F32, F64, I64, DType
-from ndfold.ir.folds import FOLDS
 from ndfold.ir.indexing import MAX_SIZE
-from ndfold.ir.ops import FoldName, Op
+from ndfold.ir.ops import Op
 
 _LANES = SPARE  # their flags make an i16
 _RANKED_BYTES = 128  # of the keys whose places are found together
-_SUMMED = 8  # the lanes of a row's total
-_ADD = FOLDS[FoldName.COMPENSATED_SUM].combine
-_CACHED = 2**16  # elements of a vector that stay in the second-level cache
-_SCATTERED = 64  # how many entries early to fetch from a longer one
 _UNROLLED = 8  # entries in a turn of a loop
 _STREAMED = 2048  # how far ahead to fetch what is read in order, in bytes
-_AHEAD, _FETCHED = 8, 64  # the start of a run is fetched so many runs early, and so many entries of it
+AHEAD, _FETCHED = 8, 64  # the start of a run is fetched so many runs early, and so many entries of it
 
 
 class EntryKernel(NamedTuple):
-    loop: str  # the name of the method
+    builder: Callable[[int, Processor], EntryBuilder]
+    loop: str  # the name of its method
     dtypes: tuple[DType, ...]
 
     def source(self, name: str, processor: Processor) -> str:
-        builder = _EntryBuilder(_LANES, processor)
+        builder = self.builder(_LANES, processor)
         words = [builder.word("%bases", str(n)) for n in range(2 * len(self.dtypes))]
         starts = [builder.emit(f"inttoptr i64 {address} to ptr") for address in words[::2]]
         lasts = [builder.plus(length, -1) for length in words[1::2]]
-        getattr(builder, self.loop)(words[1], *map(_Array, starts, lasts, self.dtypes))
+        getattr(builder, self.loop)(words[1], *map(Argument, starts, lasts, self.dtypes))
         return builder.source(name)
 
 
-class _Array(NamedTuple):
+class Argument(NamedTuple):
+    """One of the vectors that a kernel is given."""
+
     start: str
     last: str  # the index of its last element
     dtype: DType
@@ -62,31 +60,31 @@ class _Count(Vector):
     type = "i64"
 
 
-class _EntryBuilder(FunctionEmitter):
-    def at(self, array: _Array, n: str) -> str:
+class EntryBuilder(FunctionEmitter):
+    def at(self, array: Argument, n: str) -> str:
         return self.emit(f"getelementptr {array.bits}, ptr {array.start}, i64 {n}")
 
-    def get(self, array: _Array, n: str) -> str:
+    def get(self, array: Argument, n: str) -> str:
         return self.emit(f"load {array.bits}, ptr {self.at(array, n)}, align 1")
 
-    def put(self, array: _Array, n: str, value: str) -> None:
+    def put(self, array: Argument, n: str, value: str) -> None:
         self.lines.append(f"store {array.bits} {value}, ptr {self.at(array, n)}, align 1")
 
-    def index(self, array: _Array, n: str) -> str:
+    def index(self, array: Argument, n: str) -> str:
         return self.widened(self.get(array, n), array)
 
-    def widened(self, element: str, array: _Array) -> str:
+    def widened(self, element: str, array: Argument) -> str:
         widen = "sext" if array.dtype.kind == "i" else "zext"
         return element if array.bits == "i64" else self.emit(f"{widen} {array.bits} {element} to i64")
 
-    def clipped(self, table: _Array, places: _Array, n: str) -> str:
+    def clipped(self, table: Argument, places: Argument, n: str) -> str:
         """A place in a table. The places may be a user's, who can change them after their check."""
         return self.intrinsic("umin.i64", "i64", [("i64", self.index(places, n)), ("i64", table.last)])
 
-    def found(self, table: _Array, places: _Array, n: str) -> str:
+    def found(self, table: Argument, places: Argument, n: str) -> str:
         return self.get(table, self.clipped(table, places, n))
 
-    def put_index(self, array: _Array, n: str, index: str) -> None:
+    def put_index(self, array: Argument, n: str, index: str) -> None:
         self.put(array, n, index if array.bits == "i64" else self.emit(f"trunc i64 {index} to {array.bits}"))
 
     def plus(self, a: str, b: str | int) -> str:
@@ -101,7 +99,7 @@ class _EntryBuilder(FunctionEmitter):
     def least(self, a: str, b: str | int) -> str:
         return self.intrinsic("smin.i64", "i64", [("i64", a), ("i64", str(b))])
 
-    def run(self, edges: _Array, n: str) -> tuple[str, str]:
+    def run(self, edges: Argument, n: str) -> tuple[str, str]:
         """Where a run starts, and its length."""
         start = self.index(edges, n)
         return start, self.emit(f"sub i64 {self.index(edges, self.plus(n, 1))}, {start}")
@@ -121,7 +119,7 @@ class _EntryBuilder(FunctionEmitter):
         return last.text
 
     def streaming(
-        self, first: str, count: str, read: Sequence[_Array], start: str, turn: Callable[[str, str], str]
+        self, first: str, count: str, read: Sequence[Argument], start: str, turn: Callable[[str, str], str]
     ) -> str:
         """As `counting`, for so many entries from the `first`. It fetches ahead in some arrays."""
 
@@ -151,7 +149,7 @@ class _EntryBuilder(FunctionEmitter):
         count = self.intrinsic(f"ctpop.{bits}", bits, [(bits, self.emit(f"bitcast {flags} to {bits}"))])
         return self.emit(f"zext {bits} {count} to i64")
 
-    def put_kept(self, out: _Array, n: str, values: Vector, is_kept: Vector) -> None:
+    def put_kept(self, out: Argument, n: str, values: Vector, is_kept: Vector) -> None:
         """With AVX-512, a register at a time. LLVM's general intrinsic crashes on a longer vector."""
         lanes = 64 // values.dtype.itemsize
         for x, flags in zip(self.pieces(values, lanes), self.pieces(is_kept, lanes), strict=True):
@@ -160,7 +158,7 @@ class _EntryBuilder(FunctionEmitter):
             self.store_vector(self.at(out, n), x._replace(text=packed))
             n = self.plus(n, self.trues(flags))
 
-    def vector_at(self, array: _Array, n: str, inside: Vector) -> Vector:
+    def vector_at(self, array: Argument, n: str, inside: Vector) -> Vector:
         """Its elements from `n`. Lanes that are not `inside` get 0."""
         dtype, start = array.lane_dtype, self.at(array, n)
         vector = self.vector_type(dtype)
@@ -169,7 +167,7 @@ class _EntryBuilder(FunctionEmitter):
         found = self.intrinsic(f"masked.load.{suffix(dtype, self.lanes)}.p0", vector, args)
         return Vector(found, dtype, self.lanes)
 
-    def gathered(self, table: _Array, places: Vector, inside: Vector) -> Vector:
+    def gathered(self, table: Argument, places: Vector, inside: Vector) -> Vector:
         """As `found`, in the lanes that are `inside`. The others get 0."""
         ends = places, self.retyped(self.splat(table.last, I64), places.dtype)
         clipped = self.intrinsic(
@@ -181,18 +179,18 @@ class _EntryBuilder(FunctionEmitter):
         name = f"masked.gather.{suffix(dtype, self.lanes)}.v{self.lanes}p0"
         return Vector(self.intrinsic(name, vector, [*args, (vector, "zeroinitializer")]), dtype, self.lanes)
 
-    def look_up(self, count: str, places: _Array, table: _Array, out: _Array) -> None:
+    def look_up(self, count: str, places: Argument, table: Argument, out: Argument) -> None:
         def entry(n: str, unused: str) -> str:
             self.put(out, n, self.found(table, places, n))
             return unused
 
         self.streaming("0", count, [places, out], "0", entry)
 
-    def bisect(self, count: str, *arrays: _Array) -> None:
+    def bisect(self, count: str, *arrays: Argument) -> None:
         wanted, starts, stops, column, out = arrays
 
         def search(n: str) -> None:
-            coming = self.index(starts, self.least(self.plus(n, 2 * _AHEAD), starts.last))
+            coming = self.index(starts, self.least(self.plus(n, 2 * AHEAD), starts.last))
             self.prefetch(self.at(column, coming), "0", _FETCHED // 2 * column.dtype.itemsize)
             key, first = self.index(wanted, n), self.index(starts, n)
             length = self.emit(f"sub i64 {self.index(stops, n)}, {first}")
@@ -207,7 +205,7 @@ class _EntryBuilder(FunctionEmitter):
 
         self.each(count, search)
 
-    def fill_runs(self, count: str, values: _Array, edges: _Array, out: _Array) -> None:
+    def fill_runs(self, count: str, values: Argument, edges: Argument, out: Argument) -> None:
         def run(number: str) -> None:
             value = self.get(values, number)
 
@@ -219,11 +217,11 @@ class _EntryBuilder(FunctionEmitter):
 
         self.each(count, run)
 
-    def copy_runs(self, count: str, *arrays: _Array) -> None:
+    def copy_runs(self, count: str, *arrays: Argument) -> None:
         starts, places, edges, source, out = arrays
 
         def copy(n: str) -> None:
-            coming = self.index(starts, self.least(self.plus(n, _AHEAD), starts.last))
+            coming = self.index(starts, self.least(self.plus(n, AHEAD), starts.last))
             self.prefetch(self.at(source, coming), "0", _FETCHED * source.dtype.itemsize)
             ends = [("ptr", self.at(x, self.index(at, n))) for x, at in ((out, places), (source, starts))]
             nbytes = self.emit(f"mul i64 {self.run(edges, n)[1]}, {out.dtype.itemsize}")
@@ -231,7 +229,7 @@ class _EntryBuilder(FunctionEmitter):
 
         self.each(count, copy)
 
-    def copy_kept(self, count: str, *arrays: _Array) -> None:
+    def copy_kept(self, count: str, *arrays: Argument) -> None:
         """Every entry is copied, and the next one takes the place of any that is not kept."""
         starts, stops, chooser, columns, values, ends, new_columns, new_values = arrays
 
@@ -271,7 +269,7 @@ class _EntryBuilder(FunctionEmitter):
 
         self.counting(count, "0", run)
 
-    def sort_runs(self, count: str, *arrays: _Array) -> None:
+    def sort_runs(self, count: str, *arrays: Argument) -> None:
         """An entry's place is the number of those that go before it, which is counted for many at once."""
         edges, keys, values, new_keys, new_values = arrays
         self.lanes, dtype = _RANKED_BYTES // keys.dtype.itemsize, keys.dtype
@@ -309,20 +307,20 @@ class _EntryBuilder(FunctionEmitter):
 
         self.each(edges.last, run)
 
-    def taken(self, counts: _Array, rows: _Array, n: str) -> str:
+    def taken(self, counts: Argument, rows: Argument, n: str) -> str:
         """The count of an entry's row, which then goes up by one."""
         found = self.index(counts, row := self.clipped(counts, rows, n))
         self.put_index(counts, row, self.plus(found, 1))
         return found
 
-    def count(self, count: str, rows: _Array, counts: _Array) -> None:
+    def count(self, count: str, rows: Argument, counts: Argument) -> None:
         self.streaming("0", count, [rows], "0", lambda n, _: self.taken(counts, rows, n))
 
-    def deal(self, count: str, *arrays: _Array) -> None:
+    def deal(self, count: str, *arrays: Argument) -> None:
         rows, starts, columns, values, new_columns, new_values = arrays
 
         def entry(n: str, unused: str) -> str:
-            later = self.least(self.plus(n, 2 * _AHEAD), rows.last)
+            later = self.least(self.plus(n, 2 * AHEAD), rows.last)
             coming = self.widened(self.found(starts, rows, later), starts)
             place = self.taken(starts, rows, n)
             for source, out in (columns, new_columns), (values, new_values):
@@ -332,7 +330,7 @@ class _EntryBuilder(FunctionEmitter):
 
         self.streaming("0", count, [rows, columns, values], "0", entry)
 
-    def merge_runs(self, count: str, *arrays: _Array) -> None:
+    def merge_runs(self, count: str, *arrays: Argument) -> None:
         """It takes a turn for each entry of both runs. Those that are left at the end change nothing."""
         a_edges, b_edges, a, b, ends, columns, *places = arrays
         runs = a_edges.last
@@ -363,98 +361,3 @@ class _EntryBuilder(FunctionEmitter):
             return found.text
 
         self.counting(runs, "0", run)
-
-    def sum_rows(self, count: str, *arrays: _Array) -> None:
-        edges, places, values, vector, scale, totals = arrays
-        self.lanes = _SUMMED
-        factor, zero = self.scalar(self.get(scale, "0"), F64), self.literal(0, F64)
-
-        flags = (self.emit(f"icmp sge i64 {x.last}, {n}") for x, n in ((vector, _CACHED), (places, _SUMMED)))
-        is_long = self.emit(f"zext i1 {self.emit('and i1 ' + ', '.join(flags))} to i64")
-
-        def fetch(here: str) -> None:
-            start = self.least(self.plus(here, _SCATTERED), self.plus(places.last, -_SUMMED))
-            for n in range(_SUMMED):
-                self.prefetch(self.at(vector, self.index(places, self.plus(start, n))), "0", 1)
-
-        def run(number: str) -> None:
-            first, length = self.run(edges, number)
-
-            def several(n: str, total: Running) -> Running:
-                here, inside = self.plus(first, n), self.as_flags(self.lanes_below(length, n))
-                self.each(is_long, lambda _: fetch(here))
-                found = self.gathered(vector, self.vector_at(places, here, inside), inside)
-                lifted = self.apply(Op.MULTIPLY, F64, found, factor)
-                return self.added(total, self.vector_at(values, here, inside), lifted)
-
-            total = self.loop(length, self.lanes, [zero, zero], several)
-            while self.lanes > 1:
-                self.lanes //= 2
-                low, high = zip(*(self.pieces(x, self.lanes) for x in total), strict=True)
-                total = self.inline(_ADD, [*low, *high])
-            self.store_vector(self.at(totals, number), self.shuffled(total[0], [0, 1], total[1].text))
-
-        self.each(edges.last, run)
-
-    def add_columns(self, count: str, *arrays: _Array) -> None:
-        edges, places, values, vector, scale, totals = arrays
-        self.lanes = 1
-
-        def run(number: str) -> None:
-            given = self.load_vector(self.at(vector, number), F64), self.load_vector(scale.start, F64)
-            (first, length), lifted = self.run(edges, number), self.apply(Op.MULTIPLY, F64, *given)
-
-            def entry(n: str) -> None:
-                n = self.plus(first, n)
-                later = self.least(self.plus(n, _SCATTERED), places.last)
-                self.prefetch(self.at(totals, self.index(places, later)), "0", 1)
-                high = self.at(totals, self.clipped(totals, places, n))
-                parts = high, self.emit(f"getelementptr double, ptr {high}, i64 1")
-                value = self.load_vector(self.at(values, n), values.dtype)
-                total = self.added([self.load_vector(part, F64) for part in parts], value, lifted)
-                for part, new in zip(parts, total, strict=True):
-                    self.store_vector(part, new)
-
-            self.each(length, entry)
-
-        self.each(edges.last, run)
-
-    def multiply_rows(self, count: str, *arrays: _Array) -> None:
-        """Gustavson's method. `slots` has each column's latest place, which is stale if before this row."""
-        edges, places, values, right_edges, right_columns, right_values, slots, ends, columns, sums = arrays
-        self.lanes, right_rows = 1, right_edges._replace(last=self.plus(right_edges.last, -1))
-
-        def number(array: _Array, n: str) -> Vector:
-            return self.load_vector(self.at(array, n), F64)
-
-        def right_row(n: str, ahead: int) -> str:
-            return self.clipped(right_rows, places, self.least(self.plus(n, ahead), places.last))
-
-        def run(row: str, row_start: str) -> str:
-            def entry(n: str, size: str) -> str:
-                self.prefetch(self.at(right_edges, right_row(n := self.plus(first, n), 2 * _AHEAD)), "0", 1)
-                coming = self.index(right_edges, right_row(n, _AHEAD))
-                for array in right_columns, right_values:
-                    self.prefetch(self.at(array, coming), "0", _LANES * array.dtype.itemsize)
-                factor, (start, terms) = number(values, n), self.run(right_edges, right_row(n, 0))
-                return self.counting(terms, size, lambda k, old: term(factor, self.plus(start, k), old))
-
-            def term(factor: Vector, n: str, size: str) -> str:
-                slot = self.index(slots, column := self.clipped(slots, right_columns, n))
-                is_new = self.emit(f"icmp slt i64 {slot}, {row_start}")
-                self.put(sums, size, "0")
-                self.put_index(columns, size, column)
-                self.put_index(slots, column, place := self.chosen(is_new, size, slot))
-                product = self.apply(Op.MULTIPLY, F64, factor, number(right_values, n))
-                self.store_vector(self.at(sums, place), self.apply(Op.ADD, F64, number(sums, place), product))
-                return self.least(self.advanced(size, is_new), sums.last)
-
-            first, length = self.run(edges, row)
-            self.put_index(ends, row, size := self.counting(length, row_start, entry))
-            return size
-
-        self.counting(edges.last, "0", run)
-
-    def added(self, total: Running, value: Vector, factor: Vector) -> Running:
-        term = self.apply(Op.MULTIPLY, F64, self.retyped(value, F64), factor)
-        return self.inline(_ADD, [*total, term, self.literal(-0.0, F64)])

@@ -8,7 +8,8 @@ from functools import lru_cache
 
 from ndfold.backends.entry_loops import EntryLoops, Vector
 from ndfold.backends.llvm import jit
-from ndfold.backends.llvm.entry_kernels import EntryKernel
+from ndfold.backends.llvm.entry_kernels import EntryBuilder, EntryKernel
+from ndfold.backends.llvm.entry_products import EntryProductBuilder
 from ndfold.backends.llvm.machine_code import OUTSIDE_TASKS
 from ndfold.backends.protocol import Launch
 
@@ -19,9 +20,9 @@ def _launch(compiler: jit.Compiler, kernel: EntryKernel) -> Launch:
         return compiler.launch([(kernel, [])])
 
 
-def _compiled(loop: str) -> Callable[..., None]:
+def _compiled(loop: str, builder: type[EntryBuilder] = EntryBuilder) -> Callable[..., None]:
     def run(_: EntryLoops, *vectors: Vector) -> None:
-        launch = _launch(jit.compiler(), EntryKernel(loop, tuple([each.dtype for each in vectors])))
+        launch = _launch(jit.compiler(), EntryKernel(builder, loop, tuple([each.dtype for each in vectors])))
         launch(array.array("q", [word for each in vectors for word in (each.ctypes.data, len(each))]))
 
     return run
@@ -37,6 +38,6 @@ class CompiledLoops(EntryLoops):
     count = _compiled("count")
     deal = _compiled("deal")
     merge_runs = _compiled("merge_runs")
-    sum_rows = _compiled("sum_rows")
-    add_columns = _compiled("add_columns")
-    multiply_rows = _compiled("multiply_rows")
+    sum_rows = _compiled("sum_rows", EntryProductBuilder)
+    add_columns = _compiled("add_columns", EntryProductBuilder)
+    multiply_rows = _compiled("multiply_rows", EntryProductBuilder)
