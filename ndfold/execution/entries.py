@@ -63,10 +63,8 @@ def first_positions(like: Sparse, batches: Iterator[Entries], distinct: Values) 
         np.minimum.at(firsts, distinct.searchsorted(values).clip(max=len(distinct) - 1), positions)
 
     for coords, values in batches:
-        positions, order = (
-            flat(coords, like.shape, len(values)),
-            values.argsort(),
-        )  # a search then stays cached
+        positions = flat(coords, like.shape, len(values))
+        order = values.argsort()  # so that the searches stay in the cache
         note(values.take(order), positions.take(order))
         gap += int(np.count_nonzero(positions == np.arange(gap, gap + len(values))))
     if gap < math.prod(like.shape):
