@@ -89,6 +89,7 @@ CASES = [
     case(np.pad, REALS, (1, 2), "maximum", stat_length=2),
     case(np.pad, COUNTS, (2, 1), mode="edge"),
     case(np.pad, COUNTS, (5, 1), mode="wrap"),
+    case(np.polyfit, REALS[0], REALS.T, 2),
     case(np.apply_along_axis, np.median, 0, REALS),
     case(np.apply_along_axis, np.roll, -1, COUNTS, shift=2),
     case(np.corrcoef, REALS),
