@@ -14,7 +14,7 @@ from ndfold.ir.indexing import MAX_SIZE, Shape, along, axes_of, checked_shape, i
 from ndfold.ir.node import Expr, as_one_view, broadcast, const, node, scalar, view
 from ndfold.ir.operations import positions, source
 from ndfold.ir.ops import ELEMENTWISE, Op
-from ndfold.ir.regrouping import regroup_node, regrouped
+from ndfold.ir.regrouping import is_short, regroup_node, regrouped
 from ndfold.ir.rewriting import rewrite, walk
 
 # A stage reads these as it reads a source.
@@ -94,7 +94,19 @@ def take(x: Expr, indices: NDArray[Any], axis: int) -> Expr:
         return broadcast(scalar(0, x.dtype), shape)
     if not 0 <= indices.min() <= indices.max() < x.shape[axis]:
         raise IndexError(f"An index is out of bounds for axis {axis} with size {x.shape[axis]}.")
-    return regrouped(x, Regroup(axis, (x.shape[axis],), indices.shape, Positions(indices)))
+    how = Regroup(axis, (x.shape[axis],), indices.shape, Positions(indices))
+    if not axis and is_short(how) and _merges_first_axes(x):
+        found = _points_beneath(x.args[0], [*map(np.asarray, np.unravel_index(indices, x.attr.old))])
+        if found is not None:
+            return found
+    return regrouped(x, how)
+
+
+def _merges_first_axes(x: Expr) -> bool:
+    """Whether it is a reshape that makes one axis of the first few, and leaves the rest."""
+    if x.op is not Op.REGROUP or x.attr.listed is not None:
+        return False
+    return not x.attr.start and len(x.attr.new) == 1 < len(x.attr.old)
 
 
 def at_points(x: Expr, indices: Sequence[NDArray[Any]]) -> Expr:
@@ -104,7 +116,7 @@ def at_points(x: Expr, indices: Sequence[NDArray[Any]]) -> Expr:
         return take(x, indices[0], 0)
     if not indices[0].size:
         return broadcast(scalar(0, x.dtype), (*indices[0].shape, *x.shape[count:]))
-    if x.op is Op.VIEW and not x.sparse and (found := _points_beneath(x, indices)) is not None:
+    if (found := _points_beneath(x, indices)) is not None:
         return found
     if math.prod(x.shape[:count]) > MAX_SIZE:  # the positions that are named have fewer combinations
         distinct, indices = zip(*(np.unique(each, return_inverse=True) for each in indices), strict=True)
@@ -119,16 +131,22 @@ def at_points(x: Expr, indices: Sequence[NDArray[Any]]) -> Expr:
 
 def _points_beneath(x: Expr, indices: Sequence[NDArray[Any]]) -> Expr | None:
     """Points of a view, as a view of points. Flat positions in the view would be read one at a time."""
+    if x.op is not Op.VIEW or x.sparse:
+        return None
     count, shape = len(indices), indices[0].shape
     leading = max((k + 1 for k, p in enumerate(x.attr) if p.axis in range(count)), default=0)
-    if leading < 2 or any(p.axis not in (None, *range(count)) for p in x.attr[:leading]):
+    if not leading or any(p.axis not in (None, *range(count)) for p in x.attr[:leading]):
         return None
     beneath = [
         np.full(shape, p.source.start) if p.axis is None else p.source.start + p.source.step * indices[p.axis]
         for p in x.attr[:leading]
     ]
     rest = (p if p.axis is None else p._replace(axis=p.axis - count + len(shape)) for p in x.attr[leading:])
-    return view(at_points(x.args[0], beneath), (*identity(shape), *rest), (*shape, *x.shape[count:]))
+    return view(
+        at_points(x.args[0], [*map(np.asarray, beneath)]),
+        (*identity(shape), *rest),
+        (*shape, *x.shape[count:]),
+    )
 
 
 def take_in_place(x: Expr, indices: NDArray[Any], axis: int) -> Expr:

@@ -46,7 +46,7 @@ def regrouped(x: Expr, how: Regroup) -> Expr:
     if how.listed is None:
         is_worthwhile = len(leaves) <= 1 and all(_viewed(each).op is Op.SOURCE for each in leaves)
     else:
-        is_worthwhile = len(leaves) <= (MOST_TAKEN_BY_FEW if _is_short(how) else MOST_TAKEN)
+        is_worthwhile = len(leaves) <= (MOST_TAKEN_BY_FEW if is_short(how) else MOST_TAKEN)
 
     def build(step: Step, args: list[Expr]) -> Expr:
         return found[1](*args) if (found := rule(*step)) else regroup_node(*step)
@@ -77,7 +77,7 @@ class _Rules:
             return _of_windows(x, how)
         if x.op is Op.COMPRESS and not start:
             return _of_selection(x, how)
-        if added or not _is_short(how):
+        if added or not is_short(how):
             return None
         if x.op is Op.UPDATE:
             return _of_update(x, how)
@@ -105,7 +105,8 @@ class _Rules:
         [k] = [k for k, p in enumerate(x.attr) if p.axis == how.start]
         inner = Regroup(k, (arg.shape[k],), how.new, self._within(how.listed, x.attr[k].source))
         is_slice = not is_broadcast and math.prod(x.shape) < math.prod(arg.shape)
-        if is_slice and self.of(arg, inner) is None:  # an exchange of its rows then moves only the slice
+        is_dealt = arg.op is Op.CONCAT and is_short(inner)  # by the planner, to the join's parts
+        if is_slice and not is_dealt and self.of(arg, inner) is None:  # an exchange then moves only the slice
             return None
         listed = [along(how.start + j, range(n)) for j, n in enumerate(how.new)]
         return [(arg, inner)], lambda taken: view(taken, (*moved[:k], *listed, *moved[k + 1 :]), shape)
@@ -175,7 +176,7 @@ def _shape(x: Expr, how: Regroup) -> Shape:
     return checked_shape((*x.shape[: how.start], *how.new, *x.shape[how.start + len(how.old) :]), itemsize=0)
 
 
-def _is_short(how: Regroup) -> bool:
+def is_short(how: Regroup) -> bool:
     return how.listed is not None and SHORT_LIST * how.listed.values.size <= how.old[0]
 
 

@@ -39,7 +39,7 @@ class LookedUp(VirtualSource):
         # A window, what is taken from it and the rows with no gaps; and the index in several forms.
         indices = min(box_bytes // self.dtype.itemsize, math.prod(self.shape[: self.rank]))
         window = min(WINDOW, self.length * math.prod(self.shape[self.rank :]))
-        return max(box_bytes, window * self.dtype.itemsize, SPAN_BYTES) + 2 * box_bytes + 56 * indices
+        return max(box_bytes, window * self.dtype.itemsize, 2 * SPAN_BYTES) + 2 * box_bytes + 56 * indices
 
     @property
     def table_bytes(self) -> int:

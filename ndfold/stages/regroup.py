@@ -60,7 +60,7 @@ class Regrouped(VirtualSource):
         listed = listed if self._is_listed else min(listed, MOST_LISTED)
         whole = math.prod(self.shape) // math.prod(self.shape[self.axes]) * math.prod(self.old)
         window = max(box_bytes, min(WINDOW, whole) * self.dtype.itemsize)
-        return max(window, SPAN_BYTES * self._is_listed) + 2 * box_bytes + 32 * listed
+        return max(window, 2 * SPAN_BYTES * self._is_listed) + 2 * box_bytes + 32 * listed
 
     def largest_reads(self, elements: int) -> list[tuple[int, int]]:
         return super().largest_reads(max(elements, WINDOW))

@@ -12,7 +12,7 @@ import numpy as np
 from ndfold import system
 from ndfold.backends.protocol import Recorder
 from ndfold.devices import assign
-from ndfold.ir.indexing import Box, footprint
+from ndfold.ir.indexing import Box, Shape, as_slice, footprint, locate
 from ndfold.ordering import stable_order
 from ndfold.stages.inline import Viewed
 from ndfold.storage.blobs import LocalFile
@@ -21,6 +21,7 @@ from ndfold.storage.protocol import Stored, Values
 from ndfold.storage.strided import Strided, inner_run
 
 SPAN_BYTES = 2**18  # neighbours pass through a buffer of this size, which stays in the cache
+LONGEST_HULL = 2**15  # in bytes. To read a longer row's gaps takes about as long as Python does to skip them
 
 
 class RowLayout(NamedTuple):
@@ -103,11 +104,12 @@ class FileRows(NamedTuple):
 
 
 class ListedRows(NamedTuple):
-    """The box `rest` of each row of the stored source `number`, which is a raw local file or several."""
+    """The box `rest` of each row of `source`, which is a raw local file or several. It has this `number`."""
 
     number: int
     source: Stored
     rest: Box
+    hull: Box  # what is read of each row, which is `rest` with any gaps filled
     seen: range  # the rows of `source` that the list counts
     stride: int  # the bytes between two of those, in the first file
 
@@ -118,20 +120,23 @@ class ListedRows(NamedTuple):
             return None
         seen = range(source.shape[0])
         if isinstance(source, Viewed):
-            index_map, shape = source.index_map, source.shape
+            index_map, number = source.index_map, source.parts[0]
             kept = [(p.axis, p.window) for p in index_map if p.axis is not None]
-            if index_map[0].axis != 0 or kept != list(enumerate(map(range, shape))):
+            if kept != list(enumerate(map(range, source.shape))) or any(p.source.step < 0 for p in index_map):
                 return None
-            if any(p.source.step < 0 for p in index_map):
-                return None
-            box = footprint(index_map, (seen, *rest))
-            number, seen, rest = source.parts[0], box[0], box[1:]
-            source = source_of(number)
+            box, axis = footprint(index_map, (seen, *rest)), [p.axis for p in index_map].index(0)
+            source, seen, rest = source_of(number), box[axis], box[axis + 1 :]
+            if axis:  # the rows are those of one layer
+                source = source.layer(box[:axis]) if isinstance(source, Strided) else None
         first = source
         if isinstance(source, Joined) and not source.layout.axis and not source.layout.stack:
             first = source.parts[0]
-        layout = RowLayout.of(first, rest)
-        return cls(number, source, rest, seen, layout.stride * seen.step) if source and layout else None
+        if source is None or first is None:
+            return None
+        hull = rest if RowLayout.of(first, rest) else _filled(rest, first.shape[1:])
+        if (layout := RowLayout.of(first, hull)) is None or (hull != rest and layout.nbytes > LONGEST_HULL):
+            return None
+        return cls(number, source, rest, hull, seen, layout.stride * seen.step)
 
     def by_file(self, ascending: Values) -> list[FileRows] | None:
         """None if some lie in a file that is not raw, or has another dtype. It overwrites the list."""
@@ -146,7 +151,7 @@ class ListedRows(NamedTuple):
             parts = [(source.parts[n], some, starts[n]) for n, some in spans]
         found = []
         for part, some, start in parts:
-            if part.dtype != source.dtype or (layout := RowLayout.of(part, self.rest)) is None:
+            if part.dtype != source.dtype or (layout := RowLayout.of(part, self.hull)) is None:
                 return None
             ascending[some] -= start
             found.append(FileRows(part, layout, some, ascending[some]))
@@ -176,11 +181,42 @@ class ListedRows(NamedTuple):
         if (files := self.by_file(positions[places])) is None:
             return False
         gapless = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
+        fill = RowLayout.read if self.hull == self.rest else self._read_with_gaps
         for stored, layout, some, own in files:
             with stored.open() as handle:
-                extent = handle.extent((range(1), *self.rest))
-                if not extent or not layout.read(*extent[:2], own, places[some], gapless, recorder):
+                extent = handle.extent((range(1), *self.hull))
+                if not extent or not fill(layout, *extent[:2], own, places[some], gapless, recorder):
                     return False
         if gapless is not out:
             assign(out, gapless)
         return True
+
+    def _read_with_gaps(
+        self,
+        layout: RowLayout,
+        file: int,
+        start: int,
+        ascending: Values,
+        places: Values,
+        out: Values,
+        recorder: Recorder | None,
+    ) -> bool:
+        """As `RowLayout.read`. The hulls of a few rows at a time pass through a buffer."""
+        count, wanted = SPAN_BYTES // layout.nbytes, tuple(map(as_slice, map(locate, self.hull, self.rest)))
+        buffer, rows = (
+            np.empty([count, *map(len, self.hull)], out.dtype),
+            out.reshape(-1, *map(len, self.rest)),
+        )
+        for first in range(0, len(places), count):
+            some = ascending[first : first + count]
+            if not layout.read(file, start, some, np.arange(len(some)), buffer, recorder):
+                return False
+            rows[places[first : first + count]] = buffer[(slice(len(some)), *wanted)]
+        return True
+
+
+def _filled(box: Box, shape: Shape) -> Box:
+    """The least box around it that has no gaps in C order."""
+    axis = next((k for k, span in enumerate(box) if len(span) > 1), len(box))
+    outer = (range(span[0], span[-1] + 1) for span in box[: axis + 1])
+    return (*outer, *map(range, shape[axis + 1 :]))

@@ -80,6 +80,14 @@ class Strided(Stored):
         reshaped = replace(self, shape=shape, strides=byte_strides(shape, self.dtype))
         return reshaped.described(self.description._replace(dimensions=None, unlimited=()))
 
+    def layer(self, position: Box) -> Strided:
+        """The array at one position along its first axes."""
+        n = len(position)
+        offset = self.offset + sum(
+            r.start * stride for r, stride in zip(position, self.strides, strict=False)
+        )
+        return replace(self, offset=offset, shape=self.shape[n:], strides=self.strides[n:])
+
     def handle_bytes(self, box_bytes: int) -> int:
         return self.blob.staging_bytes + self.blob.buffer_bytes(max(box_bytes, self.blob.staging_bytes))
 

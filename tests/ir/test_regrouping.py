@@ -20,6 +20,7 @@ STEPS = [
     lambda x, rng: np.moveaxis(x, -1, 0),
     lambda x, rng: np.concatenate([x, 2 * x], int(rng.integers(x.ndim))),
     lambda x, rng: x.reshape(len(x), -1),
+    lambda x, rng: x[::-1].reshape(-1, *x.shape[2:]),
     lambda x, rng: x[:, None] + np.arange(2).reshape(2, *[1] * (x.ndim - 1)),
     lambda x, rng: x.max(axis=-1, keepdims=True),
     lambda x, rng: np.sort(x, axis=-1) + np.median(x, axis=-1, keepdims=True),

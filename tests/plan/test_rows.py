@@ -11,6 +11,7 @@ import ndfold as nf
 from ndfold.array import expression
 from ndfold.backends.discovery import backends
 from ndfold.ir.ops import Op
+from ndfold.stages.regroup import Regrouped
 from ndfold.stages.rows import SPAN_BYTES, RowLayout
 from tests.plan.measuring import measured, needs_io_counters
 
@@ -44,6 +45,11 @@ def test_rows_of_any_length_come_in_the_order_of_the_list(tmp_path, backend, row
         lambda x, i: x[::-2][i],
         lambda x, i: x[3::2, :1, 2:9][i],
         lambda x, i: x[:, i % 4][:9],
+        lambda x, i: x[:, 1::2, 3:-2:5][i],
+        lambda x, i: x[i, :, 7],
+        lambda x, i: x[i, 2, 7],
+        lambda x, i: x.reshape(2, -1, 4, 16)[1, i, 1:3, ::2],
+        lambda x, i: x.reshape(2, 2, -1, 16)[1, 0, 3::2][i],
     ],
 )
 @pytest.mark.parametrize("stored", [np.asarray, np.asfortranarray, lambda x: x.astype(">i4")])
@@ -74,6 +80,44 @@ def test_rows_of_many_files(tmp_path, last):
     assert_array_equal(found, values[1::2, 8:][index])
     if last == "i4":
         assert rows.explain().bytes_read == pytest.approx(read, abs=2**13)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda x, i: x[:, 1::2, 3:-2:5][i],
+        lambda x, i: x.reshape(2, -1, 4, 16)[1, i // 2, :, 0],
+        lambda x, i: np.roll(x, 5, axis=0)[i],
+        lambda x, i: np.repeat(x, 2, axis=0)[2 * i],
+        lambda x, i: x[:, 1:].reshape(-1, 16)[3 * i],
+        lambda x, i: x.transpose(1, 0, 2).reshape(-1, 16)[3 * i],
+        lambda x, i: np.concatenate([x[:9] + 1, x[9:4000] * 2, x[4000:], x[:0]])[i.reshape(4, -1), 1:],
+        lambda x, i: np.pad(x, ((2, 2), (0, 0), (0, 0)))[np.r_[0, i]],
+        lambda x, i: np.concatenate([x.T, -x.T], axis=2)[..., 2 * i],
+    ],
+)
+def test_python_takes_no_time_for_each_row(tmp_path, backend, job, monkeypatch):
+    values, index = VALUES.reshape(-1, 4, 16), RNG.integers(0, 2**14, 1800)
+    lazy, window, taken = job(opened(tmp_path, values), index), Regrouped._window, []
+
+    def counted(self, box, span, out, handles):
+        if (source := handles.source(self.parts[0])) is not None and not source.in_memory:
+            taken.append(span)
+        return window(self, box, span, out, handles)
+
+    monkeypatch.setattr(Regrouped, "_window", counted)
+    monkeypatch.setattr(Regrouped, "_window_limits", lambda *_: (2**20, 1))  # as if the rows lay far apart
+    assert_array_equal(lazy.compute(), job(values, index), strict=True)
+    assert len(taken) < 10
+    assert_array_equal(lazy[::-3].compute(), job(values, index)[::-3], strict=True)
+
+
+def test_a_batch_of_a_list_along_a_join_reads_only_its_own_rows(tmp_path):
+    values, index = VALUES.reshape(-1, 256), RNG.integers(0, 2**13, 1000)
+    x = opened(tmp_path, values)
+    batch = np.concatenate([x, x])[index][100:110]
+    assert_array_equal(batch.compute(), values[index[100:110] % len(values)])
+    assert batch.explain().bytes_read < 1000 * 1024 / 4
 
 
 def test_a_short_read_is_noticed(tmp_path, backend):
