@@ -19,8 +19,10 @@ from ndfold.storage.sparse.sources import Ordered, Sparse
 
 
 def _entries(x: ArrayLike, what: str, scheduler: Any = None) -> tuple[Sparse, Iterator[Entries]]:
-    found = sparse_entries(expression(x, share=True), scheduler)
-    if found is None:
+    expr = expression(x, share=True)
+    if 0 in expr.shape and not looks_sparse(expr):  # an empty selection keeps no trace of its source
+        return Sparse(expr.shape, expr.dtype, 0, "empty array"), iter(())
+    if (found := sparse_entries(expr, scheduler)) is None:
         raise ValueError(
             f"{what} needs a sparse array, and this one is dense, or no longer has one fill value. "
             "That happens when a dense array is added or joined to it, or its zeros meet NaN, an infinity "
@@ -103,7 +105,7 @@ class SparseMethods(ArrayBase):
         expr = self._expr
         if expr.op is Op.SOURCE and isinstance(expr.attr, Ordered):
             return expr.attr.nnz
-        if not looks_sparse(expr):
+        if not (0 in expr.shape or looks_sparse(expr)):
             raise AttributeError("nnz belongs to sparse arrays. For a dense one, use count_nonzero().")
         return sum(batch.size for batch in _entries(self, "nnz")[1])
 

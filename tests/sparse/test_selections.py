@@ -282,3 +282,21 @@ def test_a_join_is_freed_without_the_garbage_collector():
     finally:
         tracemalloc.stop()
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("job", "shape"),
+    [
+        (lambda s: s[s.sum(axis=1) > 9], (0, 3)),
+        (lambda s: s[:, np.zeros(3, bool)], (3, 0)),
+        (lambda s: s[[]] * 2, (0, 3)),
+        (lambda s: s[:0] @ s, (0, 3)),
+        (lambda s: np.hstack([s[:0], s[:0]]), (0, 6)),
+    ],
+)
+@pytest.mark.parametrize("kind", ["csr", "csc", "coo"])
+def test_an_empty_selection_becomes_an_empty_matrix(job, shape, kind):
+    lazy = job(nf.coo(np.ones(3, "f4"), [[0, 0], [1, 1], [2, 2]], (3, 3)))
+    found = lazy.to_scipy(kind)
+    assert (found.format, found.shape, found.dtype, found.nnz) == (kind, shape, np.float32, 0)
+    assert lazy.to_sparse().shape == shape
