@@ -314,8 +314,9 @@ def _in_order(entries: Sequence[Tile], k: int) -> list[Tile]:
         words.sort()
         found = (words[..., :k] & last).view(np.int64)
         return [~(words[..., :k] >> 32).astype(keys.dtype), np.where(found == last, MAX_SIZE, found)]
-    order = np.lexsort((found, ~keys))[..., :k]
-    return [sorting.take_in_rows(x, order) for x in entries]
+    found, order = sorting.sorted_with_order(found)  # two sorts by SIMD beat `numpy.lexsort`
+    worst, order = sorting.sorted_with_order(~sorting.take_in_rows(keys, order))
+    return [~worst[..., :k], sorting.take_in_rows(found, order[..., :k])]
 
 
 def _distinct(block: BlockPosition, x: Tile) -> list[Tile]:
