@@ -12,7 +12,7 @@ from functools import cache
 
 import numpy as np
 
-from ndfold.ir.attributes import Positions, Regroup
+from ndfold.ir.attributes import Positions, Regroup, Windows
 from ndfold.ir.indexing import Shape, along, axes_of, checked_shape, compose, identity
 from ndfold.ir.node import Expr, as_one_view, node, view
 from ndfold.ir.ops import ELEMENTWISE, Op
@@ -22,6 +22,7 @@ SHORT_LIST = 8  # a list is short if its axis is so many times as long
 # A list moves down to at most so many arrays, or if it is short so many, since each is then read by itself.
 MOST_TAKEN, MOST_TAKEN_BY_FEW = 4, 32
 MOST_LISTED = 2**20  # positions that a rule works out
+SHORTEST_RUN = 2**8  # positions. Where the reader cannot take them, each run costs a call from Python
 
 Step = tuple[Expr, Regroup]
 Rule = tuple[Sequence[Step], Callable[..., Expr]]  # what to regroup first, and what to make of that
@@ -68,6 +69,8 @@ class _Rules:
         if how.listed is None or len(how.old) != 1:
             return None
         steps = [(arg, how) for arg in x.args]
+        if x.op is Op.SOURCE:
+            return _of_source(x, how)
         if x.op is Op.CONCAT and x.attr != start:
             axis = x.attr + added * (x.attr > start)
             return steps, lambda *args: node(Op.CONCAT, args, x.dtype, axis, shape)
@@ -126,6 +129,21 @@ def _of_regroup(x: Expr, first: Regroup, how: Regroup) -> Rule | None:
     if not first.old or _stride(x, inner.start) < _stride(x, first.start):
         return None
     return [(x, inner)], lambda taken: regroup_node(taken, outer)
+
+
+def _of_source(x: Expr, how: Regroup) -> Rule | None:
+    """Runs of consecutive rows of a raw file, as in a batch of tokens, are a shorter list of windows."""
+    assert how.listed is not None
+    listed, run = how.listed.values, how.new[-1] if how.new else 0
+    if how.start or listed.ndim < 2 or run < SHORTEST_RUN or not x.attr.is_raw:
+        return None
+    if (listed[..., -1] - listed[..., 0] != run - 1).any() or (listed[..., 1:] <= listed[..., :-1]).any():
+        return None
+    count = x.shape[0] - run + 1
+    windows = node(Op.WINDOWS, (x,), x.dtype, Windows(0, 0, 1), (count, run, *x.shape[1:]))
+    return (), lambda: regroup_node(
+        windows, Regroup(0, (count,), how.new[:-1], Positions(listed[..., 0].copy()))
+    )
 
 
 def _of_update(x: Expr, how: Regroup) -> Rule | None:

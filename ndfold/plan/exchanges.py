@@ -13,9 +13,9 @@ from ndfold.ir.operations import indexed, source, transpose, with_grid
 from ndfold.ir.ops import Op
 from ndfold.ir.rearranging import looked_up, reshape, take_in_place
 from ndfold.ir.rewriting import nodes, rewrite
-from ndfold.plan.dealing import dealt, may_be_dealt, repays_dealing
 from ndfold.plan.domain import JOINT_BLOCK, LARGE_BLOCK
 from ndfold.plan.layout import Layouts
+from ndfold.plan.lists import is_stranded, with_list_served
 from ndfold.plan.narrowing import wanted_boxes
 from ndfold.runtime.scheduler import Resources
 from ndfold.runtime.spilling import free_disk
@@ -53,7 +53,7 @@ class ExchangeRewriter:
         self._stages_for, self._resources = stages_for, resources
 
     def rewritten(self, exprs: Sequence[Expr]) -> Sequence[Expr]:
-        if not any(x.op is Op.MERGE or _is_long_list(x) or may_be_dealt(x) for x in nodes(*exprs)):
+        if not any(x.op is Op.MERGE or _is_long_list(x) or is_stranded(x) for x in nodes(*exprs)):
             return exprs
         wanted, merges = wanted_boxes(exprs), [x for x in nodes(*exprs) if x.op is Op.MERGE]
         merged: dict[Expr, Expr] = {}
@@ -72,8 +72,8 @@ class ExchangeRewriter:
             # Other code may run only a few of an exported graph's tasks.
             if self._resources.is_exported:
                 return x
-            if may_be_dealt(x) and repays_dealing(x, wanted[old]):
-                return dealt(x)
+            if is_stranded(x) and (served := with_list_served(x, wanted[old])) is not x:
+                return served
             return self._shuffled(x) if _is_long_list(x) and _repays_an_exchange(x, wanted[old]) else x
 
         return rewrite(exprs, rule)

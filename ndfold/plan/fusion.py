@@ -19,7 +19,7 @@ from ndfold.ir.node import Expr, node
 from ndfold.ir.ops import Op
 from ndfold.ir.program import Instruction, Program, flatten
 from ndfold.plan.jobs import WALKED, Job, Result, make_jobs
-from ndfold.plan.layout import Layouts, chunk_span
+from ndfold.plan.layout import Layouts, chunk_span, regrouped_stride
 from ndfold.plan.lowering import EARLIER
 from ndfold.plan.resident import read_in_place, written_in_place
 from ndfold.plan.union_find import UnionFind
@@ -290,7 +290,7 @@ class _Sources:
         start, old, new, listed = x.attr
         parts += (self._number(listed),) if listed else ()  # which the plan cache has made a source
         layout, group = self._layouts.of(x.args[0]), range(start, start + len(old))
-        fastest = min(filter(None, (layout.strides[k] for k in group)), default=0)
+        fastest = regrouped_stride(x, layout.strides)
         faster = tuple(k for k, stride in enumerate(layout.strides) if stride < fastest and k not in group)
         chunk = chunk_span(old, layout.storage_chunks[start : group.stop])
         return Regrouped(

@@ -108,7 +108,7 @@ def _rearranged(expr: Expr, args: list[Layout]) -> Layout:
     elif expr.op is Op.REGROUP:
         start, old, new, listed = expr.attr
         group = slice(start, start + len(old))
-        fastest = min(filter(None, strides[group]), default=0)
+        fastest = regrouped_stride(expr, strides)
         # A block need not span a very long row of chunks. They are then decoded more than once.
         others = math.prod(storage_chunks) // math.prod(storage_chunks[group])
         span = 1 if listed else min(chunk_span(old, storage_chunks[group]), max(LONGEST_SPAN // others, 1))
@@ -118,6 +118,14 @@ def _rearranged(expr: Expr, args: list[Layout]) -> Layout:
         spanned = (min(-(-span // step), n) for step, n in zip(steps, new, strict=True))
         storage_chunks = (*storage_chunks[:start], *spanned, *storage_chunks[group.stop :])
     return Layout(math.prod(expr.shape) * expr.dtype.itemsize, strides, chunks, storage_chunks)
+
+
+def regrouped_stride(expr: Expr, strides: tuple[int, ...]) -> int:
+    """That of the last new axis of a `REGROUP`, given the `strides` of its argument."""
+    [x], (start, old, _, listed) = expr.args, expr.attr
+    if listed and x.op is Op.WINDOWS and x.attr.axis == start:  # listed windows do not lie one apart
+        return strides[start + 1] * x.shape[start + 1]
+    return min(filter(None, strides[start : start + len(old)]), default=0)
 
 
 def _walked(base: Layout, shape: Shape, axis: int) -> Layout:

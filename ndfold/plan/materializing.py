@@ -1,7 +1,8 @@
 """Choosing the intermediate arrays that an earlier stage computes and keeps.
 
 A stage computes each value wherever it is wanted. In a loop whose steps each see the last one
-through several shifted views, that multiplies the work at every step.
+through several shifted views, that multiplies the work at every step. So does a reshape whose blocks
+each want a little of the axis of a sort or a scan, since they would each walk all of it.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from ndfold.ir.node import Expr
 from ndfold.ir.ops import Op
 from ndfold.ir.rearranging import REARRANGEMENTS
 from ndfold.ir.rewriting import nodes, rewrite
+from ndfold.plan.layout import LONGEST_SPAN, Layouts, chunk_span
 
 SMALL = 2**24  # in bytes
 # How many times over an array may be computed: a small one, and a reshape or join of any size.
@@ -29,7 +31,7 @@ def with_materialized(roots: Sequence[Expr]) -> list[Expr]:
     # For each array, how many of its elements are wanted through each view above it.
     wanted: dict[Expr, dict[Expr, float]] = defaultdict(dict)
     nesting: dict[Expr, int] = defaultdict(int)
-    costly, materialized = set[Expr](), set[Expr]()
+    costly, materialized = set[Expr](), _cut_walks(order)
     for x in order:  # a formula of plain sources is no dearer to repeat than to read back
         if x.op in _COSTLY or any(arg in costly or (x.op is Op.VIEW and arg.args) for arg in x.args):
             costly.add(x)
@@ -62,3 +64,19 @@ def with_materialized(roots: Sequence[Expr]) -> list[Expr]:
         return rearranging.materialized(same) if x in materialized else same
 
     return rewrite(roots, rule)
+
+
+def _cut_walks(order: Sequence[Expr]) -> set[Expr]:
+    """The arrays that are made by a walk, and reshaped so that no block can hold the walk's axis."""
+    layouts, walked, found = Layouts(), set[Expr](), set[Expr]()
+    for x in order:
+        if x.op is Op.WHOLE or (x.op not in (Op.REDUCE, Op.MATERIALIZE) and not walked.isdisjoint(x.args)):
+            walked.add(x)
+        if x.op is Op.REGROUP and x in walked and x.attr.listed is None:
+            start, old, *_ = x.attr
+            chunk, stop = layouts.of(x.args[0]).storage_chunks, start + len(old)
+            span = chunk_span(old, chunk[start:stop]) * math.prod(chunk[:start] + chunk[stop:])
+            if span > 2 * max(LONGEST_SPAN, math.prod(chunk)):
+                found.add(x.args[0])
+                walked.remove(x)
+    return found

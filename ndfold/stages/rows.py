@@ -15,6 +15,7 @@ from ndfold.devices import assign
 from ndfold.ir.indexing import Box, Shape, as_slice, footprint, locate
 from ndfold.ordering import stable_order
 from ndfold.stages.inline import Viewed
+from ndfold.stages.windows import Windowed
 from ndfold.storage.blobs import LocalFile
 from ndfold.storage.joined import Joined
 from ndfold.storage.protocol import Stored, Values
@@ -32,20 +33,21 @@ class RowLayout(NamedTuple):
     max_gap: int
 
     @classmethod
-    def of(cls, source: Stored | None, rest: Box) -> RowLayout | None:
-        """If `source` is a raw local file, in which the box `rest` of each row has no gaps."""
+    def of(cls, source: Stored | None, rest: Box, run: int = 1) -> RowLayout | None:
+        """If `source` is a raw local file, in which the box `rest` of each `run` of rows has no gaps."""
         if not (isinstance(source, Strided) and isinstance(source.blob, LocalFile)):
             return None
         steps = tuple(span.step * stride for span, stride in zip(rest, source.strides[1:], strict=True))
         split, nbytes, gapless = inner_run(tuple(map(len, rest)), steps, source.dtype.itemsize, 0)
         if split or not gapless or not source.stored_dtype.isnative or source.strides[0] < nbytes:
             return None
-        return cls(nbytes, source.strides[0], source.max_gap)
+        is_joined = run == 1 or source.strides[0] == nbytes
+        return cls(run * nbytes, source.strides[0], source.max_gap) if is_joined else None
 
     def edges(self, ascending: Values) -> Values:
         """Where the rows of each call start among `ascending`, and then their number."""
         apart = np.diff(ascending) > (self.max_gap + self.nbytes) // self.stride
-        windows = ascending // max(SPAN_BYTES // self.stride, 1)
+        windows = ascending // max((SPAN_BYTES - self.nbytes) // self.stride + 1, 1)
         apart |= windows[1:] != windows[:-1]
         del windows  # so that it and the result are not held at once
         return np.flatnonzero(np.concatenate([[True], apart, [True]]))
@@ -112,14 +114,21 @@ class ListedRows(NamedTuple):
     hull: Box  # what is read of each row, which is `rest` with any gaps filled
     seen: range  # the rows of `source` that the list counts
     stride: int  # the bytes between two of those, in the first file
+    run: int  # how many rows of `source` each position stands for
 
     @classmethod
     def of(cls, source_of: Callable[[int], Stored | None], number: int, rest: Box) -> ListedRows | None:
-        """For any source that is one of those, or slices of one."""
+        """For any source that is one of those, or slices or windows of one."""
         if (source := source_of(number)) is None:
             return None
-        seen = range(source.shape[0])
-        if isinstance(source, Viewed):
+        seen, run = range(source.shape[0]), 1
+        if isinstance(source, Windowed):
+            (axis, start, step), inside, number = source.how, rest[0], source.parts[0]
+            seen = range(start + inside.start, start + inside.start + step * len(seen), step)
+            if axis or inside.step != 1 or seen[0] < 0 or seen[-1] + len(inside) > source.length:
+                return None
+            source, rest, run = source_of(number), rest[1:], len(inside)
+        elif isinstance(source, Viewed):
             index_map, number = source.index_map, source.parts[0]
             kept = [(p.axis, p.window) for p in index_map if p.axis is not None]
             if kept != list(enumerate(map(range, source.shape))) or any(p.source.step < 0 for p in index_map):
@@ -133,13 +142,15 @@ class ListedRows(NamedTuple):
             first = source.parts[0]
         if source is None or first is None:
             return None
-        hull = rest if RowLayout.of(first, rest) else _filled(rest, first.shape[1:])
-        if (layout := RowLayout.of(first, hull)) is None or (hull != rest and layout.nbytes > LONGEST_HULL):
+        hull = rest if run > 1 or RowLayout.of(first, rest) else _filled(rest, first.shape[1:])
+        if (layout := RowLayout.of(first, hull, run)) is None or (
+            hull != rest and layout.nbytes > LONGEST_HULL
+        ):
             return None
-        return cls(number, source, rest, hull, seen, layout.stride * seen.step)
+        return cls(number, source, rest, hull, seen, layout.stride * seen.step, run)
 
     def by_file(self, ascending: Values) -> list[FileRows] | None:
-        """None if some lie in a file that is not raw, or has another dtype. It overwrites the list."""
+        """None if a file is not raw, has another dtype, or ends within a run. It overwrites the list."""
         source, seen = self.source, self.seen
         ascending *= seen.step
         ascending += seen.start
@@ -151,9 +162,11 @@ class ListedRows(NamedTuple):
             parts = [(source.parts[n], some, starts[n]) for n, some in spans]
         found = []
         for part, some, start in parts:
-            if part.dtype != source.dtype or (layout := RowLayout.of(part, self.hull)) is None:
+            if part.dtype != source.dtype or (layout := RowLayout.of(part, self.hull, self.run)) is None:
                 return None
             ascending[some] -= start
+            if ascending[some][-1] + self.run > part.shape[0]:
+                return None
             found.append(FileRows(part, layout, some, ascending[some]))
         return found
 

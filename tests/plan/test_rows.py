@@ -11,6 +11,7 @@ import ndfold as nf
 from ndfold.array import expression
 from ndfold.backends.discovery import backends
 from ndfold.ir.ops import Op
+from ndfold.ir.rewriting import nodes
 from ndfold.stages.regroup import Regrouped
 from ndfold.stages.rows import SPAN_BYTES, RowLayout
 from tests.plan.measuring import measured, needs_io_counters
@@ -110,6 +111,41 @@ def test_python_takes_no_time_for_each_row(tmp_path, backend, job, monkeypatch):
     assert_array_equal(lazy.compute(), job(values, index), strict=True)
     assert len(taken) < 10
     assert_array_equal(lazy[::-3].compute(), job(values, index)[::-3], strict=True)
+
+
+@pytest.mark.parametrize("row", [(), (3,)])
+@pytest.mark.parametrize("run", [256, 1000, SPAN_BYTES // 4 + 1])
+@pytest.mark.parametrize("files", [1, 3])
+def test_runs_of_consecutive_rows(tmp_path, backend, row, run, files):
+    values = VALUES[: 3 * 2**18].reshape(-1, *row)
+    for n, part in enumerate(np.array_split(values, files)):
+        np.save(tmp_path / f"{n}.npy", part)
+    x, last = nf.open(tmp_path / "*.npy"), len(values) - run
+    inside, across = np.array([5, 0, 6, last, 5, 900]), np.array([len(values) // 3 - 7, 0])
+    for starts in inside, inside.reshape(2, 3), across:
+        index = starts[..., None] + np.arange(run)
+        assert x[index].compute().flags.c_contiguous
+        assert any(each.op is Op.WINDOWS for each in nodes(expression(x[index])))
+        for key in ..., np.s_[..., 1:], np.s_[::-1, ..., ::2], np.s_[[1, 0]], np.s_[:, -2:]:
+            assert_array_equal((x + 1)[index][key].compute(), (values + 1)[index][key], strict=True)
+    index[0, [3, 4]] = index[0, [4, 3]]
+    assert_array_equal(x[index].compute(), values[index])
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda x, i: np.sort(x, axis=0)[i],
+        lambda x, i: np.sort(x, axis=0)[i, i % 80],
+        lambda x, i: np.gradient(x, axis=0)[i, i % 80],
+        lambda x, i: np.sort(x, axis=0).ravel(),
+    ],
+)
+def test_positions_along_the_axis_of_some_work_do_not_repeat_it(tmp_path, job):
+    values, index = RNG.random((2**16, 80), "f4"), RNG.integers(0, 2**16, 200)
+    lazy = job(opened(tmp_path, values), index)
+    assert_array_equal(lazy.compute(), job(values, index), strict=True)
+    assert lazy.explain().passes[-1].bytes_read < values.nbytes / 100  # it takes from what was kept
 
 
 def test_a_batch_of_a_list_along_a_join_reads_only_its_own_rows(tmp_path):
