@@ -124,7 +124,7 @@ def regrouped_stride(expr: Expr, strides: tuple[int, ...]) -> int:
     """That of the last new axis of a `REGROUP`, given the `strides` of its argument."""
     [x], (start, old, _, listed) = expr.args, expr.attr
     if listed and x.op is Op.WINDOWS and x.attr.axis == start:  # listed windows do not lie one apart
-        return strides[start + 1] * x.shape[start + 1]
+        return int(strides[start + 1] * x.shape[start + 1])
     return min(filter(None, strides[start : start + len(old)]), default=0)
 
 
