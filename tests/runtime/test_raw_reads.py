@@ -108,3 +108,12 @@ def test_a_file_with_an_inserted_column_is_read_once_into_its_place(tmp_path):
     plan = np.insert(nf.open(tmp_path / "x.npy"), 5, 0, axis=1).explain()
     assert plan.bytes_read < 1.01 * values.nbytes
     assert "shared read" not in str(plan)
+
+
+@pytest.mark.parametrize("shape", [(100,), (10, 10)])
+@pytest.mark.parametrize("axis", [0, -1])
+@pytest.mark.parametrize("job", [np.diff, np.gradient])
+def test_one_element_of_a_stencil(tmp_path, shape, axis, job):
+    np.save(tmp_path / "x.npy", values := np.arange(100.0).reshape(shape) ** 2)
+    key = (7,) * len(shape)
+    assert job(nf.open(tmp_path / "x.npy"), axis=axis)[key].compute() == job(values, axis=axis)[key]

@@ -122,7 +122,8 @@ class _Recording:
         """Read the one run of a file that holds a group's views, but for what the last block's held."""
         group = self.program.groups[number]
         file, origin, strides = self.addresses[group.reads[0]]
-        if file is None or min(strides) < 0 or any(self.addresses[n].strides != strides for n in group.reads):
+        are_alike = all(self.addresses[n].strides == strides for n in group.reads)
+        if file is None or not are_alike or min(strides, default=0) < 0:
             raise _UnrecordableError
         moved, itemsize = sum(map(operator.mul, moves, strides)), group.dtype.itemsize
         starts = {n: self.addresses[n].start - origin + moved for n in group.reads}
