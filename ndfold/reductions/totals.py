@@ -250,7 +250,7 @@ def total_of_squares(tile: Tile, x: Expr) -> Total:
 
 def total_of_magnitudes(tile: Tile, x: Expr, dtype: DType) -> Total | ComplexTotal | IntegerTotal:
     """``Σ |x|``, even where a complex number's magnitude is too large for a float."""
-    if x.dtype.kind != "c":
-        return total(tile, magnitude(x), dtype)
+    if x.dtype.kind != "c":  # a float is widened first, which the other totals of `x` in a loop then share
+        return total(tile, magnitude(x if is_exact(x.dtype) else cast(x, F64)), dtype)
     square, power = _squared(tile, x)
     return bounded_total(tile, sqrt(square), power)
