@@ -21,6 +21,7 @@ from ndfold.plan.layout import LONGEST_SPAN, Layouts, chunk_span
 SMALL = 2**24  # in bytes
 # How many times over an array may be computed: a small one, and a reshape or join of any size.
 SMALL_REPEATS, REARRANGEMENT_REPEATS = 12, 100
+WALK_REPEATS = 8  # to walk an axis of this length once for each position costs about as much as to spill it
 SMALL_NESTING, MAX_NESTING = 6, 24  # of reshapes and joins, which are read by recursion
 _COSTLY = {Op.UPDATE, Op.WHOLE, *REARRANGEMENTS}
 
@@ -76,7 +77,8 @@ def _cut_walks(order: Sequence[Expr]) -> set[Expr]:
             start, old, *_ = x.attr
             chunk, stop = layouts.of(x.args[0]).storage_chunks, start + len(old)
             span = chunk_span(old, chunk[start:stop]) * math.prod(chunk[:start] + chunk[stop:])
-            if span > 2 * max(LONGEST_SPAN, math.prod(chunk)):
+            is_deep = max(chunk[start : stop - 1], default=1) > WALK_REPEATS
+            if is_deep and span > 2 * max(LONGEST_SPAN, math.prod(chunk)):
                 found.add(x.args[0])
                 walked.remove(x)
     return found

@@ -148,6 +148,11 @@ def test_positions_along_the_axis_of_some_work_do_not_repeat_it(tmp_path, job):
     assert lazy.explain().passes[-1].bytes_read < values.nbytes / 100  # it takes from what was kept
 
 
+def test_a_reshaped_walk_along_a_short_axis_needs_no_temporary_room():
+    total = nf.sort(nf.random((3, 10**10), seed=0), axis=0).ravel()[::2].sum()
+    assert not total.explain().bytes_spilled
+
+
 def test_a_batch_of_a_list_along_a_join_reads_only_its_own_rows(tmp_path):
     values, index = VALUES.reshape(-1, 256), RNG.integers(0, 2**13, 1000)
     x = opened(tmp_path, values)
