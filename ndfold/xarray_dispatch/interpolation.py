@@ -52,7 +52,7 @@ def interpolated(
     for _, points in axes.values():
         if points.isnull().any():
             found = found.where(points.notnull())
-    return xarray.Variable(found.dims, found.data, given.attrs)
+    return xarray.Variable(found.dims, found.data.astype(values.dtype), given.attrs)
 
 
 def _axes(coordinates: Mapping[Hashable, Any]) -> dict[Hashable, Axis] | None:

@@ -47,6 +47,13 @@ def lazy():
     return EAGER.copy(data={key: nf.asarray(x.values) for key, x in EAGER.items()})
 
 
+def with_float32_kept(x):
+    """Older releases of xarray keep that dtype only in what they promise Dask."""
+    if isinstance(x, xr.Dataset):
+        return x.assign(height=with_float32_kept(x.height))
+    return x.astype(np.float32) if x.name == "height" else x
+
+
 def assert_alike(got, wanted):
     xr.testing.assert_allclose(got, wanted, rtol=1e-6 if "float32" in repr(wanted) else 1e-12)
     xr.testing.assert_identical(got.isnull(keep_attrs=True), wanted.isnull(keep_attrs=True))
@@ -93,7 +100,7 @@ def test_it_runs_on_our_stages(program, method):
         got = run(program, lazy(), method)
         main = got.heat if isinstance(got, xr.Dataset) else got
         assert not main.data.explain().delegated
-        assert_alike(got.compute(), run(program, EAGER, method))
+        assert_alike(got.compute(), with_float32_kept(run(program, EAGER, method)))
 
 
 @pytest.mark.parametrize("method", ["linear", "nearest"])
