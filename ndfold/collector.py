@@ -9,7 +9,10 @@ RARELY = 50_000  # new objects between collections. The requests that are under 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For imports, of which it would take an eighth. The next collections skip what they made, too."""
+    """Turns the garbage collector off for imports, where it would take an eighth of the time.
+
+    The next collections skip what the imports made, too.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -24,7 +27,7 @@ def collector_paused() -> Iterator[None]:
 
 @contextmanager
 def collector_slowed() -> Iterator[None]:
-    """For many requests, of which it would take a quarter.
+    """Makes the garbage collector run less often during requests, where it would take a quarter of the time.
 
     Their objects outlive a few ordinary collections, and so set off a search of all the process's objects.
     Of several callers at once, the first restores the threshold, which costs the others only time.

@@ -43,7 +43,7 @@ from ndfold.stages.regroup import READ_COST
 
 SMALL_MASK = 2**16  # the positions of a mask up to this size are listed, which takes one pass fewer
 LONG_INDEX = 2**20
-RARE = 64
+RARE = 64  # a stored mask that selects at most one value in so many has its positions listed
 
 
 class Indexing(Indexable):

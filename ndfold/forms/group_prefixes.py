@@ -24,6 +24,7 @@ from ndfold.ir.node import Expr, cast, const, view, where
 from ndfold.ir.operations import source
 from ndfold.ir.program import arguments, flatten, rebuild, trace
 from ndfold.ir.rearranging import take
+from ndfold.ordering import stable_order
 from ndfold.reductions.declaration import Reduction
 from ndfold.storage.memory import InMemory
 
@@ -52,7 +53,7 @@ class GroupPrefixes(Prefixes):
             axis,
             lambda state, exists: [monoid.finished(state, exists)],
         )
-        return take(found, np.argsort(order), axis) if is_scattered else found
+        return take(found, stable_order(order), axis) if is_scattered else found
 
 
 def _starts(labels: NDArray[Any]) -> NDArray[np.bool_]:

@@ -53,7 +53,7 @@ def count_before(table: Expr, x: Expr, is_right: bool) -> Expr:
 
 
 def is_raw_file(x: Expr) -> bool:
-    """Whether it is one, or a view of one."""
+    """Whether the array is a raw file, or a view of one."""
     while x.op is Op.VIEW:
         x = x.args[0]
     return x.op is Op.SOURCE and x.attr.is_raw

@@ -96,7 +96,7 @@ def take(x: Expr, indices: NDArray[Any], axis: int) -> Expr:
         raise IndexError(f"An index is out of bounds for axis {axis} with size {x.shape[axis]}.")
     how = Regroup(axis, (x.shape[axis],), indices.shape, Positions(indices))
     if not axis and is_short(how) and _merges_first_axes(x):
-        found = _points_beneath(x.args[0], [*map(np.asarray, np.unravel_index(indices, x.attr.old))])
+        found = _points_beneath(x.args[0], np.unravel_index(indices, x.attr.old))
         if found is not None:
             return found
     return regrouped(x, how)

@@ -141,9 +141,7 @@ def _of_source(x: Expr, how: Regroup) -> Rule | None:
         return None
     count = x.shape[0] - run + 1
     windows = node(Op.WINDOWS, (x,), x.dtype, Windows(0, 0, 1), (count, run, *x.shape[1:]))
-    return (), lambda: regroup_node(
-        windows, Regroup(0, (count,), how.new[:-1], Positions(listed[..., 0].copy()))
-    )
+    return (), lambda: regroup_node(windows, Regroup(0, (count,), how.new[:-1], Positions(listed[..., 0])))
 
 
 def _of_update(x: Expr, how: Regroup) -> Rule | None:

@@ -152,10 +152,8 @@ def vander(x: ArrayLike, N: int | None = None, increasing: bool = False) -> Arra
     exponents = creation.arange(count)[:: 1 if increasing else -1]
     powers = creation.ones((len(values), count), square.dtype)
     for bit in range(max(count - 1, 0).bit_length()):
-        powers, square = (
-            elementwise.where(exponents & 1 << bit != 0, powers * square, powers),
-            square * square,
-        )
+        powers = elementwise.where(exponents & (1 << bit) != 0, powers * square, powers)
+        square = square * square
     return powers
 
 

@@ -18,7 +18,9 @@ LARGE_BLOCK = 2**20
 # The most that it grows to for the sake of several stored chunks at once.
 JOINT_BLOCK = 2**23
 _ROWS = 64  # with fewer, BLAS waits for memory
-FOLDED_PER_KEPT, MANY_KEPT, MOST_SCORES_PER_KEPT = 8, 2**7, 2**10  # for `keep_best`
+FOLDED_PER_KEPT = 8  # to keep the best k scores, a block takes at least so many times k
+# From such a k on, an earlier job makes the scores, unless there are over so many for each that is kept.
+MANY_KEPT, MOST_SCORES_PER_KEPT = 2**7, 2**10
 
 
 def _shortest_run(result: int) -> int:

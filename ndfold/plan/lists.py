@@ -28,11 +28,12 @@ WALK_COST = 2**23  # as `COMPUTE_COST`, for a walk, which takes all of its axis 
 
 
 def is_stranded(x: Expr) -> bool:
+    """Whether it takes a short list of positions from a dense array that is computed, and not stored."""
     return x.op is Op.REGROUP and not x.sparse and is_short(x.attr) and bool(x.args[0].args)
 
 
 def with_list_served(x: Expr, wanted: Box) -> Expr:
-    """The same values as a list that `is_stranded`, of which a box is wanted."""
+    """For an `x` that `is_stranded`, the same values in the form that gives the `wanted` box soonest."""
     [whole], (axis, old, new, _) = x.args, x.attr
     if 2 * math.prod(map(len, wanted[axis : axis + len(new)])) < math.prod(new):
         return x
@@ -55,7 +56,7 @@ def _computes_it_all(x: Expr) -> bool:
     if not math.prod(x.shape) <= LARGE_BLOCK < size <= LARGEST_KEPT // x.dtype.itemsize:
         return False
     ops = {each.op for each in walk([whole], lambda each: () if each.op in EARLIER else each.args)}
-    if whole.op in EARLIER or ops.isdisjoint([*ELEMENTWISE, *WALKED, Op.UPDATE]):
+    if ops.isdisjoint([*ELEMENTWISE, *WALKED, Op.UPDATE]):
         return False
     each = COMPUTE_COST if ops.isdisjoint(WALKED) else WALK_COST
     gaps = np.diff(np.sort(listed.values, None)) * (size // math.prod(old))

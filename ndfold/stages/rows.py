@@ -143,9 +143,8 @@ class ListedRows(NamedTuple):
         if source is None or first is None:
             return None
         hull = rest if run > 1 or RowLayout.of(first, rest) else _filled(rest, first.shape[1:])
-        if (layout := RowLayout.of(first, hull, run)) is None or (
-            hull != rest and layout.nbytes > LONGEST_HULL
-        ):
+        layout = RowLayout.of(first, hull, run)
+        if layout is None or (hull != rest and layout.nbytes > LONGEST_HULL):
             return None
         return cls(number, source, rest, hull, seen, layout.stride * seen.step, run)
 

@@ -142,6 +142,7 @@ def compressed(ascending: Any) -> Any:
 
 
 def shifted(coords: Values | Rows, distance: int, dtype: DType) -> Any:
+    """The coordinates along one axis plus `distance`, in this dtype."""
     if isinstance(coords, Rows):
         return coords.moved(distance, dtype)
     return np.add(coords, distance, dtype=dtype) if distance else coords.astype(dtype, copy=False)
